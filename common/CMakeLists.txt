@@ -1,0 +1,2 @@
+add_library(nd_common STATIC dtype.c parse.c shape.c status.c text.c)
+target_link_libraries(nd_common PUBLIC m)

@@ -1,0 +1,133 @@
+#include "common/text.h"
+
+#include <ctype.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool nd_text_reserve(nd_text *text, size_t extra)
+{
+    if (text->failed) return false;
+    if (extra < text->capacity - text->length) return true;
+
+    char *grown = NULL;
+    const size_t capacity = ND_MAX(text->length + extra + 1, ND_MAX(2 * text->capacity, 256));
+    if (extra < SIZE_MAX / 4) grown = realloc(text->data, capacity);
+    if (!grown) {
+        text->failed = true;
+        return false;
+    }
+    grown[text->length] = '\0';
+    text->data = grown;
+    text->capacity = capacity;
+    return true;
+}
+
+void nd_text_append(nd_text *text, const void *bytes, size_t length)
+{
+    if (!nd_text_reserve(text, length)) return;
+    if (length) memcpy(text->data + text->length, bytes, length);
+    text->length += length;
+    text->data[text->length] = '\0';
+}
+
+void nd_text_print(nd_text *text, const char *format, ...)
+{
+    for (size_t needed = 64; nd_text_reserve(text, needed);) {
+        const size_t room = text->capacity - text->length;
+        va_list values;
+        va_start(values, format);
+        needed = (size_t)vsnprintf(text->data + text->length, room, format, values);
+        va_end(values);
+        if (needed < room) {
+            text->length += needed;
+            return;
+        }
+    }
+}
+
+void nd_text_quote(nd_text *text, const char *string)
+{
+    nd_text_append(text, "\"", 1);
+    for (const char *c = string; *c; c++) {
+        if (*c == '"' || *c == '\\')
+            nd_text_print(text, "\\%c", *c);
+        else if ((unsigned char)*c < 0x20)
+            nd_text_print(text, "\\u%04x", (unsigned)*c);
+        else
+            nd_text_append(text, c, 1);
+    }
+    nd_text_append(text, "\"", 1);
+}
+
+nd_status nd_text_status(const nd_text *text)
+{
+    return text->failed ? nd_no_host_memory() : nd_ok();
+}
+
+void nd_text_free(nd_text *text)
+{
+    free(text->data);
+    *text = (nd_text){0};
+}
+
+size_t nd_utf8_next(const char *text, size_t available, uint32_t *point)
+{
+    static const uint32_t smallest_of_length[] = {0, 0, 0x80, 0x800, 0x10000};
+    const unsigned char *bytes = (const unsigned char *)text;
+    if (available == 0) return 0;
+    if (bytes[0] < 0x80) {
+        *point = bytes[0];
+        return 1;
+    }
+    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8) return 0;
+    const size_t length = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : 2;
+    if (length > available) return 0;
+
+    uint32_t value = bytes[0] & (0x7fu >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80) return 0;
+        value = value << 6 | (bytes[i] & 0x3f);
+    }
+    const bool surrogate = value >= 0xd800 && value < 0xe000;
+    if (value < smallest_of_length[length] || value > 0x10ffff || surrogate) return 0;
+    *point = value;
+    return length;
+}
+
+/* Levenshtein's, ignoring case, over the first LONGEST bytes of each. */
+static size_t edit_distance(const char *a, const char *b)
+{
+    enum { LONGEST = 64 };
+    const size_t a_length = strnlen(a, LONGEST), b_length = strnlen(b, LONGEST);
+    size_t row[LONGEST + 1];
+    for (size_t j = 0; j <= LONGEST; j++)
+        row[j] = j;
+    for (size_t i = 0; i < a_length; i++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 0; j < b_length; j++) {
+            const bool same = tolower((unsigned char)a[i]) == tolower((unsigned char)b[j]);
+            const size_t replace = diagonal + !same, skip = ND_MIN(row[j], row[j + 1]) + 1;
+            diagonal = row[j + 1];
+            row[j + 1] = ND_MIN(replace, skip);
+        }
+    }
+    return row[b_length];
+}
+
+void nd_nearest_offer(nd_nearest *nearest, const char *name)
+{
+    const size_t distance = edit_distance(nearest->wanted, name);
+    if (nearest->best && distance >= nearest->distance) return;
+    nearest->best = name;
+    nearest->distance = distance;
+}
+
+nd_status nd_nearest_refuse(const nd_nearest *nearest, nd_code code, const char *what)
+{
+    if (!nearest->best)
+        return nd_fail(code, "unknown %s \"%.100s\"; none is valid here", what, nearest->wanted);
+    return nd_fail(code, "unknown %s \"%.100s\"; the nearest valid one is \"%s\"", what,
+                   nearest->wanted, nearest->best);
+}

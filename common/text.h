@@ -1,0 +1,45 @@
+/* Growing text, UTF-8, and the nearest valid name for a misspelt one. */
+#pragma once
+
+#include "common/status.h"
+
+ND_BEGIN_C
+
+/* A growing run of bytes, always followed by a NUL once it holds any. Start it at {0}.
+ * A failed allocation is remembered and later appends do nothing, so check once, at the end. */
+typedef struct {
+    char *data;
+    size_t length, capacity;
+    bool failed;
+} nd_text;
+
+/* Makes room for extra more bytes. False if there is none to be had. */
+bool nd_text_reserve(nd_text *text, size_t extra);
+void nd_text_append(nd_text *text, const void *bytes, size_t length);
+void nd_text_print(nd_text *text, const char *format, ...) ND_PRINTF(2);
+/* Appends string, which must be UTF-8, as a JSON string with its quotes. */
+void nd_text_quote(nd_text *text, const char *string);
+nd_status nd_text_status(const nd_text *text);
+/* Leaves it empty and ready for use. */
+void nd_text_free(nd_text *text);
+
+/* Decodes the character at text and returns its length, or 0 if it is not well-formed UTF-8. */
+size_t nd_utf8_next(const char *text, size_t available, uint32_t *point);
+
+static inline bool nd_is_control(uint32_t point)
+{
+    return point < 0x20 || (point >= 0x7f && point < 0xa0);
+}
+
+/* Finds the closest of the names offered to it. Start it at {.wanted = the misspelt name}. */
+typedef struct {
+    const char *wanted;
+    const char *best; /* borrowed; NULL until a name is offered */
+    size_t distance;
+} nd_nearest;
+
+void nd_nearest_offer(nd_nearest *nearest, const char *name);
+/* "unknown <what> "x"; the nearest valid one is "y"". */
+nd_status nd_nearest_refuse(const nd_nearest *nearest, nd_code code, const char *what);
+
+ND_END_C

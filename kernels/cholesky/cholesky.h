@@ -1,0 +1,83 @@
+/* Batched Cholesky factorization and what follows from a factor, in f32 and f64.
+ *
+ * Matrices are row-major and packed one after another. All pointers are the stream's device's,
+ * aligned to 256 bytes; in a small call they may be pinned host memory. Sizes may be 0. Work is
+ * queued on the stream and not waited for. Outputs and workspace arrive uncleared, and every
+ * element of an output is written. The same call gives the same bits, whatever else is running. */
+#pragma once
+
+#include "common/dtype.h"
+#include "kernels/device/device.h"
+
+ND_BEGIN_C
+
+/* batch matrices of n by n. Only the lower triangle is read, or with upper only the upper one;
+ * the other may hold anything, NaN included. A lower factor L has A = L L^T, an upper one U has
+ * A = U^T U. */
+typedef struct {
+    nd_dtype dtype;
+    int64_t batch, n;
+    bool upper;
+} nd_matrices;
+
+/* The factor's other triangle is zero. info is 0 or the order of the first leading minor whose
+ * pivot is not a finite positive number; that matrix's whole factor is then NaN. */
+typedef struct {
+    nd_matrices matrices;
+    bool fast; /* allows reduced precision, where a back end has a use for it */
+    const void *a;
+    void *factor;  /* may be a itself */
+    int32_t *info; /* [batch] */
+} nd_factor_task;
+
+typedef enum {
+    ND_SOLVE_FACTOR,     /* T x = b, for the triangle T as it is stored */
+    ND_SOLVE_TRANSPOSED, /* T^T x = b */
+    ND_SOLVE_CHOLESKY,   /* A x = b, for the A whose factor T is */
+} nd_solve_kind;
+
+/* A factor of NaN gives an x of NaN; a zero on its diagonal gives infinities or NaN. */
+typedef struct {
+    nd_matrices matrices;
+    nd_solve_kind kind;
+    int64_t columns;    /* b and x are [batch, n, columns] */
+    bool shared_factor; /* factor is one matrix, which serves the whole batch */
+    const void *factor;
+    const void *b;
+    void *x; /* overlaps neither */
+} nd_solve_task;
+
+/* The *_workspace functions give the bytes of scratch memory that a task needs, from its sizes
+ * alone. With 0, workspace may be NULL. */
+typedef struct {
+    /* Once, before any other: takes the costs that would otherwise fall on the first request. */
+    nd_status (*prepare)(nd_stream *stream);
+
+    size_t (*factor_workspace)(const nd_device *device, const nd_factor_task *task);
+    nd_status (*factor)(nd_stream *stream, const nd_factor_task *task, void *workspace);
+
+    size_t (*solve_workspace)(const nd_device *device, const nd_solve_task *task);
+    nd_status (*solve)(nd_stream *stream, const nd_solve_task *task, void *workspace);
+
+    /* The inverse of A from its factor: both triangles, exactly symmetric. */
+    size_t (*invert_workspace)(const nd_device *device, const nd_matrices *matrices);
+    nd_status (*invert)(nd_stream *stream, const nd_matrices *matrices, const void *factor,
+                        void *inverse, void *workspace);
+
+    /* log det A = 2 sum log |T_ii|, summed in f64; logdet is [batch] of the factor's dtype. */
+    nd_status (*logdet)(nd_stream *stream, const nd_matrices *matrices, const void *factor,
+                        void *logdet);
+
+    /* Adds shift to every diagonal element, in place. */
+    nd_status (*shift_diagonal)(nd_stream *stream, const nd_matrices *matrices, void *a,
+                                double shift);
+} nd_cholesky_kernels;
+
+extern const nd_cholesky_kernels nd_cholesky_cpu, nd_cholesky_cuda;
+
+static inline const nd_cholesky_kernels *nd_cholesky_for(const nd_device *device)
+{
+    return ND_FOR_BACKEND(device, &nd_cholesky_cpu, &nd_cholesky_cuda);
+}
+
+ND_END_C

@@ -1,0 +1,7 @@
+/* What nd_device_open chooses between. */
+#pragma once
+
+#include "kernels/device/device.h"
+
+nd_status nd_cpu_open(nd_device **out);
+nd_status nd_cuda_open(int ordinal, nd_device **out);

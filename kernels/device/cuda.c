@@ -1,0 +1,331 @@
+/* A CUDA card as a device. A process opens at most one, so a fault stays on one card. */
+#include "kernels/device/cuda.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "common/parse.h"
+#include "kernels/device/backends.h"
+
+/* Waking a blocked thread takes tens of microseconds, so waits shorter than this spin. */
+#define SPIN_SECONDS 1e-3
+
+typedef struct cuda_stream {
+    nd_stream base;
+    cudaStream_t native;
+    cudaEvent_t drained;
+    cublasHandle_t blas;
+    struct cuda_stream *next_spare;
+} cuda_stream;
+
+typedef struct {
+    nd_device base;
+    int ordinal;
+    cudaMemPool_t pool;
+    /* Orders every allocation and free, and runs nothing else. Memory is freed only when idle, so
+     * the pool can reuse it at once without making one client's stream wait for another's. */
+    cudaStream_t pool_stream;
+    /* Closed streams wait here for reuse: destroying a cuBLAS handle stops the whole device. */
+    pthread_mutex_t spare_lock;
+    cuda_stream *spares;
+} cuda_device;
+
+static atomic_bool poisoned;
+
+static bool is_sticky(cudaError_t error)
+{
+    static const int codes[] = {214, 226, 700, 702, 710, 714, 715,
+                                716, 717, 718, 719, 721, 810, 911};
+    for (size_t i = 0; i < ND_COUNT(codes); i++)
+        if ((int)error == codes[i]) return true;
+    return false;
+}
+
+nd_status nd_cuda_check(cudaError_t error, const char *doing)
+{
+    if (error == cudaSuccess) return nd_ok();
+    cudaGetLastError(); /* or this thread's next launch would report it again */
+    if (is_sticky(error)) atomic_store(&poisoned, true);
+    return nd_fail(error == cudaErrorMemoryAllocation ? ND_OUT_OF_MEMORY : ND_DEVICE_ERROR,
+                   "%s: %s", doing, cudaGetErrorString(error));
+}
+
+nd_status nd_cublas_check(cublasStatus_t error, const char *doing)
+{
+    if (error == CUBLAS_STATUS_SUCCESS) return nd_ok();
+    ND_TRY(nd_cuda_check(cudaGetLastError(), doing));
+    return nd_fail(error == CUBLAS_STATUS_ALLOC_FAILED ? ND_OUT_OF_MEMORY : ND_DEVICE_ERROR,
+                   "%s: %s", doing, cublasGetStatusString(error));
+}
+
+/* CUDA's current card is per thread, and every connection brings a new thread. */
+static cuda_device *enter(nd_device *base)
+{
+    static _Thread_local bool entered;
+    cuda_device *device = (cuda_device *)base;
+    if (!entered) entered = cudaSetDevice(device->ordinal) == cudaSuccess;
+    return device;
+}
+
+cudaStream_t nd_cuda_stream(nd_stream *stream)
+{
+    enter(stream->device);
+    return ((cuda_stream *)stream)->native;
+}
+
+nd_status nd_cuda_blas(nd_stream *base, void *workspace, size_t bytes, cublasHandle_t *out)
+{
+    cuda_stream *stream = (cuda_stream *)base;
+    cudaStream_t native = nd_cuda_stream(base);
+    if (!stream->blas) {
+        cublasHandle_t created;
+        ND_TRY(nd_cublas_check(cublasCreate(&created), "starting cuBLAS"));
+        stream->blas = created;
+    }
+    *out = stream->blas;
+    /* In this order: setting the stream drops the workspace. */
+    ND_TRY(nd_cublas_check(cublasSetStream(*out, native), "giving cuBLAS its stream"));
+    return nd_cublas_check(cublasSetWorkspace(*out, workspace, bytes), "giving cuBLAS memory");
+}
+
+static nd_status cuda_alloc(nd_device *base, size_t bytes, void **out)
+{
+    cuda_device *device = enter(base);
+    cudaError_t error = cudaMallocFromPoolAsync(out, bytes, device->pool, device->pool_stream);
+    if (error == cudaErrorMemoryAllocation) {
+        /* What the pool has kept may be in pieces of the wrong sizes. */
+        cudaGetLastError();
+        cudaStreamSynchronize(device->pool_stream);
+        cudaMemPoolTrimTo(device->pool, 0);
+        error = cudaMallocFromPoolAsync(out, bytes, device->pool, device->pool_stream);
+    }
+    if (error == cudaSuccess) error = cudaStreamSynchronize(device->pool_stream);
+    nd_status st = nd_cuda_check(error, "allocating GPU memory");
+    if (st.code == ND_OUT_OF_MEMORY)
+        nd_status_word(&st, "the GPU has no room for %s more", nd_size_show(bytes).text);
+    return st;
+}
+
+static void cuda_free(nd_device *base, void *memory)
+{
+    cuda_device *device = enter(base);
+    nd_cuda_check(cudaFreeAsync(memory, device->pool_stream), "freeing GPU memory");
+}
+
+static nd_status cuda_alloc_pinned(nd_device *device, size_t bytes, void **out)
+{
+    enter(device);
+    return nd_cuda_check(cudaHostAlloc(out, bytes, cudaHostAllocMapped), "pinning host memory");
+}
+
+static void cuda_free_pinned(nd_device *device, void *memory)
+{
+    enter(device);
+    cudaFreeHost(memory);
+}
+
+static nd_status cuda_open_event(nd_device *device, nd_event **out)
+{
+    enter(device);
+    cudaEvent_t event = NULL;
+    const unsigned flags = cudaEventBlockingSync | cudaEventDisableTiming;
+    const nd_status st = nd_cuda_check(cudaEventCreateWithFlags(&event, flags), "making an event");
+    *out = (nd_event *)event;
+    return st;
+}
+
+static void cuda_close_event(nd_device *device, nd_event *event)
+{
+    enter(device);
+    if (event) cudaEventDestroy((cudaEvent_t)event);
+}
+
+static nd_status cuda_mark(nd_stream *stream, nd_event *event)
+{
+    return nd_cuda_check(cudaEventRecord((cudaEvent_t)event, nd_cuda_stream(stream)),
+                         "marking a stream");
+}
+
+static nd_status cuda_wait_event(nd_device *device, nd_event *event)
+{
+    enter(device);
+    const double give_up = nd_now() + SPIN_SECONDS;
+    cudaError_t state;
+    do
+        state = cudaEventQuery((cudaEvent_t)event);
+    while (state == cudaErrorNotReady && nd_now() < give_up);
+    if (state == cudaErrorNotReady) state = cudaEventSynchronize((cudaEvent_t)event);
+    return nd_cuda_check(state, "waiting for the GPU");
+}
+
+static nd_status cuda_wait(nd_stream *stream)
+{
+    nd_event *drained = (nd_event *)((cuda_stream *)stream)->drained;
+    const cudaError_t state = cudaStreamQuery(nd_cuda_stream(stream));
+    if (state != cudaErrorNotReady) return nd_cuda_check(state, "waiting for the GPU");
+    ND_TRY(cuda_mark(stream, drained));
+    return cuda_wait_event(stream->device, drained);
+}
+
+static void destroy_stream(cuda_stream *stream)
+{
+    if (stream->blas) cublasDestroy(stream->blas);
+    if (stream->drained) cudaEventDestroy(stream->drained);
+    if (stream->native) cudaStreamDestroy(stream->native);
+    free(stream);
+}
+
+static nd_status cuda_open_stream(nd_device *base, nd_stream **out)
+{
+    cuda_device *device = enter(base);
+    pthread_mutex_lock(&device->spare_lock);
+    cuda_stream *stream = device->spares;
+    if (stream) device->spares = stream->next_spare;
+    pthread_mutex_unlock(&device->spare_lock);
+
+    if (!stream) {
+        stream = calloc(1, sizeof *stream);
+        if (!stream) return nd_no_host_memory();
+        stream->base.device = base;
+        nd_event *drained = NULL;
+        nd_status st = cuda_open_event(base, &drained);
+        stream->drained = (cudaEvent_t)drained;
+        if (!st.code)
+            st = nd_cuda_check(cudaStreamCreateWithFlags(&stream->native, cudaStreamNonBlocking),
+                               "making a stream");
+        if (st.code) {
+            destroy_stream(stream);
+            return st;
+        }
+    }
+    *out = &stream->base;
+    return nd_ok();
+}
+
+static void cuda_close_stream(nd_stream *base)
+{
+    cuda_device *device = (cuda_device *)base->device;
+    cuda_stream *stream = (cuda_stream *)base;
+    pthread_mutex_lock(&device->spare_lock);
+    stream->next_spare = device->spares;
+    device->spares = stream;
+    pthread_mutex_unlock(&device->spare_lock);
+}
+
+static nd_status cuda_copy(nd_stream *stream, void *dst, const void *src, size_t bytes)
+{
+    return nd_cuda_check(
+        cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDefault, nd_cuda_stream(stream)), "copying");
+}
+
+static nd_status cuda_fill(nd_stream *stream, void *dst, uint8_t byte, size_t bytes)
+{
+    return nd_cuda_check(cudaMemsetAsync(dst, byte, bytes, nd_cuda_stream(stream)), "filling");
+}
+
+static bool cuda_healthy(nd_device *device)
+{
+    (void)device;
+    return !atomic_load(&poisoned);
+}
+
+static void cuda_close(nd_device *base)
+{
+    cuda_device *device = enter(base);
+    while (device->spares) {
+        cuda_stream *stream = device->spares;
+        device->spares = stream->next_spare;
+        destroy_stream(stream);
+    }
+    if (device->pool_stream) {
+        cudaStreamSynchronize(device->pool_stream);
+        cudaStreamDestroy(device->pool_stream);
+    }
+    if (device->pool) cudaMemPoolDestroy(device->pool);
+    pthread_mutex_destroy(&device->spare_lock);
+    free(device);
+}
+
+static nd_status describe_card(cuda_device *device)
+{
+    int count = 0;
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    if (error == cudaErrorInsufficientDriver)
+        return nd_fail(ND_UNAVAILABLE, "no NVIDIA driver for CUDA %d.%d or later is installed",
+                       CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    ND_TRY(nd_cuda_check(error, "looking for a GPU"));
+    if (device->ordinal >= count)
+        return nd_fail(ND_UNAVAILABLE, "there is no GPU %d; the last one is %d", device->ordinal,
+                       count - 1);
+
+    struct cudaDeviceProp card;
+    ND_TRY(nd_cuda_check(cudaGetDeviceProperties(&card, device->ordinal), "describing the GPU"));
+    if (card.major < 8)
+        return nd_fail(ND_UNAVAILABLE, "%s has compute capability %d.%d; numd needs 8.0 or later",
+                       card.name, card.major, card.minor);
+    nd_device *base = &enter(&device->base)->base;
+    snprintf(base->name, sizeof base->name, "%.127s", card.name);
+    base->processors = card.multiProcessorCount;
+    base->capability = 10 * card.major + card.minor;
+    base->shared_per_block = card.sharedMemPerBlockOptin;
+    /* The rest is for the context, the kernels and cuBLAS. */
+    base->memory = card.totalGlobalMem - ND_MIN(ND_GIB, card.totalGlobalMem / 8);
+    return nd_ok();
+}
+
+static nd_status make_pool(cuda_device *device)
+{
+    const struct cudaMemPoolProps properties = {
+        .allocType = cudaMemAllocationTypePinned,
+        .location = {.type = cudaMemLocationTypeDevice, .id = device->ordinal},
+    };
+    ND_TRY(nd_cuda_check(cudaMemPoolCreate(&device->pool, &properties), "making the memory pool"));
+    /* Enough that repeated calls do not regrow it, while trainers on the card get the rest back. */
+    uint64_t kept = device->base.memory / 8;
+    ND_TRY(
+        nd_cuda_check(cudaMemPoolSetAttribute(device->pool, cudaMemPoolAttrReleaseThreshold, &kept),
+                      "sizing the memory pool"));
+    return nd_cuda_check(cudaStreamCreateWithFlags(&device->pool_stream, cudaStreamNonBlocking),
+                         "making a stream");
+}
+
+nd_status nd_cuda_open(int ordinal, nd_device **out)
+{
+    /* With the default of 8 hardware queues, the ninth stream would wait behind the first. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+
+    cuda_device *device = malloc(sizeof *device);
+    if (!device) return nd_no_host_memory();
+    *device = (cuda_device){
+        .base = {.backend = ND_BACKEND_CUDA,
+                 .alloc = cuda_alloc,
+                 .free = cuda_free,
+                 .alloc_pinned = cuda_alloc_pinned,
+                 .free_pinned = cuda_free_pinned,
+                 .open_stream = cuda_open_stream,
+                 .close_stream = cuda_close_stream,
+                 .copy = cuda_copy,
+                 .fill = cuda_fill,
+                 .wait = cuda_wait,
+                 .open_event = cuda_open_event,
+                 .close_event = cuda_close_event,
+                 .mark = cuda_mark,
+                 .wait_event = cuda_wait_event,
+                 .healthy = cuda_healthy,
+                 .close = cuda_close},
+        .ordinal = ordinal,
+        .spare_lock = PTHREAD_MUTEX_INITIALIZER,
+    };
+    nd_status st = describe_card(device);
+    if (!st.code) st = make_pool(device);
+    if (!st.code) st = nd_cuda_load_kernels(&device->base);
+    if (st.code) {
+        cuda_close(&device->base);
+        return st;
+    }
+    *out = &device->base;
+    return nd_ok();
+}

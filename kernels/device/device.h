@@ -1,0 +1,88 @@
+/* The back-end seam: memory, streams and events, on a CUDA card or on the host's own cores.
+ *
+ * Any thread may use a device. Work on a stream runs in order and may still be running when the
+ * call that queued it returns; on the CPU it is done by then. Nothing here stops the whole device
+ * but opening and closing it, and freeing pinned memory. */
+#pragma once
+
+#include "common/status.h"
+
+ND_BEGIN_C
+
+typedef enum { ND_BACKEND_CPU, ND_BACKEND_CUDA } nd_backend;
+
+typedef struct nd_device nd_device;
+typedef struct nd_event nd_event;
+
+/* Back ends extend this with their own handles. */
+typedef struct {
+    nd_device *device;
+} nd_stream;
+
+/* A back end is this table plus its facts, and extends it with its own state. */
+struct nd_device {
+    nd_backend backend;
+    char name[128];
+    uint64_t memory;         /* bytes that it is sensible to hand out */
+    int processors;          /* multiprocessors, or cores */
+    int capability;          /* 90 for compute capability 9.0; 0 on the CPU */
+    size_t shared_per_block; /* the most shared memory that a thread block can have */
+
+    /* Not cleared; aligned to 256 bytes. Usable at once, on any stream. bytes is above 0. */
+    nd_status (*alloc)(nd_device *device, size_t bytes, void **out);
+    /* No work that uses the memory may be left unfinished. */
+    void (*free)(nd_device *device, void *memory);
+    /* Host memory that copies reach at full speed, and that kernels can address too. */
+    nd_status (*alloc_pinned)(nd_device *device, size_t bytes, void **out);
+    /* Waits for the whole device, so it is for shutdown only. */
+    void (*free_pinned)(nd_device *device, void *memory);
+
+    nd_status (*open_stream)(nd_device *device, nd_stream **out);
+    /* The stream must be idle. */
+    void (*close_stream)(nd_stream *stream);
+    /* In any direction; the ranges must not overlap. */
+    nd_status (*copy)(nd_stream *stream, void *dst, const void *src, size_t bytes);
+    nd_status (*fill)(nd_stream *stream, void *dst, uint8_t byte, size_t bytes);
+    nd_status (*wait)(nd_stream *stream);
+
+    nd_status (*open_event)(nd_device *device, nd_event **out);
+    void (*close_event)(nd_device *device, nd_event *event);
+    /* Marks the work queued so far, for wait_event. An event never marked counts as reached. */
+    nd_status (*mark)(nd_stream *stream, nd_event *event);
+    nd_status (*wait_event)(nd_device *device, nd_event *event);
+
+    /* False for good after a fault that only a new process can cure. Never waits. */
+    bool (*healthy)(nd_device *device);
+    void (*close)(nd_device *device);
+};
+
+/* The caller ends *out with its close. ordinal picks the card; the CPU ignores it. */
+nd_status nd_device_open(nd_backend backend, int ordinal, nd_device **out);
+/* "cpu" or "cuda". */
+const char *nd_backend_name(nd_backend backend);
+/* The bytes of host memory that this process may use, its container's limit included. */
+uint64_t nd_host_memory(void);
+
+static inline nd_status nd_stream_copy(nd_stream *stream, void *dst, const void *src, size_t bytes)
+{
+    return bytes ? stream->device->copy(stream, dst, src, bytes) : nd_ok();
+}
+
+static inline nd_status nd_stream_fill(nd_stream *stream, void *dst, uint8_t byte, size_t bytes)
+{
+    return bytes ? stream->device->fill(stream, dst, byte, bytes) : nd_ok();
+}
+
+static inline nd_status nd_stream_wait(nd_stream *stream)
+{
+    return stream->device->wait(stream);
+}
+
+/* Picks a kernel family's table for a device. A build without CUDA never names the second. */
+#ifdef ND_HAVE_CUDA
+#define ND_FOR_BACKEND(device, cpu, cuda) ((device)->backend == ND_BACKEND_CUDA ? (cuda) : (cpu))
+#else
+#define ND_FOR_BACKEND(device, cpu, cuda) ((void)(device), (cpu))
+#endif
+
+ND_END_C

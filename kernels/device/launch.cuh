@@ -1,0 +1,57 @@
+/* The one way to launch a kernel.
+ *
+ * CUDA loads a kernel at its first launch, which can stall every stream behind running work.
+ * Naming a kernel in nd::launch enlists it before main, and opening the device loads them all and
+ * allows each the card's whole shared memory. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "kernels/device/cuda.h"
+
+namespace nd
+{
+
+struct kernel_entry {
+    explicit kernel_entry(const void *kernel);
+    const void *const function;
+    const kernel_entry *const next;
+};
+
+template <auto Kernel>
+inline const kernel_entry enlisted{reinterpret_cast<const void *>(Kernel)};
+
+struct launch_shape {
+    dim3 blocks, threads;
+    size_t shared_bytes = 0;
+};
+
+template <auto Kernel, typename... Arguments>
+nd_status launch(nd_stream *stream, launch_shape shape, Arguments... arguments)
+{
+    static_cast<void>(&enlisted<Kernel>);
+    Kernel<<<shape.blocks, shape.threads, shape.shared_bytes, nd_cuda_stream(stream)>>>(
+        arguments...);
+    return nd_cuda_check(cudaGetLastError(), "launching a kernel");
+}
+
+/* For kernels that walk count items with grid_index and grid_stride. */
+inline launch_shape strided(const nd_stream *stream, int64_t count)
+{
+    constexpr int threads = 256, blocks_per_processor = 32;
+    const int64_t most = int64_t{stream->device->processors} * blocks_per_processor;
+    const int64_t needed = ND_MAX(nd_ceil_div(count, threads), 1);
+    return {static_cast<unsigned>(ND_MIN(needed, most)), threads};
+}
+
+__device__ inline int64_t grid_index()
+{
+    return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+__device__ inline int64_t grid_stride()
+{
+    return int64_t{gridDim.x} * blockDim.x;
+}
+
+} // namespace nd

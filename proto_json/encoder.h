@@ -1,0 +1,57 @@
+/* Writes a body piece by piece. A body is planned as a list of parts, each some text or a tensor,
+ * and tensors are fetched from their source only as the body is read.
+ *
+ * Planning cannot fail halfway: the first failure is remembered for nd_encoder_status. */
+#pragma once
+
+#include "common/text.h"
+#include "proto_json/format.h"
+
+typedef struct {
+    void *context;
+    /* Copies length bytes from offset in the tensor that handle stands for. Reads of one tensor
+     * go forward, and start over only after nd_encoder_measure. */
+    nd_status (*read)(void *context, const void *handle, uint64_t offset, void *dst, size_t length);
+} nd_tensor_source;
+
+typedef struct {
+    const char *name; /* for safetensors */
+    nd_spec spec;
+    const void *handle; /* must stay good as long as the encoder */
+} nd_encoder_tensor;
+
+typedef struct nd_encoder nd_encoder;
+
+nd_status nd_encoder_open(nd_tensor_source source, nd_encoder **out);
+/* Accepts NULL. */
+void nd_encoder_close(nd_encoder *encoder);
+
+void nd_encoder_print(nd_encoder *encoder, const char *format, ...) ND_PRINTF(2);
+/* A JSON string, with its quotes. */
+void nd_encoder_quote(nd_encoder *encoder, const char *string);
+/* A range of a tensor's bytes. */
+void nd_encoder_add_bytes(nd_encoder *encoder, const void *handle, uint64_t offset,
+                          uint64_t length);
+/* One tensor as JSON ({"dtype", "shape", "data"}, nested), NPY or RAW. bf16 as NPY is
+ * not_acceptable. */
+void nd_encoder_add_tensor(nd_encoder *encoder, nd_format format, const nd_encoder_tensor *tensor);
+/* A whole safetensors file. metadata is key, value, key, value, ..., NULL; or NULL for none. */
+void nd_encoder_add_safetensors(nd_encoder *encoder, const nd_encoder_tensor *tensors, size_t count,
+                                const char *const *metadata);
+nd_status nd_encoder_status(const nd_encoder *encoder);
+
+/* Bounds on a length in bytes; they saturate. They differ only where JSON holds a tensor. */
+typedef struct {
+    uint64_t least, most;
+} nd_length_bounds;
+
+nd_length_bounds nd_encoder_bounds(const nd_encoder *encoder);
+/* The same for one tensor as JSON. An empty one of shape [10^9, 0] is still long. */
+nd_length_bounds nd_json_tensor_bounds(const nd_spec *spec);
+
+/* Finds the exact length by writing the body and keeping nothing, then rewinds. Stops early, with
+ * some length above give_up, once it is past that. */
+nd_status nd_encoder_measure(nd_encoder *encoder, uint64_t give_up, uint64_t *length);
+
+/* Fills dst, unless the body ends first: *length is below capacity only at the end. */
+nd_status nd_encoder_read(nd_encoder *encoder, void *dst, size_t capacity, size_t *length);

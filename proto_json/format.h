@@ -1,0 +1,40 @@
+/* The four wire formats, and how one is chosen. */
+#pragma once
+
+#include "common/shape.h"
+
+typedef enum {
+    ND_FORMAT_NONE,
+    ND_FORMAT_JSON,
+    ND_FORMAT_NPY,
+    ND_FORMAT_SAFETENSORS,
+    ND_FORMAT_RAW,
+} nd_format;
+
+/* A tensor as a body describes it. Its shape has passed nd_shape_check. */
+typedef struct {
+    const char *name; /* NULL in the formats that hold one tensor */
+    nd_spec spec;
+    bool column_major; /* the bytes are those of the tensor with all its axes reversed */
+} nd_wire_tensor;
+
+/* Past one of these, reading fails with too_large. */
+typedef struct {
+    uint64_t structure; /* bytes of JSON other than number arrays, and of a binary header */
+    int nesting;        /* of JSON arrays and objects */
+} nd_wire_limits;
+
+#define ND_DEFAULT_WIRE_LIMITS ((nd_wire_limits){.structure = 16 * ND_MIB, .nesting = 32})
+
+const char *nd_format_media_type(nd_format format);
+/* NONE for NULL and for any other type. Case and parameters are ignored. */
+nd_format nd_format_from_media_type(const char *content_type);
+
+/* The best format in an Accept header, by q and then by order. NONE if it is NULL or leaves the
+ * choice open; not_acceptable if it allows none of the four. */
+nd_status nd_format_from_accept(const char *accept, nd_format *out);
+
+/* Tells JSON (in any encoding), .npy and safetensors from a body's first ND_SNIFF_BYTES, or from
+ * all of a shorter one. NONE if it is none of them: raw is never guessed. */
+#define ND_SNIFF_BYTES 16
+nd_format nd_format_sniff(const void *head, size_t length);
