@@ -1,0 +1,115 @@
+#include "kernels/cholesky/cpu/blas.h"
+
+#include <cblas.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* LAPACK has no header without LAPACKE. Fortran takes a string's length as a last argument. */
+void spotrf_(const char *triangle, const blasint *n, float *a, const blasint *pitch, blasint *info,
+             size_t triangle_length);
+void dpotrf_(const char *triangle, const blasint *n, double *a, const blasint *pitch, blasint *info,
+             size_t triangle_length);
+
+/* Every call borrows a buffer from a fixed table, and OpenBLAS ends the process when that runs
+ * out. So callers take a seat first, for one routine at a time. */
+static sem_t seats;
+
+/* The table has two buffers for each thread that the library was built for, and its own pool may
+ * hold half. A build without threads names no such number, and is not safe for two callers. */
+static unsigned seat_count(void)
+{
+    static const char key[] = "MAX_THREADS=";
+    const char *setting = strstr(openblas_get_config(), key);
+    return setting ? (unsigned)strtoul(setting + strlen(key), NULL, 10) : 1;
+}
+
+static void set_up(void)
+{
+    /* Its own threads would serve one caller at a time, and their number changes the bits. */
+    openblas_set_num_threads(1);
+    sem_init(&seats, 0, seat_count());
+}
+
+void nd_blas_prepare(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up);
+}
+
+static void take_seat(void)
+{
+    while (sem_wait(&seats)) /* only a signal makes it fail */
+        continue;
+}
+
+static void leave_seat(void)
+{
+    sem_post(&seats);
+}
+
+static enum CBLAS_ORDER order_of(nd_view view)
+{
+    return view.by_columns ? CblasColMajor : CblasRowMajor;
+}
+
+int nd_blas_factor(int n, nd_view a)
+{
+    const char *triangle = a.by_columns ? "L" : "U";
+    const blasint order = n, pitch = a.pitch;
+    blasint info = 0;
+    take_seat();
+    if (a.dtype == ND_F32)
+        spotrf_(triangle, &order, a.data, &pitch, &info, 1);
+    else
+        dpotrf_(triangle, &order, a.data, &pitch, &info, 1);
+    leave_seat();
+    return (int)info;
+}
+
+void nd_blas_solve(int n, int columns, nd_view l, bool transposed, nd_view x)
+{
+    /* Read in x's order, a lower triangle in the other order is its upper transpose. */
+    const bool flipped = l.by_columns != x.by_columns;
+    const enum CBLAS_ORDER order = order_of(x);
+    const enum CBLAS_UPLO triangle = flipped ? CblasUpper : CblasLower;
+    const enum CBLAS_TRANSPOSE op = transposed != flipped ? CblasTrans : CblasNoTrans;
+    const int step = x.by_columns ? 1 : x.pitch;
+    take_seat();
+    if (columns == 1 && x.dtype == ND_F32)
+        cblas_strsv(order, triangle, op, CblasNonUnit, n, l.data, l.pitch, x.data, step);
+    else if (columns == 1)
+        cblas_dtrsv(order, triangle, op, CblasNonUnit, n, l.data, l.pitch, x.data, step);
+    else if (x.dtype == ND_F32)
+        cblas_strsm(order, CblasLeft, triangle, op, CblasNonUnit, n, columns, 1, l.data, l.pitch,
+                    x.data, x.pitch);
+    else
+        cblas_dtrsm(order, CblasLeft, triangle, op, CblasNonUnit, n, columns, 1, l.data, l.pitch,
+                    x.data, x.pitch);
+    leave_seat();
+}
+
+void nd_blas_subtract_product(int rows, int columns, int depth, nd_view a, nd_view b, nd_view c)
+{
+    take_seat();
+    if (c.dtype == ND_F32)
+        cblas_sgemm(order_of(c), CblasNoTrans, CblasTrans, rows, columns, depth, -1, a.data,
+                    a.pitch, b.data, b.pitch, 1, c.data, c.pitch);
+    else
+        cblas_dgemm(order_of(c), CblasNoTrans, CblasTrans, rows, columns, depth, -1, a.data,
+                    a.pitch, b.data, b.pitch, 1, c.data, c.pitch);
+    leave_seat();
+}
+
+void nd_blas_subtract_square(int n, int depth, nd_view a, nd_view c)
+{
+    take_seat();
+    if (c.dtype == ND_F32)
+        cblas_ssyrk(order_of(c), CblasLower, CblasNoTrans, n, depth, -1, a.data, a.pitch, 1, c.data,
+                    c.pitch);
+    else
+        cblas_dsyrk(order_of(c), CblasLower, CblasNoTrans, n, depth, -1, a.data, a.pitch, 1, c.data,
+                    c.pitch);
+    leave_seat();
+}

@@ -1,0 +1,124 @@
+/* Solves and inverses: lanes for small matrices, and strips of columns for the rest. */
+#include <inttypes.h>
+#include <limits.h>
+#include <string.h>
+
+#include "common/element.h"
+#include "kernels/cholesky/cpu/routes.h"
+
+enum {
+    STRIP = 128,           /* columns in one piece */
+    LANES_MAX_COLUMNS = 8, /* beyond this, a BLAS call is worth its fixed cost */
+    LANES_MAX_INVERSE = 32
+};
+
+static void substitute(const nd_solve_task *task, int64_t matrix, int columns, nd_view x)
+{
+    const nd_view l = nd_lower_view(&task->matrices, task->factor, matrix);
+    if (nd_solves_forward(task)) nd_blas_solve(l.pitch, columns, l, false, x);
+    if (nd_solves_backward(task)) nd_blas_solve(l.pitch, columns, l, true, x);
+}
+
+static void solve_strip(const void *job, int64_t index)
+{
+    const nd_solve_task *task = job;
+    const int64_t n = task->matrices.n, columns = task->columns;
+    const int64_t strips = nd_ceil_div(columns, STRIP);
+    const int64_t matrix = index / strips, left = index % strips * STRIP;
+    const int width = (int)ND_MIN(STRIP, columns - left);
+    const size_t size = nd_dtype_size(task->matrices.dtype);
+    const size_t start = (matrix * n * columns + left) * size;
+    const nd_view x = {task->matrices.dtype, false, (int)columns, (char *)task->x + start};
+    for (int64_t i = 0; i < n; i++)
+        memcpy(nd_view_at(x, i, 0).data, (const char *)task->b + start + i * columns * size,
+               width * size);
+    substitute(task, task->shared_factor ? 0 : matrix, width, x);
+}
+
+/* A batch of vectors that share a factor is one right-hand side, stored by columns. */
+static void solve_vectors(const void *job, int64_t index)
+{
+    const nd_solve_task *task = job;
+    const size_t length = task->matrices.n * nd_dtype_size(task->matrices.dtype);
+    const size_t start = index * STRIP * length;
+    const int count = (int)ND_MIN(STRIP, task->matrices.batch - index * STRIP);
+    const nd_view x = {task->matrices.dtype, true, (int)task->matrices.n, (char *)task->x + start};
+    memcpy(x.data, (const char *)task->b + start, count * length);
+    substitute(task, 0, count, x);
+}
+
+nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
+{
+    (void)workspace;
+    const nd_device *device = stream->device;
+    const int64_t batch = task->matrices.batch, n = task->matrices.n, columns = task->columns;
+    if (batch == 0 || n == 0 || columns == 0) return nd_ok();
+    if (columns > INT_MAX)
+        return nd_fail(ND_TOO_LARGE, "b has %" PRId64 " columns; the CPU solves at most %d at once",
+                       columns, INT_MAX);
+
+    const double cost = nd_triangle_cost(n, 2 * ND_MIN(columns, STRIP));
+    if (task->shared_factor && columns == 1) {
+        nd_spread(device, nd_ceil_div(batch, STRIP), nd_triangle_cost(n, 2 * STRIP), solve_vectors,
+                  task);
+    } else if (n <= ND_LANES_MAX_N && columns <= LANES_MAX_COLUMNS) {
+        nd_spread(device, nd_ceil_div(batch, ND_LANES), cost * ND_LANES, nd_lanes.solve, task);
+    } else {
+        nd_spread(device, batch * nd_ceil_div(columns, STRIP), cost, solve_strip, task);
+    }
+    return nd_ok();
+}
+
+/* The first width columns of the identity of order n. */
+static void set_identity(int n, int width, nd_view x)
+{
+    for (int i = 0; i < n; i++) {
+        void *row = nd_view_at(x, i, 0).data;
+        memset(row, 0, width * nd_dtype_size(x.dtype));
+        if (i < width) nd_store_real(x.dtype, row, i, 1);
+    }
+}
+
+/* Copies what is below the diagonal in the first width columns to its place above. */
+static void mirror(int n, int width, nd_view x)
+{
+    for (int64_t i = 1; i < n; i++)
+        for (int64_t j = 0; j < ND_MIN(i, width); j++)
+            nd_store_real(x.dtype, x.data, j * x.pitch + i,
+                          nd_load_real(x.dtype, x.data, i * x.pitch + j));
+}
+
+/* From its diagonal down, a strip of the inverse depends only on the factor from there on. So the
+ * strips are independent, and together cost no more than LAPACK's potri. */
+static void invert_strip(const void *job, int64_t index)
+{
+    const nd_invert_task *task = job;
+    const int64_t strips = nd_ceil_div(task->matrices.n, STRIP);
+    const int64_t matrix = index / strips, left = index % strips * STRIP;
+    const int n = (int)(task->matrices.n - left), width = ND_MIN(STRIP, n);
+    const nd_view l = nd_view_at(nd_lower_view(&task->matrices, task->factor, matrix), left, left);
+    nd_view x = nd_view_at(nd_lower_view(&task->matrices, task->inverse, matrix), left, left);
+    x.by_columns = false;
+    set_identity(n, width, x);
+    nd_blas_solve(n, width, l, false, x);
+    nd_blas_solve(n, width, l, true, x);
+    mirror(n, width, x);
+}
+
+nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const void *factor,
+                        void *inverse, void *workspace)
+{
+    (void)workspace;
+    const int64_t batch = matrices->batch, n = matrices->n;
+    if (n == 0) return nd_ok();
+
+    const nd_invert_task task = {*matrices, factor, inverse};
+    const double cost = nd_triangle_cost(n, 2 * ND_MIN(n, STRIP));
+    if (n <= LANES_MAX_INVERSE) {
+        nd_spread(stream->device, nd_ceil_div(batch, ND_LANES), cost * ND_LANES, nd_lanes.invert,
+                  &task);
+    } else {
+        nd_spread(stream->device, batch * nd_ceil_div(n, STRIP), cost, invert_strip, &task);
+    }
+    return nd_ok();
+}
