@@ -1,0 +1,48 @@
+/* Runs the Cholesky kernels of the back end under test on host arrays of doubles.
+ *
+ * Outputs and workspace are poisoned first. Afterwards the guard zone behind each must be intact
+ * and the inputs unchanged. A fault is printed and counted, so one does not hide the next. */
+#pragma once
+
+#include "kernels/cholesky/cholesky.h"
+#include "tests/support/check.h"
+#include "tests/support/environment.h"
+
+/* One thread's way to the device, and the case that it is working on. */
+typedef struct {
+    nd_stream *stream;
+    bool pinned; /* arrays go in pinned host memory */
+    nd_matrices matrices;
+    char label[96]; /* whatever else names the case */
+} rig;
+
+/* Before a program's cases: opens the device. A first argument picks cases by name or pattern. */
+void rig_start(int argc, char **argv);
+int rig_stop(void **state);
+
+rig rig_open(void);
+void rig_close(rig *r);
+void rig_name_case(rig *r, nd_matrices matrices, const char *format, ...) ND_PRINTF(3);
+
+/* Any thread may complain. Write a comparison so that NaN makes it false. */
+bool rig_expect(const rig *r, bool holds, const char *format, ...) ND_PRINTF(3);
+/* Ends a cmocka case: fails it if anything was not as expected. */
+void rig_verdict(void);
+
+/* Calls run for each index, on several streams at once where the host would be the bottleneck. */
+void rig_sweep(size_t count, void (*run)(rig *r, const void *plan, size_t index), const void *plan);
+
+/* Both end the program if they fail, since no later case could be trusted. */
+void rig_require(const rig *r, nd_status st);
+void *zeroed(int64_t count, size_t size);
+
+enum { OUT_OF_PLACE = 0, IN_PLACE = 1, FAST = 2 };
+
+/* Each works on r->matrices. Inputs are whole matrices whose values the dtype holds exactly; the
+ * triangle that is not to be read goes to the device as NaN. The caller frees the result. */
+double *run_factor(rig *r, int options, const double *a, int32_t *info);
+double *run_solve(rig *r, nd_solve_task task, const double *factor, const double *b);
+double *run_invert(rig *r, const double *factor);
+double *run_logdet(rig *r, const double *factor);
+/* Sends both triangles. */
+double *run_shift(rig *r, const double *a, double shift);
