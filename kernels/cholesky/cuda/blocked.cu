@@ -1,0 +1,128 @@
+/* Factorization and solves of any order. Both halve a range of the diagonal until it is one block,
+ * which leaves nearly all the arithmetic in a few deep products. */
+#include <algorithm>
+
+#include "kernels/cholesky/cuda/stages.cuh"
+
+namespace nd::cholesky
+{
+namespace
+{
+
+/* Splits a range near its middle, on a block boundary. */
+int64_t middle(int64_t begin, int64_t end)
+{
+    return begin + nd_round_up((end - begin) / 2, block_order);
+}
+
+struct factorization {
+    nd_stream *stream;
+    cublasHandle_t blas;
+    view lower;
+    int64_t batch, n;
+    int32_t *info;
+
+    /* Finishes the columns from begin up to end, which all earlier ones have updated. */
+    nd_status factor(int64_t begin, int64_t end) const
+    {
+        if (end - begin <= block_order) return factor_panel(begin, end);
+        const int64_t split = middle(begin, end);
+        ND_TRY(factor(begin, split));
+        ND_TRY(update(begin, split, end));
+        return factor(split, end);
+    }
+
+    /* Each row below the diagonal block is a right-hand side for that block's factor. */
+    nd_status factor_panel(int64_t begin, int64_t end) const
+    {
+        const view corner = lower.from(0, begin, begin);
+        const int width = static_cast<int>(end - begin);
+        ND_TRY(factor_block(stream, {corner, corner, batch, width, static_cast<int>(begin), info}));
+        if (end == n) return nd_ok();
+        const view below = lower.from(0, end, begin).transposed();
+        return substitute(stream, {corner, below, below, batch, width, n - end, true, false});
+    }
+
+    /* Applies the columns from begin up to split to those from split up to end. Products are
+     * rectangles, so the trapezoid goes in strips that each spill a little over the diagonal. */
+    nd_status update(int64_t begin, int64_t split, int64_t end) const
+    {
+        for (int64_t first = split; first < end;) {
+            const int64_t width = std::min(strip_width(n - first), end - first);
+            const view left = lower.from(0, first, begin);
+            ND_TRY(subtract_product(stream->device, blas,
+                                    {lower.from(0, first, first), left, left.transposed(), batch,
+                                     n - first, width, split - begin}));
+            first += width;
+        }
+        return nd_ok();
+    }
+
+    /* Narrow, to waste little, but wide enough to give every processor several tiles. */
+    int64_t strip_width(int64_t rows) const
+    {
+        const int64_t tiles = 4 * int64_t{stream->device->processors};
+        const int64_t filling = nd_ceil_div(tiles * block_order * block_order, batch * rows);
+        return nd_round_up(std::max(filling, rows / 16), block_order);
+    }
+};
+
+struct solver {
+    nd_stream *stream;
+    cublasHandle_t blas;
+    const systems &task;
+    bool lower_only;
+
+    /* Finishes the rows of x from begin up to end, which all rows solved before have updated. */
+    nd_status sweep(bool forward, int64_t begin, int64_t end) const
+    {
+        if (end - begin <= block_order) {
+            const view x = task.x.from(0, begin, 0);
+            return substitute(stream, {task.lower.from(0, begin, begin), x, x, task.batch,
+                                       end - begin, columns_above(end), forward, !forward});
+        }
+        const int64_t split = middle(begin, end);
+        ND_TRY(forward ? sweep(forward, begin, split) : sweep(forward, split, end));
+        ND_TRY(subtract_product(stream->device, blas, coupling(forward, begin, split, end)));
+        return forward ? sweep(forward, split, end) : sweep(forward, begin, split);
+    }
+
+    /* What the half that is solved takes from the other. */
+    product coupling(bool forward, int64_t begin, int64_t split, int64_t end) const
+    {
+        const view link = task.lower.from(0, split, begin);
+        const view top = task.x.from(0, begin, 0), bottom = task.x.from(0, split, 0);
+        const int64_t columns = columns_above(split);
+        if (forward) return {bottom, link, top, task.batch, end - split, columns, split - begin};
+        return {top, link.transposed(), bottom, task.batch, split - begin, columns, end - split};
+    }
+
+    /* The columns that matter in the rows above this one. */
+    int64_t columns_above(int64_t row) const
+    {
+        return lower_only ? row : task.columns;
+    }
+};
+
+} // namespace
+
+nd_status factor_blocked(nd_stream *stream, const nd_factor_task &task, void *workspace)
+{
+    const nd_matrices &matrices = task.matrices;
+    cublasHandle_t blas;
+    ND_TRY(nd_cuda_blas(stream, workspace, blocked_workspace, &blas));
+    const view lower = as_lower(matrices, task.factor);
+    const factorization work{stream, blas, lower, matrices.batch, matrices.n, task.info};
+    return work.factor(0, matrices.n);
+}
+
+nd_status solve_blocked(nd_stream *stream, const systems &task, bool lower_only, void *workspace)
+{
+    cublasHandle_t blas;
+    ND_TRY(nd_cuda_blas(stream, workspace, blocked_workspace, &blas));
+    const solver work{stream, blas, task, lower_only};
+    if (task.forward) ND_TRY(work.sweep(true, 0, task.n));
+    return task.backward ? work.sweep(false, 0, task.n) : nd_ok();
+}
+
+} // namespace nd::cholesky

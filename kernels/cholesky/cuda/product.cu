@@ -1,0 +1,77 @@
+/* The blocked routes' matrix products, by cuBLAS in the matrices' own precision. */
+#include <algorithm>
+
+#include "kernels/cholesky/cuda/stages.cuh"
+
+namespace nd::cholesky
+{
+namespace
+{
+
+constexpr int64_t most_matrices = 32768; /* cuBLAS lays the batch along a grid's short side */
+constexpr int64_t most_depth = 2048;     /* rounding error grows with the length of one sum */
+constexpr double most_work = 4e8;        /* multiply-adds a processor: about two milliseconds */
+
+/* c is column-major, as cuBLAS has it. */
+nd_status call_blas(cublasHandle_t blas, const product &task)
+{
+    static const float factors32[] = {-1, 1};
+    static const double factors64[] = {-1, 1};
+    const bool single = task.c.dtype == ND_F32;
+    const auto factor = [&](int i) {
+        return single ? static_cast<const void *>(&factors32[i]) : &factors64[i];
+    };
+    const auto op = [](const view &v) { return v.row_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T; };
+    const auto pitch = [](const view &v) {
+        return static_cast<int>(std::max(v.row_stride, v.column_stride));
+    };
+    const cudaDataType type = single ? CUDA_R_32F : CUDA_R_64F;
+    /* Pedantic, so that no environment variable can turn f32 into TF32. */
+    const cublasComputeType_t compute = single ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_64F;
+    const cublasStatus_t result = cublasGemmStridedBatchedEx(
+        blas, op(task.a), op(task.b), static_cast<int>(task.rows), static_cast<int>(task.columns),
+        static_cast<int>(task.depth), factor(0), task.a.data, type, pitch(task.a),
+        task.a.matrix_stride, task.b.data, type, pitch(task.b), task.b.matrix_stride, factor(1),
+        task.c.data, type, pitch(task.c), task.c.matrix_stride, static_cast<int>(task.batch),
+        compute, CUBLAS_GEMM_DEFAULT);
+    return nd_cublas_check(result, "multiplying matrices");
+}
+
+using dimension = int64_t product::*;
+
+/* The size to halve before the product is one short launch, or null. */
+dimension oversized(const nd_device *device, const product &task)
+{
+    /* A thin product is bound by memory, and takes as long as one this wide. */
+    const auto cost = [](int64_t size) { return static_cast<double>(std::max<int64_t>(size, 32)); };
+    const double work =
+        static_cast<double>(task.batch * task.depth) * cost(task.rows) * cost(task.columns);
+    if (task.depth > most_depth) return &product::depth;
+    if (task.batch <= most_matrices && work <= most_work * device->processors) return nullptr;
+    if (task.batch > 1) return &product::batch;
+    return task.rows > task.columns ? &product::rows : &product::columns;
+}
+
+} // namespace
+
+nd_status subtract_product(const nd_device *device, cublasHandle_t blas, const product &task)
+{
+    if (task.c.row_stride != 1)
+        return subtract_product(device, blas,
+                                {task.c.transposed(), task.b.transposed(), task.a.transposed(),
+                                 task.batch, task.columns, task.rows, task.depth});
+    const auto size = oversized(device, task);
+    if (!size) return call_blas(blas, task);
+
+    const int64_t half = task.*size / 2, step = half > block_order ? block_order : 1;
+    product head = task, tail = task, skip{};
+    head.*size = skip.*size = nd_round_up(half, step);
+    tail.*size -= skip.*size;
+    tail.c = task.c.from(skip.batch, skip.rows, skip.columns);
+    tail.a = task.a.from(skip.batch, skip.rows, skip.depth);
+    tail.b = task.b.from(skip.batch, skip.depth, skip.columns);
+    ND_TRY(subtract_product(device, blas, head));
+    return subtract_product(device, blas, tail);
+}
+
+} // namespace nd::cholesky

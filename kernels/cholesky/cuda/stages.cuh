@@ -1,0 +1,57 @@
+/* The stages that routes.cu puts together, a file each. All sizes are above 0. */
+#pragma once
+
+#include "kernels/cholesky/cuda/view.cuh"
+#include "kernels/device/cuda.h"
+
+namespace nd::cholesky
+{
+
+constexpr int small_order = 32;  /* the largest matrix that part of a warp factors */
+constexpr int block_order = 128; /* the largest that a thread block factors or solves with */
+
+/* factor_small.cu: the whole task, for n up to small_order. */
+nd_status factor_small(nd_stream *stream, const nd_factor_task &task);
+
+/* factor_block.cu: n up to block_order. The matrices may be diagonal blocks of larger ones, with
+ * pivots_before rows above them; then info keeps an earlier block's failure. */
+struct block_task {
+    view a, factor;
+    int64_t batch;
+    int n, pivots_before;
+    int32_t *info;
+};
+nd_status factor_block(nd_stream *stream, const block_task &task);
+
+/* substitute.cu: n up to block_order. Solves with L if forward, then with L^T if backward. */
+struct systems {
+    view lower, b, x; /* x may be b */
+    int64_t batch, n, columns;
+    bool forward, backward;
+};
+nd_status substitute(nd_stream *stream, const systems &task);
+
+/* product.cu: c -= a b, where c is rows by columns and a is rows by depth. */
+struct product {
+    view c, a, b;
+    int64_t batch, rows, columns, depth;
+};
+nd_status subtract_product(const nd_device *device, cublasHandle_t blas, const product &task);
+
+/* triangle.cu: passes over whole matrices. */
+nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task);
+nd_status finish_factor(nd_stream *stream, const nd_factor_task &task);
+nd_status set_identity(nd_stream *stream, const nd_matrices &matrices, void *a);
+nd_status mirror_upper(nd_stream *stream, const nd_matrices &matrices, void *a);
+
+/* diagonal.cu: as in nd_cholesky_kernels. These two take empty sizes. */
+nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *factor, void *out);
+nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double shift);
+
+/* blocked.cu: any n, in place. With lower_only, x starts as a lower triangle and only the lower
+ * triangle of the solution is wanted. */
+constexpr size_t blocked_workspace = 8 * ND_MIB;
+nd_status factor_blocked(nd_stream *stream, const nd_factor_task &task, void *workspace);
+nd_status solve_blocked(nd_stream *stream, const systems &task, bool lower_only, void *workspace);
+
+} // namespace nd::cholesky

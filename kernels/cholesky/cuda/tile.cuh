@@ -1,0 +1,145 @@
+/* The factorization of one matrix in the registers of a square team of threads.
+ *
+ * Elements are dealt out like cards in both directions: the thread at (row, column) of the team
+ * holds element (row + side i, column + side j) as cell[i][j], for j <= i. Every thread then has
+ * the same work as the trailing matrix shrinks, and all register indices are constants. */
+#pragma once
+
+#include <math_constants.h>
+
+namespace nd::cholesky
+{
+
+/* The narrowest team that holds a matrix in at most 8 by 8 cells a thread. */
+constexpr int side_for(int order)
+{
+    return order <= 8 ? 1 : 2 * side_for((order + 1) / 2);
+}
+
+/* 1 / sqrt(pivot), or NaN unless the pivot is finite and positive. The Newton step sees to that as
+ * well as to the last bit: it meets 0 times infinity at either end. Subnormals are not flushed. */
+template <typename T>
+__device__ inline T inverse_root(T pivot)
+{
+    const T guess = rsqrt(pivot);
+    return fma(fma(-pivot * guess, guess, T{1}), T{0.5} * guess, guess);
+}
+
+/* sqrt(pivot) from its inverse, exact for a perfect square. */
+template <typename T>
+__device__ inline T root(T pivot, T inverse)
+{
+    const T guess = pivot * inverse;
+    return fma(fma(-guess, guess, pivot), T{0.5} * inverse, guess);
+}
+
+template <typename T, int Order>
+struct tile {
+    using real = T;
+    static constexpr int side = side_for(Order), cells = Order / side;
+    static_assert(cells * side == Order, "a padded size is a multiple of its team's side");
+
+    /* A pivot column as one thread needs it: at the thread's own rows, and at its own columns. */
+    struct pivot_column {
+        T pivot, at_row[cells], at_column[cells];
+    };
+
+    int row, column;
+    T cell[cells][cells];
+
+    /* Reads the lower triangle, and pads it with zeros. Here and below, at(down, right) is the
+     * element that far from the thread's first. */
+    template <typename At>
+    __device__ __forceinline__ void load(int n, At at)
+    {
+#pragma unroll
+        for (int i = 0; i < cells; i++) {
+#pragma unroll
+            for (int j = 0; j <= i; j++) {
+                const bool stored = side * i < n - row && (j < i || column <= row);
+                cell[i][j] = stored ? at(side * i, side * j) : T{0};
+            }
+        }
+    }
+
+    /* Returns info, in every thread. share(*this, j, k) hands round column side j + k. One bad
+     * pivot makes all later ones NaN, so counting the good ones finds it. */
+    template <typename Share>
+    __device__ __forceinline__ int factor(int n, Share share)
+    {
+        int good = 0;
+#pragma unroll
+        for (int j = 0; j < cells; j++) {
+            const int steps = min(side, n - side * j);
+            T own_scale = 0;
+#pragma unroll 1
+            for (int k = 0; k < steps; k++) {
+                const pivot_column shared = share(*this, j, k);
+                const T scale = inverse_root(shared.pivot);
+                good += !isnan(scale);
+                if (column == k) own_scale = scale;
+                eliminate(j, k, shared, scale);
+            }
+            scale_column(j, own_scale);
+        }
+        return good == n ? 0 : good + 1;
+    }
+
+    /* Writes the elements that cells stand for: the factor, or NaN for a failed one. */
+    template <typename At>
+    __device__ __forceinline__ void store(int n, bool failed, At at) const
+    {
+#pragma unroll
+        for (int i = 0; i < cells; i++) {
+#pragma unroll
+            for (int j = 0; j <= i; j++) {
+                const T value = j < i || column <= row ? cell[i][j] : T{0};
+                if (side * i < n - (j < i ? row : max(row, column)))
+                    at(side * i, side * j) = failed ? T{CUDART_NAN_F} : value;
+            }
+        }
+    }
+
+    /* Writes all the other elements, which load never reads: 0, or NaN for a failed factor. */
+    template <typename At>
+    __device__ __forceinline__ void store_rest(int n, bool failed, At at) const
+    {
+#pragma unroll
+        for (int i = 0; i < cells; i++) {
+#pragma unroll
+            for (int j = i + 1; j < cells; j++)
+                if (side * j < n - column) at(side * i, side * j) = failed ? T{CUDART_NAN_F} : T{0};
+        }
+    }
+
+    /* Both operands are scaled, rather than one divided by the pivot, whose reciprocal can
+     * overflow. Cells above the diagonal collect rubbish that reaches no other cell. */
+    __device__ __forceinline__ void eliminate(int j, int k, const pivot_column &shared, T scale)
+    {
+#pragma unroll
+        for (int c = j; c < cells; c++) {
+#pragma unroll
+            for (int i = c; i < cells; i++) {
+                const T left = shared.at_row[i] * scale, right = shared.at_column[c] * scale;
+                if (c > j || column > k) cell[i][c] = fma(-left, right, cell[i][c]);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void scale_column(int j, T scale)
+    {
+        cell[j][j] = row == column ? root(cell[j][j], scale) : cell[j][j] * scale;
+#pragma unroll
+        for (int i = j + 1; i < cells; i++)
+            cell[i][j] *= scale;
+    }
+};
+
+/* The widest load or store. */
+template <typename T>
+struct alignas(16) packet {
+    static constexpr int width = 16 / sizeof(T);
+    T value[width];
+};
+
+} // namespace nd::cholesky

@@ -1,0 +1,127 @@
+/* Passes over whole matrices, before and after the stages that do arithmetic. */
+#include <math_constants.h>
+
+#include "kernels/cholesky/cuda/dispatch.cuh"
+#include "kernels/cholesky/cuda/stages.cuh"
+
+namespace nd::cholesky
+{
+namespace
+{
+
+constexpr unsigned threads = 256;
+
+/* One lane's share of a row, in memory's own orientation. */
+struct row_share {
+    int64_t matrix, offset; /* offset is that of the row's first element */
+    int row, n;
+
+    /* Sets the columns from begin up to end to value(column), with several loads in flight. */
+    template <typename T, typename Value>
+    __device__ void set(T *matrices, int begin, int end, Value value) const
+    {
+        constexpr int depth = 8;
+        const int lanes = blockDim.x;
+        for (int first = begin / lanes * lanes + threadIdx.x; first < end; first += depth * lanes) {
+            T values[depth];
+#pragma unroll
+            for (int i = 0, c = first; i < depth; i++, c += lanes)
+                if (c >= begin && c < end) values[i] = value(c);
+#pragma unroll
+            for (int i = 0, c = first; i < depth; i++, c += lanes)
+                if (c >= begin && c < end) matrices[offset + c] = values[i];
+        }
+    }
+};
+
+template <typename T>
+struct copy_pass {
+    __device__ static void run(const nd_factor_task &task, const row_share &own)
+    {
+        const T *const from = static_cast<const T *>(task.a) + own.offset;
+        const bool upper = task.matrices.upper;
+        own.set(static_cast<T *>(task.factor), upper ? own.row : 0, upper ? own.n : own.row + 1,
+                [&](int c) { return from[c]; });
+    }
+};
+
+template <typename T>
+struct finish_pass {
+    __device__ static void run(const nd_factor_task &task, const row_share &own)
+    {
+        const bool failed = task.info[own.matrix] != 0, upper = task.matrices.upper;
+        own.set(static_cast<T *>(task.factor), failed || upper ? 0 : own.row + 1,
+                failed || !upper ? own.n : own.row, [&](int) { return failed ? CUDART_NAN_F : 0; });
+    }
+};
+
+template <typename T>
+struct identity_pass {
+    __device__ static void run(void *a, const row_share &own)
+    {
+        own.set(static_cast<T *>(a), 0, own.n, [&](int c) { return c == own.row; });
+    }
+};
+
+template <typename T>
+struct mirror_pass {
+    __device__ static void run(void *a, const row_share &own)
+    {
+        const int64_t n = own.n;
+        const T *const column = static_cast<T *>(a) + own.matrix * n * n + own.row;
+        own.set(static_cast<T *>(a), 0, own.row, [&](int c) { return column[c * n]; });
+    }
+};
+
+/* Runs a pass over the rows of a batch of matrices.
+ * Mapping: a warp a row, or part of one when rows are short. A block takes adjacent rows, so the
+ *          mirror's reads down a column share their sectors.
+ * Traffic: at most one read and one write an element.
+ * Bound:   memory bandwidth. */
+template <typename Pass, typename Argument>
+__global__ void pass_kernel(Argument argument, int64_t batch, int n, int64_t first_block)
+{
+    const int64_t line = (first_block + blockIdx.x) * blockDim.y + threadIdx.y;
+    if (line < batch * n) Pass::run(argument, {line / n, line * n, static_cast<int>(line % n), n});
+}
+
+template <template <typename> class Pass, typename Argument>
+nd_status run_pass(nd_stream *stream, const nd_matrices &matrices, Argument argument)
+{
+    const unsigned lanes = lanes_for(matrices.n), rows = threads / lanes;
+    const int64_t blocks = nd_ceil_div(matrices.batch * matrices.n, rows);
+    return in_slices(stream, blocks, rows * matrices.n, [&](int64_t first, unsigned count) {
+        return with_real(matrices.dtype, [&](auto real) {
+            return launch<pass_kernel<Pass<decltype(real)>, Argument>>(
+                stream, {count, {lanes, rows}}, argument, matrices.batch,
+                static_cast<int>(matrices.n), first);
+        });
+    });
+}
+
+} // namespace
+
+/* Copies the triangle that holds data from a to factor. */
+nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task)
+{
+    return run_pass<copy_pass>(stream, task.matrices, task);
+}
+
+/* Clears each factor's other triangle, or fills a failed one with NaN. */
+nd_status finish_factor(nd_stream *stream, const nd_factor_task &task)
+{
+    return run_pass<finish_pass>(stream, task.matrices, task);
+}
+
+nd_status set_identity(nd_stream *stream, const nd_matrices &matrices, void *a)
+{
+    return run_pass<identity_pass>(stream, matrices, a);
+}
+
+/* Overwrites the lower triangle with the upper, whatever matrices.upper says. */
+nd_status mirror_upper(nd_stream *stream, const nd_matrices &matrices, void *a)
+{
+    return run_pass<mirror_pass>(stream, matrices, a);
+}
+
+} // namespace nd::cholesky

@@ -1,0 +1,18 @@
+/* Times one shape, ours and cuSOLVER's, under the same conditions. */
+#pragma once
+
+#include "tests/bench/cholesky/peer.h"
+
+typedef struct {
+    double seconds, residual;
+} result;
+
+/* Ours writes a new, clean factor of the triangle asked for. cuSOLVER works in place, by the route
+ * and in the triangle that it is fastest with. */
+typedef struct {
+    result ours, peer;
+    peer_route route;
+} comparison;
+
+nd_status compare(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
+                  comparison *out);
