@@ -33,3 +33,5 @@ nd_status nd_json_integer(const cJSON *node, int64_t *out);
 nd_status nd_json_reals(const cJSON *node, double *out, size_t capacity, size_t *count);
 /* A list of dimensions; the result has passed nd_shape_check. */
 nd_status nd_json_shape(const cJSON *node, nd_shape *out);
+/* A flat list of at most capacity whole numbers, each exact. One past 64 bits is too_large. */
+nd_status nd_json_integers(const cJSON *node, int64_t *out, size_t capacity, size_t *count);
