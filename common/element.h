@@ -116,9 +116,19 @@ ND_MATH bool nd_store_real(nd_dtype dtype, void *array, int64_t i, double value)
     return !isfinite(value) || isfinite(nd_load_real(dtype, array, i));
 }
 
+/* Like nd_f32_toward_odd, for an integer on its way through a double to a narrower float. */
+ND_MATH double nd_f64_toward_odd(int64_t value)
+{
+    const int64_t exact = (int64_t)1 << 53, dropped = 0x7ff;
+    if ((-exact <= value && value <= exact) || !(value & dropped)) return (double)value;
+    return (double)((value & ~dropped) | (dropped + 1));
+}
+
 /* Converts element i, with nd_store_real's verdict. */
 ND_MATH bool nd_cast_element(nd_dtype to, void *dst, nd_dtype from, const void *src, int64_t i)
 {
+    if (from == ND_I64 && to != ND_F64 && nd_dtype_is_float(to))
+        return nd_store_real(to, dst, i, nd_f64_toward_odd(nd_load_integer(from, src, i)));
     if (nd_dtype_is_float(to) || nd_dtype_is_float(from))
         return nd_store_real(to, dst, i, nd_load_real(from, src, i));
     return nd_store_integer(to, dst, i, nd_load_integer(from, src, i));
