@@ -1,0 +1,3 @@
+foreach(name element parse shape status text)
+  numd_test(common_${name} SOURCES ${name}.c)
+endforeach()
