@@ -3,7 +3,7 @@
 #include <omp.h>
 
 /* In nanoseconds: the least work that repays waking a team, and one thread's helping of it. */
-#define TEAM_COST 200e3
+#define TEAM_COST 1e6
 #define HELPING_COST 20e3
 
 void nd_spread(const nd_device *device, int64_t count, double cost, nd_piece *piece,

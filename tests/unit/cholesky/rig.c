@@ -2,6 +2,8 @@
 
 #include <cblas.h>
 #include <inttypes.h>
+#include <limits.h>
+#include <malloc.h>
 #include <omp.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -46,9 +48,18 @@ void *zeroed(int64_t count, size_t size)
     return memory;
 }
 
+/* Faulting in fresh pages for every case would take longer than the cases do. */
+static void keep_freed_memory(void)
+{
+    mallopt(M_ARENA_MAX, 1);
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, INT_MAX);
+}
+
 void rig_start(int argc, char **argv)
 {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
+    keep_freed_memory();
     openblas_set_num_threads(1); /* the references run side by side instead */
     const rig none = {.label = "opening the device"};
     rig_require(&none,
