@@ -1,0 +1,10 @@
+add_library(libnumd SHARED buffers.c call.c client.c download.c error.c info.c reply.c request.c
+                           run.c stripes.c tensor.c tensor_list.c upload.c)
+target_include_directories(libnumd INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}/include)
+target_link_libraries(libnumd PRIVATE nd_proto PkgConfig::CURL Threads::Threads)
+# The SOVERSION changes only if a promise in numd.h is broken, whatever the project's version.
+set_target_properties(libnumd PROPERTIES OUTPUT_NAME numd SOVERSION 1 PUBLIC_HEADER include/numd.h
+                                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+include(GNUInstallDirs)
+install(TARGETS libnumd)

@@ -1,0 +1,12 @@
+# Matrix and tensor files. libnumd hides its own copy of tensor_list.c.
+add_library(numctl_files STATIC files/cell.c files/convert.c files/dialect.c files/layout.c
+                                files/lines.c files/market.c files/read.c files/table.c
+                                files/write.c ../c/tensor_list.c)
+target_link_libraries(numctl_files PUBLIC libnumd nd_proto)
+
+add_executable(numctl buffers.c call.c linalg.c main.c operands.c options.c progress.c)
+target_link_libraries(numctl PRIVATE numctl_files)
+set_target_properties(numctl PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                                        BUILD_RPATH_USE_ORIGIN ON
+                                        INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
+install(TARGETS numctl)

@@ -1,0 +1,146 @@
+#include "clients/c/call.h"
+
+#include <stdlib.h>
+
+#include "clients/c/tensor.h"
+#include "proto_json/number.h"
+
+numd_status numd_call_new(numd_client *client, const char *op, numd_call **out)
+{
+    ND_REQUIRE(out);
+    *out = NULL;
+    ND_REQUIRE(client);
+    ND_REQUIRE(op);
+    numd_call *call = calloc(1, sizeof *call);
+    if (call) call->op = strdup(op);
+    if (!call || !call->op) {
+        free(call);
+        return nd_error_no_memory();
+    }
+    call->client = client;
+    *out = call;
+    return NUMD_OK;
+}
+
+void numd_call_free(numd_call *call)
+{
+    if (!call) return;
+    for (size_t i = 0; i < call->entry_count; i++) {
+        free(call->entries[i].key);
+        free(call->entries[i].value);
+    }
+    nd_tensor_list_clear(&call->outputs);
+    free(call->entries);
+    free(call->op);
+    free(call);
+}
+
+static numd_status append_entry(numd_call *call, nd_entry_kind kind, const char *key,
+                                const char *value, const numd_tensor *tensor)
+{
+    ND_REQUIRE(key);
+    ND_REQUIRE(value);
+    if (kind == ND_ENTRY_TENSOR) ND_CLIENT_TRY(nd_tensor_check(tensor));
+    for (size_t i = 0; i < call->entry_count; i++) {
+        const nd_entry *other = &call->entries[i];
+        if ((other->kind == ND_ENTRY_STORE) == (kind == ND_ENTRY_STORE) && !strcmp(other->key, key))
+            return nd_error_raise(NUMD_INVALID, "\"%.100s\" is given twice", key);
+    }
+
+    nd_entry *entries = realloc(call->entries, (call->entry_count + 1) * sizeof *entries);
+    if (!entries) return nd_error_no_memory();
+    call->entries = entries;
+    nd_entry *entry = &entries[call->entry_count++];
+    *entry = (nd_entry){.kind = kind, .key = strdup(key), .value = strdup(value)};
+    if (tensor) entry->tensor = *tensor;
+    return entry->key && entry->value ? NUMD_OK : nd_error_no_memory();
+}
+
+static void add(numd_call *call, nd_entry_kind kind, const char *key, const char *value,
+                const numd_tensor *tensor)
+{
+    if (call && !call->fault.status && append_entry(call, kind, key, value, tensor))
+        call->fault = *nd_last_error();
+}
+
+void numd_call_tensor(numd_call *call, const char *key, const numd_tensor *tensor)
+{
+    add(call, ND_ENTRY_TENSOR, key, "", tensor);
+}
+
+void numd_call_buffer(numd_call *call, const char *key, const char *name)
+{
+    add(call, ND_ENTRY_BUFFER, key, name, NULL);
+}
+
+void numd_call_text(numd_call *call, const char *key, const char *value)
+{
+    add(call, ND_ENTRY_ARGUMENT, key, value, NULL);
+}
+
+void numd_call_number(numd_call *call, const char *key, double value)
+{
+    char text[ND_NUMBER_CAPACITY];
+    const int64_t whole = value > -0x1p63 && value < 0x1p63 ? (int64_t)value : 0;
+    /* An integer argument takes neither a fraction nor an exponent. */
+    if ((double)whole == value)
+        nd_number_print(ND_I64, &whole, 0, text);
+    else
+        nd_number_print(ND_F64, &value, 0, text);
+    numd_call_text(call, key, text);
+}
+
+void numd_call_store(numd_call *call, const char *output, const char *name)
+{
+    add(call, ND_ENTRY_STORE, output, name, NULL);
+}
+
+const char *numd_call_output_name(const numd_call *call, size_t index)
+{
+    return call && index < call->outputs.count ? call->outputs.items[index].name : NULL;
+}
+
+const numd_tensor *numd_call_output(const numd_call *call, const char *name)
+{
+    const nd_named_tensor *output = call && name ? nd_tensor_list_find(&call->outputs, name) : NULL;
+    return output ? &output->tensor : NULL;
+}
+
+numd_status numd_call_take(numd_call *call, const char *name, numd_tensor *out)
+{
+    ND_REQUIRE(out);
+    *out = (numd_tensor){0};
+    ND_REQUIRE(call);
+    ND_REQUIRE(name);
+    nd_named_tensor *output = nd_tensor_list_find(&call->outputs, name);
+    if (!output) return nd_error_raise(NUMD_INVALID, "the call has no output \"%.100s\"", name);
+    *out = nd_tensor_list_remove(&call->outputs, output);
+    return NUMD_OK;
+}
+
+/* Runs an op of a, and of b if that is not NULL, for one of its outputs. */
+static numd_status run_for(numd_client *client, const char *op, const numd_tensor *a,
+                           const numd_tensor *const *b, const char *output, numd_tensor *out)
+{
+    ND_REQUIRE(out);
+    numd_call *call;
+    numd_status status = numd_call_new(client, op, &call);
+    numd_call_tensor(call, "a", a);
+    if (b) numd_call_tensor(call, "b", *b);
+    *out = (numd_tensor){0};
+    if (!status) status = numd_call_run(call);
+    if (!status) status = numd_call_take(call, output, out);
+    numd_call_free(call);
+    return status;
+}
+
+numd_status numd_cholesky(numd_client *client, const numd_tensor *a, numd_tensor *factor)
+{
+    return run_for(client, "cholesky", a, NULL, "factor", factor);
+}
+
+numd_status numd_solve(numd_client *client, const numd_tensor *a, const numd_tensor *b,
+                       numd_tensor *x)
+{
+    return run_for(client, "spd_solve", a, &b, "x", x);
+}

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <curl/curl.h>
+
+#include "clients/c/error.h"
+#include "common/text.h"
+
+#define ND_MAX_CONNECTIONS 64
+
+struct numd_client {
+    nd_text url;         /* as it was given, for messages */
+    nd_text base;        /* what paths are appended to */
+    const char *socket;  /* a Unix socket's path, inside url; or NULL */
+    bool local;          /* no proxy can lead to it */
+    nd_text name_header; /* whole header lines, or empty */
+    nd_text token_header;
+
+    /* A lane is a connection and the thread that uses it; the caller's is lane 0. Handles are made
+     * on first use, and keep their connection open between requests. */
+    int connections;
+    CURL *lanes[ND_MAX_CONNECTIONS];
+
+    numd_progress progress;
+    void *progress_context;
+};

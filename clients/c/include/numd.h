@@ -1,0 +1,176 @@
+/* libnumd: the C client of a numd daemon. Link with -lnumd.
+ *
+ * Use each client, and the calls made from it, from one thread at a time. Separate clients are
+ * independent. Unless a comment says otherwise, arguments are borrowed until the function returns
+ * and pointers must not be NULL.
+ *
+ * Later releases add functions and enumerators. They change nothing that is declared here. */
+#ifndef NUMD_H
+#define NUMD_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define NUMD_API __attribute__((visibility("default")))
+#else
+#define NUMD_API
+#endif
+
+/* The library's version, such as "0.1.0". */
+NUMD_API const char *numd_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum numd_status {
+    NUMD_OK = 0,
+    NUMD_REFUSED = 1,    /* the daemon replied with an error and changed nothing */
+    NUMD_INVALID = 2,    /* an argument cannot be used */
+    NUMD_NO_MEMORY = 3,  /* in this process */
+    NUMD_CONNECTION = 4, /* no whole reply came: the request took effect whole or not at all */
+    NUMD_BAD_REPLY = 5,  /* what came is not a reply of numd's */
+    NUMD_CANCELLED = 6   /* by the progress callback; whole or not at all, as above */
+} numd_status;
+
+/* These describe the failure that the calling thread's latest libnumd function returned. The
+ * strings are the library's, and last until that thread uses the library again. */
+
+/* After NUMD_REFUSED, the daemon's code, such as "not_found". Otherwise "". */
+NUMD_API const char *numd_error_code(void);
+NUMD_API const char *numd_error_message(void);
+/* A number sent beside the message, such as "minor" or "limit", or fallback if there is none. */
+NUMD_API int64_t numd_error_detail(const char *key, int64_t fallback);
+
+/* ---- Tensors ---- */
+
+typedef enum numd_dtype {
+    NUMD_F64 = 0,
+    NUMD_F32 = 1,
+    NUMD_F16 = 2,
+    NUMD_BF16 = 3,
+    NUMD_I64 = 4,
+    NUMD_I32 = 5,
+    NUMD_I16 = 6,
+    NUMD_I8 = 7,
+    NUMD_U8 = 8,
+    NUMD_BOOL = 9
+} numd_dtype;
+
+#define NUMD_MAX_RANK 8
+
+/* Dense and row-major. The library never writes to the data of an input. */
+typedef struct numd_tensor {
+    numd_dtype dtype;
+    int rank;
+    int64_t shape[NUMD_MAX_RANK];
+    void *data;
+} numd_tensor;
+
+/* "f32" and the like, or NULL if dtype is none of the above. */
+NUMD_API const char *numd_dtype_name(numd_dtype dtype);
+/* The size of the data, or 0 if the dtype or shape is invalid. */
+NUMD_API uint64_t numd_tensor_bytes(const numd_tensor *tensor);
+/* Points tensor->data at new, uninitialized memory for its dtype and shape, on huge pages if it
+ * is large. The caller ends it with numd_tensor_free. */
+NUMD_API numd_status numd_tensor_alloc(numd_tensor *tensor);
+/* Frees data that this library allocated, and sets it to NULL. Accepts NULL for either. */
+NUMD_API void numd_tensor_free(numd_tensor *tensor);
+
+/* ---- Clients ---- */
+
+typedef struct numd_client numd_client;
+
+/* url is http://HOST:PORT, https://HOST:PORT or unix:PATH. For NULL, the three strings come from
+ * NUMD_URL, NUMD_CLIENT and NUMD_TOKEN, and failing that are http://127.0.0.1:7878, the daemon's
+ * default client and no token. Nothing connects until the first request.
+ * The caller ends *out with numd_close; on failure it is NULL. */
+NUMD_API numd_status numd_open(const char *url, const char *name, const char *token,
+                               numd_client **out);
+/* Accepts NULL. Buffers stay resident. */
+NUMD_API void numd_close(numd_client *client);
+
+/* How many connections share a large tensor: 1 to 64, at first 8. */
+NUMD_API numd_status numd_set_connections(numd_client *client, int count);
+
+/* Is told how many of a transfer's bytes have moved, on the thread that asked for the transfer,
+ * and at least once a second while it waits. A call may make several transfers. Returning nonzero
+ * cancels. It must not use the client. */
+typedef int (*numd_progress)(void *context, uint64_t done, uint64_t total);
+/* NULL turns it off. context is borrowed until then. */
+NUMD_API void numd_set_progress(numd_client *client, numd_progress progress, void *context);
+
+/* Visits each fact of /v1/info as text: "version", "backend", "memory_used" and so on, nested
+ * ones with a dot in their key. The strings last until visit returns. */
+typedef void (*numd_fact_visitor)(void *context, const char *key, const char *value);
+NUMD_API numd_status numd_server_info(numd_client *client, numd_fact_visitor visit, void *context);
+
+/* ---- Buffers: named tensors that the daemon owns ---- */
+
+/* Creates or replaces the buffer in one step: nobody ever sees part of the new tensor. */
+NUMD_API numd_status numd_put(numd_client *client, const char *name, const numd_tensor *tensor);
+/* Reads one version of the buffer, even while others write it. The caller ends *out with
+ * numd_tensor_free; on failure its data is NULL. */
+NUMD_API numd_status numd_get(numd_client *client, const char *name, numd_tensor *out);
+/* The same, into the caller's memory. NUMD_INVALID, with nothing written, unless the buffer has
+ * the dtype and shape of into. After other failures the memory may be partly written. */
+NUMD_API numd_status numd_get_into(numd_client *client, const char *name, const numd_tensor *into);
+/* The buffer's dtype and shape; out->data is NULL. */
+NUMD_API numd_status numd_describe(numd_client *client, const char *name, numd_tensor *out);
+NUMD_API numd_status numd_delete(numd_client *client, const char *name);
+
+/* Visits the buffers whose names start with prefix (NULL for all). name and description, whose
+ * data is NULL, last until visit returns. visit may use the client. */
+typedef void (*numd_buffer_visitor)(void *context, const char *name,
+                                    const numd_tensor *description);
+NUMD_API numd_status numd_list(numd_client *client, const char *prefix, numd_buffer_visitor visit,
+                               void *context);
+
+/* ---- Ops ---- */
+
+typedef struct numd_call numd_call;
+
+/* Starts a call of an op, such as "cholesky". The caller ends *out with numd_call_free, before it
+ * closes the client; on failure *out is NULL. */
+NUMD_API numd_status numd_call_new(numd_client *client, const char *op, numd_call **out);
+/* Accepts NULL. */
+NUMD_API void numd_call_free(numd_call *call);
+
+/* These five fill in a call, each key once. They copy their strings. If one fails,
+ * numd_call_run returns that failure and sends nothing. */
+
+/* An input that travels with the call. Its data is borrowed, and read by each numd_call_run. */
+NUMD_API void numd_call_tensor(numd_call *call, const char *key, const numd_tensor *tensor);
+/* An input that is a buffer. */
+NUMD_API void numd_call_buffer(numd_call *call, const char *key, const char *name);
+/* An argument as text: "true", "fast", "[2, 3]". */
+NUMD_API void numd_call_text(numd_call *call, const char *key, const char *value);
+NUMD_API void numd_call_number(numd_call *call, const char *key, double value);
+/* Keeps an output as the buffer name, and so does not return it. */
+NUMD_API void numd_call_store(numd_call *call, const char *output, const char *name);
+
+/* Runs the op and waits for it. A call can be run again, which frees its earlier outputs. */
+NUMD_API numd_status numd_call_run(numd_call *call);
+
+/* The name of a returned output, from index 0, or NULL past the last. The call owns it. */
+NUMD_API const char *numd_call_output_name(const numd_call *call, size_t index);
+/* A returned output, or NULL if none has that name. The call owns it. */
+NUMD_API const numd_tensor *numd_call_output(const numd_call *call, const char *name);
+/* Moves an output out of the call. The caller ends *out with numd_tensor_free. */
+NUMD_API numd_status numd_call_take(numd_call *call, const char *name, numd_tensor *out);
+
+/* The lower factor of each matrix of a, which is [..., n, n]; only its lower triangle is read.
+ * The caller ends *factor with numd_tensor_free; on failure its data is NULL. */
+NUMD_API numd_status numd_cholesky(numd_client *client, const numd_tensor *a, numd_tensor *factor);
+/* Solves a x = b for a positive definite a, with b [..., n, k] or [..., n]. x is as factor is. */
+NUMD_API numd_status numd_solve(numd_client *client, const numd_tensor *a, const numd_tensor *b,
+                                numd_tensor *x);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,57 @@
+/* One HTTP exchange on one of a client's connections. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "clients/c/client.h"
+#include "clients/c/reply.h"
+#include "proto_json/encoder.h"
+
+/* A transfer's progress, which all of its requests add to. */
+typedef struct {
+    uint64_t total; /* only lane 0 uses it */
+    bool inbound;   /* it counts the replies' bytes, not the requests' */
+    _Atomic uint64_t done;
+    atomic_bool cancelled;
+} nd_meter;
+
+/* Takes the body of a successful reply. */
+typedef struct {
+    void *context;
+    /* Once, before any write, even if the body is empty. May be NULL. */
+    numd_status (*begin)(void *context, const nd_reply_head *head);
+    numd_status (*write)(void *context, const void *bytes, size_t length);
+} nd_receiver;
+
+typedef struct {
+    int lane;
+    const char *method;
+    nd_text target; /* path and query, escaped; sending frees it */
+    nd_format content_type, accept;
+    const char *headers[2]; /* further lines, or NULL */
+
+    /* The body is length bytes of body or of encoder; with neither there is none. */
+    const void *body;
+    nd_encoder *encoder;
+    uint64_t length;
+
+    /* When a kept connection dies before any reply, libcurl sends the request again, though the
+     * first may have taken effect. This forbids that, where a repeat would do harm or be refused.
+     */
+    bool once;
+
+    nd_meter *meter;      /* or NULL */
+    nd_receiver receiver; /* or, if it has no write: */
+    nd_json *json;        /* gets the parsed reply, for the caller to free; NULL drops it */
+} nd_request;
+
+/* A request for /v1/buffers/NAME. */
+nd_request nd_buffer_request(const char *method, const char *name);
+/* Appends text to a target, percent-encoded. */
+void nd_target_escape(nd_text *target, const char *text);
+
+/* An error reply is NUMD_REFUSED. Requests on different lanes may be sent at once. */
+numd_status nd_request_send(numd_client *client, nd_request *request);
+
+/* Tells the progress callback that a transfer is whole. */
+void nd_meter_finish(const numd_client *client, const nd_meter *meter);

@@ -1,0 +1,46 @@
+/* numctl's commands, and what they share. */
+#pragma once
+
+#include "clients/cli/options.h"
+
+typedef struct {
+    const nd_options *options;
+    numd_client *client;
+    char **operands; /* as many as the command takes */
+    int operand_count;
+} nd_invocation;
+
+nd_status nd_command_cholesky(const nd_invocation *run);
+nd_status nd_command_solve(const nd_invocation *run);
+nd_status nd_command_put(const nd_invocation *run);
+nd_status nd_command_get(const nd_invocation *run);
+nd_status nd_command_list(const nd_invocation *run);
+nd_status nd_command_remove(const nd_invocation *run);
+nd_status nd_command_call(const nd_invocation *run);
+nd_status nd_command_status(const nd_invocation *run);
+
+/* Whether call's operands are well formed. A failure is bad usage. */
+nd_status nd_command_call_check(const nd_invocation *run);
+
+/* The outcome of the libnumd function that has just returned. It also clears the progress bar. */
+nd_status nd_outcome(numd_status status);
+
+/* Reads FILE, or the one tensor that FILE:NAME picks, and applies --dtype. The caller clears *out
+ * whatever the outcome. */
+nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_tensor_list *out);
+
+/* Reads an op's input: a file's only tensor, or else the one named key. For the key "b", rows is
+ * the order of the matrix, or 0 if that is unknown. The caller frees *out whatever the outcome. */
+nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,
+                        int64_t rows, numd_tensor *out);
+
+/* Whether operand, by its form, names a file rather than a scalar. */
+bool nd_names_file(const char *operand);
+
+/* To -o's file, or else printed. */
+nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors, size_t count);
+
+/* Warns if the op, which reads one triangle of each matrix in a, would ignore a different one. */
+void nd_warn_if_asymmetric(const char *operand, const numd_tensor *a, bool upper);
+
+#define nd_warn(format, ...) fprintf(stderr, "numctl: warning: " format "\n", __VA_ARGS__)

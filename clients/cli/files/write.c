@@ -1,0 +1,150 @@
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "clients/cli/files/files.h"
+#include "proto_json/number.h"
+
+#define CHUNK_BYTES (256 * ND_KIB)
+
+static void print_element(FILE *out, const nd_encoder_tensor *tensor, int64_t i, char after)
+{
+    char text[ND_NUMBER_CAPACITY];
+    const nd_dtype dtype = tensor->spec.dtype == ND_BOOL ? ND_U8 : tensor->spec.dtype;
+    const size_t length = nd_number_print(dtype, tensor->handle, i, text);
+    text[length] = after;
+    fwrite_unlocked(text, 1, length + 1, out);
+}
+
+/* A vector is a column. */
+static int64_t column_count(const nd_shape *shape)
+{
+    return shape->rank < 2 ? 1 : shape->dims[shape->rank - 1];
+}
+
+void nd_tensor_print(FILE *out, const nd_encoder_tensor *tensor, char separator)
+{
+    const nd_shape *shape = &tensor->spec.shape;
+    const int64_t count = nd_shape_count(shape), columns = column_count(shape);
+    const int64_t per_matrix = shape->rank > 2 ? columns * shape->dims[shape->rank - 2] : count;
+    for (int64_t i = 0; i < count && !ferror_unlocked(out); i++) {
+        if (i > 0 && i % per_matrix == 0) fputc('\n', out);
+        print_element(out, tensor, i, (i + 1) % columns ? separator : '\n');
+    }
+}
+
+static void print_market(FILE *out, const nd_encoder_tensor *tensor)
+{
+    const nd_shape *shape = &tensor->spec.shape;
+    const int64_t rows = shape->rank ? shape->dims[0] : 1, columns = column_count(shape);
+    fprintf(out, "%%%%MatrixMarket matrix array %s general\n%" PRId64 " %" PRId64 "\n",
+            nd_dtype_is_float(tensor->spec.dtype) ? "real" : "integer", rows, columns);
+    for (int64_t i = 0; i < rows * columns && !ferror_unlocked(out); i++)
+        print_element(out, tensor, i % rows * columns + i / rows, '\n');
+}
+
+static void plan_json(nd_encoder *encoder, const nd_encoder_tensor *tensors, size_t count)
+{
+    const bool named = count != 1;
+    if (named) nd_encoder_print(encoder, "{");
+    for (size_t i = 0; i < count; i++) {
+        if (i) nd_encoder_print(encoder, ",\n ");
+        if (named) nd_encoder_quote(encoder, tensors[i].name);
+        if (named) nd_encoder_print(encoder, ": ");
+        nd_encoder_add_tensor(encoder, ND_FORMAT_JSON, &tensors[i]);
+    }
+    nd_encoder_print(encoder, named ? "}\n" : "\n");
+}
+
+static nd_status print_encoded(FILE *out, nd_file_kind kind, const nd_encoder_tensor *tensors,
+                               size_t count)
+{
+    nd_encoder *encoder;
+    ND_TRY(nd_encoder_open(nd_memory_source(), &encoder));
+    if (kind == ND_FILE_JSON) plan_json(encoder, tensors, count);
+    if (kind == ND_FILE_NPY) nd_encoder_add_tensor(encoder, ND_FORMAT_NPY, tensors);
+    if (kind == ND_FILE_SAFETENSORS) nd_encoder_add_safetensors(encoder, tensors, count, NULL);
+
+    char *chunk = malloc(CHUNK_BYTES);
+    nd_status st = chunk ? nd_encoder_status(encoder) : nd_no_host_memory();
+    for (size_t length = CHUNK_BYTES; !st.code && length == CHUNK_BYTES && !ferror(out);) {
+        st = nd_encoder_read(encoder, chunk, CHUNK_BYTES, &length);
+        if (!st.code) fwrite(chunk, 1, length, out);
+    }
+    free(chunk);
+    nd_encoder_close(encoder);
+    return st;
+}
+
+static nd_status print_file(FILE *out, nd_file_kind kind, const nd_encoder_tensor *tensors,
+                            size_t count)
+{
+    if (kind == ND_FILE_SAFETENSORS || kind == ND_FILE_JSON)
+        return print_encoded(out, kind, tensors, count);
+    if (count == 0) return nd_fail(ND_BAD_ARGUMENT, "there is no tensor to write");
+    if (kind == ND_FILE_NPY && tensors->spec.dtype == ND_BF16)
+        return nd_fail(ND_BAD_ARGUMENT, ".npy has no bf16; write .safetensors, or say --dtype f32");
+    if (kind == ND_FILE_NPY) return print_encoded(out, kind, tensors, 1);
+    if (tensors->spec.shape.rank > 2)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "this format holds one matrix, not shape %s; write .npy, .safetensors or "
+                       ".json",
+                       nd_shape_show(&tensors->spec.shape).text);
+    if (kind == ND_FILE_MARKET)
+        print_market(out, tensors);
+    else
+        nd_tensor_print(out, tensors, kind == ND_FILE_CSV ? ',' : kind == ND_FILE_TSV ? '\t' : ' ');
+    return nd_ok();
+}
+
+static nd_status system_failure(void)
+{
+    return nd_fail(ND_INTERNAL, "%s", strerror(errno));
+}
+
+/* Those of the file that it replaces, or else those of any new file. */
+static mode_t permissions_for(const char *path)
+{
+    struct stat old;
+    if (!stat(path, &old)) return old.st_mode & 0777;
+    const mode_t mask = umask(0);
+    umask(mask);
+    return 0666 & ~mask;
+}
+
+/* Closes descriptor. */
+static nd_status fill_draft(int descriptor, nd_file_kind kind, const nd_encoder_tensor *tensors,
+                            size_t count)
+{
+    FILE *out = fdopen(descriptor, "wb");
+    if (!out) {
+        close(descriptor);
+        return nd_no_host_memory();
+    }
+    nd_status st = print_file(out, kind, tensors, count);
+    if (!st.code && (fflush(out) || ferror(out) || fsync(descriptor))) st = system_failure();
+    if (fclose(out) && !st.code) st = system_failure();
+    return st;
+}
+
+nd_status nd_file_write(const char *path, const nd_encoder_tensor *tensors, size_t count)
+{
+    /* Through a link, it is the file at its end that is replaced. */
+    char resolved[PATH_MAX], draft[PATH_MAX + 8];
+    const char *target = realpath(path, resolved) ? resolved : path;
+    struct stat old;
+    if (!stat(target, &old) && !S_ISREG(old.st_mode))
+        return nd_fail(ND_BAD_ARGUMENT, "this exists and is not a regular file");
+    snprintf(draft, sizeof draft, "%s.XXXXXX", target);
+    const int descriptor = mkstemp(draft);
+    if (descriptor < 0) return system_failure();
+
+    fchmod(descriptor, permissions_for(target)); /* some file systems have none to set */
+    nd_status st = fill_draft(descriptor, nd_file_kind_of(path), tensors, count);
+    if (!st.code && rename(draft, target)) st = system_failure();
+    if (st.code) unlink(draft);
+    return st;
+}

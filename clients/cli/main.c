@@ -1,0 +1,120 @@
+/* numctl: numd from the command line. */
+#include <errno.h>
+#include <limits.h>
+
+#include "clients/cli/commands.h"
+#include "clients/cli/progress.h"
+
+enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
+
+#define COMPUTES (ND_TAKES_FILES | ND_TAKES_DTYPE | ND_TAKES_OUTPUT)
+
+typedef struct {
+    const char *name, *operands;
+    int fewest, most;
+    unsigned groups; /* of options */
+    nd_status (*run)(const nd_invocation *run);
+    const char *help;
+    nd_status (*check)(const nd_invocation *run); /* of its operands, or NULL */
+} command;
+
+static const command commands[] = {
+    {"cholesky", "FILE", 1, 1, COMPUTES | ND_TAKES_FACTORING, nd_command_cholesky,
+     "factor a matrix or a batch, and print its log det"},
+    {"solve", "A B", 2, 2, COMPUTES | ND_TAKES_FACTORING, nd_command_solve,
+     "solve A x = B for a positive definite A"},
+    {"put", "NAME FILE", 2, 2, ND_TAKES_FILES | ND_TAKES_DTYPE, nd_command_put,
+     "store a tensor as a buffer, or several as NAME/TENSOR"},
+    {"get", "NAME", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_DTYPE, nd_command_get,
+     "fetch a buffer, or with NAME/ all of those under it"},
+    {"ls", "[PREFIX]", 0, 1, 0, nd_command_list, "list buffers"},
+    {"rm", "NAME...", 1, INT_MAX, 0, nd_command_remove, "delete buffers"},
+    {"call", "OP KEY=VALUE...", 1, INT_MAX, COMPUTES, nd_command_call,
+     "call any op; a value is a file, @BUFFER or a scalar", nd_command_call_check},
+    {"status", "", 0, 0, 0, nd_command_status, "show the daemon's version, device and memory"},
+};
+
+static void print_help(FILE *out)
+{
+    fputs("Usage: numctl [OPTION...] COMMAND [OPERAND...]\n\nCommands:\n", out);
+    for (const command *c = commands; c < commands + ND_COUNT(commands); c++)
+        fprintf(out, "  %s %-*s%s\n", c->name, 21 - (int)strlen(c->name), c->operands, c->help);
+    nd_options_print_help(out);
+    fputs("\nFiles are .npy, .safetensors, .json, Matrix Market .mtx and delimited text\n"
+          "(.csv, .tsv, .txt). FILE:NAME picks one of several tensors; - is standard input.\n"
+          "Without -o the result is printed. The default URL is http://127.0.0.1:7878.\n"
+          "Exit status: 0, 1 for a failed request or an unreadable file, 2 for bad usage.\n"
+          "\nExamples:\n"
+          "  numctl cholesky covariance.csv -o factor.npy\n"
+          "  numctl call cholesky a=kernel.npy store.factor=L\n"
+          "  numctl call cholesky_solve factor=@L b=b.csv -o x.csv\n",
+          out);
+}
+
+nd_status nd_outcome(numd_status status)
+{
+    nd_progress_end();
+    if (!status) return nd_ok();
+    if (status != NUMD_REFUSED) return nd_fail(ND_UNAVAILABLE, "%s", numd_error_message());
+    return nd_fail(ND_BAD_REQUEST, "%s (%s)", numd_error_message(), numd_error_code());
+}
+
+static nd_status find_command(const nd_invocation *run, const command **out)
+{
+    nd_nearest nearest = {.wanted = run->options->words[0]};
+    for (const command *c = commands; c < commands + ND_COUNT(commands); c++) {
+        nd_nearest_offer(&nearest, c->name);
+        if (strcmp(c->name, nearest.wanted)) continue;
+        *out = c;
+        if (run->operand_count < c->fewest || run->operand_count > c->most)
+            return nd_fail(ND_BAD_REQUEST, "usage: numctl %s %s", c->name, c->operands);
+        ND_TRY(nd_options_check(run->options, c->groups));
+        return c->check ? c->check(run) : nd_ok();
+    }
+    return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "command");
+}
+
+static int finish(nd_status st, int failure)
+{
+    if (!st.code && (fflush(stdout) || ferror(stdout)))
+        st = nd_fail(ND_INTERNAL, "cannot print the result: %s", strerror(errno));
+    if (!st.code) return EXIT_DONE;
+    fprintf(stderr, "numctl: %s\n%s", st.message,
+            failure == EXIT_USAGE ? "See numctl --help.\n" : "");
+    return failure;
+}
+
+static int run_command(const nd_options *options)
+{
+    nd_invocation run = {options, NULL, options->words + 1, options->word_count - 1};
+    const command *found = NULL;
+    nd_status st = find_command(&run, &found);
+    if (!st.code)
+        st = nd_outcome(numd_open(options->url, options->client, options->token, &run.client));
+    if (st.code || !found) return finish(st, EXIT_USAGE);
+
+    if (options->connections)
+        st = nd_outcome(numd_set_connections(run.client, (int)options->connections));
+    nd_progress_watch(run.client);
+    if (!st.code) st = found->run(&run);
+    numd_close(run.client);
+    return finish(st, EXIT_FAILED);
+}
+
+int main(int argc, char **argv)
+{
+    nd_options options;
+    const nd_status st = nd_options_parse(argc, argv, &options);
+    if (st.code) return finish(st, EXIT_USAGE);
+    if (options.help || (options.word_count && !strcmp(options.words[0], "help"))) {
+        print_help(stdout);
+    } else if (options.version) {
+        printf("numctl %s\n", ND_VERSION);
+    } else if (options.word_count) {
+        return run_command(&options);
+    } else {
+        print_help(stderr);
+        return EXIT_USAGE;
+    }
+    return finish(nd_ok(), EXIT_FAILED);
+}

@@ -1,0 +1,125 @@
+/* From the files that a command names to tensors, and back. */
+#include <limits.h>
+#include <unistd.h>
+
+#include "clients/cli/commands.h"
+
+typedef struct {
+    char path[PATH_MAX];
+    const char *tensor; /* or NULL */
+} file_operand;
+
+/* A colon after a known extension starts a tensor's name, unless a file has that very name. */
+static file_operand split_operand(const char *operand)
+{
+    file_operand file = {0};
+    snprintf(file.path, sizeof file.path, "%s", operand);
+    if (access(operand, F_OK) == 0) return file;
+    for (char *colon = file.path; (colon = strchr(colon, ':')); *colon++ = ':') {
+        *colon = '\0';
+        if (nd_file_kind_of(file.path) == ND_FILE_UNKNOWN) continue;
+        file.tensor = operand + (colon - file.path) + 1;
+        break;
+    }
+    return file;
+}
+
+bool nd_names_file(const char *operand)
+{
+    const file_operand file = split_operand(operand);
+    if (!strcmp(operand, "-") || strchr(operand, '/') || nd_file_kind_of(file.path)) return true;
+    /* Neither "fast" nor "0.5" changes its meaning because such a file exists. */
+    return strchr(operand, '.') && operand[strspn(operand, "0123456789+-.eE")] &&
+           access(operand, F_OK) == 0;
+}
+
+static nd_status refuse_choice(const nd_tensor_list *list, const char *name)
+{
+    nd_text names = {0};
+    for (size_t i = 0; i < list->count && names.length < 200; i++)
+        nd_text_print(&names, "%s%s", i ? ", " : "", list->items[i].name);
+    const nd_status st =
+        names.length
+            ? nd_fail(ND_NOT_FOUND, "no tensor is named \"%.60s\"; pick one as FILE:NAME from %s%s",
+                      name, names.data, names.length < 200 ? "" : ", ...")
+            : nd_fail(ND_NOT_FOUND, "the file has no named tensors");
+    nd_text_free(&names);
+    return st;
+}
+
+/* Drops all but that tensor. */
+static nd_status keep_only(nd_tensor_list *list, const char *name)
+{
+    nd_named_tensor *item = nd_tensor_list_find(list, name);
+    if (!item) return refuse_choice(list, name);
+    const numd_tensor tensor = nd_tensor_list_remove(list, item);
+    nd_tensor_list_clear(list);
+    return nd_tensor_list_add(list, "", tensor);
+}
+
+static void print_warnings(const char *path, const nd_text *warnings)
+{
+    for (size_t at = 0; at < warnings->length;) {
+        const size_t length = strcspn(warnings->data + at, "\n");
+        nd_warn("%s: %.*s", path, (int)length, warnings->data + at);
+        at += length + 1;
+    }
+}
+
+/* key, unless it is NULL, picks one of several tensors if the operand does not. */
+static nd_status load(const nd_invocation *run, const char *operand, const char *key,
+                      nd_read_options reading, nd_tensor_list *out)
+{
+    const file_operand file = split_operand(operand);
+    nd_text warnings = {0};
+    reading.warnings = &warnings;
+    nd_status st = nd_file_read(file.path, &reading, out);
+    if (!st.code) st = nd_text_status(&warnings);
+    if (!st.code) print_warnings(file.path, &warnings);
+    nd_text_free(&warnings);
+
+    if (!st.code && out->count == 0) st = nd_fail(ND_BAD_REQUEST, "the file holds no tensor");
+    const char *name = file.tensor ? file.tensor : out->count > 1 ? key : NULL;
+    if (!st.code && name) st = keep_only(out, name);
+    for (size_t i = 0; !st.code && run->options->dtype != ND_DTYPE_COUNT && i < out->count; i++)
+        st = nd_tensor_cast(&out->items[i].tensor, run->options->dtype);
+    nd_status_locate(&st, "%s", file.path);
+    return st;
+}
+
+nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_tensor_list *out)
+{
+    return load(run, operand, NULL, run->options->reading, out);
+}
+
+nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,
+                        int64_t rows, numd_tensor *out)
+{
+    nd_read_options reading = run->options->reading;
+    reading.square = !strcmp(key, "a") || !strcmp(key, "factor");
+    reading.rows = rows;
+    nd_tensor_list list = {0};
+    const nd_status st = load(run, operand, key, reading, &list);
+    *out = st.code ? (numd_tensor){0} : nd_tensor_list_remove(&list, list.items);
+    nd_tensor_list_clear(&list);
+    return st;
+}
+
+nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors, size_t count)
+{
+    const char *path = run->options->output;
+    if (path) {
+        nd_status st = nd_file_write(path, tensors, count);
+        nd_status_locate(&st, "cannot write %s", path);
+        return st;
+    }
+    for (size_t i = 0; i < count; i++) {
+        const nd_spec *spec = &tensors[i].spec;
+        if (count > 1)
+            printf("%s# %s: %s %s\n", i ? "\n" : "", tensors[i].name, nd_dtype_name(spec->dtype),
+                   nd_shape_show(&spec->shape).text);
+        nd_tensor_print(stdout, &tensors[i], ' ');
+    }
+    fflush(stdout); /* so that what follows on stderr does follow */
+    return nd_ok();
+}

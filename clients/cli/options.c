@@ -1,0 +1,183 @@
+#include "clients/cli/options.h"
+
+#include <getopt.h>
+
+#include "common/parse.h"
+
+typedef enum {
+    URL,
+    CLIENT,
+    TOKEN,
+    CONNECTIONS,
+    HELP,
+    VERSION,
+    OUTPUT,
+    DTYPE,
+    UPPER,
+    NO_CHECK,
+    JITTER,
+    TRIES,
+    PRECISION,
+    SEPARATOR,
+    DECIMAL,
+    HEADER,
+    LABELS,
+    SKIP,
+    SUM_DUPLICATES,
+    OPTION_COUNT
+} option_id;
+
+static const struct {
+    const char *name;
+    const char *value; /* what it is called in the help; NULL for a switch */
+    unsigned group;    /* 0 is for every command */
+    const char *help;
+    const char *heading; /* of the part of the help that starts here */
+} table[OPTION_COUNT] = {
+    [URL] = {"url", "URL", 0, "http://HOST:PORT, https://HOST or unix:PATH (NUMD_URL)", "Options"},
+    [CLIENT] = {"client", "NAME", 0, "whose buffers to use (NUMD_CLIENT)"},
+    [TOKEN] = {"token", "T", 0, "bearer token (NUMD_TOKEN)"},
+    [CONNECTIONS] = {"connections", "N", 0, "connections that share a large tensor (8)"},
+    [HELP] = {"help", NULL, 0, "print this help"},
+    [VERSION] = {"version", NULL, 0, "print the version"},
+    [OUTPUT] = {"output", "FILE", ND_TAKES_OUTPUT, "write the result, by FILE's extension"},
+    [DTYPE] = {"dtype", "TYPE", ND_TAKES_DTYPE, "convert to f64, f32, f16, bf16, i64, i32, ..."},
+    [UPPER] = {"upper", NULL, ND_TAKES_FACTORING, "read the upper triangle; the factor is upper",
+               "For cholesky and solve"},
+    [NO_CHECK] = {"no-check", NULL, ND_TAKES_FACTORING,
+                  "give NaN for a matrix that fails, and go on"},
+    [JITTER] = {"jitter", "X", ND_TAKES_FACTORING, "retry with X, 10 X, ... added to the diagonal"},
+    [TRIES] = {"tries", "N", ND_TAKES_FACTORING, "how many such retries (3)"},
+    [PRECISION] = {"precision", "P", ND_TAKES_FACTORING, "full (the default) or fast"},
+    [SEPARATOR] = {"separator", "S", ND_TAKES_FILES, "comma, semicolon, tab, space or bar",
+                   "For text files, where detection is not enough"},
+    [DECIMAL] = {"decimal", "MARK", ND_TAKES_FILES, "point or comma"},
+    [HEADER] = {"header", "yes|no", ND_TAKES_FILES, "whether the first row names the columns"},
+    [LABELS] = {"labels", "yes|no", ND_TAKES_FILES, "whether the first column names the rows"},
+    [SKIP] = {"skip", "N", ND_TAKES_FILES, "leave out the first N lines"},
+    [SUM_DUPLICATES] = {"sum-duplicates", NULL, ND_TAKES_FILES,
+                        "add up repeated Matrix Market entries"},
+};
+
+/* One of the marks in allowed, by its name or as itself. */
+static nd_status parse_mark(const char *text, const char *allowed, const char *choices, char *out)
+{
+    static const struct {
+        const char *name;
+        char mark;
+    } names[] = {{"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}, {"\\t", '\t'},
+                 {"space", ' '}, {"bar", '|'},       {"point", '.'}};
+    *out = strlen(text) == 1 ? text[0] : '\0';
+    for (size_t i = 0; i < ND_COUNT(names); i++)
+        if (!strcmp(text, names[i].name)) *out = names[i].mark;
+    if (*out && strchr(allowed, *out)) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "\"%.60s\" is not %s", text, choices);
+}
+
+static nd_status parse_choice(const char *text, nd_choice *out)
+{
+    bool yes;
+    ND_TRY(nd_parse_bool(text, &yes));
+    *out = yes ? ND_YES : ND_NO;
+    return nd_ok();
+}
+
+static nd_status parse_count(const char *text, int64_t least, int64_t most, int64_t *out)
+{
+    ND_TRY(nd_parse_integer(text, out));
+    if (*out >= least && *out <= most) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "%.60s is out of range", text);
+}
+
+static nd_status parse_output(const char *path, const char **out)
+{
+    *out = strcmp(path, "-") ? path : NULL;
+    if (!*out || nd_file_kind_of(path) != ND_FILE_UNKNOWN) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT,
+                   "\"%.200s\" does not end in .npy, .safetensors, .json, .mtx, .csv, .tsv or .txt",
+                   path);
+}
+
+static nd_status apply(nd_options *o, option_id id, const char *value)
+{
+    nd_read_options *reading = &o->reading;
+    switch (id) {
+    case URL: o->url = value; break;
+    case CLIENT: o->client = value; break;
+    case TOKEN: o->token = value; break;
+    case CONNECTIONS: return parse_count(value, 1, 64, &o->connections);
+    case HELP: o->help = true; break;
+    case VERSION: o->version = true; break;
+    case OUTPUT: return parse_output(value, &o->output);
+    case DTYPE: return nd_dtype_parse(value, &o->dtype);
+    case UPPER: o->upper = true; break;
+    case NO_CHECK: o->unchecked = true; break;
+    case JITTER: o->jitter = value; return nd_parse_real(value, &(double){0});
+    case TRIES: o->tries = value; return nd_parse_integer(value, &(int64_t){0});
+    case PRECISION: o->precision = value; break;
+    case SEPARATOR: return parse_mark(value, ",;\t |", table[id].help, &reading->separator);
+    case DECIMAL: return parse_mark(value, ".,", table[id].help, &reading->decimal);
+    case HEADER: return parse_choice(value, &reading->header);
+    case LABELS: return parse_choice(value, &reading->labels);
+    case SKIP: return parse_count(value, 0, INT64_MAX, &reading->skip);
+    case SUM_DUPLICATES: reading->sum_duplicates = true; break;
+    case OPTION_COUNT: break;
+    }
+    return nd_ok();
+}
+
+static nd_status refuse_unknown(const char *word)
+{
+    if (strncmp(word, "--", 2)) return nd_fail(ND_BAD_REQUEST, "unknown option \"-%c\"", optopt);
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(word + 2, "="), word + 2);
+    nd_nearest nearest = {.wanted = name};
+    for (int id = 0; id < OPTION_COUNT; id++)
+        nd_nearest_offer(&nearest, table[id].name);
+    if (!strcmp(nearest.best, name)) return nd_fail(ND_BAD_REQUEST, "--%s takes no value", name);
+    return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "option");
+}
+
+nd_status nd_options_parse(int argc, char **argv, nd_options *out)
+{
+    *out = (nd_options){.dtype = ND_DTYPE_COUNT};
+    struct option known[OPTION_COUNT + 1] = {0};
+    for (int id = 0; id < OPTION_COUNT; id++)
+        known[id] = (struct option){table[id].name, table[id].value != NULL, NULL, id};
+
+    for (int found; (found = getopt_long(argc, argv, ":ho:", known, NULL)) != -1;) {
+        if (found == '?') return refuse_unknown(argv[optind - 1]);
+        if (found == ':') return nd_fail(ND_BAD_REQUEST, "%s needs a value", argv[optind - 1]);
+        const option_id id = found == 'h' ? HELP : found == 'o' ? OUTPUT : (option_id)found;
+        out->given |= 1u << id;
+        nd_status st = apply(out, id, optarg);
+        nd_status_locate(&st, "--%s", table[id].name);
+        if (st.code) return st;
+    }
+    out->words = argv + optind;
+    out->word_count = argc - optind;
+    return nd_ok();
+}
+
+nd_status nd_options_check(const nd_options *options, unsigned groups)
+{
+    for (int id = 0; id < OPTION_COUNT; id++)
+        if (options->given >> id & 1 && table[id].group & ~groups)
+            return nd_fail(ND_BAD_REQUEST, "%s does not take --%s", options->words[0],
+                           table[id].name);
+    return nd_ok();
+}
+
+void nd_options_print_help(FILE *out)
+{
+    for (int id = 0; id < OPTION_COUNT; id++) {
+        if (table[id].heading) fprintf(out, "\n%s:\n", table[id].heading);
+        char form[40];
+        snprintf(form, sizeof form, "%s--%s %s",
+                 id == HELP     ? "-h, "
+                 : id == OUTPUT ? "-o, "
+                                : "",
+                 table[id].name, table[id].value ? table[id].value : "");
+        fprintf(out, "  %-22s%s\n", form, table[id].help);
+    }
+}

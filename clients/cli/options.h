@@ -1,0 +1,31 @@
+/* numctl's command line. */
+#pragma once
+
+#include "clients/cli/files/files.h"
+
+/* Each command takes some of these groups of options. */
+enum { ND_TAKES_OUTPUT = 1, ND_TAKES_DTYPE = 2, ND_TAKES_FILES = 4, ND_TAKES_FACTORING = 8 };
+
+/* Strings are borrowed from the command line, and NULL if they are not given. */
+typedef struct {
+    const char *url, *client, *token;
+    int64_t connections; /* 0 for the library's choice */
+    bool help, version;
+
+    const char *output;
+    nd_dtype dtype; /* ND_DTYPE_COUNT leaves tensors as they are */
+    nd_read_options reading;
+
+    bool upper, unchecked;
+    const char *jitter, *tries, *precision;
+
+    char **words; /* the command, then its operands */
+    int word_count;
+    uint32_t given; /* a bit for each option that was */
+} nd_options;
+
+/* Reorders argv. A failure is bad usage. */
+nd_status nd_options_parse(int argc, char **argv, nd_options *out);
+/* Refuses an option that is in none of those groups, and is not for every command. */
+nd_status nd_options_check(const nd_options *options, unsigned groups);
+void nd_options_print_help(FILE *out);
