@@ -12,12 +12,12 @@
 #include "proto_json/bulk.h"
 #include "proto_json/unicode.h"
 
-/* A list with more numbers than this beside a stray is a spoilt tensor, not worth a node each. */
+/* More numbers than this in mixed lists mean a spoilt tensor, which is not worth a node each. */
 #define MAX_MIXED_NUMBERS 1024
 
 typedef struct {
     nd_scanner scanner;
-    uint64_t max_structure, bulk_bytes;
+    uint64_t max_structure, bulk_bytes, mixed_numbers;
     nd_stray stray; /* the latest, which saves scanning the lists around it again at each depth */
     nd_text keys;   /* a stack of seen_key, for the objects that are open */
 } parser;
@@ -100,14 +100,13 @@ static bool leave(parser *p, char closer)
 static bool parse_mixed_list(parser *p, cJSON *list)
 {
     const char *stray = p->stray.at;
-    size_t numbers = 0;
     list->type = cJSON_Array;
     if (!enter(p)) return false;
     do {
         cJSON *item = add_child(p, list);
         if (!item || !parse_value(p, item)) return false;
-        numbers += cJSON_IsNumber(item);
-        if (numbers > MAX_MIXED_NUMBERS) {
+        p->mixed_numbers += cJSON_IsNumber(item);
+        if (p->mixed_numbers > MAX_MIXED_NUMBERS) {
             const char *kind = *stray == '{' ? "an object" : *stray == '"' ? "a string" : "null";
             nd_scanner_fail(&p->scanner, stray,
                             nd_fail(ND_BAD_ARGUMENT, "%s is in a list of numbers", kind));

@@ -19,6 +19,7 @@ typedef struct {
 /* Takes over *text and leaves it empty, whatever the outcome. The text is UTF-8 or UTF-16, with or
  * without a byte-order mark. NaN, Infinity and -Infinity are numbers. Anything else that is not
  * JSON is bad_request, with its line and column, as are duplicate keys and NUL in a string.
+ * A lone number beyond f64 is bad_argument, as is a null or string among very many numbers.
  * The caller ends *out with nd_json_free, which is harmless after a failure. */
 nd_status nd_json_parse(nd_text *text, nd_wire_limits limits, nd_json *out);
 void nd_json_free(nd_json *json);
