@@ -1,0 +1,18 @@
+add_library(nd_core STATIC
+  core/account.c core/block.c core/buffers.c core/client.c core/holdings.c core/jobs.c
+  core/memory.c core/names.c core/queue.c core/registry.c core/transfer.c)
+target_link_libraries(nd_core PUBLIC nd_kernels)
+
+add_library(nd_ops STATIC
+  ops/argument.c ops/call.c ops/factorize.c ops/linalg.c ops/operand.c ops/scratch.c ops/store.c
+  ops/table.c)
+target_link_libraries(nd_ops PUBLIC nd_core nd_proto)
+
+add_library(nd_http STATIC
+  http/body.c http/headers.c http/listener.c http/reply.c http/request.c http/route_buffers.c
+  http/route_jobs.c http/route_ops.c http/route_service.c http/routes.c http/server.c http/uri.c)
+target_link_libraries(nd_http PUBLIC nd_ops PkgConfig::MHD)
+
+add_executable(numd main.c settings.c)
+target_link_libraries(numd PRIVATE nd_http)
+set_target_properties(numd PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

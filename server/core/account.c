@@ -1,0 +1,33 @@
+#include "server/core/account.h"
+
+#include "common/parse.h"
+
+static nd_status refuse(const nd_account *account, uint64_t bytes, uint64_t used)
+{
+    nd_status st =
+        nd_fail(account->refusal, "this needs %s more, but %s is %s with %s in use; %s",
+                nd_size_show(bytes).text, account->name, nd_size_show(account->limit).text,
+                nd_size_show(used).text, account->remedy);
+    nd_status_add_detail(&st, "needed", (int64_t)bytes);
+    nd_status_add_detail(&st, "used", (int64_t)used);
+    nd_status_add_detail(&st, "limit", (int64_t)account->limit);
+    return st;
+}
+
+nd_status nd_account_charge(nd_account *account, uint64_t bytes)
+{
+    uint64_t used = atomic_load(&account->used);
+    do {
+        if (bytes > account->limit - used) return refuse(account, bytes, used);
+    } while (!atomic_compare_exchange_weak(&account->used, &used, used + bytes));
+
+    const nd_status st = account->parent ? nd_account_charge(account->parent, bytes) : nd_ok();
+    if (st.code) atomic_fetch_sub(&account->used, bytes);
+    return st;
+}
+
+void nd_account_refund(nd_account *account, uint64_t bytes)
+{
+    for (; account; account = account->parent)
+        atomic_fetch_sub(&account->used, bytes);
+}

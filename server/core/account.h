@@ -1,0 +1,19 @@
+/* Counts bytes against a limit. Memory is charged before it is allocated. Thread-safe. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/status.h"
+
+typedef struct nd_account {
+    _Atomic uint64_t used;
+    uint64_t limit;
+    struct nd_account *parent; /* charged too, if there is one */
+    /* How a refusal is worded. */
+    nd_code refusal;
+    const char *name, *remedy;
+} nd_account;
+
+/* All or nothing. */
+nd_status nd_account_charge(nd_account *account, uint64_t bytes);
+void nd_account_refund(nd_account *account, uint64_t bytes);

@@ -1,0 +1,57 @@
+/* One client's named tensors, in order of name. Only its turn may use them; the atomic fields may
+ * be read at any time. */
+#pragma once
+
+#include "server/core/block.h"
+#include "server/core/names.h"
+
+typedef struct {
+    const char *name; /* first, so that the tree can be searched with a pointer to a name */
+    nd_tensor tensor;
+    uint64_t version; /* new whenever the contents change */
+    double ttl;       /* seconds unused after which it goes; 0 for never */
+    double used_at;
+} nd_buffer;
+
+typedef struct {
+    void *tree; /* of nd_buffer, for tsearch */
+    atomic_size_t count;
+    size_t limit;
+    nd_id epoch; /* tells these versions from those of an earlier client or daemon */
+    uint64_t last_version;
+    _Atomic double next_expiry; /* nothing expires sooner */
+} nd_buffers;
+
+void nd_buffers_open(nd_buffers *buffers, size_t limit);
+void nd_buffers_close(nd_buffers *buffers);
+
+/* NULL if there is none. Does not count as a use. */
+nd_buffer *nd_buffers_peek(nd_buffers *buffers, const char *name);
+/* not_found if there is none. Counts as a use. *out is good until the buffer is removed. */
+nd_status nd_buffers_use(nd_buffers *buffers, const char *name, nd_buffer **out);
+
+typedef struct {
+    const char *name;
+    nd_tensor tensor; /* resident, and no other buffer's */
+} nd_entry;
+
+/* too_large if the entries would pass the limit, once so many other buffers have left. */
+nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_entry *entries, size_t count,
+                                size_t leaving);
+/* Creates or replaces all the entries, or none. Names must be valid and distinct. It takes its own
+ * holds on the blocks. */
+nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t count, double ttl);
+/* After a write in place. */
+void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer);
+void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer);
+
+/* Those whose names start with prefix. The caller frees the array. */
+nd_status nd_buffers_list(nd_buffers *buffers, const char *prefix, nd_buffer ***out, size_t *count);
+
+void nd_buffers_expire(nd_buffers *buffers);
+
+/* An HTTP entity tag, with its quotes. */
+typedef struct {
+    char text[48];
+} nd_tag;
+nd_tag nd_buffer_tag(const nd_buffers *buffers, const nd_buffer *buffer);

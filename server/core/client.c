@@ -1,0 +1,75 @@
+#include "server/core/client.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+
+static void expire_buffers(nd_task *task)
+{
+    nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, expiry));
+    nd_buffers_expire(&client->buffers);
+    client->expiry_posted = false;
+}
+
+nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,
+                         nd_client **out)
+{
+    nd_client *client = calloc(1, sizeof *client);
+    if (!client) return nd_no_host_memory();
+    const nd_status st = memory->device->open_stream(memory->device, &client->stream);
+    if (st.code) {
+        free(client);
+        return st;
+    }
+    snprintf(client->name, sizeof client->name, "%s", name);
+    client->heap = (nd_heap){
+        .memory = memory,
+        .account = {.limit = limits->memory,
+                    .parent = &memory->total,
+                    .refusal = ND_QUOTA_EXCEEDED,
+                    .name = "the client's quota",
+                    .remedy = "delete buffers or jobs, or send less at once"},
+    };
+    client->expiry.run = expire_buffers;
+    nd_queue_open(&client->queue);
+    nd_jobs_open(&client->jobs, limits->max_jobs, (double)limits->job_ttl);
+    nd_buffers_open(&client->buffers, limits->max_buffers);
+    *out = client;
+    return st;
+}
+
+void nd_client_close(nd_client *client)
+{
+    if (!client) return;
+    nd_queue_close(&client->queue);
+    nd_jobs_close(&client->jobs);
+    nd_buffers_close(&client->buffers);
+    client->stream->device->close_stream(client->stream);
+    free(client);
+}
+
+nd_client *nd_client_hold(nd_client *client)
+{
+    client->holders++;
+    return client;
+}
+
+void nd_client_drop(nd_client *client)
+{
+    if (client) client->holders--;
+}
+
+bool nd_client_is_vacant(nd_client *client)
+{
+    /* In this order: only a holder makes jobs, and only a holder or a job makes buffers. */
+    return client->holders == 0 && client->jobs.count == 0 && client->buffers.count == 0;
+}
+
+void nd_client_sweep(nd_client *client)
+{
+    nd_jobs_expire(&client->jobs);
+    if (client->buffers.next_expiry > nd_now() || atomic_exchange(&client->expiry_posted, true))
+        return;
+    if (nd_queue_post(&client->queue, &client->expiry).code) client->expiry_posted = false;
+}

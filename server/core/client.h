@@ -1,0 +1,39 @@
+/* A client: a namespace, a quota, and one ordered queue with its stream. */
+#pragma once
+
+#include "server/core/buffers.h"
+#include "server/core/jobs.h"
+
+typedef struct nd_client {
+    char name[ND_MAX_LABEL + 1];
+    nd_heap heap;
+    nd_queue queue;
+    nd_jobs jobs;
+
+    /* For whoever has the turn. The stream is idle between turns. */
+    nd_stream *stream;
+    nd_buffers buffers;
+
+    /* Requests and replies that are using it. While there are any, it is not evicted. */
+    atomic_uint holders;
+    atomic_uint requests;
+
+    nd_task expiry;
+    atomic_bool expiry_posted;
+    struct nd_client *next; /* the registry's */
+} nd_client;
+
+nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,
+                         nd_client **out);
+/* Finishes its jobs and frees all it has. It must have no holders. Accepts NULL. */
+void nd_client_close(nd_client *client);
+
+/* Only a holder may take another hold; the first comes from the registry. */
+nd_client *nd_client_hold(nd_client *client);
+/* Accepts NULL. */
+void nd_client_drop(nd_client *client);
+
+/* Whether closing it would lose nothing. */
+bool nd_client_is_vacant(nd_client *client);
+/* Lets go of what has expired. Buffers go in a turn of their own, so never under queued work. */
+void nd_client_sweep(nd_client *client);

@@ -1,0 +1,58 @@
+/* What all clients' memory has in common: the device, the two budgets, and the pinned host memory
+ * that data passes through. Pinned memory is reused and never freed while the daemon runs, because
+ * freeing it stops the whole device. Thread-safe. */
+#pragma once
+
+#include <pthread.h>
+
+#include "kernels/device/device.h"
+#include "server/core/account.h"
+#include "server/core/limits.h"
+
+/* A slot is pinned memory that kernels use in place. For a small call that saves the copies in and
+ * out, each of which takes as long as the kernel. */
+#define ND_SLOT_BYTES (16 * ND_KIB)
+#define ND_SLOT_COUNT 256
+
+/* A lane carries one transfer: one half is filled while the other is being copied. The halves are
+ * small enough to stay in the processor's cache. */
+#define ND_LANE_HALF (512 * ND_KIB)
+
+/* Few and shared, so that clients' streams keep the hardware queues to themselves. */
+#define ND_COPY_STREAMS 4
+
+typedef struct nd_lane {
+    char *bytes; /* two halves */
+    nd_event *copied[2];
+    nd_stream *stream; /* borrowed */
+    struct nd_lane *next;
+} nd_lane;
+
+typedef struct {
+    nd_device *device;
+    nd_account total; /* the parent of every client's account */
+    nd_account host;  /* JSON bodies and lanes */
+
+    nd_stream *copy_streams[ND_COPY_STREAMS];
+    atomic_uint lanes_taken;
+    char *slots;
+
+    pthread_mutex_t lock; /* guards the rest */
+    nd_lane *idle_lanes;
+    void *idle_slots[ND_SLOT_COUNT];
+    size_t idle_slot_count;
+} nd_memory;
+
+/* Borrows device. Call nd_memory_close whatever the outcome, once everything has been given back.
+ */
+nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *limits);
+void nd_memory_close(nd_memory *memory);
+
+/* NULL if none is idle, as on the CPU, which needs none. */
+void *nd_memory_take_slot(nd_memory *memory);
+void nd_memory_give_slot(nd_memory *memory, void *slot);
+
+/* Never waits for another transfer: the pool grows, within the host budget. */
+nd_status nd_memory_take_lane(nd_memory *memory, nd_lane **out);
+/* No copy through it may be unfinished. Accepts NULL. */
+void nd_memory_give_lane(nd_memory *memory, nd_lane *lane);

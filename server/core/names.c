@@ -1,0 +1,57 @@
+#include "server/core/names.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "common/clock.h"
+#include "common/text.h"
+
+nd_status nd_check_label(const char *label, const char *what)
+{
+    static const char allowed[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-";
+    const size_t length = strspn(label, allowed);
+    if (length > 0 && length <= ND_MAX_LABEL && !label[length]) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "the %s name \"%.80s\" is not 1 to %d letters, digits, _ or -",
+                   what, label, ND_MAX_LABEL);
+}
+
+static const char *buffer_name_fault(const char *name)
+{
+    const size_t length = strlen(name);
+    if (length == 0 || length > ND_MAX_BUFFER_NAME) return "is not 1 to 255 bytes long";
+    if (!strcmp(name, "__metadata__")) return "is reserved by safetensors";
+
+    for (size_t at = 0, size; at < length; at += size) {
+        uint32_t point;
+        size = nd_utf8_next(name + at, length - at, &point);
+        if (size == 0) return "is not UTF-8";
+        if (nd_is_control(point)) return "holds a control character";
+    }
+    for (const char *part = name;; part++) {
+        const size_t size = strcspn(part, "/");
+        if (size <= 2 && strspn(part, ".") == size)
+            return "has a part between slashes that is empty, \".\" or \"..\"";
+        part += size;
+        if (!*part) return NULL;
+    }
+}
+
+nd_status nd_check_buffer_name(const char *name)
+{
+    const char *fault = buffer_name_fault(name);
+    if (!fault) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "the buffer name \"%.255s\" %s", name, fault);
+}
+
+nd_id nd_id_new(void)
+{
+    /* An id is no secret, so the clock will do where the kernel refuses. */
+    uint64_t bits;
+    if (getrandom(&bits, sizeof bits, 0) != sizeof bits) bits = (uint64_t)(nd_now() * 1e9);
+    nd_id id;
+    snprintf(id.text, sizeof id.text, "%016" PRIx64, bits);
+    return id;
+}

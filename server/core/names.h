@@ -1,0 +1,17 @@
+/* The rules for names that users choose. */
+#pragma once
+
+#include "common/status.h"
+
+#define ND_MAX_LABEL 64
+#define ND_MAX_BUFFER_NAME 255
+
+/* A label names a client. what says so in the message. */
+nd_status nd_check_label(const char *label, const char *what);
+nd_status nd_check_buffer_name(const char *name);
+
+/* 16 random hexadecimal digits, for names that must not come round again after a restart. */
+typedef struct {
+    char text[17];
+} nd_id;
+nd_id nd_id_new(void);

@@ -1,0 +1,29 @@
+/* All the clients, and the thread that sweeps them. Thread-safe. */
+#pragma once
+
+#include "server/core/client.h"
+
+typedef struct {
+    nd_limits limits;
+    nd_memory memory;
+    nd_id instance;
+
+    pthread_mutex_t lock; /* guards the rest */
+    nd_client *clients;
+    size_t count;
+    bool closing;
+    pthread_cond_t wake_sweeper;
+    pthread_t sweeper;
+} nd_registry;
+
+/* Borrows device until nd_registry_close. */
+nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_registry **out);
+/* Finishes every queue and frees everything. No client may be held. Accepts NULL. */
+void nd_registry_close(nd_registry *registry);
+
+/* Waits for the work that has been queued so far. */
+void nd_registry_drain(nd_registry *registry);
+
+/* The client of that name, made at first use; a vacant one gives way when the table is full.
+ * The caller ends its hold with nd_client_drop. */
+nd_status nd_registry_client(nd_registry *registry, const char *name, nd_client **out);

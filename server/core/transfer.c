@@ -1,0 +1,134 @@
+#include "server/core/transfer.h"
+
+#include <string.h>
+
+static nd_status need_lane(const nd_block *block, nd_memory **memory, nd_lane **lane)
+{
+    if (*lane) return nd_ok();
+    *memory = block->heap->memory;
+    return nd_memory_take_lane(*memory, lane);
+}
+
+/* Starts copying the current half and turns to the other, once that is free. */
+static nd_status flush(nd_writer *writer)
+{
+    if (writer->pending == 0) return nd_ok();
+    nd_device *device = writer->memory->device;
+    nd_lane *lane = writer->lane;
+    char *dst = (char *)writer->block->data + writer->written - writer->pending;
+    const char *src = lane->bytes + writer->half * ND_LANE_HALF;
+    ND_TRY(nd_stream_copy(lane->stream, dst, src, writer->pending));
+    ND_TRY(device->mark(lane->stream, lane->copied[writer->half]));
+    writer->pending = 0;
+    writer->half ^= 1;
+    return device->wait_event(device, lane->copied[writer->half]);
+}
+
+nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes, size_t length)
+{
+    if (length == 0) return nd_ok();
+    if (block != writer->block) {
+        ND_TRY(flush(writer));
+        writer->block = block;
+        writer->written = 0;
+    }
+    if (length > block->bytes - writer->written)
+        return nd_fail(ND_INTERNAL, "a body was about to overrun its tensor");
+    if (nd_block_on_host(block)) {
+        memcpy((char *)block->data + writer->written, bytes, length);
+        writer->written += length;
+        return nd_ok();
+    }
+
+    ND_TRY(need_lane(block, &writer->memory, &writer->lane));
+    for (const char *next = bytes; length > 0;) {
+        const size_t taken = ND_MIN(length, ND_LANE_HALF - writer->pending);
+        memcpy(writer->lane->bytes + writer->half * ND_LANE_HALF + writer->pending, next, taken);
+        writer->pending += taken;
+        writer->written += taken;
+        next += taken;
+        length -= taken;
+        if (writer->pending == ND_LANE_HALF) ND_TRY(flush(writer));
+    }
+    return nd_ok();
+}
+
+/* The other half's copy is the last one started; flush has seen the end of all before it. */
+static nd_status wait_for_copies(nd_writer *writer)
+{
+    if (!writer->lane) return nd_ok();
+    nd_device *device = writer->memory->device;
+    return device->wait_event(device, writer->lane->copied[writer->half ^ 1]);
+}
+
+nd_status nd_writer_finish(nd_writer *writer)
+{
+    nd_status st = flush(writer);
+    if (!st.code) st = wait_for_copies(writer);
+    nd_writer_close(writer);
+    return st;
+}
+
+void nd_writer_close(nd_writer *writer)
+{
+    wait_for_copies(writer);
+    nd_memory_give_lane(writer->memory, writer->lane);
+    *writer = (nd_writer){0};
+}
+
+nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block)
+{
+    if (block->bytes == 0 || nd_block_on_host(block)) return nd_ok();
+    return need_lane(block, &reader->memory, &reader->lane);
+}
+
+/* The copy is waited for: the link to the card is some twenty times as fast as a socket. */
+static nd_status refill(nd_reader *reader, nd_block *block, uint64_t offset)
+{
+    ND_TRY(need_lane(block, &reader->memory, &reader->lane));
+    nd_device *device = reader->memory->device;
+    nd_lane *lane = reader->lane;
+    const size_t bytes = ND_MIN(2 * ND_LANE_HALF, block->bytes - offset);
+
+    pthread_rwlock_rdlock(&block->moving);
+    nd_status st = nd_stream_copy(lane->stream, lane->bytes, (char *)block->data + offset, bytes);
+    if (!st.code) st = device->mark(lane->stream, lane->copied[0]);
+    if (!st.code) st = device->wait_event(device, lane->copied[0]);
+    pthread_rwlock_unlock(&block->moving);
+
+    reader->block = st.code ? NULL : block;
+    reader->start = offset;
+    reader->end = offset + bytes;
+    return st;
+}
+
+nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, void *dst,
+                         size_t length)
+{
+    if (length == 0) return nd_ok();
+    if (offset > block->bytes || length > block->bytes - offset)
+        return nd_fail(ND_INTERNAL, "a reply was about to overrun its tensor");
+    if (nd_block_on_host(block)) {
+        pthread_rwlock_rdlock(&block->moving);
+        memcpy(dst, (char *)block->data + offset, length);
+        pthread_rwlock_unlock(&block->moving);
+        return nd_ok();
+    }
+
+    for (char *next = dst; length > 0;) {
+        if (reader->block != block || offset < reader->start || offset >= reader->end)
+            ND_TRY(refill(reader, block, offset));
+        const size_t taken = ND_MIN(length, reader->end - offset);
+        memcpy(next, reader->lane->bytes + (offset - reader->start), taken);
+        next += taken;
+        offset += taken;
+        length -= taken;
+    }
+    return nd_ok();
+}
+
+void nd_reader_close(nd_reader *reader)
+{
+    nd_memory_give_lane(reader->memory, reader->lane);
+    *reader = (nd_reader){0};
+}

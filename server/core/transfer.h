@@ -1,0 +1,37 @@
+/* Streams bytes into and out of blocks from a connection's thread, outside any client's turn.
+ * A transfer takes a lane only when it meets a block on the device. Start both kinds at {0}. */
+#pragma once
+
+#include "server/core/block.h"
+
+/* Fills new blocks, one after another, each from its start. */
+typedef struct {
+    nd_memory *memory;
+    nd_lane *lane;
+    nd_block *block;  /* the one being filled */
+    uint64_t written; /* of its bytes, pending included */
+    size_t pending;   /* bytes in the lane's current half */
+    int half;
+} nd_writer;
+
+/* Appends to block, which must stay alive until the writer is finished or closed. */
+nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes, size_t length);
+/* Returns once all the bytes are in their blocks, and closes the writer. */
+nd_status nd_writer_finish(nd_writer *writer);
+/* Abandons what is pending and leaves the writer as new. */
+void nd_writer_close(nd_writer *writer);
+
+/* Reads ahead, so going forward through a block is cheapest. */
+typedef struct {
+    nd_memory *memory;
+    nd_lane *lane;
+    const nd_block *block; /* the lane holds its bytes from start to end */
+    uint64_t start, end;
+} nd_reader;
+
+/* Takes the lane that block needs, if any, so that a refusal comes before the reply has begun. */
+nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block);
+/* The caller holds block, from the first read until the reader is closed. */
+nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, void *dst,
+                         size_t length);
+void nd_reader_close(nd_reader *reader);

@@ -1,0 +1,309 @@
+#include "server/http/body.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/parse.h"
+#include "proto_json/json_tensor.h"
+
+/* A plain body of unknown length is staged in pieces that double in size between these. */
+#define SMALLEST_PIECE (4 * ND_KIB)
+#define LARGEST_PIECE (64 * ND_MIB)
+
+static nd_wire_limits wire_limits(const nd_body *body)
+{
+    const nd_limits *limits = body->options.limits;
+    return (nd_wire_limits){limits->max_structure, (int)limits->max_nesting};
+}
+
+static nd_status check_length(const nd_body *body, uint64_t length)
+{
+    const nd_limits *limits = body->options.limits;
+    const bool undecided = body->format == ND_FORMAT_NONE && !body->options.plain;
+    if (length == ND_UNKNOWN_LENGTH || (undecided && length <= limits->max_json)) return nd_ok();
+    if (body->format == ND_FORMAT_JSON && length > limits->max_json)
+        return nd_fail(ND_TOO_LARGE,
+                       "a JSON body may be at most %s (--max-json); send .npy or safetensors",
+                       nd_size_show(limits->max_json).text);
+    if (body->format != ND_FORMAT_JSON && length > limits->max_body)
+        return nd_fail(ND_TOO_LARGE, "a body may be at most %s (--max-body)",
+                       nd_size_show(limits->max_body).text);
+    return nd_ok();
+}
+
+nd_status nd_check_rank(const nd_shape *shape, const nd_limits *limits)
+{
+    if ((uint64_t)shape->rank <= limits->max_dimensions) return nd_ok();
+    return nd_fail(ND_TOO_LARGE, "a tensor may have at most %d dimensions (--max-dimensions)",
+                   (int)limits->max_dimensions);
+}
+
+static nd_status stage(nd_body *body, const nd_spec *spec, nd_tensor *out)
+{
+    ND_TRY(nd_check_rank(&spec->shape, body->options.limits));
+    if (body->has_shape && !nd_shape_equal(&spec->shape, &body->described.shape))
+        return nd_fail(ND_BAD_ARGUMENT, "the query's shape is %s, but the body's is %s",
+                       nd_shape_show(&body->described.shape).text,
+                       nd_shape_show(&spec->shape).text);
+    out->spec = *spec;
+    return nd_block_new(body->options.heap, nd_spec_bytes(spec), body->options.placement,
+                        &out->block);
+}
+
+/* ---- Binary formats ---- */
+
+static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, size_t count,
+                                 const cJSON *metadata)
+{
+    (void)metadata;
+    nd_body *body = context;
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += nd_spec_bytes(&tensors[i].spec);
+        ND_TRY(check_length(body, total));
+    }
+    body->tensors = calloc(count + 1, sizeof *body->tensors);
+    if (!body->tensors) return nd_no_host_memory();
+    body->tensor_count = count;
+
+    for (size_t i = 0; i < count; i++) {
+        nd_named_operand *item = &body->tensors[i];
+        if (tensors[i].name) {
+            item->name = strdup(tensors[i].name);
+            if (!item->name) return nd_no_host_memory();
+        }
+        item->operand.column_major = tensors[i].column_major;
+        item->operand.convert = body->has_dtype;
+        item->operand.dtype = body->described.dtype;
+        ND_TRY(stage(body, &tensors[i].spec, &item->operand.tensor));
+    }
+    return nd_ok();
+}
+
+static nd_status write_tensor(void *context, size_t index, const void *bytes, size_t length)
+{
+    nd_body *body = context;
+    return nd_writer_append(&body->writer, body->tensors[index].operand.tensor.block, bytes,
+                            length);
+}
+
+/* Spares the sender a long upload that cannot fit, whatever its header turns out to say. */
+static nd_status check_quota(const nd_body *body)
+{
+    const nd_body_options *options = &body->options;
+    nd_account *account = &options->heap->account;
+    const uint64_t longest_header = options->limits->max_structure + ND_SNIFF_BYTES;
+    if (options->length == ND_UNKNOWN_LENGTH ||
+        options->length <= longest_header + account->limit - account->used)
+        return nd_ok();
+    ND_TRY(nd_account_charge(account, options->length));
+    nd_account_refund(account, options->length);
+    return nd_ok();
+}
+
+static nd_status start_decoder(nd_body *body)
+{
+    if (body->format == ND_FORMAT_RAW && !body->has_dtype)
+        return nd_fail(ND_BAD_ARGUMENT, "a raw body needs dtype in the query, beside shape");
+    const nd_decoder_options options = {.format = body->format,
+                                        .raw_spec = body->described,
+                                        .length = body->options.length,
+                                        .limits = wire_limits(body),
+                                        .sink = {body, declare_tensors, write_tensor}};
+    ND_TRY(nd_decoder_open(&options, &body->decoder));
+    return body->format == ND_FORMAT_RAW ? nd_ok() : check_quota(body);
+}
+
+/* ---- JSON ---- */
+
+static nd_status reserve_text(nd_body *body, uint64_t length)
+{
+    if (length <= body->host_charge) return nd_ok();
+    ND_TRY(nd_account_charge(&body->options.heap->memory->host, length - body->host_charge));
+    body->host_charge = length;
+    nd_text_reserve(&body->text, length - body->text.length);
+    return nd_text_status(&body->text);
+}
+
+typedef struct {
+    nd_writer *writer;
+    nd_block *block;
+} json_destination;
+
+static nd_status write_json_values(void *context, const void *bytes, size_t length)
+{
+    const json_destination *to = context;
+    return nd_writer_append(to->writer, to->block, bytes, length);
+}
+
+nd_status nd_body_take_json(nd_body *body, const cJSON *node, bool adapts, nd_operand *out)
+{
+    nd_json_tensor tensor;
+    const nd_dtype fallback = body->has_dtype && !adapts ? body->described.dtype : ND_F64;
+    ND_TRY(nd_json_tensor_describe(node, fallback, &tensor));
+    if (tensor.buffer) return nd_operand_name_buffer(out, tensor.buffer);
+
+    out->untyped = adapts && !tensor.typed;
+    ND_TRY(stage(body, &tensor.spec, &out->tensor));
+    json_destination to = {&body->writer, out->tensor.block};
+    nd_status st = nd_json_tensor_read(&tensor, write_json_values, &to);
+    if (!st.code) st = nd_writer_finish(&body->writer);
+    nd_writer_close(&body->writer);
+    return st;
+}
+
+/* ---- Plain bytes ---- */
+
+static nd_status add_piece(nd_body *body, uint64_t bytes)
+{
+    nd_block *piece;
+    ND_TRY(nd_block_new(body->options.heap, bytes, body->options.placement, &piece));
+    body->piece_room = bytes;
+    return nd_holdings_add(&body->pieces, piece);
+}
+
+static nd_status feed_plain(nd_body *body, const char *bytes, size_t length)
+{
+    while (length > 0) {
+        if (body->piece_room == 0)
+            ND_TRY(add_piece(body, ND_MIN(ND_MAX(body->received, SMALLEST_PIECE), LARGEST_PIECE)));
+        const size_t taken = ND_MIN(length, body->piece_room);
+        ND_TRY(nd_writer_append(&body->writer, body->pieces.blocks[body->pieces.count - 1], bytes,
+                                taken));
+        body->piece_room -= taken;
+        bytes += taken;
+        length -= taken;
+    }
+    return nd_ok();
+}
+
+/* ---- From the first byte to the last ---- */
+
+static nd_status start_format(nd_body *body, nd_format format)
+{
+    const uint64_t length = body->options.length;
+    body->format = format;
+    ND_TRY(check_length(body, length));
+    if (format == ND_FORMAT_NONE) return nd_ok();
+    if (format != ND_FORMAT_JSON) return start_decoder(body);
+    return length == ND_UNKNOWN_LENGTH ? nd_ok() : reserve_text(body, length);
+}
+
+static nd_status feed_format(nd_body *body, const void *bytes, size_t length)
+{
+    if (body->decoder) return nd_decoder_feed(body->decoder, bytes, length);
+    ND_TRY(reserve_text(body, body->text.length + length));
+    nd_text_append(&body->text, bytes, length);
+    return nd_text_status(&body->text);
+}
+
+static nd_status sniff(nd_body *body, size_t head_length)
+{
+    const nd_format format = nd_format_sniff(body->head, head_length);
+    if (format == ND_FORMAT_NONE)
+        return nd_fail(ND_BAD_REQUEST,
+                       "the body does not start like JSON, .npy or safetensors; for raw bytes, "
+                       "send Content-Type: application/octet-stream with ?dtype=&shape=");
+    ND_TRY(start_format(body, format));
+    ND_TRY(check_length(body, body->received));
+    return feed_format(body, body->head, head_length);
+}
+
+nd_status nd_body_open(nd_body *body, const nd_body_options *options)
+{
+    body->options = *options;
+    if (options->plain) {
+        ND_TRY(check_length(body, options->length));
+        return options->length == ND_UNKNOWN_LENGTH ? nd_ok() : add_piece(body, options->length);
+    }
+    const char *dtype = nd_uri_get(options->uri, "dtype"),
+               *shape = nd_uri_get(options->uri, "shape");
+    body->has_dtype = dtype != NULL;
+    body->has_shape = shape != NULL;
+    if (dtype) ND_TRY(nd_dtype_parse(dtype, &body->described.dtype));
+    if (shape) ND_TRY(nd_shape_parse(shape, &body->described.shape));
+
+    /* Clients set a Content-Type once for all their requests, those without a body included. */
+    const bool raw = options->declared == ND_FORMAT_RAW;
+    const bool decided = raw ? body->has_shape : options->length != 0;
+    return start_format(body, decided ? options->declared : ND_FORMAT_NONE);
+}
+
+nd_status nd_body_feed(nd_body *body, const void *bytes, size_t length)
+{
+    if (!body->options.heap) return nd_ok();
+    const uint64_t before = body->received;
+    body->received += length;
+    ND_TRY(check_length(body, body->received));
+    if (body->options.plain) return feed_plain(body, bytes, length);
+    if (body->format != ND_FORMAT_NONE) return feed_format(body, bytes, length);
+
+    const size_t taken = ND_MIN(length, ND_SNIFF_BYTES - before);
+    memcpy(body->head + before, bytes, taken);
+    if (body->received < ND_SNIFF_BYTES) return nd_ok();
+    ND_TRY(sniff(body, ND_SNIFF_BYTES));
+    return feed_format(body, (const char *)bytes + taken, length - taken);
+}
+
+nd_status nd_body_finish(nd_body *body)
+{
+    if (body->format == ND_FORMAT_NONE && body->received > 0 && !body->options.plain)
+        ND_TRY(sniff(body, body->received));
+    if (body->format == ND_FORMAT_JSON)
+        return nd_json_parse(&body->text, wire_limits(body), &body->json);
+    if (body->decoder) ND_TRY(nd_decoder_finish(body->decoder));
+    return nd_writer_finish(&body->writer);
+}
+
+void nd_body_close(nd_body *body)
+{
+    if (!body->options.heap) return;
+    nd_writer_close(&body->writer); /* first: a copy into a block may be under way */
+    nd_decoder_close(body->decoder);
+    for (size_t i = 0; i < body->tensor_count; i++) {
+        free(body->tensors[i].name);
+        nd_operand_free(&body->tensors[i].operand);
+    }
+    free(body->tensors);
+    nd_holdings_trim(&body->pieces, 0);
+    nd_text_free(&body->text);
+    nd_json_free(&body->json);
+    nd_account_refund(&body->options.heap->memory->host, body->host_charge);
+    *body = (nd_body){0};
+}
+
+/* ---- Taking tensors out ---- */
+
+bool nd_body_is_one_tensor(const nd_body *body)
+{
+    if (body->format != ND_FORMAT_JSON)
+        return body->format == ND_FORMAT_NPY || body->format == ND_FORMAT_RAW;
+    const cJSON *root = body->json.root;
+    return !cJSON_IsObject(root) || cJSON_GetObjectItemCaseSensitive(root, "data") ||
+           cJSON_GetObjectItemCaseSensitive(root, "buffer");
+}
+
+void nd_body_take_binary(nd_body *body, size_t index, nd_operand *out)
+{
+    *out = body->tensors[index].operand;
+    body->tensors[index].operand = (nd_operand){0};
+}
+
+nd_status nd_body_take_only(nd_body *body, bool adapts, nd_operand *out)
+{
+    if (body->format == ND_FORMAT_NONE)
+        return nd_fail(ND_BAD_REQUEST, "the body is empty, and a tensor is needed");
+    if (body->format == ND_FORMAT_JSON) {
+        ND_TRY(nd_body_take_json(body, body->json.root, adapts, out));
+        out->convert = body->has_dtype && !out->untyped;
+        out->dtype = body->described.dtype;
+        return nd_ok();
+    }
+    if (body->tensor_count != 1)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "the body holds %zu tensors where one is needed; POST /v1/buffers stores "
+                       "a whole file",
+                       body->tensor_count);
+    nd_body_take_binary(body, 0, out);
+    return nd_ok();
+}

@@ -1,0 +1,66 @@
+/* A request's body, taken in as it arrives. Binary tensors go straight to blocks charged to the
+ * client; JSON is gathered, charged to the host's budget, and parsed at the end. None of this
+ * needs the client's turn, so a slow sender holds up nobody. */
+#pragma once
+
+#include "proto_json/decoder.h"
+#include "proto_json/json.h"
+#include "server/core/transfer.h"
+#include "server/http/uri.h"
+#include "server/ops/store.h"
+
+typedef struct {
+    nd_heap *heap;
+    const nd_limits *limits;
+    nd_placement placement;
+    uint64_t length;    /* from the headers, or ND_UNKNOWN_LENGTH */
+    nd_format declared; /* by Content-Type */
+    const nd_uri *uri;  /* for dtype and shape */
+    bool plain;         /* just bytes, with no format at all */
+} nd_body_options;
+
+/* Start it at {0}; a body that is never opened ignores what it is fed. */
+typedef struct {
+    nd_body_options options;
+    bool has_dtype, has_shape;
+    nd_spec described; /* by the query */
+    uint64_t received;
+    nd_writer writer;
+
+    /* NONE until the first bytes have decided it, and for good if there are none. */
+    nd_format format;
+    unsigned char head[ND_SNIFF_BYTES];
+
+    /* JSON. */
+    nd_text text;
+    uint64_t host_charge;
+    nd_json json;
+
+    /* The binary formats. Only safetensors gives names. Callers may take the operands. */
+    nd_decoder *decoder;
+    nd_named_operand *tensors;
+    size_t tensor_count;
+
+    /* A plain body: received bytes, end to end. The last block may have room to spare. */
+    nd_holdings pieces;
+    uint64_t piece_room;
+} nd_body;
+
+/* Refuses whatever the headers already rule out. */
+nd_status nd_body_open(nd_body *body, const nd_body_options *options);
+nd_status nd_body_feed(nd_body *body, const void *bytes, size_t length);
+nd_status nd_body_finish(nd_body *body);
+/* Leaves it at {0}. */
+void nd_body_close(nd_body *body);
+
+/* too_large if the operator allows fewer dimensions. */
+nd_status nd_check_rank(const nd_shape *shape, const nd_limits *limits);
+
+/* Whether a finished body is one nameless tensor, rather than a JSON call or named tensors. */
+bool nd_body_is_one_tensor(const nd_body *body);
+/* Takes the only tensor of a finished body in any format. A bare list gets the query's dtype, or
+ * f64; if it adapts, f64 for now and its dtype later. */
+nd_status nd_body_take_only(nd_body *body, bool adapts, nd_operand *out);
+/* The same for a member of a JSON body, and for tensors[index]. */
+nd_status nd_body_take_json(nd_body *body, const cJSON *node, bool adapts, nd_operand *out);
+void nd_body_take_binary(nd_body *body, size_t index, nd_operand *out);

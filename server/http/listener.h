@@ -1,0 +1,15 @@
+/* The listening socket. */
+#pragma once
+
+#include "common/status.h"
+
+typedef struct {
+    int socket;
+    char url[160];    /* with the port that was really given */
+    const char *path; /* of a Unix socket, or NULL; borrowed from the address */
+} nd_listener;
+
+/* address is HOST:PORT, [IPV6]:PORT or unix:PATH. One that is malformed, or that other machines
+ * could reach without open_to_all, is bad_argument. */
+nd_status nd_listener_open(const char *address, bool open_to_all, nd_listener *out);
+void nd_listener_close(nd_listener *listener);

@@ -1,0 +1,257 @@
+#include "server/http/reply.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/parse.h"
+#include "server/core/holdings.h"
+#include "server/core/transfer.h"
+
+/* Content that cannot be longer than this goes out in one write with its headers; the rest is
+ * streamed in pieces of this size. */
+#define PIECE_BYTES (256 * ND_KIB)
+
+/* It may outlive its request, so it holds everything that it reads. */
+struct nd_content {
+    nd_format format;
+    nd_client *client;
+    nd_encoder *encoder;
+    nd_holdings tensors;
+    nd_reader reader;
+    uint64_t unsent; /* or MHD_SIZE_UNKNOWN */
+};
+
+void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...)
+{
+    char value[256];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(value, sizeof value, format, values);
+    va_end(values);
+    nd_text_append(&reply->headers, name, strlen(name) + 1);
+    nd_text_append(&reply->headers, value, strlen(value) + 1);
+}
+
+void nd_print_spec(nd_text *out, const nd_spec *spec)
+{
+    nd_text_print(out, "\"dtype\": \"%s\", \"shape\": %s", nd_dtype_name(spec->dtype),
+                  nd_shape_show(&spec->shape).text);
+}
+
+/* ---- Content ---- */
+
+static void release_content(nd_content *content)
+{
+    nd_encoder_close(content->encoder);
+    nd_reader_close(&content->reader);
+    nd_holdings_trim(&content->tensors, 0);
+    nd_client_drop(content->client);
+    *content = (nd_content){0};
+}
+
+static void free_content(void *content)
+{
+    if (content) release_content(content);
+    free(content);
+}
+
+static nd_status read_block(void *context, const void *handle, uint64_t offset, void *dst,
+                            size_t length)
+{
+    nd_content *content = context;
+    return nd_reader_read(&content->reader, (nd_block *)handle, offset, dst, length);
+}
+
+nd_status nd_reply_content(nd_reply *reply, nd_client *client, nd_format format, nd_encoder **out)
+{
+    nd_content *content = reply->content = malloc(sizeof *content);
+    if (!content) return nd_no_host_memory();
+    *content = (nd_content){.format = format, .client = nd_client_hold(client)};
+    ND_TRY(nd_encoder_open((nd_tensor_source){content, read_block}, &content->encoder));
+    *out = content->encoder;
+    return nd_ok();
+}
+
+nd_status nd_reply_hold(nd_reply *reply, const char *name, const nd_tensor *tensor,
+                        nd_encoder_tensor *out)
+{
+    *out = (nd_encoder_tensor){name, tensor->spec, tensor->block};
+    ND_TRY(nd_holdings_add(&reply->content->tensors, nd_block_hold(tensor->block)));
+    return nd_reader_prepare(&reply->content->reader, tensor->block);
+}
+
+nd_status nd_reply_bytes(nd_reply *reply, nd_client *client, const nd_tensor *tensor,
+                         uint64_t offset, uint64_t length)
+{
+    nd_encoder *encoder;
+    nd_encoder_tensor held;
+    ND_TRY(nd_reply_content(reply, client, ND_FORMAT_RAW, &encoder));
+    ND_TRY(nd_reply_hold(reply, NULL, tensor, &held));
+    nd_encoder_add_bytes(encoder, held.handle, offset, length);
+
+    const nd_shape *shape = &tensor->spec.shape;
+    nd_text dims = {0};
+    for (int i = 0; i < shape->rank; i++)
+        nd_text_print(&dims, "%s%" PRId64, i ? "," : "", shape->dims[i]);
+    const nd_status st = nd_text_status(&dims);
+    nd_reply_header(reply, "X-Numd-Dtype", "%s", nd_dtype_name(tensor->spec.dtype));
+    if (dims.data) nd_reply_header(reply, "X-Numd-Shape", "%s", dims.data);
+    nd_text_free(&dims);
+    return st;
+}
+
+nd_status nd_reply_tensor(nd_reply *reply, nd_client *client, nd_format format, const char *name,
+                          const nd_tensor *tensor)
+{
+    if (format == ND_FORMAT_RAW)
+        return nd_reply_bytes(reply, client, tensor, 0, tensor->block->bytes);
+    nd_encoder *encoder;
+    nd_encoder_tensor held;
+    ND_TRY(nd_reply_content(reply, client, format, &encoder));
+    ND_TRY(nd_reply_hold(reply, name, tensor, &held));
+    if (format == ND_FORMAT_SAFETENSORS)
+        nd_encoder_add_safetensors(encoder, &held, 1, NULL);
+    else
+        nd_encoder_add_tensor(encoder, format, &held);
+    return nd_ok();
+}
+
+static nd_status refuse_json(uint64_t max_json)
+{
+    return nd_fail(ND_TOO_LARGE,
+                   "as JSON the reply is too long for the limit of %s (--max-json); ask for "
+                   "application/x-npy or application/x-safetensors with Accept",
+                   nd_size_show(max_json).text);
+}
+
+nd_status nd_reply_vet(nd_format format, const nd_spec *specs, size_t count, uint64_t max_json)
+{
+    if (format == ND_FORMAT_NPY && count > 0 && specs[0].dtype == ND_BF16)
+        return nd_fail(ND_NOT_ACCEPTABLE, ".npy has no bf16; ask for application/x-safetensors");
+    uint64_t room = max_json;
+    for (size_t i = 0; i < count && format == ND_FORMAT_JSON; i++) {
+        /* A name may be escaped to twice its length. */
+        const uint64_t data = nd_json_tensor_bounds(&specs[i]).most, key = 2 * ND_MAX_BUFFER_NAME;
+        if (data > room || key > room - data) return refuse_json(max_json);
+        room -= data + key;
+    }
+    return nd_ok();
+}
+
+/* ---- Making the response ---- */
+
+static ssize_t stream_content(void *context, uint64_t position, char *dst, size_t capacity)
+{
+    (void)position;
+    nd_content *content = context;
+    size_t length = 0;
+    if (content->encoder && nd_encoder_read(content->encoder, dst, capacity, &length).code)
+        return MHD_CONTENT_READER_END_WITH_ERROR;
+    if (content->unsent != MHD_SIZE_UNKNOWN) content->unsent -= length;
+    /* Before the last bytes leave, so that the caller's next request finds the memory free. */
+    if (length < capacity || content->unsent == 0) release_content(content);
+    return length ? (ssize_t)length : MHD_CONTENT_READER_END_OF_STREAM;
+}
+
+/* Takes over the text. */
+static struct MHD_Response *respond_with_text(nd_text *text)
+{
+    struct MHD_Response *response =
+        text->failed
+            ? NULL
+            : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
+    if (response) *text = (nd_text){0};
+    nd_text_free(text);
+    return response;
+}
+
+static nd_status respond_with_content(nd_reply *reply, uint64_t max_json, struct MHD_Response **out)
+{
+    nd_content *content = reply->content;
+    ND_TRY(nd_encoder_status(content->encoder));
+    nd_length_bounds length = nd_encoder_bounds(content->encoder);
+    if (content->format == ND_FORMAT_JSON && content->tensors.count && length.most > max_json) {
+        if (length.least <= max_json)
+            ND_TRY(nd_encoder_measure(content->encoder, max_json, &length.least));
+        if (length.least > max_json) return refuse_json(max_json);
+        length.most = length.least;
+    }
+
+    if (length.most <= PIECE_BYTES) {
+        nd_text text = {0};
+        nd_status st = nd_text_reserve(&text, length.most)
+                           ? nd_encoder_read(content->encoder, text.data, length.most, &text.length)
+                           : nd_no_host_memory();
+        if (!st.code) *out = respond_with_text(&text);
+        nd_text_free(&text);
+        return st;
+    }
+    content->unsent = length.least == length.most ? length.most : MHD_SIZE_UNKNOWN;
+    *out = MHD_create_response_from_callback(content->unsent, PIECE_BYTES, stream_content, content,
+                                             free_content);
+    if (*out) reply->content = NULL;
+    return nd_ok();
+}
+
+static void print_error(nd_reply *reply, const nd_status *error)
+{
+    nd_text *json = &reply->json;
+    nd_text_free(json);
+    nd_text_print(json, "{\"error\": {\"code\": \"%s\", \"message\": ", nd_code_name(error->code));
+    nd_text_quote(json, error->message);
+    for (size_t i = 0; i < ND_COUNT(error->details) && error->details[i].key; i++)
+        nd_text_print(json, ", \"%s\": %" PRId64, error->details[i].key, error->details[i].value);
+    nd_text_print(json, "}}");
+    reply->status = nd_code_http_status(error->code);
+    if (error->code == ND_BUSY || error->code == ND_UNAVAILABLE)
+        nd_reply_header(reply, MHD_HTTP_HEADER_RETRY_AFTER, "1");
+}
+
+static bool add_headers(struct MHD_Response *response, const nd_text *headers)
+{
+    bool added = !headers->failed;
+    for (size_t at = 0; added && at < headers->length;) {
+        const char *name = headers->data + at, *value = name + strlen(name) + 1;
+        added = MHD_add_response_header(response, name, value) == MHD_YES;
+        at = (size_t)(value - headers->data) + strlen(value) + 1;
+    }
+    return added;
+}
+
+struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_t max_json,
+                                     unsigned *http_status)
+{
+    struct MHD_Response *response = NULL;
+    nd_format format = ND_FORMAT_NONE;
+    if (!outcome.code && reply->content) {
+        format = reply->content->format;
+        outcome = respond_with_content(reply, max_json, &response);
+    }
+    if (outcome.code) print_error(reply, &outcome);
+    if (outcome.code || format == ND_FORMAT_NONE) {
+        format = reply->json.length ? ND_FORMAT_JSON : ND_FORMAT_NONE;
+        if (reply->json.length) nd_text_append(&reply->json, "\n", 1);
+        response = respond_with_text(&reply->json);
+    }
+
+    if (format != ND_FORMAT_NONE)
+        nd_reply_header(reply, MHD_HTTP_HEADER_CONTENT_TYPE, "%s", nd_format_media_type(format));
+    if (response && !add_headers(response, &reply->headers)) {
+        MHD_destroy_response(response);
+        response = NULL;
+    }
+    *http_status = reply->status ? reply->status : MHD_HTTP_OK;
+    nd_reply_free(reply);
+    return response;
+}
+
+void nd_reply_free(nd_reply *reply)
+{
+    nd_text_free(&reply->headers);
+    nd_text_free(&reply->json);
+    free_content(reply->content);
+    *reply = (nd_reply){0};
+}

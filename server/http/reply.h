@@ -1,0 +1,44 @@
+/* A reply as a route builds it: headers, and either JSON text or content that holds tensors. */
+#pragma once
+
+#include <microhttpd.h>
+
+#include "proto_json/encoder.h"
+#include "server/core/client.h"
+
+typedef struct nd_content nd_content;
+
+/* Start it at {0}, which is an empty 200. */
+typedef struct {
+    unsigned status;
+    nd_text headers; /* name, NUL, value, NUL, ... */
+    nd_text json;
+    nd_content *content;
+} nd_reply;
+
+void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...) ND_PRINTF(3);
+
+/* Starts content in place of text. The encoder is the reply's, and so is a hold on client. */
+nd_status nd_reply_content(nd_reply *reply, nd_client *client, nd_format format, nd_encoder **out);
+/* Holds the tensor as it is now, for as long as the content is being sent, and describes it for
+ * the encoder. Borrows name. */
+nd_status nd_reply_hold(nd_reply *reply, const char *name, const nd_tensor *tensor,
+                        nd_encoder_tensor *out);
+/* Both of those, for a reply that is one tensor, or in raw a part of it. */
+nd_status nd_reply_tensor(nd_reply *reply, nd_client *client, nd_format format, const char *name,
+                          const nd_tensor *tensor);
+nd_status nd_reply_bytes(nd_reply *reply, nd_client *client, const nd_tensor *tensor,
+                         uint64_t offset, uint64_t length);
+
+/* For work that will change something, and so must know beforehand that its reply can be sent.
+ * JSON is judged by its longest possible length. */
+nd_status nd_reply_vet(nd_format format, const nd_spec *specs, size_t count, uint64_t max_json);
+
+/* Appends "dtype": ..., "shape": ... */
+void nd_print_spec(nd_text *out, const nd_spec *spec);
+
+/* Makes the response: the reply, or if outcome is a failure, the error with the reply's headers.
+ * Leaves reply freed. NULL if the host is out of memory. */
+struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_t max_json,
+                                     unsigned *http_status);
+void nd_reply_free(nd_reply *reply);

@@ -1,0 +1,288 @@
+/* libmicrohttpd calls once with the headers, once for each piece of the body, and once at its end.
+ * A reply can be queued only on the first call, which also closes the connection, or on the last.
+ * So a failure in between is kept, and the rest of the body discarded. */
+#include "server/http/request.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/socket.h>
+
+#include "common/clock.h"
+#include "server/http/headers.h"
+#include "server/http/routes.h"
+
+/* A refused body up to this size is read to its end, which keeps the connection usable. */
+#define WORTH_DISCARDING ND_MIB
+/* How much of a body that never states its length is discarded before hanging up. */
+#define MOST_DISCARDED (4 * ND_GIB)
+#define LINGER_SECONDS 60
+#define LINGER_IDLE_MILLISECONDS 2000
+
+static char surplus; /* its address marks a connection past the limit */
+
+const char *nd_request_header(const nd_request *request, const char *name)
+{
+    return MHD_lookup_connection_value(request->connection, MHD_HEADER_KIND, name);
+}
+
+nd_status nd_request_scalar(const nd_request *request, const nd_argument *argument, nd_scalar *out)
+{
+    const char *text = nd_uri_get(&request->uri, argument->name);
+    *out = argument->fallback;
+    return text ? nd_argument_from_text(argument, text, out) : nd_ok();
+}
+
+const nd_limits *nd_request_limits(const nd_request *request)
+{
+    return &request->service->registry->limits;
+}
+
+static nd_status expect_body(nd_request *request, nd_placement placement, bool plain)
+{
+    const char *encoding = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_ENCODING);
+    if (encoding && strcasecmp(encoding, "identity"))
+        return nd_fail(ND_BAD_REQUEST, "the body is encoded as %.40s; send it as it is", encoding);
+    const char *type = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_TYPE);
+    const nd_body_options options = {.heap = &request->client->heap,
+                                     .limits = nd_request_limits(request),
+                                     .placement = placement,
+                                     .length = request->length,
+                                     .declared = nd_format_from_media_type(type),
+                                     .uri = &request->uri,
+                                     .plain = plain};
+    if (plain && options.declared != ND_FORMAT_NONE && options.declared != ND_FORMAT_RAW)
+        return nd_fail(ND_BAD_REQUEST, "this route takes raw bytes, not %.60s", type);
+    return nd_body_open(&request->body, &options);
+}
+
+nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement)
+{
+    return expect_body(request, placement, false);
+}
+
+nd_status nd_request_expect_bytes(nd_request *request)
+{
+    return expect_body(request, ND_RESIDENT, true);
+}
+
+nd_status nd_request_accept(const nd_request *request, nd_format otherwise, nd_format *out)
+{
+    ND_TRY(nd_format_from_accept(nd_request_header(request, MHD_HTTP_HEADER_ACCEPT), out));
+    if (*out == ND_FORMAT_NONE) *out = otherwise;
+    if (*out == ND_FORMAT_NONE) *out = ND_FORMAT_JSON;
+    return nd_ok();
+}
+
+bool nd_request_prefers_job(const nd_request *request)
+{
+    return nd_header_lists(nd_request_header(request, "Prefer"), "respond-async");
+}
+
+/* ---- With the headers ---- */
+
+static bool is_surplus(const nd_request *request)
+{
+    const union MHD_ConnectionInfo *info =
+        MHD_get_connection_info(request->connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT);
+    return info && info->socket_context == &surplus;
+}
+
+static nd_status read_length(nd_request *request)
+{
+    const char *length = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_LENGTH);
+    const bool chunked = nd_request_header(request, MHD_HTTP_HEADER_TRANSFER_ENCODING) != NULL;
+    request->length = chunked  ? ND_UNKNOWN_LENGTH
+                      : length ? ND_MIN(strtoull(length, NULL, 10), ND_UNKNOWN_LENGTH - 1)
+                               : 0;
+    if (chunked && length)
+        return nd_fail(ND_BAD_REQUEST, "Content-Length and Transfer-Encoding exclude each other");
+    return nd_ok();
+}
+
+static nd_status check_instance(const nd_request *request)
+{
+    const char *expected = nd_request_header(request, "X-Numd-Instance");
+    if (!expected || !strcmp(expected, request->service->registry->instance.text)) return nd_ok();
+    return nd_fail(ND_RESTARTED,
+                   "this is not instance %.40s: the daemon has restarted, and what it held then "
+                   "is gone",
+                   expected);
+}
+
+static nd_status admit_client(nd_request *request)
+{
+    const nd_limits *limits = nd_request_limits(request);
+    if (is_surplus(request))
+        return nd_fail(ND_BUSY, "%zu other connections are open (--max-connections)",
+                       (size_t)limits->max_connections);
+    ND_TRY(nd_service_ready(request->service));
+
+    const char *name = nd_request_header(request, "X-Numd-Client");
+    ND_TRY(
+        nd_registry_client(request->service->registry, name ? name : "default", &request->client));
+    if (++request->client->requests > limits->max_client_connections)
+        return nd_fail(ND_BUSY, "this client has %zu requests open (--max-client-connections)",
+                       (size_t)limits->max_client_connections);
+    return nd_ok();
+}
+
+static nd_status begin(nd_request *request, const char *method)
+{
+    ND_TRY(read_length(request));
+    ND_TRY(nd_uri_parse(request->target, &request->uri));
+    ND_TRY(nd_route_find(request, method));
+    ND_TRY(check_instance(request));
+    const nd_route *route = request->route;
+    if (route->probe) return nd_ok();
+    ND_TRY(admit_client(request));
+    if (route->keys) ND_TRY(nd_uri_check_keys(&request->uri, route->keys));
+    return route->begin ? route->begin(request) : nd_ok();
+}
+
+static bool should_refuse_early(const nd_request *request)
+{
+    const bool asks_first =
+        nd_header_lists(nd_request_header(request, MHD_HTTP_HEADER_EXPECT), "100-continue");
+    return request->length > WORTH_DISCARDING ||
+           (request->length > 0 && (asks_first || request->failure.code == ND_TOO_LARGE));
+}
+
+/* ---- The end ---- */
+
+/* Done before the reply leaves, so that the caller's next request finds it all free. */
+static void release(nd_request *request)
+{
+    nd_body_close(&request->body);
+    if (request->work) request->work->work.destroy(&request->work->work);
+    request->work = NULL;
+    if (request->client) request->client->requests--;
+    nd_client_drop(request->client);
+    request->client = NULL;
+}
+
+static nd_status answer(nd_request *request)
+{
+    ND_TRY(nd_body_finish(&request->body));
+    if (!request->route->probe) ND_TRY(nd_service_ready(request->service));
+    if (!request->route->in_turn) return request->route->answer(request);
+
+    nd_queue_enter(&request->client->queue);
+    const nd_status st = request->route->answer(request);
+    nd_queue_leave(&request->client->queue);
+    return st;
+}
+
+static enum MHD_Result respond(nd_request *request)
+{
+    nd_service *service = request->service;
+    request->replying = true;
+    service->replying++;
+    service->answering++;
+    const nd_status outcome = request->failure.code ? request->failure : answer(request);
+    release(request);
+
+    if (service->stopping || is_surplus(request))
+        nd_reply_header(&request->reply, MHD_HTTP_HEADER_CONNECTION, "close");
+    nd_reply_header(&request->reply, "X-Numd-Instance", "%s", service->registry->instance.text);
+    unsigned http_status;
+    struct MHD_Response *response = nd_reply_finish(
+        &request->reply, outcome, nd_request_limits(request)->max_json, &http_status);
+    service->answering--;
+    if (!response) return MHD_NO;
+
+    const enum MHD_Result queued = MHD_queue_response(request->connection, http_status, response);
+    MHD_destroy_response(response);
+    return queued;
+}
+
+/* Closing a socket that has unread data resets it, and a caller that is still sending would get
+ * that instead of the reply. So read on until it has noticed. */
+static void linger(struct MHD_Connection *connection)
+{
+    const union MHD_ConnectionInfo *info =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD);
+    if (!info) return;
+    struct pollfd socket = {.fd = info->connect_fd, .events = POLLIN};
+    shutdown(socket.fd, SHUT_WR);
+    char ignored[64 * 1024];
+    const double give_up = nd_now() + LINGER_SECONDS;
+    while (nd_now() < give_up && poll(&socket, 1, LINGER_IDLE_MILLISECONDS) > 0)
+        if (recv(socket.fd, ignored, sizeof ignored, 0) <= 0) break;
+}
+
+/* ---- The callbacks ---- */
+
+void nd_connection_notify(void *context, struct MHD_Connection *connection, void **state,
+                          enum MHD_ConnectionNotificationCode event)
+{
+    (void)connection;
+    nd_service *service = context;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        if (*state != &surplus) service->connections--;
+    } else if (++service->connections > service->registry->limits.max_connections) {
+        service->connections--;
+        *state = &surplus;
+    }
+}
+
+void *nd_request_create(void *context, const char *target, struct MHD_Connection *connection)
+{
+    if (!target) target = "";
+    const size_t size = strlen(target) + 1;
+    nd_request *request = calloc(1, sizeof *request + size);
+    if (!request) return NULL;
+    request->service = context;
+    request->connection = connection;
+    memcpy(request->target, target, size);
+    return request;
+}
+
+enum MHD_Result nd_request_advance(void *context, struct MHD_Connection *connection,
+                                   const char *url, const char *method, const char *version,
+                                   const char *data, size_t *length, void **state)
+{
+    (void)context, (void)connection, (void)url, (void)version;
+    nd_request *request = *state;
+    if (!request) return MHD_NO;
+    if (request->replying) {
+        *length = 0;
+        return MHD_YES;
+    }
+
+    if (!request->begun) {
+        request->begun = true;
+        request->failure = begin(request, method);
+        if (!request->failure.code) return MHD_YES;
+        release(request);
+        request->refused_early = should_refuse_early(request);
+        return request->refused_early ? respond(request) : MHD_YES;
+    }
+    if (*length == 0) return respond(request);
+
+    if (request->failure.code) {
+        request->discarded += *length;
+    } else {
+        request->failure = nd_body_feed(&request->body, data, *length);
+        if (request->failure.code) release(request);
+    }
+    *length = 0;
+    const bool endless =
+        request->length == ND_UNKNOWN_LENGTH && request->discarded > MOST_DISCARDED;
+    return endless ? MHD_NO : MHD_YES;
+}
+
+void nd_request_destroy(void *context, struct MHD_Connection *connection, void **state,
+                        enum MHD_RequestTerminationCode reason)
+{
+    nd_service *service = context;
+    nd_request *request = *state;
+    if (!request) return;
+    release(request);
+    nd_reply_free(&request->reply);
+    if (request->replying) service->replying--;
+    if (request->refused_early && reason == MHD_REQUEST_TERMINATED_COMPLETED_OK) linger(connection);
+    free(request);
+    *state = NULL;
+}

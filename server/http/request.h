@@ -1,0 +1,68 @@
+/* One request, from its first line to its reply, on its connection's thread. */
+#pragma once
+
+#include "server/core/registry.h"
+#include "server/http/body.h"
+#include "server/http/reply.h"
+#include "server/ops/argument.h"
+
+/* What all requests share. */
+typedef struct {
+    nd_registry *registry;
+    atomic_bool stopping;
+    atomic_uint connections;
+    atomic_uint answering; /* requests whose routes are at work */
+    atomic_uint replying;  /* those, and the ones whose replies are being sent */
+} nd_service;
+
+typedef struct nd_route nd_route;
+
+/* Work that can be a job, so its reply is made apart from its request, and perhaps often. */
+typedef struct nd_answerable {
+    nd_work work;
+    nd_status (*answer)(const struct nd_answerable *self, nd_reply *reply);
+} nd_answerable;
+
+typedef struct {
+    nd_service *service;
+    struct MHD_Connection *connection;
+    const nd_route *route;
+    nd_uri uri;
+    const char *name;  /* the part of the path that the route's "*" stands for */
+    nd_client *client; /* held; NULL for a probe */
+    uint64_t length;   /* of the body, or ND_UNKNOWN_LENGTH */
+    nd_body body;
+    nd_answerable *work; /* owned, until it is dispatched */
+    nd_reply reply;
+
+    /* The request's own progress. */
+    nd_status failure;
+    uint64_t discarded;
+    bool begun, replying, refused_early;
+    char target[];
+} nd_request;
+
+/* NULL if it was not sent. */
+const char *nd_request_header(const nd_request *request, const char *name);
+/* The query's value for the argument, or its default. */
+nd_status nd_request_scalar(const nd_request *request, const nd_argument *argument, nd_scalar *out);
+const nd_limits *nd_request_limits(const nd_request *request);
+
+/* For a route's begin. Without this its body is ignored. */
+nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement);
+nd_status nd_request_expect_bytes(nd_request *request);
+
+/* The format that Accept asks for, or else otherwise. */
+nd_status nd_request_accept(const nd_request *request, nd_format otherwise, nd_format *out);
+
+bool nd_request_prefers_job(const nd_request *request);
+
+/* libmicrohttpd's callbacks, in the order of their calls. context is the nd_service. */
+void nd_connection_notify(void *context, struct MHD_Connection *connection, void **state,
+                          enum MHD_ConnectionNotificationCode event);
+void *nd_request_create(void *context, const char *target, struct MHD_Connection *connection);
+enum MHD_Result nd_request_advance(void *context, struct MHD_Connection *connection,
+                                   const char *url, const char *method, const char *version,
+                                   const char *data, size_t *length, void **state);
+void nd_request_destroy(void *context, struct MHD_Connection *connection, void **state,
+                        enum MHD_RequestTerminationCode reason);

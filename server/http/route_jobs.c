@@ -1,0 +1,88 @@
+/* /v1/jobs and /v1/sync, and the choice between waiting for work and making it a job. */
+#include <math.h>
+
+#include "server/http/routes.h"
+
+/* A caller that has left goes unnoticed during a wait, so a longer one ends here, with 202. */
+#define LONGEST_WAIT 3600.0
+
+static const nd_argument wait_argument = {"wait", ND_ARGUMENT_REAL, .max = INFINITY};
+
+static nd_status answer_work(const nd_work *work, nd_reply *reply)
+{
+    nd_reply_header(reply, "Server-Timing", "queue;dur=%.3f, device;dur=%.3f",
+                    1e3 * (work->started_at - work->queued_at),
+                    1e3 * (work->finished_at - work->started_at));
+    ND_TRY(work->outcome);
+    const nd_answerable *answerable = (const nd_answerable *)work;
+    return answerable->answer(answerable, reply);
+}
+
+static nd_status answer_pending(const char *id, nd_reply *reply)
+{
+    reply->status = MHD_HTTP_ACCEPTED;
+    nd_reply_header(reply, MHD_HTTP_HEADER_LOCATION, "/v1/jobs/%s", id);
+    nd_text_print(&reply->json, "{\"job\": \"%s\"}", id);
+    return nd_ok();
+}
+
+nd_status nd_dispatch(nd_request *request)
+{
+    nd_client *client = request->client;
+    nd_work *work = &request->work->work;
+    nd_body_close(&request->body);
+    if (!nd_request_prefers_job(request)) {
+        nd_work_run(work, &client->queue);
+        return answer_work(work, &request->reply);
+    }
+
+    nd_id id;
+    request->work = NULL;
+    ND_TRY(nd_jobs_submit(&client->jobs, &client->queue, work, &id));
+    nd_reply_header(&request->reply, "Preference-Applied", "respond-async");
+    return answer_pending(id.text, &request->reply);
+}
+
+static nd_status get_job(nd_request *request)
+{
+    nd_scalar wait;
+    ND_TRY(nd_request_scalar(request, &wait_argument, &wait));
+
+    nd_job *job;
+    ND_TRY(
+        nd_jobs_fetch(&request->client->jobs, request->name, fmin(wait.real, LONGEST_WAIT), &job));
+    if (!job) return answer_pending(request->name, &request->reply);
+    const nd_status st = answer_work(nd_job_work(job), &request->reply);
+    nd_job_drop(job);
+    return st;
+}
+
+static nd_status delete_job(nd_request *request)
+{
+    request->reply.status = MHD_HTTP_NO_CONTENT;
+    return nd_jobs_delete(&request->client->jobs, request->name);
+}
+
+static void list_failure(void *context, const char *id)
+{
+    nd_text *json = context;
+    const bool first = json->length == 0 || json->data[json->length - 1] == '[';
+    nd_text_print(json, "%s\"%s\"", first ? "" : ", ", id);
+}
+
+/* Having the turn is all the waiting that it takes. */
+static nd_status synchronize(nd_request *request)
+{
+    nd_text *json = &request->reply.json;
+    nd_text_print(json, "{\"failed\": [");
+    nd_jobs_each_failure(&request->client->jobs, list_failure, json);
+    nd_text_print(json, "]}");
+    return nd_ok();
+}
+
+const nd_route nd_job_routes[] = {
+    {"GET", "/v1/jobs/*", get_job, ND_KEYS("wait")},
+    {"DELETE", "/v1/jobs/*", delete_job, ND_NO_KEYS},
+    {"POST", "/v1/sync", synchronize, ND_NO_KEYS, .in_turn = true},
+    {0},
+};

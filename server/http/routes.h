@@ -1,0 +1,33 @@
+/* The routes. Each resource has a file with its handlers and its rows of the table. */
+#pragma once
+
+#include "server/http/request.h"
+
+struct nd_route {
+    const char *method; /* a GET row serves HEAD too */
+    const char *path;   /* a "*" stands for any text, slashes included */
+    /* With the whole request; fills in request->reply. */
+    nd_status (*answer)(nd_request *request);
+    /* Optional. With the headers alone; refuses what it can, and says what body it expects. */
+    nd_status (*begin)(nd_request *request);
+    /* The query's, ending with NULL; or NULL if begin checks them. */
+    const char *const *keys;
+    bool in_turn; /* answer is called in the client's turn */
+    bool probe;   /* has no client, and is answered whatever the load */
+};
+
+#define ND_KEYS(...) .keys = ((const char *const[]){__VA_ARGS__, NULL})
+#define ND_NO_KEYS .keys = ((const char *const[]){NULL})
+
+/* Each ends with a row that has no method. */
+extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[];
+
+/* Sets the request's route and name. */
+nd_status nd_route_find(nd_request *request, const char *method);
+
+/* unavailable if the daemon is stopping or its device has failed. */
+nd_status nd_service_ready(const nd_service *service);
+
+/* Takes the request's work, and either runs it and answers, or makes it a job if the caller
+ * prefers. The body is closed first, so work must have taken all it needs. */
+nd_status nd_dispatch(nd_request *request);

@@ -1,0 +1,12 @@
+/* The HTTP server: libmicrohttpd with a thread for each connection. */
+#pragma once
+
+#include "server/core/registry.h"
+
+typedef struct nd_server nd_server;
+
+/* Borrows registry and the listening socket until nd_server_stop. */
+nd_status nd_server_start(nd_registry *registry, int socket, nd_server **out);
+/* Refuses new work, lets the requests that have been received whole finish, gives their replies a
+ * while to leave, and hangs up on the rest. Accepts NULL. */
+void nd_server_stop(nd_server *server);

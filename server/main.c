@@ -1,0 +1,128 @@
+/* numd: opens the device, the clients' registry and the HTTP server, and closes them in reverse. */
+#include <semaphore.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "common/clock.h"
+#include "server/http/listener.h"
+#include "server/http/server.h"
+#include "server/ops/op.h"
+#include "server/settings.h"
+
+#define HEALTH_CHECK_SECONDS 0.2
+
+enum { EXIT_FAILED = 1, EXIT_BAD_USAGE = 2 };
+
+static nd_status open_prepared(nd_backend backend, int ordinal, nd_device **out)
+{
+    nd_device *device;
+    ND_TRY(nd_device_open(backend, ordinal, &device));
+    const nd_status st = nd_ops_prepare(device);
+    if (st.code)
+        device->close(device);
+    else
+        *out = device;
+    return st;
+}
+
+static nd_status open_device(const nd_settings *settings, nd_device **out)
+{
+    if (strcmp(settings->backend, "cpu")) {
+        nd_status st = open_prepared(ND_BACKEND_CUDA, (int)settings->device, out);
+        if (!st.code) return st;
+        if (!strcmp(settings->backend, "cuda")) {
+            nd_status_locate(&st, "--backend cuda");
+            return st;
+        }
+        fprintf(stderr, "numd: using the CPU: %s\n", st.message);
+    }
+    return open_prepared(ND_BACKEND_CPU, 0, out);
+}
+
+/* The usual soft limit of 1024 descriptors is less than the default number of connections. */
+static void allow_all_descriptors(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit)) return;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+/* A handler rather than sigwait: OpenBLAS starts threads before main, with no signal blocked. */
+static sem_t stop_requested;
+
+static void request_stop(int signal_number)
+{
+    (void)signal_number;
+    sem_post(&stop_requested);
+}
+
+static void handle_signals(void)
+{
+    sem_init(&stop_requested, 0, 0);
+    const struct sigaction stop = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
+    sigaction(SIGTERM, &stop, NULL);
+    sigaction(SIGINT, &stop, NULL);
+    signal(SIGPIPE, SIG_IGN);
+}
+
+static nd_status wait_for_stop(nd_device *device)
+{
+    while (device->healthy(device)) {
+        const struct timespec next_check = nd_deadline(nd_now() + HEALTH_CHECK_SECONDS);
+        if (sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &next_check) == 0) return nd_ok();
+    }
+    return nd_fail(ND_DEVICE_ERROR, "the GPU has faulted, and only a new process can use it again");
+}
+
+static nd_status serve(const nd_settings *settings)
+{
+    nd_limits limits = settings->limits;
+    nd_listener listener;
+    nd_device *device = NULL;
+    nd_registry *registry = NULL;
+    nd_server *server = NULL;
+
+    ND_TRY(nd_listener_open(settings->listen, settings->insecure, &listener));
+    nd_status st = open_device(settings, &device);
+    if (st.code) goto done;
+    if (!limits.memory) limits.memory = device->memory;
+    if (!limits.host_memory) limits.host_memory = nd_host_memory() / 4;
+    st = nd_registry_open(device, &limits, &registry);
+    if (st.code) goto done;
+    st = nd_server_start(registry, listener.socket, &server);
+    if (st.code) goto done;
+
+    printf("numd listening on %s (%s: %s)\n", listener.url, nd_backend_name(device->backend),
+           device->name);
+    fflush(stdout);
+    st = wait_for_stop(device);
+done:
+    nd_server_stop(server);
+    nd_listener_close(&listener);
+    nd_registry_close(registry);
+    if (device) device->close(device);
+    return st;
+}
+
+int main(int argc, char **argv)
+{
+    nd_settings settings;
+    nd_status st = nd_settings_read(argc, argv, &settings);
+    if (st.code) {
+        fprintf(stderr, "numd: %s (see numd --help)\n", st.message);
+        return EXIT_BAD_USAGE;
+    }
+    if (settings.help) nd_settings_print_help(stdout);
+    if (settings.version) printf("numd %s\n", ND_VERSION);
+    if (settings.help || settings.version) return 0;
+
+    handle_signals();
+    allow_all_descriptors();
+    st = serve(&settings);
+    if (!st.code) return 0;
+    fprintf(stderr, "numd: %s\n", st.message);
+    return st.code == ND_BAD_ARGUMENT ? EXIT_BAD_USAGE : EXIT_FAILED;
+}

@@ -1,0 +1,138 @@
+#include "server/ops/argument.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "common/parse.h"
+#include "proto_json/number.h"
+
+static const struct {
+    const char *type, *wanted;
+} kinds[] = {
+    [ND_ARGUMENT_BOOL] = {"boolean", "true or false"},
+    [ND_ARGUMENT_INTEGER] = {"integer", "a whole number"},
+    [ND_ARGUMENT_REAL] = {"number", "a finite number"},
+    [ND_ARGUMENT_CHOICE] = {"string", "a string"},
+};
+
+static nd_status parse_choice(const nd_argument *argument, const char *text, int *out)
+{
+    nd_nearest nearest = {.wanted = text};
+    for (int i = 0; argument->choices[i]; i++) {
+        if (!strcmp(text, argument->choices[i])) {
+            *out = i;
+            return nd_ok();
+        }
+        nd_nearest_offer(&nearest, argument->choices[i]);
+    }
+    return nd_nearest_refuse(&nearest, ND_BAD_ARGUMENT, "value");
+}
+
+static nd_status check_range(const nd_argument *argument, double value)
+{
+    if (!isfinite(value)) return nd_fail(ND_BAD_ARGUMENT, "it must be finite");
+    if (value < argument->min)
+        return nd_fail(ND_BAD_ARGUMENT, "%.10g is below the minimum of %g", value, argument->min);
+    if (value > argument->max)
+        return nd_fail(ND_BAD_ARGUMENT, "%.10g is above the maximum of %g", value, argument->max);
+    return nd_ok();
+}
+
+static nd_status accept_value(const nd_argument *argument, nd_status st, nd_scalar value,
+                              nd_scalar *out)
+{
+    if (out->given) return nd_fail(ND_BAD_REQUEST, "%s is given twice", argument->name);
+    if (!st.code && argument->kind == ND_ARGUMENT_INTEGER)
+        st = check_range(argument, (double)value.integer);
+    if (!st.code && argument->kind == ND_ARGUMENT_REAL) st = check_range(argument, value.real);
+    nd_status_locate(&st, "%s", argument->name);
+    if (st.code) return st;
+    *out = value;
+    out->given = true;
+    return st;
+}
+
+static nd_status read_text(const nd_argument *argument, const char *text, nd_scalar *out)
+{
+    switch (argument->kind) {
+    case ND_ARGUMENT_BOOL: return nd_parse_bool(text, &out->flag);
+    case ND_ARGUMENT_INTEGER: return nd_parse_integer(text, &out->integer);
+    case ND_ARGUMENT_REAL: return nd_parse_real(text, &out->real);
+    default: return parse_choice(argument, text, &out->choice);
+    }
+}
+
+static nd_status read_json(const nd_argument *argument, const cJSON *node, nd_scalar *out)
+{
+    const nd_argument_kind kind = argument->kind;
+    if (kind == ND_ARGUMENT_INTEGER && cJSON_IsNumber(node))
+        return nd_json_integer(node, &out->integer);
+    if (kind == ND_ARGUMENT_CHOICE && cJSON_IsString(node))
+        return parse_choice(argument, node->valuestring, &out->choice);
+
+    if (kind == ND_ARGUMENT_BOOL && cJSON_IsBool(node))
+        out->flag = cJSON_IsTrue(node);
+    else if (kind == ND_ARGUMENT_REAL && cJSON_IsNumber(node))
+        out->real = node->valuedouble;
+    else
+        return nd_fail(ND_BAD_ARGUMENT, "it must be %s, not %s", kinds[kind].wanted,
+                       nd_json_kind(node));
+    return nd_ok();
+}
+
+nd_status nd_argument_from_text(const nd_argument *argument, const char *text, nd_scalar *out)
+{
+    nd_scalar value = {0};
+    const nd_status st = read_text(argument, text, &value);
+    return accept_value(argument, st, value, out);
+}
+
+nd_status nd_argument_from_json(const nd_argument *argument, const cJSON *node, nd_scalar *out)
+{
+    if (cJSON_IsNull(node)) return nd_ok();
+    nd_scalar value = {0};
+    const nd_status st = read_json(argument, node, &value);
+    return accept_value(argument, st, value, out);
+}
+
+static void print_real(double value, nd_text *out)
+{
+    char digits[ND_NUMBER_CAPACITY];
+    nd_text_append(out, digits, nd_number_print(ND_F64, &value, 0, digits));
+}
+
+void nd_argument_print(const nd_argument *argument, const nd_scalar *value, nd_text *out)
+{
+    switch (argument->kind) {
+    case ND_ARGUMENT_BOOL: nd_text_print(out, value->flag ? "true" : "false"); break;
+    case ND_ARGUMENT_INTEGER: nd_text_print(out, "%" PRId64, value->integer); break;
+    case ND_ARGUMENT_REAL: print_real(value->real, out); break;
+    case ND_ARGUMENT_CHOICE: nd_text_quote(out, argument->choices[value->choice]); break;
+    }
+}
+
+static void describe_bound(const char *key, double bound, nd_text *out)
+{
+    if (!isfinite(bound)) return;
+    nd_text_print(out, ", \"%s\": ", key);
+    print_real(bound, out);
+}
+
+void nd_argument_describe(const nd_argument *argument, nd_text *out)
+{
+    nd_text_print(out, "{\"name\": \"%s\", \"type\": \"%s\", \"default\": ", argument->name,
+                  kinds[argument->kind].type);
+    nd_argument_print(argument, &argument->fallback, out);
+    if (argument->kind == ND_ARGUMENT_CHOICE) {
+        for (size_t i = 0; argument->choices[i]; i++)
+            nd_text_print(out, "%s\"%s\"", i ? ", " : ", \"choices\": [", argument->choices[i]);
+        nd_text_print(out, "]");
+    } else if (argument->kind != ND_ARGUMENT_BOOL) {
+        describe_bound("minimum", argument->min, out);
+        describe_bound("maximum", argument->max, out);
+    }
+    nd_text_print(out, ", \"doc\": ");
+    nd_text_quote(out, argument->doc);
+    nd_text_print(out, "}");
+}

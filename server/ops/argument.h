@@ -1,0 +1,40 @@
+/* A scalar argument as a table row. The row is all that reading, checking and describing it need.
+ */
+#pragma once
+
+#include "proto_json/json.h"
+
+typedef enum {
+    ND_ARGUMENT_BOOL,
+    ND_ARGUMENT_INTEGER,
+    ND_ARGUMENT_REAL,
+    ND_ARGUMENT_CHOICE,
+} nd_argument_kind;
+
+typedef struct {
+    bool given;
+    union {
+        bool flag;
+        int64_t integer;
+        double real;
+        int choice; /* an index into the row's choices */
+    };
+} nd_scalar;
+
+/* Lists of rows end with one that has no name. */
+typedef struct {
+    const char *name;
+    nd_argument_kind kind;
+    nd_scalar fallback;
+    double min, max;            /* for numbers; both are allowed */
+    const char *const *choices; /* ends with NULL */
+    const char *doc;
+} nd_argument;
+
+/* Both mark *out as given, and fail if it was already. JSON's null leaves it as it is. */
+nd_status nd_argument_from_text(const nd_argument *argument, const char *text, nd_scalar *out);
+nd_status nd_argument_from_json(const nd_argument *argument, const cJSON *node, nd_scalar *out);
+
+/* Appends a value, or the whole row, as JSON. */
+void nd_argument_print(const nd_argument *argument, const nd_scalar *value, nd_text *out);
+void nd_argument_describe(const nd_argument *argument, nd_text *out);

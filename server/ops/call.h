@@ -1,0 +1,44 @@
+/* One call of an op, from the keys of a request to its results. */
+#pragma once
+
+#include "server/ops/op.h"
+
+typedef struct {
+    const nd_op *op;
+    nd_operand inputs[ND_MAX_INPUTS];
+    nd_scalar arguments[ND_MAX_ARGUMENTS];
+    char *store[ND_MAX_OUTPUTS]; /* for each output, the buffer it becomes, or NULL */
+    nd_scalar ttl;               /* of those buffers */
+
+    /* The results. The call holds the blocks; an optional output may have none. */
+    nd_tensor outputs[ND_MAX_OUTPUTS];
+    nd_note notes[ND_MAX_NOTES];
+} nd_call;
+
+/* The ttl of anything that is stored. */
+extern const nd_argument nd_ttl_argument;
+
+void nd_call_open(nd_call *call, const nd_op *op);
+void nd_call_close(nd_call *call);
+
+/* The input of that name, or -1. */
+int nd_call_find_input(const nd_call *call, const char *name);
+/* An input that is still to be given: that of this name, or with NULL the first there is. */
+nd_status nd_call_vacant_input(const nd_call *call, const char *name, int *index);
+
+/* A key of the query: an argument, input=@buffer, store.output or ttl. */
+nd_status nd_call_set_text(nd_call *call, const char *key, const char *value);
+/* A member of a JSON call that is not an input: an argument, store or ttl. */
+nd_status nd_call_set_json(nd_call *call, const cJSON *member);
+/* Once all is set. */
+nd_status nd_call_check(const nd_call *call);
+
+bool nd_call_stores(const nd_call *call);
+
+/* Both in one turn, with the caller free to refuse in between: only the second changes buffers. */
+nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass);
+nd_status nd_call_commit(nd_call *call, nd_scratch *scratch);
+
+/* Once the scratch has ended. A dropped output keeps its spec. */
+void nd_call_drop_inputs(nd_call *call);
+void nd_call_drop_output(nd_call *call, int index);

@@ -1,0 +1,150 @@
+#include "server/ops/factorize.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/element.h"
+#include "kernels/layout/layout.h"
+
+/* Verdicts are read this many matrices at a time, which bounds the host memory they take. */
+enum { SLICE = 1 << 17 };
+
+/* The host's view of one slice of the batch. */
+typedef struct {
+    int64_t start, count;
+    int32_t *info;
+    int64_t *failures; /* indices in the whole batch */
+    int64_t failure_count;
+    void *jitter; /* in the plan's dtype */
+} slice;
+
+static nd_status attempt(nd_scratch *scratch, const nd_factor_task *task)
+{
+    if (task->matrices.batch == 0) return nd_ok();
+    const nd_cholesky_kernels *kernels = nd_cholesky_for(scratch->device);
+    nd_block *workspace;
+    ND_TRY(nd_scratch_block(scratch, kernels->factor_workspace(scratch->device, task), &workspace));
+    return kernels->factor(scratch->stream, task, workspace->data);
+}
+
+static nd_status find_failures(nd_scratch *scratch, const nd_tensor *info, slice *part)
+{
+    ND_TRY(nd_block_fetch(info->block, scratch->stream, part->start * sizeof(int32_t), part->info,
+                          part->count * sizeof(int32_t)));
+    part->failure_count = 0;
+    for (int64_t i = 0; i < part->count; i++)
+        if (part->info[i]) part->failures[part->failure_count++] = part->start + i;
+    return nd_ok();
+}
+
+/* Gathers the slice's failed matrices, factors them with a shifted diagonal, and scatters back. */
+static nd_status retry(nd_scratch *scratch, const nd_factor_plan *plan, const nd_tensor *a,
+                       const slice *part, double shift, const nd_factorization *result)
+{
+    const int64_t count = part->failure_count;
+    const int64_t matrix_bytes = (int64_t)a->block->bytes / plan->matrices.batch;
+    nd_block *rows, *matrices, *info;
+    ND_TRY(nd_scratch_block(scratch, count * sizeof(int64_t), &rows));
+    ND_TRY(nd_scratch_block(scratch, count * matrix_bytes, &matrices));
+    ND_TRY(nd_scratch_block(scratch, count * sizeof(int32_t), &info));
+    ND_TRY(nd_block_send(rows, scratch->stream, 0, part->failures, rows->bytes));
+
+    const nd_layout_kernels *layout = nd_layout_for(scratch->device);
+    nd_stream *stream = scratch->stream;
+    nd_factor_task task = {plan->matrices, plan->fast, matrices->data, matrices->data, info->data};
+    task.matrices.batch = count;
+    const nd_rows_task gather = {
+        false, count, matrix_bytes, rows->data, .dst = matrices->data, .src = a->block->data};
+    const nd_rows_task scatter_factors = {true,
+                                          count,
+                                          matrix_bytes,
+                                          rows->data,
+                                          .dst = result->factor.block->data,
+                                          .src = matrices->data};
+    const nd_rows_task scatter_info = {true,
+                                       count,
+                                       sizeof(int32_t),
+                                       rows->data,
+                                       .dst = result->info.block->data,
+                                       .src = info->data};
+    ND_TRY(layout->move_rows(stream, &gather));
+    ND_TRY(nd_cholesky_for(scratch->device)
+               ->shift_diagonal(stream, &task.matrices, matrices->data, shift));
+    ND_TRY(attempt(scratch, &task));
+    ND_TRY(layout->move_rows(stream, &scatter_factors));
+    return layout->move_rows(stream, &scatter_info);
+}
+
+static nd_status apply_jitter(nd_scratch *scratch, const nd_factor_plan *plan, const nd_tensor *a,
+                              slice *part, nd_factorization *result)
+{
+    const nd_dtype dtype = plan->matrices.dtype;
+    const size_t size = nd_dtype_size(dtype);
+    memset(part->jitter, 0, part->count * size);
+    for (int k = 0; k < plan->tries && part->failure_count > 0; k++) {
+        const double shift = plan->jitter * pow(10, k);
+        for (int64_t i = 0; i < part->failure_count; i++)
+            nd_store_real(dtype, part->jitter, part->failures[i] - part->start, shift);
+        result->largest_jitter = fmax(result->largest_jitter, shift);
+
+        const size_t mark = nd_scratch_mark(scratch);
+        ND_TRY(retry(scratch, plan, a, part, shift, result));
+        ND_TRY(nd_scratch_rewind(scratch, mark));
+        ND_TRY(find_failures(scratch, &result->info, part));
+    }
+    return nd_block_send(result->jitter.block, scratch->stream, part->start * size, part->jitter,
+                         part->count * size);
+}
+
+static nd_status judge_slices(nd_scratch *scratch, const nd_factor_plan *plan, const nd_tensor *a,
+                              slice *part, nd_factorization *result)
+{
+    for (part->start = 0; part->start < plan->matrices.batch; part->start += SLICE) {
+        part->count = ND_MIN(SLICE, plan->matrices.batch - part->start);
+        ND_TRY(find_failures(scratch, &result->info, part));
+        if (plan->jitter > 0) ND_TRY(apply_jitter(scratch, plan, a, part, result));
+        if (part->failure_count > 0 && result->failed == 0) {
+            result->first_failed = part->failures[0];
+            result->minor = part->info[part->failures[0] - part->start];
+        }
+        result->failed += part->failure_count;
+    }
+    return nd_ok();
+}
+
+static nd_status judge(nd_scratch *scratch, const nd_factor_plan *plan, const nd_tensor *a,
+                       nd_factorization *result)
+{
+    const size_t most = ND_MIN(SLICE, plan->matrices.batch) + 1;
+    slice part = {.info = malloc(most * sizeof(int32_t)),
+                  .failures = malloc(most * sizeof(int64_t)),
+                  .jitter = malloc(most * sizeof(double))};
+    const nd_status st = part.info && part.failures && part.jitter
+                             ? judge_slices(scratch, plan, a, &part, result)
+                             : nd_no_host_memory();
+    free(part.info);
+    free(part.failures);
+    free(part.jitter);
+    return st;
+}
+
+nd_status nd_factorize(nd_scratch *scratch, const nd_factor_plan *plan, const nd_value *a,
+                       nd_factorization *out)
+{
+    const nd_spec *spec = &a->tensor.spec;
+    const nd_shape batch = nd_shape_prefix(&spec->shape, spec->shape.rank - 2);
+    *out = (nd_factorization){.factor = a->tensor};
+    const bool in_place = plan->jitter == 0 && nd_value_is_reusable(a, scratch);
+    if (!in_place) ND_TRY(nd_scratch_tensor(scratch, spec, &out->factor));
+    ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){ND_I32, batch}, &out->info));
+    if (plan->jitter > 0)
+        ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){spec->dtype, batch}, &out->jitter));
+
+    const size_t mark = nd_scratch_mark(scratch);
+    const nd_factor_task task = {plan->matrices, plan->fast, a->tensor.block->data,
+                                 out->factor.block->data, out->info.block->data};
+    ND_TRY(attempt(scratch, &task));
+    ND_TRY(nd_scratch_rewind(scratch, mark));
+    return judge(scratch, plan, &a->tensor, out);
+}

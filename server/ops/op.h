@@ -1,0 +1,51 @@
+/* An op is a row of a table. Reading a call, checking it and GET /v1/ops all follow from the row,
+ * so adding an op takes a row, its run function and its kernels. */
+#pragma once
+
+#include "server/ops/argument.h"
+#include "server/ops/operand.h"
+
+enum { ND_MAX_INPUTS = 8, ND_MAX_ARGUMENTS = 12, ND_MAX_OUTPUTS = 8, ND_MAX_NOTES = 2 };
+
+/* An input or an output. Lists of them end with one that has no name. */
+typedef struct {
+    const char *name;
+    const char *doc;
+    bool adapts;   /* an input that, as a bare list, takes its dtype from the others */
+    bool optional; /* an output that only some arguments bring */
+} nd_port;
+
+/* A figure for callers whose reply holds only the first output; it is sent as X-Numd-<name>. */
+typedef struct {
+    const char *name;
+    double value;
+} nd_note;
+
+/* What a run function works with. The arrays are in the order of the row's lists. */
+typedef struct {
+    nd_scratch *scratch;
+    nd_value inputs[ND_MAX_INPUTS];
+    const nd_scalar *arguments;
+    /* Lent by the scratch, or a reusable input. An optional one may be left without a block. */
+    nd_tensor outputs[ND_MAX_OUTPUTS];
+    nd_note notes[ND_MAX_NOTES];
+} nd_frame;
+
+typedef struct {
+    const char *name;
+    const char *doc;
+    const nd_port *inputs;
+    const nd_argument *arguments;
+    const nd_port *outputs;
+    /* Checks shapes and dtypes, and queues the work. It changes no buffer. */
+    nd_status (*run)(nd_frame *frame);
+} nd_op;
+
+/* Each family's rows, ending with one that has no name. */
+extern const nd_op nd_linalg_ops[];
+
+nd_status nd_op_find(const char *name, const nd_op **out);
+/* Appends the whole table as a JSON list. */
+void nd_ops_describe(nd_text *out);
+/* Once, before the first call: takes the costs that would otherwise fall on it. */
+nd_status nd_ops_prepare(nd_device *device);

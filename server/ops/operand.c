@@ -1,0 +1,103 @@
+#include "server/ops/operand.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/element.h"
+#include "kernels/layout/layout.h"
+
+bool nd_operand_is_given(const nd_operand *operand)
+{
+    return operand->buffer || operand->tensor.block;
+}
+
+nd_status nd_operand_name_buffer(nd_operand *operand, const char *name)
+{
+    ND_TRY(nd_check_buffer_name(name));
+    operand->buffer = strdup(name);
+    return operand->buffer ? nd_ok() : nd_no_host_memory();
+}
+
+void nd_operand_free(nd_operand *operand)
+{
+    free(operand->buffer);
+    nd_block_drop(operand->tensor.block);
+    *operand = (nd_operand){0};
+}
+
+nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_value *out)
+{
+    *out = (nd_value){operand->tensor, operand->untyped, .disposable = !operand->buffer};
+    if (operand->buffer) {
+        nd_buffer *buffer;
+        ND_TRY(nd_buffers_use(&scratch->client->buffers, operand->buffer, &buffer));
+        out->tensor = buffer->tensor;
+    } else if (operand->column_major && operand->tensor.spec.shape.rank > 1) {
+        const nd_tensor *given = &operand->tensor;
+        ND_TRY(nd_scratch_tensor(scratch, &given->spec, &out->tensor));
+        ND_TRY(nd_layout_for(scratch->device)
+                   ->to_row_major(scratch->stream, &given->spec, out->tensor.block->data,
+                                  given->block->data));
+    }
+    return operand->convert ? nd_value_convert(out, operand->dtype, scratch) : nd_ok();
+}
+
+static nd_status refuse_element(const nd_tensor *tensor, uint64_t index, nd_dtype dtype,
+                                nd_scratch *scratch)
+{
+    const size_t size = nd_dtype_size(tensor->spec.dtype);
+    void *element = malloc(size);
+    if (!element) return nd_no_host_memory();
+    nd_status st = nd_block_fetch(tensor->block, scratch->stream, index * size, element, size);
+    if (!st.code)
+        st = nd_fail(ND_BAD_ARGUMENT, "element %" PRIu64 " is %.10g, which %s cannot hold", index,
+                     nd_load_real(tensor->spec.dtype, element, 0), nd_dtype_name(dtype));
+    free(element);
+    return st;
+}
+
+static nd_status cast_checked(nd_cast_task *task, const nd_tensor *source, nd_scratch *scratch)
+{
+    uint64_t first_lost;
+    nd_block *verdict;
+    ND_TRY(nd_scratch_block(scratch, sizeof first_lost, &verdict));
+    ND_TRY(nd_stream_fill(scratch->stream, verdict->data, 0xff, verdict->bytes));
+    task->first_lost = verdict->data;
+    ND_TRY(nd_layout_for(scratch->device)->cast(scratch->stream, task));
+    ND_TRY(nd_block_fetch(verdict, scratch->stream, 0, &first_lost, sizeof first_lost));
+    if (first_lost == UINT64_MAX) return nd_ok();
+    return refuse_element(source, first_lost, task->to, scratch);
+}
+
+nd_status nd_value_convert(nd_value *value, nd_dtype dtype, nd_scratch *scratch)
+{
+    const nd_tensor source = value->tensor;
+    if (source.spec.dtype == dtype) return nd_ok();
+    ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){dtype, source.spec.shape}, &value->tensor));
+    value->disposable = true;
+
+    nd_cast_task task = {.to = dtype,
+                         .from = source.spec.dtype,
+                         .count = nd_shape_count(&source.spec.shape),
+                         .dst = value->tensor.block->data,
+                         .src = source.block->data};
+    const bool always_fits = dtype == ND_F64 || (dtype == ND_F32 && task.from != ND_F64);
+    if (always_fits) return nd_layout_for(scratch->device)->cast(scratch->stream, &task);
+    return cast_checked(&task, &source, scratch);
+}
+
+bool nd_value_is_reusable(const nd_value *value, const nd_scratch *scratch)
+{
+    return value->disposable && (scratch->placement == ND_PASSING || !value->tensor.block->in_slot);
+}
+
+nd_status nd_value_own(nd_value *value, nd_scratch *scratch)
+{
+    if (nd_value_is_reusable(value, scratch)) return nd_ok();
+    const nd_tensor source = value->tensor;
+    ND_TRY(nd_scratch_tensor(scratch, &source.spec, &value->tensor));
+    value->disposable = true;
+    return nd_stream_copy(scratch->stream, value->tensor.block->data, source.block->data,
+                          source.block->bytes);
+}

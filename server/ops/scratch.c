@@ -1,0 +1,39 @@
+#include "server/ops/scratch.h"
+
+nd_scratch nd_scratch_begin(nd_client *client)
+{
+    return (nd_scratch){.client = client,
+                        .stream = client->stream,
+                        .device = client->stream->device,
+                        .placement = ND_RESIDENT};
+}
+
+nd_status nd_scratch_end(nd_scratch *scratch, nd_status st)
+{
+    const nd_status waited = nd_scratch_rewind(scratch, 0);
+    return st.code ? st : waited;
+}
+
+nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out)
+{
+    ND_TRY(nd_block_new(&scratch->client->heap, bytes, scratch->placement, out));
+    return nd_holdings_add(&scratch->lent, *out);
+}
+
+nd_status nd_scratch_tensor(nd_scratch *scratch, const nd_spec *spec, nd_tensor *out)
+{
+    out->spec = *spec;
+    return nd_scratch_block(scratch, nd_spec_bytes(spec), &out->block);
+}
+
+size_t nd_scratch_mark(const nd_scratch *scratch)
+{
+    return scratch->lent.count;
+}
+
+nd_status nd_scratch_rewind(nd_scratch *scratch, size_t mark)
+{
+    const nd_status st = nd_stream_wait(scratch->stream);
+    nd_holdings_trim(&scratch->lent, mark);
+    return st;
+}

@@ -1,0 +1,34 @@
+/* The ways in which a request changes buffers. Each runs in the client's turn, and takes effect
+ * whole or not at all. */
+#pragma once
+
+#include "server/ops/operand.h"
+
+typedef struct {
+    double ttl;       /* 0 for none */
+    bool create_only; /* an existing buffer is a failure */
+} nd_store_options;
+
+/* Waits for the work that fills the entries, then gives them their names. */
+nd_status nd_store_commit(nd_scratch *scratch, const nd_entry *entries, size_t count,
+                          nd_store_options options);
+
+/* An operand that is not given stands for zeros of its tensor's spec. */
+typedef struct {
+    char *name;
+    nd_operand operand;
+} nd_named_operand;
+
+/* Afterwards each operand's tensor.spec is that of its buffer. */
+nd_status nd_store_put(nd_client *client, nd_named_operand *items, size_t count,
+                       nd_store_options options);
+
+/* Renames a buffer, which takes no memory. */
+nd_status nd_store_move(nd_client *client, const char *to, const char *from,
+                        nd_store_options options);
+
+/* Overwrites length bytes from offset with the blocks' bytes, end to end. */
+nd_status nd_store_patch(nd_client *client, nd_buffer *buffer, uint64_t offset, uint64_t length,
+                         const nd_holdings *pieces);
+
+nd_status nd_store_delete(nd_client *client, nd_buffer *buffer);

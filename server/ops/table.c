@@ -1,0 +1,72 @@
+#include <string.h>
+
+#include "kernels/cholesky/cholesky.h"
+#include "server/ops/op.h"
+
+static const nd_op *const families[] = {nd_linalg_ops};
+
+nd_status nd_op_find(const char *name, const nd_op **out)
+{
+    nd_nearest nearest = {.wanted = name};
+    for (size_t i = 0; i < ND_COUNT(families); i++) {
+        for (const nd_op *op = families[i]; op->name; op++) {
+            if (!strcmp(op->name, name)) {
+                *out = op;
+                return nd_ok();
+            }
+            nd_nearest_offer(&nearest, op->name);
+        }
+    }
+    return nd_nearest_refuse(&nearest, ND_NOT_FOUND, "op");
+}
+
+static void describe_ports(const char *key, const nd_port *ports, nd_text *out)
+{
+    nd_text_print(out, ", \"%s\": [", key);
+    for (const nd_port *port = ports; port->name; port++) {
+        nd_text_print(out,
+                      "%s{\"name\": \"%s\", \"optional\": %s, \"doc\": ", port == ports ? "" : ", ",
+                      port->name, port->optional ? "true" : "false");
+        nd_text_quote(out, port->doc);
+        nd_text_print(out, "}");
+    }
+    nd_text_print(out, "]");
+}
+
+static void describe_op(const nd_op *op, nd_text *out)
+{
+    nd_text_print(out, "{\"name\": \"%s\", \"doc\": ", op->name);
+    nd_text_quote(out, op->doc);
+    describe_ports("inputs", op->inputs, out);
+    nd_text_print(out, ", \"arguments\": [");
+    for (const nd_argument *argument = op->arguments; argument->name; argument++) {
+        if (argument != op->arguments) nd_text_print(out, ", ");
+        nd_argument_describe(argument, out);
+    }
+    nd_text_print(out, "]");
+    describe_ports("outputs", op->outputs, out);
+    nd_text_print(out, "}");
+}
+
+void nd_ops_describe(nd_text *out)
+{
+    const char *separator = "[";
+    for (size_t i = 0; i < ND_COUNT(families); i++) {
+        for (const nd_op *op = families[i]; op->name; op++) {
+            nd_text_print(out, "%s", separator);
+            describe_op(op, out);
+            separator = ", ";
+        }
+    }
+    nd_text_print(out, "]");
+}
+
+nd_status nd_ops_prepare(nd_device *device)
+{
+    nd_stream *stream;
+    ND_TRY(device->open_stream(device, &stream));
+    nd_status st = nd_cholesky_for(device)->prepare(stream);
+    if (!st.code) st = nd_stream_wait(stream);
+    device->close_stream(stream);
+    return st;
+}

@@ -1,0 +1,18 @@
+/* Start-up settings, from flags and from NUMD_* variables. Flags win. */
+#pragma once
+
+#include <stdio.h>
+
+#include "common/status.h"
+#include "server/core/limits.h"
+
+typedef struct {
+    const char *listen; /* strings are borrowed from the arguments or the environment */
+    const char *backend;
+    uint64_t device;
+    bool insecure, help, version;
+    nd_limits limits; /* memory and host_memory are 0 until the machine is known */
+} nd_settings;
+
+nd_status nd_settings_read(int argc, char **argv, nd_settings *out);
+void nd_settings_print_help(FILE *file);
