@@ -7,4 +7,4 @@ target_sources(nd_kernels PRIVATE
   routes.cu
   substitute.cu
   triangle.cu
-  warm_up.c)
+  warm_up.cu)

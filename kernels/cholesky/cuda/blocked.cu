@@ -9,6 +9,9 @@ namespace nd::cholesky
 namespace
 {
 
+/* A symmetric product pays from the first size, and is one short launch up to the second. */
+constexpr int64_t narrowest_square = 1024, widest_square = 4096;
+
 /* Splits a range near its middle, on a block boundary. */
 int64_t middle(int64_t begin, int64_t end)
 {
@@ -43,16 +46,24 @@ struct factorization {
         return substitute(stream, {corner, below, below, batch, width, n - end, true, false});
     }
 
-    /* Applies the columns from begin up to split to those from split up to end. Products are
-     * rectangles, so the trapezoid goes in strips that each spill a little over the diagonal. */
+    /* Applies the columns from begin up to split to those from split up to end, in strips. cuBLAS
+     * has a symmetric product for a single matrix only; without it, a strip spills a little over
+     * the diagonal. */
     nd_status update(int64_t begin, int64_t split, int64_t end) const
     {
+        const bool symmetric = batch == 1 && end - split >= narrowest_square;
+        const auto apply = [&](int64_t row, int64_t rows, int64_t column, int64_t columns) {
+            return subtract_product(stream->device, blas,
+                                    {lower.from(0, row, column), lower.from(0, row, begin),
+                                     lower.from(0, column, begin).transposed(), batch, rows,
+                                     columns, split - begin, symmetric && row == column});
+        };
         for (int64_t first = split; first < end;) {
-            const int64_t width = std::min(strip_width(n - first), end - first);
-            const view left = lower.from(0, first, begin);
-            ND_TRY(subtract_product(stream->device, blas,
-                                    {lower.from(0, first, first), left, left.transposed(), batch,
-                                     n - first, width, split - begin}));
+            const int64_t width =
+                std::min(symmetric ? widest_square : strip_width(n - first), end - first);
+            const int64_t top = symmetric ? first + width : first;
+            if (symmetric) ND_TRY(apply(first, width, first, width));
+            if (top < n) ND_TRY(apply(top, n - top, first, width));
             first += width;
         }
         return nd_ok();

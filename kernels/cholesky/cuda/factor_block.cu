@@ -14,12 +14,12 @@ constexpr int threads = side_for(Order) * side_for(Order);
 /* Columns take turns in two buffers, so one barrier a column is enough. */
 struct share_by_memory {
     template <typename Tile>
-    __device__ __forceinline__ auto operator()(const Tile &own, int j, int k) const
+    __device__ __forceinline__ auto operator()(const Tile &own, int j, int k, int turn) const
     {
         using T = typename Tile::real;
         constexpr int width = packet<T>::width, packets = (Tile::cells + width - 1) / width;
         __shared__ packet<T> buffers[2][packets][Tile::side];
-        auto &buffer = buffers[k % 2];
+        auto &buffer = buffers[turn];
 
         if (own.column == k) {
 #pragma unroll

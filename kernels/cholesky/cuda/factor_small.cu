@@ -14,12 +14,11 @@ constexpr int threads = 64;
 
 /* A block's run of matrices, as it lies in shared memory: the same order, with a packet's gap at
  * intervals that spread a warp's rows and matrices over the banks when n is a power of two. */
-template <typename Tile>
+template <typename T, int Order>
 struct staging {
-    using T = typename Tile::real;
-    static constexpr int team = Tile::side * Tile::side, matrices = threads / team;
+    static constexpr int side = side_for(Order), team = side * side, matrices = threads / team;
     static constexpr int width = packet<T>::width;
-    static constexpr int interval = Tile::side == 1 ? 64 : Tile::side == 2 ? 256 : 32;
+    static constexpr int interval = side == 1 ? 64 : side == 2 ? 256 : 32;
     static_assert(matrices % width == 0, "every run starts on a packet boundary");
 
     T *memory;
@@ -58,7 +57,7 @@ struct staging {
 
 struct share_by_shuffle {
     template <typename Tile>
-    __device__ __forceinline__ auto operator()(const Tile &own, int j, int k) const
+    __device__ __forceinline__ auto operator()(const Tile &own, int j, int k, int) const
     {
         constexpr int side = Tile::side;
         const auto from_row = [&](int i, int row) {
@@ -87,7 +86,7 @@ template <typename T, int Order>
 __global__ void __launch_bounds__(threads)
     factor_small_kernel(nd_factor_task task, int64_t first_block)
 {
-    using stage = staging<tile<T, Order>>;
+    using stage = staging<T, Order>;
     extern __shared__ int4 shared_memory[];
     const stage run{reinterpret_cast<T *>(shared_memory)};
     const int n = static_cast<int>(task.matrices.n);
@@ -117,7 +116,7 @@ __global__ void __launch_bounds__(threads)
 template <typename T, int Order>
 nd_status launch_small(nd_stream *stream, const nd_factor_task &task)
 {
-    using stage = staging<tile<T, Order>>;
+    using stage = staging<T, Order>;
     const auto elements =
         static_cast<unsigned>(stage::matrices * task.matrices.n * task.matrices.n);
     const int64_t blocks = nd_ceil_div(task.matrices.batch, stage::matrices);

@@ -12,28 +12,59 @@ constexpr int64_t most_matrices = 32768; /* cuBLAS lays the batch along a grid's
 constexpr int64_t most_depth = 2048;     /* rounding error grows with the length of one sum */
 constexpr double most_work = 4e8;        /* multiply-adds a processor: about two milliseconds */
 
-/* c is column-major, as cuBLAS has it. */
+constexpr float minus_one32 = -1, one32 = 1;
+constexpr double minus_one64 = -1, one64 = 1;
+
+/* cuBLAS is column-major, so to it a row-major view is a transposed one. */
+cublasOperation_t operation(const view &v)
+{
+    return v.row_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T;
+}
+
+int pitch(const view &v)
+{
+    return static_cast<int>(std::max(v.row_stride, v.column_stride));
+}
+
+cublasStatus_t call_general(cublasHandle_t blas, const product &task)
+{
+    if (task.c.row_stride != 1)
+        return call_general(blas, {task.c.transposed(), task.b.transposed(), task.a.transposed(),
+                                   task.batch, task.columns, task.rows, task.depth});
+    const bool single = task.c.dtype == ND_F32;
+    const void *const minus_one = single ? static_cast<const void *>(&minus_one32) : &minus_one64;
+    const void *const one = single ? static_cast<const void *>(&one32) : &one64;
+    const cudaDataType type = single ? CUDA_R_32F : CUDA_R_64F;
+    return cublasGemmStridedBatchedEx(
+        blas, operation(task.a), operation(task.b), static_cast<int>(task.rows),
+        static_cast<int>(task.columns), static_cast<int>(task.depth), minus_one, task.a.data, type,
+        pitch(task.a), task.a.matrix_stride, task.b.data, type, pitch(task.b), task.b.matrix_stride,
+        one, task.c.data, type, pitch(task.c), task.c.matrix_stride, static_cast<int>(task.batch),
+        single ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_64F, CUBLAS_GEMM_DEFAULT);
+}
+
+cublasStatus_t call_symmetric(cublasHandle_t blas, const product &task)
+{
+    const view &a = task.a, &c = task.c;
+    const auto fill = c.row_stride == 1 ? CUBLAS_FILL_MODE_LOWER : CUBLAS_FILL_MODE_UPPER;
+    const int n = static_cast<int>(task.rows), depth = static_cast<int>(task.depth);
+    if (c.dtype == ND_F32)
+        return cublasSsyrk(blas, fill, operation(a), n, depth, &minus_one32,
+                           reinterpret_cast<float *>(a.data), pitch(a), &one32,
+                           reinterpret_cast<float *>(c.data), pitch(c));
+    return cublasDsyrk(blas, fill, operation(a), n, depth, &minus_one64,
+                       reinterpret_cast<double *>(a.data), pitch(a), &one64,
+                       reinterpret_cast<double *>(c.data), pitch(c));
+}
+
+/* Pedantic for f32, so that no environment variable can turn it into TF32. The handle has other
+ * users. */
 nd_status call_blas(cublasHandle_t blas, const product &task)
 {
-    static const float factors32[] = {-1, 1};
-    static const double factors64[] = {-1, 1};
-    const bool single = task.c.dtype == ND_F32;
-    const auto factor = [&](int i) {
-        return single ? static_cast<const void *>(&factors32[i]) : &factors64[i];
-    };
-    const auto op = [](const view &v) { return v.row_stride == 1 ? CUBLAS_OP_N : CUBLAS_OP_T; };
-    const auto pitch = [](const view &v) {
-        return static_cast<int>(std::max(v.row_stride, v.column_stride));
-    };
-    const cudaDataType type = single ? CUDA_R_32F : CUDA_R_64F;
-    /* Pedantic, so that no environment variable can turn f32 into TF32. */
-    const cublasComputeType_t compute = single ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_64F;
-    const cublasStatus_t result = cublasGemmStridedBatchedEx(
-        blas, op(task.a), op(task.b), static_cast<int>(task.rows), static_cast<int>(task.columns),
-        static_cast<int>(task.depth), factor(0), task.a.data, type, pitch(task.a),
-        task.a.matrix_stride, task.b.data, type, pitch(task.b), task.b.matrix_stride, factor(1),
-        task.c.data, type, pitch(task.c), task.c.matrix_stride, static_cast<int>(task.batch),
-        compute, CUBLAS_GEMM_DEFAULT);
+    if (task.c.dtype == ND_F32) cublasSetMathMode(blas, CUBLAS_PEDANTIC_MATH);
+    const cublasStatus_t result =
+        task.symmetric ? call_symmetric(blas, task) : call_general(blas, task);
+    cublasSetMathMode(blas, CUBLAS_DEFAULT_MATH);
     return nd_cublas_check(result, "multiplying matrices");
 }
 
@@ -47,6 +78,7 @@ dimension oversized(const nd_device *device, const product &task)
     const double work =
         static_cast<double>(task.batch * task.depth) * cost(task.rows) * cost(task.columns);
     if (task.depth > most_depth) return &product::depth;
+    if (task.symmetric) return nullptr;
     if (task.batch <= most_matrices && work <= most_work * device->processors) return nullptr;
     if (task.batch > 1) return &product::batch;
     return task.rows > task.columns ? &product::rows : &product::columns;
@@ -56,11 +88,7 @@ dimension oversized(const nd_device *device, const product &task)
 
 nd_status subtract_product(const nd_device *device, cublasHandle_t blas, const product &task)
 {
-    if (task.c.row_stride != 1)
-        return subtract_product(device, blas,
-                                {task.c.transposed(), task.b.transposed(), task.a.transposed(),
-                                 task.batch, task.columns, task.rows, task.depth});
-    const auto size = oversized(device, task);
+    const dimension size = oversized(device, task);
     if (!size) return call_blas(blas, task);
 
     const int64_t half = task.*size / 2, step = half > block_order ? block_order : 1;

@@ -1,7 +1,6 @@
 /* The CUDA back end's table: which stages serve a task. Sizes alone decide. */
 #include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
-#include "kernels/cholesky/cuda/warm_up.h"
 
 namespace nd::cholesky
 {
@@ -91,7 +90,7 @@ nd_status invert(nd_stream *stream, const nd_matrices *matrices, const void *fac
 } // namespace nd::cholesky
 
 const nd_cholesky_kernels nd_cholesky_cuda = {
-    nd_cholesky_cuda_warm_up,     nd::cholesky::task_workspace<nd_factor_task>,
+    nd::cholesky::warm_up,        nd::cholesky::task_workspace<nd_factor_task>,
     nd::cholesky::factor,         nd::cholesky::task_workspace<nd_solve_task>,
     nd::cholesky::solve,          nd::cholesky::workspace_for,
     nd::cholesky::invert,         nd::cholesky::logdet,

@@ -31,10 +31,12 @@ struct systems {
 };
 nd_status substitute(nd_stream *stream, const systems &task);
 
-/* product.cu: c -= a b, where c is rows by columns and a is rows by depth. */
+/* product.cu: c -= a b, where c is rows by columns and a is rows by depth. A symmetric product is
+ * of one square matrix, with b = a^T, and changes only its lower triangle. */
 struct product {
     view c, a, b;
     int64_t batch, rows, columns, depth;
+    bool symmetric = false;
 };
 nd_status subtract_product(const nd_device *device, cublasHandle_t blas, const product &task);
 
@@ -53,5 +55,8 @@ nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a
 constexpr size_t blocked_workspace = 8 * ND_MIB;
 nd_status factor_blocked(nd_stream *stream, const nd_factor_task &task, void *workspace);
 nd_status solve_blocked(nd_stream *stream, const systems &task, bool lower_only, void *workspace);
+
+/* warm_up.cu: makes the stream's cuBLAS handle and loads cuBLAS's usual kernels. Waits. */
+nd_status warm_up(nd_stream *stream);
 
 } // namespace nd::cholesky

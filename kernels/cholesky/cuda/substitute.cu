@@ -196,12 +196,15 @@ nd_status substitute(nd_stream *stream, const systems &task)
     const bool one_triangle = task.lower.matrix_stride == 0;
     const split plan =
         one_triangle ? split{1, task.batch * task.columns} : split{task.batch, task.columns};
+    /* One vector a team finishes soonest, until there are enough to keep the card busy. */
+    const bool few =
+        plan.vectors < 4 || task.batch * task.columns <= 32 * stream->device->processors;
     return with_real(task.x.dtype, [&](auto real) {
         return with_size<8, 16, 32, 64, block_order>(task.n, [&](auto order) {
             using T = decltype(real);
             constexpr int Order = decltype(order)::value;
-            return plan.vectors < 4 ? launch_substitute<T, Order, 1>(stream, task, plan)
-                                    : launch_substitute<T, Order, 4>(stream, task, plan);
+            return few ? launch_substitute<T, Order, 1>(stream, task, plan)
+                       : launch_substitute<T, Order, 4>(stream, task, plan);
         });
     });
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <math_constants.h>
+#include <type_traits>
 
 namespace nd::cholesky
 {
@@ -35,17 +36,18 @@ __device__ inline T root(T pivot, T inverse)
 
 template <typename T, int Order>
 struct tile {
-    using real = T;
+    /* log det is promised within 1e-6 n, which f32 arithmetic can miss when n is this small. */
+    using real = std::conditional_t<Order <= 16, double, T>;
     static constexpr int side = side_for(Order), cells = Order / side;
     static_assert(cells * side == Order, "a padded size is a multiple of its team's side");
 
     /* A pivot column as one thread needs it: at the thread's own rows, and at its own columns. */
     struct pivot_column {
-        T pivot, at_row[cells], at_column[cells];
+        real pivot, at_row[cells], at_column[cells];
     };
 
     int row, column;
-    T cell[cells][cells];
+    real cell[cells][cells];
 
     /* Reads the lower triangle, and pads it with zeros. Here and below, at(down, right) is the
      * element that far from the thread's first. */
@@ -62,23 +64,29 @@ struct tile {
         }
     }
 
-    /* Returns info, in every thread. share(*this, j, k) hands round column side j + k. One bad
-     * pivot makes all later ones NaN, so counting the good ones finds it. */
+    /* Returns info, in every thread. share(*this, j, k, k % 2) hands round column side j + k. One
+     * bad pivot makes all later ones NaN, and the padding's are 0, so counting the good ones finds
+     * it. */
     template <typename Share>
     __device__ __forceinline__ int factor(int n, Share share)
     {
+        constexpr int unrolled = side == 1 ? 1 : 2;
         int good = 0;
 #pragma unroll
         for (int j = 0; j < cells; j++) {
             const int steps = min(side, n - side * j);
-            T own_scale = 0;
+            real own_scale = 0;
 #pragma unroll 1
-            for (int k = 0; k < steps; k++) {
-                const pivot_column shared = share(*this, j, k);
-                const T scale = inverse_root(shared.pivot);
-                good += !isnan(scale);
-                if (column == k) own_scale = scale;
-                eliminate(j, k, shared, scale);
+            for (int first = 0; first < steps; first += unrolled) {
+#pragma unroll
+                for (int turn = 0; turn < unrolled; turn++) {
+                    const int k = first + turn;
+                    const pivot_column shared = share(*this, j, k, turn);
+                    const real scale = inverse_root(shared.pivot);
+                    good += !isnan(scale);
+                    if (column == k) own_scale = scale;
+                    eliminate(j, k, shared, scale);
+                }
             }
             scale_column(j, own_scale);
         }
@@ -93,7 +101,7 @@ struct tile {
         for (int i = 0; i < cells; i++) {
 #pragma unroll
             for (int j = 0; j <= i; j++) {
-                const T value = j < i || column <= row ? cell[i][j] : T{0};
+                const T value = j < i || column <= row ? static_cast<T>(cell[i][j]) : T{0};
                 if (side * i < n - (j < i ? row : max(row, column)))
                     at(side * i, side * j) = failed ? T{CUDART_NAN_F} : value;
             }
@@ -114,19 +122,19 @@ struct tile {
 
     /* Both operands are scaled, rather than one divided by the pivot, whose reciprocal can
      * overflow. Cells above the diagonal collect rubbish that reaches no other cell. */
-    __device__ __forceinline__ void eliminate(int j, int k, const pivot_column &shared, T scale)
+    __device__ __forceinline__ void eliminate(int j, int k, const pivot_column &shared, real scale)
     {
 #pragma unroll
         for (int c = j; c < cells; c++) {
 #pragma unroll
             for (int i = c; i < cells; i++) {
-                const T left = shared.at_row[i] * scale, right = shared.at_column[c] * scale;
+                const real left = shared.at_row[i] * scale, right = shared.at_column[c] * scale;
                 if (c > j || column > k) cell[i][c] = fma(-left, right, cell[i][c]);
             }
         }
     }
 
-    __device__ __forceinline__ void scale_column(int j, T scale)
+    __device__ __forceinline__ void scale_column(int j, real scale)
     {
         cell[j][j] = row == column ? root(cell[j][j], scale) : cell[j][j] * scale;
 #pragma unroll
