@@ -26,6 +26,7 @@ add_subdirectory(proto_json)
 add_subdirectory(kernels)
 add_subdirectory(server)
 add_subdirectory(clients/c)
+add_subdirectory(clients/c/examples)
 add_subdirectory(clients/cli)
 
 if(NUMD_TESTS)

@@ -30,12 +30,10 @@ static nd_status open_prepared(nd_backend backend, int ordinal, nd_device **out)
 static nd_status open_device(const nd_settings *settings, nd_device **out)
 {
     if (strcmp(settings->backend, "cpu")) {
-        nd_status st = open_prepared(ND_BACKEND_CUDA, (int)settings->device, out);
+        const nd_status st = open_prepared(ND_BACKEND_CUDA, (int)settings->device, out);
         if (!st.code) return st;
-        if (!strcmp(settings->backend, "cuda")) {
-            nd_status_locate(&st, "--backend cuda");
-            return st;
-        }
+        if (!strcmp(settings->backend, "cuda"))
+            return nd_fail(ND_UNAVAILABLE, "--backend cuda: %s", st.message);
         fprintf(stderr, "numd: using the CPU: %s\n", st.message);
     }
     return open_prepared(ND_BACKEND_CPU, 0, out);

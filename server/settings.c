@@ -40,7 +40,7 @@ static const setting settings[] = {
     {"--max-json", "SIZE", SIZE, AT(limits.max_json), "256MiB", "of a JSON body or reply"},
     {"--max-structure", "SIZE", SIZE, AT(limits.max_structure), "16MiB",
      "of JSON other than number arrays, and of a binary header"},
-    {"--max-nesting", "N", NUMBER, AT(limits.max_nesting), "32", "depth of JSON", 1, 256},
+    {"--max-nesting", "N", NUMBER, AT(limits.max_nesting), "32", "depth of JSON", 1, 200},
     {"--max-dimensions", "N", NUMBER, AT(limits.max_dimensions), "8",
      "of a tensor", 0, ND_MAX_RANK},
     {"--max-buffers", "N", NUMBER, AT(limits.max_buffers), "100000",

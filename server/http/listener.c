@@ -100,7 +100,7 @@ static nd_status open_tcp(const char *address, bool open_to_all, nd_listener *ou
     ND_TRY(resolve(address, &found));
     /* Where a name has both kinds, as localhost does, IPv4 is the one that every client tries. */
     const struct addrinfo *chosen = found;
-    for (const struct addrinfo *other = found; other; other = other->ai_next)
+    for (const struct addrinfo *other = found->ai_next; other; other = other->ai_next)
         if (chosen->ai_family != AF_INET && other->ai_family == AF_INET) chosen = other;
 
     const nd_status st =

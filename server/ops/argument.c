@@ -7,13 +7,12 @@
 #include "common/parse.h"
 #include "proto_json/number.h"
 
-static const struct {
-    const char *type, *wanted;
-} kinds[] = {
-    [ND_ARGUMENT_BOOL] = {"boolean", "true or false"},
-    [ND_ARGUMENT_INTEGER] = {"integer", "a whole number"},
-    [ND_ARGUMENT_REAL] = {"number", "a finite number"},
-    [ND_ARGUMENT_CHOICE] = {"string", "a string"},
+/* As JSON Schema names them. */
+static const char *const type_names[] = {
+    [ND_ARGUMENT_BOOL] = "boolean",
+    [ND_ARGUMENT_INTEGER] = "integer",
+    [ND_ARGUMENT_REAL] = "number",
+    [ND_ARGUMENT_CHOICE] = "string",
 };
 
 static nd_status parse_choice(const nd_argument *argument, const char *text, int *out)
@@ -63,22 +62,27 @@ static nd_status read_text(const nd_argument *argument, const char *text, nd_sca
     }
 }
 
+static nd_status refuse_kind(const char *wanted, const cJSON *node)
+{
+    return nd_fail(ND_BAD_ARGUMENT, "it must be %s, not %s", wanted, nd_json_kind(node));
+}
+
 static nd_status read_json(const nd_argument *argument, const cJSON *node, nd_scalar *out)
 {
-    const nd_argument_kind kind = argument->kind;
-    if (kind == ND_ARGUMENT_INTEGER && cJSON_IsNumber(node))
-        return nd_json_integer(node, &out->integer);
-    if (kind == ND_ARGUMENT_CHOICE && cJSON_IsString(node))
-        return parse_choice(argument, node->valuestring, &out->choice);
-
-    if (kind == ND_ARGUMENT_BOOL && cJSON_IsBool(node))
+    switch (argument->kind) {
+    case ND_ARGUMENT_BOOL:
         out->flag = cJSON_IsTrue(node);
-    else if (kind == ND_ARGUMENT_REAL && cJSON_IsNumber(node))
+        return cJSON_IsBool(node) ? nd_ok() : refuse_kind("true or false", node);
+    case ND_ARGUMENT_INTEGER:
+        return cJSON_IsNumber(node) ? nd_json_integer(node, &out->integer)
+                                    : refuse_kind("a whole number", node);
+    case ND_ARGUMENT_REAL:
         out->real = node->valuedouble;
-    else
-        return nd_fail(ND_BAD_ARGUMENT, "it must be %s, not %s", kinds[kind].wanted,
-                       nd_json_kind(node));
-    return nd_ok();
+        return cJSON_IsNumber(node) ? nd_ok() : refuse_kind("a number", node);
+    default:
+        return cJSON_IsString(node) ? parse_choice(argument, node->valuestring, &out->choice)
+                                    : refuse_kind("a string", node);
+    }
 }
 
 nd_status nd_argument_from_text(const nd_argument *argument, const char *text, nd_scalar *out)
@@ -122,7 +126,7 @@ static void describe_bound(const char *key, double bound, nd_text *out)
 void nd_argument_describe(const nd_argument *argument, nd_text *out)
 {
     nd_text_print(out, "{\"name\": \"%s\", \"type\": \"%s\", \"default\": ", argument->name,
-                  kinds[argument->kind].type);
+                  type_names[argument->kind]);
     nd_argument_print(argument, &argument->fallback, out);
     if (argument->kind == ND_ARGUMENT_CHOICE) {
         for (size_t i = 0; argument->choices[i]; i++)

@@ -133,10 +133,10 @@ nd_status nd_call_set_text(nd_call *call, const char *key, const char *value)
     if (!strncmp(key, STORE_PREFIX, strlen(STORE_PREFIX)))
         return set_store(call, key + strlen(STORE_PREFIX), value);
 
-    if (nd_call_find_input(call, key) < 0) return refuse_key(call, key);
+    index = nd_call_find_input(call, key);
+    if (index < 0) return refuse_key(call, key);
     if (value[0] != '@')
         return nd_fail(ND_BAD_ARGUMENT, "in the query an input names a buffer, like %s=@NAME", key);
-    ND_TRY(nd_call_vacant_input(call, key, &index));
     return nd_operand_name_buffer(&call->inputs[index], value + 1);
 }
 

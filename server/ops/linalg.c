@@ -95,7 +95,7 @@ static nd_status refuse_failure(const nd_factor_plan *plan, const nd_factorizati
     return st;
 }
 
-static nd_status factorize(nd_frame *frame, const nd_matrices *matrices, nd_tensor *factor)
+static nd_status factorize(nd_frame *frame, const nd_matrices *matrices)
 {
     const nd_scalar *arguments = frame->arguments;
     const nd_factor_plan plan = {*matrices, arguments[PRECISION].choice == FAST,
@@ -104,7 +104,7 @@ static nd_status factorize(nd_frame *frame, const nd_matrices *matrices, nd_tens
     ND_TRY(nd_factorize(frame->scratch, &plan, &frame->inputs[MATRICES], &result));
     if (result.failed > 0 && arguments[CHECK].flag) return refuse_failure(&plan, &result);
 
-    *factor = result.factor;
+    frame->outputs[RESULT] = result.factor;
     frame->outputs[INFO] = result.info;
     frame->outputs[JITTER_USED] = result.jitter;
     frame->notes[0] = (nd_note){"Failed", (double)result.failed};
@@ -116,7 +116,7 @@ static nd_status run_cholesky(nd_frame *frame)
 {
     nd_matrices matrices;
     ND_TRY(take_matrices(frame, "a", &matrices));
-    return factorize(frame, &matrices, &frame->outputs[RESULT]);
+    return factorize(frame, &matrices);
 }
 
 /* ---- Using a factor ---- */
@@ -164,10 +164,10 @@ static nd_status run_spd_solve(nd_frame *frame)
 {
     nd_matrices matrices;
     nd_solve_task task;
-    nd_tensor factor = {0};
     ND_TRY(take_matrices(frame, "a", &matrices));
     ND_TRY(take_right_sides(frame, "a", &matrices, &task));
-    ND_TRY(factorize(frame, &matrices, &factor));
+    ND_TRY(factorize(frame, &matrices));
+    const nd_tensor factor = frame->outputs[RESULT]; /* x takes its place */
     return solve(frame, task, ND_SOLVE_CHOLESKY, &factor);
 }
 

@@ -1,0 +1,56 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing it moves to the project's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+BUILD_PACKAGES=(build-essential cmake pkg-config libmicrohttpd-dev libcjson-dev
+                libcurl4-openssl-dev libopenblas-dev)
+
+say() { printf '\n== %s\n' "$*"; }
+
+# Installs those of the Debian packages that are missing, and says which.
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "This is not Debian or Ubuntu; assuming that you have the equivalents of: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  say "Installing with apt-get: ${missing[*]}"
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installs Python packages into build/venv, and puts that first on the PATH. Arguments are pip's.
+need_python() {
+  need_packages python3 python3-venv
+  [[ -x build/venv/bin/pip ]] || python3 -m venv build/venv
+  say "Installing into build/venv with pip, unless already there: $*"
+  build/venv/bin/pip install --quiet --disable-pip-version-check "$@"
+  PATH=$PWD/build/venv/bin:$PATH
+}
+
+# configure FOLDER [CMAKE OPTION]...
+configure() {
+  local folder=$1
+  shift
+  say "Configuring $folder"
+  # shellcheck disable=SC2086 # the variable holds several options
+  cmake -S . -B "$folder" ${NUMD_CMAKE_OPTIONS:-} "$@" | { grep -E 'numd:' || true; }
+}
+
+# compile FOLDER [TARGET]...
+compile() {
+  local folder=$1
+  shift
+  say "Building $folder"
+  cmake --build "$folder" --parallel "$(nproc)" ${1:+--target "$@"} |
+    { grep -E 'Built target|Linking|error|Error|FAILED' || true; }
+}

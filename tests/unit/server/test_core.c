@@ -1,0 +1,148 @@
+/* Accounts, the queue, blocks and transfers, on either back end. */
+#include "server/core/registry.h"
+#include "server/core/transfer.h"
+#include "tests/support/check.h"
+#include "tests/support/environment.h"
+#include "tests/support/random.h"
+
+static nd_device *device;
+static nd_registry *registry;
+static nd_client *client;
+
+static int open_client(void **state)
+{
+    (void)state;
+    const nd_limits limits = {.memory = 64 * ND_MIB, .host_memory = 64 * ND_MIB, .max_clients = 2};
+    return nd_device_open(test_on_cuda() ? ND_BACKEND_CUDA : ND_BACKEND_CPU, 0, &device).code ||
+           nd_registry_open(device, &limits, &registry).code ||
+           nd_registry_client(registry, "test", &client).code;
+}
+
+static int close_client(void **state)
+{
+    (void)state;
+    nd_client_drop(client);
+    nd_registry_close(registry);
+    device->close(device);
+    return 0;
+}
+
+static void a_refused_charge_leaves_every_account_as_it_was(void **state)
+{
+    (void)state;
+    nd_account total = {.limit = 100, .refusal = ND_OUT_OF_MEMORY, .name = "all", .remedy = ""};
+    nd_account one = {.limit = 80, .parent = &total, ND_QUOTA_EXCEEDED, "one", ""}, other = one;
+    assert_ok(nd_account_charge(&one, 60));
+    assert_fails(nd_account_charge(&one, 21), ND_QUOTA_EXCEEDED, "one");
+    assert_fails(nd_account_charge(&one, UINT64_MAX), ND_QUOTA_EXCEEDED, "one");
+    assert_fails(nd_account_charge(&other, 41), ND_OUT_OF_MEMORY, "all");
+    assert_int_equal(other.used, 0);
+    assert_ok(nd_account_charge(&other, 40));
+    nd_account_refund(&one, 60);
+    assert_int_equal(total.used, 40);
+}
+
+typedef struct {
+    nd_task task;
+    int *turns, seen;
+} counting_task;
+
+static void count_turn(nd_task *task)
+{
+    counting_task *counting = (counting_task *)task;
+    counting->seen = (*counting->turns)++;
+}
+
+static void posted_and_waiting_work_share_one_order(void **state)
+{
+    (void)state;
+    static counting_task tasks[500];
+    int turns = 0;
+    for (int i = 0; i < (int)ND_COUNT(tasks); i++) {
+        tasks[i] = (counting_task){{count_turn}, &turns, -1};
+        if (i % 5 != 4) {
+            assert_ok(nd_queue_post(&client->queue, &tasks[i].task));
+            continue;
+        }
+        nd_queue_enter(&client->queue);
+        count_turn(&tasks[i].task);
+        nd_queue_leave(&client->queue);
+    }
+    for (int i = 0; i < (int)ND_COUNT(tasks); i++)
+        assert_int_equal(tasks[i].seen, i);
+}
+
+static void bytes_cross_lanes_in_pieces_of_any_size(void **state)
+{
+    (void)state;
+    static unsigned char sent[5 * ND_LANE_HALF + 123], got[sizeof sent];
+    test_random random = {3};
+    for (size_t i = 0; i < sizeof sent; i++)
+        sent[i] = (unsigned char)random_bits(&random);
+    nd_block *block;
+    assert_ok(nd_block_new(&client->heap, sizeof sent, ND_RESIDENT, &block));
+
+    nd_writer writer = {0};
+    for (size_t at = 0, length; at < sizeof sent; at += length) {
+        length = 1 + random_below(&random, ND_MIN(2 * ND_LANE_HALF, sizeof sent - at));
+        assert_ok(nd_writer_append(&writer, block, sent + at, length));
+    }
+    assert_fails(nd_writer_append(&writer, block, sent, 1), ND_INTERNAL, "overrun");
+    assert_ok(nd_writer_finish(&writer));
+
+    nd_reader reader = {0};
+    for (size_t at = 0, length; at < sizeof got; at += length) {
+        length = 1 + random_below(&random, ND_MIN(3 * ND_LANE_HALF, sizeof got - at));
+        assert_ok(nd_reader_read(&reader, block, at, got + at, length));
+    }
+    nd_reader_close(&reader);
+    nd_block_drop(block);
+    assert_memory_equal(got, sent, sizeof sent);
+    assert_int_equal(client->heap.account.used, 0);
+}
+
+static void a_writer_keeps_the_address_and_a_reader_the_bytes(void **state)
+{
+    (void)state;
+    nd_block *written;
+    assert_ok(nd_block_new(&client->heap, 4, ND_RESIDENT, &written));
+    assert_ok(nd_block_send(written, client->stream, 0, "old", 4));
+    nd_block *read = nd_block_hold(written);
+    const void *address = written->data;
+
+    assert_ok(nd_block_unshare(&written, client->stream));
+    assert_ptr_equal(written->data, address);
+    assert_int_equal(client->heap.account.used, 8);
+    assert_ok(nd_block_send(written, client->stream, 0, "new", 4));
+
+    char text[4];
+    assert_ok(nd_block_fetch(read, client->stream, 0, text, 4));
+    assert_string_equal(text, "old");
+    nd_block_drop(read);
+    nd_block_drop(written);
+    assert_int_equal(client->heap.account.used, 0);
+}
+
+static void only_a_vacant_client_gives_way(void **state)
+{
+    (void)state;
+    nd_client *second, *third;
+    assert_ok(nd_registry_client(registry, "second", &second));
+    assert_fails(nd_registry_client(registry, "third", &third), ND_BUSY, "--max-clients");
+    nd_client_drop(second);
+    assert_ok(nd_registry_client(registry, "third", &third));
+    assert_string_equal(third->name, "third");
+    nd_client_drop(third);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_refused_charge_leaves_every_account_as_it_was),
+        cmocka_unit_test(posted_and_waiting_work_share_one_order),
+        cmocka_unit_test(bytes_cross_lanes_in_pieces_of_any_size),
+        cmocka_unit_test(a_writer_keeps_the_address_and_a_reader_the_bytes),
+        cmocka_unit_test(only_a_vacant_client_gives_way),
+    };
+    return cmocka_run_group_tests(tests, open_client, close_client);
+}
