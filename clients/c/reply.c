@@ -19,12 +19,11 @@ static bool take_header(const char *line, const char *name, char *value, size_t 
 
 void nd_reply_head_add(nd_reply_head *head, const char *line, size_t length)
 {
-    char text[256];
+    char text[256] = {0};
     while (length && isspace((unsigned char)line[length - 1]))
         length--;
     length = ND_MIN(length, sizeof text - 1);
     memcpy(text, line, length);
-    text[length] = '\0';
 
     if (!strncmp(text, "HTTP/", 5))
         *head = (nd_reply_head){.status = strtol(text + strcspn(text, " "), NULL, 10)};

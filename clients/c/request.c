@@ -52,6 +52,11 @@ static bool succeeded(const exchange *ex)
     return ex->head.status >= 200 && ex->head.status < 300;
 }
 
+static numd_status refuse_stranger(const exchange *ex)
+{
+    return nd_error_raise(NUMD_BAD_REPLY, "the server at %s is not numd", ex->client->url.data);
+}
+
 static numd_status begin_receiving(exchange *ex)
 {
     const nd_receiver *receiver = &ex->request->receiver;
@@ -64,6 +69,7 @@ static numd_status receive(exchange *ex, const char *bytes, size_t length)
 {
     const nd_receiver *receiver = &ex->request->receiver;
     if (succeeded(ex) && receiver->write) {
+        if (!ex->head.from_numd) return refuse_stranger(ex);
         ND_CLIENT_TRY(begin_receiving(ex));
         return receiver->write(receiver->context, bytes, length);
     }
@@ -104,7 +110,8 @@ static int on_progress(void *context, curl_off_t to_receive, curl_off_t received
     const numd_client *client = ex->client;
     nd_meter *meter = ex->request->meter;
     const uint64_t moved = ND_MAX((uint64_t)(meter->inbound ? received : sent), ex->metered);
-    const uint64_t done = meter->done += moved - ex->metered;
+    atomic_fetch_add(&meter->done, moved - ex->metered);
+    const uint64_t done = atomic_load(&meter->done);
     ex->metered = moved;
 
     if (ex->request->lane == 0 && !meter->cancelled &&
@@ -219,8 +226,7 @@ static numd_status conclude(exchange *ex, CURLcode result)
     if (ex->head.status >= 300 && (!result || ex->kept.length))
         return nd_reply_refusal(&ex->head, &ex->kept, ex->client->url.data);
     if (result) return explain_breakdown(ex, result);
-    if (!succeeded(ex) || !ex->head.from_numd)
-        return nd_error_raise(NUMD_BAD_REPLY, "the server at %s is not numd", ex->client->url.data);
+    if (!succeeded(ex) || !ex->head.from_numd) return refuse_stranger(ex);
     if (ex->request->receiver.write) return begin_receiving(ex);
     return ex->request->json ? nd_reply_parse(&ex->kept, ex->request->json) : NUMD_OK;
 }

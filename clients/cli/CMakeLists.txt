@@ -6,7 +6,9 @@ target_link_libraries(numctl_files PUBLIC libnumd nd_proto)
 
 add_executable(numctl buffers.c call.c linalg.c main.c operands.c options.c progress.c)
 target_link_libraries(numctl PRIVATE numctl_files)
+# One search path serves the build and the installed program. CMake would otherwise pad the
+# build's with empty entries, which stand for the working folder.
 set_target_properties(numctl PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-                                        BUILD_RPATH_USE_ORIGIN ON
-                                        INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
+                                        BUILD_WITH_INSTALL_RPATH ON
+                                        INSTALL_RPATH "$ORIGIN;$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS numctl)

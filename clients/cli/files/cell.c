@@ -128,7 +128,7 @@ bool nd_cell_resembles_number(nd_span text)
     static const char *const gaps[] = {"na",    "n/a",    "null",    "none",  "-",
                                        "?",     "#n/a",   "#div/0!", "#ref!", "#name?",
                                        "#num!", "#null!", "#value!", NULL};
-    static const char ornaments[] = "+-.,'()[]%$ \u20ac\u00a3\u00a5\u2212\u00a0/eE";
+    static const char ornaments[] = "+-.,'()%$ \u20ac\u00a3\u00a5\u2212\u00a0/eE";
     if (nd_span_is_one_of(text, gaps) || nd_cell_is_number(text)) return true;
     bool digits = false;
     for (const char *at = text.start; at < text.end; at++) {

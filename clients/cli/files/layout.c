@@ -47,15 +47,26 @@ static bool first_column_is_empty(const nd_table *table)
     return true;
 }
 
+static nd_status refuse_without_rows(const nd_table *table)
+{
+    const size_t last = table->line_count - 1;
+    nd_span rest = table->lines[last].text;
+    nd_field field;
+    const bool some = nd_table_row(table, last).numbers > 0;
+    for (size_t i = 0; some && nd_field_next(&rest, table->separator, &field); i++)
+        if (i > 0 && nd_span_length(field.text) && !nd_cell_is_number(field.text))
+            return nd_table_refuse(
+                table, last,
+                "field %zu, \"%.*s\", is not a number; only the first column may hold labels",
+                i + 1, ND_SPAN_TEXT(field.text));
+    return nd_table_refuse(table, last, "\"%.*s\" is not a row of numbers, nor is any other line",
+                           ND_SPAN_TEXT(table->lines[last].text));
+}
+
 static nd_status find_rows(nd_table *table)
 {
     table->width = usual_width(table);
-    if (!table->width) {
-        const size_t last = table->line_count - 1;
-        return nd_table_refuse(table, last,
-                               "\"%.*s\" is not a row of numbers, nor is any other line",
-                               ND_SPAN_TEXT(table->lines[last].text));
-    }
+    if (!table->width) return refuse_without_rows(table);
     for (table->first = 0; !is_row(table, table->first);)
         table->first++;
     for (table->end = table->line_count;
@@ -99,19 +110,21 @@ static bool counts_down(const nd_table *table, size_t from)
     return origin >= 0;
 }
 
-/* Whether the first row, past its corner, repeats the first column, as a covariance's names do. */
+/* Whether the first row, past its corner, is rising whole numbers that the first column repeats, as
+ * years or node numbers are. That they are repeated says little: so it is in any symmetric matrix.
+ */
 static bool names_match(const nd_table *table)
 {
     nd_span rest = nd_table_fields(table, table->first);
-    nd_field across;
+    nd_field field;
     if (row_count(table) != table->width) return false;
-    for (size_t i = table->first; i < table->end; i++) {
-        const nd_span down = nd_table_row(table, i).head.text;
-        if (!nd_field_next(&rest, table->separator, &across) ||
-            (i > table->first && (nd_span_length(down) != nd_span_length(across.text) ||
-                                  memcmp(down.start, across.text.start, nd_span_length(down)))))
+    nd_field_next(&rest, table->separator, &field);
+    int64_t before = -1, across, down;
+    for (size_t i = table->first + 1; i < table->end; i++, before = across)
+        if (!nd_field_next(&rest, table->separator, &field) ||
+            !nd_cell_read_count(field.text, &across) || across <= before ||
+            !nd_cell_read_count(nd_table_row(table, i).head.text, &down) || down != across)
             return false;
-    }
     return true;
 }
 
@@ -127,6 +140,12 @@ static bool one_row_too_many(const nd_table *table, size_t columns)
     return wanted && row_count(table) == wanted + 1;
 }
 
+static void warn_of_numeric_header(const nd_table *table)
+{
+    nd_table_warn(table, table->first,
+                  "took these numbers for a header; if they are data, say --header no");
+}
+
 /* The first row has a corner that is no number, and numbers after it. */
 static bool corner_starts_header(const nd_table *table, nd_field corner)
 {
@@ -136,7 +155,9 @@ static bool corner_starts_header(const nd_table *table, nd_field corner)
         return empty || (counts && one_row_too_many(table, table->width - 1));
     if (!empty && !is_label(corner)) return false;
     if (counts && counts_down(table, table->first + 1)) return true;
-    return table->width > 2 && (counts || names_match(table));
+    if (table->width <= 2 || !(counts || names_match(table))) return false;
+    warn_of_numeric_header(table);
+    return true;
 }
 
 /* Decides whether the first row, though it holds numbers, names the columns. */
@@ -153,9 +174,7 @@ static nd_status find_numeric_header(const nd_table *table, bool *found)
     const size_t columns = table->width - cornered;
     if (one_row_too_many(table, columns)) {
         *found = true;
-        nd_table_warn(table, line,
-                      "took these numbers for a header; if they are data, say "
-                      "--header no");
+        warn_of_numeric_header(table);
     }
     if (options->square || options->rows || columns < 2) return nd_ok();
     if (row_count(table) == columns + 1 && (origin == 0 || columns > 2))
@@ -268,6 +287,27 @@ static bool find_labels(const nd_table *table, size_t header)
     return surplus;
 }
 
+/* Readings that are right for most files, yet would pass off a damaged one as whole. */
+static void warn_of_edges(const nd_table *table, size_t header)
+{
+    static const char *const totals[] = {"total", "totals", "sum", "mean", "average", "all", NULL};
+    const nd_span label = nd_table_row(table, table->end - 1).head.text;
+    if (table->labelled && nd_span_is_one_of(label, totals))
+        nd_table_warn(table, table->end - 1, "read the row \"%.*s\" as data", ND_SPAN_TEXT(label));
+    if (header == table->line_count || table->options->header != ND_DETECT) return;
+
+    const nd_span text = table->lines[header].text;
+    const nd_row row = nd_table_row(table, header);
+    if (row.width > table->width && table->separator != ' ')
+        nd_table_warn(table, header, "this has %zu fields, but the rows below have only %zu",
+                      row.width, table->width);
+    const bool has_digit = strcspn(text.start, "0123456789") < nd_span_length(text);
+    if (table->width == 1 && row.numbers < row.width && (header > 0 || has_digit))
+        nd_table_warn(table, header,
+                      "took \"%.*s\" for a header, not a value; --header yes confirms it",
+                      ND_SPAN_TEXT(text));
+}
+
 nd_status nd_table_find_layout(nd_table *table)
 {
     size_t header;
@@ -279,5 +319,6 @@ nd_status nd_table_find_layout(nd_table *table)
     table->labelled = find_labels(table, header);
     if (table->labelled && table->width == 1)
         return nd_table_refuse(table, table->first, "no numbers follow the label");
+    warn_of_edges(table, header);
     return nd_ok();
 }

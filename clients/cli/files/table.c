@@ -44,6 +44,8 @@ void nd_table_warn(const nd_table *table, size_t line, const char *format, ...)
 /* Nothing but separators and empty quotes, as a spreadsheet writes an empty row; or a rule. */
 static bool is_blank(nd_span text)
 {
+    /* Alone on a line, these stand for a missing value. */
+    if (nd_span_length(text) == 2 && nd_span_starts_with(text, "\"\"")) return false;
     size_t strokes = 0;
     for (const char *at = text.start; at < text.end; at++) {
         if (!strchr(",;|\t \"-=+:", *at)) return false;
@@ -120,7 +122,8 @@ static nd_status refuse_field(const nd_table *table, size_t line, size_t column,
         return nd_table_refuse(table, line, "\"%.*s\" does not have the decimal %s of --decimal",
                                ND_SPAN_TEXT(text), mark);
     const char *remedy = line == table->first ? "; if this line is a header, say --header yes" : "";
-    if (column == 0 && table->width > 1) remedy = "; if it is the row's label, say --labels yes";
+    if (column == 0 && table->width > 1 && !nd_cell_resembles_number(text))
+        remedy = "; if it is the row's label, say --labels yes";
     return nd_table_refuse(table, line, "field %zu, \"%.*s\", is not a number%s", number,
                            ND_SPAN_TEXT(text), remedy);
 }
