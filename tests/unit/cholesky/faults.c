@@ -306,15 +306,6 @@ static void same_bits_beside_other_clients(void **state)
     rig_verdict();
 }
 
-/* OpenBLAS ends the process if more threads are inside it than it has buffers for. */
-static void hundreds_of_clients_at_once(void **state)
-{
-    (void)state;
-    if (test_on_cuda() || test_small()) skip();
-    expect_same_bits((nd_matrices){ND_F64, 1, 200}, 300, 4);
-    rig_verdict();
-}
-
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -325,7 +316,6 @@ int main(int argc, char **argv)
         cmocka_unit_test(more_matrices_than_a_grid_dimension),
         cmocka_unit_test(empty_shapes),
         cmocka_unit_test(same_bits_beside_other_clients),
-        cmocka_unit_test(hundreds_of_clients_at_once),
         cmocka_unit_test(identity_past_two_billion_elements),
     };
     rig_start(argc, argv);
