@@ -85,6 +85,9 @@ static const reading_case doubtful[] = {
     {"x,4,2.5\nTotal,4,2.5\n", "4 2.5\n4 2.5\n", "line 2: read the row \"Total\" as data"},
     {"x,y,z\n4,2.5,\n2.5,3,\n", M2, "line 1: this has 3 fields"},
     {"b\nabout 1.5\n2\n3\n", "2\n3\n", "line 2: took \"about 1.5\" for a header"},
+    {",0.5,1.5\n0.5,4,2.5\n1.5,2.5,3\n", NULL,
+     "line 1: field 1 is empty; if this line is a header"},
+    {",0.5,1.5\n0.5,4,2.5\n1.5,2.5,3\n", M2, NULL, {.header = ND_YES}},
     {"9,9,9\n4,2.5\n2.5,3\n", M2, NULL, {.skip = 1}},
 };
 

@@ -104,15 +104,25 @@ static nd_status refuse_width(const nd_table *table, size_t line)
                            width == 1 ? "" : "s", table->width, remedy);
 }
 
+/* What the user can say if a field that is no number is not meant to be one. */
+static const char *remedy_for(const nd_table *table, size_t line, size_t column, nd_span text)
+{
+    const bool empty = !nd_span_length(text);
+    if (empty && column > 0 && table->separator == '\t')
+        return "; if the tabs only align columns, say --separator space";
+    if (!empty && column == 0 && table->width > 1 && !nd_cell_resembles_number(text))
+        return "; if it is the row's label, say --labels yes";
+    const bool could_be_header = line == table->first && !table->has_header;
+    return could_be_header ? "; if this line is a header, say --header yes" : "";
+}
+
 static nd_status refuse_field(const nd_table *table, size_t line, size_t column, nd_span text)
 {
     const size_t number = table->margin + column + 1;
     const char *mark = table->decimal == '.' ? "point" : "comma";
+    const char *remedy = remedy_for(table, line, column, text);
     if (!nd_span_length(text))
-        return nd_table_refuse(table, line, "field %zu is empty%s", number,
-                               table->separator == '\t'
-                                   ? "; if the tabs only align columns, say --separator space"
-                                   : "");
+        return nd_table_refuse(table, line, "field %zu is empty%s", number, remedy);
     if (nd_cell_fits(text, table->decimal))
         return nd_table_refuse(table, line, "%.*s is too large for f64", ND_SPAN_TEXT(text));
     if (nd_cell_is_number(text) && table->decimal_line)
@@ -121,9 +131,6 @@ static nd_status refuse_field(const nd_table *table, size_t line, size_t column,
     if (nd_cell_is_number(text))
         return nd_table_refuse(table, line, "\"%.*s\" does not have the decimal %s of --decimal",
                                ND_SPAN_TEXT(text), mark);
-    const char *remedy = line == table->first ? "; if this line is a header, say --header yes" : "";
-    if (column == 0 && table->width > 1 && !nd_cell_resembles_number(text))
-        remedy = "; if it is the row's label, say --labels yes";
     return nd_table_refuse(table, line, "field %zu, \"%.*s\", is not a number%s", number,
                            ND_SPAN_TEXT(text), remedy);
 }
