@@ -130,6 +130,8 @@ static nd_status read_header(nd_decoder *decoder)
 /* Takes no more than the stage still wants. */
 static nd_status gather(nd_decoder *decoder, const uint8_t *bytes, size_t length)
 {
+    const nd_wire_limits *limits = &decoder->options.limits;
+    if (limits->charge) ND_TRY(limits->charge(limits->context, length));
     nd_text_append(&decoder->gathered, bytes, length);
     ND_TRY(nd_text_status(&decoder->gathered));
     decoder->received += length;

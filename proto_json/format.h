@@ -22,6 +22,10 @@ typedef struct {
 typedef struct {
     uint64_t structure; /* bytes of JSON other than number arrays, and of a binary header */
     int nesting;        /* of JSON arrays and objects */
+    /* Optional. Is told of host memory that reading takes beyond a JSON text itself, and may refuse
+     * it. The memory is in use until the document or decoder is freed. */
+    nd_status (*charge)(void *context, uint64_t bytes);
+    void *context;
 } nd_wire_limits;
 
 #define ND_DEFAULT_WIRE_LIMITS ((nd_wire_limits){.structure = 16 * ND_MIB, .nesting = 32})

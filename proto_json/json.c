@@ -15,9 +15,13 @@
 /* More numbers than this in mixed lists mean a spoilt tensor, which is not worth a node each. */
 #define MAX_MIXED_NUMBERS 1024
 
+/* Nodes are charged in lots, each with room for the allocations of its key and its string. */
+enum { NODE_LOT = 256, NODE_BYTES = 160 };
+
 typedef struct {
     nd_scanner scanner;
-    uint64_t max_structure, bulk_bytes, mixed_numbers;
+    nd_wire_limits limits;
+    uint64_t nodes, bulk_bytes, mixed_numbers;
     nd_stray stray; /* the latest, which saves scanning the lists around it again at each depth */
     nd_text keys;   /* a stack of seen_key, for the objects that are open */
 } parser;
@@ -55,11 +59,11 @@ static bool take(parser *p, char c)
 
 static bool within_structure(parser *p)
 {
-    if ((uint64_t)(p->scanner.at - p->scanner.start) - p->bulk_bytes <= p->max_structure)
+    if ((uint64_t)(p->scanner.at - p->scanner.start) - p->bulk_bytes <= p->limits.structure)
         return true;
     p->scanner.status =
         nd_fail(ND_TOO_LARGE, "the JSON holds more than %s of structure other than number lists",
-                nd_size_show(p->max_structure).text);
+                nd_size_show(p->limits.structure).text);
     return false;
 }
 
@@ -72,6 +76,10 @@ static void refer_to_text(cJSON *node, int type, const char *at)
 /* Children join the tree before they are parsed, so that the root owns all there is to free. */
 static cJSON *add_child(parser *p, cJSON *parent)
 {
+    if (++p->nodes % NODE_LOT == 0 && p->limits.charge) {
+        p->scanner.status = p->limits.charge(p->limits.context, NODE_LOT * NODE_BYTES);
+        if (p->scanner.status.code) return NULL;
+    }
     cJSON *child = cJSON_CreateNull();
     if (child)
         cJSON_AddItemToArray(parent, child);
@@ -249,7 +257,7 @@ static nd_status parse_document(nd_json *json, nd_wire_limits limits)
                     .at = text,
                     .end = text + json->text.length,
                     .max_depth = ND_MIN(limits.nesting, ND_DEEPEST_NESTING)},
-        .max_structure = limits.structure,
+        .limits = limits,
     };
     if (parse_value(&p, json->root) && (peek(&p) || p.scanner.at != p.scanner.end))
         expected(&p, "the end of the text");

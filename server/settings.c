@@ -35,7 +35,7 @@ static const setting settings[] = {
     {"--memory", "SIZE", SIZE, AT(limits.memory), NULL,
      "for all clients' tensors (the GPU's less 1GiB; on the CPU, half the host's)"},
     {"--host-memory", "SIZE", SIZE, AT(limits.host_memory), NULL,
-     "for JSON bodies and transfers (a quarter of the host's)"},
+     "for JSON bodies and binary headers (a quarter of the host's)"},
     {"--max-body", "SIZE", SIZE, AT(limits.max_body), "64GiB", "of a binary body"},
     {"--max-json", "SIZE", SIZE, AT(limits.max_json), "256MiB", "of a JSON body or reply"},
     {"--max-structure", "SIZE", SIZE, AT(limits.max_structure), "16MiB",

@@ -9,6 +9,7 @@
 
 #include "common/parse.h"
 #include "kernels/device/backends.h"
+#include "kernels/device/team.h"
 
 #define HUGE_PAGE (2 * ND_MIB)
 
@@ -86,6 +87,11 @@ static nd_status cpu_wait_event(nd_device *device, nd_event *event)
     return nd_ok();
 }
 
+static void cpu_tidy(nd_device *device)
+{
+    (void)device;
+}
+
 static bool cpu_healthy(nd_device *device)
 {
     (void)device;
@@ -94,6 +100,7 @@ static bool cpu_healthy(nd_device *device)
 
 static void cpu_close(nd_device *device)
 {
+    nd_team_stop(device->team);
     free(device);
 }
 
@@ -151,10 +158,15 @@ nd_status nd_cpu_open(nd_device **out)
         .close_event = cpu_close_event,
         .mark = cpu_mark,
         .wait_event = cpu_wait_event,
+        .tidy = cpu_tidy,
         .healthy = cpu_healthy,
         .close = cpu_close,
     };
     read_line("/proc/cpuinfo", "model name", device->name, sizeof device->name);
-    *out = device;
-    return nd_ok();
+    const nd_status st = nd_team_start(device->processors, &device->team);
+    if (st.code)
+        free(device);
+    else
+        *out = device;
+    return st;
 }

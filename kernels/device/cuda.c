@@ -13,6 +13,11 @@
 /* Waking a blocked thread takes tens of microseconds, so waits shorter than this spin. */
 #define SPIN_SECONDS 1e-3
 
+/* Freed memory stays in the pool, so that repeated calls do not regrow it: up to an eighth of the
+ * card while it is in demand, and this little after a lull, for the sake of other processes. */
+#define LULL_SECONDS 10
+#define KEPT_AFTER_LULL (256 * ND_MIB)
+
 typedef struct cuda_stream {
     nd_stream base;
     cudaStream_t native;
@@ -28,6 +33,7 @@ typedef struct {
     /* Orders every allocation and free, and runs nothing else. Memory is freed only when idle, so
      * the pool can reuse it at once without making one client's stream wait for another's. */
     cudaStream_t pool_stream;
+    _Atomic double last_large_alloc;
     /* Closed streams wait here for reuse: destroying a cuBLAS handle stops the whole device. */
     pthread_mutex_t spare_lock;
     cuda_stream *spares;
@@ -94,6 +100,7 @@ nd_status nd_cuda_blas(nd_stream *base, void *workspace, size_t bytes, cublasHan
 static nd_status cuda_alloc(nd_device *base, size_t bytes, void **out)
 {
     cuda_device *device = enter(base);
+    if (bytes >= KEPT_AFTER_LULL / 16) device->last_large_alloc = nd_now();
     cudaError_t error = cudaMallocFromPoolAsync(out, bytes, device->pool, device->pool_stream);
     if (error == cudaErrorMemoryAllocation) {
         /* What the pool has kept may be in pieces of the wrong sizes. */
@@ -113,6 +120,19 @@ static void cuda_free(nd_device *base, void *memory)
 {
     cuda_device *device = enter(base);
     nd_cuda_check(cudaFreeAsync(memory, device->pool_stream), "freeing GPU memory");
+}
+
+static void cuda_tidy(nd_device *base)
+{
+    cuda_device *device = enter(base);
+    uint64_t used = 0, reserved = 0;
+    cudaMemPoolGetAttribute(device->pool, cudaMemPoolAttrUsedMemCurrent, &used);
+    cudaMemPoolGetAttribute(device->pool, cudaMemPoolAttrReservedMemCurrent, &reserved);
+    const bool lull = nd_now() - device->last_large_alloc > LULL_SECONDS;
+    const uint64_t kept = used + (lull ? KEPT_AFTER_LULL : base->memory / 8);
+    if (reserved <= kept) return;
+    cudaStreamSynchronize(device->pool_stream);
+    cudaMemPoolTrimTo(device->pool, kept);
 }
 
 static nd_status cuda_alloc_pinned(nd_device *device, size_t bytes, void **out)
@@ -283,8 +303,9 @@ static nd_status make_pool(cuda_device *device)
         .location = {.type = cudaMemLocationTypeDevice, .id = device->ordinal},
     };
     ND_TRY(nd_cuda_check(cudaMemPoolCreate(&device->pool, &properties), "making the memory pool"));
-    /* Enough that repeated calls do not regrow it, while trainers on the card get the rest back. */
-    uint64_t kept = device->base.memory / 8;
+    /* The threshold counts memory in use too, so it cannot say how much to spare; cuda_tidy does.
+     */
+    uint64_t kept = UINT64_MAX;
     ND_TRY(
         nd_cuda_check(cudaMemPoolSetAttribute(device->pool, cudaMemPoolAttrReleaseThreshold, &kept),
                       "sizing the memory pool"));
@@ -314,6 +335,7 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
                  .close_event = cuda_close_event,
                  .mark = cuda_mark,
                  .wait_event = cuda_wait_event,
+                 .tidy = cuda_tidy,
                  .healthy = cuda_healthy,
                  .close = cuda_close},
         .ordinal = ordinal,

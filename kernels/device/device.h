@@ -13,6 +13,7 @@ typedef enum { ND_BACKEND_CPU, ND_BACKEND_CUDA } nd_backend;
 
 typedef struct nd_device nd_device;
 typedef struct nd_event nd_event;
+typedef struct nd_team nd_team;
 
 /* Back ends extend this with their own handles. */
 typedef struct {
@@ -27,6 +28,7 @@ struct nd_device {
     int processors;          /* multiprocessors, or cores */
     int capability;          /* 90 for compute capability 9.0; 0 on the CPU */
     size_t shared_per_block; /* the most shared memory that a thread block can have */
+    nd_team *team;           /* the CPU's threads: see team.h */
 
     /* Not cleared; aligned to 256 bytes. Usable at once, on any stream. bytes is above 0. */
     nd_status (*alloc)(nd_device *device, size_t bytes, void **out);
@@ -51,6 +53,8 @@ struct nd_device {
     nd_status (*mark)(nd_stream *stream, nd_event *event);
     nd_status (*wait_event)(nd_device *device, nd_event *event);
 
+    /* Now and then, off any request's path: gives back memory that was kept for reuse. */
+    void (*tidy)(nd_device *device);
     /* False for good after a fault that only a new process can cure. Never waits. */
     bool (*healthy)(nd_device *device);
     void (*close)(nd_device *device);

@@ -1,20 +1,36 @@
+#include <stdatomic.h>
+
 #include "common/element.h"
+#include "kernels/device/team.h"
 #include "kernels/layout/layout.h"
 #include "kernels/layout/reorder.h"
 
-/* Below this many elements, waking a team of threads costs more than it saves. */
-enum { TEAM_WORTHY = 1 << 16 };
+enum { CAST_PIECE = 4096, NANOSECONDS_PER_ELEMENT = 3 };
+
+typedef struct {
+    nd_cast_task task;
+    _Atomic uint64_t *first_lost;
+} cast_job;
+
+static void cast_piece(const void *context, int64_t index)
+{
+    const cast_job *job = context;
+    const nd_cast_task t = job->task;
+    uint64_t lost = UINT64_MAX;
+    for (int64_t i = index * CAST_PIECE; i < ND_MIN((index + 1) * CAST_PIECE, t.count); i++)
+        if (!nd_cast_element(t.to, t.dst, t.from, t.src, i)) lost = ND_MIN(lost, (uint64_t)i);
+
+    uint64_t known = *job->first_lost;
+    while (lost < known && !atomic_compare_exchange_weak(job->first_lost, &known, lost))
+        continue;
+}
 
 static nd_status cast(nd_stream *stream, const nd_cast_task *task)
 {
-    (void)stream;
-    const nd_cast_task t = *task;
-    uint64_t first_lost = UINT64_MAX;
-#pragma omp parallel for reduction(min : first_lost) if (t.count >= TEAM_WORTHY)
-    for (int64_t i = 0; i < t.count; i++)
-        if (!nd_cast_element(t.to, t.dst, t.from, t.src, i))
-            first_lost = ND_MIN(first_lost, (uint64_t)i);
-    if (t.first_lost) *t.first_lost = ND_MIN(*t.first_lost, first_lost);
+    _Atomic uint64_t first_lost = task->first_lost ? *task->first_lost : UINT64_MAX;
+    nd_spread(stream->device, nd_ceil_div(task->count, CAST_PIECE),
+              CAST_PIECE * NANOSECONDS_PER_ELEMENT, cast_piece, &(cast_job){*task, &first_lost});
+    if (task->first_lost) *task->first_lost = first_lost;
     return nd_ok();
 }
 
@@ -30,20 +46,30 @@ static nd_status move_rows(nd_stream *stream, const nd_rows_task *task)
     return nd_ok();
 }
 
+typedef struct {
+    const nd_spec *spec;
+    int64_t rows, width;
+    void *dst;
+    const void *src;
+} reorder_job;
+
+static void reorder_row(const void *context, int64_t row)
+{
+    const reorder_job job = *(const reorder_job *)context;
+    const size_t size = nd_dtype_size(job.spec->dtype);
+    const int64_t start = nd_column_major_index(&job.spec->shape, row * job.width);
+    for (int64_t column = 0; column < job.width; column++)
+        nd_move_element(size, job.dst, row * job.width + column, job.src,
+                        start + column * job.rows);
+}
+
 static nd_status to_row_major(nd_stream *stream, const nd_spec *spec, void *dst, const void *src)
 {
-    (void)stream;
     const int64_t count = nd_shape_count(&spec->shape);
     if (count == 0) return nd_ok();
-    const size_t size = nd_dtype_size(spec->dtype);
     const int64_t width = spec->shape.rank ? spec->shape.dims[spec->shape.rank - 1] : 1;
-    const int64_t rows = count / width;
-#pragma omp parallel for if (count >= TEAM_WORTHY)
-    for (int64_t row = 0; row < rows; row++) {
-        const int64_t start = nd_column_major_index(&spec->shape, row * width);
-        for (int64_t column = 0; column < width; column++)
-            nd_move_element(size, dst, row * width + column, src, start + column * rows);
-    }
+    const reorder_job job = {spec, count / width, width, dst, src};
+    nd_spread(stream->device, job.rows, (double)width * NANOSECONDS_PER_ELEMENT, reorder_row, &job);
     return nd_ok();
 }
 

@@ -139,12 +139,11 @@ nd_status nd_buffers_list(nd_buffers *buffers, const char *prefix, nd_buffer ***
     return nd_ok();
 }
 
-void nd_buffers_expire(nd_buffers *buffers)
+void nd_buffers_expire(nd_buffers *buffers, double now)
 {
     nd_buffer **all;
     size_t count;
     if (nd_buffers_list(buffers, "", &all, &count).code) return; /* the next sweep tries again */
-    const double now = nd_now();
     buffers->next_expiry = INFINITY;
     for (size_t i = 0; i < count; i++) {
         if (all[i]->ttl > 0 && all[i]->used_at + all[i]->ttl <= now)

@@ -48,7 +48,8 @@ void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer);
 /* Those whose names start with prefix. The caller frees the array. */
 nd_status nd_buffers_list(nd_buffers *buffers, const char *prefix, nd_buffer ***out, size_t *count);
 
-void nd_buffers_expire(nd_buffers *buffers);
+/* Removes those that had gone unused for their ttl by then. */
+void nd_buffers_expire(nd_buffers *buffers, double now);
 
 /* An HTTP entity tag, with its quotes. */
 typedef struct {

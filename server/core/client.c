@@ -8,7 +8,7 @@
 static void expire_buffers(nd_task *task)
 {
     nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, expiry));
-    nd_buffers_expire(&client->buffers);
+    nd_buffers_expire(&client->buffers, client->expiry_posted_at);
     client->expiry_posted = false;
 }
 
@@ -71,5 +71,6 @@ void nd_client_sweep(nd_client *client)
     nd_jobs_expire(&client->jobs);
     if (client->buffers.next_expiry > nd_now() || atomic_exchange(&client->expiry_posted, true))
         return;
+    client->expiry_posted_at = nd_now();
     if (nd_queue_post(&client->queue, &client->expiry).code) client->expiry_posted = false;
 }

@@ -20,7 +20,8 @@ typedef struct nd_client {
 
     nd_task expiry;
     atomic_bool expiry_posted;
-    struct nd_client *next; /* the registry's */
+    double expiry_posted_at; /* requests behind it in the queue came in time for what was left */
+    struct nd_client *next;  /* the registry's */
 } nd_client;
 
 nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,

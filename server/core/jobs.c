@@ -25,12 +25,11 @@ static void perform(nd_work *work)
     work->finished_at = nd_now();
 }
 
-void nd_work_run(nd_work *work, nd_queue *queue)
+void nd_work_run(nd_work *work, nd_place *place)
 {
     work->queued_at = nd_now();
-    nd_queue_enter(queue);
+    nd_place_await_turn(place);
     perform(work);
-    nd_queue_leave(queue);
 }
 
 const nd_work *nd_job_work(const nd_job *job)
@@ -102,12 +101,12 @@ static void run_job(nd_task *task)
 }
 
 /* Needs the lock held. */
-static nd_status enlist(nd_jobs *jobs, nd_queue *queue, nd_job *job)
+static nd_status enlist(nd_jobs *jobs, nd_place *place, nd_job *job)
 {
     if (jobs->count >= jobs->limit)
         return nd_fail(ND_BUSY, "this client has %zu jobs (--max-jobs); delete finished ones",
                        jobs->limit);
-    ND_TRY(nd_queue_post(queue, &job->task));
+    ND_TRY(nd_place_hand_over(place, &job->task));
     nd_job **link = &jobs->first;
     while (*link)
         link = &(*link)->next;
@@ -116,7 +115,7 @@ static nd_status enlist(nd_jobs *jobs, nd_queue *queue, nd_job *job)
     return nd_ok();
 }
 
-nd_status nd_jobs_submit(nd_jobs *jobs, nd_queue *queue, nd_work *work, nd_id *id)
+nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *id)
 {
     nd_job *job = malloc(sizeof *job);
     if (!job) {
@@ -128,7 +127,7 @@ nd_status nd_jobs_submit(nd_jobs *jobs, nd_queue *queue, nd_work *work, nd_id *i
     work->queued_at = nd_now();
 
     pthread_mutex_lock(&jobs->lock);
-    const nd_status st = enlist(jobs, queue, job);
+    const nd_status st = enlist(jobs, place, job);
     pthread_mutex_unlock(&jobs->lock);
     if (st.code) {
         work->destroy(work);

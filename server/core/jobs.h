@@ -17,8 +17,8 @@ typedef struct nd_work {
     double queued_at, started_at, finished_at;
 } nd_work;
 
-/* Waits for the turn and performs work on the calling thread. */
-void nd_work_run(nd_work *work, nd_queue *queue);
+/* Waits for the turn and performs work on the calling thread, which then still has the turn. */
+void nd_work_run(nd_work *work, nd_place *place);
 
 typedef struct nd_job nd_job;
 
@@ -35,8 +35,8 @@ void nd_jobs_open(nd_jobs *jobs, size_t limit, double ttl);
 /* The queue must have been closed. */
 void nd_jobs_close(nd_jobs *jobs);
 
-/* Takes over work, even if it fails. */
-nd_status nd_jobs_submit(nd_jobs *jobs, nd_queue *queue, nd_work *work, nd_id *id);
+/* Puts work at the caller's place in the queue. Takes it over, even if that fails. */
+nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *id);
 
 /* Waits up to so many seconds. *out is NULL if the job is still pending then; otherwise it counts
  * as fetched, and the caller may read its work until nd_job_drop. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 /* Pinning takes a millisecond or so; this many transfers at once never pay for it. */
-enum { LANES_AT_START = 16 };
+enum { LANES_AT_START = 32 };
 
 static void destroy_lane(nd_memory *memory, nd_lane *lane)
 {
@@ -11,18 +11,13 @@ static void destroy_lane(nd_memory *memory, nd_lane *lane)
     for (size_t half = 0; half < 2; half++)
         device->close_event(device, lane->copied[half]);
     if (lane->bytes) device->free_pinned(device, lane->bytes);
-    nd_account_refund(&memory->host, 2 * ND_LANE_HALF);
     free(lane);
 }
 
 static nd_status make_lane(nd_memory *memory, nd_lane **out)
 {
-    ND_TRY(nd_account_charge(&memory->host, 2 * ND_LANE_HALF));
     nd_lane *lane = calloc(1, sizeof *lane);
-    if (!lane) {
-        nd_account_refund(&memory->host, 2 * ND_LANE_HALF);
-        return nd_no_host_memory();
-    }
+    if (!lane) return nd_no_host_memory();
     nd_device *device = memory->device;
     void *bytes = NULL;
     nd_status st = device->open_event(device, &lane->copied[0]);
@@ -49,9 +44,7 @@ static nd_status pin_memory(nd_memory *memory)
     for (size_t i = 0; i < ND_SLOT_COUNT; i++)
         nd_memory_give_slot(memory, memory->slots + i * ND_SLOT_BYTES);
 
-    /* A small budget is mostly left for JSON. */
-    const uint64_t lanes = ND_MIN(LANES_AT_START, memory->host.limit / 8 / (2 * ND_LANE_HALF));
-    for (uint64_t i = 0; i < lanes; i++) {
+    for (size_t i = 0; i < LANES_AT_START; i++) {
         nd_lane *lane;
         ND_TRY(make_lane(memory, &lane));
         nd_memory_give_lane(memory, lane);

@@ -31,7 +31,7 @@ typedef struct nd_lane {
 typedef struct {
     nd_device *device;
     nd_account total; /* the parent of every client's account */
-    nd_account host;  /* JSON bodies and lanes */
+    nd_account host;  /* what reading bodies takes */
 
     nd_stream *copy_streams[ND_COPY_STREAMS];
     atomic_uint lanes_taken;
@@ -52,7 +52,7 @@ void nd_memory_close(nd_memory *memory);
 void *nd_memory_take_slot(nd_memory *memory);
 void nd_memory_give_slot(nd_memory *memory, void *slot);
 
-/* Never waits for another transfer: the pool grows, within the host budget. */
+/* Never waits for another transfer: the pool grows, to one lane a connection at the most. */
 nd_status nd_memory_take_lane(nd_memory *memory, nd_lane **out);
 /* No copy through it may be unfinished. Accepts NULL. */
 void nd_memory_give_lane(nd_memory *memory, nd_lane *lane);

@@ -1,6 +1,6 @@
 #include "server/core/queue.h"
 
-/* The four static helpers need the lock held. */
+/* The helpers down to wake_next need the lock held. */
 
 static void append(nd_queue *queue, nd_task *task, pthread_cond_t *wake)
 {
@@ -8,6 +8,19 @@ static void append(nd_queue *queue, nd_task *task, pthread_cond_t *wake)
     task->next = NULL;
     *(queue->first ? &queue->last->next : &queue->first) = task;
     queue->last = task;
+}
+
+/* Takes task out of the line, and puts heir there unless that is NULL. */
+static void replace(nd_queue *queue, const nd_task *task, nd_task *heir)
+{
+    nd_task **link = &queue->first, *ahead = NULL;
+    while (*link != task) {
+        ahead = *link;
+        link = &ahead->next;
+    }
+    if (heir) heir->next = task->next;
+    *link = heir ? heir : task->next;
+    if (queue->last == task) queue->last = heir ? heir : ahead;
 }
 
 static bool is_due(const nd_queue *queue, const pthread_cond_t *wake)
@@ -18,8 +31,7 @@ static bool is_due(const nd_queue *queue, const pthread_cond_t *wake)
 static nd_task *take_turn(nd_queue *queue)
 {
     nd_task *task = queue->first;
-    queue->first = task->next;
-    if (!queue->first) queue->last = NULL;
+    replace(queue, task, NULL);
     queue->taken = true;
     return task;
 }
@@ -65,37 +77,60 @@ void nd_queue_close(nd_queue *queue)
     pthread_mutex_destroy(&queue->lock);
 }
 
-void nd_queue_enter(nd_queue *queue)
-{
-    pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
-    nd_task place = {0};
-    pthread_mutex_lock(&queue->lock);
-    append(queue, &place, &wake);
-    while (!is_due(queue, &wake))
-        pthread_cond_wait(&wake, &queue->lock);
-    take_turn(queue);
-    pthread_mutex_unlock(&queue->lock);
-    pthread_cond_destroy(&wake);
-}
-
-void nd_queue_leave(nd_queue *queue)
-{
-    pthread_mutex_lock(&queue->lock);
-    queue->taken = false;
-    wake_next(queue);
-    pthread_mutex_unlock(&queue->lock);
-}
-
 nd_status nd_queue_post(nd_queue *queue, nd_task *task)
 {
+    nd_place place;
+    nd_place_take(&place, queue);
+    return nd_place_hand_over(&place, task);
+}
+
+void nd_place_take(nd_place *place, nd_queue *queue)
+{
+    *place = (nd_place){.wake = PTHREAD_COND_INITIALIZER, .queue = queue};
     pthread_mutex_lock(&queue->lock);
-    if (!queue->has_thread)
-        queue->has_thread = pthread_create(&queue->thread, NULL, run_posted, queue) == 0;
-    const bool posted = queue->has_thread;
-    if (posted) {
-        append(queue, task, &queue->wake_thread);
-        wake_next(queue);
-    }
+    append(queue, &place->link, &place->wake);
     pthread_mutex_unlock(&queue->lock);
-    return posted ? nd_ok() : nd_fail(ND_BUSY, "no thread can be started; try again shortly");
+}
+
+void nd_place_await_turn(nd_place *place)
+{
+    nd_queue *queue = place->queue;
+    pthread_mutex_lock(&queue->lock);
+    while (!is_due(queue, &place->wake))
+        pthread_cond_wait(&place->wake, &queue->lock);
+    take_turn(queue);
+    place->has_turn = true;
+    pthread_mutex_unlock(&queue->lock);
+}
+
+/* Whether heir has taken the place; it cannot without the queue's thread. */
+static bool vacate(nd_place *place, nd_task *heir)
+{
+    nd_queue *queue = place->queue;
+    pthread_mutex_lock(&queue->lock);
+    if (heir && !queue->has_thread)
+        queue->has_thread = pthread_create(&queue->thread, NULL, run_posted, queue) == 0;
+    if (!queue->has_thread) heir = NULL;
+    if (heir) heir->wake = &queue->wake_thread;
+    if (place->has_turn)
+        queue->taken = false;
+    else
+        replace(queue, &place->link, heir);
+    wake_next(queue);
+    pthread_mutex_unlock(&queue->lock);
+
+    pthread_cond_destroy(&place->wake);
+    *place = (nd_place){0};
+    return heir != NULL;
+}
+
+nd_status nd_place_hand_over(nd_place *place, nd_task *task)
+{
+    if (vacate(place, task)) return nd_ok();
+    return nd_fail(ND_BUSY, "no thread can be started; try again shortly");
+}
+
+void nd_place_leave(nd_place *place)
+{
+    if (place->queue) vacate(place, NULL);
 }

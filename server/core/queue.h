@@ -1,7 +1,7 @@
 /* Gives one client's work its turns, one at a time and in order of arrival.
  *
  * A caller that waits for its work takes the turn on its own thread, which costs no hand-over when
- * the queue is empty. Work that nobody waits for is posted to the queue's thread. */
+ * the queue is empty. Work that nobody waits for is a task, and runs on the queue's thread. */
 #pragma once
 
 #include <pthread.h>
@@ -20,17 +20,30 @@ typedef struct {
     nd_task *first, *last; /* those waiting */
     bool taken;            /* somebody has the turn */
     bool closing;
-    bool has_thread; /* started by the first post */
+    bool has_thread; /* started for the first task */
     pthread_t thread;
     pthread_cond_t wake_thread;
 } nd_queue;
 
 void nd_queue_open(nd_queue *queue);
-/* Runs what has been posted first. Nobody may be in nd_queue_enter. */
+/* Runs the remaining tasks first. Nobody may have a place. */
 void nd_queue_close(nd_queue *queue);
-
-void nd_queue_enter(nd_queue *queue);
-void nd_queue_leave(nd_queue *queue);
 
 /* Borrows task until it has run. After a failure it never will. */
 nd_status nd_queue_post(nd_queue *queue, nd_task *task);
+
+/* One thread's place in a queue. Those behind wait for it, so whoever has one must not wait for
+ * anything but the turn. It must not be moved. {0} is no place. */
+typedef struct {
+    nd_task link;
+    pthread_cond_t wake;
+    nd_queue *queue;
+    bool has_turn;
+} nd_place;
+
+void nd_place_take(nd_place *place, nd_queue *queue);
+void nd_place_await_turn(nd_place *place);
+/* Instead of awaiting the turn: posts task, to run at this place. */
+nd_status nd_place_hand_over(nd_place *place, nd_task *task);
+/* Ends the turn, or gives up the place. Harmless without one. */
+void nd_place_leave(nd_place *place);

@@ -29,6 +29,9 @@ static void *sweep(void *context)
         pthread_cond_clockwait(&registry->wake_sweeper, &registry->lock, CLOCK_MONOTONIC,
                                &deadline);
         visit_occupied(registry, nd_client_sweep);
+        pthread_mutex_unlock(&registry->lock);
+        registry->memory.device->tidy(registry->memory.device);
+        pthread_mutex_lock(&registry->lock);
     }
     pthread_mutex_unlock(&registry->lock);
     return NULL;
@@ -36,8 +39,10 @@ static void *sweep(void *context)
 
 static void drain_client(nd_client *client)
 {
-    nd_queue_enter(&client->queue);
-    nd_queue_leave(&client->queue);
+    nd_place place;
+    nd_place_take(&place, &client->queue);
+    nd_place_await_turn(&place);
+    nd_place_leave(&place);
 }
 
 void nd_registry_drain(nd_registry *registry)

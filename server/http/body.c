@@ -10,10 +10,31 @@
 #define SMALLEST_PIECE (4 * ND_KIB)
 #define LARGEST_PIECE (64 * ND_MIB)
 
-static nd_wire_limits wire_limits(const nd_body *body)
+/* Roughly what the decoder, the body and the buffer table each keep about a staged tensor. */
+#define RECORD_BYTES 512
+
+/* What could never fit is not worth a retry. */
+static nd_status check_host(const nd_body *body, uint64_t bytes)
+{
+    const uint64_t limit = body->options.heap->memory->host.limit;
+    if (bytes <= limit) return nd_ok();
+    return nd_fail(ND_TOO_LARGE, "reading this body takes more than the %s of --host-memory",
+                   nd_size_show(limit).text);
+}
+
+static nd_status charge_host(void *context, uint64_t bytes)
+{
+    nd_body *body = context;
+    ND_TRY(check_host(body, body->host_charge + bytes));
+    ND_TRY(nd_account_charge(&body->options.heap->memory->host, bytes));
+    body->host_charge += bytes;
+    return nd_ok();
+}
+
+static nd_wire_limits wire_limits(nd_body *body)
 {
     const nd_limits *limits = body->options.limits;
-    return (nd_wire_limits){limits->max_structure, (int)limits->max_nesting};
+    return (nd_wire_limits){limits->max_structure, (int)limits->max_nesting, charge_host, body};
 }
 
 static nd_status check_length(const nd_body *body, uint64_t length)
@@ -62,6 +83,7 @@ static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, s
         total += nd_spec_bytes(&tensors[i].spec);
         ND_TRY(check_length(body, total));
     }
+    if (count > 1) ND_TRY(charge_host(body, count * RECORD_BYTES));
     body->tensors = calloc(count + 1, sizeof *body->tensors);
     if (!body->tensors) return nd_no_host_memory();
     body->tensor_count = count;
@@ -116,15 +138,6 @@ static nd_status start_decoder(nd_body *body)
 
 /* ---- JSON ---- */
 
-static nd_status reserve_text(nd_body *body, uint64_t length)
-{
-    if (length <= body->host_charge) return nd_ok();
-    ND_TRY(nd_account_charge(&body->options.heap->memory->host, length - body->host_charge));
-    body->host_charge = length;
-    nd_text_reserve(&body->text, length - body->text.length);
-    return nd_text_status(&body->text);
-}
-
 typedef struct {
     nd_writer *writer;
     nd_block *block;
@@ -141,6 +154,8 @@ nd_status nd_body_take_json(nd_body *body, const cJSON *node, bool adapts, nd_op
     nd_json_tensor tensor;
     const nd_dtype fallback = body->has_dtype && !adapts ? body->described.dtype : ND_F64;
     ND_TRY(nd_json_tensor_describe(node, fallback, &tensor));
+    if (tensor.buffer && body->has_shape)
+        return nd_fail(ND_BAD_ARGUMENT, "the query's shape describes a body, not a buffer");
     if (tensor.buffer) return nd_operand_name_buffer(out, tensor.buffer);
 
     out->untyped = adapts && !tensor.typed;
@@ -186,13 +201,17 @@ static nd_status start_format(nd_body *body, nd_format format)
     ND_TRY(check_length(body, length));
     if (format == ND_FORMAT_NONE) return nd_ok();
     if (format != ND_FORMAT_JSON) return start_decoder(body);
-    return length == ND_UNKNOWN_LENGTH ? nd_ok() : reserve_text(body, length);
+    if (length == ND_UNKNOWN_LENGTH) return nd_ok();
+    /* Only addresses so far: the memory is used, and charged, as the text arrives. */
+    ND_TRY(check_host(body, length));
+    nd_text_reserve(&body->text, length);
+    return nd_text_status(&body->text);
 }
 
 static nd_status feed_format(nd_body *body, const void *bytes, size_t length)
 {
     if (body->decoder) return nd_decoder_feed(body->decoder, bytes, length);
-    ND_TRY(reserve_text(body, body->text.length + length));
+    ND_TRY(charge_host(body, length));
     nd_text_append(&body->text, bytes, length);
     return nd_text_status(&body->text);
 }

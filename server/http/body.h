@@ -24,7 +24,7 @@ typedef struct {
     nd_body_options options;
     bool has_dtype, has_shape;
     nd_spec described; /* by the query */
-    uint64_t received;
+    uint64_t received, host_charge;
     nd_writer writer;
 
     /* NONE until the first bytes have decided it, and for good if there are none. */
@@ -33,7 +33,6 @@ typedef struct {
 
     /* JSON. */
     nd_text text;
-    uint64_t host_charge;
     nd_json json;
 
     /* The binary formats. Only safetensors gives names. Callers may take the operands. */

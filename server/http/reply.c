@@ -21,6 +21,7 @@ struct nd_content {
     nd_encoder *encoder;
     nd_holdings tensors;
     nd_reader reader;
+    bool streaming;  /* and so counted among the client's open requests */
     uint64_t unsent; /* or MHD_SIZE_UNKNOWN */
 };
 
@@ -48,6 +49,7 @@ static void release_content(nd_content *content)
     nd_encoder_close(content->encoder);
     nd_reader_close(&content->reader);
     nd_holdings_trim(&content->tensors, 0);
+    if (content->streaming) content->client->requests--;
     nd_client_drop(content->client);
     *content = (nd_content){0};
 }
@@ -189,6 +191,8 @@ static nd_status respond_with_content(nd_reply *reply, uint64_t max_json, struct
         nd_text_free(&text);
         return st;
     }
+    content->streaming = true;
+    content->client->requests++;
     content->unsent = length.least == length.most ? length.most : MHD_SIZE_UNKNOWN;
     *out = MHD_create_response_from_callback(content->unsent, PIECE_BYTES, stream_content, content,
                                              free_content);

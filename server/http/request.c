@@ -17,6 +17,7 @@
 #define WORTH_DISCARDING ND_MIB
 /* How much of a body that never states its length is discarded before hanging up. */
 #define MOST_DISCARDED (4 * ND_GIB)
+#define SURPLUS_IDLE_SECONDS 2u
 #define LINGER_SECONDS 60
 #define LINGER_IDLE_MILLISECONDS 2000
 
@@ -89,15 +90,30 @@ static bool is_surplus(const nd_request *request)
     return info && info->socket_context == &surplus;
 }
 
+static enum MHD_Result count_framing(void *count, enum MHD_ValueKind kind, const char *name,
+                                     const char *value)
+{
+    (void)kind, (void)value;
+    *(int *)count += !strcasecmp(name, MHD_HTTP_HEADER_CONTENT_LENGTH) ||
+                     !strcasecmp(name, MHD_HTTP_HEADER_TRANSFER_ENCODING);
+    return MHD_YES;
+}
+
+/* libmicrohttpd lets through framing that a proxy in front might read differently. */
 static nd_status read_length(nd_request *request)
 {
     const char *length = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_LENGTH);
-    const bool chunked = nd_request_header(request, MHD_HTTP_HEADER_TRANSFER_ENCODING) != NULL;
-    request->length = chunked  ? ND_UNKNOWN_LENGTH
-                      : length ? ND_MIN(strtoull(length, NULL, 10), ND_UNKNOWN_LENGTH - 1)
-                               : 0;
-    if (chunked && length)
-        return nd_fail(ND_BAD_REQUEST, "Content-Length and Transfer-Encoding exclude each other");
+    const char *coding = nd_request_header(request, MHD_HTTP_HEADER_TRANSFER_ENCODING);
+    int framings = 0;
+    MHD_get_connection_values(request->connection, MHD_HEADER_KIND, count_framing, &framings);
+    request->length = ND_UNKNOWN_LENGTH;
+    if (framings > 1)
+        return nd_fail(ND_BAD_REQUEST,
+                       "a request may have one Content-Length or one Transfer-Encoding, not more");
+    if (coding && strcasecmp(coding, "chunked"))
+        return nd_fail(ND_BAD_REQUEST, "Transfer-Encoding can be chunked, not \"%.40s\"", coding);
+    if (!coding)
+        request->length = length ? ND_MIN(strtoull(length, NULL, 10), ND_UNKNOWN_LENGTH - 1) : 0;
     return nd_ok();
 }
 
@@ -135,7 +151,7 @@ static nd_status begin(nd_request *request, const char *method)
     ND_TRY(nd_route_find(request, method));
     ND_TRY(check_instance(request));
     const nd_route *route = request->route;
-    if (route->probe) return nd_ok();
+    if (route->ordering == ND_PROBE) return nd_ok();
     ND_TRY(admit_client(request));
     if (route->keys) ND_TRY(nd_uri_check_keys(&request->uri, route->keys));
     return route->begin ? route->begin(request) : nd_ok();
@@ -157,6 +173,7 @@ static void release(nd_request *request)
     nd_body_close(&request->body);
     if (request->work) request->work->work.destroy(&request->work->work);
     request->work = NULL;
+    nd_place_leave(&request->place); /* only now, or the next turn would find its blocks shared */
     if (request->client) request->client->requests--;
     nd_client_drop(request->client);
     request->client = NULL;
@@ -164,14 +181,14 @@ static void release(nd_request *request)
 
 static nd_status answer(nd_request *request)
 {
+    const nd_ordering ordering = request->route->ordering;
+    if (ordering != ND_PROBE) ND_TRY(nd_service_ready(request->service));
+    /* Before the body is parsed, which can take long enough for a later request to overtake. */
+    if (ordering == ND_IN_TURN || ordering == ND_QUEUED)
+        nd_place_take(&request->place, &request->client->queue);
     ND_TRY(nd_body_finish(&request->body));
-    if (!request->route->probe) ND_TRY(nd_service_ready(request->service));
-    if (!request->route->in_turn) return request->route->answer(request);
-
-    nd_queue_enter(&request->client->queue);
-    const nd_status st = request->route->answer(request);
-    nd_queue_leave(&request->client->queue);
-    return st;
+    if (ordering == ND_IN_TURN) nd_place_await_turn(&request->place);
+    return request->route->answer(request);
 }
 
 static enum MHD_Result respond(nd_request *request)
@@ -217,13 +234,13 @@ static void linger(struct MHD_Connection *connection)
 void nd_connection_notify(void *context, struct MHD_Connection *connection, void **state,
                           enum MHD_ConnectionNotificationCode event)
 {
-    (void)connection;
     nd_service *service = context;
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
         if (*state != &surplus) service->connections--;
     } else if (++service->connections > service->registry->limits.max_connections) {
         service->connections--;
         *state = &surplus;
+        MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, SURPLUS_IDLE_SECONDS);
     }
 }
 

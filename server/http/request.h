@@ -32,6 +32,7 @@ typedef struct {
     nd_client *client; /* held; NULL for a probe */
     uint64_t length;   /* of the body, or ND_UNKNOWN_LENGTH */
     nd_body body;
+    nd_place place;      /* in the client's queue, from the body's last byte */
     nd_answerable *work; /* owned, until it is dispatched */
     nd_reply reply;
 

@@ -118,10 +118,8 @@ static nd_status put_buffer(nd_request *request)
     if (!st.code && options.move && (!item.operand.buffer || item.operand.convert))
         st = nd_fail(ND_BAD_ARGUMENT, "move=true takes the body {\"buffer\": NAME}, and no dtype");
     if (!st.code) {
-        nd_queue_enter(&request->client->queue);
+        nd_place_await_turn(&request->place);
         st = put_in_turn(request, &options, &item);
-        nd_operand_free(&item.operand); /* before the next turn, which would find it shared */
-        nd_queue_leave(&request->client->queue);
     }
     nd_operand_free(&item.operand);
     return st;
@@ -144,7 +142,7 @@ static nd_status add_prefix(const char *prefix, char **name)
     return nd_check_buffer_name(*name);
 }
 
-static nd_status store_checkpoint(nd_request *request)
+static nd_status checkpoint_in_turn(nd_request *request)
 {
     nd_body *body = &request->body;
     put_options options;
@@ -155,19 +153,16 @@ static nd_status store_checkpoint(nd_request *request)
     for (size_t i = 0; i < body->tensor_count; i++)
         ND_TRY(add_prefix(prefix_of(request), &body->tensors[i].name));
 
+    ND_TRY(nd_store_put(request->client, body->tensors, body->tensor_count, options.store));
+
     nd_text *json = &request->reply.json;
-    nd_queue_enter(&request->client->queue);
-    const nd_status st =
-        nd_store_put(request->client, body->tensors, body->tensor_count, options.store);
     nd_text_print(json, "{\"buffers\": [");
-    for (size_t i = 0; i < body->tensor_count && !st.code; i++) {
+    for (size_t i = 0; i < body->tensor_count; i++) {
         if (i) nd_text_print(json, ", ");
         print_info(json, body->tensors[i].name, &body->tensors[i].operand.tensor.spec);
     }
     nd_text_print(json, "]}");
-    nd_body_close(body);
-    nd_queue_leave(&request->client->queue);
-    return st;
+    return nd_ok();
 }
 
 /* ---- Changing ---- */
@@ -300,12 +295,13 @@ static nd_status list_in_turn(nd_request *request)
 }
 
 const nd_route nd_buffer_routes[] = {
-    {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_KEYS("view"), .in_turn = true},
+    {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_KEYS("view")},
     {"PUT", "/v1/buffers/*", put_buffer, begin_put,
-     ND_KEYS("dtype", "shape", "zeros", "ttl", "move")},
-    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_KEYS("offset"), .in_turn = true},
-    {"DELETE", "/v1/buffers/*", delete_in_turn, check_name, ND_NO_KEYS, .in_turn = true},
-    {"GET", "/v1/buffers", list_in_turn, ND_KEYS("prefix"), .in_turn = true},
-    {"POST", "/v1/buffers", store_checkpoint, begin_checkpoint, ND_KEYS("prefix", "dtype", "ttl")},
+     ND_KEYS("dtype", "shape", "zeros", "ttl", "move"), ND_QUEUED},
+    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_KEYS("offset")},
+    {"DELETE", "/v1/buffers/*", delete_in_turn, check_name, ND_NO_KEYS},
+    {"GET", "/v1/buffers", list_in_turn, ND_KEYS("prefix")},
+    {"POST", "/v1/buffers", checkpoint_in_turn, begin_checkpoint,
+     ND_KEYS("prefix", "dtype", "ttl")},
     {0},
 };

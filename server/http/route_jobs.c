@@ -28,17 +28,16 @@ static nd_status answer_pending(const char *id, nd_reply *reply)
 
 nd_status nd_dispatch(nd_request *request)
 {
-    nd_client *client = request->client;
     nd_work *work = &request->work->work;
     nd_body_close(&request->body);
     if (!nd_request_prefers_job(request)) {
-        nd_work_run(work, &client->queue);
+        nd_work_run(work, &request->place);
         return answer_work(work, &request->reply);
     }
 
     nd_id id;
     request->work = NULL;
-    ND_TRY(nd_jobs_submit(&client->jobs, &client->queue, work, &id));
+    ND_TRY(nd_jobs_submit(&request->client->jobs, &request->place, work, &id));
     nd_reply_header(&request->reply, "Preference-Applied", "respond-async");
     return answer_pending(id.text, &request->reply);
 }
@@ -81,8 +80,8 @@ static nd_status synchronize(nd_request *request)
 }
 
 const nd_route nd_job_routes[] = {
-    {"GET", "/v1/jobs/*", get_job, ND_KEYS("wait")},
-    {"DELETE", "/v1/jobs/*", delete_job, ND_NO_KEYS},
-    {"POST", "/v1/sync", synchronize, ND_NO_KEYS, .in_turn = true},
+    {"GET", "/v1/jobs/*", get_job, ND_KEYS("wait"), ND_UNQUEUED},
+    {"DELETE", "/v1/jobs/*", delete_job, ND_NO_KEYS, ND_UNQUEUED},
+    {"POST", "/v1/sync", synchronize, ND_NO_KEYS},
     {0},
 };

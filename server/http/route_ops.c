@@ -160,6 +160,7 @@ static nd_status begin_call(nd_request *request)
         const bool describes_body = !strcmp(item->key, "dtype") || !strcmp(item->key, "shape");
         if (!describes_body) ND_TRY(nd_call_set_text(&work->call, item->key, item->value));
     }
+    /* Only to refuse an impossible Accept early: the body has a say in the format too. */
     ND_TRY(nd_request_accept(request, ND_FORMAT_NONE, &work->format));
     return nd_request_expect_tensors(request, work->is_job ? ND_RESIDENT : ND_PASSING);
 }
@@ -216,7 +217,7 @@ static nd_status list_ops(nd_request *request)
 }
 
 const nd_route nd_op_routes[] = {
-    {"POST", "/v1/ops/*", call_op, begin_call},
-    {"GET", "/v1/ops", list_ops, ND_NO_KEYS},
+    {"POST", "/v1/ops/*", call_op, begin_call, .ordering = ND_QUEUED},
+    {"GET", "/v1/ops", list_ops, ND_NO_KEYS, ND_UNQUEUED},
     {0},
 };

@@ -67,8 +67,8 @@ static nd_status answer_info(nd_request *request)
 }
 
 const nd_route nd_service_routes[] = {
-    {"GET", "/healthz", answer_health, .probe = true},
-    {"GET", "/readyz", answer_ready, .probe = true},
-    {"GET", "/v1/info", answer_info, ND_NO_KEYS},
+    {"GET", "/healthz", answer_health, .ordering = ND_PROBE},
+    {"GET", "/readyz", answer_ready, .ordering = ND_PROBE},
+    {"GET", "/v1/info", answer_info, ND_NO_KEYS, ND_UNQUEUED},
     {0},
 };

@@ -3,6 +3,14 @@
 
 #include "server/http/request.h"
 
+/* How a route stands to its client's queue. */
+typedef enum {
+    ND_IN_TURN,  /* it is answered in its turn */
+    ND_QUEUED,   /* it has a place, and awaits its turn once it has prepared */
+    ND_UNQUEUED, /* it waits for nothing that is queued */
+    ND_PROBE,    /* it has no client, and is answered whatever the load */
+} nd_ordering;
+
 struct nd_route {
     const char *method; /* a GET row serves HEAD too */
     const char *path;   /* a "*" stands for any text, slashes included */
@@ -12,8 +20,7 @@ struct nd_route {
     nd_status (*begin)(nd_request *request);
     /* The query's, ending with NULL; or NULL if begin checks them. */
     const char *const *keys;
-    bool in_turn; /* answer is called in the client's turn */
-    bool probe;   /* has no client, and is answered whatever the load */
+    nd_ordering ordering;
 };
 
 #define ND_KEYS(...) .keys = ((const char *const[]){__VA_ARGS__, NULL})

@@ -38,42 +38,44 @@ static nd_status find_failures(nd_scratch *scratch, const nd_tensor *info, slice
     return nd_ok();
 }
 
-/* Gathers the slice's failed matrices, factors them with a shifted diagonal, and scatters back. */
+/* part has a row for each of the indices in rows. */
+static nd_status gather(nd_scratch *scratch, const nd_block *rows, nd_block *part,
+                        const nd_block *whole)
+{
+    const int64_t count = (int64_t)(rows->bytes / sizeof(int64_t));
+    const nd_rows_task task = {
+        .count = count, (int64_t)part->bytes / count, rows->data, part->data, whole->data};
+    return nd_layout_for(scratch->device)->move_rows(scratch->stream, &task);
+}
+
+static nd_status scatter(nd_scratch *scratch, const nd_block *rows, const nd_block *part,
+                         nd_block *whole)
+{
+    const int64_t count = (int64_t)(rows->bytes / sizeof(int64_t));
+    const nd_rows_task task = {
+        .scatter = true, count, (int64_t)part->bytes / count, rows->data, whole->data, part->data};
+    return nd_layout_for(scratch->device)->move_rows(scratch->stream, &task);
+}
+
+/* Factors the slice's failed matrices again, with their diagonals shifted. */
 static nd_status retry(nd_scratch *scratch, const nd_factor_plan *plan, const nd_tensor *a,
                        const slice *part, double shift, const nd_factorization *result)
 {
     const int64_t count = part->failure_count;
-    const int64_t matrix_bytes = (int64_t)a->block->bytes / plan->matrices.batch;
     nd_block *rows, *matrices, *info;
     ND_TRY(nd_scratch_block(scratch, count * sizeof(int64_t), &rows));
-    ND_TRY(nd_scratch_block(scratch, count * matrix_bytes, &matrices));
+    ND_TRY(nd_scratch_block(scratch, a->block->bytes / plan->matrices.batch * count, &matrices));
     ND_TRY(nd_scratch_block(scratch, count * sizeof(int32_t), &info));
     ND_TRY(nd_block_send(rows, scratch->stream, 0, part->failures, rows->bytes));
 
-    const nd_layout_kernels *layout = nd_layout_for(scratch->device);
-    nd_stream *stream = scratch->stream;
     nd_factor_task task = {plan->matrices, plan->fast, matrices->data, matrices->data, info->data};
     task.matrices.batch = count;
-    const nd_rows_task gather = {
-        false, count, matrix_bytes, rows->data, .dst = matrices->data, .src = a->block->data};
-    const nd_rows_task scatter_factors = {true,
-                                          count,
-                                          matrix_bytes,
-                                          rows->data,
-                                          .dst = result->factor.block->data,
-                                          .src = matrices->data};
-    const nd_rows_task scatter_info = {true,
-                                       count,
-                                       sizeof(int32_t),
-                                       rows->data,
-                                       .dst = result->info.block->data,
-                                       .src = info->data};
-    ND_TRY(layout->move_rows(stream, &gather));
+    ND_TRY(gather(scratch, rows, matrices, a->block));
     ND_TRY(nd_cholesky_for(scratch->device)
-               ->shift_diagonal(stream, &task.matrices, matrices->data, shift));
+               ->shift_diagonal(scratch->stream, &task.matrices, matrices->data, shift));
     ND_TRY(attempt(scratch, &task));
-    ND_TRY(layout->move_rows(stream, &scatter_factors));
-    return layout->move_rows(stream, &scatter_info);
+    ND_TRY(scatter(scratch, rows, matrices, result->factor.block));
+    return scatter(scratch, rows, info, result->info.block);
 }
 
 static nd_status apply_jitter(nd_scratch *scratch, const nd_factor_plan *plan, const nd_tensor *a,

@@ -82,7 +82,7 @@ static nd_status refuse_failure(const nd_factor_plan *plan, const nd_factorizati
     if (plan->matrices.batch > 1)
         snprintf(which, sizeof which, "matrix %" PRId64 " of %" PRId64, result->first_failed,
                  plan->matrices.batch);
-    if (plan->jitter > 0)
+    if (result->largest_jitter > 0)
         snprintf(remedy, sizeof remedy, "a jitter of %g did not help", result->largest_jitter);
     nd_status st = nd_fail(ND_NOT_POSITIVE_DEFINITE,
                            "%s is not positive definite: the pivot of its leading minor of order "

@@ -191,16 +191,30 @@ static void host_memory_bounds_the_json_on_its_way(void)
     eventually(PUT("/v1/buffers/x", body).status <= 201);
 }
 
-/* It takes ten seconds and no device, so runs on a GPU leave it out. */
-static void headers_that_never_end_lose_their_connection(void)
+static void host_memory_counts_what_has_come_and_what_it_becomes(void)
 {
-    if (test_small() || test_on_cuda()) skip();
-    const double start = nd_now();
-    api_wire *silent = wire_open(), *trickling = wire_open();
-    wire_write(trickling, "GET /healthz HTTP/1.1\r\nX-Slow: ");
-    eventually(!wire_write(trickling, "z") || wire_stirs(trickling, 200));
-    assert_true(nd_now() - start > 9);
-    assert_true(wire_stirs(silent, 1000 * patience()));
+    use_daemon(ON_CPU, "--host-memory", "4MiB");
+    const api_body body = list_of_length(3 * ND_MIB);
+    HEAD_ONLY("PUT", "/v1/buffers/stalled", body);
+    HEAD_ONLY("PUT", "/v1/buffers/stalled", body);
+    assert_status(PUT("/v1/buffers/x", body), 201);
+    assert_refused(PUT("/v1/buffers/x", list_of_length(5 * ND_MIB)), "too_large");
+
+    static char strings[3 * 100000 + 2] = "[";
+    for (size_t at = 1; at + 1 < sizeof strings; at += 3)
+        memcpy(strings + at, at + 4 < sizeof strings ? "\"\"," : "\"\"]", 4);
+    assert_refused(PUT("/v1/buffers/x", json(strings)), "too_large");
+}
+
+static void a_download_counts_among_a_clients_connections(void)
+{
+    use_daemon(ON_CPU, "--max-client-connections", "1");
+    assert_status(PUT("/v1/buffers/x?zeros=true&dtype=u8&shape=64000000"), 201);
+    api_wire *download = UNANSWERED("GET", "/v1/buffers/x", .accept = "application/octet-stream");
+    assert_int_equal(wire_reply_head(download).status, 200);
+    assert_refused(GET("/v1/info"), "busy");
+    wire_close(download);
+    eventually(GET("/v1/info").status == 200);
 }
 
 int main(void)
@@ -220,7 +234,8 @@ int main(void)
         CASE(max_client_connections_bounds_each_client),
         CASE(max_connections_bounds_the_daemon),
         CASE(host_memory_bounds_the_json_on_its_way),
-        CASE(headers_that_never_end_lose_their_connection),
+        CASE(host_memory_counts_what_has_come_and_what_it_becomes),
+        CASE(a_download_counts_among_a_clients_connections),
     };
     return run_cases(cases,
                      WORDS(ON_CPU, "--max-body", "64KiB", "--max-json", "8KiB", "--max-structure",

@@ -266,6 +266,22 @@ static void broken_http_does_no_harm(void)
     }
 }
 
+static void doubtful_framing_is_refused(void)
+{
+    const api_holdings before = something_to_lose();
+    for (const char *const *framing =
+             WORDS("Content-Length: 3\r\nContent-Length: 4", "Transfer-Encoding: gzip, chunked");
+         *framing; framing++) {
+        api_wire *wire = wire_open();
+        wire_write(wire, text("PUT /v1/buffers/x HTTP/1.1\r\nHost: numd\r\nX-Numd-Client: %s\r\n"
+                              "%s\r\n\r\n[1] ",
+                              current_client(), *framing));
+        assert_refused(wire_reply(wire), "bad_request");
+    }
+    assert_refused(PUT("/v1/buffers/y?shape=5", json("{\"buffer\": \"x\"}")), "bad_argument");
+    assert_unchanged(before);
+}
+
 int main(void)
 {
     const api_case cases[] = {
@@ -273,6 +289,7 @@ int main(void)
         CASE(bytes_after_the_end_are_refused),
         CASE(raw_bytes_must_match_their_shape),
         CASE(what_is_not_json_is_refused),
+        CASE(doubtful_framing_is_refused),
         CASE(ragged_lists_are_refused),
         CASE(json_that_is_no_tensor_is_refused),
         CASE(a_malformed_npy_is_refused),

@@ -9,7 +9,7 @@
 #include "common/element.h"
 #include "kernels/cholesky/cholesky.h"
 #include "kernels/cholesky/cpu/blas.h"
-#include "kernels/cholesky/cpu/spread.h"
+#include "kernels/device/team.h"
 
 enum { ND_LANES = 4, ND_LANES_MAX_N = 48 };
 

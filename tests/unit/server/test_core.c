@@ -1,4 +1,6 @@
 /* Accounts, the queue, blocks and transfers, on either back end. */
+#include <unistd.h>
+
 #include "server/core/registry.h"
 #include "server/core/transfer.h"
 #include "tests/support/check.h"
@@ -60,16 +62,62 @@ static void posted_and_waiting_work_share_one_order(void **state)
     int turns = 0;
     for (int i = 0; i < (int)ND_COUNT(tasks); i++) {
         tasks[i] = (counting_task){{count_turn}, &turns, -1};
-        if (i % 5 != 4) {
-            assert_ok(nd_queue_post(&client->queue, &tasks[i].task));
-            continue;
+        nd_place place, given_up;
+        nd_place_take(&place, &client->queue);
+        nd_place_take(&given_up, &client->queue);
+        if (i % 5 == 4) {
+            nd_place_await_turn(&place);
+            count_turn(&tasks[i].task);
+            nd_place_leave(&place);
+        } else {
+            assert_ok(nd_place_hand_over(&place, &tasks[i].task));
         }
-        nd_queue_enter(&client->queue);
-        count_turn(&tasks[i].task);
-        nd_queue_leave(&client->queue);
+        nd_place_leave(&given_up);
     }
     for (int i = 0; i < (int)ND_COUNT(tasks); i++)
         assert_int_equal(tasks[i].seen, i);
+}
+
+static void a_place_is_kept_while_its_work_is_prepared(void **state)
+{
+    (void)state;
+    int turns = 0;
+    counting_task early = {{count_turn}, &turns, -1}, late = early;
+    nd_place place;
+    nd_place_take(&place, &client->queue);
+    assert_ok(nd_queue_post(&client->queue, &late.task));
+    assert_ok(nd_place_hand_over(&place, &early.task));
+    nd_registry_drain(registry);
+    assert_int_equal(early.seen, 0);
+    assert_int_equal(late.seen, 1);
+}
+
+static void a_request_that_came_in_time_keeps_its_buffer(void **state)
+{
+    (void)state;
+    nd_entry brief = {"brief", {{ND_U8}}}, lasting = {"lasting", {{ND_U8}}};
+    assert_ok(nd_block_new(&client->heap, 1, ND_RESIDENT, &brief.tensor.block));
+    assert_ok(nd_block_new(&client->heap, 1, ND_RESIDENT, &lasting.tensor.block));
+    nd_place busy, in_time;
+    nd_place_take(&busy, &client->queue);
+    nd_place_await_turn(&busy);
+    assert_ok(nd_buffers_store(&client->buffers, &brief, 1, 1e-9));
+    while (!client->expiry_posted)
+        usleep(1000);
+    usleep(50000);
+    assert_ok(nd_buffers_store(&client->buffers, &lasting, 1, 0.02));
+    nd_place_take(&in_time, &client->queue);
+    usleep(50000);
+    nd_place_leave(&busy);
+
+    nd_place_await_turn(&in_time);
+    assert_null(nd_buffers_peek(&client->buffers, "brief"));
+    nd_buffer *kept = nd_buffers_peek(&client->buffers, "lasting");
+    assert_non_null(kept);
+    nd_buffers_remove(&client->buffers, kept);
+    nd_place_leave(&in_time);
+    nd_block_drop(brief.tensor.block);
+    nd_block_drop(lasting.tensor.block);
 }
 
 static void bytes_cross_lanes_in_pieces_of_any_size(void **state)
@@ -140,6 +188,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_refused_charge_leaves_every_account_as_it_was),
         cmocka_unit_test(posted_and_waiting_work_share_one_order),
+        cmocka_unit_test(a_place_is_kept_while_its_work_is_prepared),
+        cmocka_unit_test(a_request_that_came_in_time_keeps_its_buffer),
         cmocka_unit_test(bytes_cross_lanes_in_pieces_of_any_size),
         cmocka_unit_test(a_writer_keeps_the_address_and_a_reader_the_bytes),
         cmocka_unit_test(only_a_vacant_client_gives_way),
