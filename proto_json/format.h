@@ -30,6 +30,11 @@ typedef struct {
 
 #define ND_DEFAULT_WIRE_LIMITS ((nd_wire_limits){.structure = 16 * ND_MIB, .nesting = 32})
 
+static inline bool nd_format_holds_one(nd_format format)
+{
+    return format == ND_FORMAT_NPY || format == ND_FORMAT_RAW;
+}
+
 const char *nd_format_media_type(nd_format format);
 /* NONE for NULL and for any other type. Case and parameters are ignored. */
 nd_format nd_format_from_media_type(const char *content_type);

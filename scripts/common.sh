@@ -28,12 +28,12 @@ need_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Installs Python packages into build/venv, and puts that first on the PATH. Arguments are pip's.
+# Installs the packages in these requirements files into build/venv, and puts that on the PATH.
 need_python() {
   need_packages python3 python3-venv
   [[ -x build/venv/bin/pip ]] || python3 -m venv build/venv
-  say "Installing into build/venv with pip, unless already there: $*"
-  build/venv/bin/pip install --quiet --disable-pip-version-check "$@"
+  say "Installing into build/venv with pip, unless already there:" "$(grep -hv '^#' "$@" | xargs)"
+  build/venv/bin/pip install --quiet --disable-pip-version-check --no-compile "${@/#/--requirement=}"
   PATH=$PWD/build/venv/bin:$PATH
 }
 

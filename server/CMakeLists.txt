@@ -1,16 +1,20 @@
 add_library(nd_core STATIC
   core/account.c core/block.c core/buffers.c core/client.c core/holdings.c core/jobs.c
-  core/memory.c core/names.c core/queue.c core/registry.c core/transfer.c)
+  core/memory.c core/names.c core/queue.c core/registry.c core/slab.c core/transfer.c
+  core/usher.c)
 target_link_libraries(nd_core PUBLIC nd_kernels)
 
 add_library(nd_ops STATIC
   ops/argument.c ops/call.c ops/factorize.c ops/linalg.c ops/operand.c ops/scratch.c ops/store.c
-  ops/table.c)
+  ops/table.c
+  ops/optim/definition.c ops/optim/hyper.c ops/optim/optimizer.c ops/optim/parameter.c
+  ops/optim/state_file.c ops/optim/step.c ops/optim/step_arguments.c)
 target_link_libraries(nd_ops PUBLIC nd_core nd_proto)
 
 add_library(nd_http STATIC
   http/body.c http/headers.c http/listener.c http/reply.c http/request.c http/route_buffers.c
-  http/route_jobs.c http/route_ops.c http/route_service.c http/routes.c http/server.c http/uri.c)
+  http/route_jobs.c http/route_ops.c http/route_optimizers.c http/route_service.c http/route_step.c
+  http/routes.c http/server.c http/uri.c)
 target_link_libraries(nd_http PUBLIC nd_ops PkgConfig::MHD)
 
 add_executable(numd main.c settings.c)

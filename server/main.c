@@ -1,11 +1,14 @@
 /* numd: opens the device, the clients' registry and the HTTP server, and closes them in reverse. */
+#include <limits.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "common/clock.h"
+#include "server/core/usher.h"
 #include "server/http/listener.h"
 #include "server/http/server.h"
 #include "server/ops/op.h"
@@ -75,22 +78,42 @@ static nd_status wait_for_stop(nd_device *device)
     return nd_fail(ND_DEVICE_ERROR, "the GPU has faulted, and only a new process can use it again");
 }
 
+/* Other processes are told this name, so it must not depend on the working directory. */
+static void name_map_socket(const nd_settings *settings, char *out, size_t capacity)
+{
+    const char *given = settings->map_socket;
+    char directory[PATH_MAX / 2];
+    if (!given)
+        snprintf(out, capacity, "@numd-%s", nd_id_new().text);
+    else if (!strchr("/@", given[0]) && getcwd(directory, sizeof directory))
+        snprintf(out, capacity, "%s/%s", directory, given);
+    else
+        snprintf(out, capacity, "%s", given);
+}
+
 static nd_status serve(const nd_settings *settings)
 {
     nd_limits limits = settings->limits;
-    nd_listener listener;
+    nd_listener listener, map_listener = {.socket = -1};
     nd_device *device = NULL;
     nd_registry *registry = NULL;
+    nd_usher *usher = NULL;
     nd_server *server = NULL;
+    char map_socket[PATH_MAX];
 
     ND_TRY(nd_listener_open(settings->listen, settings->insecure, &listener));
-    nd_status st = open_device(settings, &device);
+    name_map_socket(settings, map_socket, sizeof map_socket);
+    nd_status st = nd_listener_open_public(map_socket, &map_listener);
+    if (st.code) goto done;
+    st = open_device(settings, &device);
     if (st.code) goto done;
     if (!limits.memory) limits.memory = device->memory;
     if (!limits.host_memory) limits.host_memory = nd_host_memory() / 4;
     st = nd_registry_open(device, &limits, &registry);
     if (st.code) goto done;
-    st = nd_server_start(registry, listener.socket, &server);
+    st = nd_usher_start(&registry->memory, map_listener.socket, &usher);
+    if (st.code) goto done;
+    st = nd_server_start(registry, listener.socket, map_socket, &server);
     if (st.code) goto done;
 
     printf("numd listening on %s (%s: %s)\n", listener.url, nd_backend_name(device->backend),
@@ -99,6 +122,8 @@ static nd_status serve(const nd_settings *settings)
     st = wait_for_stop(device);
 done:
     nd_server_stop(server);
+    nd_usher_stop(usher);
+    nd_listener_close(&map_listener);
     nd_listener_close(&listener);
     nd_registry_close(registry);
     if (device) device->close(device);

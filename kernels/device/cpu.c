@@ -1,5 +1,7 @@
 /* The host as a device. Work is done by the thread that asks for it, so waits have nothing to do.
  */
+#include <errno.h>
+#include <fcntl.h>
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,6 +30,40 @@ static void cpu_free(nd_device *device, void *memory)
 {
     (void)device;
     free(memory);
+}
+
+static nd_status cpu_alloc_shared(nd_stream *stream, size_t bytes, nd_shared *out)
+{
+    (void)stream;
+    /* Sealed, because a process that shrank the file would have the daemon die of SIGBUS. */
+    const int fd = memfd_create("numd", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    const bool sized = fd >= 0 && !ftruncate(fd, (off_t)bytes) &&
+                       !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL);
+    void *data = sized ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
+    if (data == MAP_FAILED) {
+        const nd_status st = nd_fail(ND_OUT_OF_MEMORY, "the host cannot share %s more: %s",
+                                     nd_size_show(bytes).text, strerror(errno));
+        if (fd >= 0) close(fd);
+        return st;
+    }
+    madvise(data, bytes, MADV_HUGEPAGE);
+    *out = (nd_shared){data, bytes, (uint64_t)fd};
+    return nd_ok();
+}
+
+static void cpu_free_shared(nd_device *device, const nd_shared *shared)
+{
+    (void)device;
+    munmap(shared->data, shared->bytes);
+    close((int)shared->handle);
+}
+
+static nd_status cpu_export_shared(nd_device *device, const nd_shared *shared, int *descriptor)
+{
+    (void)device;
+    *descriptor = fcntl((int)shared->handle, F_DUPFD_CLOEXEC, 0);
+    if (*descriptor >= 0) return nd_ok();
+    return nd_fail(ND_BUSY, "the memory cannot be passed on: %s", strerror(errno));
 }
 
 static nd_status cpu_open_stream(nd_device *device, nd_stream **out)
@@ -145,10 +181,16 @@ nd_status nd_cpu_open(nd_device **out)
         /* Linux grants more than it has and kills later, so the limit has to come from here. */
         .memory = nd_host_memory() / 2,
         .processors = omp_get_max_threads(),
+        .shared_kind = "memfd",
+        .shared_granule = HUGE_PAGE,
         .alloc = cpu_alloc,
+        .alloc_paged = cpu_alloc,
         .free = cpu_free,
         .alloc_pinned = cpu_alloc,
         .free_pinned = cpu_free,
+        .alloc_shared = cpu_alloc_shared,
+        .free_shared = cpu_free_shared,
+        .export_shared = cpu_export_shared,
         .open_stream = cpu_open_stream,
         .close_stream = cpu_close_stream,
         .copy = cpu_copy,

@@ -9,6 +9,7 @@
 #include "common/clock.h"
 #include "common/parse.h"
 #include "kernels/device/backends.h"
+#include "kernels/device/cuda_shared.h"
 
 /* Waking a blocked thread takes tens of microseconds, so waits shorter than this spin. */
 #define SPIN_SECONDS 1e-3
@@ -30,6 +31,7 @@ typedef struct {
     nd_device base;
     int ordinal;
     cudaMemPool_t pool;
+    cudaMemPool_t paged_pool; /* NULL where the toolkit or the driver is too old for one */
     /* Orders every allocation and free, and runs nothing else. Memory is freed only when idle, so
      * the pool can reuse it at once without making one client's stream wait for another's. */
     cudaStream_t pool_stream;
@@ -97,6 +99,16 @@ nd_status nd_cuda_blas(nd_stream *base, void *workspace, size_t bytes, cublasHan
     return nd_cublas_check(cublasSetWorkspace(*out, workspace, bytes), "giving cuBLAS memory");
 }
 
+static void trim_pool(cuda_device *device, cudaMemPool_t pool, uint64_t spare)
+{
+    uint64_t used = 0, reserved = 0;
+    cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemCurrent, &used);
+    cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &reserved);
+    if (reserved <= used + spare) return;
+    cudaStreamSynchronize(device->pool_stream);
+    cudaMemPoolTrimTo(pool, used + spare);
+}
+
 static nd_status cuda_alloc(nd_device *base, size_t bytes, void **out)
 {
     cuda_device *device = enter(base);
@@ -105,8 +117,7 @@ static nd_status cuda_alloc(nd_device *base, size_t bytes, void **out)
     if (error == cudaErrorMemoryAllocation) {
         /* What the pool has kept may be in pieces of the wrong sizes. */
         cudaGetLastError();
-        cudaStreamSynchronize(device->pool_stream);
-        cudaMemPoolTrimTo(device->pool, 0);
+        trim_pool(device, device->pool, 0);
         error = cudaMallocFromPoolAsync(out, bytes, device->pool, device->pool_stream);
     }
     if (error == cudaSuccess) error = cudaStreamSynchronize(device->pool_stream);
@@ -114,6 +125,17 @@ static nd_status cuda_alloc(nd_device *base, size_t bytes, void **out)
     if (st.code == ND_OUT_OF_MEMORY)
         nd_status_word(&st, "the GPU has no room for %s more", nd_size_show(bytes).text);
     return st;
+}
+
+static nd_status cuda_alloc_paged(nd_device *base, size_t bytes, void **out)
+{
+    cuda_device *device = enter(base);
+    if (!device->paged_pool)
+        return nd_fail(ND_BAD_ARGUMENT, "paged state needs CUDA 12.2 or later");
+    cudaError_t error =
+        cudaMallocFromPoolAsync(out, bytes, device->paged_pool, device->pool_stream);
+    if (error == cudaSuccess) error = cudaStreamSynchronize(device->pool_stream);
+    return nd_cuda_check(error, "pinning host memory");
 }
 
 static void cuda_free(nd_device *base, void *memory)
@@ -125,14 +147,36 @@ static void cuda_free(nd_device *base, void *memory)
 static void cuda_tidy(nd_device *base)
 {
     cuda_device *device = enter(base);
-    uint64_t used = 0, reserved = 0;
-    cudaMemPoolGetAttribute(device->pool, cudaMemPoolAttrUsedMemCurrent, &used);
-    cudaMemPoolGetAttribute(device->pool, cudaMemPoolAttrReservedMemCurrent, &reserved);
     const bool lull = nd_now() - device->last_large_alloc > LULL_SECONDS;
-    const uint64_t kept = used + (lull ? KEPT_AFTER_LULL : base->memory / 8);
-    if (reserved <= kept) return;
-    cudaStreamSynchronize(device->pool_stream);
-    cudaMemPoolTrimTo(device->pool, kept);
+    trim_pool(device, device->pool, lull ? KEPT_AFTER_LULL : base->memory / 8);
+    if (device->paged_pool) trim_pool(device, device->paged_pool, KEPT_AFTER_LULL);
+}
+
+static nd_status cuda_alloc_shared(nd_stream *stream, size_t bytes, nd_shared *out)
+{
+    cuda_device *device = enter(stream->device);
+    nd_status st = nd_cuda_shared_alloc(bytes, out);
+    if (st.code == ND_OUT_OF_MEMORY) {
+        trim_pool(device, device->pool, 0);
+        st = nd_cuda_shared_alloc(bytes, out);
+    }
+    if (st.code) return st;
+    st = nd_stream_fill(stream, out->data, 0, bytes);
+    if (!st.code) st = nd_stream_wait(stream);
+    if (st.code) nd_cuda_shared_free(out);
+    return st;
+}
+
+static void cuda_free_shared(nd_device *device, const nd_shared *shared)
+{
+    enter(device);
+    nd_cuda_shared_free(shared);
+}
+
+static nd_status cuda_export_shared(nd_device *device, const nd_shared *shared, int *descriptor)
+{
+    enter(device);
+    return nd_cuda_shared_export(shared, descriptor);
 }
 
 static nd_status cuda_alloc_pinned(nd_device *device, size_t bytes, void **out)
@@ -265,6 +309,7 @@ static void cuda_close(nd_device *base)
         cudaStreamDestroy(device->pool_stream);
     }
     if (device->pool) cudaMemPoolDestroy(device->pool);
+    if (device->paged_pool) cudaMemPoolDestroy(device->paged_pool);
     pthread_mutex_destroy(&device->spare_lock);
     free(device);
 }
@@ -288,6 +333,11 @@ static nd_status describe_card(cuda_device *device)
                        card.name, card.major, card.minor);
     nd_device *base = &enter(&device->base)->base;
     snprintf(base->name, sizeof base->name, "%.127s", card.name);
+    char *uuid = base->uuid + sprintf(base->uuid, "GPU");
+    for (int i = 0; i < 16; i++) {
+        const bool new_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
+        uuid += sprintf(uuid, new_group ? "-%02x" : "%02x", (unsigned char)card.uuid.bytes[i]);
+    }
     base->processors = card.multiProcessorCount;
     base->capability = 10 * card.major + card.minor;
     base->shared_per_block = card.sharedMemPerBlockOptin;
@@ -313,6 +363,34 @@ static nd_status make_pool(cuda_device *device)
                          "making a stream");
 }
 
+/* A pool, because freeing any other kind of pinned memory stops the whole device. */
+static void make_paged_pool(cuda_device *device)
+{
+#if CUDART_VERSION >= 12020
+    int node = 0;
+    cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, device->ordinal);
+    const struct cudaMemPoolProps properties = {
+        .allocType = cudaMemAllocationTypePinned,
+        .location = {.type = cudaMemLocationTypeHostNuma, .id = ND_MAX(node, 0)},
+    };
+    const struct cudaMemAccessDesc access = {
+        {.type = cudaMemLocationTypeDevice, .id = device->ordinal},
+        cudaMemAccessFlagsProtReadWrite};
+    uint64_t kept = UINT64_MAX;
+    cudaMemPool_t pool;
+    if (cudaMemPoolCreate(&pool, &properties) == cudaSuccess) {
+        cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept);
+        if (cudaMemPoolSetAccess(pool, &access, 1) == cudaSuccess)
+            device->paged_pool = pool;
+        else
+            cudaMemPoolDestroy(pool);
+    }
+    cudaGetLastError();
+#else
+    (void)device;
+#endif
+}
+
 nd_status nd_cuda_open(int ordinal, nd_device **out)
 {
     /* With the default of 8 hardware queues, the ninth stream would wait behind the first. */
@@ -322,10 +400,15 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
     if (!device) return nd_no_host_memory();
     *device = (cuda_device){
         .base = {.backend = ND_BACKEND_CUDA,
+                 .shared_kind = "cuda_vmm",
                  .alloc = cuda_alloc,
+                 .alloc_paged = cuda_alloc_paged,
                  .free = cuda_free,
                  .alloc_pinned = cuda_alloc_pinned,
                  .free_pinned = cuda_free_pinned,
+                 .alloc_shared = cuda_alloc_shared,
+                 .free_shared = cuda_free_shared,
+                 .export_shared = cuda_export_shared,
                  .open_stream = cuda_open_stream,
                  .close_stream = cuda_close_stream,
                  .copy = cuda_copy,
@@ -343,6 +426,8 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
     };
     nd_status st = describe_card(device);
     if (!st.code) st = make_pool(device);
+    if (!st.code) make_paged_pool(device);
+    if (!st.code) st = nd_cuda_shared_open(ordinal, &device->base.shared_granule);
     if (!st.code) st = nd_cuda_load_kernels(&device->base);
     if (st.code) {
         cuda_close(&device->base);

@@ -20,6 +20,13 @@ typedef struct {
     nd_device *device;
 } nd_stream;
 
+/* Device memory that another process can map, given its descriptor. */
+typedef struct {
+    void *data;
+    size_t bytes;
+    uint64_t handle; /* the back end's */
+} nd_shared;
+
 /* A back end is this table plus its facts, and extends it with its own state. */
 struct nd_device {
     nd_backend backend;
@@ -28,16 +35,28 @@ struct nd_device {
     int processors;          /* multiprocessors, or cores */
     int capability;          /* 90 for compute capability 9.0; 0 on the CPU */
     size_t shared_per_block; /* the most shared memory that a thread block can have */
-    nd_team *team;           /* the CPU's threads: see team.h */
+    const char *shared_kind; /* what its descriptors are: "cuda_vmm" or "memfd" */
+    size_t shared_granule;
+    char uuid[48]; /* of a GPU */
+    nd_team *team; /* the CPU's threads: see team.h */
 
     /* Not cleared; aligned to 256 bytes. Usable at once, on any stream. bytes is above 0. */
     nd_status (*alloc)(nd_device *device, size_t bytes, void **out);
-    /* No work that uses the memory may be left unfinished. */
+    /* The same, in host memory that kernels address across the bus, and only they. */
+    nd_status (*alloc_paged)(nd_device *device, size_t bytes, void **out);
+    /* For both. No work that uses the memory may be left unfinished. */
     void (*free)(nd_device *device, void *memory);
     /* Host memory that copies reach at full speed, and that kernels can address too. */
     nd_status (*alloc_pinned)(nd_device *device, size_t bytes, void **out);
     /* Waits for the whole device, so it is for shutdown only. */
     void (*free_pinned)(nd_device *device, void *memory);
+
+    /* Zeroed, by the time it returns. bytes is a multiple of shared_granule. The memory lasts until
+     * it is freed and every other process has let go of it too. */
+    nd_status (*alloc_shared)(nd_stream *stream, size_t bytes, nd_shared *out);
+    void (*free_shared)(nd_device *device, const nd_shared *shared);
+    /* The caller closes the descriptor. */
+    nd_status (*export_shared)(nd_device *device, const nd_shared *shared, int *descriptor);
 
     nd_status (*open_stream)(nd_device *device, nd_stream **out);
     /* The stream must be idle. */

@@ -46,6 +46,14 @@ static nd_status move_rows(nd_stream *stream, const nd_rows_task *task)
     return nd_ok();
 }
 
+static nd_status fill_words(nd_stream *stream, void *dst, uint32_t word, int64_t count)
+{
+    (void)stream;
+    for (int64_t i = 0; i < count; i++)
+        ((uint32_t *)dst)[i] = word;
+    return nd_ok();
+}
+
 typedef struct {
     const nd_spec *spec;
     int64_t rows, width;
@@ -73,4 +81,4 @@ static nd_status to_row_major(nd_stream *stream, const nd_spec *spec, void *dst,
     return nd_ok();
 }
 
-const nd_layout_kernels nd_layout_cpu = {cast, move_rows, to_row_major};
+const nd_layout_kernels nd_layout_cpu = {cast, move_rows, fill_words, to_row_major};

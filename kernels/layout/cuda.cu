@@ -1,4 +1,4 @@
-/* Mapping: in all three kernels, thread t of T writes items t, t+T, t+2T...
+/* Mapping: in all these kernels, thread t of T writes items t, t+T, t+2T...
  * Bound:   memory. They prepare inputs that have just crossed a far slower wire, so they are plain.
  */
 #include "common/element.h"
@@ -30,6 +30,12 @@ __global__ void move_rows_kernel(nd_rows_task task)
     }
 }
 
+__global__ void fill_words_kernel(uint32_t *dst, uint32_t word, int64_t count)
+{
+    for (int64_t i = nd::grid_index(); i < count; i += nd::grid_stride())
+        dst[i] = word;
+}
+
 __global__ void to_row_major_kernel(nd_spec spec, int64_t count, void *dst, const void *src)
 {
     for (int64_t i = nd::grid_index(); i < count; i += nd::grid_stride())
@@ -48,6 +54,12 @@ nd_status move_rows(nd_stream *stream, const nd_rows_task *task)
     return nd::launch<move_rows_kernel>(stream, nd::strided(stream, words), *task);
 }
 
+nd_status fill_words(nd_stream *stream, void *dst, uint32_t word, int64_t count)
+{
+    return nd::launch<fill_words_kernel>(stream, nd::strided(stream, count),
+                                         static_cast<uint32_t *>(dst), word, count);
+}
+
 nd_status to_row_major(nd_stream *stream, const nd_spec *spec, void *dst, const void *src)
 {
     const int64_t count = nd_shape_count(&spec->shape);
@@ -57,4 +69,4 @@ nd_status to_row_major(nd_stream *stream, const nd_spec *spec, void *dst, const 
 
 } // namespace
 
-const nd_layout_kernels nd_layout_cuda = {cast, move_rows, to_row_major};
+const nd_layout_kernels nd_layout_cuda = {cast, move_rows, fill_words, to_row_major};

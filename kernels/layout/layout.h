@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
     nd_status (*cast)(nd_stream *stream, const nd_cast_task *task);
     nd_status (*move_rows)(nd_stream *stream, const nd_rows_task *task);
+    nd_status (*fill_words)(nd_stream *stream, void *dst, uint32_t word, int64_t count);
     /* src holds a tensor of this spec in column-major order. */
     nd_status (*to_row_major)(nd_stream *stream, const nd_spec *spec, void *dst, const void *src);
 } nd_layout_kernels;

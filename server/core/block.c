@@ -3,42 +3,75 @@
 #include <stdlib.h>
 #include <string.h>
 
-static nd_status allocate(nd_block *block, nd_placement placement)
+static nd_block *make_block(nd_heap *heap, uint64_t bytes, nd_placement placement)
 {
-    if (block->bytes == 0) return nd_ok();
+    nd_block *block = malloc(sizeof *block + (placement == ND_ENCLOSED ? bytes : 0));
+    if (!block) return NULL;
+    *block = (nd_block){
+        .bytes = bytes,
+        .heap = heap,
+        .on_host = heap->memory->device->backend == ND_BACKEND_CPU,
+        .holders = 1,
+        /* Or a few overlapping downloads could keep a writer out for as long as they last. */
+        .moving = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
+        .placement = placement,
+    };
+    return block;
+}
+
+static nd_account *account_of(nd_heap *heap, nd_placement placement)
+{
+    return placement == ND_PAGED ? &heap->memory->host : &heap->account;
+}
+
+static nd_status allocate(nd_block *block)
+{
     nd_memory *memory = block->heap->memory;
-    if (placement == ND_PASSING && block->bytes <= ND_SLOT_BYTES) {
-        block->data = nd_memory_take_slot(memory);
-        block->in_slot = block->data != NULL;
-        if (block->in_slot) return nd_ok();
+    if (block->placement == ND_PASSING) {
+        block->data = block->bytes <= ND_SLOT_BYTES ? nd_memory_take_slot(memory) : NULL;
+        block->on_host |= block->data != NULL;
+        if (block->data) return nd_ok();
+        block->placement = ND_RESIDENT;
     }
-    return memory->device->alloc(memory->device, block->bytes, &block->data);
+    if (block->bytes == 0) return nd_ok();
+    nd_device *device = memory->device;
+    return (block->placement == ND_PAGED ? device->alloc_paged
+                                         : device->alloc)(device, block->bytes, &block->data);
 }
 
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out)
 {
-    ND_TRY(nd_account_charge(&heap->account, bytes));
-    nd_status st;
-    nd_block *block = malloc(sizeof *block);
-    if (block) {
-        *block = (nd_block){
-            .bytes = bytes,
-            .heap = heap,
-            .holders = 1,
-            /* Or a few overlapping downloads could keep a writer out for as long as they last. */
-            .moving = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
-        };
-        st = allocate(block, placement);
-    } else {
-        st = nd_no_host_memory();
-    }
+    ND_TRY(nd_account_charge(account_of(heap, placement), bytes));
+    nd_block *block = make_block(heap, bytes, placement);
+    const nd_status st = block ? allocate(block) : nd_no_host_memory();
     if (st.code) {
         free(block);
-        nd_account_refund(&heap->account, bytes);
+        nd_account_refund(account_of(heap, placement), bytes);
         return st;
     }
     *out = block;
     return st;
+}
+
+nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_block **out)
+{
+    nd_block *block = make_block(heap, bytes, ND_MAPPABLE);
+    if (!block) return nd_no_host_memory();
+    const nd_status st = nd_slab_carve(heap, stream, bytes, &block->slab, &block->data);
+    if (st.code)
+        free(block);
+    else
+        *out = block;
+    return st;
+}
+
+nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_block **out)
+{
+    nd_block *block = *out = make_block(heap, bytes, ND_ENCLOSED);
+    if (!block) return nd_no_host_memory();
+    block->data = memcpy(block + 1, value, bytes);
+    block->on_host = true;
+    return nd_ok();
 }
 
 nd_block *nd_block_hold(nd_block *block)
@@ -51,18 +84,26 @@ void nd_block_drop(nd_block *block)
 {
     if (!block || atomic_fetch_sub(&block->holders, 1) > 1) return;
     nd_memory *memory = block->heap->memory;
-    if (block->in_slot)
-        nd_memory_give_slot(memory, block->data);
-    else if (block->data)
-        memory->device->free(memory->device, block->data);
-    nd_account_refund(&block->heap->account, block->bytes);
+    if (block->placement == ND_MAPPABLE) {
+        nd_slab_drop(block->slab);
+    } else if (block->placement != ND_ENCLOSED) {
+        if (block->placement == ND_PASSING)
+            nd_memory_give_slot(memory, block->data);
+        else if (block->data)
+            memory->device->free(memory->device, block->data);
+        nd_account_refund(account_of(block->heap, block->placement), block->bytes);
+    }
     pthread_rwlock_destroy(&block->moving);
     free(block);
 }
 
-bool nd_block_on_host(const nd_block *block)
+static void swap_memory(nd_block *a, nd_block *b)
 {
-    return block->in_slot || block->heap->memory->device->backend == ND_BACKEND_CPU;
+    void *data = a->data;
+    nd_slab *slab = a->slab;
+    const nd_placement placement = a->placement;
+    a->data = b->data, a->slab = b->slab, a->placement = b->placement;
+    b->data = data, b->slab = slab, b->placement = placement;
 }
 
 nd_status nd_block_unshare(nd_block **block, nd_stream *stream)
@@ -72,17 +113,16 @@ nd_status nd_block_unshare(nd_block **block, nd_stream *stream)
     nd_block *theirs = *block, *mine;
     if (atomic_load(&theirs->holders) == 1) return nd_ok();
 
-    ND_TRY(nd_block_new(theirs->heap, theirs->bytes, ND_RESIDENT, &mine));
+    const nd_placement aside = theirs->placement == ND_PAGED ? ND_PAGED : ND_RESIDENT;
+    ND_TRY(nd_block_new(theirs->heap, theirs->bytes, aside, &mine));
     nd_status st = nd_stream_copy(stream, mine->data, theirs->data, theirs->bytes);
     if (!st.code) st = nd_stream_wait(stream);
     if (st.code) {
         nd_block_drop(mine);
         return st;
     }
-    void *copy = mine->data;
     pthread_rwlock_wrlock(&theirs->moving);
-    mine->data = theirs->data;
-    theirs->data = copy;
+    swap_memory(mine, theirs);
     pthread_rwlock_unlock(&theirs->moving);
 
     nd_block_drop(theirs);
@@ -95,7 +135,7 @@ static nd_status copy_now(const nd_block *block, nd_stream *stream, void *dst, c
 {
     /* A copy to or from ordinary memory would wait inside the driver, holding up other threads. */
     ND_TRY(nd_stream_wait(stream));
-    if (nd_block_on_host(block)) {
+    if (block->on_host) {
         memcpy(dst, src, bytes);
         return nd_ok();
     }

@@ -6,26 +6,26 @@
 #pragma once
 
 #include "common/shape.h"
-#include "server/core/memory.h"
-
-/* Where a client's blocks come from and what they are charged to. It outlives them. */
-typedef struct {
-    nd_memory *memory;
-    nd_account account;
-} nd_heap;
+#include "server/core/slab.h"
 
 typedef enum {
     ND_RESIDENT, /* on the device */
-    ND_PASSING,  /* gone by the end of the request, so a slot will do if it fits */
+    ND_PASSING,  /* in a slot, for a small tensor that is gone by the end of its request */
+    ND_PAGED,    /* in pinned host memory, charged to the host's budget */
+    ND_MAPPABLE, /* in a slab, which is what is charged */
+    ND_ENCLOSED, /* a few bytes of the daemon's own, inside the block, and charged to nobody */
 } nd_placement;
 
 typedef struct {
-    void *data; /* NULL if there are no bytes */
     uint64_t bytes;
-    bool in_slot;
     nd_heap *heap;
+    bool on_host; /* the host may read and write data directly */
     atomic_uint holders;
-    pthread_rwlock_t moving; /* readers hold it while they use data */
+
+    pthread_rwlock_t moving; /* readers hold it while they use the rest */
+    void *data;              /* may be NULL if there are no bytes */
+    nd_placement placement;
+    nd_slab *slab;
 } nd_block;
 
 typedef struct {
@@ -33,14 +33,16 @@ typedef struct {
     nd_block *block;
 } nd_tensor;
 
-/* Not cleared: it holds an earlier owner's bytes, so its maker fills it whole or drops it. */
+/* RESIDENT, PAGED or PASSING, which becomes RESIDENT without a slot. Not cleared: it holds an
+ * earlier owner's bytes, so its maker fills it whole or drops it. */
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out);
+/* Zeroed. In the client's turn, with its stream. */
+nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_block **out);
+/* A copy of a small value, for a reply to send. */
+nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_block **out);
 nd_block *nd_block_hold(nd_block *block);
 /* The last holder frees it, and no device work may be using it then. Accepts NULL. */
 void nd_block_drop(nd_block *block);
-
-/* Whether the host may read and write data directly. */
-bool nd_block_on_host(const nd_block *block);
 
 /* Makes the caller the only holder of *block's memory, at the same address, so that it can be
  * written in place. Other holders are left with a copy, which is charged like any block. */

@@ -82,7 +82,7 @@ nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t 
         nd_block_hold(entries[i].tensor.block);
         nd_block_drop(buffer->tensor.block);
         buffer->tensor = entries[i].tensor;
-        buffer->ttl = ttl;
+        buffer->ttl = buffer->bound_to || buffer->tensor.block->slab ? 0 : ttl;
         nd_buffers_changed(buffers, buffer);
         expect_expiry(buffers, buffer);
     }

@@ -11,6 +11,7 @@ typedef struct {
     uint64_t version; /* new whenever the contents change */
     double ttl;       /* seconds unused after which it goes; 0 for never */
     double used_at;
+    const char *bound_to; /* the name of its optimizer, which owns the text; or NULL */
 } nd_buffer;
 
 typedef struct {
@@ -32,14 +33,14 @@ nd_status nd_buffers_use(nd_buffers *buffers, const char *name, nd_buffer **out)
 
 typedef struct {
     const char *name;
-    nd_tensor tensor; /* resident, and no other buffer's */
+    nd_tensor tensor; /* resident or mappable, and no other buffer's */
 } nd_entry;
 
 /* too_large if the entries would pass the limit, once so many other buffers have left. */
 nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_entry *entries, size_t count,
                                 size_t leaving);
 /* Creates or replaces all the entries, or none. Names must be valid and distinct. It takes its own
- * holds on the blocks. */
+ * holds on the blocks. A buffer that is mappable or bound gets no ttl. */
 nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t count, double ttl);
 /* After a write in place. */
 void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer);

@@ -44,6 +44,10 @@ void nd_client_close(nd_client *client)
     if (!client) return;
     nd_queue_close(&client->queue);
     nd_jobs_close(&client->jobs);
+    for (nd_attachment *optimizer = client->optimizers, *next; optimizer; optimizer = next) {
+        next = optimizer->next;
+        optimizer->destroy(optimizer);
+    }
     nd_buffers_close(&client->buffers);
     client->stream->device->close_stream(client->stream);
     free(client);

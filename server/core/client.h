@@ -4,6 +4,13 @@
 #include "server/core/buffers.h"
 #include "server/core/jobs.h"
 
+/* What the core needs to know of an optimizer: enough to keep it, and to end it. */
+typedef struct nd_attachment {
+    char name[ND_MAX_LABEL + 1];
+    void (*destroy)(struct nd_attachment *attachment);
+    struct nd_attachment *next;
+} nd_attachment;
+
 typedef struct nd_client {
     char name[ND_MAX_LABEL + 1];
     nd_heap heap;
@@ -13,6 +20,7 @@ typedef struct nd_client {
     /* For whoever has the turn. The stream is idle between turns. */
     nd_stream *stream;
     nd_buffers buffers;
+    nd_attachment *optimizers; /* in order of name; each has buffers bound to it */
 
     /* Requests and replies that are using it. While there are any, it is not evicted. */
     atomic_uint holders;

@@ -62,8 +62,9 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
                   .remedy = "try again when others hold less"},
         .host = {.limit = limits->host_memory,
                  .refusal = ND_BUSY,
-                 .name = "the host memory for requests (--host-memory)",
-                 .remedy = "try again shortly"},
+                 .name = "the host memory for requests and paged state (--host-memory)",
+                 .remedy = "try again when less is in use"},
+        .slab_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     return device->backend == ND_BACKEND_CPU ? nd_ok() : pin_memory(memory);

@@ -31,17 +31,27 @@ typedef struct nd_lane {
 typedef struct {
     nd_device *device;
     nd_account total; /* the parent of every client's account */
-    nd_account host;  /* what reading bodies takes */
+    nd_account host;  /* what reading bodies takes, and paged state */
 
     nd_stream *copy_streams[ND_COPY_STREAMS];
     atomic_uint lanes_taken;
     char *slots;
+
+    pthread_mutex_t slab_lock;
+    struct nd_slab *slabs; /* every client's */
 
     pthread_mutex_t lock; /* guards the rest */
     nd_lane *idle_lanes;
     void *idle_slots[ND_SLOT_COUNT];
     size_t idle_slot_count;
 } nd_memory;
+
+/* Where a client's memory comes from and what it is charged to. It outlives that memory. */
+typedef struct {
+    nd_memory *memory;
+    nd_account account;
+    struct nd_slab *open_slab; /* the one that small parts are carved from, or NULL */
+} nd_heap;
 
 /* Borrows device. Call nd_memory_close whatever the outcome, once everything has been given back.
  */

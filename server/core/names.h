@@ -5,8 +5,10 @@
 
 #define ND_MAX_LABEL 64
 #define ND_MAX_BUFFER_NAME 255
+/* After a parameter's name, the buffer that a step takes its gradient from by default. */
+#define ND_GRAD_SUFFIX ".grad"
 
-/* A label names a client. what says so in the message. */
+/* A label names a client or an optimizer. what says so in the message. */
 nd_status nd_check_label(const char *label, const char *what);
 nd_status nd_check_buffer_name(const char *name);
 

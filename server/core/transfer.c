@@ -34,7 +34,7 @@ nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes
     }
     if (length > block->bytes - writer->written)
         return nd_fail(ND_INTERNAL, "a body was about to overrun its tensor");
-    if (nd_block_on_host(block)) {
+    if (block->on_host) {
         memcpy((char *)block->data + writer->written, bytes, length);
         writer->written += length;
         return nd_ok();
@@ -78,7 +78,7 @@ void nd_writer_close(nd_writer *writer)
 
 nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block)
 {
-    if (block->bytes == 0 || nd_block_on_host(block)) return nd_ok();
+    if (block->bytes == 0 || block->on_host) return nd_ok();
     return need_lane(block, &reader->memory, &reader->lane);
 }
 
@@ -108,7 +108,7 @@ nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, vo
     if (length == 0) return nd_ok();
     if (offset > block->bytes || length > block->bytes - offset)
         return nd_fail(ND_INTERNAL, "a reply was about to overrun its tensor");
-    if (nd_block_on_host(block)) {
+    if (block->on_host) {
         pthread_rwlock_rdlock(&block->moving);
         memcpy(dst, (char *)block->data + offset, length);
         pthread_rwlock_unlock(&block->moving);

@@ -76,28 +76,22 @@ static nd_status stage(nd_body *body, const nd_spec *spec, nd_tensor *out)
 static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, size_t count,
                                  const cJSON *metadata)
 {
-    (void)metadata;
     nd_body *body = context;
+    body->metadata = metadata;
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {
         total += nd_spec_bytes(&tensors[i].spec);
         ND_TRY(check_length(body, total));
     }
     if (count > 1) ND_TRY(charge_host(body, count * RECORD_BYTES));
-    body->tensors = calloc(count + 1, sizeof *body->tensors);
-    if (!body->tensors) return nd_no_host_memory();
-    body->tensor_count = count;
 
     for (size_t i = 0; i < count; i++) {
-        nd_named_operand *item = &body->tensors[i];
-        if (tensors[i].name) {
-            item->name = strdup(tensors[i].name);
-            if (!item->name) return nd_no_host_memory();
-        }
-        item->operand.column_major = tensors[i].column_major;
-        item->operand.convert = body->has_dtype;
-        item->operand.dtype = body->described.dtype;
-        ND_TRY(stage(body, &tensors[i].spec, &item->operand.tensor));
+        nd_operand *operand;
+        ND_TRY(nd_operands_add(&body->tensors, tensors[i].name, &operand));
+        operand->column_major = tensors[i].column_major;
+        operand->convert = body->has_dtype;
+        operand->dtype = body->described.dtype;
+        ND_TRY(stage(body, &tensors[i].spec, &operand->tensor));
     }
     return nd_ok();
 }
@@ -105,7 +99,7 @@ static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, s
 static nd_status write_tensor(void *context, size_t index, const void *bytes, size_t length)
 {
     nd_body *body = context;
-    return nd_writer_append(&body->writer, body->tensors[index].operand.tensor.block, bytes,
+    return nd_writer_append(&body->writer, body->tensors.items[index].operand.tensor.block, bytes,
                             length);
 }
 
@@ -115,7 +109,7 @@ static nd_status check_quota(const nd_body *body)
     const nd_body_options *options = &body->options;
     nd_account *account = &options->heap->account;
     const uint64_t longest_header = options->limits->max_structure + ND_SNIFF_BYTES;
-    if (options->length == ND_UNKNOWN_LENGTH ||
+    if (options->length == ND_UNKNOWN_LENGTH || options->placement == ND_PAGED ||
         options->length <= longest_header + account->limit - account->used)
         return nd_ok();
     ND_TRY(nd_account_charge(account, options->length));
@@ -228,6 +222,11 @@ static nd_status sniff(nd_body *body, size_t head_length)
     return feed_format(body, body->head, head_length);
 }
 
+bool nd_body_reads_key(const char *key)
+{
+    return !strcmp(key, "dtype") || !strcmp(key, "shape");
+}
+
 nd_status nd_body_open(nd_body *body, const nd_body_options *options)
 {
     body->options = *options;
@@ -279,11 +278,7 @@ void nd_body_close(nd_body *body)
     if (!body->options.heap) return;
     nd_writer_close(&body->writer); /* first: a copy into a block may be under way */
     nd_decoder_close(body->decoder);
-    for (size_t i = 0; i < body->tensor_count; i++) {
-        free(body->tensors[i].name);
-        nd_operand_free(&body->tensors[i].operand);
-    }
-    free(body->tensors);
+    nd_operands_free(&body->tensors);
     nd_holdings_trim(&body->pieces, 0);
     nd_text_free(&body->text);
     nd_json_free(&body->json);
@@ -295,8 +290,7 @@ void nd_body_close(nd_body *body)
 
 bool nd_body_is_one_tensor(const nd_body *body)
 {
-    if (body->format != ND_FORMAT_JSON)
-        return body->format == ND_FORMAT_NPY || body->format == ND_FORMAT_RAW;
+    if (body->format != ND_FORMAT_JSON) return nd_format_holds_one(body->format);
     const cJSON *root = body->json.root;
     return !cJSON_IsObject(root) || cJSON_GetObjectItemCaseSensitive(root, "data") ||
            cJSON_GetObjectItemCaseSensitive(root, "buffer");
@@ -304,8 +298,8 @@ bool nd_body_is_one_tensor(const nd_body *body)
 
 void nd_body_take_binary(nd_body *body, size_t index, nd_operand *out)
 {
-    *out = body->tensors[index].operand;
-    body->tensors[index].operand = (nd_operand){0};
+    *out = body->tensors.items[index].operand;
+    body->tensors.items[index].operand = (nd_operand){0};
 }
 
 nd_status nd_body_take_only(nd_body *body, bool adapts, nd_operand *out)
@@ -318,11 +312,11 @@ nd_status nd_body_take_only(nd_body *body, bool adapts, nd_operand *out)
         out->dtype = body->described.dtype;
         return nd_ok();
     }
-    if (body->tensor_count != 1)
+    if (body->tensors.count != 1)
         return nd_fail(ND_BAD_ARGUMENT,
                        "the body holds %zu tensors where one is needed; POST /v1/buffers stores "
                        "a whole file",
-                       body->tensor_count);
+                       body->tensors.count);
     nd_body_take_binary(body, 0, out);
     return nd_ok();
 }

@@ -37,13 +37,16 @@ typedef struct {
 
     /* The binary formats. Only safetensors gives names. Callers may take the operands. */
     nd_decoder *decoder;
-    nd_named_operand *tensors;
-    size_t tensor_count;
+    nd_operands tensors;
+    const cJSON *metadata; /* the decoder's, or NULL */
 
     /* A plain body: received bytes, end to end. The last block may have room to spare. */
     nd_holdings pieces;
     uint64_t piece_room;
 } nd_body;
+
+/* Whether a key of the query is one of those that describe the body. */
+bool nd_body_reads_key(const char *key);
 
 /* Refuses whatever the headers already rule out. */
 nd_status nd_body_open(nd_body *body, const nd_body_options *options);

@@ -50,6 +50,11 @@ static nd_status open_unix(const char *path, nd_listener *out)
                        sizeof address.sun_path - 1);
     memcpy(address.sun_path, path, strlen(path) + 1);
     snprintf(out->url, sizeof out->url, UNIX_PREFIX "%s", path);
+    if (path[0] == '@') {
+        address.sun_path[0] = '\0';
+        const socklen_t size = offsetof(struct sockaddr_un, sun_path) + strlen(path);
+        return listen_at((struct sockaddr *)&address, size, out->url, &out->socket);
+    }
     remove_stale_socket(&address);
     ND_TRY(listen_at((struct sockaddr *)&address, sizeof address, out->url, &out->socket));
     out->path = path;
@@ -121,6 +126,14 @@ nd_status nd_listener_open(const char *address, bool open_to_all, nd_listener *o
     if (!strncmp(address, UNIX_PREFIX, strlen(UNIX_PREFIX)))
         return open_unix(address + strlen(UNIX_PREFIX), out);
     return open_tcp(address, open_to_all, out);
+}
+
+nd_status nd_listener_open_public(const char *path, nd_listener *out)
+{
+    *out = (nd_listener){.socket = -1};
+    ND_TRY(open_unix(path, out));
+    if (out->path) chmod(path, 0666);
+    return nd_ok();
 }
 
 void nd_listener_close(nd_listener *listener)

@@ -12,4 +12,6 @@ typedef struct {
 /* address is HOST:PORT, [IPV6]:PORT or unix:PATH. One that is malformed, or that other machines
  * could reach without open_to_all, is bad_argument. */
 nd_status nd_listener_open(const char *address, bool open_to_all, nd_listener *out);
+/* A Unix socket that any user may connect to. A leading @ makes its name abstract. */
+nd_status nd_listener_open_public(const char *path, nd_listener *out);
 void nd_listener_close(nd_listener *listener);

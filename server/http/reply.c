@@ -121,6 +121,22 @@ nd_status nd_reply_tensor(nd_reply *reply, nd_client *client, nd_format format, 
     return nd_ok();
 }
 
+nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_operands *tensors,
+                               const char *const *metadata)
+{
+    nd_encoder *encoder;
+    ND_TRY(nd_reply_content(reply, client, ND_FORMAT_SAFETENSORS, &encoder));
+    nd_encoder_tensor *held = calloc(tensors->count + 1, sizeof *held);
+    if (!held) return nd_no_host_memory();
+    nd_status st = nd_ok();
+    for (size_t i = 0; i < tensors->count && !st.code; i++)
+        st = nd_reply_hold(reply, tensors->items[i].name, &tensors->items[i].operand.tensor,
+                           &held[i]);
+    if (!st.code) nd_encoder_add_safetensors(encoder, held, tensors->count, metadata);
+    free(held);
+    return st;
+}
+
 static nd_status refuse_json(uint64_t max_json)
 {
     return nd_fail(ND_TOO_LARGE,
@@ -129,17 +145,15 @@ static nd_status refuse_json(uint64_t max_json)
                    nd_size_show(max_json).text);
 }
 
-nd_status nd_reply_vet(nd_format format, const nd_spec *specs, size_t count, uint64_t max_json)
+nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json, uint64_t *planned)
 {
-    if (format == ND_FORMAT_NPY && count > 0 && specs[0].dtype == ND_BF16)
+    if (format == ND_FORMAT_NPY && spec->dtype == ND_BF16)
         return nd_fail(ND_NOT_ACCEPTABLE, ".npy has no bf16; ask for application/x-safetensors");
-    uint64_t room = max_json;
-    for (size_t i = 0; i < count && format == ND_FORMAT_JSON; i++) {
-        /* A name may be escaped to twice its length. */
-        const uint64_t data = nd_json_tensor_bounds(&specs[i]).most, key = 2 * ND_MAX_BUFFER_NAME;
-        if (data > room || key > room - data) return refuse_json(max_json);
-        room -= data + key;
-    }
+    if (format != ND_FORMAT_JSON) return nd_ok();
+    /* A name may be escaped to twice its length. */
+    const uint64_t data = nd_json_tensor_bounds(spec).most, key = 2 * ND_MAX_BUFFER_NAME;
+    if (data > max_json || *planned + data + key > max_json) return refuse_json(max_json);
+    *planned += data + key;
     return nd_ok();
 }
 

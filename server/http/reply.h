@@ -4,7 +4,7 @@
 #include <microhttpd.h>
 
 #include "proto_json/encoder.h"
-#include "server/core/client.h"
+#include "server/ops/operand.h"
 
 typedef struct nd_content nd_content;
 
@@ -30,9 +30,13 @@ nd_status nd_reply_tensor(nd_reply *reply, nd_client *client, nd_format format, 
 nd_status nd_reply_bytes(nd_reply *reply, nd_client *client, const nd_tensor *tensor,
                          uint64_t offset, uint64_t length);
 
+/* Both again, for named tensors. metadata is key, value, ..., NULL; or NULL. */
+nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_operands *tensors,
+                               const char *const *metadata);
+
 /* For work that will change something, and so must know beforehand that its reply can be sent.
- * JSON is judged by its longest possible length. */
-nd_status nd_reply_vet(nd_format format, const nd_spec *specs, size_t count, uint64_t max_json);
+ * Call it for each tensor, with *planned 0 at first. JSON is judged by its longest length. */
+nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json, uint64_t *planned);
 
 /* Appends "dtype": ..., "shape": ... */
 void nd_print_spec(nd_text *out, const nd_spec *spec);

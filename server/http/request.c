@@ -76,11 +76,6 @@ nd_status nd_request_accept(const nd_request *request, nd_format otherwise, nd_f
     return nd_ok();
 }
 
-bool nd_request_prefers_job(const nd_request *request)
-{
-    return nd_header_lists(nd_request_header(request, "Prefer"), "respond-async");
-}
-
 /* ---- With the headers ---- */
 
 static bool is_surplus(const nd_request *request)

@@ -9,6 +9,7 @@
 /* What all requests share. */
 typedef struct {
     nd_registry *registry;
+    const char *map_socket;
     atomic_bool stopping;
     atomic_uint connections;
     atomic_uint answering; /* requests whose routes are at work */
@@ -21,6 +22,12 @@ typedef struct nd_route nd_route;
 typedef struct nd_answerable {
     nd_work work;
     nd_status (*answer)(const struct nd_answerable *self, nd_reply *reply);
+
+    /* What it keeps of its request. */
+    nd_client *client; /* outlives it: the request holds the client, or it is one of its jobs */
+    bool is_job;
+    nd_format format; /* for the tensors in its reply */
+    uint64_t max_json;
 } nd_answerable;
 
 typedef struct {
@@ -28,7 +35,7 @@ typedef struct {
     struct MHD_Connection *connection;
     const nd_route *route;
     nd_uri uri;
-    const char *name;  /* the part of the path that the route's "*" stands for */
+    const char *name;  /* the part of the path that the route leaves open */
     nd_client *client; /* held; NULL for a probe */
     uint64_t length;   /* of the body, or ND_UNKNOWN_LENGTH */
     nd_body body;
@@ -55,8 +62,6 @@ nd_status nd_request_expect_bytes(nd_request *request);
 
 /* The format that Accept asks for, or else otherwise. */
 nd_status nd_request_accept(const nd_request *request, nd_format otherwise, nd_format *out);
-
-bool nd_request_prefers_job(const nd_request *request);
 
 /* libmicrohttpd's callbacks, in the order of their calls. context is the nd_service. */
 void nd_connection_notify(void *context, struct MHD_Connection *connection, void **state,

@@ -1,5 +1,6 @@
 /* /v1/buffers. Handlers named *_in_turn run in the client's turn. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,20 +10,31 @@
 
 /* ---- What the routes share ---- */
 
-static void print_info(nd_text *json, const char *name, const nd_spec *spec)
+/* Appends the members of its info, without the braces. */
+static void print_info(nd_text *json, const nd_buffer *buffer)
 {
-    nd_text_print(json, "{\"name\": ");
-    nd_text_quote(json, name);
+    const nd_block *block = buffer->tensor.block;
+    nd_text_print(json, "\"name\": ");
+    nd_text_quote(json, buffer->name);
     nd_text_print(json, ", ");
-    nd_print_spec(json, spec);
-    nd_text_print(json, ", \"bytes\": %" PRIu64 "}", nd_spec_bytes(spec));
+    nd_print_spec(json, &buffer->tensor.spec);
+    nd_text_print(json, ", \"bytes\": %" PRIu64, block->bytes);
+    if (block->slab) nd_text_print(json, ", \"mappable\": true");
+    if (buffer->bound_to) nd_text_print(json, ", \"optimizer\": \"%s\"", buffer->bound_to);
+}
+
+static void print_list_item(nd_text *json, const nd_buffer *buffer, size_t index)
+{
+    nd_text_print(json, index ? ", {" : "{");
+    print_info(json, buffer);
+    nd_text_print(json, "}");
 }
 
 static nd_status answer_info(nd_request *request, const nd_buffer *buffer)
 {
     nd_reply_header(&request->reply, MHD_HTTP_HEADER_ETAG, "%s",
                     nd_buffer_tag(&request->client->buffers, buffer).text);
-    print_info(&request->reply.json, buffer->name, &buffer->tensor.spec);
+    print_list_item(&request->reply.json, buffer, 0);
     return nd_ok();
 }
 
@@ -63,14 +75,18 @@ typedef struct {
 
 static nd_status read_put_options(const nd_request *request, put_options *out)
 {
-    nd_scalar ttl, zeros, move;
+    nd_scalar ttl, mappable, zeros, move;
+    ND_TRY(nd_request_scalar(request, &(nd_argument){"mappable", ND_ARGUMENT_BOOL}, &mappable));
     ND_TRY(nd_request_scalar(request, &nd_ttl_argument, &ttl));
     ND_TRY(nd_request_scalar(request, &(nd_argument){"zeros", ND_ARGUMENT_BOOL}, &zeros));
     ND_TRY(nd_request_scalar(request, &(nd_argument){"move", ND_ARGUMENT_BOOL}, &move));
     const char *absent = nd_request_header(request, MHD_HTTP_HEADER_IF_NONE_MATCH);
     if (absent && strcmp(absent, "*"))
         return nd_fail(ND_BAD_REQUEST, "when storing, If-None-Match can only be *");
-    *out = (put_options){{.ttl = ttl.real, .create_only = absent != NULL}, zeros.flag, move.flag};
+    *out =
+        (put_options){{.ttl = ttl.real, .create_only = absent != NULL, .mappable = mappable.flag},
+                      zeros.flag,
+                      move.flag};
     return nd_ok();
 }
 
@@ -150,17 +166,16 @@ static nd_status checkpoint_in_turn(nd_request *request)
     if (body->format != ND_FORMAT_SAFETENSORS)
         return nd_fail(ND_BAD_REQUEST, "this route takes a safetensors file; PUT /v1/buffers/NAME "
                                        "stores one tensor in any format");
-    for (size_t i = 0; i < body->tensor_count; i++)
-        ND_TRY(add_prefix(prefix_of(request), &body->tensors[i].name));
+    for (size_t i = 0; i < body->tensors.count; i++)
+        ND_TRY(add_prefix(prefix_of(request), &body->tensors.items[i].name));
 
-    ND_TRY(nd_store_put(request->client, body->tensors, body->tensor_count, options.store));
+    ND_TRY(nd_store_put(request->client, body->tensors.items, body->tensors.count, options.store));
 
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"buffers\": [");
-    for (size_t i = 0; i < body->tensor_count; i++) {
-        if (i) nd_text_print(json, ", ");
-        print_info(json, body->tensors[i].name, &body->tensors[i].operand.tensor.spec);
-    }
+    for (size_t i = 0; i < body->tensors.count; i++)
+        print_list_item(json,
+                        nd_buffers_peek(&request->client->buffers, body->tensors.items[i].name), i);
     nd_text_print(json, "]}");
     return nd_ok();
 }
@@ -229,14 +244,40 @@ static nd_status answer_raw(nd_request *request, const nd_tensor *tensor, const 
     return nd_reply_bytes(reply, request->client, tensor, range.offset, range.length);
 }
 
+static nd_status answer_map(nd_request *request, const nd_buffer *buffer)
+{
+    const nd_block *block = buffer->tensor.block;
+    if (!block->slab)
+        return nd_fail(ND_CONFLICT, "\"%s\" is not mappable; store it with ?mappable=true",
+                       buffer->name);
+    nd_mapping mapping;
+    ND_TRY(nd_slab_invite(block->slab, block->data, &mapping));
+
+    const nd_device *device = request->client->stream->device;
+    nd_text *json = &request->reply.json;
+    nd_text_print(json, "{\"kind\": \"%s\", \"socket\": ", device->shared_kind);
+    nd_text_quote(json, request->service->map_socket);
+    nd_text_print(json,
+                  ", \"ticket\": \"%s\", \"slab\": \"%s\", \"slab_bytes\": %" PRIu64
+                  ", \"offset\": %" PRIu64 ", \"device_uuid\": \"%s\", ",
+                  mapping.ticket, mapping.slab.text, mapping.slab_bytes, mapping.offset,
+                  device->uuid);
+    print_info(json, buffer);
+    nd_text_print(json, "}");
+    nd_reply_header(&request->reply, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
+    return nd_ok();
+}
+
 static nd_status get_in_turn(nd_request *request)
 {
-    const char *view = nd_uri_get(&request->uri, "view");
-    if (view && strcmp(view, "info"))
-        return nd_fail(ND_BAD_ARGUMENT, "unknown view \"%.40s\"; the only one is info", view);
+    enum { INFO, MAP };
+    static const char *const views[] = {[INFO] = "info", [MAP] = "map", NULL};
+    nd_scalar view;
     nd_buffer *buffer;
+    ND_TRY(nd_request_scalar(request, &(nd_argument){"view", ND_ARGUMENT_CHOICE, .choices = views},
+                             &view));
     ND_TRY(find_buffer(request, &buffer));
-    if (view) return answer_info(request, buffer);
+    if (view.given) return (view.choice == MAP ? answer_map : answer_info)(request, buffer);
 
     nd_format format;
     ND_TRY(nd_request_accept(request, ND_FORMAT_JSON, &format));
@@ -246,24 +287,35 @@ static nd_status get_in_turn(nd_request *request)
     return nd_reply_tensor(&request->reply, request->client, format, buffer->name, &buffer->tensor);
 }
 
+static bool is_gradient(nd_buffers *buffers, const char *name)
+{
+    char owner[ND_MAX_BUFFER_NAME + 1];
+    const int length = (int)strlen(name) - (int)strlen(ND_GRAD_SUFFIX);
+    if (length <= 0 || strcmp(name + length, ND_GRAD_SUFFIX)) return false;
+    snprintf(owner, sizeof owner, "%.*s", length, name);
+    const nd_buffer *parameter = nd_buffers_peek(buffers, owner);
+    return parameter && parameter->bound_to;
+}
+
+static nd_status add_to_checkpoint(nd_request *request, const nd_buffer *buffer, nd_operands *out)
+{
+    if (!buffer->bound_to && is_gradient(&request->client->buffers, buffer->name)) return nd_ok();
+    const char *name = buffer->name + strlen(prefix_of(request));
+    const bool mid_character = ((unsigned char)*name & 0xc0) == 0x80;
+    if (mid_character || !strcmp(name, "__metadata__"))
+        return nd_fail(ND_BAD_ARGUMENT, "without the prefix, \"%s\" is no name for a tensor",
+                       buffer->name);
+    return nd_operands_hold(out, name, &buffer->tensor);
+}
+
 static nd_status answer_checkpoint(nd_request *request, nd_buffer *const *buffers, size_t count)
 {
-    nd_encoder *encoder;
-    ND_TRY(nd_reply_content(&request->reply, request->client, ND_FORMAT_SAFETENSORS, &encoder));
-    nd_encoder_tensor *held = calloc(count + 1, sizeof *held);
-    if (!held) return nd_no_host_memory();
+    nd_operands tensors = {0};
     nd_status st = nd_ok();
-    for (size_t i = 0; i < count && !st.code; i++) {
-        const char *name = buffers[i]->name + strlen(prefix_of(request));
-        const bool mid_character = ((unsigned char)*name & 0xc0) == 0x80;
-        if (mid_character || !strcmp(name, "__metadata__"))
-            st = nd_fail(ND_BAD_ARGUMENT, "without the prefix, \"%s\" is no name for a tensor",
-                         buffers[i]->name);
-        else
-            st = nd_reply_hold(&request->reply, name, &buffers[i]->tensor, &held[i]);
-    }
-    if (!st.code) nd_encoder_add_safetensors(encoder, held, count, NULL);
-    free(held);
+    for (size_t i = 0; i < count && !st.code; i++)
+        st = add_to_checkpoint(request, buffers[i], &tensors);
+    if (!st.code) st = nd_reply_safetensors(&request->reply, request->client, &tensors, NULL);
+    nd_operands_free(&tensors);
     return st;
 }
 
@@ -271,10 +323,8 @@ static nd_status answer_list(nd_request *request, nd_buffer *const *buffers, siz
 {
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"buffers\": [");
-    for (size_t i = 0; i < count; i++) {
-        if (i) nd_text_print(json, ", ");
-        print_info(json, buffers[i]->name, &buffers[i]->tensor.spec);
-    }
+    for (size_t i = 0; i < count; i++)
+        print_list_item(json, buffers[i], i);
     nd_text_print(json, "]}");
     return nd_ok();
 }
@@ -297,11 +347,11 @@ static nd_status list_in_turn(nd_request *request)
 const nd_route nd_buffer_routes[] = {
     {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_KEYS("view")},
     {"PUT", "/v1/buffers/*", put_buffer, begin_put,
-     ND_KEYS("dtype", "shape", "zeros", "ttl", "move"), ND_QUEUED},
+     ND_KEYS("dtype", "shape", "zeros", "ttl", "mappable", "move"), ND_QUEUED},
     {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_KEYS("offset")},
     {"DELETE", "/v1/buffers/*", delete_in_turn, check_name, ND_NO_KEYS},
     {"GET", "/v1/buffers", list_in_turn, ND_KEYS("prefix")},
     {"POST", "/v1/buffers", checkpoint_in_turn, begin_checkpoint,
-     ND_KEYS("prefix", "dtype", "ttl")},
+     ND_KEYS("prefix", "dtype", "ttl", "mappable")},
     {0},
 };

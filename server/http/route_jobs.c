@@ -1,6 +1,7 @@
 /* /v1/jobs and /v1/sync, and the choice between waiting for work and making it a job. */
 #include <math.h>
 
+#include "server/http/headers.h"
 #include "server/http/routes.h"
 
 /* A caller that has left goes unnoticed during a wait, so a longer one ends here, with 202. */
@@ -26,11 +27,22 @@ static nd_status answer_pending(const char *id, nd_reply *reply)
     return nd_ok();
 }
 
-nd_status nd_dispatch(nd_request *request)
+nd_status nd_begin_work(nd_request *request, nd_answerable *work)
 {
+    request->work = work;
+    work->client = request->client;
+    work->is_job = nd_header_lists(nd_request_header(request, "Prefer"), "respond-async");
+    work->max_json = nd_request_limits(request)->max_json;
+    /* Only to refuse an impossible Accept early: the body has a say in the format too. */
+    return nd_request_accept(request, ND_FORMAT_NONE, &work->format);
+}
+
+nd_status nd_dispatch(nd_request *request, nd_format natural)
+{
+    ND_TRY(nd_request_accept(request, natural, &request->work->format));
     nd_work *work = &request->work->work;
     nd_body_close(&request->body);
-    if (!nd_request_prefers_job(request)) {
+    if (!request->work->is_job) {
         nd_work_run(work, &request->place);
         return answer_work(work, &request->reply);
     }

@@ -9,11 +9,7 @@
 
 typedef struct {
     nd_answerable base;
-    nd_client *client; /* outlives this: a request holds it, or this is one of its jobs */
     nd_call call;
-    nd_format format; /* of the reply */
-    uint64_t max_json;
-    bool is_job;
     bool produced[ND_MAX_OUTPUTS];
 } op_work;
 
@@ -21,7 +17,7 @@ typedef struct {
  */
 static bool is_sent(const op_work *work, int output)
 {
-    if (work->format == ND_FORMAT_NPY || work->format == ND_FORMAT_RAW) return output == 0;
+    if (nd_format_holds_one(work->base.format)) return output == 0;
     return work->produced[output] && !work->call.store[output];
 }
 
@@ -30,22 +26,22 @@ static bool is_sent(const op_work *work, int output)
 static nd_status compute_and_commit(op_work *work, nd_scratch *scratch)
 {
     nd_call *call = &work->call;
-    ND_TRY(nd_call_compute(call, scratch, !work->is_job));
+    ND_TRY(nd_call_compute(call, scratch, !work->base.is_job));
 
-    nd_spec sent[ND_MAX_OUTPUTS];
-    size_t count = 0;
+    uint64_t planned = 0;
     for (int i = 0; call->op->outputs[i].name; i++) {
         work->produced[i] = call->outputs[i].block != NULL;
-        if (is_sent(work, i)) sent[count++] = call->outputs[i].spec;
+        if (is_sent(work, i) && nd_call_stores(call))
+            ND_TRY(nd_reply_vet(work->base.format, &call->outputs[i].spec, work->base.max_json,
+                                &planned));
     }
-    if (nd_call_stores(call)) ND_TRY(nd_reply_vet(work->format, sent, count, work->max_json));
     return nd_call_commit(call, scratch);
 }
 
 static nd_status perform(nd_work *base)
 {
     op_work *work = (op_work *)base;
-    nd_scratch scratch = nd_scratch_begin(work->client);
+    nd_scratch scratch = nd_scratch_begin(work->base.client);
     const nd_status st = nd_scratch_end(&scratch, compute_and_commit(work, &scratch));
     nd_call_drop_inputs(&work->call);
     for (int i = 0; work->call.op->outputs[i].name; i++)
@@ -71,9 +67,11 @@ static void print_stored(const nd_call *call, int output, nd_text *json)
     nd_text_print(json, "}");
 }
 
-static nd_status encode_json(const op_work *work, nd_reply *reply, nd_encoder *encoder)
+static nd_status encode_json(const op_work *work, nd_reply *reply)
 {
     const nd_call *call = &work->call;
+    nd_encoder *encoder;
+    ND_TRY(nd_reply_content(reply, work->base.client, ND_FORMAT_JSON, &encoder));
     for (int i = 0; call->op->outputs[i].name; i++) {
         if (!work->produced[i]) continue;
         nd_encoder_print(encoder, i ? ", " : "{");
@@ -95,26 +93,25 @@ static nd_status encode_json(const op_work *work, nd_reply *reply, nd_encoder *e
     return nd_ok();
 }
 
-static nd_status encode_safetensors(const op_work *work, nd_reply *reply, nd_encoder *encoder)
+static nd_status encode_safetensors(const op_work *work, nd_reply *reply)
 {
     const nd_call *call = &work->call;
-    nd_encoder_tensor held[ND_MAX_OUTPUTS];
-    size_t count = 0;
-    for (int i = 0; call->op->outputs[i].name; i++)
-        if (is_sent(work, i))
-            ND_TRY(
-                nd_reply_hold(reply, call->op->outputs[i].name, &call->outputs[i], &held[count++]));
-
+    nd_operands sent = {0};
     nd_text stored = {0};
-    for (int i = 0; call->op->outputs[i].name; i++) {
+    nd_status st = nd_ok();
+    for (int i = 0; call->op->outputs[i].name && !st.code; i++) {
+        if (is_sent(work, i))
+            st = nd_operands_hold(&sent, call->op->outputs[i].name, &call->outputs[i]);
         if (!call->store[i]) continue;
         nd_text_print(&stored, stored.length ? ", " : "{");
         print_stored(call, i, &stored);
     }
     if (stored.length) nd_text_print(&stored, "}");
-    const nd_status st = nd_text_status(&stored);
     const char *const metadata[] = {"numd", stored.data, NULL};
-    nd_encoder_add_safetensors(encoder, held, count, stored.data ? metadata : NULL);
+    if (!st.code) st = nd_text_status(&stored);
+    if (!st.code)
+        st = nd_reply_safetensors(reply, work->base.client, &sent, stored.data ? metadata : NULL);
+    nd_operands_free(&sent);
     nd_text_free(&stored);
     return st;
 }
@@ -129,13 +126,11 @@ static nd_status answer(const nd_answerable *base, nd_reply *reply)
         nd_number_print(ND_F64, &call->notes[i].value, 0, value);
         nd_reply_header(reply, name, "%s", value);
     }
-    if (work->format == ND_FORMAT_NPY || work->format == ND_FORMAT_RAW)
-        return nd_reply_tensor(reply, work->client, work->format, NULL, &call->outputs[0]);
-
-    nd_encoder *encoder;
-    ND_TRY(nd_reply_content(reply, work->client, work->format, &encoder));
-    return work->format == ND_FORMAT_JSON ? encode_json(work, reply, encoder)
-                                          : encode_safetensors(work, reply, encoder);
+    if (nd_format_holds_one(work->base.format))
+        return nd_reply_tensor(reply, work->base.client, work->base.format, NULL,
+                               &call->outputs[0]);
+    return base->format == ND_FORMAT_JSON ? encode_json(work, reply)
+                                          : encode_safetensors(work, reply);
 }
 
 /* ---- The request ---- */
@@ -146,23 +141,16 @@ static nd_status begin_call(nd_request *request)
     ND_TRY(nd_op_find(request->name, &op));
     op_work *work = calloc(1, sizeof *work);
     if (!work) return nd_no_host_memory();
-    work->base.work.perform = perform;
-    work->base.work.destroy = destroy;
-    work->base.answer = answer;
-    work->client = request->client;
-    work->max_json = nd_request_limits(request)->max_json;
-    work->is_job = nd_request_prefers_job(request);
+    work->base = (nd_answerable){{perform, destroy}, answer};
     nd_call_open(&work->call, op);
-    request->work = &work->base;
+    ND_TRY(nd_begin_work(request, &work->base));
 
     for (size_t i = 0; i < request->uri.query_count; i++) {
         const nd_query_item *item = &request->uri.query[i];
-        const bool describes_body = !strcmp(item->key, "dtype") || !strcmp(item->key, "shape");
-        if (!describes_body) ND_TRY(nd_call_set_text(&work->call, item->key, item->value));
+        if (!nd_body_reads_key(item->key))
+            ND_TRY(nd_call_set_text(&work->call, item->key, item->value));
     }
-    /* Only to refuse an impossible Accept early: the body has a say in the format too. */
-    ND_TRY(nd_request_accept(request, ND_FORMAT_NONE, &work->format));
-    return nd_request_expect_tensors(request, work->is_job ? ND_RESIDENT : ND_PASSING);
+    return nd_request_expect_tensors(request, work->base.is_job ? ND_RESIDENT : ND_PASSING);
 }
 
 static nd_status take_json_call(nd_body *body, nd_call *call)
@@ -191,8 +179,8 @@ static nd_status take_inputs(nd_body *body, nd_call *call)
         return nd_body_take_only(body, call->op->inputs[index].adapts, &call->inputs[index]);
     }
     if (body->format == ND_FORMAT_JSON) return take_json_call(body, call);
-    for (size_t i = 0; i < body->tensor_count; i++) {
-        ND_TRY(nd_call_vacant_input(call, body->tensors[i].name, &index));
+    for (size_t i = 0; i < body->tensors.count; i++) {
+        ND_TRY(nd_call_vacant_input(call, body->tensors.items[i].name, &index));
         nd_body_take_binary(body, i, &call->inputs[index]);
     }
     return nd_ok();
@@ -203,9 +191,7 @@ static nd_status call_op(nd_request *request)
     op_work *work = (op_work *)request->work;
     ND_TRY(take_inputs(&request->body, &work->call));
     ND_TRY(nd_call_check(&work->call));
-    const nd_format natural = work->call.store[0] ? ND_FORMAT_JSON : request->body.format;
-    ND_TRY(nd_request_accept(request, natural, &work->format));
-    return nd_dispatch(request);
+    return nd_dispatch(request, work->call.store[0] ? ND_FORMAT_JSON : request->body.format);
 }
 
 static nd_status list_ops(nd_request *request)

@@ -2,18 +2,21 @@
 
 #include <string.h>
 
-static const nd_route *const resources[] = {nd_op_routes, nd_buffer_routes, nd_job_routes,
-                                            nd_service_routes};
+static const nd_route *const resources[] = {nd_op_routes,  nd_step_routes,      nd_buffer_routes,
+                                            nd_job_routes, nd_optimizer_routes, nd_service_routes};
 
-/* *name is where the pattern's "*" begins in path, or NULL. */
-static bool path_matches(const char *pattern, const char *path, const char **name)
+/* The part of a path that a pattern leaves open. */
+typedef struct {
+    size_t start, length;
+} open_part;
+
+static bool path_matches(const char *pattern, const char *path, open_part *out)
 {
-    const char *star = strchr(pattern, '*');
-    *name = NULL;
-    if (!star) return !strcmp(pattern, path);
-    if (strncmp(pattern, path, star - pattern)) return false;
-    *name = path + (star - pattern);
-    return true;
+    const size_t fixed = strcspn(pattern, "*{");
+    if (strncmp(pattern, path, fixed)) return false;
+    const char *rest = pattern + fixed;
+    *out = (open_part){fixed, *rest ? strcspn(path + fixed, *rest == '*' ? "" : "/") : 0};
+    return !strcmp(rest + strcspn(rest, "/"), path + fixed + out->length);
 }
 
 static bool method_matches(const nd_route *route, const char *method)
@@ -28,7 +31,7 @@ static nd_status refuse(nd_request *request, const char *method)
     for (size_t i = 0; i < ND_COUNT(resources); i++) {
         for (const nd_route *route = resources[i]; route->method; route++) {
             nd_nearest_offer(&nearest, route->path);
-            if (path_matches(route->path, request->uri.path, &request->name))
+            if (path_matches(route->path, request->uri.path, &(open_part){0}))
                 nd_text_print(&allowed, "%s%s", allowed.length ? ", " : "", route->method);
         }
     }
@@ -45,10 +48,13 @@ nd_status nd_route_find(nd_request *request, const char *method)
 {
     for (size_t i = 0; i < ND_COUNT(resources); i++) {
         for (const nd_route *route = resources[i]; route->method; route++) {
+            open_part name;
             if (!method_matches(route, method) ||
-                !path_matches(route->path, request->uri.path, &request->name))
+                !path_matches(route->path, request->uri.path, &name))
                 continue;
             request->route = route;
+            request->name = request->uri.path + name.start;
+            request->uri.path[name.start + name.length] = '\0';
             return nd_ok();
         }
     }

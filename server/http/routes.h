@@ -13,7 +13,7 @@ typedef enum {
 
 struct nd_route {
     const char *method; /* a GET row serves HEAD too */
-    const char *path;   /* a "*" stands for any text, slashes included */
+    const char *path;   /* "{name}" stands for one segment, and a last "*" for all the rest */
     /* With the whole request; fills in request->reply. */
     nd_status (*answer)(nd_request *request);
     /* Optional. With the headers alone; refuses what it can, and says what body it expects. */
@@ -27,7 +27,8 @@ struct nd_route {
 #define ND_NO_KEYS .keys = ((const char *const[]){NULL})
 
 /* Each ends with a row that has no method. */
-extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[];
+extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[],
+    nd_optimizer_routes[], nd_step_routes[];
 
 /* Sets the request's route and name. */
 nd_status nd_route_find(nd_request *request, const char *method);
@@ -35,6 +36,9 @@ nd_status nd_route_find(nd_request *request, const char *method);
 /* unavailable if the daemon is stopping or its device has failed. */
 nd_status nd_service_ready(const nd_service *service);
 
-/* Takes the request's work, and either runs it and answers, or makes it a job if the caller
- * prefers. The body is closed first, so work must have taken all it needs. */
-nd_status nd_dispatch(nd_request *request);
+/* In a route's begin: gives the request its work, whose three functions are set. */
+nd_status nd_begin_work(nd_request *request, nd_answerable *work);
+/* Runs the request's work and answers, or makes it a job if the caller prefers. natural is the
+ * format to use unless Accept names one. The body is closed first, so work must have all it needs.
+ */
+nd_status nd_dispatch(nd_request *request, nd_format natural);

@@ -12,7 +12,7 @@ typedef struct {
 
 /* Points into the target that it was parsed from. */
 typedef struct {
-    const char *path;
+    char *path;
     nd_query_item query[ND_MAX_QUERY_KEYS];
     size_t query_count;
 } nd_uri;

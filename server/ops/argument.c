@@ -9,11 +9,41 @@
 
 /* As JSON Schema names them. */
 static const char *const type_names[] = {
-    [ND_ARGUMENT_BOOL] = "boolean",
-    [ND_ARGUMENT_INTEGER] = "integer",
-    [ND_ARGUMENT_REAL] = "number",
+    [ND_ARGUMENT_BOOL] = "boolean",  [ND_ARGUMENT_INTEGER] = "integer",
+    [ND_ARGUMENT_REAL] = "number",   [ND_ARGUMENT_REALS] = "array",
     [ND_ARGUMENT_CHOICE] = "string",
 };
+
+int nd_argument_find(const nd_argument *arguments, const char *name)
+{
+    for (int i = 0; arguments[i].name; i++)
+        if (!strcmp(arguments[i].name, name)) return i;
+    return -1;
+}
+
+nd_status nd_parse_json_text(const char *text, nd_json *out)
+{
+    nd_text copy = {0};
+    nd_text_append(&copy, text, strlen(text));
+    return nd_json_parse(&copy, ND_DEFAULT_WIRE_LIMITS, out);
+}
+
+static nd_status read_list(const cJSON *node, nd_scalar *out)
+{
+    size_t count = 0;
+    const nd_status st = nd_json_reals(node, out->list.reals, ND_COUNT(out->list.reals), &count);
+    out->list.count = (int)count;
+    return st;
+}
+
+static nd_status parse_list(const char *text, nd_scalar *out)
+{
+    nd_json json;
+    nd_status st = nd_parse_json_text(text, &json);
+    if (!st.code) st = read_list(json.root, out);
+    nd_json_free(&json);
+    return st;
+}
 
 static nd_status parse_choice(const nd_argument *argument, const char *text, int *out)
 {
@@ -45,6 +75,8 @@ static nd_status accept_value(const nd_argument *argument, nd_status st, nd_scal
     if (!st.code && argument->kind == ND_ARGUMENT_INTEGER)
         st = check_range(argument, (double)value.integer);
     if (!st.code && argument->kind == ND_ARGUMENT_REAL) st = check_range(argument, value.real);
+    for (int i = 0; argument->kind == ND_ARGUMENT_REALS && i < value.list.count && !st.code; i++)
+        st = check_range(argument, value.list.reals[i]);
     nd_status_locate(&st, "%s", argument->name);
     if (st.code) return st;
     *out = value;
@@ -58,6 +90,7 @@ static nd_status read_text(const nd_argument *argument, const char *text, nd_sca
     case ND_ARGUMENT_BOOL: return nd_parse_bool(text, &out->flag);
     case ND_ARGUMENT_INTEGER: return nd_parse_integer(text, &out->integer);
     case ND_ARGUMENT_REAL: return nd_parse_real(text, &out->real);
+    case ND_ARGUMENT_REALS: return parse_list(text, out);
     default: return parse_choice(argument, text, &out->choice);
     }
 }
@@ -79,6 +112,7 @@ static nd_status read_json(const nd_argument *argument, const cJSON *node, nd_sc
     case ND_ARGUMENT_REAL:
         out->real = node->valuedouble;
         return cJSON_IsNumber(node) ? nd_ok() : refuse_kind("a number", node);
+    case ND_ARGUMENT_REALS: return read_list(node, out);
     default:
         return cJSON_IsString(node) ? parse_choice(argument, node->valuestring, &out->choice)
                                     : refuse_kind("a string", node);
@@ -112,6 +146,13 @@ void nd_argument_print(const nd_argument *argument, const nd_scalar *value, nd_t
     case ND_ARGUMENT_BOOL: nd_text_print(out, value->flag ? "true" : "false"); break;
     case ND_ARGUMENT_INTEGER: nd_text_print(out, "%" PRId64, value->integer); break;
     case ND_ARGUMENT_REAL: print_real(value->real, out); break;
+    case ND_ARGUMENT_REALS:
+        for (int i = 0; i < value->list.count; i++) {
+            nd_text_print(out, i ? ", " : "[");
+            print_real(value->list.reals[i], out);
+        }
+        nd_text_print(out, value->list.count ? "]" : "[]");
+        break;
     case ND_ARGUMENT_CHOICE: nd_text_quote(out, argument->choices[value->choice]); break;
     }
 }
@@ -123,11 +164,14 @@ static void describe_bound(const char *key, double bound, nd_text *out)
     print_real(bound, out);
 }
 
-void nd_argument_describe(const nd_argument *argument, nd_text *out)
+void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback, nd_text *out)
 {
     nd_text_print(out, "{\"name\": \"%s\", \"type\": \"%s\", \"default\": ", argument->name,
                   type_names[argument->kind]);
-    nd_argument_print(argument, &argument->fallback, out);
+    if (fallback)
+        nd_argument_print(argument, fallback, out);
+    else
+        nd_text_print(out, "null");
     if (argument->kind == ND_ARGUMENT_CHOICE) {
         for (size_t i = 0; argument->choices[i]; i++)
             nd_text_print(out, "%s\"%s\"", i ? ", " : ", \"choices\": [", argument->choices[i]);

@@ -8,6 +8,7 @@ typedef enum {
     ND_ARGUMENT_BOOL,
     ND_ARGUMENT_INTEGER,
     ND_ARGUMENT_REAL,
+    ND_ARGUMENT_REALS, /* a short list */
     ND_ARGUMENT_CHOICE,
 } nd_argument_kind;
 
@@ -18,6 +19,10 @@ typedef struct {
         int64_t integer;
         double real;
         int choice; /* an index into the row's choices */
+        struct {
+            int count;
+            double reals[3];
+        } list;
     };
 } nd_scalar;
 
@@ -31,10 +36,16 @@ typedef struct {
     const char *doc;
 } nd_argument;
 
+/* The index of the row of that name, or -1. */
+int nd_argument_find(const nd_argument *arguments, const char *name);
+
 /* Both mark *out as given, and fail if it was already. JSON's null leaves it as it is. */
 nd_status nd_argument_from_text(const nd_argument *argument, const char *text, nd_scalar *out);
 nd_status nd_argument_from_json(const nd_argument *argument, const cJSON *node, nd_scalar *out);
 
-/* Appends a value, or the whole row, as JSON. */
+/* Appends a value, or the whole row with a default (NULL if it has none), as JSON. */
 void nd_argument_print(const nd_argument *argument, const nd_scalar *value, nd_text *out);
-void nd_argument_describe(const nd_argument *argument, nd_text *out);
+void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback, nd_text *out);
+
+/* For JSON that arrives inside something else, such as a query. */
+nd_status nd_parse_json_text(const char *text, nd_json *out);

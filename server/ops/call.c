@@ -46,13 +46,6 @@ static int find_port(const nd_port *ports, const char *name)
     return -1;
 }
 
-static int find_argument(const nd_call *call, const char *name)
-{
-    for (int i = 0; call->op->arguments[i].name; i++)
-        if (!strcmp(call->op->arguments[i].name, name)) return i;
-    return -1;
-}
-
 int nd_call_find_input(const nd_call *call, const char *name)
 {
     return find_port(call->op->inputs, name);
@@ -125,7 +118,7 @@ static nd_status set_stores(nd_call *call, const cJSON *stores)
 
 nd_status nd_call_set_text(nd_call *call, const char *key, const char *value)
 {
-    int index = find_argument(call, key);
+    int index = nd_argument_find(call->op->arguments, key);
     if (index >= 0)
         return nd_argument_from_text(&call->op->arguments[index], value, &call->arguments[index]);
     if (!strcmp(key, nd_ttl_argument.name))
@@ -143,7 +136,7 @@ nd_status nd_call_set_text(nd_call *call, const char *key, const char *value)
 nd_status nd_call_set_json(nd_call *call, const cJSON *member)
 {
     const char *key = member->string;
-    const int index = find_argument(call, key);
+    const int index = nd_argument_find(call->op->arguments, key);
     if (index >= 0)
         return nd_argument_from_json(&call->op->arguments[index], member, &call->arguments[index]);
     if (!strcmp(key, nd_ttl_argument.name))

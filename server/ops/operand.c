@@ -26,6 +26,41 @@ void nd_operand_free(nd_operand *operand)
     *operand = (nd_operand){0};
 }
 
+nd_status nd_operands_add(nd_operands *list, const char *name, nd_operand **out)
+{
+    if (list->count == list->capacity) {
+        const size_t capacity = ND_MAX(2 * list->capacity, 2);
+        nd_named_operand *grown = reallocarray(list->items, capacity, sizeof *grown);
+        if (!grown) return nd_no_host_memory();
+        list->items = grown;
+        list->capacity = capacity;
+    }
+    nd_named_operand *item = &list->items[list->count];
+    *item = (nd_named_operand){.name = name ? strdup(name) : NULL};
+    if (name && !item->name) return nd_no_host_memory();
+    list->count++;
+    *out = &item->operand;
+    return nd_ok();
+}
+
+nd_status nd_operands_hold(nd_operands *list, const char *name, const nd_tensor *tensor)
+{
+    nd_operand *operand;
+    ND_TRY(nd_operands_add(list, name, &operand));
+    operand->tensor = (nd_tensor){tensor->spec, nd_block_hold(tensor->block)};
+    return nd_ok();
+}
+
+void nd_operands_free(nd_operands *list)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        free(list->items[i].name);
+        nd_operand_free(&list->items[i].operand);
+    }
+    free(list->items);
+    *list = (nd_operands){0};
+}
+
 nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_value *out)
 {
     *out = (nd_value){operand->tensor, operand->untyped, .disposable = !operand->buffer};
@@ -89,7 +124,8 @@ nd_status nd_value_convert(nd_value *value, nd_dtype dtype, nd_scratch *scratch)
 
 bool nd_value_is_reusable(const nd_value *value, const nd_scratch *scratch)
 {
-    return value->disposable && (scratch->placement == ND_PASSING || !value->tensor.block->in_slot);
+    const nd_placement placement = value->tensor.block->placement;
+    return value->disposable && (placement == ND_RESIDENT || placement == scratch->placement);
 }
 
 nd_status nd_value_own(nd_value *value, nd_scratch *scratch)

@@ -18,6 +18,24 @@ bool nd_operand_is_given(const nd_operand *operand);
 nd_status nd_operand_name_buffer(nd_operand *operand, const char *name);
 void nd_operand_free(nd_operand *operand);
 
+typedef struct {
+    char *name;
+    nd_operand operand;
+} nd_named_operand;
+
+/* A list that owns its names and operands. Start it at {0}. */
+typedef struct {
+    nd_named_operand *items;
+    size_t count, capacity;
+} nd_operands;
+
+/* Adds one that is not given yet, and good until the next is added. Copies name, or NULL. */
+nd_status nd_operands_add(nd_operands *list, const char *name, nd_operand **out);
+/* Adds a tensor, and holds it. */
+nd_status nd_operands_hold(nd_operands *list, const char *name, const nd_tensor *tensor);
+/* Leaves it at {0}. */
+void nd_operands_free(nd_operands *list);
+
 /* Row-major, and borrowed for the rest of the task. */
 typedef struct {
     nd_tensor tensor;

@@ -14,10 +14,18 @@ nd_status nd_scratch_end(nd_scratch *scratch, nd_status st)
     return st.code ? st : waited;
 }
 
+nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
+                           nd_block **out)
+{
+    nd_heap *heap = &scratch->client->heap;
+    ND_TRY(placement == ND_MAPPABLE ? nd_block_new_mappable(heap, scratch->stream, bytes, out)
+                                    : nd_block_new(heap, bytes, placement, out));
+    return nd_holdings_add(&scratch->lent, *out);
+}
+
 nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out)
 {
-    ND_TRY(nd_block_new(&scratch->client->heap, bytes, scratch->placement, out));
-    return nd_holdings_add(&scratch->lent, *out);
+    return nd_scratch_place(scratch, bytes, scratch->placement, out);
 }
 
 nd_status nd_scratch_tensor(nd_scratch *scratch, const nd_spec *spec, nd_tensor *out)

@@ -17,8 +17,10 @@ nd_scratch nd_scratch_begin(nd_client *client);
 /* Waits for the stream and drops every block. Returns st, or if that is a success, the wait's. */
 nd_status nd_scratch_end(nd_scratch *scratch, nd_status st);
 
-/* Neither is cleared. To keep a block past the end, take a hold on it. */
+/* None is cleared, unless it is mappable. To keep a block past the end, take a hold on it. */
 nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out);
+nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
+                           nd_block **out);
 nd_status nd_scratch_tensor(nd_scratch *scratch, const nd_spec *spec, nd_tensor *out);
 
 /* For loops: waits for the stream, then drops the blocks lent since the mark was taken. */

@@ -11,19 +11,87 @@ static nd_status check_absent(nd_client *client, const char *name, nd_store_opti
                    name);
 }
 
+static nd_status refuse_bound(const nd_buffer *buffer)
+{
+    if (!buffer->bound_to) return nd_ok();
+    return nd_fail(ND_IN_USE, "\"%s\" is a parameter of the optimizer \"%s\"; delete that first",
+                   buffer->name, buffer->bound_to);
+}
+
+static nd_status check_replaceable(const nd_buffer *old, const nd_spec *spec)
+{
+    if (!old || (!old->bound_to && !old->tensor.block->slab) ||
+        nd_spec_equal(&old->tensor.spec, spec))
+        return nd_ok();
+    return nd_fail(ND_IN_USE, "\"%.200s\" is %s, so it must stay %s %s; this is %s %s", old->name,
+                   old->bound_to ? "a parameter of an optimizer" : "mappable",
+                   nd_dtype_name(old->tensor.spec.dtype),
+                   nd_shape_show(&old->tensor.spec.shape).text, nd_dtype_name(spec->dtype),
+                   nd_shape_show(&spec->shape).text);
+}
+
+/* Changes the entry's block to the one that its buffer will have. */
+static nd_status find_home(nd_scratch *scratch, nd_entry *entry, bool mappable)
+{
+    nd_buffer *old = nd_buffers_peek(&scratch->client->buffers, entry->name);
+    nd_block **block = &entry->tensor.block;
+    if (old && old->tensor.block->slab) {
+        if (old->tensor.block != *block)
+            ND_TRY(nd_block_unshare(&old->tensor.block, scratch->stream));
+        *block = old->tensor.block;
+        return nd_ok();
+    }
+    if (!mappable || (*block)->slab) return nd_ok();
+    return nd_scratch_place(scratch, (*block)->bytes, ND_MAPPABLE, block);
+}
+
+static nd_status settle(nd_scratch *scratch, const nd_entry *entries, nd_entry *homes, size_t count,
+                        nd_store_options options)
+{
+    nd_buffers *buffers = &scratch->client->buffers;
+    for (size_t i = 0; i < count; i++) {
+        homes[i] = entries[i];
+        ND_TRY(find_home(scratch, &homes[i], options.mappable));
+    }
+    ND_TRY(nd_stream_wait(scratch->stream));
+    ND_TRY(nd_buffers_store(buffers, homes, count, options.ttl));
+
+    /* From here on, only a fault of the device can fail. */
+    for (size_t i = 0; i < count; i++) {
+        const nd_block *source = entries[i].tensor.block, *home = homes[i].tensor.block;
+        if (home != source)
+            ND_TRY(nd_stream_copy(scratch->stream, home->data, source->data, source->bytes));
+    }
+    ND_TRY(nd_stream_wait(scratch->stream));
+    if (options.leaving) nd_buffers_remove(buffers, options.leaving);
+    return nd_ok();
+}
+
 nd_status nd_store_commit(nd_scratch *scratch, const nd_entry *entries, size_t count,
                           nd_store_options options)
 {
     nd_buffers *buffers = &scratch->client->buffers;
-    ND_TRY(nd_buffers_check_room(buffers, entries, count, 0));
-    ND_TRY(nd_stream_wait(scratch->stream));
-    return nd_buffers_store(buffers, entries, count, options.ttl);
+    for (size_t i = 0; i < count; i++)
+        ND_TRY(
+            check_replaceable(nd_buffers_peek(buffers, entries[i].name), &entries[i].tensor.spec));
+    ND_TRY(nd_buffers_check_room(buffers, entries, count, options.leaving != NULL));
+
+    nd_entry *homes = calloc(count + 1, sizeof *homes);
+    if (!homes) return nd_no_host_memory();
+    const nd_status st = settle(scratch, entries, homes, count, options);
+    free(homes);
+    return st;
 }
 
-static nd_status make_contents(const nd_operand *operand, nd_scratch *scratch, nd_tensor *out)
+static nd_status make_contents(const nd_named_operand *item, bool mappable, nd_scratch *scratch,
+                               nd_tensor *out)
 {
+    const nd_operand *operand = &item->operand;
     if (!nd_operand_is_given(operand)) {
-        ND_TRY(nd_scratch_tensor(scratch, &operand->tensor.spec, out));
+        out->spec = operand->tensor.spec;
+        if (mappable && !nd_buffers_peek(&scratch->client->buffers, item->name))
+            return nd_scratch_place(scratch, nd_spec_bytes(&out->spec), ND_MAPPABLE, &out->block);
+        ND_TRY(nd_scratch_block(scratch, nd_spec_bytes(&out->spec), &out->block));
         return nd_stream_fill(scratch->stream, out->block->data, 0, out->block->bytes);
     }
     nd_value value;
@@ -33,7 +101,7 @@ static nd_status make_contents(const nd_operand *operand, nd_scratch *scratch, n
     return nd_ok();
 }
 
-nd_status nd_store_put(nd_client *client, nd_named_operand *items, size_t count,
+nd_status nd_store_put(nd_client *client, const nd_named_operand *items, size_t count,
                        nd_store_options options)
 {
     for (size_t i = 0; i < count; i++)
@@ -45,9 +113,8 @@ nd_status nd_store_put(nd_client *client, nd_named_operand *items, size_t count,
     nd_status st = nd_ok();
     for (size_t i = 0; i < count && !st.code; i++) {
         entries[i].name = items[i].name;
-        st = make_contents(&items[i].operand, &scratch, &entries[i].tensor);
+        st = make_contents(&items[i], options.mappable, &scratch, &entries[i].tensor);
         if (count > 1) nd_status_locate(&st, "%s", items[i].name);
-        items[i].operand.tensor.spec = entries[i].tensor.spec;
     }
     if (!st.code) st = nd_store_commit(&scratch, entries, count, options);
     free(entries);
@@ -57,17 +124,19 @@ nd_status nd_store_put(nd_client *client, nd_named_operand *items, size_t count,
 nd_status nd_store_move(nd_client *client, const char *to, const char *from,
                         nd_store_options options)
 {
-    nd_buffers *buffers = &client->buffers;
     nd_buffer *source;
-    ND_TRY(nd_buffers_use(buffers, from, &source));
+    ND_TRY(nd_buffers_use(&client->buffers, from, &source));
     ND_TRY(check_absent(client, to, options));
-
-    const bool renamed = strcmp(to, from) != 0;
+    if (strcmp(to, from)) {
+        ND_TRY(refuse_bound(source));
+        options.leaving = source;
+    }
+    /* The scratch keeps the block alive, in case the buffer gets another and is copied from it. */
     const nd_entry entry = {to, source->tensor};
-    ND_TRY(nd_buffers_check_room(buffers, &entry, 1, renamed));
-    ND_TRY(nd_buffers_store(buffers, &entry, 1, options.ttl));
-    if (renamed) nd_buffers_remove(buffers, source);
-    return nd_ok();
+    nd_scratch scratch = nd_scratch_begin(client);
+    nd_status st = nd_holdings_add(&scratch.lent, nd_block_hold(entry.tensor.block));
+    if (!st.code) st = nd_store_commit(&scratch, &entry, 1, options);
+    return nd_scratch_end(&scratch, st);
 }
 
 nd_status nd_store_patch(nd_client *client, nd_buffer *buffer, uint64_t offset, uint64_t length,
@@ -97,6 +166,7 @@ nd_status nd_store_patch(nd_client *client, nd_buffer *buffer, uint64_t offset, 
 
 nd_status nd_store_delete(nd_client *client, nd_buffer *buffer)
 {
+    ND_TRY(refuse_bound(buffer));
     nd_buffers_remove(&client->buffers, buffer);
     return nd_ok();
 }

@@ -7,23 +7,20 @@
 typedef struct {
     double ttl;       /* 0 for none */
     bool create_only; /* an existing buffer is a failure */
+    bool mappable;
+    nd_buffer *leaving; /* NULL, or a buffer that goes as the entries come */
 } nd_store_options;
 
-/* Waits for the work that fills the entries, then gives them their names. */
+/* Waits for the work that fills the entries, then gives them their names. A mappable buffer
+ * keeps its memory, and is copied into. */
 nd_status nd_store_commit(nd_scratch *scratch, const nd_entry *entries, size_t count,
                           nd_store_options options);
 
 /* An operand that is not given stands for zeros of its tensor's spec. */
-typedef struct {
-    char *name;
-    nd_operand operand;
-} nd_named_operand;
-
-/* Afterwards each operand's tensor.spec is that of its buffer. */
-nd_status nd_store_put(nd_client *client, nd_named_operand *items, size_t count,
+nd_status nd_store_put(nd_client *client, const nd_named_operand *items, size_t count,
                        nd_store_options options);
 
-/* Renames a buffer, which takes no memory. */
+/* Renames a buffer, which takes no memory unless it is to become mappable. */
 nd_status nd_store_move(nd_client *client, const char *to, const char *from,
                         nd_store_options options);
 

@@ -1,0 +1,65 @@
+/* The first-order optimizers: their hyperparameters and the state that each one keeps. */
+#pragma once
+
+#include "common/base.h"
+
+ND_BEGIN_C
+
+typedef enum {
+    ND_SGD,
+    ND_ADAM,
+    ND_ADAMW,
+    ND_RMSPROP,
+    ND_ADAGRAD,
+    ND_LION,
+    ND_LAMB,
+    ND_LARS,
+    ND_ADEMAMIX,
+} nd_algorithm;
+
+/* Checked by the caller. What an algorithm does not have is zero. */
+typedef struct {
+    double lr, betas[3], eps, weight_decay;
+    double momentum, dampening, alpha, lr_decay;
+    int64_t t_alpha, t_beta3;
+    bool nesterov, amsgrad, centered;
+
+    bool maximize, skip_zeros;
+    double max_unorm;        /* 0 is off */
+    int percentile_clipping; /* 100 is off */
+} nd_hyper;
+
+/* An element of 8-bit state is one byte c, worth book[c] * absmax. There is one f32 absmax for
+ * each ND_STATE_BLOCK elements, or with STATIC8 one for the whole array. */
+typedef enum { ND_STATE_FP32, ND_STATE_BLOCKWISE8, ND_STATE_STATIC8 } nd_state_kind;
+
+enum {
+    ND_STATE_BLOCK = 256,
+    ND_SIGNED_CODE_OF_ZERO = 127,
+    ND_UNSIGNED_CODE_OF_ZERO = 0,
+    ND_CODE_OF_ONE = 255,
+    ND_HISTORY_LENGTH = 100, /* squared gradient norms that percentile clipping keeps */
+    ND_MAX_SLOTS = 3,
+};
+
+/* One array of state, with an element for each of the parameter's.
+ *
+ *                       slot 0             slot 1                 slot 2
+ *   sgd, lars           b (with momentum)
+ *   adam, adamw, lamb   m                  v                      max v (with amsgrad)
+ *   rmsprop             v                  mean g (if centered)   b (with momentum)
+ *   adagrad             v
+ *   lion                m
+ *   ademamix            m                  v                      slow m */
+typedef struct {
+    const char *name;   /* torch's; NULL where the algorithm has no such slot */
+    bool is_unsigned;   /* which code book its 8-bit form uses */
+    bool from_gradient; /* its first step sets it rather than updates it */
+} nd_slot;
+
+/* ND_MAX_SLOTS of them. */
+const nd_slot *nd_slots_of(nd_algorithm algorithm);
+/* Bit i is set if a step with these hyperparameters reads and writes slot i. */
+unsigned nd_slots_in_use(nd_algorithm algorithm, const nd_hyper *hyper);
+
+ND_END_C

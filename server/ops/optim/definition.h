@@ -1,0 +1,44 @@
+/* What a user says an optimizer is: its algorithm, its kind of state, and its groups of
+ * parameters. A definition that has been read is consistent, but has met no buffer yet. */
+#pragma once
+
+#include "server/ops/optim/hyper.h"
+
+enum { ND_MAX_GROUPS = 16384 };
+
+typedef struct {
+    char *name;
+    size_t group;
+} nd_member;
+
+typedef struct {
+    const nd_algorithm_row *algorithm;
+    nd_state_kind state;
+    bool master, paged;
+    int64_t min_8bit_size;
+
+    nd_hypers shared;  /* as given beside the groups, or by default */
+    bool has_groups;   /* otherwise there is one, made of "params" */
+    nd_hypers *groups; /* each with a value for all the algorithm's */
+    size_t group_count;
+
+    nd_member *members; /* in the order given, so group by group */
+    size_t member_count;
+    nd_member **by_name;
+} nd_definition;
+
+/* The caller ends *out with nd_definition_free, whatever the outcome. */
+nd_status nd_definition_read(const cJSON *json, nd_definition *out);
+/* Leaves it at {0}. */
+void nd_definition_free(nd_definition *definition);
+
+/* The index of the member of that name, or -1. */
+ptrdiff_t nd_definition_find(const nd_definition *definition, const char *name);
+/* conflict unless state kept under the one definition would fit the other. */
+nd_status nd_definition_check_fit(const nd_definition *kept, const nd_definition *wanted);
+
+/* Appends the members of a JSON object that nd_definition_read would take, without its braces. */
+void nd_definition_print(const nd_definition *definition, nd_text *out);
+/* Appends the names of members from first up to end as a JSON list. */
+void nd_definition_print_names(const nd_definition *definition, size_t first, size_t end,
+                               nd_text *out);

@@ -1,0 +1,257 @@
+#include "server/ops/optim/state_file.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/parse.h"
+#include "proto_json/number.h"
+#include "server/ops/store.h"
+
+#define FORMAT "1"
+#define STEP_ARRAY "step"
+/* Far enough below 2^63 that counting on from it cannot overflow. */
+#define MOST_STEPS ((int64_t)1 << 62)
+
+static const nd_spec step_spec = {ND_I64};
+
+/* ---- Export ---- */
+
+/* suffix is NULL for the parameter itself. */
+static nd_status export_tensor(nd_state_file *file, const char *parameter, const char *suffix,
+                               const nd_spec *spec, nd_block *block)
+{
+    char name[ND_MAX_BUFFER_NAME + 1 + sizeof(nd_array_form)];
+    snprintf(name, sizeof name, "%s%s%s", parameter, suffix ? ":" : "", suffix ? suffix : "");
+    return nd_operands_hold(&file->tensors, name, &(nd_tensor){*spec, block});
+}
+
+static nd_status export_parameter(nd_client *client, const nd_parameter *parameter,
+                                  const char *name, nd_state_file *file)
+{
+    const unsigned arrays = nd_parameter_has(parameter) & ~parameter->blank;
+    for (int array = 0; array < ND_ARRAY_COUNT; array++) {
+        if (!(arrays >> array & 1)) continue;
+        const nd_array_form form = nd_parameter_form(parameter, array);
+        ND_TRY(export_tensor(file, name, form.name, &form.spec, parameter->arrays[array]));
+    }
+    nd_block *steps;
+    ND_TRY(nd_block_of_value(&client->heap, &parameter->steps, sizeof parameter->steps, &steps));
+    const nd_status st = export_tensor(file, name, STEP_ARRAY, &step_spec, steps);
+    nd_block_drop(steps);
+    return st;
+}
+
+static nd_status export_metadata(const nd_optimizer *optimizer, nd_state_file *file)
+{
+    nd_text_print(&file->definition, "{");
+    nd_definition_print(&optimizer->definition, &file->definition);
+    nd_text_print(&file->definition, "}");
+    snprintf(file->step, sizeof file->step, "%" PRId64, optimizer->last.number);
+    snprintf(file->block_size, sizeof file->block_size, "%d", ND_STATE_BLOCK);
+    nd_number_print(ND_F64, &optimizer->last.grad_norm, 0, file->grad_norm);
+    // clang-format off
+    const char *const metadata[ND_COUNT(file->metadata)] = {
+        "format", FORMAT,
+        "definition", file->definition.data,
+        "step", file->step,
+        "block_size", file->block_size,
+        optimizer->last.has_norm ? "grad_norm" : NULL, file->grad_norm,
+    };
+    // clang-format on
+    memcpy(file->metadata, metadata, sizeof metadata);
+    return nd_text_status(&file->definition);
+}
+
+nd_status nd_state_export(nd_client *client, const nd_optimizer *optimizer, bool with_parameters,
+                          nd_state_file *out)
+{
+    for (size_t i = 0; i < optimizer->definition.member_count; i++) {
+        const nd_parameter *parameter = &optimizer->parameters[i];
+        const nd_buffer *buffer = parameter->buffer;
+        ND_TRY(export_parameter(client, parameter, buffer->name, out));
+        if (with_parameters)
+            ND_TRY(export_tensor(out, buffer->name, NULL, &parameter->spec, buffer->tensor.block));
+    }
+    return export_metadata(optimizer, out);
+}
+
+void nd_state_file_free(nd_state_file *file)
+{
+    nd_operands_free(&file->tensors);
+    nd_text_free(&file->definition);
+}
+
+/* ---- Import ---- */
+
+typedef struct {
+    nd_optimizer *draft;
+    nd_scratch scratch;
+    const nd_operands *tensors;
+    const nd_operand **weights; /* for each parameter, the file's, or NULL */
+    nd_entry *restored;
+    size_t restored_count;
+} import;
+
+static const char *text_of(const cJSON *metadata, const char *key)
+{
+    const cJSON *value = cJSON_GetObjectItemCaseSensitive(metadata, key);
+    return cJSON_IsString(value) ? value->valuestring : NULL;
+}
+
+static nd_status read_metadata(const cJSON *metadata, nd_definition *definition,
+                               nd_step_record *last)
+{
+    const char *format = text_of(metadata, "format"), *text = text_of(metadata, "definition");
+    const char *step = text_of(metadata, "step"), *block_size = text_of(metadata, "block_size");
+    const char *grad_norm = text_of(metadata, "grad_norm");
+    if (!format || !text || !step || !block_size)
+        return nd_fail(ND_BAD_ARGUMENT, "this is no optimizer state file: its metadata lacks "
+                                        "format, definition, step or block_size");
+    if (strcmp(format, FORMAT))
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "the state file has format %.20s, and this numd reads up to " FORMAT,
+                       format);
+    int64_t block;
+    if (nd_parse_integer(block_size, &block).code || block != ND_STATE_BLOCK)
+        return nd_fail(ND_BAD_ARGUMENT, "the state file's block_size is %.20s, not %d", block_size,
+                       ND_STATE_BLOCK);
+    if (nd_parse_integer(step, &last->number).code || last->number < 0 || last->number > MOST_STEPS)
+        return nd_fail(ND_BAD_ARGUMENT, "the state file's step, \"%.40s\", is no count", step);
+    last->has_norm = grad_norm != NULL;
+    last->grad_norm = grad_norm ? strtod(grad_norm, NULL) : 0;
+
+    nd_json json;
+    nd_status st = nd_parse_json_text(text, &json);
+    if (!st.code) st = nd_definition_read(json.root, definition);
+    nd_status_locate(&st, "the state file's definition");
+    nd_json_free(&json);
+    return st;
+}
+
+/* Opens each parameter, as the file has it or else as its buffer does. */
+static nd_status claim_parameters(import *in)
+{
+    const nd_definition *definition = &in->draft->definition;
+    nd_client *client = in->scratch.client;
+    for (size_t i = 0; i < in->tensors->count; i++) {
+        const ptrdiff_t index = nd_definition_find(definition, in->tensors->items[i].name);
+        if (index >= 0) in->weights[index] = &in->tensors->items[i].operand;
+    }
+    for (size_t i = 0; i < definition->member_count; i++) {
+        char *name = definition->members[i].name;
+        const nd_operand named = {.buffer = name};
+        nd_value value;
+        ND_TRY(nd_operand_resolve(in->weights[i] ? in->weights[i] : &named, &in->scratch, &value));
+        ND_TRY(nd_optimizer_claim(in->draft, client, i, &value.tensor.spec));
+        in->draft->parameters[i].steps = -1; /* until the file gives it */
+        if (!in->weights[i]) continue;
+        ND_TRY(nd_value_own(&value, &in->scratch));
+        in->restored[in->restored_count++] = (nd_entry){name, value.tensor};
+    }
+    return nd_ok();
+}
+
+static nd_status check_spec(const nd_spec *found, const nd_spec *wanted)
+{
+    if (nd_spec_equal(found, wanted)) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "it is %s %s where %s %s is needed",
+                   nd_dtype_name(found->dtype), nd_shape_show(&found->shape).text,
+                   nd_dtype_name(wanted->dtype), nd_shape_show(&wanted->shape).text);
+}
+
+static nd_status import_array(import *in, nd_parameter *parameter, const char *suffix,
+                              const nd_tensor *tensor)
+{
+    if (!strcmp(suffix, STEP_ARRAY)) {
+        ND_TRY(check_spec(&tensor->spec, &step_spec));
+        ND_TRY(nd_block_fetch(tensor->block, in->scratch.stream, 0, &parameter->steps,
+                              sizeof parameter->steps));
+        if (parameter->steps >= 0 && parameter->steps <= MOST_STEPS) return nd_ok();
+        return nd_fail(ND_BAD_ARGUMENT, "%" PRId64 " is no count of steps", parameter->steps);
+    }
+    for (int array = 0; array < ND_ARRAY_COUNT; array++) {
+        if (!(nd_parameter_allows(parameter) >> array & 1)) continue;
+        const nd_array_form form = nd_parameter_form(parameter, array);
+        if (strcmp(suffix, form.name)) continue;
+        ND_TRY(check_spec(&tensor->spec, &form.spec));
+        return nd_parameter_adopt(parameter, array, tensor->block, &in->scratch);
+    }
+    return nd_fail(ND_BAD_ARGUMENT, "this optimizer keeps no such state");
+}
+
+static nd_status import_tensor(import *in, const nd_named_operand *item)
+{
+    const nd_definition *definition = &in->draft->definition;
+    if (nd_definition_find(definition, item->name) >= 0) return nd_ok();
+    char owner[ND_MAX_BUFFER_NAME + 2];
+    const char *colon = strrchr(item->name, ':');
+    snprintf(owner, sizeof owner, "%.*s", colon ? (int)(colon - item->name) : 0, item->name);
+    const ptrdiff_t index = colon ? nd_definition_find(definition, owner) : -1;
+    if (index < 0) return nd_fail(ND_BAD_ARGUMENT, "it belongs to none of the parameters");
+    return import_array(in, &in->draft->parameters[index], colon + 1, &item->operand.tensor);
+}
+
+static nd_status check_whole(const nd_optimizer *draft, size_t index)
+{
+    const nd_parameter *parameter = &draft->parameters[index];
+    const char *name = draft->definition.members[index].name;
+    if (parameter->steps < 0)
+        return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", name);
+
+    /* Codes and their scales come together or not at all. */
+    const unsigned has = nd_parameter_has(parameter), each_slot = (1u << ND_MAX_SLOTS) - 1;
+    const unsigned slots = (has >> ND_SLOT_ARRAYS | has >> ND_ABSMAX_ARRAYS) & each_slot;
+    const unsigned pairs = slots << ND_SLOT_ARRAYS | slots << ND_ABSMAX_ARRAYS;
+    const unsigned needed =
+        nd_optimizer_needs(draft, index) & ~nd_parameter_starts_blank(parameter);
+    const unsigned missing = (needed | (pairs & nd_parameter_allows(parameter))) & ~has;
+    if (!missing) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:%s\"", name,
+                   nd_parameter_form(parameter, __builtin_ctz(missing)).name);
+}
+
+static nd_status build(import *in)
+{
+    ND_TRY(claim_parameters(in));
+    for (size_t i = 0; i < in->tensors->count; i++) {
+        nd_status st = import_tensor(in, &in->tensors->items[i]);
+        nd_status_locate(&st, "\"%.200s\" in the state file", in->tensors->items[i].name);
+        if (st.code) return st;
+    }
+    for (size_t i = 0; i < in->draft->definition.member_count; i++) {
+        ND_TRY(check_whole(in->draft, i));
+        ND_TRY(nd_optimizer_complete(in->draft, i, NULL, &in->scratch));
+    }
+    return nd_store_commit(&in->scratch, in->restored, in->restored_count, (nd_store_options){0});
+}
+
+nd_status nd_state_import(nd_client *client, const char *name, const cJSON *metadata,
+                          const nd_operands *tensors, nd_scalar paged)
+{
+    const nd_optimizer *old = nd_optimizer_peek(client, name);
+import in = {.scratch = nd_scratch_begin(client), .tensors = tensors };
+    nd_definition definition = {0};
+    nd_step_record last = {0};
+    nd_status st = read_metadata(metadata, &definition, &last);
+    if (paged.given || old) definition.paged = paged.given ? paged.flag : old->definition.paged;
+
+    in.weights = calloc(definition.member_count + 1, sizeof(nd_operand *));
+    in.restored = calloc(definition.member_count + 1, sizeof *in.restored);
+    if (!st.code && (!in.weights || !in.restored)) st = nd_no_host_memory();
+    if (!st.code) st = nd_optimizer_draft(client, name, &definition, &in.draft);
+    if (!st.code) {
+        in.draft->last = last;
+        st = build(&in);
+    }
+    st = nd_scratch_end(&in.scratch, st);
+    if (st.code)
+        nd_optimizer_free(in.draft);
+    else
+        nd_optimizer_attach(in.draft, client);
+    nd_definition_free(&definition);
+    free(in.weights);
+    free(in.restored);
+    return st;
+}

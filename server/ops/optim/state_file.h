@@ -1,0 +1,26 @@
+/* An optimizer's state as named tensors and metadata: the contents of a state file, whose format
+ * docs/optimizers.md describes. Files of every earlier format must keep opening.
+ * All of this runs in the client's turn. */
+#pragma once
+
+#include "server/ops/operand.h"
+#include "server/ops/optim/optimizer.h"
+
+/* Start it at {0}, and end it with nd_state_file_free. It holds the state as it was at export. */
+typedef struct {
+    nd_operands tensors;
+    const char *metadata[2 * 5 + 1]; /* key, value, ..., NULL */
+    nd_text definition;
+    char step[24], block_size[24], grad_norm[32];
+} nd_state_file;
+
+/* Takes no memory from the client's quota. */
+nd_status nd_state_export(nd_client *client, const nd_optimizer *optimizer, bool with_parameters,
+                          nd_state_file *out);
+void nd_state_file_free(nd_state_file *file);
+
+/* Replaces the optimizer's state and hyperparameters, or creates it, and restores the parameters
+ * that the file holds: all or nothing. Unless paged is given, an optimizer keeps its own setting
+ * and a new one takes the file's. metadata may be NULL. */
+nd_status nd_state_import(nd_client *client, const char *name, const cJSON *metadata,
+                          const nd_operands *tensors, nd_scalar paged);

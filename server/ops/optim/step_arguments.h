@@ -1,0 +1,27 @@
+/* A step as a request gives it, before its optimizer is known. */
+#pragma once
+
+#include "server/ops/operand.h"
+#include "server/ops/optim/hyper.h"
+
+enum { ND_STEP_NUMBER, ND_GRAD_SCALE, ND_CLIP_NORM, ND_CHECK, ND_RETURN, ND_STEP_OPTIONS };
+
+/* return=params, which the state route takes too. */
+extern const nd_argument *const nd_return_argument;
+
+typedef struct {
+    nd_scalar options[ND_STEP_OPTIONS];
+    nd_hypers all_groups;
+    nd_hypers *groups; /* NULL unless they were given */
+    size_t group_count;
+    /* By parameter; a lone one may have no name. Unless they are listed, each P uses P.grad. */
+    nd_operands grads;
+    bool grads_listed;
+} nd_step_arguments;
+
+void nd_step_arguments_open(nd_step_arguments *arguments);
+void nd_step_arguments_close(nd_step_arguments *arguments);
+
+/* Any key but grads. */
+nd_status nd_step_set_text(nd_step_arguments *arguments, const char *key, const char *value);
+nd_status nd_step_set_json(nd_step_arguments *arguments, const cJSON *member);
