@@ -1,0 +1,78 @@
+/* Loops over short runs of elements, written for the compiler to vectorize. */
+#pragma once
+
+#include "kernels/optim/rules.h"
+
+/* Elements from start on as f32: where they lie if that is their type, and otherwise in room. */
+static inline const float *nd_widen(nd_dtype dtype, const void *array, int64_t start, int length,
+                                    float *restrict room)
+{
+    switch (dtype) {
+    case ND_F32: return (const float *)array + start;
+    case ND_F16:
+        for (int i = 0; i < length; i++)
+            room[i] = nd_f16_to_f32(((const uint16_t *)array)[start + i]);
+        return room;
+    case ND_BF16:
+        for (int i = 0; i < length; i++)
+            room[i] = nd_bf16_to_f32(((const uint16_t *)array)[start + i]);
+        return room;
+    default:
+        for (int i = 0; i < length; i++)
+            room[i] = (float)((const double *)array)[start + i];
+        return room;
+    }
+}
+
+/* dtype is f16 or bf16. */
+static inline void nd_narrow(nd_dtype dtype, const float *values, int length,
+                             uint16_t *restrict halves)
+{
+    if (dtype == ND_F16)
+        for (int i = 0; i < length; i++)
+            halves[i] = nd_f16_from_f32(values[i]);
+    else
+        for (int i = 0; i < length; i++)
+            halves[i] = nd_bf16_from_f32(values[i]);
+}
+
+enum { ND_SUM_LANES = 32 };
+
+/* A sum in lanes of its own, so that its order does not depend on the processor's vectors. */
+typedef struct {
+    double lanes[ND_SUM_LANES];
+} nd_squares;
+
+static inline void nd_add_squares(nd_squares *sum, const float *values, int length, float scale)
+{
+    for (; length >= ND_SUM_LANES; length -= ND_SUM_LANES, values += ND_SUM_LANES) {
+#pragma omp simd
+        for (int i = 0; i < ND_SUM_LANES; i++) {
+            const double value = values[i] * scale;
+            sum->lanes[i] += value * value;
+        }
+    }
+    for (int i = 0; i < length; i++) {
+        const double value = values[i] * scale;
+        sum->lanes[i] += value * value;
+    }
+}
+
+static inline double nd_total(const nd_squares *sum)
+{
+    double total = 0;
+    for (int i = 0; i < ND_SUM_LANES; i++)
+        total += sum->lanes[i];
+    return total;
+}
+
+/* Magnitudes order as their bits do, and a maximum of integers vectorizes. */
+static inline float nd_absmax(const float *values, int length)
+{
+    int32_t most = 0;
+    for (int i = 0; i < length; i++) {
+        const int32_t bits = (int32_t)nd_f32_bits(nd_widen_absmax(0, values[i]));
+        most = ND_MAX(most, bits);
+    }
+    return nd_f32_from_bits(most);
+}

@@ -1,0 +1,166 @@
+#include "kernels/optim/plan.h"
+
+enum { NO_PERCENTILE = 100, ALIGNMENT = 256 };
+
+static nd_rule rule_of(nd_algorithm algorithm)
+{
+    switch (algorithm) {
+    case ND_SGD:
+    case ND_LARS: return ND_RULE_MOMENTUM;
+    case ND_RMSPROP: return ND_RULE_RMSPROP;
+    case ND_ADAGRAD: return ND_RULE_ADAGRAD;
+    case ND_LION: return ND_RULE_LION;
+    case ND_ADEMAMIX: return ND_RULE_ADEMAMIX;
+    default: return ND_RULE_ADAM;
+    }
+}
+
+static nd_blend blend(double keep, double mix)
+{
+    return (nd_blend){(float)keep, (float)mix};
+}
+
+static nd_blend average(double beta)
+{
+    return blend(beta, 1 - beta);
+}
+
+/* How far step is through a warm-up of that length, from 0 to 1. */
+static double progress(int64_t step, int64_t length)
+{
+    return step < length ? (double)step / (double)length : 1;
+}
+
+/* The slow mean's half-life grows evenly from the fast one's to its own. */
+static double slow_beta(const nd_hyper *h, int64_t step)
+{
+    const double x = progress(step, h->t_beta3);
+    return x == 1 ? h->betas[2] : exp(1 / ((1 - x) / log(h->betas[0]) + x / log(h->betas[2])));
+}
+
+static void set_moments(nd_coefficients *c, const nd_hyper *h, int64_t step)
+{
+    c->blends[0] = average(h->betas[0]);
+    c->blends[1] = average(h->betas[1]);
+    c->unbias_mean = (float)(1 / (1 - pow(h->betas[0], (double)step)));
+    c->unbias_root = (float)(1 / sqrt(1 - pow(h->betas[1], (double)step)));
+}
+
+static void set_rule(nd_coefficients *c, nd_rule rule, const nd_step_tensor *tensor)
+{
+    const nd_hyper *h = tensor->hyper;
+    switch (rule) {
+    case ND_RULE_MOMENTUM: {
+        const bool damped = h->momentum > 0 && !tensor->first_momentum;
+        c->blends[0] = blend(h->momentum, damped ? 1 - h->dampening : 1);
+        break;
+    }
+    case ND_RULE_ADAM: set_moments(c, h, tensor->step); break;
+    case ND_RULE_RMSPROP:
+        c->blends[0] = c->blends[1] = average(h->alpha);
+        c->blends[2] = blend(h->momentum, 1);
+        break;
+    case ND_RULE_ADAGRAD:
+        c->gain = (float)(1 / (1 + (double)(tensor->step - 1) * h->lr_decay));
+        break;
+    case ND_RULE_LION:
+        c->blends[0] = average(h->betas[1]);
+        c->blends[1] = average(h->betas[0]);
+        break;
+    case ND_RULE_ADEMAMIX:
+        set_moments(c, h, tensor->step);
+        c->blends[2] = average(slow_beta(h, tensor->step));
+        c->gain = (float)(h->alpha * progress(tensor->step, h->t_alpha));
+        break;
+    }
+}
+
+static void set_decay(nd_coefficients *c, nd_algorithm algorithm, const nd_hyper *h)
+{
+    const float keep = (float)(1 - h->lr * h->weight_decay);
+    switch (algorithm) {
+    case ND_ADAMW:
+    case ND_LION: c->keep_before = keep; break;
+    case ND_LAMB:
+    case ND_ADEMAMIX: c->keep_after = keep; break;
+    default: c->l2 = (float)h->weight_decay; break;
+    }
+}
+
+static nd_coefficients coefficients_of(const nd_step_task *task, const nd_step_tensor *tensor)
+{
+    const nd_hyper *h = tensor->hyper;
+    nd_coefficients c = {.unscale = (float)((h->maximize ? -1 : 1) / task->grad_scale),
+                         .clip = 1,
+                         .rate = (float)h->lr,
+                         .keep_before = 1,
+                         .keep_after = 1,
+                         .unbias_root = 1,
+                         .eps = (float)h->eps,
+                         .nesterov = h->nesterov,
+                         .centered = h->centered,
+                         .skip_zeros = h->skip_zeros};
+    set_decay(&c, task->algorithm, h);
+    set_rule(&c, rule_of(task->algorithm), tensor);
+    return c;
+}
+
+static bool is_surveyed(const nd_step_task *task, const nd_step_tensor *tensor)
+{
+    const bool has_static_scales =
+        tensor->kind == ND_STATE_STATIC8 && nd_slots_in_use(task->algorithm, tensor->hyper);
+    return tensor->count && (has_static_scales || tensor->hyper->max_unorm > 0);
+}
+
+nd_entry nd_plan_entry(const nd_step_task *task, const nd_plan *plan, int64_t index,
+                       int64_t *next_chunk)
+{
+    const nd_step_tensor *tensor = &task->tensors[index];
+    nd_entry entry = {.first_chunk = *next_chunk,
+                      .chunks = nd_ceil_div(tensor->count, plan->chunk_size),
+                      .tensor = *tensor,
+                      .coefficients = coefficients_of(task, tensor),
+                      .max_unorm = tensor->hyper->max_unorm,
+                      .percentile = tensor->hyper->percentile_clipping,
+                      .surveyed = is_surveyed(task, tensor)};
+    *next_chunk += entry.chunks;
+
+    const unsigned in_use = nd_slots_in_use(task->algorithm, tensor->hyper);
+    for (int i = 0; i < ND_MAX_SLOTS; i++) {
+        entry.is_unsigned[i] = nd_slots_of(task->algorithm)[i].is_unsigned;
+        if (!(in_use >> i & 1)) entry.tensor.slots[i] = NULL;
+    }
+    if (!in_use) entry.tensor.kind = ND_STATE_FP32;
+    if (entry.percentile == NO_PERCENTILE) entry.tensor.history = NULL;
+    return entry;
+}
+
+static void *reserve(nd_plan *plan, char *workspace, int64_t count, size_t size)
+{
+    const size_t start = plan->bytes;
+    plan->bytes += nd_round_up(count * (int64_t)size, ALIGNMENT);
+    return workspace ? workspace + start : NULL;
+}
+
+nd_plan nd_plan_step(const nd_step_task *task, int64_t chunk_size, void *workspace)
+{
+    nd_plan plan = {.rule = rule_of(task->algorithm),
+                    .measures = task->check || task->clip_norm > 0,
+                    .check = task->check,
+                    .clip_norm = task->clip_norm,
+                    .count = (int64_t)task->count,
+                    .chunk_size = chunk_size};
+    for (size_t i = 0; i < task->count; i++) {
+        const nd_step_tensor *tensor = &task->tensors[i];
+        plan.chunks += nd_ceil_div(tensor->count, chunk_size);
+        plan.measures |= tensor->hyper->percentile_clipping != NO_PERCENTILE;
+        plan.surveys |= is_surveyed(task, tensor);
+        plan.has_codes |= tensor->kind != ND_STATE_FP32;
+    }
+    plan.verdict = reserve(&plan, workspace, 1, sizeof *plan.verdict);
+    plan.books = reserve(&plan, workspace, plan.has_codes ? 2 : 0, sizeof *plan.books);
+    plan.entries = reserve(&plan, workspace, plan.count, sizeof *plan.entries);
+    plan.grad_squares = reserve(&plan, workspace, plan.measures * plan.chunks, sizeof(double));
+    plan.findings = reserve(&plan, workspace, plan.surveys * plan.chunks, sizeof(nd_survey));
+    return plan;
+}
