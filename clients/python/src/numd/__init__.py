@@ -1,0 +1,59 @@
+"""Client for numd, a daemon that keeps tensors on a GPU and computes on them.
+
+The names listed here, and those of `numd.torch`, are the whole public interface.
+"""
+
+from ._buffers import Buffer, MapInfo
+from ._client import Client, Factorization
+from ._errors import (
+    BadArgument,
+    BadReply,
+    BadRequest,
+    Busy,
+    Changed,
+    Conflict,
+    ConnectionFailed,
+    DeviceError,
+    Error,
+    InUse,
+    NonFiniteGradient,
+    NotFound,
+    NotPositiveDefinite,
+    OutOfMemory,
+    QuotaExceeded,
+    Restarted,
+    StepMismatch,
+    TooLarge,
+    Unavailable,
+)
+from ._optimizer import Optimizer, StepResult
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadArgument",
+    "BadReply",
+    "BadRequest",
+    "Buffer",
+    "Busy",
+    "Changed",
+    "Client",
+    "Conflict",
+    "ConnectionFailed",
+    "DeviceError",
+    "Error",
+    "Factorization",
+    "InUse",
+    "MapInfo",
+    "NonFiniteGradient",
+    "NotFound",
+    "NotPositiveDefinite",
+    "Optimizer",
+    "OutOfMemory",
+    "QuotaExceeded",
+    "Restarted",
+    "StepMismatch",
+    "StepResult",
+    "TooLarge",
+    "Unavailable",
+]

@@ -1,0 +1,92 @@
+"""Calls an op.
+
+A small call is one request: arguments in the query, tensors as safetensors both ways. Large inputs
+go ahead of it as temporaries, and a large output stays behind as one, so that they can be striped.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from . import _download, _safetensors
+from ._buffers import Buffer, buffer_from, name_of
+from ._http import Request, Transport, escape, target
+from ._stripes import worth_striping
+from ._tensors import Sink, is_torch, to_host
+from ._upload import TEMPORARY_SECONDS, Temporaries, tensors_request
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+
+
+def list_ops(transport: Transport) -> dict[str, Op]:
+    def names(entries: list[dict[str, Any]]) -> tuple[str, ...]:
+        return tuple(entry["name"] for entry in entries)
+
+    rows = transport.json(Request("GET", "/v1/ops"))["ops"]
+    return {
+        row["name"]: Op(row["name"], names(row["inputs"]), names(row["outputs"])) for row in rows
+    }
+
+
+class Call:
+    """One use of an op. `given` holds its inputs and its arguments, which the op tells apart."""
+
+    def __init__(self, op: Op, given: Mapping[str, Any], store: Mapping[str, str | Buffer]) -> None:
+        self._op = op
+        self._stores = bool(store)
+        self._query: dict[str, object] = {f"store.{k}": name_of(v) for k, v in store.items()}
+        self._tensors = {}
+        self._device = None
+        for key, value in given.items():
+            if isinstance(value, Buffer):
+                self._query[key] = f"@{value.name}"
+            elif value is not None and (key in op.inputs or getattr(value, "ndim", 0) > 1):
+                self._tensors[key] = to_host(value)
+                if self._device is None and is_torch(value):
+                    self._device = value.device
+            else:
+                self._query[key] = value
+        # Only the daemon knows an output's size, so this goes by the inputs. Those that are sent
+        # count first: beside a resident factor, the output is as large as b.
+        sizes = [tensor.data.size for tensor in self._tensors.values()]
+        sizes = sizes or [value.nbytes for value in given.values() if isinstance(value, Buffer)]
+        self._largest = max(sizes, default=0)
+
+    def run(self, transport: Transport) -> dict[str, Any]:
+        large = {k: t for k, t in self._tensors.items() if worth_striping(transport, t.data.size)}
+        # The ttl of a temporary would also fall on the caller's stored outputs.
+        holds = worth_striping(transport, self._largest) and not self._stores
+        first = self._op.outputs[0] if holds and self._op.outputs else None
+        with Temporaries(transport) as held:
+            with Temporaries(transport) as inputs:
+                for key, name in inputs.try_upload(large).items():
+                    self._query[key] = f"@{name}"
+                    del self._tensors[key]
+                if first:
+                    self._query |= {f"store.{first}": held.new_name(), "ttl": TEMPORARY_SECONDS}
+                outputs = self._exchange(transport)
+            if first:
+                outputs[first] = _download.get(transport, outputs[first].name, self._sink(first))
+        return {key: outputs[key] for key in self._op.outputs if key in outputs} | outputs
+
+    def _exchange(self, transport: Transport) -> dict[str, Any]:
+        where = target(f"/v1/ops/{escape(self._op.name)}", self._query)
+        if self._tensors:
+            request = tensors_request("POST", where, self._tensors)
+        else:
+            request = Request.of_json("POST", where, {})
+        request.accept = _safetensors.MEDIA_TYPE
+        request.once = self._stores  # a repeat could compute from an output stored over an input
+        with transport.open(request) as reply:
+            outputs, metadata = _safetensors.read(reply, self._sink)
+        stored = json.loads(metadata.get("numd", "{}"))
+        return outputs | {key: buffer_from(info, "buffer") for key, info in stored.items()}
+
+    def _sink(self, output: str) -> Sink:
+        return Sink(f"the output {output!r}", device=self._device, widen=True)

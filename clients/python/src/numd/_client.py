@@ -1,0 +1,337 @@
+"""The client: everything that one can ask of a daemon."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from . import _download, _files, _safetensors, _upload
+from ._buffers import (
+    Buffer,
+    MapInfo,
+    buffer_from,
+    buffer_target,
+    describe,
+    list_buffers,
+    map_info_from,
+    name_of,
+)
+from ._calls import Call, Op, list_ops
+from ._http import Request, Transport, target
+from ._optimizer import Optimizer, optimizer_target
+from ._tensors import Array, Sink, dtype_name, to_host
+
+_DEFAULT_URL = "http://127.0.0.1:7878"
+_MOST_CONNECTIONS = 64
+
+
+class Factorization(NamedTuple):
+    """For each matrix, `info` is 0 or its first failed minor, and `jitter` is what was added."""
+
+    factor: Array
+    info: Array
+    jitter: Array | None
+
+
+class Client:
+    """One client of a numd daemon. Threads can share it, and it survives a fork.
+
+    `url`, `client` and `token` default to NUMD_URL, NUMD_CLIENT and NUMD_TOKEN. `timeout` is the
+    longest silence in seconds, or None. A large tensor travels over `connections` at once.
+
+    An input is a NumPy array, a list, a torch tensor or a Buffer. Outputs are NumPy arrays, or
+    torch tensors on the device of the first such input. `store` names a buffer in which to keep
+    the result, and its Buffer is then returned.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        client: str | None = None,
+        token: str | None = None,
+        timeout: float | None = 600.0,
+        connections: int = 8,
+    ) -> None:
+        if timeout is not None and not 0 < timeout < float("inf"):
+            raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout}")
+        if not isinstance(connections, int) or not 1 <= connections <= _MOST_CONNECTIONS:
+            raise ValueError(f"connections must be 1 to {_MOST_CONNECTIONS}, not {connections!r}")
+        url = url or os.environ.get("NUMD_URL") or _DEFAULT_URL
+        self._name = client or os.environ.get("NUMD_CLIENT") or "default"
+        # A token from the environment stays out of pickles, which end up in checkpoints.
+        self._settings: dict[str, Any] = {
+            "token": token,
+            "timeout": timeout,
+            "connections": connections,
+        }
+        token = os.environ.get("NUMD_TOKEN") if token is None else token
+        self._transport = Transport(url, self._name, token, timeout, connections)
+        self._ops: dict[str, Op] = {}
+
+    @property
+    def url(self) -> str:
+        return self._transport.url
+
+    @property
+    def name(self) -> str:
+        """The client name, under which the daemon keeps its buffers and optimizers."""
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"numd.Client({self.url!r}, client={self.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), self.url, client=self.name, **self._settings), ()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the kept connections. Buffers stay, and a later request connects again."""
+        self._transport.pool.close()
+
+    def accept_restart(self) -> None:
+        """Carries on with whichever daemon answers next, after `Restarted` was raised."""
+        self._transport.instance = None
+        self._ops = {}
+
+    def info(self) -> dict[str, Any]:
+        """The daemon's version, backend, device and limits, and this client's use of memory."""
+        return dict(self._transport.json(Request("GET", "/v1/info")))
+
+    # Buffers
+
+    def put(
+        self,
+        name: str | Buffer,
+        x: Array | Buffer,
+        *,
+        dtype: Any = None,
+        ttl: float | None = None,
+        mappable: bool = False,
+    ) -> Buffer:
+        """Stores `x`, converted to `dtype`, until it has gone unused for `ttl` seconds.
+
+        A put that fails leaves the old buffer.
+        """
+        options = {
+            "dtype": None if dtype is None else dtype_name(dtype),
+            "ttl": ttl,
+            "mappable": mappable or None,
+        }
+        if isinstance(x, Buffer):
+            return _upload.copy(self._transport, name_of(name), x.name, options)
+        return _upload.put(self._transport, name_of(name), to_host(x), options)
+
+    def zeros(
+        self,
+        name: str | Buffer,
+        shape: int | Iterable[int],
+        dtype: Any = "f64",
+        *,
+        mappable: bool = False,
+    ) -> Buffer:
+        """Stores zeros without sending them."""
+        extents = list(shape) if isinstance(shape, Iterable) else [shape]
+        if not all(isinstance(extent, Integral) for extent in extents):
+            raise TypeError(f"a shape is made of integers, which {shape!r} is not")
+        where = buffer_target(
+            name, zeros=True, dtype=dtype_name(dtype), shape=extents, mappable=mappable or None
+        )
+        return buffer_from(self._transport.json(Request("PUT", where)))
+
+    def get(self, name: str | Buffer, *, out: Array = None, widen: bool = False) -> Array:
+        """One version of a buffer: as a new NumPy array, or in `out`, which is returned.
+
+        `out` is an array or tensor of the same dtype and shape. NumPy has no bf16, so that needs
+        a torch tensor or a float32 array as `out`, or `widen`, which gives float32.
+        """
+        name = name_of(name)
+        return _download.get(self._transport, name, Sink(f"buffer {name!r}", out, widen=widen))
+
+    def put_many(
+        self, tensors: Mapping[str, Array], *, prefix: str = "", mappable: bool = False
+    ) -> dict[str, Buffer]:
+        """Stores each tensor as `prefix` + its key, all or none."""
+        hosted = {key: to_host(value) for key, value in tensors.items()}
+        if hosted:
+            where = target("/v1/buffers", {"prefix": prefix, "mappable": mappable or None})
+            self._transport.json(_upload.tensors_request("POST", where, hosted))
+        return {key: Buffer(prefix + key, t.spec.dtype, t.spec.shape) for key, t in hosted.items()}
+
+    def get_many(
+        self, prefix: str = "", *, out: Mapping[str, Array] | None = None, widen: bool = False
+    ) -> dict[str, Array]:
+        """The buffers under `prefix` as of one moment, keyed by the rest of their names.
+
+        Those that have a key in `out` land there, as with `get`.
+        """
+
+        def sink_for(key: str) -> Sink:
+            return Sink(f"buffer {prefix + key!r}", out.get(key) if out else None, widen=widen)
+
+        where = target("/v1/buffers", {"prefix": prefix})
+        with self._transport.open(Request("GET", where, accept=_safetensors.MEDIA_TYPE)) as reply:
+            tensors, _ = _safetensors.read(reply, sink_for, required=out or ())
+        return tensors
+
+    def buffer(self, name: str | Buffer) -> Buffer:
+        """A handle on an existing buffer."""
+        return describe(self._transport, name)
+
+    def buffers(self, prefix: str = "") -> list[Buffer]:
+        """The buffers whose names start with `prefix`, in order of name."""
+        return list_buffers(self._transport, prefix)
+
+    def delete(self, name: str | Buffer) -> None:
+        """Frees a buffer."""
+        self._transport.json(Request("DELETE", buffer_target(name), once=True))
+
+    def mapping(self, name: str | Buffer) -> MapInfo:
+        """What a process on the daemon's host needs to map a buffer that was stored mappable."""
+        return map_info_from(self._transport.json(Request("GET", buffer_target(name, view="map"))))
+
+    # Ops
+
+    def call(
+        self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
+    ) -> dict[str, Any]:
+        """Calls any op with its inputs and arguments, and gives its outputs by name.
+
+        `store` maps outputs to the buffers that keep them; a plain name is for the first output.
+        """
+        if not self._ops:
+            self._ops = list_ops(self._transport)
+        known = self._ops.get(op, Op(op))  # the daemon words the refusal of an unknown one
+        if isinstance(store, str | Buffer):
+            store = dict.fromkeys(known.outputs[:1], store)
+        return Call(known, given, store or {}).run(self._transport)
+
+    def cholesky(
+        self,
+        a: Array | Buffer,
+        *,
+        upper: bool = False,
+        check: bool = True,
+        jitter: float = 0.0,
+        tries: int | None = None,
+        precision: str | None = None,
+        store: str | None = None,
+    ) -> Array | Buffer:
+        """The factor of each matrix of `a`, which is [..., n, n].
+
+        A matrix that fails is retried `tries` times, with `jitter` on its diagonal and then ten
+        times more each time. After that it raises NotPositiveDefinite, or without `check` is NaN.
+        """
+        options = {"upper": upper, "jitter": jitter, "tries": tries, "precision": precision}
+        return self.call("cholesky", a=a, check=check, store=store, **options)["factor"]
+
+    def cholesky_ex(
+        self, a: Array | Buffer, *, check: bool = False, **options: Any
+    ) -> Factorization:
+        """As `cholesky`, but says how each matrix fared instead of raising."""
+        outputs = self.call("cholesky", a=a, check=check, **options)
+        return Factorization(outputs["factor"], outputs["info"], outputs.get("jitter"))
+
+    def spd_solve(
+        self, a: Array | Buffer, b: Array | Buffer, *, store: str | None = None, **options: Any
+    ) -> Array | Buffer:
+        """The x of A x = b, where `b` is [..., n, k] or [..., n]. Takes `cholesky`'s options."""
+        return self.call("spd_solve", a=a, b=b, store=store, **options)["x"]
+
+    def cholesky_solve(
+        self,
+        factor: Array | Buffer,
+        b: Array | Buffer,
+        *,
+        upper: bool = False,
+        store: str | None = None,
+    ) -> Array | Buffer:
+        """The x of A x = b, given the factor of A."""
+        return self.call("cholesky_solve", factor=factor, b=b, upper=upper, store=store)["x"]
+
+    def triangular_solve(
+        self,
+        factor: Array | Buffer,
+        b: Array | Buffer,
+        *,
+        upper: bool = False,
+        transpose: bool = False,
+        store: str | None = None,
+    ) -> Array | Buffer:
+        """The x of T x = b for a triangular T, or with `transpose` of Tᵀ x = b."""
+        options = {"upper": upper, "transpose": transpose}
+        return self.call("triangular_solve", factor=factor, b=b, store=store, **options)["x"]
+
+    def cholesky_inverse(
+        self, factor: Array | Buffer, *, upper: bool = False, store: str | None = None
+    ) -> Array | Buffer:
+        """The inverse of A, given its factor."""
+        return self.call("cholesky_inverse", factor=factor, upper=upper, store=store)["inverse"]
+
+    def cholesky_logdet(
+        self, factor: Array | Buffer, *, store: str | None = None
+    ) -> Array | Buffer:
+        """The natural logarithm of the determinant of A, given its factor."""
+        return self.call("cholesky_logdet", factor=factor, store=store)["logdet"]
+
+    # Optimizers
+
+    def define_optimizer(
+        self,
+        name: str,
+        algorithm: str,
+        params: Iterable[str | Buffer] | None = None,
+        *,
+        groups: Iterable[Mapping[str, Any]] | None = None,
+        **settings: Any,
+    ) -> Optimizer:
+        """Creates an optimizer over buffers, or reattaches to the same one, keeping its state.
+
+        `groups` stands in for `params`: each has `params` and its own hyperparameters.
+        """
+        definition = {key: value for key, value in settings.items() if value is not None}
+        definition["algorithm"] = algorithm
+        if params is not None:
+            definition["params"] = _names(params)
+        if groups is not None:
+            definition["groups"] = [
+                {key: _names(value) if key == "params" else value for key, value in group.items()}
+                for group in groups
+            ]
+        return self._optimizer(name, Request.of_json("PUT", optimizer_target(name), definition))
+
+    def optimizer(self, name: str) -> Optimizer:
+        """A handle on an existing optimizer, at the step that the daemon has."""
+        return self._optimizer(name, Request("GET", optimizer_target(name)))
+
+    def optimizers(self) -> list[Optimizer]:
+        """A handle on each of this client's optimizers."""
+        listed = self._transport.json(Request("GET", "/v1/optimizers"))["optimizers"]
+        return [Optimizer(self._transport, entry["name"], entry["step"]) for entry in listed]
+
+    def import_optimizer(
+        self,
+        name: str,
+        state: bytes | bytearray | memoryview | _files.PathLike,
+        *,
+        paged: bool | None = None,
+    ) -> Optimizer:
+        """Restores or creates an optimizer from what `export_state` gave, all or nothing."""
+        data = _files.view(state) if isinstance(state, str | os.PathLike) else memoryview(state)
+        where = optimizer_target(name, "/state", {"paged": paged})
+        return self._optimizer(name, Request("PUT", where, [data], _safetensors.MEDIA_TYPE))
+
+    def _optimizer(self, name: str, request: Request) -> Optimizer:
+        return Optimizer(self._transport, name, self._transport.json(request)["step"])
+
+
+def _names(params: Iterable[str | Buffer]) -> list[str]:
+    if isinstance(params, str | Buffer | Mapping):
+        raise TypeError("params is a list of buffers, or of their names")
+    return [name_of(param) for param in params]

@@ -1,0 +1,101 @@
+"""Opens sockets to a daemon, and keeps them between requests."""
+
+import os
+import select
+import socket
+import ssl
+import time
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+# Half of the daemon's patience, so that a request never races with its closing of the connection.
+_LONGEST_IDLE_SECONDS = 30.0
+_CONNECT_SECONDS = 10.0
+
+
+def is_readable(connection: socket.socket, seconds: float = 0) -> bool:
+    if not hasattr(select, "poll"):
+        return bool(select.select([connection], [], [], seconds)[0])
+    poller = select.poll()  # select cannot watch a descriptor above 1023
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))
+
+
+class _Idle(NamedTuple):
+    connection: socket.socket
+    since: float
+    process: int
+
+
+def _close_all(idle: deque[_Idle]) -> None:
+    with suppress(IndexError):
+        while True:
+            idle.pop().connection.close()
+
+
+class Pool:
+    """The connections to one URL.
+
+    It has no lock that a fork could leave held: a deque's pop and append are atomic. A forked
+    child closes its copies of the parent's sockets, which the parent does not notice.
+    """
+
+    def __init__(self, url: str, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._idle: deque[_Idle] = deque()
+        self._tls: ssl.SSLContext | None = None
+        self._socket_path = url.removeprefix("unix:") if url.startswith("unix:") else ""
+        self.authority, self.base_path = "localhost", ""
+        weakref.finalize(self, _close_all, self._idle)
+        if self._socket_path:
+            return
+        parts = urlsplit(url)
+        extras = parts.query or parts.fragment or "@" in parts.netloc or " " in url
+        if parts.scheme not in ("http", "https") or not parts.hostname or extras:
+            raise ValueError(f"{url!r} is not http://HOST:PORT, https://HOST or unix:PATH")
+        if parts.scheme == "https":
+            self._tls = ssl.create_default_context()
+        self._host = parts.hostname
+        self._port = (443 if self._tls else 80) if parts.port is None else parts.port
+        self.authority, self.base_path = parts.netloc, parts.path.rstrip("/")
+
+    def connect(self) -> socket.socket:
+        if self._socket_path:
+            connection = socket.socket(socket.AF_UNIX)
+        else:
+            patience = min(self._timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
+            connection = socket.create_connection((self._host, self._port), patience)
+        try:
+            connection.settimeout(self._timeout)
+            if self._socket_path:
+                connection.connect(self._socket_path)
+                return connection
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if self._tls:
+                return self._tls.wrap_socket(connection, server_hostname=self._host)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def take(self) -> socket.socket | None:
+        """A kept connection that is still open, if there is one."""
+        while True:
+            try:
+                connection, since, process = self._idle.pop()
+            except IndexError:
+                return None
+            recent = time.monotonic() - since < _LONGEST_IDLE_SECONDS
+            if process == os.getpid() and recent and not is_readable(connection):
+                return connection
+            connection.close()
+
+    def keep(self, connection: socket.socket) -> None:
+        self._idle.append(_Idle(connection, time.monotonic(), os.getpid()))
+
+    def close(self) -> None:
+        _close_all(self._idle)

@@ -1,0 +1,97 @@
+"""Fetches buffers.
+
+A download asks for the first bytes, which is all of a small buffer. Their reply tells the dtype,
+the shape and the version; the rest then comes in ranges of that same version.
+"""
+
+from collections.abc import Mapping
+
+from . import _stripes
+from ._buffers import buffer_target
+from ._errors import BadReply, Busy, Changed, Error
+from ._http import RAW, Reply, Request, Transport
+from ._tensors import DTYPES, Array, Sink, Spec
+
+_OPENING = slice(0, 4 << 20)
+_STRIPED_ATTEMPTS = 3
+
+
+def get(transport: Transport, name: str, sink: Sink) -> Array:
+    for _ in range(_STRIPED_ATTEMPTS if transport.connections > 1 else 0):
+        try:
+            _fetch_striped(transport, name, sink)
+        except Changed:
+            continue
+        except Error as error:
+            if error.code not in (Busy.code, "bad_range"):
+                raise
+            break
+        return sink.finish()
+    _fetch_whole(transport, name, sink)
+    return sink.finish()
+
+
+def get_each(transport: Transport, sinks: Mapping[str, Sink], specs: Mapping[str, Spec]) -> None:
+    """Fetches many buffers: the large ones in turn, and the others side by side."""
+    small = []
+    for name, sink in sinks.items():
+        if _stripes.worth_striping(transport, specs[name].nbytes):
+            get(transport, name, sink)
+        else:
+            small.append(name)
+
+    def fetch(name: str) -> None:
+        _fetch_whole(transport, name, sinks[name])
+
+    try:
+        _stripes.run(fetch, small, transport.connections)
+    except Busy:
+        _stripes.run(fetch, small, 1)
+    for name in small:
+        sinks[name].finish()
+
+
+def _fetch_whole(transport: Transport, name: str, sink: Sink) -> None:
+    """Always sees one version, and can fetch an empty tensor, which has no range."""
+    with transport.open(Request("GET", buffer_target(name), accept=RAW)) as reply:
+        _receive(reply, sink.open(_spec(reply)).data)
+
+
+def _fetch_striped(transport: Transport, name: str, sink: Sink) -> None:
+    with transport.open(_range_request(name, _OPENING, {})) as reply:
+        data = sink.open(_spec(reply)).data
+        opening = data[_OPENING] if reply.status == 206 else data
+        _receive(reply, opening)
+        version = reply.headers["ETag"]
+    if len(opening) == len(data):
+        return
+    if not version:
+        raise BadReply("the server sent a range without an ETag")
+
+    def fetch(piece: slice) -> None:
+        with transport.open(_range_request(name, piece, {"If-Match": version})) as reply:
+            if reply.status != 206:
+                raise BadReply("the server ignored a Range")
+            _receive(reply, data[piece])
+
+    lanes = transport.connections
+    _stripes.run(fetch, _stripes.pieces(len(opening), len(data), lanes), lanes)
+
+
+def _range_request(name: str, piece: slice, headers: Mapping[str, str]) -> Request:
+    span = f"bytes={piece.start}-{piece.stop - 1}"
+    return Request("GET", buffer_target(name), accept=RAW, headers={**headers, "Range": span})
+
+
+def _spec(reply: Reply) -> Spec:
+    dtype, shape = reply.headers["X-Numd-Dtype"], reply.headers["X-Numd-Shape"]
+    extents = shape.split(",") if shape else []
+    if dtype not in DTYPES or not all(extent.isdecimal() for extent in extents):
+        raise BadReply(f"the reply is not a tensor that this client knows: {dtype} [{shape}]")
+    return Spec(dtype, tuple(map(int, extents)))
+
+
+def _receive(reply: Reply, into: memoryview) -> None:
+    reply.readinto(into)
+    if reply.read(1):
+        raise BadReply("the server sent more bytes than were asked for")

@@ -1,0 +1,161 @@
+"""One exception class for each error code that a caller can act on."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.linalg import LinAlgError
+
+
+class Error(Exception):
+    """A request failed. A code without a class of its own is raised as this one.
+
+    `status` is the HTTP status, or None if there was no reply. `details` holds the error's other
+    fields; those that a subclass declares are also attributes.
+    """
+
+    code: str = "error"
+
+    def __init__(
+        self, message: str, status: int | None = None, details: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.details = dict(details or {})
+        vars(self).update({k: v for k, v in self.details.items() if not hasattr(self, k)})
+
+
+class ConnectionFailed(Error, ConnectionError):
+    """No complete reply arrived. The request took effect whole or not at all."""
+
+    code = "connection_failed"
+
+
+class BadReply(Error):
+    """The reply is not one that numd gives."""
+
+    code = "bad_reply"
+
+
+class BadRequest(Error, ValueError):
+    """The request cannot be parsed, or has an unknown key."""
+
+    code = "bad_request"
+
+
+class BadArgument(Error, ValueError):
+    """A value, dtype or shape is wrong."""
+
+    code = "bad_argument"
+
+
+class QuotaExceeded(Error):
+    """The client's memory quota has no room. The details are in bytes."""
+
+    code = "quota_exceeded"
+    needed: int
+    used: int
+    limit: int
+
+
+class NotFound(Error, LookupError):
+    """There is no such buffer, optimizer or op."""
+
+    code = "not_found"
+
+
+class Restarted(Error):
+    """The daemon is not the process that this client first reached."""
+
+    code = "restarted"
+
+
+class Conflict(Error):
+    """The request contradicts what exists under that name."""
+
+    code = "conflict"
+
+
+class InUse(Error):
+    """An optimizer or a mapping depends on the buffer."""
+
+    code = "in_use"
+
+
+class StepMismatch(Error):
+    """The step's number is not the next one. `step` is the count that the daemon has."""
+
+    code = "step_mismatch"
+    step: int
+
+
+class Changed(Error):
+    """The buffer is no longer the version that was asked for."""
+
+    code = "changed"
+
+
+class TooLarge(Error):
+    """The request is past one of the daemon's limits."""
+
+    code = "too_large"
+
+
+class NotPositiveDefinite(Error, LinAlgError):
+    """`failed` matrices have no factor. The first is at flat `index`, and fails at `minor`."""
+
+    code = "not_positive_definite"
+    index: int
+    minor: int
+    failed: int
+
+
+class NonFiniteGradient(Error):
+    """A gradient is NaN or infinite, so the step was not taken."""
+
+    code = "non_finite_gradient"
+
+
+class Busy(Error):
+    """The daemon has too much under way. The same request may succeed later."""
+
+    code = "busy"
+
+
+class Unavailable(Error):
+    """The daemon is stopping, or cannot compute."""
+
+    code = "unavailable"
+
+
+class DeviceError(Error):
+    """The GPU reported a fault."""
+
+    code = "device_error"
+
+
+class OutOfMemory(Error):
+    """The device is full, or all clients together have reached the daemon's cap."""
+
+    code = "out_of_memory"
+
+
+_CLASSES = {kind.code: kind for kind in Error.__subclasses__()}
+
+
+def from_reply(status: int, body: bytes) -> Error:
+    """The exception for a reply that is not a success."""
+    try:
+        details = dict(json.loads(body)["error"])
+        code, message = str(details.pop("code")), str(details.pop("message"))
+    except (ValueError, LookupError, TypeError):
+        excerpt = " ".join(body[:200].decode(errors="replace").split())
+        return BadReply(f"HTTP status {status} without an error of numd's: {excerpt!r}", status)
+    if code == Restarted.code:
+        message = (
+            "numd has restarted since this client first reached it, and what it held may be gone; "
+            "call Client.accept_restart(), then restore your buffers and optimizers"
+        )
+    error = _CLASSES.get(code, Error)(message, status, details)
+    error.code = code
+    return error

@@ -1,0 +1,170 @@
+"""A handle on an optimizer in the daemon."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+
+from . import _download, _files, _safetensors
+from ._buffers import Buffer, list_buffers, name_of
+from ._http import Request, Transport, escape, target, to_json
+from ._stripes import worth_striping
+from ._tensors import Array, HostTensor, Sink, Spec, to_host
+from ._upload import Temporaries, tensors_request
+
+_FILE_CHUNK_BYTES = 1 << 20
+_LONGEST_QUERY = 2000  # of JSON: escaped, it still fits the request line that proxies allow
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """`applied` is false if the daemon had already taken the step with this number."""
+
+    step: int
+    applied: bool
+    grad_norm: float | None
+
+
+def optimizer_target(name: str, part: str = "", query: Mapping[str, object] | None = None) -> str:
+    if not name or "/" in name:
+        raise ValueError(f"an optimizer's name is 1 to 64 letters, digits, - and _, not {name!r}")
+    return target(f"/v1/optimizers/{escape(name)}{part}", query)
+
+
+class Optimizer:
+    """An optimizer in the daemon. `Client` makes these; one thread at a time steps each.
+
+    `steps` is the count that this handle believes, and numbers its next step.
+    """
+
+    def __init__(self, transport: Transport, name: str, steps: int) -> None:
+        self._transport = transport
+        self._specs: dict[str, Spec] = {}
+        self.name = name
+        self.steps = steps
+
+    def __repr__(self) -> str:
+        return f"<numd.Optimizer {self.name!r} at step {self.steps}>"
+
+    def describe(self) -> dict[str, Any]:
+        """The definition, `params`, `step` and `state_bytes`, as the daemon has them now."""
+        return dict(self._transport.json(Request("GET", optimizer_target(self.name))))
+
+    def delete(self) -> None:
+        """Frees the state. The parameters stay."""
+        self._transport.json(Request("DELETE", optimizer_target(self.name), once=True))
+
+    def step(
+        self,
+        grads: Mapping[Any, Array | Buffer] | None = None,
+        *,
+        step: int | None = None,
+        into: Mapping[Any, Array] | None = None,
+        **arguments: Any,
+    ) -> StepResult:
+        """Takes step number `step`, by default `steps + 1`. After any failure it can be repeated.
+
+        `grads` and `into` are keyed by parameter: a name or a Buffer. A parameter whose gradient
+        is missing or None is skipped; without `grads`, each parameter P uses the buffer P.grad.
+        The arrays and tensors of `into` receive the new values. `arguments` are hyperparameters
+        for this step, `groups`, `grad_scale`, `clip_norm` and `check`.
+        """
+        number = self.steps + 1 if step is None else step
+        arguments = {k: v for k, v in arguments.items() if v is not None} | {"step": number}
+        sinks = self._sinks(into) if into else {}
+        in_reply = bool(sinks) and self._fits_reply(sinks)
+        with Temporaries(self._transport) as temporaries:
+            query = {"return": "params"} if in_reply else {}
+            request = self._step_request(grads, arguments, query, temporaries)
+            if in_reply:
+                request.accept = _safetensors.MEDIA_TYPE
+            with self._transport.open(request) as reply:
+                if in_reply:
+                    outcome = json.loads(_safetensors.read(reply, sinks.__getitem__)[1]["numd"])
+                else:
+                    outcome = reply.json()
+        if sinks and not in_reply:
+            _download.get_each(self._transport, sinks, self._specs)
+        # If the request went out twice, the second copy finds the work of the first.
+        applied = outcome["applied"] or (reply.resent and number > self.steps)
+        self.steps = outcome["step"]  # last, so that a repeat after a failure has the same number
+        norm = outcome.get("grad_norm")
+        return StepResult(self.steps, bool(applied), None if norm is None else float(norm))
+
+    def _step_request(
+        self,
+        grads: Mapping[Any, Array | Buffer] | None,
+        arguments: dict[str, Any],
+        query: Mapping[str, object],
+        temporaries: Temporaries,
+    ) -> Request:
+        """A body holds either tensors, or the names of buffers and arguments of any length."""
+        where = optimizer_target(self.name, "/step", query)
+        if grads is None:
+            return Request.of_json("POST", where, arguments)
+        given = {name_of(key): grad for key, grad in grads.items() if grad is not None}
+        resident = {key: grad.name for key, grad in given.items() if isinstance(grad, Buffer)}
+        tensors = {key: _gradient(grad) for key, grad in given.items() if key not in resident}
+        if resident or len(to_json(arguments)) > _LONGEST_QUERY:
+            resident |= temporaries.upload(tensors)
+        elif worth_striping(self._transport, sum(t.data.size for t in tensors.values())):
+            resident = temporaries.try_upload(tensors)
+        if tensors and not resident:
+            where = optimizer_target(self.name, "/step", {**arguments, **query})
+            return tensors_request("POST", where, tensors)
+        references = {key: {"buffer": name} for key, name in resident.items()}
+        return Request.of_json("POST", where, {**arguments, "grads": references})
+
+    def _sinks(self, into: Mapping[Any, Array]) -> dict[str, Sink]:
+        """Checked beforehand, so that a destination that does not fit costs no step."""
+        if not self._specs:  # a bound buffer keeps its dtype and shape
+            names = set(self.describe()["params"])
+            self._specs = {
+                buffer.name: Spec(buffer.dtype, buffer.shape)
+                for buffer in list_buffers(self._transport, "")
+                if buffer.name in names
+            }
+        sinks = {}
+        for key, out in into.items():
+            name = name_of(key)
+            if name not in self._specs:
+                raise ValueError(f"into names {name!r}, which is not a parameter of {self.name!r}")
+            if out is None:
+                raise TypeError(f"into has no destination for {name!r}")
+            sinks[name] = Sink(f"parameter {name!r}", out)
+            sinks[name].check(self._specs[name])
+        return sinks
+
+    def _fits_reply(self, sinks: Mapping[str, Sink]) -> bool:
+        """The step's own reply holds every parameter, and travels on one connection."""
+        nbytes = sum(spec.nbytes for spec in self._specs.values())
+        return len(sinks) == len(self._specs) and not worth_striping(self._transport, nbytes)
+
+    @overload
+    def export_state(self, file: None = None, *, params: bool = False) -> bytes: ...
+
+    @overload
+    def export_state(self, file: _files.PathLike, *, params: bool = False) -> None: ...
+
+    def export_state(
+        self, file: _files.PathLike | None = None, *, params: bool = False
+    ) -> bytes | None:
+        """The state as safetensors, with `params` also the parameters of the same step.
+
+        With `file` it is streamed there, and replaces an older file only once it is whole.
+        """
+        where = optimizer_target(self.name, "/state", {"return": "params" if params else None})
+        with self._transport.open(Request("GET", where, accept=_safetensors.MEDIA_TYPE)) as reply:
+            if file is None:
+                return reply.read()
+            with _files.replacing(file) as output:
+                while chunk := reply.read(_FILE_CHUNK_BYTES):
+                    output.write(chunk)
+        return None
+
+
+def _gradient(value: Array) -> HostTensor:
+    """Plain numbers are floats here, even if they are written without a point."""
+    return to_host(value if hasattr(value, "dtype") else np.asarray(value, np.float64))

@@ -1,0 +1,89 @@
+"""Reads and writes safetensors, as a stream and without copying the tensors."""
+
+import io
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+from ._tensors import DTYPES, Array, HostTensor, Sink, Spec, to_host
+
+MEDIA_TYPE = "application/x-safetensors"
+_METADATA = "__metadata__"
+_LONGEST_HEADER = 100_000_000
+
+
+class Stream(Protocol):
+    """Gives as much as is asked for, unless it ends first."""
+
+    def read(self, size: int, /) -> bytes: ...
+
+    def readinto(self, into: memoryview, /) -> int: ...
+
+
+def encode(
+    tensors: Mapping[str, HostTensor], metadata: Mapping[str, str] | None = None
+) -> list[memoryview]:
+    """The file in parts, which share the tensors' memory."""
+    if _METADATA in tensors:
+        raise ValueError(f"{_METADATA} cannot name a tensor")
+    header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
+    parts, end = [], 0
+    # Wide types go first, so that every tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -DTYPES[item[1].spec.dtype][1]):
+        begin, end = end, end + tensor.data.size
+        header[name] = {
+            "dtype": tensor.spec.dtype.upper(),
+            "shape": tensor.spec.shape,
+            "data_offsets": (begin, end),
+        }
+        parts.append(tensor.data.data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
+
+
+def read_header(stream: Stream) -> tuple[dict[str, Spec], dict[str, str]]:
+    """The tensors in the order of their data, which comes next in the stream, and the metadata."""
+    try:
+        length = int.from_bytes(stream.read(8), "little")
+        if length > _LONGEST_HEADER:
+            raise ValueError(f"its header would have {length} bytes")
+        header = json.loads(stream.read(length))
+        metadata = dict(header.pop(_METADATA, None) or {})
+        specs, end = {}, 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            spec = specs[name] = Spec(entry["dtype"].lower(), tuple(entry["shape"]))
+            if entry["data_offsets"] != [end, end + spec.nbytes]:
+                raise ValueError(f"the offsets of {name!r} do not fit its shape and its neighbours")
+            end += spec.nbytes
+    except (ValueError, LookupError, TypeError, AttributeError) as cause:
+        raise ValueError(f"not a safetensors file of dtypes that numd has: {cause}") from cause
+    return specs, metadata
+
+
+def read(
+    stream: Stream, sink_for: Callable[[str], Sink], required: Iterable[str] = ()
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """Each tensor as its sink gives it, and the metadata. If one does not fit, none is written."""
+    specs, metadata = read_header(stream)
+    if missing := [name for name in required if name not in specs]:
+        raise ValueError(f"there is a destination for {missing[0]!r}, but no such tensor")
+    sinks = {name: sink_for(name) for name in specs}
+    for name, spec in specs.items():
+        sinks[name].check(spec)
+    tensors = {}
+    for name, spec in specs.items():
+        sink = sinks.pop(name)
+        if stream.readinto(sink.open(spec).data) != spec.nbytes:
+            raise ValueError(f"the safetensors file ends inside {name!r}")
+        tensors[name] = sink.finish()
+    return tensors, metadata
+
+
+def dumps(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> bytes:
+    return b"".join(encode({name: to_host(value) for name, value in tensors.items()}, metadata))
+
+
+def loads(data: bytes, *, device: Any = None) -> tuple[dict[str, Array], dict[str, str]]:
+    """NumPy arrays, or torch tensors on `device`; and the metadata."""
+    return read(io.BytesIO(data), lambda name: Sink(repr(name), device=device))

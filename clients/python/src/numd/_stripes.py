@@ -1,0 +1,67 @@
+"""Spreads work over a client's connections.
+
+One connection is bound by one core at each end, so several are several times as fast.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TypeVar
+
+from ._http import Transport
+
+STRIPE_BYTES = 16 << 20  # below this, the extra requests and threads cost more than they save
+_SMALLEST_PIECE = 2 << 20
+_LARGEST_PIECE = 32 << 20  # an uploaded piece counts against the quota until it is applied
+_PAGE = 4096
+
+Task = TypeVar("Task")
+
+
+def worth_striping(transport: Transport, nbytes: int) -> bool:
+    return transport.connections > 1 and nbytes >= STRIPE_BYTES
+
+
+def pieces(begin: int, end: int, lanes: int) -> list[slice]:
+    """Whole pages, in a size that gives every lane the same number of pieces."""
+    rounds = max(-((begin - end) // (lanes * _LARGEST_PIECE)), 1)
+    size = max(-((begin - end) // (rounds * lanes * _PAGE)) * _PAGE, _SMALLEST_PIECE)
+    return [slice(at, min(at + size, end)) for at in range(begin, end, size)]
+
+
+def run(work: Callable[[Task], object], tasks: Iterable[Task], lanes: int) -> None:
+    """Does every task, on the calling thread and on up to `lanes` - 1 others.
+
+    After a failure no further task starts, but those under way run to their end, so that neither
+    the daemon nor the caller's memory is in use once the first failure is raised.
+    """
+    waiting = deque(tasks)
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        while not failures:
+            try:
+                task = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                work(task)
+            except BaseException as failure:
+                failures.append(failure)
+
+    threads = []
+    try:
+        with suppress(RuntimeError):  # no thread can start: the lanes there are do all the work
+            for _ in range(min(lanes, len(waiting)) - 1):
+                thread = threading.Thread(target=drain, name="numd-transfer", daemon=True)
+                thread.start()
+                threads.append(thread)
+        drain()
+    finally:
+        waiting.clear()
+        for thread in threads:
+            thread.join()
+    if failures:
+        del failures[1:]
+        raise failures.pop()

@@ -1,0 +1,183 @@
+"""Turns the caller's arrays and tensors into the bytes that travel, and back.
+
+torch is only ever looked up among the loaded modules: whoever holds a tensor has imported it.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any
+"""A NumPy array or a torch tensor; as an input, also whatever `numpy.asarray` takes."""
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+# The daemon's name: the name in NumPy and torch, and the bytes of an element.
+DTYPES = {
+    "f64": ("float64", 8),
+    "f32": ("float32", 4),
+    "f16": ("float16", 2),
+    "bf16": ("bfloat16", 2),
+    "i64": ("int64", 8),
+    "i32": ("int32", 4),
+    "i16": ("int16", 2),
+    "i8": ("int8", 1),
+    "u8": ("uint8", 1),
+    "bool": ("bool", 1),
+}
+_SHORT_NAMES = {name: short for short, (long, _) in DTYPES.items() for name in (short, long)}
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_name(dtype: Any) -> str:
+    """The daemon's name for a dtype of NumPy's or torch's, or for a name of either kind."""
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        name = str(dtype).removeprefix("torch.")
+    else:
+        name = np.dtype(dtype).name
+    if name not in _SHORT_NAMES:
+        raise TypeError(f"numd has no dtype {name}; it has {', '.join(DTYPES)}")
+    return _SHORT_NAMES[name]
+
+
+@dataclass(frozen=True)
+class Spec:
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype][1]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+def spec_of(array: Array) -> Spec:
+    return Spec(dtype_name(array.dtype), tuple(array.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class HostTensor:
+    """Row-major, little-endian bytes: the caller's own memory if that already has this form."""
+
+    spec: Spec
+    data: Bytes
+
+
+def to_host(value: Array) -> HostTensor:
+    if is_torch(value):
+        spec = spec_of(value)
+        dense = value.detach().to_dense().resolve_neg().contiguous().cpu()
+        return HostTensor(spec, _torch_bytes(dense))
+    array = np.asarray(value)
+    spec = spec_of(array)
+    if not _is_little_endian(array):
+        array = array.astype(array.dtype.newbyteorder("<"), order="C")
+    return HostTensor(spec, _numpy_bytes(np.ascontiguousarray(array)))
+
+
+def _is_little_endian(array: NDArray[Any]) -> bool:
+    return not array.dtype.str.startswith(">")
+
+
+def _numpy_bytes(contiguous: NDArray[Any]) -> Bytes:
+    return np.asarray(contiguous).reshape(-1).view(np.uint8)
+
+
+def _torch_bytes(contiguous: Array) -> Bytes:
+    # With one element or none, a tensor counts as contiguous whatever its strides are.
+    flat = contiguous.as_strided((contiguous.numel(),), (1,))
+    data: Bytes = flat.view(sys.modules["torch"].uint8).numpy()
+    return data
+
+
+class Sink:
+    """Where one tensor that arrives ends up: in `out`, or else in a new array.
+
+    With `device` that is a torch tensor. Any thread may `open` a sink and fill it, but only the
+    caller's may `finish` it, since torch's current stream and modes belong to a thread.
+    """
+
+    def __init__(
+        self, label: str, out: Array = None, *, device: Any = None, widen: bool = False
+    ) -> None:
+        if out is not None and not is_torch(out):
+            if not isinstance(out, np.ndarray):
+                raise TypeError(f"the destination of {label} must be a NumPy array or a tensor")
+            if not out.flags.writeable:
+                raise ValueError(f"the destination of {label} is read-only")
+        self._label = label
+        self._out: Array = out
+        self._device = device
+        self._widen = widen
+        self._landing: Array = None
+        self._widening = False
+
+    def check(self, spec: Spec) -> None:
+        """Raises unless a tensor like that can end up here."""
+        if self._out is not None:
+            wanted = spec_of(self._out)
+            fits = wanted.dtype == spec.dtype or (spec.dtype, wanted.dtype) == ("bf16", "f32")
+            if not fits or wanted.shape != spec.shape:
+                raise ValueError(f"{self._label} is {spec}, but its destination is {wanted}")
+        elif spec.dtype == "bf16" and self._device is None and not self._widen:
+            raise TypeError(
+                f"{self._label} is bf16, which NumPy lacks; "
+                "fetch it as float32 with widen=True, or into a torch tensor with out="
+            )
+
+    def open(self, spec: Spec) -> Bytes:
+        """The memory for the tensor's bytes: the destination's own where that is possible."""
+        self.check(spec)
+        out = self._out
+        if out is None:
+            self._widening = spec.dtype == "bf16" and self._device is None
+        else:
+            self._widening = spec_of(out).dtype != spec.dtype
+        if self._widening:
+            self._landing = np.empty(spec.shape, "<u2")
+        elif out is not None and _is_plain_memory(out):
+            self._landing = out
+        elif is_torch(out) or self._device is not None:
+            torch = sys.modules["torch"]
+            dtype = getattr(torch, DTYPES[spec.dtype][0])
+            self._landing = torch.empty(spec.shape, dtype=dtype, device="cpu")
+        else:
+            dtype = np.dtype(DTYPES[spec.dtype][0]) if out is None else out.dtype
+            self._landing = np.empty(spec.shape, dtype.newbyteorder("<"))
+        if is_torch(self._landing):
+            return _torch_bytes(self._landing.detach())
+        return _numpy_bytes(self._landing)
+
+    def finish(self) -> Array:
+        out, value = self._out, self._landing
+        if self._widening:
+            value = value.astype(np.uint32)
+            value <<= 16
+            value = value.view(np.float32)
+        if out is None:
+            return value if self._device is None else value.to(self._device)
+        if is_torch(out):
+            torch = sys.modules["torch"]
+            if value is not out:
+                out.detach().copy_(torch.as_tensor(value, device="cpu"))
+            elif not out.is_inference():
+                torch.autograd.graph.increment_version(out)  # autograd did not see the write
+        elif value is not out:
+            out[...] = value
+        return out
+
+
+def _is_plain_memory(array: Array) -> bool:
+    if is_torch(array):
+        return bool(array.device.type == "cpu" and array.is_contiguous() and not array.is_neg())
+    return bool(array.flags.c_contiguous and _is_little_endian(array))

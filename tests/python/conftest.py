@@ -1,0 +1,131 @@
+"""Fixtures that run the real daemon. The NUMD_TEST_* variables are those of tests/support."""
+
+import os
+import secrets
+import select
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+SOURCE = ROOT / "clients/python/src"
+sys.path.insert(0, str(SOURCE))
+# For the scripts that tests start.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE), os.getenv("PYTHONPATH")]))
+
+import numd  # noqa: E402
+
+BUILD = Path(os.getenv("NUMD_TEST_BUILD") or ROOT / "build")
+BACKEND = os.getenv("NUMD_TEST_BACKEND") or "cpu"
+WRAPPER = os.getenv("NUMD_TEST_WRAPPER", "").split()
+PATIENCE_SECONDS = 120
+
+# No test may reach a daemon of the user's, or take on its settings.
+for variable in [name for name in os.environ if name.startswith("NUMD_")]:
+    if not variable.startswith("NUMD_TEST_"):
+        del os.environ[variable]
+
+
+class Daemon:
+    """A numd process. Once started, it keeps its address through restarts."""
+
+    def __init__(self, *flags):
+        self.flags = flags
+        self.backend = BACKEND
+        self.url = None
+        self.process = None
+        self.start()
+
+    def start(self):
+        command = [*WRAPPER, BUILD / "numd", "--listen", "127.0.0.1:0", "--backend", BACKEND]
+        command += self.flags
+        if self.url:
+            command += ["--listen", self.url.removeprefix("http://")]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)
+        while select.select([self.process.stdout], [], [], PATIENCE_SECONDS)[0]:
+            line = self.process.stdout.readline().decode()
+            if line.startswith("numd listening on "):
+                self.url = line.split()[3]
+                return
+            if not line:
+                break
+        pytest.fail(f"numd did not start (exit status {self._end(signal.SIGKILL)})")
+
+    def stop(self):
+        """Ends it in good order, which is when sanitizers report."""
+        if self.process:
+            status = self._end(signal.SIGTERM)
+            assert status == 0, f"numd exited with {status}"
+
+    def kill(self):
+        self._end(signal.SIGKILL)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def client(self, name=None, **settings):
+        """A client with a fresh name, unless one is given."""
+        return numd.Client(self.url, client=name or f"test-{secrets.token_hex(6)}", **settings)
+
+    def _end(self, how):
+        process, self.process = self.process, None
+        with process:
+            process.send_signal(how)
+            try:
+                return process.wait(PATIENCE_SECONDS)
+            finally:
+                process.kill()
+
+
+@pytest.fixture(scope="session")
+def daemon():
+    """The daemon that all tests share. A test that ends one uses start_daemon."""
+    shared = Daemon()
+    yield shared
+    shared.stop()
+
+
+@pytest.fixture
+def start_daemon():
+    """start_daemon(*flags) gives a Daemon that lasts for this test."""
+    started = []
+
+    def start(*flags):
+        started.append(Daemon(*flags))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.stop()
+
+
+@pytest.fixture
+def client(daemon):
+    """A client with a fresh name. What it holds is deleted after the test."""
+    with daemon.client() as fresh:
+        yield fresh
+        for optimizer in fresh.optimizers():
+            optimizer.delete()
+        for buffer in fresh.buffers():
+            fresh.delete(buffer)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of reference data. Without it the test is skipped."""
+    if not os.getenv("NUMD_TEST_DATA"):
+        pytest.skip("NUMD_TEST_DATA is unset")
+    return Path(os.environ["NUMD_TEST_DATA"])
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: left out when NUMD_TEST_SMALL is set")
+
+
+def pytest_runtest_setup(item):
+    if "NUMD_TEST_SMALL" in os.environ and item.get_closest_marker("large"):
+        pytest.skip("NUMD_TEST_SMALL is set")
