@@ -6,9 +6,11 @@ import select
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from relay import Relay
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = ROOT / "clients/python/src"
@@ -112,6 +114,20 @@ def client(daemon):
             optimizer.delete()
         for buffer in fresh.buffers():
             fresh.delete(buffer)
+
+
+@pytest.fixture
+def relay(daemon):
+    with closing(Relay(daemon)) as between:
+        yield between
+
+
+@pytest.fixture
+def relayed(client, relay):
+    """The same client as `client`, but through `relay`, to which it has a kept connection."""
+    with numd.Client(relay.url, client=client.name) as through:
+        through.info()
+        yield through
 
 
 @pytest.fixture(scope="session")

@@ -57,3 +57,7 @@ __all__ = [
     "TooLarge",
     "Unavailable",
 ]
+
+# Pickles and tracebacks then name these by their public home, which does not move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

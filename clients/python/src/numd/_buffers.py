@@ -31,7 +31,7 @@ class MapInfo(Buffer):
     kind: str
     socket: str
     ticket: str = field(repr=False)
-    slab: int
+    slab: str
     slab_bytes: int
     offset: int
     device_uuid: str

@@ -21,17 +21,22 @@ from ._upload import TEMPORARY_SECONDS, Temporaries, tensors_request
 class Op:
     name: str
     inputs: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+
+    def takes_as_tensor(self, key: str, value: object) -> bool:
+        """An array under an unknown key is one too: in the query it would hide the real fault."""
+        if value is None or key in self.arguments:
+            return False
+        return key in self.inputs or isinstance(value, list) or getattr(value, "ndim", 0) > 0
 
 
 def list_ops(transport: Transport) -> dict[str, Op]:
-    def names(entries: list[dict[str, Any]]) -> tuple[str, ...]:
-        return tuple(entry["name"] for entry in entries)
+    def op_from(row: Mapping[str, Any]) -> Op:
+        parts = (row["inputs"], row["arguments"], row["outputs"])
+        return Op(row["name"], *(tuple(entry["name"] for entry in part) for part in parts))
 
-    rows = transport.json(Request("GET", "/v1/ops"))["ops"]
-    return {
-        row["name"]: Op(row["name"], names(row["inputs"]), names(row["outputs"])) for row in rows
-    }
+    return {row["name"]: op_from(row) for row in transport.json(Request("GET", "/v1/ops"))["ops"]}
 
 
 class Call:
@@ -46,7 +51,7 @@ class Call:
         for key, value in given.items():
             if isinstance(value, Buffer):
                 self._query[key] = f"@{value.name}"
-            elif value is not None and (key in op.inputs or getattr(value, "ndim", 0) > 1):
+            elif op.takes_as_tensor(key, value):
                 self._tensors[key] = to_host(value)
                 if self._device is None and is_torch(value):
                     self._device = value.device

@@ -178,7 +178,7 @@ class Client:
         where = target("/v1/buffers", {"prefix": prefix})
         with self._transport.open(Request("GET", where, accept=_safetensors.MEDIA_TYPE)) as reply:
             tensors, _ = _safetensors.read(reply, sink_for, required=out or ())
-        return tensors
+        return {k: v for k, v in tensors.items() if not _upload.is_temporary(prefix + k)}
 
     def buffer(self, name: str | Buffer) -> Buffer:
         """A handle on an existing buffer."""

@@ -107,9 +107,10 @@ class Optimizer:
         given = {name_of(key): grad for key, grad in grads.items() if grad is not None}
         resident = {key: grad.name for key, grad in given.items() if isinstance(grad, Buffer)}
         tensors = {key: _gradient(grad) for key, grad in given.items() if key not in resident}
-        if resident or len(to_json(arguments)) > _LONGEST_QUERY:
+        nbytes = sum(tensor.data.size for tensor in tensors.values())
+        if resident:
             resident |= temporaries.upload(tensors)
-        elif worth_striping(self._transport, sum(t.data.size for t in tensors.values())):
+        elif worth_striping(self._transport, nbytes) or len(to_json(arguments)) > _LONGEST_QUERY:
             resident = temporaries.try_upload(tensors)
         if tensors and not resident:
             where = optimizer_target(self.name, "/step", {**arguments, **query})

@@ -159,7 +159,7 @@ class Sink:
         return _numpy_bytes(self._landing)
 
     def finish(self) -> Array:
-        out, value = self._out, self._landing
+        out, value, self._landing = self._out, self._landing, None
         if self._widening:
             value = value.astype(np.uint32)
             value <<= 16

@@ -15,12 +15,16 @@ from ._errors import Busy, Error, NotFound, OutOfMemory, QuotaExceeded, TooLarge
 from ._http import RAW, Request, Transport, target
 from ._tensors import HostTensor
 
-TEMPORARY_PREFIX = ".libnumd/"
+_TEMPORARY_PREFIX = ".libnumd/"
 TEMPORARY_SECONDS = 600
 _BUNDLE_BYTES = 4 << 20
 
 # Temporaries take more memory, names and connections than one plain request, which may still fit.
 CROWDED = (QuotaExceeded, OutOfMemory, Busy, TooLarge)
+
+
+def is_temporary(name: str) -> bool:
+    return name.startswith(_TEMPORARY_PREFIX)
 
 
 def tensors_request(method: str, target: str, tensors: Mapping[str, HostTensor]) -> Request:
@@ -41,7 +45,7 @@ class Temporaries:
         self.discard()
 
     def new_name(self) -> str:
-        self._names.append(f"{TEMPORARY_PREFIX}{secrets.token_hex(12)}")
+        self._names.append(f"{_TEMPORARY_PREFIX}{secrets.token_hex(12)}")
         return self._names[-1]
 
     def forget(self, name: str) -> None:
@@ -126,8 +130,8 @@ def _put_striped(
 ) -> Buffer:
     with Temporaries(transport) as temporaries:
         whole = temporaries.upload({name: tensor})[name]
-        if options["mappable"] or options["dtype"] not in (None, tensor.spec.dtype):
+        if options["dtype"] not in (None, tensor.spec.dtype):
             return copy(transport, name, whole, options)
-        stored = copy(transport, name, whole, {"move": True, "ttl": options["ttl"]})
+        stored = copy(transport, name, whole, {**options, "dtype": None, "move": True})
         temporaries.forget(whole)
         return stored
