@@ -84,16 +84,16 @@ cudaStream_t nd_cuda_stream(nd_stream *stream)
     return ((cuda_stream *)stream)->native;
 }
 
-nd_status nd_cuda_blas(nd_stream *base, void *workspace, size_t bytes, cublasHandle_t *out)
+nd_status nd_cuda_blas(nd_stream *stream, void *workspace, size_t bytes, cublasHandle_t *out)
 {
-    cuda_stream *stream = (cuda_stream *)base;
-    cudaStream_t native = nd_cuda_stream(base);
-    if (!stream->blas) {
+    cublasHandle_t *own = &((cuda_stream *)stream)->blas;
+    cudaStream_t native = nd_cuda_stream(stream);
+    if (!*own) {
         cublasHandle_t created;
         ND_TRY(nd_cublas_check(cublasCreate(&created), "starting cuBLAS"));
-        stream->blas = created;
+        *own = created;
     }
-    *out = stream->blas;
+    *out = *own;
     /* In this order: setting the stream drops the workspace. */
     ND_TRY(nd_cublas_check(cublasSetStream(*out, native), "giving cuBLAS its stream"));
     return nd_cublas_check(cublasSetWorkspace(*out, workspace, bytes), "giving cuBLAS memory");

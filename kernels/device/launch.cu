@@ -5,7 +5,7 @@ namespace
 const nd::kernel_entry *kernels; /* written only before main */
 }
 
-nd::kernel_entry::kernel_entry(const void *kernel) : function(kernel), next(kernels)
+nd::kernel_entry::kernel_entry(const void *kernel) noexcept : function(kernel), next(kernels)
 {
     kernels = this;
 }

@@ -13,7 +13,7 @@ namespace nd
 {
 
 struct kernel_entry {
-    explicit kernel_entry(const void *kernel);
+    explicit kernel_entry(const void *kernel) noexcept;
     const void *const function;
     const kernel_entry *const next;
 };

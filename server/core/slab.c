@@ -20,11 +20,11 @@
 /* A ticket's text is its slab's id, then the secret. */
 enum { ID_LENGTH = sizeof(nd_id) - 1, SECRET_LENGTH = ND_TICKET_LENGTH - ID_LENGTH };
 
-typedef struct ticket {
+typedef struct invitation {
     char secret[SECRET_LENGTH];
     double lapses_at;
-    struct ticket *older;
-} ticket;
+    struct invitation *older;
+} invitation;
 
 struct nd_slab {
     nd_heap *heap;
@@ -33,13 +33,13 @@ struct nd_slab {
     /* Guarded by the memory's slab_lock, as is the heap's open_slab. */
     uint64_t carved;
     size_t parts;
-    ticket *tickets;
+    invitation *tickets;
     nd_slab *next;
 };
 
-static void free_tickets(ticket *newest)
+static void free_tickets(invitation *newest)
 {
-    for (ticket *item = newest, *older; item; item = older) {
+    for (invitation *item = newest, *older; item; item = older) {
         older = item->older;
         free(item);
     }
@@ -126,7 +126,7 @@ nd_status nd_slab_invite(nd_slab *slab, const void *data, nd_mapping *out)
     uint64_t bits[2];
     if (getrandom(bits, sizeof bits, 0) != sizeof bits)
         return nd_fail(ND_INTERNAL, "the kernel gives no random numbers for a ticket");
-    ticket *fresh = malloc(sizeof *fresh);
+    invitation *fresh = malloc(sizeof *fresh);
     if (!fresh) return nd_no_host_memory();
     *out = (nd_mapping){.slab = slab->id,
                         .slab_bytes = slab->shared.bytes,
@@ -141,7 +141,7 @@ nd_status nd_slab_invite(nd_slab *slab, const void *data, nd_mapping *out)
     pthread_mutex_lock(&memory->slab_lock);
     fresh->older = slab->tickets;
     slab->tickets = fresh;
-    ticket **link = &fresh->older;
+    invitation **link = &fresh->older;
     for (int kept = 1; *link && (*link)->lapses_at > now && kept < TICKETS_PER_SLAB; kept++)
         link = &(*link)->older;
     free_tickets(*link);
@@ -162,7 +162,7 @@ static bool same_secret(const char *a, const char *b)
 /* Needs the lock held. */
 static bool use_ticket(nd_slab *slab, const char *secret)
 {
-    for (ticket **link = &slab->tickets, *item; (item = *link); link = &item->older) {
+    for (invitation **link = &slab->tickets, *item; (item = *link); link = &item->older) {
         if (!same_secret(item->secret, secret)) continue;
         const bool in_time = item->lapses_at > nd_now();
         *link = item->older;
@@ -172,16 +172,16 @@ static bool use_ticket(nd_slab *slab, const char *secret)
     return false;
 }
 
-nd_status nd_slab_redeem(nd_memory *memory, const char *text, int *descriptor)
+nd_status nd_slab_redeem(nd_memory *memory, const char *ticket, int *descriptor)
 {
     nd_status st = nd_fail(ND_NOT_FOUND, "the ticket is unknown, used or over a minute old");
-    if (strlen(text) != ND_TICKET_LENGTH) return st;
+    if (strlen(ticket) != ND_TICKET_LENGTH) return st;
     /* The lock is kept during the export: only it keeps the slab, and its client, alive. */
     pthread_mutex_lock(&memory->slab_lock);
     nd_slab *slab = memory->slabs;
-    while (slab && memcmp(slab->id.text, text, ID_LENGTH))
+    while (slab && memcmp(slab->id.text, ticket, ID_LENGTH))
         slab = slab->next;
-    if (slab && use_ticket(slab, text + ID_LENGTH))
+    if (slab && use_ticket(slab, ticket + ID_LENGTH))
         st = memory->device->export_shared(memory->device, &slab->shared, descriptor);
     pthread_mutex_unlock(&memory->slab_lock);
     return st;

@@ -50,6 +50,7 @@ nd_status test_daemon_start(test_daemon *daemon, const char *const *flags)
     close(ends[1]);
 
     FILE *output = fdopen(ends[0], "r");
+    if (!output) return nd_no_host_memory();
     bool ready = false;
     for (char line[512]; !ready && fgets(line, sizeof line, output);)
         ready = sscanf(line, "numd listening on %159s", daemon->url) == 1;
@@ -59,7 +60,8 @@ nd_status test_daemon_start(test_daemon *daemon, const char *const *flags)
         waitpid(daemon->pid, &status, 0);
         return nd_fail(ND_UNAVAILABLE, "numd did not start (exit status %d)", WEXITSTATUS(status));
     }
-    if (!strncmp(daemon->url, "http", 4)) daemon->port = atoi(strrchr(daemon->url, ':') + 1);
+    if (!strncmp(daemon->url, "http", 4))
+        daemon->port = (int)strtol(strrchr(daemon->url, ':') + 1, NULL, 10);
     return nd_ok();
 }
 

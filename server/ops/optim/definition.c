@@ -63,7 +63,7 @@ static nd_status read_names(const cJSON *names, nd_definition *out)
     nd_shape empty;
     const bool is_empty_list = names && !nd_json_shape(names, &empty).code && empty.rank == 0;
     if (is_empty_list) return nd_ok(); /* torch allows a group of none */
-    if (!cJSON_IsArray(names) || nd_json_is_bulk(names))
+    if (!names || !cJSON_IsArray(names) || nd_json_is_bulk(names))
         return nd_fail(ND_BAD_ARGUMENT, "params must be a list of buffer names");
 
     for (const cJSON *name = names->child; name; name = name->next) {

@@ -70,7 +70,8 @@ static unsigned read_arguments(char **words, bench *b)
                           : !strcmp(*words, "--order") ? &b->order
                                                        : NULL;
         if (number) {
-            if (!*++words || nd_parse_integer(*words, number).code || *number < 1) explain_usage();
+            words++;
+            if (!*words || nd_parse_integer(*words, number).code || *number < 1) explain_usage();
             continue;
         }
         size_t i = 0;

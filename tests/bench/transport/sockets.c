@@ -96,7 +96,7 @@ raw_peer *raw_peer_start(uint64_t request_length, size_t reply_length)
     raw_peer *peer = calloc(1, sizeof *peer);
     struct sockaddr_in address = loopback(0);
     const int listener = socket(AF_INET, SOCK_STREAM, 0);
-    if (!peer || bind(listener, (struct sockaddr *)&address, sizeof address) ||
+    if (!peer || listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) ||
         listen(listener, 1) ||
         getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}))
         give_up("cannot listen: %s", strerror(errno));
