@@ -1,0 +1,214 @@
+"""The two ways for weights and gradients to get between the trainer and the daemon."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._buffers import Buffer
+from .._client import Client
+from .._optimizer import Optimizer, StepResult
+from .._tensors import dtype_name
+from ._mapper import Mapper
+from ._members import Member
+from ._options import Transport
+
+Gradients = Mapping[Member, Tensor]
+
+_log = logging.getLogger("numd")
+
+
+class Link(ABC):
+    """Each member has a twin: a row-major tensor of this process with the daemon's weights."""
+
+    transport: Transport
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self._twins: dict[Member, Tensor] = {}
+
+    @abstractmethod
+    def give(self, members: Sequence[Member]) -> None:
+        """Sets the daemon's weights to the parameters' values."""
+
+    @abstractmethod
+    def fetch(self, members: Sequence[Member]) -> None:
+        """Brings the twins up to date."""
+
+    @abstractmethod
+    def adopt(self, members: Iterable[Member]) -> None:
+        """Sets the parameters to their twins' values."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Lets the daemon see whatever the trainer has written into the parameters."""
+
+    @abstractmethod
+    def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult:
+        """Publishes, steps, and leaves the new weights in the parameters."""
+
+    @abstractmethod
+    def house_gradients(self) -> None:
+        """Moves each .grad to where a step costs least. Its values are lost."""
+
+
+class MappedLink(Link):
+    """Twins are the daemon's own memory, and a row-major parameter is moved onto its twin.
+
+    Any other keeps its layout, and is copied to and from its twin around each step. So buffers
+    and saved state mean the same whatever the layout of the model that reads them.
+    """
+
+    transport = "map"
+
+    def __init__(self, mapper: Mapper) -> None:
+        super().__init__(f"numd shares this process's memory on {mapper.device}")
+        self._mapper = mapper
+        self._grads: dict[Member, Tensor] = {}
+        self._references: dict[Member, Buffer] = {}
+        self._copied: set[Member] = set()
+
+    def give(self, members: Sequence[Member]) -> None:
+        self.fetch(members)
+        for member in members:
+            self._twins[member].copy_(member.param.detach())
+        self.adopt(members)
+        self._finish_device_work()
+
+    def fetch(self, members: Sequence[Member]) -> None:
+        for member in (member for member in members if member not in self._twins):
+            dtype, shape = member.dtype, member.shape
+            self._grads[member] = self._mapper.map(member.grad_name, dtype, shape)
+            self._references[member] = Buffer(member.grad_name, dtype_name(dtype), tuple(shape))
+            self._twins[member] = self._mapper.map(member.name, dtype, shape)
+
+    def adopt(self, members: Iterable[Member]) -> None:
+        for member in list(members):
+            if member.param.is_contiguous():
+                member.param.data = self._twins[member]
+                self._copied.discard(member)
+            else:
+                member.param.detach().copy_(self._twins[member])
+                self._copied.add(member)
+
+    def publish(self) -> None:
+        for member in self._copied:
+            self._twins[member].copy_(member.param.detach())
+        self._finish_device_work()
+
+    def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult:
+        self._gather(gradients)
+        # Without a list, the daemon would also use what a skipped parameter's buffer last held.
+        everyone = len(gradients) == len(self._twins)
+        listed = None if everyone else {m.name: self._references[m] for m in gradients}
+        torch.autograd.graph.increment_version([member.param for member in gradients])
+        self.publish()
+        result = remote.step(listed, **arguments)
+        self.adopt(self._copied)
+        return result
+
+    def house_gradients(self) -> None:
+        for member, twin in self._twins.items():
+            param, home = member.param, self._grads[member]
+            if param.grad is None or param.grad.dtype != home.dtype or param.grad.is_sparse:
+                continue
+            if param.data_ptr() == twin.data_ptr() and param.grad.data_ptr() != home.data_ptr():
+                param.grad = home.detach()  # an alias, since Module.to() repoints a .grad in place
+
+    def _gather(self, gradients: Gradients) -> None:
+        """Copies the gradients that lie elsewhere, in batches that torch can fuse.
+
+        They stay where they are: a CUDA graph or DDP may go on writing to that address.
+        """
+        batches: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for member, grad in gradients.items():
+            home = self._grads[member]
+            if grad.data_ptr() != home.data_ptr():
+                homes, grads = batches[home.dtype, grad.dtype, grad.is_contiguous()]
+                homes.append(home)
+                grads.append(grad)
+        for homes, grads in batches.values():
+            torch._foreach_copy_(homes, grads)
+
+    def _finish_device_work(self) -> None:
+        if self._mapper.device.type == "cuda":
+            torch.cuda.synchronize(self._mapper.device)
+
+
+class SentLink(Link):
+    """Twins are copies in host memory. Comparing with them shows what the trainer has written,
+    even through .data, which no version counter records."""
+
+    transport = "send"
+
+    def __init__(self, client: Client, reason: str) -> None:
+        super().__init__(reason)
+        self._client = client
+
+    def give(self, members: Sequence[Member]) -> None:
+        for member in members:
+            twin = _blank_twin(member).copy_(member.param.detach())
+            self._client.put(member.name, twin)
+            self._twins[member] = twin
+
+    def fetch(self, members: Sequence[Member]) -> None:
+        for member in members:
+            self._twins[member] = self._client.get(member.name, out=_blank_twin(member))
+
+    def adopt(self, members: Iterable[Member]) -> None:
+        for member in members:
+            member.param.detach().copy_(self._twins[member])
+
+    def publish(self) -> None:
+        self.give([member for member in self._twins if self._was_written(member)])
+
+    def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult:
+        self.publish()
+        result = remote.step(
+            {member.name: grad for member, grad in gradients.items()},
+            into={member.name: self._twins[member] for member in gradients},
+            **arguments,
+        )
+        self.adopt(gradients)
+        return result
+
+    def house_gradients(self) -> None:
+        """One place is as good as another."""
+
+    def _was_written(self, member: Member) -> bool:
+        member.check_unchanged()
+        bits = torch.int32 if member.dtype == torch.float32 else torch.int16  # NaN equals itself
+        return not torch.equal(member.param.cpu().view(bits), self._twins[member].view(bits))
+
+
+def _blank_twin(member: Member) -> Tensor:
+    return torch.empty(member.shape, dtype=member.dtype, device="cpu")
+
+
+def choose_link(client: Client, prefix: str, wanted: str, devices: set[torch.device]) -> Link:
+    """A link for parameters on these devices, and one line in the log about it."""
+    link: Link
+    try:
+        if wanted == "send":
+            link = SentLink(client, "transport='send' asks for it")
+        elif len(devices) > 1:
+            raise OSError(f"the parameters are spread over {', '.join(sorted(map(str, devices)))}")
+        else:
+            mapper = Mapper(client, *devices)
+            mapper.probe(f"{prefix}.probe")
+            link = MappedLink(mapper)
+    except OSError as obstacle:
+        if isinstance(obstacle, ConnectionError):  # of HTTP, over which nothing can be sent either
+            raise
+        if wanted == "map":
+            raise RuntimeError(f"transport='map' is not possible: {obstacle}") from obstacle
+        link = SentLink(client, str(obstacle))
+    level = logging.WARNING if link.transport == "send" and wanted == "auto" else logging.INFO
+    _log.log(
+        level, "%s: %ss weights and gradients, as %s", prefix[:-1], link.transport, link.reason
+    )
+    return link

@@ -1,0 +1,89 @@
+"""Gives each parameter the name of its buffer, and tells whether numd holds the same model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._buffers import Buffer
+from .._tensors import Spec, spec_of
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A parameter, with the dtype and shape that it had when the optimizer was given it."""
+
+    param: Tensor
+    name: str
+    group: int
+    dtype: torch.dtype
+    shape: torch.Size
+
+    @property
+    def grad_name(self) -> str:
+        return f"{self.name}.grad"
+
+    def check_unchanged(self) -> None:
+        if (self.param.dtype, self.param.shape) != (self.dtype, self.shape):
+            raise RuntimeError(
+                f"{self.name} was {self.dtype} {list(self.shape)} and has become "
+                f"{self.param.dtype} {list(self.param.shape)}; convert the model first, "
+                "and then make the optimizer with resume=False"
+            )
+
+
+def members_of(groups: Sequence[Mapping[str, Any]], prefix: str) -> list[Member]:
+    """Each parameter that has elements, once. It goes by its own name, or else by its position."""
+    members: dict[int, Member] = {}
+    labels: set[str] = set()
+    position = 0
+    for index, group in enumerate(groups):
+        positions = range(position, position + len(group["params"]))
+        position = positions.stop
+        names = group.get("param_names") or map(str, positions)
+        for param, name, place in zip(group["params"], names, positions, strict=True):
+            if param.numel() and id(param) not in members:
+                label = f"{name}#{place}" if name in labels else name
+                labels.add(label)
+                members[id(param)] = Member(param, prefix + label, index, param.dtype, param.shape)
+    return list(members.values())
+
+
+def check_trainable(members: Iterable[Member]) -> None:
+    owners: dict[int, Member] = {}
+    for member in members:
+        param = member.param
+        if param.dtype not in _DTYPES:
+            raise TypeError(
+                f"{member.name} is {param.dtype}; numd trains float32, float16 and bfloat16"
+            )
+        if param.is_meta or param.layout != torch.strided or type(param.detach()) is not Tensor:
+            raise TypeError(f"{member.name} is not a dense tensor with memory of its own")
+        owner = owners.setdefault(param.data_ptr(), member)
+        if owner is not member:
+            raise ValueError(
+                f"{owner.name} and {member.name} are two parameters on the same memory; "
+                "tie weights by giving both modules the same Parameter"
+            )
+
+
+def difference(
+    members: Sequence[Member], groups: Sequence[Sequence[str]], buffers: Iterable[Buffer]
+) -> str | None:
+    """How the model differs from the one that numd has in `groups`, or None if it does not.
+
+    The model may lack numd's last groups, since add_param_group can still bring them.
+    """
+    ours = {member.name: member for member in members}
+    specs = {buffer.name: Spec(buffer.dtype, buffer.shape) for buffer in buffers}
+    reached = max((i for i, names in enumerate(groups) if ours.keys() & names), default=0)
+    for name in (name for names in groups[: reached + 1] for name in names):
+        if name not in ours:
+            return f"numd has {name}, which this model lacks"
+        if (spec := spec_of(ours[name].param)) != specs[name]:
+            return f"{name} is {specs[name]} in numd, and {spec} in this model"
+    return None

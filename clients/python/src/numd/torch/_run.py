@@ -1,0 +1,219 @@
+"""A named run in the daemon: starting it, carrying it on, and adding parameters to it.
+
+The daemon's optimizer is made last and deleted first. So if it exists, the weights beside it are
+the ones that its state belongs to, and if it does not, they are leftovers.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from .._errors import Conflict, Error, NotFound
+from .._optimizer import Optimizer, StepResult
+from ._links import Gradients, choose_link
+from ._members import Member, check_trainable, difference
+from ._options import STATE_DEFAULTS, Options
+from ._state import Slots, read_state, write_state
+from ._weights import Weights
+
+Hyperparameters = Sequence[Mapping[str, Any]]
+"""For each of torch's groups. The daemon has only the groups in which it holds a parameter."""
+
+
+class Run:
+    """Frozen parameters stay out of the daemon, and cost it nothing, until they are needed."""
+
+    def __init__(
+        self, algorithm: str, options: Options, members: Sequence[Member], groups: Hyperparameters
+    ) -> None:
+        self.client, self.name = options["client"], options["name"]
+        given: Mapping[str, Any] = options
+        self.settings = {"algorithm": algorithm}
+        self.settings |= {key: given.get(key, value) for key, value in STATE_DEFAULTS.items()}
+        self._paged = options.get("paged", False)
+        self._prefix = prefix_of(self.name)
+        self._growing = f"{self._prefix}.growing"
+        self._stored: list[list[str]] = []
+        """The daemon's groups. Unless the script has yet to add some, they are `members`."""
+        self._group_indices: list[int] = []
+
+        trainable = [member for member in members if member.param.requires_grad] or members
+        check_trainable(trainable)
+        self._rehearse(groups)
+        existing = self._find()
+        connect = partial(choose_link, self.client, self._prefix, options.get("transport", "auto"))
+        self.weights = Weights(connect, trainable)
+        if not options.get("resume", True):
+            self._start(trainable, groups)
+        elif existing:
+            self._remote = existing
+            self._resume(members, groups)
+        elif self.client.buffers(self._growing):
+            raise self._conflict(
+                "its trainer died while adding parameters, which lost the optimizer's state; "
+                f"the weights are in the buffers under {self._prefix}"
+            )
+        else:
+            self._start(trainable, groups)
+
+    @property
+    def steps(self) -> int:
+        self.weights.settle(self._remote)
+        return self._remote.steps
+
+    def step(
+        self, gradients: Gradients, groups: Hyperparameters, **arguments: Any
+    ) -> StepResult | None:
+        self._check_whole()
+        own = [groups[index] for index in self._group_indices]
+        return self.weights.step(self._remote, gradients, groups=own, **arguments)
+
+    def join(self, members: Sequence[Member], groups: Hyperparameters) -> None:
+        """Takes on a new group: one that the run already has, or else its trainable members."""
+        if self._awaited():
+            self._attach([*self.weights.members, *members], groups)
+        else:
+            self.grow([member for member in members if member.param.requires_grad], groups)
+
+    def grow(self, members: Sequence[Member], groups: Hyperparameters) -> None:
+        """The daemon cannot add parameters to an optimizer, so a new one takes over the state."""
+        if not members:
+            return
+        self._check_whole()
+        self.weights.settle(self._remote)
+        before = self._remote.export_state()
+        self.weights.add(members, from_daemon=False)
+        self.client.zeros(self._growing, ())
+        try:
+            after = self._state_file(*read_state(before), groups)
+            self._remote.delete()
+            self._import(after)
+        except BaseException:
+            with suppress(Error):
+                self._remote = self.client.import_optimizer(self.name, before)
+                self.client.delete(self._growing)
+            self.weights.remove(members)
+            raise
+        self.client.delete(self._growing)
+
+    def export(self) -> tuple[dict[str, Slots], int]:
+        self._check_whole()
+        return read_state(self._remote.export_state()) if self.steps else ({}, 0)
+
+    def restore(
+        self, state: Mapping[str, Mapping[str, Any]], step: int, groups: Hyperparameters
+    ) -> None:
+        """Replaces the state. Weights loaded just before it reach the daemon together with it."""
+        self._check_whole()
+        self.weights.settle(self._remote)
+        self.weights.follow()
+        self.weights.link.publish()
+        if state or step or self._remote.steps:
+            self._import(self._state_file(state, step, groups))
+        self.weights.forget_attempt()
+
+    def discard(self) -> None:
+        if existing := self._find():
+            existing.delete()
+        for buffer in self.client.buffers(self._prefix):
+            self.client.delete(buffer)
+
+    def _find(self) -> Optimizer | None:
+        try:
+            return self.client.optimizer(self.name)
+        except NotFound:
+            return None
+
+    def _rehearse(self, groups: Hyperparameters) -> None:
+        """Lets the daemon refuse bad settings before a run is discarded or a weight is moved.
+
+        It reads a definition before it looks for the buffers, and these do not exist.
+        """
+        absent = [{**own, "params": [f"{self._prefix}.{i}"]} for i, own in enumerate(groups)]
+        with suppress(NotFound, Conflict):
+            self.client.define_optimizer(self.name, **self._definition(absent))
+
+    def _start(self, members: Sequence[Member], groups: Hyperparameters) -> None:
+        self.discard()
+        try:
+            self.weights.add(members, from_daemon=False)
+            self._define(groups)
+        except Error:
+            with suppress(Error):
+                self.discard()
+            raise
+
+    def _resume(self, members: Sequence[Member], groups: Hyperparameters) -> None:
+        found = self._remote.describe()
+        for key, value in self.settings.items():
+            if found[key] != value:
+                raise self._conflict(f"it has {key}={found[key]!r}, not {value!r}")
+        self._stored = [group["params"] for group in found.get("groups", [found])]
+        self._attach(members, groups)
+        with suppress(NotFound):
+            self.client.delete(self._growing)
+
+    def _attach(self, members: Sequence[Member], groups: Hyperparameters) -> None:
+        """Gives the members the daemon's weights, unless they are another model's."""
+        if how := difference(members, self._stored, self.client.buffers(self._prefix)):
+            raise self._conflict(how)
+        stored = {name for names in self._stored for name in names}
+        for member in members:
+            if member.param.requires_grad and member.name not in stored:
+                raise self._conflict(f"this model trains {member.name}, which numd lacks")
+        awaited = self._awaited()
+        self.weights.add([member for member in members if member.name in awaited], from_daemon=True)
+        if not self._awaited():
+            self._define(groups)
+
+    def _awaited(self) -> set[str]:
+        stored = {name for names in self._stored for name in names}
+        return stored - {member.name for member in self.weights.members}
+
+    def _check_whole(self) -> None:
+        if not self._group_indices:
+            raise self._conflict(
+                f"numd has more groups, with {min(self._awaited())}; add them with add_param_group"
+            )
+
+    def _conflict(self, cause: str) -> Conflict:
+        return Conflict(
+            f"cannot carry on the run {self.name!r}: {cause}. "
+            "To start anew, give another name, or resume=False, which discards that run"
+        )
+
+    def _grouping(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        for member in self.weights.members:
+            names.setdefault(member.group, []).append(member.name)
+        return dict(sorted(names.items()))
+
+    def _listed(self, groups: Hyperparameters) -> list[dict[str, Any]]:
+        return [{**groups[index], "params": names} for index, names in self._grouping().items()]
+
+    def _definition(self, listed: list[dict[str, Any]]) -> dict[str, Any]:
+        return {**self.settings, "paged": self._paged, "groups": listed}
+
+    def _state_file(
+        self, state: Mapping[str, Mapping[str, Any]], step: int, groups: Hyperparameters
+    ) -> bytes:
+        members = {member.name: member for member in self.weights.members}
+        return write_state(self._definition(self._listed(groups)), members, state, step)
+
+    def _define(self, groups: Hyperparameters) -> None:
+        self._bind(
+            self.client.define_optimizer(self.name, **self._definition(self._listed(groups)))
+        )
+
+    def _import(self, file: bytes) -> None:
+        self._bind(self.client.import_optimizer(self.name, file, paged=self._paged))
+
+    def _bind(self, remote: Optimizer) -> None:
+        self._remote = remote
+        self._group_indices = list(self._grouping())
+
+
+def prefix_of(name: str) -> str:
+    """Every buffer under it belongs to the run."""
+    return f"torch/{name}/"

@@ -1,0 +1,137 @@
+"""Keeps a model's parameters and the daemon's buffers the same, through whatever befalls them."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import StepMismatch
+from .._optimizer import Optimizer, StepResult
+from ._links import Gradients, Link
+from ._members import Member, check_trainable
+
+
+@dataclass
+class _Attempt:
+    """A step that ended in an exception, and that the daemon may have taken all the same."""
+
+    number: int
+    gradients: dict[Member, tuple[weakref.ref[Tensor], int]]
+    versions: dict[Member, int]
+    """Of the parameters, when it ended."""
+    applied: bool | None = None
+
+    def had(self, gradients: Gradients) -> bool:
+        return gradients.keys() == self.gradients.keys() and all(
+            grad() is gradients[member] and version == gradients[member]._version
+            for member, (grad, version) in self.gradients.items()
+        )
+
+
+class Weights:
+    """The members that the daemon holds. `connect` gives a link for parameters on some devices."""
+
+    def __init__(
+        self, connect: Callable[[set[torch.device]], Link], members: Sequence[Member]
+    ) -> None:
+        self._connect = connect
+        self._devices = {member.param.device for member in members}
+        self.link = connect(self._devices)
+        self.members: list[Member] = []
+        self._params: list[Tensor] = []
+        self._places: list[tuple[int, bool]] = []
+        self._attempt: _Attempt | None = None
+
+    def add(self, members: Sequence[Member], *, from_daemon: bool) -> None:
+        """Takes on more members, with the daemon's weights or else with their own."""
+        check_trainable([*self.members, *members])
+        self.follow(members)
+        if from_daemon:
+            self.link.fetch(members)
+            self.link.adopt(members)
+        else:
+            self.link.give(members)
+        self._hold([*self.members, *members])
+
+    def remove(self, members: Sequence[Member]) -> None:
+        """Undoes `add`. A new link is the simplest way to forget them."""
+        self._hold([member for member in self.members if member not in members])
+        self._relink(self._devices)
+
+    def follow(self, newcomers: Sequence[Member] = ()) -> None:
+        """Catches up with parameters that were given other memory, as Module.to() does."""
+        places = self._find_places()
+        if places == self._places and not newcomers:
+            return
+        compared = zip(self.members, places, self._places, strict=True)
+        moved = [member for member, now, before in compared if now != before]
+        for member in moved:
+            member.check_unchanged()
+        devices = {member.param.device for member in [*self.members, *newcomers]}
+        if devices == self._devices:
+            self.link.give(moved)
+            self._hold(self.members)
+        else:
+            self._relink(devices)
+
+    def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult | None:
+        """None if this repeats a call that failed after the daemon had taken its step."""
+        self.settle(remote)
+        attempt, self._attempt = self._attempt, None
+        if attempt and attempt.applied and attempt.had(gradients):
+            return None
+        self.follow()
+        number = remote.steps + 1
+        try:
+            result = self.link.step(remote, gradients, step=number, **arguments)
+        except BaseException:
+            self._attempt = _Attempt(
+                number,
+                {member: (weakref.ref(grad), grad._version) for member, grad in gradients.items()},
+                {member: member.param._version for member in gradients},
+            )
+            raise
+        if not result.applied:
+            raise StepMismatch(
+                f"step {number} of {remote.name!r} had already been taken, so these gradients "
+                "were not applied; is another trainer using that name?",
+                details={"step": result.step},
+            )
+        return result
+
+    def settle(self, remote: Optimizer) -> None:
+        """Asks what became of a failed step, and if it was taken, catches up with it."""
+        attempt = self._attempt
+        if attempt is None or attempt.applied is not None:
+            return
+        applied = remote.describe()["step"] == attempt.number
+        if applied:
+            self.link.fetch(list(attempt.versions))
+            places = zip(self.members, self._find_places(), self._places, strict=True)
+            self.link.adopt(
+                member
+                for member, now, before in places
+                if now == before and member.param._version == attempt.versions.get(member)
+            )
+            remote.steps = attempt.number
+        attempt.applied = applied
+
+    def forget_attempt(self) -> None:
+        self._attempt = None
+
+    def _relink(self, devices: set[torch.device]) -> None:
+        link = self._connect(devices)
+        link.give(self.members)
+        self.link, self._devices = link, devices
+        self._hold(self.members)
+
+    def _hold(self, members: list[Member]) -> None:
+        self.members = members
+        self._params = [member.param for member in members]
+        self._places = self._find_places()
+
+    def _find_places(self) -> list[tuple[int, bool]]:
+        return [(param.data_ptr(), param.is_contiguous()) for param in self._params]

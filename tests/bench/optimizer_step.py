@@ -1,0 +1,160 @@
+#!/usr/bin/env python3
+"""Times AdamW steps in numd, with the HTTP call, beside torch's fused AdamW on the same shapes.
+
+Columns are median milliseconds of wall time, from an idle device to an idle device:
+  torch    torch.optim.AdamW(fused=True), whose state has the parameters' dtype
+  request  one step request on resident gradients
+  mapped   numd.torch's step, with the gradients in mapped memory
+  copied   the same with gradients elsewhere, as after zero_grad()
+The ratio is request to torch. Exits with 1 if numd's weights do not follow torch's.
+"""
+
+import argparse
+import contextlib
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "clients/python/src"))
+
+import numd.torch  # noqa: E402
+
+WARM_UP_STEPS = 3
+RATE = 1e-3
+# Idle threads of either side spin for a while, and would take cores from the other.
+SETTLE_SECONDS = 0.1
+
+
+def gpt2_shapes(layers, width):
+    block = [(width,)] * 4
+    for rows, columns in [(1, 3), (1, 1), (1, 4), (4, 1)]:
+        block += [(rows * width, columns * width), (columns * width,)]
+    return [(50257, width), (1024, width), *block * layers, (width,), (width,)]
+
+
+SHAPES = {"medium": gpt2_shapes(24, 1024), "distilgpt2": gpt2_shapes(6, 768), "268M": [(1 << 28,)]}
+CASES = {
+    "cuda": [
+        ("medium", torch.float32, "fp32"),
+        ("medium", torch.bfloat16, "fp32"),
+        ("medium", torch.float32, "blockwise8"),
+        ("268M", torch.float32, "blockwise8"),
+    ],
+    "cpu": [("distilgpt2", torch.float32, "fp32")],
+}
+
+
+def make_parser(description):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--numd", default=ROOT / "build/numd", help="the daemon's program")
+    parser.add_argument(
+        "--backend", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    return parser
+
+
+@contextlib.contextmanager
+def daemon(options):
+    """Starts numd and yields a client of it."""
+    command = [options.numd, "--listen", "127.0.0.1:0", "--backend", options.backend]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            ready = process.stdout.readline()
+            if not (url := re.search(r"http://\S+", ready)):
+                sys.exit(f"{options.numd} did not start")
+            print(f"{ready.strip()}; torch {torch.__version__}")
+            with numd.Client(url[0], client="default") as client:
+                yield client
+        finally:
+            process.terminate()
+
+
+def milliseconds(work, device):
+    """Returns the time that `work` takes and its result."""
+    wait = getattr(torch, device).synchronize
+    wait()
+    begin = time.perf_counter()
+    result = work()
+    wait()
+    return 1e3 * (time.perf_counter() - begin), result
+
+
+def median_of(step, options):
+    time.sleep(SETTLE_SECONDS)
+    times = [milliseconds(step, options.backend)[0] for _ in range(WARM_UP_STEPS + options.runs)]
+    return statistics.median(times[WARM_UP_STEPS:])
+
+
+def make_params(shapes, dtype, device):
+    torch.manual_seed(0)
+    params = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return params
+
+
+def time_numd(client, params, state, check, options):
+    """Returns the three times, and the bytes of state. The weights end where torch's do."""
+    settings = dict(client=client, name="bench", transport="map", state=state, check=check)
+    optimizer = numd.torch.AdamW(params, RATE, **settings)
+    copied = median_of(optimizer.step, options)
+
+    grads = [param.grad for param in params]
+    optimizer.zero_grad(set_to_none=False)
+    torch._foreach_copy_([param.grad for param in params], grads)
+    mapped = median_of(optimizer.step, options)
+
+    remote = client.optimizer("bench")
+    request = median_of(lambda: remote.step(check=check), options)
+    state_bytes = remote.describe()["state_bytes"]
+    optimizer.discard()
+    return (request, mapped, copied), state_bytes
+
+
+def run_case(client, name, dtype, state, options):
+    """Prints a line with check off and one with it on. Returns whether the weights were right."""
+    theirs = make_params(SHAPES[name], dtype, options.backend)
+    fused = torch.optim.AdamW(theirs, RATE, fused=True)
+    peer = statistics.median(median_of(fused.step, options) for _ in range(3))
+    count = sum(param.numel() for param in theirs)
+    right = True
+    for check in (False, True):
+        ours = make_params(SHAPES[name], dtype, options.backend)
+        times, state_bytes = time_numd(client, ours, state, check, options)
+        error = sum(
+            (a - b).abs().sum(dtype=torch.float64) for a, b in zip(ours, theirs, strict=True)
+        )
+        error /= sum(param.abs().sum(dtype=torch.float64) for param in theirs)
+        right &= bool(error < (1e-4 if (dtype, state) == (torch.float32, "fp32") else 0.2))
+        print(
+            f"{name:11}{str(dtype)[6:]:9}{state:11}{'on' if check else 'off':6}"
+            + "".join(f"{each:9.2f}" for each in (peer, *times, times[0] / peer))
+            + f"{state_bytes / count:13.3f}{error:12.1e}"
+        )
+    return right
+
+
+def main():
+    parser = make_parser(__doc__)
+    parser.add_argument("--runs", type=int, default=20)
+    options = parser.parse_args()
+    with daemon(options) as client:
+        print(
+            f"{'shapes':11}{'dtype':9}{'state':11}{'check':6}"
+            + "".join(f"{title:>9}" for title in ("torch", "request", "mapped", "copied", "ratio"))
+            + f"{'bytes/weight':>13}{'difference':>12}"
+        )
+        outcomes = [run_case(client, *case, options) for case in CASES[options.backend]]
+    sys.exit(0 if all(outcomes) else "numd's weights differ from torch's")
+
+
+if __name__ == "__main__":
+    main()

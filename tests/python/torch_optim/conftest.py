@@ -1,0 +1,30 @@
+"""Fixtures for numd.torch. Tensors are on the GPU when the daemon is."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.register_assert_rewrite("twins")
+
+from twins import Twins  # noqa: E402
+
+
+@pytest.fixture(autouse=True, scope="session")
+def exact_arithmetic():
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture
+def device(daemon):
+    return daemon.backend
+
+
+@pytest.fixture(params=["map", "send"])
+def options(request, client):
+    """numd's keyword arguments, for each transport."""
+    return {"client": client, "name": "run", "transport": request.param}
+
+
+@pytest.fixture
+def twins(options, device):
+    """twins("AdamW", lr=...) gives one model under torch.optim and its copy under numd."""
+    return lambda *arguments, **keywords: Twins(device, options, *arguments, **keywords)

@@ -1,0 +1,168 @@
+"""Scripts that are run again, daemons that restart, and requests that break off."""
+
+import numd.torch
+import pytest
+from numd.torch._run import Run
+from twins import Trainer, adamw, assert_same, make_model, weights_of
+
+
+def fail_once(monkeypatch, owner, method, *, after):
+    """The next call is interrupted, before or after it has taken effect."""
+    real = getattr(owner, method)
+
+    def failing(*arguments, **keywords):
+        monkeypatch.setattr(owner, method, real)
+        if after:
+            real(*arguments, **keywords)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(owner, method, failing)
+
+
+@pytest.mark.parametrize("then", ["map", "send"])
+def test_rerun_carries_on(twins, options, device, then):
+    pair = twins().train(range(3))
+    pair.ours = adamw(make_model(device, seed=1), options, transport=then)
+    assert pair.ours.optimizer.steps == 3
+    pair.check()
+    pair.train(range(3, 6))
+
+
+def test_starting_anew(twins, options, device, client):
+    adamw(make_model(device, width=4), options).train(range(3))
+    options["resume"] = False
+    assert twins().train(range(2)).ours.optimizer.steps == 2
+    assert all(4 not in buffer.shape for buffer in client.buffers())
+
+
+@pytest.mark.parametrize(
+    ("other", "hyper", "words"),
+    [
+        (lambda device: make_model(device, width=4), {}, r"f32 \[16, 8\] in numd"),
+        (lambda device: make_model(device).half(), {}, "f16"),
+        (lambda device: make_model(device)[0], {}, "torch/run/2, which this model lacks"),
+        (lambda device: make_model(device) + make_model(device), {}, "trains torch/run/4"),
+        (make_model, dict(state="static8"), "state='fp32'"),
+    ],
+)
+def test_another_model_is_refused(twins, options, device, other, hyper, words):
+    pair = twins().train(range(2))
+    model = other(device)
+    before = weights_of(model)
+    with pytest.raises(numd.Conflict, match=f"{words}.*resume=False"):
+        adamw(model, options, **hyper)
+    assert_same(weights_of(model), before)
+    pair.train(range(2, 4))
+
+
+def test_bad_settings_discard_nothing(twins, options, device):
+    pair = twins().train([0])
+    with pytest.raises(ValueError, match="lr"):
+        adamw(make_model(device), options, lr=-1, resume=False)
+    pair.train([1])
+
+
+def test_discard(twins, client):
+    pair = twins().train([0])
+    pair.ours.optimizer.discard()
+    assert client.info()["memory_used"] == 0
+    pair.check()
+
+
+def test_set_up_without_room_leaves_nothing(start_daemon, device):
+    client = start_daemon("--memory", "6MiB").client()
+    with pytest.raises(numd.QuotaExceeded):
+        adamw(make_model(device, width=40_000), dict(client=client, name="run"))
+    assert client.buffers() == []
+
+
+def test_crash_during_first_set_up(twins, options, device, monkeypatch):
+    fail_once(monkeypatch, Run, "_define", after=False)
+    with pytest.raises(KeyboardInterrupt):
+        adamw(make_model(device, seed=1, width=4), options)
+    twins().train(range(2))
+
+
+def test_rerun_adds_its_groups_again(options, device):
+    def start(seed):
+        model = make_model(device, seed)
+        return Trainer(model, numd.torch.AdamW(model[0].parameters(), **options))
+
+    def add_head(trainer):
+        trainer.optimizer.add_param_group({"params": trainer.model[2].parameters()})
+        return trainer
+
+    expected = add_head(start(0).train([0])).train([1]).weights
+    rerun = start(1)
+    with pytest.raises(numd.Conflict, match="add_param_group"):
+        rerun.train([2])
+    assert_same(add_head(rerun).weights, expected)
+    assert rerun.train([2]).optimizer.steps == 3
+
+
+def test_death_while_adding_a_group_spares_the_weights(options, device, client, monkeypatch):
+    def unreachable(*arguments, **keywords):
+        raise numd.ConnectionFailed("gone")
+
+    model = make_model(device)
+    trainer = Trainer(model, numd.torch.AdamW(model[0].parameters(), **options)).train([0])
+    monkeypatch.setattr(numd.Client, "import_optimizer", unreachable)
+    with pytest.raises(numd.ConnectionFailed):
+        trainer.optimizer.add_param_group({"params": model[2].parameters()})
+    with pytest.raises(numd.Conflict, match="weights are in the buffers"):
+        adamw(make_model(device, seed=1), options)
+    assert client.get("torch/run/0").tolist() == model[0].weight.tolist()
+
+
+@pytest.mark.parametrize("applied", [False, True])
+@pytest.mark.parametrize("repeat", [False, True])
+def test_interrupted_step(twins, monkeypatch, applied, repeat):
+    pair = twins().train([0])
+    fail_once(monkeypatch, numd.Optimizer, "step", after=applied)
+    with pytest.raises(KeyboardInterrupt):
+        pair.ours.train([1])
+    if repeat:
+        pair.ours.optimizer.step()
+    taken = applied or repeat
+    assert pair.ours.optimizer.steps == 1 + taken
+    pair.theirs.train([1] if taken else [])
+    pair.train([2, 3])
+
+
+def test_new_gradients_after_a_lost_reply_are_not_dropped(options, device, monkeypatch):
+    model = make_model(device)
+    optimizer = numd.torch.SGD([model[0].bias], lr=1.0, **options)
+    expected = model[0].bias.detach() - 3
+    model[0].bias.grad = model[0].bias.new_ones(16)
+    fail_once(monkeypatch, numd.Optimizer, "step", after=True)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    model[0].bias.grad.mul_(2)
+    optimizer.step()
+    assert_same(model[0].bias.detach(), expected, 1e-6)
+
+
+@pytest.mark.parametrize("ahead", [1, 2])
+def test_second_trainer_under_the_same_name(options, device, ahead):
+    first = adamw(make_model(device), options)
+    adamw(make_model(device), options).train(range(ahead))
+    with pytest.raises(numd.StepMismatch):
+        first.train([0])
+
+
+def test_restarted_daemon(start_daemon, device):
+    daemon = start_daemon()
+    client = daemon.client()
+    trainers = [
+        adamw(make_model(device), dict(client=client, name=how, transport=how)).train([0])
+        for how in ("map", "send")
+    ]
+    before = trainers[0].weights
+    daemon.kill()
+    daemon.start()
+    for trainer in trainers * 2:
+        with pytest.raises(numd.Restarted):
+            trainer.train([1])
+        assert_same(trainer.weights, before)
+    client.accept_restart()
+    assert adamw(trainers[0].model, dict(client=client, name="map")).train([1]).optimizer.steps == 1

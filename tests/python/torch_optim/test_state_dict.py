@@ -1,0 +1,135 @@
+"""Checkpoints: numd's own, torch.optim's, and the format that users have on disk."""
+
+import copy
+import io
+
+import numd.torch
+import pytest
+import torch
+from twins import Trainer, adamw, assert_same, make_model
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def checkpoint(trainer):
+    return through_a_file([trainer.model.state_dict(), trainer.optimizer.state_dict()])
+
+
+def load(trainer, saved):
+    trainer.model.load_state_dict(saved[0])
+    trainer.optimizer.load_state_dict(saved[1])
+    return trainer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("state", ["fp32", "blockwise8", "static8"])
+def test_resumes_bit_for_bit(options, device, state, dtype):
+    options |= dict(state=state, min_8bit_size=100, percentile_clipping=50)
+    first = adamw(make_model(device).to(dtype), options).train(range(3))
+    saved = checkpoint(first)
+    second = adamw(make_model(device, seed=1).to(dtype), options, name="other", lr=5.0)
+    assert load(second, saved).optimizer.steps == 3
+    assert_same(second.train(range(3, 6)).weights, first.train(range(3, 6)).weights)
+
+
+@pytest.mark.parametrize("state", ["fp32", "blockwise8", "static8"])
+@pytest.mark.parametrize(
+    ("kind", "hyper"),
+    [
+        ("LAMB", dict(amsgrad=True)),
+        ("LARS", dict(lr=0.1, momentum=0.9)),
+        ("RMSprop", dict(centered=True, momentum=0.5)),
+        ("Adagrad", dict(initial_accumulator_value=0.5)),
+        ("Lion", {}),
+        ("AdEMAMix", {}),
+    ],
+)
+def test_going_back_to_the_start(client, device, kind, hyper, state):
+    model = make_model(device, width=40).bfloat16()
+    options = dict(client=client, name="run", state=state, min_8bit_size=100)
+    trainer = Trainer(model, getattr(numd.torch, kind)(model.parameters(), **hyper, **options))
+    start = checkpoint(trainer)
+    assert start[1]["state"] == {}
+    expected = trainer.train(range(3)).weights
+    assert load(trainer, start).optimizer.steps == 0
+    assert_same(trainer.train(range(3)).weights, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hyper"),
+    [("AdamW", {}), ("SGD", dict(momentum=0.9)), ("RMSprop", dict(lr=1e-3)), ("Adagrad", {})],
+)
+def test_moves_from_torch_and_back(twins, kind, hyper):
+    pair = twins(kind, **hyper)
+    pair.theirs.model[2].bias.requires_grad_(False)  # so that one parameter has no state
+    load(pair.ours, checkpoint(pair.theirs.train(range(3))))
+    pair.theirs.model[2].bias.requires_grad_(True)
+    pair.train(range(3, 6))
+    load(pair.theirs, checkpoint(pair.ours.train(range(6, 9))))
+    pair.train(range(9, 12))
+
+
+def test_loaded_weights_reach_numd_with_the_state(options, device):
+    trainer = adamw(make_model(device), options).train(range(2))
+    saved, expected = checkpoint(trainer), trainer.weights
+    load(trainer.train(range(2, 4)), saved)
+    rerun = adamw(make_model(device, seed=1), options)
+    assert rerun.optimizer.steps == 2
+    assert_same(rerun.weights, expected)
+
+
+def test_state_of_a_parameter_that_is_frozen_now(options, device):
+    first = adamw(make_model(device), options).train(range(2))
+    model = make_model(device, seed=1)
+    model[0].requires_grad_(False)
+    second = load(adamw(model, options, name="other"), checkpoint(first))
+    model.requires_grad_(True)
+    assert_same(second.train([2]).weights, first.train([2]).weights)
+
+
+def test_format_1_opens(options, device):
+    """Users have this on disk: it must load, unedited, in every release."""
+    group = dict(lr=0.1, betas=(0.5, 0.75), eps=0.0, amsgrad=False, weight_decay=0.0, params=[0])
+    group |= dict(maximize=False, max_unorm=0.0, percentile_clipping=100, skip_zeros=False)
+    slots = dict(step=torch.tensor(1.0, dtype=torch.float64))
+    slots |= dict(exp_avg=torch.tensor([1.0]), exp_avg_sq=torch.tensor([1.0]))
+    header = dict(format=1, step=7, algorithm="adamw", state="fp32")
+    header |= dict(min_8bit_size=4096, master=True)
+    param = torch.zeros(1, device=device)
+    optimizer = numd.torch.AdamW([param], **options)
+    optimizer.load_state_dict({"state": {0: slots}, "param_groups": [group], "numd": header})
+    param.grad = torch.full_like(param, -2.0)
+    optimizer.step()
+    assert optimizer.steps == 8
+    assert param.item() == pytest.approx(0.1 * (0.5 / 0.75) / (1.75 / 0.4375) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda saved: saved["numd"].update(format=2), "later numd"),
+        (lambda saved: saved["numd"].update(algorithm="lion"), "algorithm='lion'"),
+        (lambda saved: saved["param_groups"][0]["params"].pop(), r"groups of \[3\]"),
+        (lambda saved: saved["state"][1].update(exp_avg=torch.zeros(3)), "exp_avg"),
+        (lambda saved: saved["state"][1].pop("exp_avg_sq"), "exp_avg_sq"),
+    ],
+)
+def test_unfit_state_changes_nothing(twins, spoil, words):
+    pair = twins().train([0])
+    saved = pair.ours.optimizer.state_dict()
+    saved["param_groups"][0]["lr"] = 1.0
+    spoil(saved)
+    pair.train([1])
+    with pytest.raises(ValueError, match=words):
+        pair.ours.optimizer.load_state_dict(saved)
+    pair.train([2])
+
+
+def test_copying_is_refused(options, device):
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy(adamw(make_model(device), options).optimizer)

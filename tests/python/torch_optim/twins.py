@@ -1,0 +1,74 @@
+"""A tiny model, and two copies of it that are trained side by side."""
+
+from dataclasses import dataclass
+
+import numd.torch
+import torch
+from torch import nn
+
+
+def make_model(device, seed=0, width=16):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 8)).to(device)
+
+
+def loss_of(model, batch):
+    like = next(model.parameters())
+    x = torch.randn(4, 8, generator=torch.Generator().manual_seed(batch)).to(like)
+    return (model(x) - x.flip(1)).square().mean()
+
+
+def weights_of(model):
+    return [param.detach().cpu().clone() for param in model.parameters()]
+
+
+def assert_same(ours, theirs, tolerance=0.0):
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+@dataclass
+class Trainer:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def backward(self, batch):
+        loss_of(self.model, batch).backward()
+
+    def train(self, batches):
+        for batch in batches:
+            self.optimizer.zero_grad()
+            self.backward(batch)
+            self.optimizer.step()
+        return self
+
+    @property
+    def weights(self):
+        return weights_of(self.model)
+
+
+def adamw(model, options, **more):
+    return Trainer(model, numd.torch.AdamW(model.parameters(), **{"lr": 0.01, **options, **more}))
+
+
+class Twins:
+    """Iterating gives both trainers. `params` picks what the optimizer gets from the model."""
+
+    def __init__(
+        self, device, options, kind="AdamW", build=make_model, params=nn.Module.parameters, **hyper
+    ):
+        hyper.setdefault("lr", 0.01)
+        theirs, ours = build(device), build(device)
+        self.theirs = Trainer(theirs, getattr(torch.optim, kind)(params(theirs), **hyper))
+        self.ours = Trainer(ours, getattr(numd.torch, kind)(params(ours), **hyper, **options))
+
+    def __iter__(self):
+        return iter((self.theirs, self.ours))
+
+    def train(self, batches):
+        for trainer in self:
+            trainer.train(batches)
+        self.check()
+        return self
+
+    def check(self):
+        assert_same(self.ours.weights, self.theirs.weights, 2e-5)
