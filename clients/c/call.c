@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "clients/c/tensor.h"
-#include "proto_json/number.h"
 
 numd_status numd_call_new(numd_client *client, const char *op, numd_call **out)
 {
@@ -18,6 +17,7 @@ numd_status numd_call_new(numd_client *client, const char *op, numd_call **out)
         return nd_error_no_memory();
     }
     call->client = client;
+    call->apart = ND_ENTRY_STORE;
     *out = call;
     return NUMD_OK;
 }
@@ -43,7 +43,7 @@ static numd_status append_entry(numd_call *call, nd_entry_kind kind, const char 
     if (kind == ND_ENTRY_TENSOR) ND_CLIENT_TRY(nd_tensor_check(tensor));
     for (size_t i = 0; i < call->entry_count; i++) {
         const nd_entry *other = &call->entries[i];
-        if ((other->kind == ND_ENTRY_STORE) == (kind == ND_ENTRY_STORE) && !strcmp(other->key, key))
+        if ((other->kind == call->apart) == (kind == call->apart) && !strcmp(other->key, key))
             return nd_error_raise(NUMD_INVALID, "\"%.100s\" is given twice", key);
     }
 
@@ -78,21 +78,53 @@ void numd_call_text(numd_call *call, const char *key, const char *value)
     add(call, ND_ENTRY_ARGUMENT, key, value, NULL);
 }
 
-void numd_call_number(numd_call *call, const char *key, double value)
+void nd_argument_print(double value, char out[ND_NUMBER_CAPACITY])
 {
-    char text[ND_NUMBER_CAPACITY];
     const int64_t whole = value > -0x1p63 && value < 0x1p63 ? (int64_t)value : 0;
     /* An integer argument takes neither a fraction nor an exponent. */
     if ((double)whole == value)
-        nd_number_print(ND_I64, &whole, 0, text);
+        nd_number_print(ND_I64, &whole, 0, out);
     else
-        nd_number_print(ND_F64, &value, 0, text);
+        nd_number_print(ND_F64, &value, 0, out);
+}
+
+void numd_call_number(numd_call *call, const char *key, double value)
+{
+    char text[ND_NUMBER_CAPACITY];
+    nd_argument_print(value, text);
     numd_call_text(call, key, text);
 }
 
 void numd_call_store(numd_call *call, const char *output, const char *name)
 {
     add(call, ND_ENTRY_STORE, output, name, NULL);
+}
+
+size_t nd_call_count(const numd_call *call, nd_entry_kind kind)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < call->entry_count; i++)
+        count += call->entries[i].kind == kind;
+    return count;
+}
+
+nd_status nd_call_encode_tensors(const numd_call *call, nd_encoder **out)
+{
+    nd_encoder_tensor *tensors = calloc(call->entry_count + 1, sizeof *tensors);
+    if (!tensors) return nd_no_host_memory();
+    size_t count = 0;
+    for (size_t i = 0; i < call->entry_count; i++) {
+        const nd_entry *entry = &call->entries[i];
+        if (entry->kind == ND_ENTRY_TENSOR && !entry->staged.name[0])
+            tensors[count++] = nd_memory_tensor(entry->key, &entry->tensor);
+    }
+    nd_status st = count ? nd_encoder_open(nd_memory_source(), out) : nd_ok();
+    if (*out) {
+        nd_encoder_add_safetensors(*out, tensors, count, NULL);
+        st = nd_encoder_status(*out);
+    }
+    free(tensors);
+    return st;
 }
 
 const char *numd_call_output_name(const numd_call *call, size_t index)

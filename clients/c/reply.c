@@ -7,14 +7,12 @@
 
 #include "clients/c/spec.h"
 
-/* Whether line is that header. If so, value gets as much of it as fits. */
-static bool take_header(const char *line, const char *name, char *value, size_t capacity)
+/* If line is that header, value gets as much of it as fits. */
+static void take_header(const char *line, const char *name, char *value, size_t capacity)
 {
-    const size_t length = strlen(name);
-    if (strncasecmp(line, name, length) || line[length] != ':') return false;
-    const char *start = line + length + 1;
-    snprintf(value, capacity, "%s", start + strspn(start, " \t"));
-    return true;
+    const char *colon = strchr(line, ':');
+    if (colon && (size_t)(colon - line) == strlen(name) && !strncasecmp(line, name, strlen(name)))
+        snprintf(value, capacity, "%s", colon + 1 + strspn(colon + 1, " \t"));
 }
 
 void nd_reply_head_add(nd_reply_head *head, const char *line, size_t length)
@@ -27,10 +25,13 @@ void nd_reply_head_add(nd_reply_head *head, const char *line, size_t length)
 
     if (!strncmp(text, "HTTP/", 5))
         *head = (nd_reply_head){.status = strtol(text + strcspn(text, " "), NULL, 10)};
-    head->from_numd |= take_header(text, "X-Numd-Instance", NULL, 0);
+    take_header(text, "X-Numd-Instance", head->instance, sizeof head->instance);
     take_header(text, "ETag", head->etag, sizeof head->etag);
     take_header(text, "X-Numd-Dtype", head->dtype, sizeof head->dtype);
     take_header(text, "X-Numd-Shape", head->shape, sizeof head->shape);
+    char digits[24] = "";
+    take_header(text, "Content-Length", digits, sizeof digits);
+    if (digits[0]) head->length = strtoull(digits, NULL, 10);
 }
 
 numd_status nd_reply_head_spec(const nd_reply_head *head, nd_spec *out)
@@ -49,6 +50,13 @@ numd_status nd_reply_parse(nd_text *body, nd_json *out)
 const char *nd_reply_string(const cJSON *object, const char *key)
 {
     return cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(object, key));
+}
+
+numd_status nd_reply_integer(const cJSON *object, const char *key, int64_t *out)
+{
+    const cJSON *item = cJSON_GetObjectItemCaseSensitive(object, key);
+    if (!item) return nd_error_raise(NUMD_BAD_REPLY, "the daemon's reply has no \"%s\"", key);
+    return nd_error_adopt(nd_json_integer(item, out), NUMD_BAD_REPLY);
 }
 
 static void record_details(const cJSON *object, nd_error *error)

@@ -9,7 +9,8 @@
 /* The headers that the library acts on. Those that are absent are empty. */
 typedef struct {
     long status;
-    bool from_numd;
+    uint64_t length;   /* of the body; 0 if it is not given */
+    char instance[96]; /* every reply of numd's has one */
     char etag[128];
     char dtype[16];
     char shape[sizeof(nd_shape_text)];
@@ -27,5 +28,7 @@ numd_status nd_reply_refusal(const nd_reply_head *head, nd_text *body, const cha
 
 /* object's string of that key, or NULL. */
 const char *nd_reply_string(const cJSON *object, const char *key);
+/* object's whole number of that key, which it must have. */
+numd_status nd_reply_integer(const cJSON *object, const char *key, int64_t *out);
 /* A buffer's info, as a tensor without data. */
 numd_status nd_reply_buffer(const cJSON *info, numd_tensor *out);

@@ -42,6 +42,16 @@ void nd_target_escape(nd_text *target, const char *text)
     curl_free(escaped);
 }
 
+void nd_target_query(nd_text *target, const char *key_mark, const char *key, const char *value_mark,
+                     const char *value)
+{
+    const bool first = !target->data || !strchr(target->data, '?');
+    nd_text_print(target, "%c%s", first ? '?' : '&', key_mark);
+    nd_target_escape(target, key);
+    nd_text_print(target, "=%s", value_mark);
+    nd_target_escape(target, value);
+}
+
 void nd_meter_finish(const numd_client *client, const nd_meter *meter)
 {
     if (client->progress) client->progress(client->progress_context, meter->total, meter->total);
@@ -69,7 +79,7 @@ static numd_status receive(exchange *ex, const char *bytes, size_t length)
 {
     const nd_receiver *receiver = &ex->request->receiver;
     if (succeeded(ex) && receiver->write) {
-        if (!ex->head.from_numd) return refuse_stranger(ex);
+        if (!ex->head.instance[0]) return refuse_stranger(ex);
         ND_CLIENT_TRY(begin_receiving(ex));
         return receiver->write(receiver->context, bytes, length);
     }
@@ -98,7 +108,7 @@ static size_t on_read(char *dst, size_t size, size_t count, void *context)
     exchange *ex = context;
     size_t length = 0;
     ex->stopped = nd_error_adopt(nd_encoder_read(ex->request->encoder, dst, size * count, &length),
-                                 NUMD_INVALID);
+                                 ex->request->from_file ? NUMD_FILE : NUMD_INVALID);
     return ex->stopped ? CURL_READFUNC_ABORT : length;
 }
 
@@ -226,7 +236,7 @@ static numd_status conclude(exchange *ex, CURLcode result)
     if (ex->head.status >= 300 && (!result || ex->kept.length))
         return nd_reply_refusal(&ex->head, &ex->kept, ex->client->url.data);
     if (result) return explain_breakdown(ex, result);
-    if (!succeeded(ex) || !ex->head.from_numd) return refuse_stranger(ex);
+    if (!succeeded(ex) || !ex->head.instance[0]) return refuse_stranger(ex);
     if (ex->request->receiver.write) return begin_receiving(ex);
     return ex->request->json ? nd_reply_parse(&ex->kept, ex->request->json) : NUMD_OK;
 }
@@ -250,6 +260,7 @@ static numd_status perform(numd_client *client, const nd_request *request, const
     curl_easy_reset(curl); /* it keeps its connection, and forgets what points into this frame */
     curl_slist_free_all(headers);
     const numd_status status = conclude(&ex, result);
+    if (request->head) *request->head = ex.head;
     nd_text_free(&ex.kept);
     return status;
 }
@@ -264,4 +275,11 @@ numd_status nd_request_send(numd_client *client, nd_request *request)
         url.failed ? nd_error_no_memory() : perform(client, request, url.data);
     nd_text_free(&url);
     return status;
+}
+
+numd_status nd_request_json(numd_client *client, const char *path, nd_json *out)
+{
+    nd_request request = {.method = "GET", .accept = ND_FORMAT_JSON, .json = out};
+    nd_text_print(&request.target, "%s", path);
+    return nd_request_send(client, &request);
 }

@@ -34,6 +34,7 @@ typedef struct {
     const void *body;
     nd_encoder *encoder;
     uint64_t length;
+    bool from_file; /* the encoder's failures are NUMD_FILE */
 
     /* When a kept connection dies before any reply, libcurl sends the request again, though the
      * first may have taken effect. This forbids that, where a repeat would do harm or be refused.
@@ -43,15 +44,21 @@ typedef struct {
     nd_meter *meter;      /* or NULL */
     nd_receiver receiver; /* or, if it has no write: */
     nd_json *json;        /* gets the parsed reply, for the caller to free; NULL drops it */
+    nd_reply_head *head;  /* gets the reply's, or NULL */
 } nd_request;
 
 /* A request for /v1/buffers/NAME. */
 nd_request nd_buffer_request(const char *method, const char *name);
 /* Appends text to a target, percent-encoded. */
 void nd_target_escape(nd_text *target, const char *text);
+/* Appends ?KEY=VALUE or &KEY=VALUE, with a mark before each that is not encoded. */
+void nd_target_query(nd_text *target, const char *key_mark, const char *key, const char *value_mark,
+                     const char *value);
 
 /* An error reply is NUMD_REFUSED. Requests on different lanes may be sent at once. */
 numd_status nd_request_send(numd_client *client, nd_request *request);
+/* Gets path. The caller frees *out whatever the outcome. */
+numd_status nd_request_json(numd_client *client, const char *path, nd_json *out);
 
 /* Tells the progress callback that a transfer is whole. */
 void nd_meter_finish(const numd_client *client, const nd_meter *meter);

@@ -44,8 +44,9 @@ void nd_tensor_list_clear(nd_tensor_list *list)
 static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, size_t count,
                                  const struct cJSON *metadata)
 {
-    (void)metadata;
-    nd_tensor_list *list = ((nd_list_filler *)context)->list;
+    nd_list_filler *filler = context;
+    nd_tensor_list *list = filler->list;
+    filler->metadata = metadata;
     for (size_t i = 0; i < count; i++) {
         numd_tensor tensor = nd_tensor_of(&tensors[i].spec);
         if (numd_tensor_alloc(&tensor)) return nd_no_host_memory();

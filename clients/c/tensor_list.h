@@ -29,7 +29,8 @@ void nd_tensor_list_clear(nd_tensor_list *list);
 typedef struct {
     nd_tensor_list *list;
     size_t current;
-    uint64_t filled; /* bytes of the current tensor */
+    uint64_t filled;              /* bytes of the current tensor */
+    const struct cJSON *metadata; /* a safetensors file's, which is the decoder's; or NULL */
 } nd_list_filler;
 
 /* Decodes into the filler's list. */

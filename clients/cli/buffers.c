@@ -119,17 +119,18 @@ nd_status nd_command_remove(const nd_invocation *run)
     return nd_ok();
 }
 
-static void print_fact(void *context, const char *key, const char *value)
+void nd_print_fact(void *context, const char *key, const char *value)
 {
     (void)context;
     int64_t bytes = 0;
     printf("%-32s %s", key, value);
-    if (!strncmp(key, "memory_", 7) && !nd_parse_integer(value, &bytes).code && bytes >= 1024)
+    const bool is_size = !strncmp(key, "memory_", 7) || !strcmp(key, "state_bytes");
+    if (is_size && !nd_parse_integer(value, &bytes).code && bytes >= 1024)
         printf(" (%s)", nd_size_show(bytes).text);
     putchar('\n');
 }
 
 nd_status nd_command_status(const nd_invocation *run)
 {
-    return nd_outcome(numd_server_info(run->client, print_fact, NULL));
+    return nd_outcome(numd_server_info(run->client, nd_print_fact, NULL));
 }

@@ -8,12 +8,7 @@
 
 nd_status nd_command_call_check(const nd_invocation *run)
 {
-    for (int i = 1; i < run->operand_count; i++) {
-        const char *pair = run->operands[i], *sign = strchr(pair, '=');
-        if (!sign || sign == pair)
-            return nd_fail(ND_BAD_REQUEST, "\"%.100s\" is not KEY=VALUE", pair);
-    }
-    return nd_ok();
+    return nd_check_pairs(run, 1);
 }
 
 static bool reads_upper_triangle(const nd_invocation *run)
@@ -25,12 +20,11 @@ static bool reads_upper_triangle(const nd_invocation *run)
 }
 
 /* A file's tensor goes into *input, which the caller frees after the call. */
-static nd_status add_pair(const nd_invocation *run, numd_call *call, const char *pair,
+static nd_status add_pair(const nd_invocation *run, numd_call *call, const char *operand,
                           numd_tensor *input)
 {
-    char key[128];
-    const char *value = strchr(pair, '=') + 1;
-    snprintf(key, sizeof key, "%.*s", (int)(value - 1 - pair), pair);
+    const nd_pair pair = nd_pair_split(operand);
+    const char *key = pair.key, *value = pair.value;
     if (!strncmp(key, STORE_PREFIX, strlen(STORE_PREFIX))) {
         numd_call_store(call, key + strlen(STORE_PREFIX), value);
     } else if (*value == '@') {

@@ -18,9 +18,30 @@ nd_status nd_command_list(const nd_invocation *run);
 nd_status nd_command_remove(const nd_invocation *run);
 nd_status nd_command_call(const nd_invocation *run);
 nd_status nd_command_status(const nd_invocation *run);
+nd_status nd_command_step(const nd_invocation *run);
+nd_status nd_command_optimizer_define(const nd_invocation *run);
+nd_status nd_command_optimizer_show(const nd_invocation *run);
+nd_status nd_command_optimizer_list(const nd_invocation *run);
+nd_status nd_command_optimizer_remove(const nd_invocation *run);
+nd_status nd_command_optimizer_export(const nd_invocation *run);
+nd_status nd_command_optimizer_import(const nd_invocation *run);
 
-/* Whether call's operands are well formed. A failure is bad usage. */
+/* Whether a command's operands are well formed. A failure is bad usage. */
 nd_status nd_command_call_check(const nd_invocation *run);
+nd_status nd_command_step_check(const nd_invocation *run);
+/* The same for operands that must be KEY=VALUE, from that one on. */
+nd_status nd_check_pairs(const nd_invocation *run, int first);
+
+typedef struct {
+    char key[512];     /* cut short only where the daemon would refuse it anyway */
+    const char *value; /* inside the operand */
+} nd_pair;
+
+/* operand has an equals sign. */
+nd_pair nd_pair_split(const char *operand);
+
+/* A numd_fact_visitor that prints a line. */
+void nd_print_fact(void *context, const char *key, const char *value);
 
 /* The outcome of the libnumd function that has just returned. It also clears the progress bar. */
 nd_status nd_outcome(numd_status status);
@@ -33,6 +54,9 @@ nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_tensor_
  * the order of the matrix, or 0 if that is unknown. The caller frees *out whatever the outcome. */
 nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,
                         int64_t rows, numd_tensor *out);
+/* The same for a parameter's gradient, which has any shape whatever the parameter is called. */
+nd_status nd_load_gradient(const nd_invocation *run, const char *operand, const char *param,
+                           numd_tensor *out);
 
 /* Whether operand, by its form, names a file rather than a scalar. */
 bool nd_names_file(const char *operand);

@@ -10,7 +10,7 @@ enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 #define COMPUTES (ND_TAKES_FILES | ND_TAKES_DTYPE | ND_TAKES_OUTPUT)
 
 typedef struct {
-    const char *name, *operands;
+    const char *name, *operands; /* a name is one word or two */
     int fewest, most;
     unsigned groups; /* of options */
     nd_status (*run)(const nd_invocation *run);
@@ -31,14 +31,34 @@ static const command commands[] = {
     {"rm", "NAME...", 1, INT_MAX, 0, nd_command_remove, "delete buffers"},
     {"call", "OP KEY=VALUE...", 1, INT_MAX, COMPUTES, nd_command_call,
      "call any op; a value is a file, @BUFFER or a scalar", nd_command_call_check},
+    {"step", "NAME [FILE] [KEY=VALUE...]", 1, INT_MAX, COMPUTES | ND_TAKES_PREFIX, nd_command_step,
+     "step an optimizer, with FILE's gradients or each P.grad", nd_command_step_check},
+    {"optimizer define", "NAME ALGORITHM WORD...", 3, INT_MAX, 0, nd_command_optimizer_define,
+     "a word is BUFFER, PREFIX/, KEY=VALUE, or + to start a group"},
+    {"optimizer show", "NAME", 1, 1, 0, nd_command_optimizer_show, "show its definition and step"},
+    {"optimizer ls", "", 0, 0, 0, nd_command_optimizer_list, "list optimizers"},
+    {"optimizer rm", "NAME...", 1, INT_MAX, 0, nd_command_optimizer_remove,
+     "delete optimizers, and keep their parameters"},
+    {"optimizer export", "NAME FILE", 2, 2, ND_TAKES_PARAMS, nd_command_optimizer_export,
+     "save its state as safetensors"},
+    {"optimizer import", "NAME FILE", 2, 2, ND_TAKES_PAGED, nd_command_optimizer_import,
+     "restore it, or create it, from such a file"},
     {"status", "", 0, 0, 0, nd_command_status, "show the daemon's version, device and memory"},
 };
+
+static void print_command(FILE *out, const command *c)
+{
+    enum { HELP_COLUMN = 24 };
+    const int used = fprintf(out, "  %s %s", c->name, c->operands);
+    const bool fits = used < HELP_COLUMN;
+    fprintf(out, "%s%*s%s\n", fits ? "" : "\n", HELP_COLUMN - (fits ? used : 0), "", c->help);
+}
 
 static void print_help(FILE *out)
 {
     fputs("Usage: numctl [OPTION...] COMMAND [OPERAND...]\n\nCommands:\n", out);
     for (const command *c = commands; c < commands + ND_COUNT(commands); c++)
-        fprintf(out, "  %s %-*s%s\n", c->name, 21 - (int)strlen(c->name), c->operands, c->help);
+        print_command(out, c);
     nd_options_print_help(out);
     fputs("\nFiles are .npy, .safetensors, .json, Matrix Market .mtx and delimited text\n"
           "(.csv, .tsv, .txt). FILE:NAME picks one of several tensors; - is standard input.\n"
@@ -47,7 +67,9 @@ static void print_help(FILE *out)
           "\nExamples:\n"
           "  numctl cholesky covariance.csv -o factor.npy\n"
           "  numctl call cholesky a=kernel.npy store.factor=L\n"
-          "  numctl call cholesky_solve factor=@L b=b.csv -o x.csv\n",
+          "  numctl call cholesky_solve factor=@L b=b.csv -o x.csv\n"
+          "  numctl optimizer define run adamw w lr=1e-3 + b weight_decay=0\n"
+          "  numctl step run grads.safetensors clip_norm=1\n",
           out);
 }
 
@@ -59,16 +81,34 @@ nd_status nd_outcome(numd_status status)
     return nd_fail(ND_BAD_REQUEST, "%s (%s)", numd_error_message(), numd_error_code());
 }
 
-static nd_status find_command(const nd_invocation *run, const command **out)
+static bool takes_second_word(const char *first)
 {
-    nd_nearest nearest = {.wanted = run->options->words[0]};
+    const size_t length = strlen(first);
+    for (const command *c = commands; c < commands + ND_COUNT(commands); c++)
+        if (strcspn(c->name, " ") == length && strchr(c->name, ' ') &&
+            !strncmp(c->name, first, length))
+            return true;
+    return false;
+}
+
+/* Also finds run's operands. */
+static nd_status find_command(nd_invocation *run, const command **out)
+{
+    char **words = run->options->words, name[128];
+    const int taken = run->options->word_count > 1 && takes_second_word(words[0]) ? 2 : 1;
+    snprintf(name, sizeof name, "%s%s%s", words[0], taken > 1 ? " " : "",
+             taken > 1 ? words[1] : "");
+    run->operands = words + taken;
+    run->operand_count = run->options->word_count - taken;
+
+    nd_nearest nearest = {.wanted = name};
     for (const command *c = commands; c < commands + ND_COUNT(commands); c++) {
         nd_nearest_offer(&nearest, c->name);
         if (strcmp(c->name, nearest.wanted)) continue;
         *out = c;
         if (run->operand_count < c->fewest || run->operand_count > c->most)
             return nd_fail(ND_BAD_REQUEST, "usage: numctl %s %s", c->name, c->operands);
-        ND_TRY(nd_options_check(run->options, c->groups));
+        ND_TRY(nd_options_check(run->options, c->name, c->groups));
         return c->check ? c->check(run) : nd_ok();
     }
     return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "command");
@@ -86,7 +126,7 @@ static int finish(nd_status st, int failure)
 
 static int run_command(const nd_options *options)
 {
-    nd_invocation run = {options, NULL, options->words + 1, options->word_count - 1};
+    nd_invocation run = {.options = options};
     const command *found = NULL;
     nd_status st = find_command(&run, &found);
     if (!st.code)

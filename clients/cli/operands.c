@@ -1,8 +1,26 @@
-/* From the files that a command names to tensors, and back. */
+/* From a command's operands to pairs and tensors, and from tensors back to files. */
 #include <limits.h>
 #include <unistd.h>
 
 #include "clients/cli/commands.h"
+
+nd_status nd_check_pairs(const nd_invocation *run, int first)
+{
+    for (int i = first; i < run->operand_count; i++) {
+        const char *pair = run->operands[i], *sign = strchr(pair, '=');
+        if (!sign || sign == pair)
+            return nd_fail(ND_BAD_REQUEST, "\"%.100s\" is not KEY=VALUE", pair);
+    }
+    return nd_ok();
+}
+
+nd_pair nd_pair_split(const char *operand)
+{
+    const int length = (int)strcspn(operand, "=");
+    nd_pair pair = {.value = operand + length + 1};
+    snprintf(pair.key, sizeof pair.key, "%.*s", length, operand);
+    return pair;
+}
 
 typedef struct {
     char path[PATH_MAX];
@@ -92,17 +110,29 @@ nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_tensor_
     return load(run, operand, NULL, run->options->reading, out);
 }
 
+static nd_status load_one(const nd_invocation *run, const char *operand, const char *key,
+                          nd_read_options reading, numd_tensor *out)
+{
+    nd_tensor_list list = {0};
+    const nd_status st = load(run, operand, key, reading, &list);
+    *out = st.code ? (numd_tensor){0} : nd_tensor_list_remove(&list, list.items);
+    nd_tensor_list_clear(&list);
+    return st;
+}
+
 nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,
                         int64_t rows, numd_tensor *out)
 {
     nd_read_options reading = run->options->reading;
     reading.square = !strcmp(key, "a") || !strcmp(key, "factor");
     reading.rows = rows;
-    nd_tensor_list list = {0};
-    const nd_status st = load(run, operand, key, reading, &list);
-    *out = st.code ? (numd_tensor){0} : nd_tensor_list_remove(&list, list.items);
-    nd_tensor_list_clear(&list);
-    return st;
+    return load_one(run, operand, key, reading, out);
+}
+
+nd_status nd_load_gradient(const nd_invocation *run, const char *operand, const char *param,
+                           numd_tensor *out)
+{
+    return load_one(run, operand, param, run->options->reading, out);
 }
 
 nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors, size_t count)

@@ -18,6 +18,9 @@ typedef enum {
     JITTER,
     TRIES,
     PRECISION,
+    PREFIX,
+    PARAMS,
+    PAGED,
     SEPARATOR,
     DECIMAL,
     HEADER,
@@ -49,6 +52,10 @@ static const struct {
     [JITTER] = {"jitter", "X", ND_TAKES_FACTORING, "retry with X, 10 X, ... added to the diagonal"},
     [TRIES] = {"tries", "N", ND_TAKES_FACTORING, "how many such retries (3)"},
     [PRECISION] = {"precision", "P", ND_TAKES_FACTORING, "full (the default) or fast"},
+    [PREFIX] = {"prefix", "TEXT", ND_TAKES_PREFIX, "step: what the names in files lack, as in net/",
+                "For optimizers"},
+    [PARAMS] = {"params", NULL, ND_TAKES_PARAMS, "export: add the parameters"},
+    [PAGED] = {"paged", NULL, ND_TAKES_PAGED, "import: keep the state in host memory"},
     [SEPARATOR] = {"separator", "S", ND_TAKES_FILES, "comma, semicolon, tab, space or bar",
                    "For text files, where detection is not enough"},
     [DECIMAL] = {"decimal", "MARK", ND_TAKES_FILES, "point or comma"},
@@ -115,6 +122,9 @@ static nd_status apply(nd_options *o, option_id id, const char *value)
     case JITTER: o->jitter = value; return nd_parse_real(value, &(double){0});
     case TRIES: o->tries = value; return nd_parse_integer(value, &(int64_t){0});
     case PRECISION: o->precision = value; break;
+    case PREFIX: o->prefix = value; break;
+    case PARAMS: o->params = true; break;
+    case PAGED: o->paged = true; break;
     case SEPARATOR: return parse_mark(value, ",;\t |", table[id].help, &reading->separator);
     case DECIMAL: return parse_mark(value, ".,", table[id].help, &reading->decimal);
     case HEADER: return parse_choice(value, &reading->header);
@@ -159,12 +169,11 @@ nd_status nd_options_parse(int argc, char **argv, nd_options *out)
     return nd_ok();
 }
 
-nd_status nd_options_check(const nd_options *options, unsigned groups)
+nd_status nd_options_check(const nd_options *options, const char *command, unsigned groups)
 {
     for (int id = 0; id < OPTION_COUNT; id++)
         if (options->given >> id & 1 && table[id].group & ~groups)
-            return nd_fail(ND_BAD_REQUEST, "%s does not take --%s", options->words[0],
-                           table[id].name);
+            return nd_fail(ND_BAD_REQUEST, "%s does not take --%s", command, table[id].name);
     return nd_ok();
 }
 

@@ -4,7 +4,15 @@
 #include "clients/cli/files/files.h"
 
 /* Each command takes some of these groups of options. */
-enum { ND_TAKES_OUTPUT = 1, ND_TAKES_DTYPE = 2, ND_TAKES_FILES = 4, ND_TAKES_FACTORING = 8 };
+enum {
+    ND_TAKES_OUTPUT = 1,
+    ND_TAKES_DTYPE = 2,
+    ND_TAKES_FILES = 4,
+    ND_TAKES_FACTORING = 8,
+    ND_TAKES_PREFIX = 16,
+    ND_TAKES_PARAMS = 32,
+    ND_TAKES_PAGED = 64
+};
 
 /* Strings are borrowed from the command line, and NULL if they are not given. */
 typedef struct {
@@ -19,6 +27,9 @@ typedef struct {
     bool upper, unchecked;
     const char *jitter, *tries, *precision;
 
+    const char *prefix;
+    bool params, paged;
+
     char **words; /* the command, then its operands */
     int word_count;
     uint32_t given; /* a bit for each option that was */
@@ -27,5 +38,5 @@ typedef struct {
 /* Reorders argv. A failure is bad usage. */
 nd_status nd_options_parse(int argc, char **argv, nd_options *out);
 /* Refuses an option that is in none of those groups, and is not for every command. */
-nd_status nd_options_check(const nd_options *options, unsigned groups);
+nd_status nd_options_check(const nd_options *options, const char *command, unsigned groups);
 void nd_options_print_help(FILE *out);

@@ -9,9 +9,11 @@
 #define NUMD_HEAD(status) "HTTP/1.1 " status "\r\nX-Numd-Instance: 1\r\n"
 #define NO_CONTENT NUMD_HEAD("204 No Content") "\r\n"
 #define RAW_PAIR NUMD_HEAD("200 OK") "X-Numd-Dtype: u8\r\nX-Numd-Shape: 2\r\n"
+#define JSON_REPLY(length, body) NUMD_HEAD("200 OK") "Content-Length: " #length "\r\n\r\n" body
+#define AT_STEP_6 JSON_REPLY(10, "{\"step\":6}")
 #define HANG_UP ""
 
-/* Answers each request, which has no body, with the next of replies. */
+/* Answers each request, which comes in one piece, with the next of replies. */
 typedef struct {
     const char *const *replies; /* ends with NULL */
     int listener;
@@ -67,6 +69,44 @@ static void only_harmless_requests_are_repeated(void **state)
     stop_script(&s);
     assert_int_equal(s.requests, 4);
     assert_holds(s.last_request, "Authorization: Bearer secret\r\n");
+}
+
+static void a_step_is_repeated_under_the_same_number(void **state)
+{
+    (void)state;
+    script s;
+    const char *repeat = JSON_REPLY(26, "{\"step\":7,\"applied\":false}");
+    start_script(&s, (const char *[]){AT_STEP_6, HANG_UP, repeat, NULL});
+    numd_optimizer *optimizer;
+    numd_step *step;
+    numd_step_outcome outcome;
+    assert_done(numd_optimizer_attach(s.client, "run", &optimizer));
+    assert_done(numd_step_new(optimizer, &step));
+    assert_done(numd_step_run(step, &outcome));
+    assert_true(outcome.step == 7 && !outcome.applied && isnan(outcome.grad_norm));
+    numd_step_free(step);
+    numd_optimizer_close(optimizer);
+    stop_script(&s);
+    assert_holds(s.last_request, "POST /v1/optimizers/run/step?step=7 ");
+    assert_holds(s.last_request, "X-Numd-Instance: 1\r\n");
+}
+
+static void an_export_that_breaks_off_leaves_the_old_file(void **state)
+{
+    (void)state;
+    script s;
+    numd_optimizer *optimizer;
+    write_text("state.txt", "4\n");
+    start_script(&s, (const char *[]){AT_STEP_6, JSON_REPLY(100, "half"), NULL});
+    assert_done(numd_optimizer_attach(s.client, "run", &optimizer));
+    assert_error(numd_optimizer_export(optimizer, "state.txt", 0), NUMD_CONNECTION, "", "lost");
+    numd_optimizer_close(optimizer);
+    stop_script(&s);
+
+    assert_int_equal(count_files(), 1);
+    numd_tensor old = read_tensor("state.txt");
+    assert_same_tensor(&old, &(numd_tensor){NUMD_F64, 2, {1, 1}, (double[]){4}});
+    numd_tensor_free(&old);
 }
 
 static void bad_replies_are_failures(void **state)
@@ -131,6 +171,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         scratch_test(only_harmless_requests_are_repeated),
+        scratch_test(a_step_is_repeated_under_the_same_number),
+        scratch_test(an_export_that_breaks_off_leaves_the_old_file),
         scratch_test(bad_replies_are_failures),
         scratch_test(bad_arguments_are_refused_before_any_request),
     };

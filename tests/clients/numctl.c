@@ -131,6 +131,76 @@ static void call_mixes_files_buffers_and_scalars(void **state)
     assert_holds(err, "\"upper\"");
 }
 
+static void step_takes_gradients_in_any_form(void **state)
+{
+    (void)state;
+    write_text("w.json", "[8, 8]");
+    write_text("g.json", "[3, 4]");
+    write_text("column.csv", "3\n4\n");
+    write_text("named.json", "{\"w\": [3, 4]}");
+    numctl(0, "--client", "one", "put", "w", "w.json", "--dtype", "f32");
+    numctl(0, "--client", "one", "optimizer", "define", "run", "sgd", "w", "lr=.5");
+    assert_string_equal(out, "run is at step 0\n");
+    numctl(1, "--client", "one", "step", "run");
+    assert_holds(err, "(bad_argument)");
+
+    numctl(0, "--client", "one", "put", "w.grad", "g.json");
+    int step = 0;
+    for (const char **word = (const char *[]){"g.json", "column.csv", "named.json", "w=column.csv",
+                                              "w=@w.grad", "check=true", NULL};
+         *word; word++) {
+        char wanted[40];
+        snprintf(wanted, sizeof wanted, "step %d, grad_norm 5\n", ++step);
+        numctl(0, "--client", "one", "step", "run", *word);
+        assert_string_equal(out, wanted);
+    }
+    numctl(0, "--client", "one", "step", "run", "g.json", "step=6", "return=params");
+    assert_string_equal(err, "step 6 was applied already, grad_norm 5\n");
+    assert_string_equal(out, "-1\n-4\n");
+    numctl(1, "--client", "one", "step", "run", "step=9");
+    assert_holds(err, "(step_mismatch)");
+}
+
+static void a_model_trains_and_resumes_from_the_shell(void **state)
+{
+    (void)state;
+    write_text("net.json", "{\"w\": [8], \"b\": [8]}");
+    write_text("grads.json", "{\"w\": [2], \"b\": [2]}");
+    setenv("NUMD_CLIENT", "shell", 1);
+    numctl(0, "put", "net", "net.json", "--dtype", "f32");
+    numctl(0, "optimizer", "define", "run", "sgd", "net/", "momentum=0.5");
+    numctl(0, "optimizer", "define", "run", "sgd", "lr=1", "momentum=0.5", "net/w", "+", "@net/b",
+           "lr=2");
+    numctl(0, "step", "run", "grads.json", "--prefix", "net/");
+    numctl(0, "optimizer", "export", "run", "run.safetensors", "--params");
+    numctl(0, "optimizer", "rm", "run");
+    numctl(0, "rm", "net/w", "net/b");
+
+    numctl(0, "optimizer", "import", "again", "run.safetensors", "--paged");
+    assert_string_equal(out, "again is at step 1\n");
+    numctl(0, "optimizer", "ls");
+    assert_string_equal(out, "again                     sgd          step 1\n");
+    numctl(0, "optimizer", "show", "again");
+    assert_holds(out, "paged                            true\n");
+    numctl(1, "step", "again", "grads.json:w");
+    assert_holds(err, "as in net/w=FILE");
+    numctl(0, "step", "again", "grads.json", "--prefix", "net/", "-o", "net.safetensors");
+    numctl(0, "put", "copy", "net.safetensors:b");
+    numctl(0, "get", "copy");
+    assert_string_equal(out, "-2\n");
+
+    numctl(1, "optimizer", "define", "other", "sgd", "none/");
+    assert_holds(err, "starts with \"none/\"");
+    numctl(2, "optimizer", "improt", "run", "run.safetensors");
+    assert_holds(err, "optimizer import");
+    numctl(2, "optimizer", "show", "run", "--paged");
+    assert_holds(err, "optimizer show does not take --paged");
+    numctl(2, "step", "run", "grads.json", "lr");
+    assert_holds(err, "is not KEY=VALUE");
+    numctl(2, "optimizer");
+    unsetenv("NUMD_CLIENT");
+}
+
 static void bad_usage_exits_with_2(void **state)
 {
     (void)state;
@@ -192,6 +262,8 @@ int main(void)
         scratch_test(solve_takes_b_in_any_form),
         scratch_test(buffers_go_up_and_come_back),
         scratch_test(call_mixes_files_buffers_and_scalars),
+        scratch_test(step_takes_gradients_in_any_form),
+        scratch_test(a_model_trains_and_resumes_from_the_shell),
         scratch_test(bad_usage_exits_with_2),
         scratch_test(loopback_ignores_a_proxy),
         scratch_test(real_matrices_have_their_log_det),

@@ -1,6 +1,7 @@
 #include "tests/clients/support.h"
 
 #include <ftw.h>
+#include <glob.h>
 #include <limits.h>
 #include <unistd.h>
 
@@ -61,11 +62,29 @@ static void delete_buffer(void *client, const char *name, const numd_tensor *des
     assert_done(numd_delete(client, name));
 }
 
+static void delete_optimizer(void *client, const char *name, const char *algorithm, int64_t steps)
+{
+    (void)algorithm, (void)steps;
+    numd_optimizer *optimizer;
+    assert_done(numd_optimizer_attach(client, name, &optimizer));
+    assert_done(numd_optimizer_delete(optimizer));
+    numd_optimizer_close(optimizer);
+}
+
 int close_client(void **state)
 {
+    assert_done(numd_optimizer_list(*state, delete_optimizer, *state));
     assert_done(numd_list(*state, NULL, delete_buffer, *state));
     numd_close(*state);
     return 0;
+}
+
+size_t count_files(void)
+{
+    glob_t found = {0};
+    const size_t count = glob("*", 0, NULL, &found) ? 0 : found.gl_pathc;
+    globfree(&found);
+    return count;
 }
 
 static void count_buffer(void *count, const char *name, const numd_tensor *description)

@@ -17,11 +17,13 @@ extern test_daemon shared_daemon;
 int start_shared_daemon(void **state);
 int stop_shared_daemon(void **state);
 
-/* *state is a client of that daemon. Its buffers are deleted when the test ends. */
+/* *state is a client of that daemon. What it holds is deleted when the test ends. */
 int open_client(void **state);
 int close_client(void **state);
 #define client_test(test) cmocka_unit_test_setup_teardown(test, open_client, close_client)
 
+/* In the working folder. */
+size_t count_files(void);
 size_t count_buffers(numd_client *client, const char *prefix);
 
 #define assert_done(call)                                                                          \

@@ -33,7 +33,8 @@ typedef enum numd_status {
     NUMD_NO_MEMORY = 3,  /* in this process */
     NUMD_CONNECTION = 4, /* no whole reply came: the request took effect whole or not at all */
     NUMD_BAD_REPLY = 5,  /* what came is not a reply of numd's */
-    NUMD_CANCELLED = 6   /* by the progress callback; whole or not at all, as above */
+    NUMD_CANCELLED = 6,  /* by the progress callback; whole or not at all, as above */
+    NUMD_FILE = 7        /* a file cannot be read or written */
 } numd_status;
 
 /* These describe the failure that the calling thread's latest libnumd function returned. The
@@ -168,6 +169,112 @@ NUMD_API numd_status numd_cholesky(numd_client *client, const numd_tensor *a, nu
 /* Solves a x = b for a positive definite a, with b [..., n, k] or [..., n]. x is as factor is. */
 NUMD_API numd_status numd_solve(numd_client *client, const numd_tensor *a, const numd_tensor *b,
                                 numd_tensor *x);
+
+/* ---- Optimizers: an algorithm and its state, bound to parameter buffers ---- */
+
+typedef struct numd_definition numd_definition;
+
+/* Starts a definition for an algorithm, such as "adamw". The caller ends *out with
+ * numd_definition_free; on failure it is NULL. */
+NUMD_API numd_status numd_definition_new(const char *algorithm, numd_definition **out);
+/* Accepts NULL. */
+NUMD_API void numd_definition_free(numd_definition *definition);
+
+/* These four fill in a definition. They copy their strings. If one fails, numd_optimizer_define
+ * returns that failure and sends nothing. */
+
+/* Adds the buffer of that name as a parameter. */
+NUMD_API void numd_definition_param(numd_definition *definition, const char *name);
+/* A setting or hyperparameter as text: "blockwise8", "true", "[0.9, 0.95]". */
+NUMD_API void numd_definition_text(numd_definition *definition, const char *key, const char *value);
+NUMD_API void numd_definition_number(numd_definition *definition, const char *key, double value);
+/* Starts a group, which gets the parameters and hyperparameters that follow. Settings before the
+ * first group are the whole optimizer's; parameters before it form a group that comes first. */
+NUMD_API void numd_definition_group(numd_definition *definition);
+
+/* A handle counts steps, and belongs to one run of the daemon: once that has restarted, whatever
+ * uses the handle is NUMD_REFUSED with "restarted". */
+typedef struct numd_optimizer numd_optimizer;
+
+/* The next three give a handle. The caller ends *out with numd_optimizer_close, before it closes
+ * the client; on failure *out is NULL. */
+
+/* Creates the optimizer. If it exists, its state and step stay and its hyperparameters are
+ * replaced, unless the state would not fit the definition ("conflict"). */
+NUMD_API numd_status numd_optimizer_define(numd_client *client, const char *name,
+                                           const numd_definition *definition, numd_optimizer **out);
+/* Takes an optimizer that exists, as it is. */
+NUMD_API numd_status numd_optimizer_attach(numd_client *client, const char *name,
+                                           numd_optimizer **out);
+
+enum { NUMD_IMPORT_PAGED = 1 /* keeps the state in the daemon's host memory */ };
+/* Restores all that an exported file holds, or nothing, and creates the optimizer if there is none.
+ * The file is streamed. Other handles of that optimizer keep their own count of steps. */
+NUMD_API numd_status numd_optimizer_import(numd_client *client, const char *name, const char *path,
+                                           unsigned flags, numd_optimizer **out);
+/* Accepts NULL. The optimizer stays resident. */
+NUMD_API void numd_optimizer_close(numd_optimizer *optimizer);
+
+enum { NUMD_EXPORT_PARAMS = 1 /* adds the parameters of the same step */ };
+/* Streams the state into a safetensors file, which is replaced in one step or not at all. */
+NUMD_API numd_status numd_optimizer_export(numd_optimizer *optimizer, const char *path,
+                                           unsigned flags);
+/* The number of the last step that this handle knows of, or 0. It makes no request. */
+NUMD_API int64_t numd_optimizer_steps(const numd_optimizer *optimizer);
+/* Visits the optimizer's facts as numd_server_info does: "algorithm", "step", "state_bytes",
+ * "params.0", "groups.1.lr" and so on. A list of numbers is one fact. */
+NUMD_API numd_status numd_optimizer_describe(numd_optimizer *optimizer, numd_fact_visitor visit,
+                                             void *context);
+/* Frees the state and keeps the parameters. The handle must still be closed. */
+NUMD_API numd_status numd_optimizer_delete(numd_optimizer *optimizer);
+
+/* Visits the client's optimizers. The strings last until visit returns, which may use the client.
+ */
+typedef void (*numd_optimizer_visitor)(void *context, const char *name, const char *algorithm,
+                                       int64_t steps);
+NUMD_API numd_status numd_optimizer_list(numd_client *client, numd_optimizer_visitor visit,
+                                         void *context);
+
+/* ---- Steps ---- */
+
+typedef struct numd_step numd_step;
+
+/* The caller ends *out with numd_step_free, before it closes the optimizer; on failure it is NULL.
+ */
+NUMD_API numd_status numd_step_new(numd_optimizer *optimizer, numd_step **out);
+/* Accepts NULL. */
+NUMD_API void numd_step_free(numd_step *step);
+
+/* These five fill in a step as those above do a call. A parameter without a gradient is skipped;
+ * if none has one, each parameter P uses the buffer P.grad. */
+
+/* A gradient that travels with the step. Its data is borrowed, and read by each numd_step_run.
+ * Beside gradients that are buffers it travels as JSON, which suits only small ones. */
+NUMD_API void numd_step_tensor(numd_step *step, const char *param, const numd_tensor *gradient);
+/* A gradient that is a buffer. */
+NUMD_API void numd_step_buffer(numd_step *step, const char *param, const char *name);
+/* An argument, such as "lr", "clip_norm" or "groups". */
+NUMD_API void numd_step_text(numd_step *step, const char *key, const char *value);
+NUMD_API void numd_step_number(numd_step *step, const char *key, double value);
+/* Has each run bring back the new parameters. */
+NUMD_API void numd_step_return_params(numd_step *step);
+
+typedef struct numd_step_outcome {
+    int64_t step;
+    int applied;      /* 0 if a step of that number had been applied already */
+    double grad_norm; /* NaN if the daemon did not measure it */
+} numd_step_outcome;
+
+/* Runs the step after numd_optimizer_steps, or the one that the argument "step" names, and waits
+ * for it. The request carries that number, so it never takes effect twice: after NUMD_CONNECTION
+ * or NUMD_CANCELLED, run the same step again. After a success, another run is the next step and
+ * frees the returned parameters. outcome may be NULL. */
+NUMD_API numd_status numd_step_run(numd_step *step, numd_step_outcome *outcome);
+
+/* The returned parameters, as numd_call_output_name and its like give a call's outputs. */
+NUMD_API const char *numd_step_param_name(const numd_step *step, size_t index);
+NUMD_API const numd_tensor *numd_step_param(const numd_step *step, const char *name);
+NUMD_API numd_status numd_step_take(numd_step *step, const char *name, numd_tensor *out);
 
 #ifdef __cplusplus
 }

@@ -1,10 +1,7 @@
-#include <errno.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
+#include "clients/c/draft.h"
 #include "clients/cli/files/files.h"
 #include "proto_json/number.h"
 
@@ -100,51 +97,12 @@ static nd_status print_file(FILE *out, nd_file_kind kind, const nd_encoder_tenso
     return nd_ok();
 }
 
-static nd_status system_failure(void)
-{
-    return nd_fail(ND_INTERNAL, "%s", strerror(errno));
-}
-
-/* Those of the file that it replaces, or else those of any new file. */
-static mode_t permissions_for(const char *path)
-{
-    struct stat old;
-    if (!stat(path, &old)) return old.st_mode & 0777;
-    const mode_t mask = umask(0);
-    umask(mask);
-    return 0666 & ~mask;
-}
-
-/* Closes descriptor. */
-static nd_status fill_draft(int descriptor, nd_file_kind kind, const nd_encoder_tensor *tensors,
-                            size_t count)
-{
-    FILE *out = fdopen(descriptor, "wb");
-    if (!out) {
-        close(descriptor);
-        return nd_no_host_memory();
-    }
-    nd_status st = print_file(out, kind, tensors, count);
-    if (!st.code && (fflush(out) || ferror(out) || fsync(descriptor))) st = system_failure();
-    if (fclose(out) && !st.code) st = system_failure();
-    return st;
-}
-
 nd_status nd_file_write(const char *path, const nd_encoder_tensor *tensors, size_t count)
 {
-    /* Through a link, it is the file at its end that is replaced. */
-    char resolved[PATH_MAX], draft[PATH_MAX + 8];
-    const char *target = realpath(path, resolved) ? resolved : path;
-    struct stat old;
-    if (!stat(target, &old) && !S_ISREG(old.st_mode))
-        return nd_fail(ND_BAD_ARGUMENT, "this exists and is not a regular file");
-    snprintf(draft, sizeof draft, "%s.XXXXXX", target);
-    const int descriptor = mkstemp(draft);
-    if (descriptor < 0) return system_failure();
-
-    fchmod(descriptor, permissions_for(target)); /* some file systems have none to set */
-    nd_status st = fill_draft(descriptor, nd_file_kind_of(path), tensors, count);
-    if (!st.code && rename(draft, target)) st = system_failure();
-    if (st.code) unlink(draft);
+    nd_draft draft;
+    ND_TRY(nd_draft_open(path, &draft));
+    const nd_status st = print_file(draft.file, nd_file_kind_of(path), tensors, count);
+    if (!st.code) return nd_draft_commit(&draft);
+    nd_draft_discard(&draft);
     return st;
 }

@@ -1,0 +1,126 @@
+/* An optimizer's state, streamed to and from a file. */
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "clients/c/draft.h"
+#include "clients/c/optimizer.h"
+
+typedef struct {
+    const char *path;
+    nd_draft draft;
+    nd_meter meter;
+} download;
+
+typedef struct {
+    const char *path;
+    int descriptor;
+} state_file;
+
+static numd_status check_flags(unsigned flags, unsigned known)
+{
+    return flags & ~known ? nd_error_raise(NUMD_INVALID, "unknown flags %#x", flags & ~known)
+                          : NUMD_OK;
+}
+
+static numd_status writing(const char *path, nd_status st)
+{
+    nd_status_locate(&st, "cannot write %s", path);
+    return nd_error_adopt(st, NUMD_FILE);
+}
+
+static numd_status begin_download(void *context, const nd_reply_head *head)
+{
+    ((download *)context)->meter.total = head->length;
+    return NUMD_OK;
+}
+
+static numd_status write_piece(void *context, const void *bytes, size_t length)
+{
+    download *down = context;
+    if (fwrite(bytes, 1, length, down->draft.file) == length) return NUMD_OK;
+    return writing(down->path, nd_fail(ND_INTERNAL, "%s", strerror(errno)));
+}
+
+numd_status numd_optimizer_export(numd_optimizer *optimizer, const char *path, unsigned flags)
+{
+    ND_REQUIRE(optimizer);
+    ND_REQUIRE(path);
+    ND_CLIENT_TRY(check_flags(flags, NUMD_EXPORT_PARAMS));
+    download down = {.path = path, .meter.inbound = true};
+    ND_CLIENT_TRY(writing(path, nd_draft_open(path, &down.draft)));
+
+    nd_request request = nd_pinned_request(
+        optimizer, "GET", flags & NUMD_EXPORT_PARAMS ? "/state?return=params" : "/state");
+    request.accept = ND_FORMAT_SAFETENSORS;
+    request.meter = &down.meter;
+    request.receiver = (nd_receiver){&down, begin_download, write_piece};
+    const numd_status status = nd_request_send(optimizer->client, &request);
+    if (status) {
+        nd_draft_discard(&down.draft);
+        return status;
+    }
+    nd_meter_finish(optimizer->client, &down.meter);
+    return writing(path, nd_draft_commit(&down.draft));
+}
+
+static nd_status unreadable(const state_file *file, const char *cause)
+{
+    return nd_fail(ND_INTERNAL, "cannot read %s: %s", file->path, cause);
+}
+
+static nd_status read_piece(void *context, const void *handle, uint64_t offset, void *dst,
+                            size_t length)
+{
+    (void)context;
+    const state_file *file = handle;
+    for (size_t done = 0; done < length;) {
+        const ssize_t got =
+            pread(file->descriptor, (char *)dst + done, length - done, (off_t)(offset + done));
+        if (got == 0) return unreadable(file, "it has become shorter");
+        if (got < 0 && errno != EINTR) return unreadable(file, strerror(errno));
+        if (got > 0) done += got;
+    }
+    return nd_ok();
+}
+
+/* The caller closes *out and the descriptor whatever the outcome. */
+static nd_status plan_upload(state_file *file, nd_encoder **out)
+{
+    struct stat info;
+    /* Opening a pipe would otherwise wait for its writer. */
+    file->descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file->descriptor < 0 || fstat(file->descriptor, &info))
+        return unreadable(file, strerror(errno));
+    if (!S_ISREG(info.st_mode)) return unreadable(file, "this is not a regular file");
+    ND_TRY(nd_encoder_open((nd_tensor_source){.read = read_piece}, out));
+    nd_encoder_add_bytes(*out, file, 0, info.st_size);
+    return nd_encoder_status(*out);
+}
+
+numd_status numd_optimizer_import(numd_client *client, const char *name, const char *path,
+                                  unsigned flags, numd_optimizer **out)
+{
+    ND_CLIENT_TRY(nd_optimizer_check(client, name, out));
+    ND_REQUIRE(path);
+    ND_CLIENT_TRY(check_flags(flags, NUMD_IMPORT_PAGED));
+    state_file file = {.path = path};
+    nd_encoder *body = NULL;
+    numd_status status = nd_error_adopt(plan_upload(&file, &body), NUMD_FILE);
+    if (!status) {
+        nd_request request = nd_optimizer_request(
+            "PUT", name, flags & NUMD_IMPORT_PAGED ? "/state?paged=true" : "/state");
+        nd_meter meter = {.total = nd_encoder_bounds(body).most};
+        request.content_type = ND_FORMAT_SAFETENSORS;
+        request.encoder = body;
+        request.length = meter.total;
+        request.from_file = true;
+        request.meter = &meter;
+        status = nd_optimizer_open(client, name, request, out);
+        if (!status) nd_meter_finish(client, &meter);
+    }
+    nd_encoder_close(body);
+    if (file.descriptor >= 0) close(file.descriptor);
+    return status;
+}
