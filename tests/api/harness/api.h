@@ -13,8 +13,10 @@
 
 #include "tests/api/harness/calls.h"
 #include "tests/api/harness/formats.h"
+#include "tests/api/harness/guest.h"
 #include "tests/api/harness/http.h"
 #include "tests/api/harness/matrices.h"
+#include "tests/api/harness/optimizers.h"
 #include "tests/api/harness/reply.h"
 #include "tests/api/harness/scratch.h"
 #include "tests/api/harness/suite.h"

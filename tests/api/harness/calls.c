@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tests/api/harness/optimizers.h"
 #include "tests/api/harness/suite.h"
 #include "tests/support/environment.h"
 
@@ -62,8 +63,15 @@ api_holdings holdings(void)
 {
     const api_reply reply = assert_status(GET("/v1/buffers", .accept = MEDIA_SAFETENSORS), 200);
     api_holdings held = {.checkpoint = reply.body};
-    for (const api_named *each = read_safetensors(reply.body); each->name; each++)
-        held.memory_used += each->tensor.bytes;
+    const cJSON *buffers = json_at(GET("/v1/buffers"), "buffers");
+    for (const cJSON *info = buffers->child; info; info = info->next)
+        held.memory_used += (uint64_t)cJSON_GetNumberValue(cJSON_GetObjectItem(info, "bytes"));
+    for (const char *const *name = optimizer_names(); *name; name++) {
+        const api_reply described = GET(optimizer_path(*name));
+        if (!cJSON_IsTrue(json_at(described, "paged")))
+            held.memory_used += (uint64_t)number_at(described, "state_bytes");
+        held.checkpoint = joined(held.checkpoint, exported(*name));
+    }
     return held;
 }
 
@@ -72,7 +80,8 @@ void assert_unchanged(api_holdings before)
     eventually(memory_used() == before.memory_used);
     const api_body now = holdings().checkpoint, then = before.checkpoint;
     if (now.length != then.length || memcmp(now.data, then.data, now.length))
-        give_up("the client's buffers have changed; they are now: %s", buffer_names());
+        give_up("the client's buffers or optimizers have changed; its buffers are now: %s",
+                buffer_names());
 }
 
 const char *submit(api_request request)
@@ -112,4 +121,31 @@ void with_growing_effort(bool (*attempt)(int effort))
     for (int effort = 0; effort <= MAX_EFFORT; effort++)
         if (attempt(effort)) return;
     give_up("even the longest job ended first");
+}
+
+void overwrite(int way, const char *name, double value)
+{
+    const api_tensor x = TENSOR(F32, "1,1", value);
+    const char *path = buffer_path(name);
+    const struct {
+        const char *method;
+        api_request request;
+    } ways[OVERWRITE_WAYS] = {
+        {"PUT", {path, npy(x)}},
+        {"POST", {"/v1/buffers", SAFETENSORS({name, x})}},
+        {"POST",
+         {text("/v1/ops/cholesky?store.factor=%s", name), npy(TENSOR(F32, "1,1", value * value))}},
+        {"PATCH", {text("%s?offset=0", path), raw(x)}},
+        {"PUT", {path, json("{'buffer': 'source'}")}},
+        {"PUT", {text("%s?move=true", path), json("{'buffer': 'source'}")}},
+    };
+    put_buffer("source", x);
+    assert_stored(http_send(ways[way].method, ways[way].request));
+    DELETE("/v1/buffers/source");
+}
+
+void outlast_ttl(double seconds)
+{
+    assert_status(PUT(text("/v1/buffers/hourglass?ttl=%g", seconds), json("[]")), 201);
+    eventually(!strstr(buffer_names(), "hourglass"));
 }

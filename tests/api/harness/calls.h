@@ -14,7 +14,7 @@ uint64_t memory_used(void);
 /* All that a client holds, to show that a refused request changed nothing and leaked nothing. */
 typedef struct {
     uint64_t memory_used;
-    api_body checkpoint;
+    api_body checkpoint; /* its buffers, then each optimizer's state */
 } api_holdings;
 
 api_holdings holdings(void);
@@ -33,3 +33,9 @@ const char *keep_busy(int effort);
 /* For a case that must see something happen while a job runs, on a machine of any speed: repeats
  * attempt with more and more effort until it returns true. */
 void with_growing_effort(bool (*attempt)(int effort));
+
+/* Writes value over a 1x1 f32 buffer in one of all the ways that there are. */
+enum { OVERWRITE_WAYS = 6 };
+void overwrite(int way, const char *name, double value);
+/* Waits until a buffer that is stored now with that ttl has expired. */
+void outlast_ttl(double seconds);

@@ -51,6 +51,8 @@ api_body npy_file(int version, const char *dictionary, api_body data);
 /* SAFETENSORS({"a", a}, {"b", b}) */
 #define SAFETENSORS(...) safetensors((const api_named[]){__VA_ARGS__, {0}})
 api_body safetensors(const api_named *tensors);
+/* metadata is an object of strings, or NULL. */
+api_body safetensors_with(const api_named *tensors, const cJSON *metadata);
 /* Takes the header as it is given, single-quoted, and does not pad it. */
 api_body safetensors_file(const char *header, api_body data);
 
@@ -61,3 +63,6 @@ api_tensor read_raw(api_body body, api_dtype dtype, const char *shape);
 api_tensor read_npy(api_body body);
 /* Ends with an entry that has no name. */
 const api_named *read_safetensors(api_body body);
+/* A string of a safetensors file's metadata, or NULL. */
+const char *metadata_of(api_body body, const char *key);
+const cJSON *safetensors_header(api_body body);

@@ -121,12 +121,28 @@ static api_tensor read_entry(const cJSON *entry, api_body data)
     return read_raw(bytes_after(first_bytes(data, end), begin), dtype_in(entry), shape_in(entry));
 }
 
-const api_named *read_safetensors(api_body body)
+static api_body header_text(api_body body)
 {
     uint64_t length = 0;
     memcpy(&length, first_bytes(body, sizeof length).data, sizeof length);
-    const api_body rest = bytes_after(body, sizeof length), data = bytes_after(rest, length);
-    const cJSON *header = parse_json(first_bytes(rest, length));
+    return first_bytes(bytes_after(body, sizeof length), length);
+}
+
+const cJSON *safetensors_header(api_body body)
+{
+    return parse_json(header_text(body));
+}
+
+const char *metadata_of(api_body body, const char *key)
+{
+    const cJSON *metadata = cJSON_GetObjectItem(safetensors_header(body), "__metadata__");
+    return cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(metadata, key));
+}
+
+const api_named *read_safetensors(api_body body)
+{
+    const cJSON *header = safetensors_header(body);
+    const api_body data = bytes_after(body, sizeof(uint64_t) + header_text(body).length);
 
     api_named *tensors = scratch((cJSON_GetArraySize(header) + 1) * sizeof *tensors);
     size_t count = 0, covered = 0;

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "tests/api/harness/calls.h"
+#include "tests/api/harness/optimizers.h"
 #include "tests/support/check.h"
 #include "tests/support/environment.h"
 
@@ -61,6 +62,8 @@ void remember_job(const char *id)
 static void empty_client(void *client)
 {
     client_in_use = client;
+    for (const char *const *name = optimizer_names(); *name; name++)
+        DELETE(optimizer_path(*name));
     const api_reply listing = assert_status(GET("/v1/buffers"), 200);
     for (const cJSON *info = json_at(listing, "buffers")->child; info; info = info->next)
         DELETE(buffer_path(cJSON_GetStringValue(cJSON_GetObjectItem(info, "name"))));

@@ -1,5 +1,6 @@
 /* Runs a program's cases against one shared daemon, each case as clients of its own. When a case
- * ends, its buffers and jobs are deleted, and it fails unless memory_used then falls to zero. */
+ * ends, its optimizers, buffers and jobs are deleted, and it fails unless memory_used then falls to
+ * zero. */
 #pragma once
 
 #include "tests/api/harness/scratch.h"

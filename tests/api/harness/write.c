@@ -131,7 +131,14 @@ api_body safetensors_file(const char *header, api_body data)
 
 api_body safetensors(const api_named *tensors)
 {
-    const char *entries = "";
+    return safetensors_with(tensors, NULL);
+}
+
+api_body safetensors_with(const api_named *tensors, const cJSON *metadata)
+{
+    char *printed = cJSON_PrintUnformatted(metadata);
+    at_case_end(cJSON_free, printed);
+    const char *entries = printed ? text("'__metadata__':%s", printed) : "";
     api_body data = {.data = ""};
     for (; tensors->name; tensors++) {
         const api_tensor tensor = tensors->tensor;
