@@ -203,7 +203,7 @@ static void host_memory_counts_what_has_come_and_what_it_becomes(void)
     static char strings[3 * 100000 + 2] = "[";
     for (size_t at = 1; at + 1 < sizeof strings; at += 3)
         memcpy(strings + at, at + 4 < sizeof strings ? "\"\"," : "\"\"]", 4);
-    assert_refused(PUT("/v1/buffers/x", json(strings)), "too_large");
+    assert_refused(PUT("/v1/buffers/x", json_body(strings)), "too_large");
 }
 
 static void a_download_counts_among_a_clients_connections(void)

@@ -94,9 +94,10 @@ static const char *temporary_path(void)
 static void the_ready_line_is_all_that_goes_to_stdout(void)
 {
     const outcome result = run_numd(ON_CPU);
-    int port = 0, end = 0;
-    sscanf(result.out, "numd listening on http://127.0.0.1:%d (cpu: %*[^\n]%n", &port, &end);
-    assert_in_range(port, 1, 65535);
+    char port[6] = "";
+    int end = 0;
+    sscanf(result.out, "numd listening on http://127.0.0.1:%5[0-9] (cpu: %*[^\n]%n", port, &end);
+    assert_in_range(strtol(port, NULL, 10), 1, 65535);
     assert_true(end > 0);
     assert_string_equal(result.out + end - 1, ")\n");
     assert_int_equal(result.exit_status, 0);

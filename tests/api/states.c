@@ -6,8 +6,8 @@ static const char *const kinds[] = {
     "'algorithm': 'ademamix', 'state': 'blockwise8', 't_alpha': 7, 't_beta3': 7",
     "'algorithm': 'rmsprop', 'state': 'static8', 'centered': true, 'momentum': 0.3",
     "'algorithm': 'lars', 'lr': 0.1, 'momentum': 0.9, 'master': false, 'percentile_clipping': 1",
-    "'algorithm': 'adagrad', 'state': 'blockwise8', 'initial_accumulator_value': 0.1, "
-    "'lr_decay': 0.30000000000000004",
+    "'algorithm': 'adagrad', 'state': 'blockwise8', 'initial_accumulator_value': 0.1",
+    "'algorithm': 'sgd', 'momentum': 0.9, 'dampening': 0.30000000000000004",
 };
 
 /* A file of step 2, and then an optimizer at step 3. */

@@ -305,6 +305,25 @@ static void overwriting_an_element_resets_its_master_alone(void)
     assert_same(tensor_in(exported("run"), "w:master"), TENSOR(F32, "2", 1 - 0x2p-10, 4 - 0x1p-10));
 }
 
+static void a_parameter_is_no_gradient_for_another(void)
+{
+    put_zeros("w", F32, "1");
+    put_zeros("w.grad", F32, "1");
+    assert_status(DEFINE("{" PLAIN ", 'params': ['w', 'w.grad']}"), 201);
+    assert_refused(POST(RUN_STEP), "bad_argument", "w.grad");
+    assert_refused(STEP("{'grads': {'w.grad': {'buffer': 'w'}}}"), "bad_argument", "param");
+}
+
+static void overrides_are_judged_together_with_the_definition(void)
+{
+    optimize_pair("'algorithm': 'sgd', 'momentum': 0.5, 'nesterov': true");
+    assert_refused(STEP("{'grads': {'b': 1}, 'momentum': 0}"), "bad_argument", "nesterov");
+    assert_applied(STEP("{'grads': {'b': 1}, 'momentum': 0, 'lr': 1, "
+                        "'groups': [{'nesterov': false}, {'momentum': 0.25}]}"),
+                   1);
+    assert_pair(8, 8, 6.75);
+}
+
 int main(void)
 {
     const api_case cases[] = {
@@ -326,6 +345,8 @@ int main(void)
         CASE(steps_as_jobs_run_in_order_and_keep_their_own_results),
         CASE(small_updates_add_up_in_the_master_copy),
         CASE(overwriting_an_element_resets_its_master_alone),
+        CASE(a_parameter_is_no_gradient_for_another),
+        CASE(overrides_are_judged_together_with_the_definition),
     };
     return run_cases(cases, NULL);
 }

@@ -203,6 +203,42 @@ static void a_step_with_no_room_to_spare_an_export_is_refused(void)
     eventually(POST(RUN_STEP "?step=2").status == 200);
 }
 
+static void a_step_or_import_past_a_limit_changes_nothing(void)
+{
+    const api_holdings shared = after_two_steps();
+    const api_body file = exported("run");
+    assert_refused(DEFINE("{'algorithm': 'sgd', 'groups': [%s{'params': ['w']}]}",
+                          repeated("{'params': []},", 16384)),
+                   "too_large", "group");
+    assert_unchanged(shared);
+
+    use_daemon(ON_CPU, "--max-json", "4KiB", "--max-buffers", "3");
+    put_zeros("one too many", U8, "1");
+    assert_refused(PUT(RUN_STATE, file), "too_large");
+    assert_refused(GET(RUN), "not_found");
+    assert_string_equal(buffer_names(), "one too many");
+    assert_status(DELETE(buffer_path("one too many")), 204);
+
+    assert_status(PUT(RUN_STATE, file), 201);
+    const api_holdings before = holdings();
+    assert_refused(POST(RUN_STEP "?return=params", model_gradients(3), .accept = MEDIA_JSON),
+                   "too_large");
+    assert_unchanged(before);
+}
+
+static void a_step_meets_the_optimizer_as_it_is_at_its_turn(void)
+{
+    optimize(TENSOR(F32, "1", 8), "'algorithm': 'sgd', 'lr': 1");
+    api_wire *to_gone = STALLED("POST", RUN_STEP, npy(TENSOR(F32, "1", 1)));
+    api_wire *to_other = STALLED("POST", RUN_STEP, npy(TENSOR(F32, "1", 1)));
+    assert_status(DELETE(RUN), 204);
+    assert_refused(wire_finish(to_gone), "not_found");
+    optimize(zeros(F32, "4096"), "'algorithm': 'adam'");
+    const api_holdings before = holdings();
+    assert_refused(wire_finish(to_other), "bad_argument", "w");
+    assert_unchanged(before);
+}
+
 int main(void)
 {
     const api_case cases[] = {
@@ -219,6 +255,8 @@ int main(void)
         CASE(a_full_client_can_still_export_and_delete),
         CASE(replies_under_way_stay_whole_during_a_step),
         CASE(a_step_with_no_room_to_spare_an_export_is_refused),
+        CASE(a_step_or_import_past_a_limit_changes_nothing),
+        CASE(a_step_meets_the_optimizer_as_it_is_at_its_turn),
     };
     return run_cases(cases, WORDS("--memory", "200MiB"));
 }

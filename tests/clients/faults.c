@@ -40,6 +40,7 @@ static void start_script(script *s, const char *const *replies)
 {
     const struct sockaddr_un address = {AF_UNIX, "script.sock"};
     *s = (script){replies, socket(AF_UNIX, SOCK_STREAM, 0)};
+    assert_true(s->listener >= 0);
     assert_int_equal(bind(s->listener, (const struct sockaddr *)&address, sizeof address), 0);
     assert_int_equal(listen(s->listener, 4) || pthread_create(&s->thread, NULL, serve, s), 0);
     assert_done(numd_open("unix:script.sock", "lab", "secret", &s->client));

@@ -145,11 +145,12 @@ static nd_status read_stream(FILE *file, nd_text *text, nd_file_kind kind,
 
 nd_status nd_file_read(const char *path, const nd_read_options *options, nd_tensor_list *out)
 {
-    FILE *file = strcmp(path, "-") ? fopen(path, "rbe") : stdin;
+    const bool named = strcmp(path, "-");
+    FILE *file = named ? fopen(path, "rbe") : stdin;
     if (!file) return nd_fail(ND_NOT_FOUND, "%s", strerror(errno));
     nd_text text = {0};
     const nd_status st = read_stream(file, &text, nd_file_kind_of(path), options, out);
     nd_text_free(&text);
-    if (file != stdin) fclose(file);
+    if (named) fclose(file);
     return st;
 }

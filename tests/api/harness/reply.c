@@ -44,7 +44,7 @@ api_reply make_reply(const char *request, const char *head, const char *data, si
 {
     const char *declared = find_header(head, "Content-Type");
     const char *type = declared ? scratch_copy(declared, strcspn(declared, ";")) : "";
-    const int status = *head ? atoi(head + strlen("HTTP/1.1")) : 0;
+    const int status = *head ? (int)strtol(head + strlen("HTTP/1.1"), NULL, 10) : 0;
     const char *shown = strcmp(type, MEDIA_JSON) ? text("%zu bytes of %s", length, type) : data;
     const char *story = text("%.400s\n  which got %d %.500s", request, status, shown);
     set_context(story);
@@ -68,7 +68,7 @@ static const cJSON *find_json(api_reply reply, const char *path)
     const cJSON *item = parse_json(assert_media(reply, MEDIA_JSON).body);
     char *rest = NULL;
     for (char *key = strtok_r(text("%s", path), ".", &rest); key; key = strtok_r(NULL, ".", &rest))
-        item = isdigit((unsigned char)*key) ? cJSON_GetArrayItem(item, atoi(key))
+        item = isdigit((unsigned char)*key) ? cJSON_GetArrayItem(item, (int)strtol(key, NULL, 10))
                                             : cJSON_GetObjectItemCaseSensitive(item, key);
     return item;
 }
