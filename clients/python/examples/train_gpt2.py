@@ -20,6 +20,8 @@ SIZES = {
     "small": dict(n_layer=12, n_head=12, n_embd=768),
     "medium": dict(n_layer=24, n_head=16, n_embd=1024),
 }
+SETTINGS = dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False)
+SETTINGS |= dict(bos_token_id=0, eos_token_id=0)
 WARM_UP_STEPS = 20
 
 
@@ -47,8 +49,7 @@ def read_tokens(options):
 
 def make_model(options):
     torch.manual_seed(0)
-    config = GPT2Config(**SIZES[options.size], n_positions=options.context, use_cache=False)
-    config.update(dict(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, bos_token_id=0, eos_token_id=0))
+    config = GPT2Config(**SIZES[options.size], **SETTINGS, n_positions=options.context)
     with torch.device(options.device):
         return GPT2LMHeadModel(config)
 

@@ -227,6 +227,14 @@ def test_weights_changed_between_steps(twins, change):
     pair.train(range(3, 5))
 
 
+def test_parameters_that_trade_memory(twins):
+    pair = twins(build=lambda device: make_model(device, width=8)).train([0])
+    for trainer in pair:
+        first, _, last = trainer.model
+        first.weight.data, last.weight.data = last.weight.data.t(), first.weight.data
+    pair.train([1, 2])
+
+
 def test_new_dtype_is_refused(options, device):
     trainer = adamw(make_model(device), options)
     trainer.model.bfloat16()

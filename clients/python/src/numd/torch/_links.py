@@ -74,6 +74,11 @@ class MappedLink(Link):
 
     def give(self, members: Sequence[Member]) -> None:
         self.fetch(members)
+        # A parameter may have become a view of a twin: its own transposed, or another's.
+        shared = {twin.data_ptr() for twin in self._twins.values()}
+        for param in (member.param for member in members):
+            if param.untyped_storage().data_ptr() in shared:
+                param.data = param.detach().clone()
         for member in members:
             self._twins[member].copy_(member.param.detach())
         self.adopt(members)

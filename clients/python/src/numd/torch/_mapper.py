@@ -23,7 +23,7 @@ class Mapper:
     def __init__(self, client: Client, device: torch.device) -> None:
         self.device = device
         self._client = client
-        self._slabs: WeakValueDictionary[int, Slab] = WeakValueDictionary()
+        self._slabs: WeakValueDictionary[str, Slab] = WeakValueDictionary()
 
     def probe(self, name: str) -> None:
         """Maps a buffer made for the purpose, which is the only sure test."""
