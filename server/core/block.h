@@ -36,7 +36,7 @@ typedef struct {
 /* RESIDENT, PAGED or PASSING, which becomes RESIDENT without a slot. Not cleared: it holds an
  * earlier owner's bytes, so its maker fills it whole or drops it. */
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out);
-/* Zeroed. In the client's turn, with its stream. */
+/* In the client's turn, with its stream. */
 nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_block **out);
 /* A copy of a small value, for a reply to send. */
 nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_block **out);

@@ -8,7 +8,7 @@
 
 typedef struct nd_slab nd_slab;
 
-/* Gives bytes of zeros. In the client's turn, with its stream. */
+/* Gives bytes that no other client has had. In the client's turn, with its stream. */
 nd_status nd_slab_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_slab **out,
                         void **data);
 /* Gives up one part. */

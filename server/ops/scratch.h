@@ -17,7 +17,7 @@ nd_scratch nd_scratch_begin(nd_client *client);
 /* Waits for the stream and drops every block. Returns st, or if that is a success, the wait's. */
 nd_status nd_scratch_end(nd_scratch *scratch, nd_status st);
 
-/* None is cleared, unless it is mappable. To keep a block past the end, take a hold on it. */
+/* None is cleared. To keep a block past the end, take a hold on it. */
 nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out);
 nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
                            nd_block **out);

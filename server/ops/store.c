@@ -89,9 +89,10 @@ static nd_status make_contents(const nd_named_operand *item, bool mappable, nd_s
     const nd_operand *operand = &item->operand;
     if (!nd_operand_is_given(operand)) {
         out->spec = operand->tensor.spec;
-        if (mappable && !nd_buffers_peek(&scratch->client->buffers, item->name))
-            return nd_scratch_place(scratch, nd_spec_bytes(&out->spec), ND_MAPPABLE, &out->block);
-        ND_TRY(nd_scratch_block(scratch, nd_spec_bytes(&out->spec), &out->block));
+        /* Even a new part of a slab is cleared, since a process that maps it can write anywhere. */
+        const bool in_slab = mappable && !nd_buffers_peek(&scratch->client->buffers, item->name);
+        ND_TRY(nd_scratch_place(scratch, nd_spec_bytes(&out->spec),
+                                in_slab ? ND_MAPPABLE : ND_RESIDENT, &out->block));
         return nd_stream_fill(scratch->stream, out->block->data, 0, out->block->bytes);
     }
     nd_value value;

@@ -120,7 +120,11 @@ static nd_status read_metadata(const cJSON *metadata, nd_definition *definition,
     if (nd_parse_integer(step, &last->number).code || last->number < 0 || last->number > MOST_STEPS)
         return nd_fail(ND_BAD_ARGUMENT, "the state file's step, \"%.40s\", is no count", step);
     last->has_norm = grad_norm != NULL;
-    last->grad_norm = grad_norm ? strtod(grad_norm, NULL) : 0;
+    char *end = NULL;
+    last->grad_norm = grad_norm ? strtod(grad_norm, &end) : 0;
+    if (end && (end == grad_norm || *end))
+        return nd_fail(ND_BAD_ARGUMENT, "the state file's grad_norm, \"%.40s\", is no number",
+                       grad_norm);
 
     nd_json json;
     nd_status st = nd_parse_json_text(text, &json);
