@@ -57,7 +57,8 @@ static void set_rule(nd_coefficients *c, nd_rule rule, const nd_step_tensor *ten
     }
     case ND_RULE_ADAM: set_moments(c, h, tensor->step); break;
     case ND_RULE_RMSPROP:
-        c->blends[0] = c->blends[1] = average(h->alpha);
+        c->blends[0] = average(h->alpha);
+        if (h->centered) c->blends[1] = c->blends[0];
         c->blends[2] = blend(h->momentum, 1);
         break;
     case ND_RULE_ADAGRAD:
@@ -98,8 +99,7 @@ static nd_coefficients coefficients_of(const nd_step_task *task, const nd_step_t
                          .unbias_root = 1,
                          .eps = (float)h->eps,
                          .nesterov = h->nesterov,
-                         .centered = h->centered,
-                         .skip_zeros = h->skip_zeros};
+                         .skipped_grad = h->skip_zeros ? 0 : NAN};
     set_decay(&c, task->algorithm, h);
     set_rule(&c, rule_of(task->algorithm), tensor);
     return c;

@@ -34,7 +34,8 @@ typedef struct {
     float unbias_mean, unbias_root, eps;
     float gain; /* of ademamix's slow mean, and of adagrad's direction */
 
-    bool nesterov, centered, skip_zeros;
+    float skipped_grad; /* 0 with skip_zeros, and otherwise NaN, which equals nothing */
+    bool nesterov;
 } nd_coefficients;
 
 /* The slots of nd_slots_of. Those not in use come in as 0, and what goes out is dropped. */
@@ -87,11 +88,12 @@ ND_MATH float nd_ademamix_rule(const nd_coefficients *c, float g, nd_state *s)
     return nd_over_root(c, s->slot[0] * c->unbias_mean + c->gain * s->slot[2], s->slot[1]);
 }
 
+/* Uncentered, the mean's blend is all zeros. */
 ND_MATH float nd_rmsprop_rule(const nd_coefficients *c, bool coded, float g, nd_state *s)
 {
     const float v = s->slot[0] = nd_blended_square(c->blends[0], s->slot[0], g);
     const float mean = s->slot[1] = nd_blended(c->blends[1], s->slot[1], g);
-    const float spread = c->centered ? v - mean * mean : v;
+    const float spread = v - mean * mean;
     /* Rounded to 8 bits each, the mean's square can exceed the mean square. */
     const float scaled = nd_over_root(c, g, coded & (spread < 0) ? 0 : spread);
     return s->slot[2] = nd_blended(c->blends[2], s->slot[2], scaled);
@@ -134,7 +136,7 @@ ND_MATH nd_stepped nd_step_element(nd_rule rule, const nd_coefficients *c, bool 
                                    float weight, nd_state state)
 {
     const float g = grad * c->unscale * c->clip;
-    const bool skipped = c->skip_zeros & (grad == 0);
+    const bool skipped = grad == c->skipped_grad;
     const bool spoiled = coded & !(fabsf(g) <= FLT_MAX);
 
     nd_state next = state;
@@ -176,7 +178,8 @@ ND_MATH float nd_decode_state(const nd_dynamic_book *book, int code, float absma
  * mean that outlives it would throw the weight far away. */
 ND_MATH int nd_encode_state(const nd_dynamic_book *book, bool is_unsigned, float x, float absmax)
 {
-    const int code = nd_nearest_dynamic(book, x / absmax);
+    /* Rounds as x / absmax does, and a block shares the one division. */
+    const int code = nd_nearest_dynamic(book, (float)(x * (1.0 / absmax)));
     if (is_unsigned) return x > 0 ? ND_MAX(code, ND_UNSIGNED_CODE_OF_ZERO + 1) : code;
     return x < 0 ? ND_MIN(code, ND_SIGNED_CODE_OF_ZERO - 1) : code;
 }

@@ -31,9 +31,10 @@ static void fill_ranks(nd_dynamic_book *book)
         book->next_rank_from[rank] = tie_goes_up ? border : nextafterf(border, INFINITY);
     }
     book->next_rank_from[top] = INFINITY;
-    for (uint32_t bucket = ND_FIRST_BUCKET; bucket <= ND_LAST_BUCKET; bucket++) {
-        const float least = nd_f32_from_bits(bucket << ND_BUCKET_SHIFT);
-        book->least_rank[bucket - ND_FIRST_BUCKET] = nd_nearest(book->values, least) - zero;
+    for (uint32_t bucket = 0; bucket <= ND_LAST_BUCKET - ND_FIRST_BUCKET; bucket++) {
+        const float least = nd_f32_from_bits((ND_FIRST_BUCKET + bucket) << ND_BUCKET_SHIFT);
+        const uint32_t rank = nd_nearest(book->values, least) - zero;
+        book->least_ranks[bucket / 4] |= rank << bucket % 4 * 8;
     }
 }
 

@@ -34,19 +34,30 @@ typedef struct __attribute__((aligned(16))) {
     float values[ND_BOOK_SIZE];
     /* A magnitude's rank is how far its code lies above that of zero. */
     float next_rank_from[ND_BOOK_SIZE];
-    uint8_t least_rank[ND_LAST_BUCKET - ND_FIRST_BUCKET + 1];
+    uint32_t least_ranks[(ND_LAST_BUCKET - ND_FIRST_BUCKET) / 4 + 1]; /* a byte for each bucket */
     int code_of_zero;
 } nd_dynamic_book;
 
 /* Two of them, for good: the signed book, then the unsigned one. */
 const nd_dynamic_book *nd_dynamic_books(void);
 
+/* A card loads the byte, but a processor's vectors gather only words. */
+ND_MATH int nd_least_rank(const nd_dynamic_book *book, int bucket)
+{
+#ifdef __CUDA_ARCH__
+    return ((const uint8_t *)book->least_ranks)[bucket];
+#else
+    return (int)(book->least_ranks[bucket >> 2] >> (bucket & 3) * 8 & 0xff);
+#endif
+}
+
 /* nd_nearest in two look-ups. NaN gets the code of zero. */
 ND_MATH int nd_nearest_dynamic(const nd_dynamic_book *book, float z)
 {
     const float raised = fabsf(z) > 0x1p-23f ? fabsf(z) : 0x1p-23f;
     const float size = raised < 1 ? raised : 1;
-    int rank = book->least_rank[(int)(nd_f32_bits(size) >> ND_BUCKET_SHIFT) - ND_FIRST_BUCKET];
+    const int bucket = (int)(nd_f32_bits(size) >> ND_BUCKET_SHIFT) - ND_FIRST_BUCKET;
+    int rank = nd_least_rank(book, bucket);
     rank += size >= book->next_rank_from[rank];
     /* Negative values mirror positive ones as far as the book goes, and so do their ties. */
     const int code = book->code_of_zero + (z < 0 ? -rank : rank);

@@ -102,9 +102,15 @@ static inline void step_element(nd_rule rule, const nd_coefficients *c, bool cod
 /* By value, so that the compiler sees that no store changes them. */
 static inline void step_by(nd_rule rule, nd_coefficients c, bool coded, block b)
 {
+    if (coded) {
 #pragma omp simd
-    for (int i = 0; i < b.length; i++)
-        step_element(rule, &c, coded, &b, i);
+        for (int i = 0; i < b.length; i++)
+            step_element(rule, &c, true, &b, i);
+    } else {
+#pragma omp simd
+        for (int i = 0; i < b.length; i++)
+            step_element(rule, &c, false, &b, i);
+    }
 }
 
 static inline void step_block(nd_rule rule, const nd_entry *entry, const block *b)

@@ -1,0 +1,69 @@
+#include "common/clock.h"
+#include "kernels/optim/cuda/passes.cuh"
+
+namespace nd::optim
+{
+namespace
+{
+
+size_t workspace_bytes(const nd_device *, const nd_step_task *task)
+{
+    return nd_plan_step(task, chunk_size, nullptr).bytes;
+}
+
+/* Through the stack, so that a step allocates nothing. Most models fit in one batch. */
+nd_status send_entries(nd_stream *stream, const nd_step_task *task, const nd_plan &plan)
+{
+    constexpr int64_t batch_size = 512;
+    nd_entry batch[batch_size];
+    int64_t next_chunk = 0;
+    for (int64_t first = 0; first < plan.count; first += batch_size) {
+        const int64_t count = ND_MIN(plan.count - first, batch_size);
+        for (int64_t i = 0; i < count; i++)
+            batch[i] = nd_plan_entry(task, &plan, first + i, &next_chunk);
+        /* A copy from pageable memory has read its source by the time it returns. */
+        ND_TRY(nd_stream_copy(stream, plan.entries + first, batch, count * sizeof *batch));
+    }
+    return nd_ok();
+}
+
+nd_status queue_passes(nd_stream *stream, const nd_step_task *task, const nd_plan &plan)
+{
+    ND_TRY(send_entries(stream, task, plan));
+    if (plan.has_codes)
+        ND_TRY(nd_stream_copy(stream, plan.books, nd_dynamic_books(), 2 * sizeof *plan.books));
+    if (plan.measures) ND_TRY(measure(stream, plan));
+    if (plan.surveys) ND_TRY(survey(stream, plan));
+    return apply(stream, plan);
+}
+
+/* A trainer stands still until its step is over, and waking a blocked thread can add a tenth to a
+ * step of a few milliseconds. So this spins for longer than other waits do. */
+nd_status await_passes(nd_stream *stream)
+{
+    constexpr double spin_seconds = 5e-3;
+    const cudaStream_t native = nd_cuda_stream(stream);
+    const double give_up = nd_now() + spin_seconds;
+    while (cudaStreamQuery(native) == cudaErrorNotReady && nd_now() < give_up)
+        continue;
+    return nd_stream_wait(stream);
+}
+
+nd_status step(nd_stream *stream, const nd_step_task *task, void *workspace, nd_step_verdict *out)
+{
+    const nd_plan plan = nd_plan_step(task, chunk_size, workspace);
+    *out = {0, -1};
+    /* The workspace is the caller's again on return, so wait even after a failure. */
+    const nd_status queued = queue_passes(stream, task, plan);
+    const nd_status waited = await_passes(stream);
+    if (queued.code) return queued;
+    if (waited.code || !plan.measures) return waited;
+    /* Only now, because a copy to pageable memory spins until the stream gets to it. */
+    ND_TRY(nd_stream_copy(stream, out, plan.verdict, sizeof *out));
+    return nd_stream_wait(stream);
+}
+
+} // namespace
+} // namespace nd::optim
+
+const nd_optim_kernels nd_optim_cuda = {nd::optim::workspace_bytes, nd::optim::step};

@@ -1,0 +1,252 @@
+/* The survey and the step itself, which are the same work up to what they keep of it.
+ *
+ * Mapping: a thread block takes a chunk, and a warp a block of state at a time (share.cuh), so
+ *          the block's scale is one reduction within the warp. Each rule has its own kernels;
+ *          types and kinds of state are branches that a whole thread block takes together.
+ * Traffic: each array is read once and written once: for adam on f32, 28 bytes an element with f32
+ *          state and 16 with 8-bit state. The survey reads them once more.
+ * Bound:   memory, but for 8-bit state on 16-bit parameters, where it is arithmetic. */
+#include "kernels/optim/cuda/share.cuh"
+
+namespace nd::optim
+{
+namespace
+{
+
+/* Leaves a thread 80 registers. With fewer it spills much, and with more too few warps run. */
+constexpr int resident_blocks = 6;
+
+/* What a thread block keeps in shared memory. */
+struct context {
+    nd_entry entry;
+    nd_dynamic_book books[2];
+
+    __device__ const nd_dynamic_book *book(int slot) const
+    {
+        return &books[entry.is_unsigned[slot]];
+    }
+};
+
+template <typename Word, typename T>
+__device__ void copy_together(T &to, const T &from)
+{
+    static_assert(alignof(T) >= sizeof(Word));
+    for (unsigned i = threadIdx.x; i < sizeof(T) / sizeof(Word); i += threads)
+        reinterpret_cast<Word *>(&to)[i] = reinterpret_cast<const Word *>(&from)[i];
+}
+
+__device__ void fill(context &c, const nd_plan &plan, const nd_entry &entry)
+{
+    copy_together<uint64_t>(c.entry, entry);
+    if (entry.tensor.kind != ND_STATE_FP32) {
+        copy_together<uint4>(c.books[0], plan.books[0]);
+        copy_together<uint4>(c.books[1], plan.books[1]);
+    }
+    __syncthreads();
+}
+
+struct values {
+    floats grads, weights, slots[ND_MAX_SLOTS], directions;
+};
+
+/* Slots that a rule never has cost it no registers. */
+template <nd_rule Rule>
+constexpr int most_slots =
+    Rule == ND_RULE_MOMENTUM || Rule == ND_RULE_ADAGRAD || Rule == ND_RULE_LION ? 1 : ND_MAX_SLOTS;
+
+__device__ floats weights_of(nd_dtype dtype, floats params, const floats &masters)
+{
+    const floats rounded = unpack(dtype, pack(dtype, masters));
+    for (int i = 0; i < share_size; i++)
+        params.at[i] = nd_weight_of(params.at[i], masters.at[i], rounded.at[i]);
+    return params;
+}
+
+template <bool Whole>
+__device__ floats decode(const nd_dynamic_book *book, const packed &codes, float absmax,
+                         share<Whole> mine)
+{
+    floats out;
+    for (int i = 0; i < share_size; i++)
+        out.at[i] = mine.holds(i) ? nd_decode_state(book, codes.get<uint8_t>(i), absmax) : 0;
+    return out;
+}
+
+template <int Slots, bool Coded, bool Whole>
+__device__ values load(const context &c, share<Whole> mine, bool settled)
+{
+    const nd_step_tensor &t = c.entry.tensor;
+    const packed grads = mine.load_floats(t.grad_dtype, t.grad);
+    const packed params = t.dtype == ND_F32 ? mine.template load<uint32_t>(t.param)
+                                            : mine.template load<uint16_t>(t.param);
+    const packed masters = t.master ? mine.template load<uint32_t>(t.master) : packed{};
+    packed slots[Slots] = {};
+    float absmax[Slots] = {};
+    for (int s = 0; s < Slots; s++) {
+        if (!t.slots[s]) continue;
+        slots[s] = mine.template load<std::conditional_t<Coded, uint8_t, uint32_t>>(t.slots[s]);
+        if (Coded) absmax[s] = nd_stored_absmax(&c.entry, s, mine.block_start, settled);
+    }
+
+    values v{unpack(t.grad_dtype, grads), unpack(t.dtype, params)};
+    if (t.master) v.weights = weights_of(t.dtype, v.weights, unpack(ND_F32, masters));
+    for (int s = 0; s < Slots; s++) {
+        if (!Coded)
+            v.slots[s] = unpack(ND_F32, slots[s]);
+        else if (t.slots[s])
+            v.slots[s] = decode(c.book(s), slots[s], absmax[s], mine);
+    }
+    return v;
+}
+
+/* Elements past the end stay 0, and so count for nothing in norms and scales. */
+template <nd_rule Rule, bool Coded, bool Whole>
+__device__ void step(const context &c, share<Whole> mine, values &v)
+{
+    const nd_coefficients coefficients = c.entry.coefficients;
+#pragma unroll
+    for (int i = 0; i < share_size; i++) {
+        if (!mine.holds(i)) continue;
+        const nd_state state{{v.slots[0].at[i], v.slots[1].at[i], v.slots[2].at[i]}};
+        const nd_stepped out =
+            nd_step_element(Rule, &coefficients, Coded, v.grads.at[i], v.weights.at[i], state);
+        v.weights.at[i] = out.weight;
+        v.directions.at[i] = out.direction;
+        for (int s = 0; s < ND_MAX_SLOTS; s++)
+            v.slots[s].at[i] = out.state.slot[s];
+    }
+}
+
+__device__ float widen_absmax(float absmax, const floats &state)
+{
+    for (const float x : state.at)
+        absmax = fmaxf(absmax, fabsf(x));
+    return absmax;
+}
+
+/* Finds and stores a block's new scale. A static one is there already. */
+__device__ float renew_absmax(const nd_step_tensor &t, int slot, int64_t block_start,
+                              const floats &state)
+{
+    if (t.kind == ND_STATE_STATIC8) return *t.absmax[slot];
+    const uint32_t most = __reduce_max_sync(whole_warp, __float_as_uint(widen_absmax(0, state)));
+    const float absmax = nd_finite_absmax(__uint_as_float(most));
+    if (threadIdx.x % warp_size == 0)
+        t.absmax[slot][static_cast<uint64_t>(block_start) / ND_STATE_BLOCK] = absmax;
+    return absmax;
+}
+
+template <bool Unsigned>
+__device__ packed encode(const context &c, const floats &state, float absmax)
+{
+    packed codes{};
+#pragma unroll
+    for (int i = 0; i < share_size; i++)
+        codes.put<uint8_t>(i, nd_encode_state(&c.books[Unsigned], Unsigned, state.at[i], absmax));
+    return codes;
+}
+
+template <int Slots, bool Coded, bool Whole>
+__device__ void store(const context &c, share<Whole> mine, const values &v)
+{
+    const nd_step_tensor &t = c.entry.tensor;
+    if (t.dtype != ND_F32) mine.template store<uint16_t>(t.param, pack(t.dtype, v.weights));
+    if (void *home = t.dtype == ND_F32 ? t.param : t.master)
+        mine.template store<uint32_t>(home, pack(ND_F32, v.weights));
+#pragma unroll
+    for (int s = 0; s < Slots; s++) {
+        if (!t.slots[s]) continue;
+        if constexpr (Coded) {
+            const float absmax = renew_absmax(t, s, mine.block_start, v.slots[s]);
+            const packed codes = c.entry.is_unsigned[s] ? encode<true>(c, v.slots[s], absmax)
+                                                        : encode<false>(c, v.slots[s], absmax);
+            mine.template store<uint8_t>(t.slots[s], codes);
+        } else {
+            mine.template store<uint32_t>(t.slots[s], pack(ND_F32, v.slots[s]));
+        }
+    }
+}
+
+template <nd_rule Rule, bool Coded>
+__device__ nd_survey survey_chunk(const context &c, const nd_chunk &chunk)
+{
+    nd_survey found{};
+    for_each_share(chunk, [&](auto mine) {
+        values v = load<most_slots<Rule>, Coded>(c, mine, false);
+        found.weight_squares = add_squares(found.weight_squares, v.weights);
+        step<Rule, Coded>(c, mine, v);
+        found.direction_squares = add_squares(found.direction_squares, v.directions);
+        for (int s = 0; Coded && s < most_slots<Rule>; s++)
+            found.absmax[s] = widen_absmax(found.absmax[s], v.slots[s]);
+    });
+    return found;
+}
+
+template <nd_rule Rule, bool Coded>
+__device__ void apply_chunk(const context &c, const nd_chunk &chunk)
+{
+    for_each_share(chunk, [&](auto mine) {
+        values v = load<most_slots<Rule>, Coded>(c, mine, true);
+        step<Rule, Coded>(c, mine, v);
+        store<most_slots<Rule>, Coded>(c, mine, v);
+    });
+}
+
+template <nd_rule Rule, bool Applies>
+__global__ __launch_bounds__(threads, resident_blocks) void update_chunks(nd_plan plan)
+{
+    __shared__ context c;
+    if (!plan.chunks || nd_is_refused(&plan)) return;
+    const nd_chunk chunk = nd_find_chunk(&plan, blockIdx.x);
+    if (!Applies && !chunk.entry->surveyed) return;
+    fill(c, plan, *chunk.entry);
+    const bool coded = c.entry.tensor.kind != ND_STATE_FP32;
+    if constexpr (Applies) {
+        coded ? apply_chunk<Rule, true>(c, chunk) : apply_chunk<Rule, false>(c, chunk);
+    } else {
+        const nd_survey found = join_block<nd_join_surveys>(
+            coded ? survey_chunk<Rule, true>(c, chunk) : survey_chunk<Rule, false>(c, chunk));
+        if (threadIdx.x == 0) plan.findings[blockIdx.x] = found;
+    }
+}
+
+__global__ void settle_tensors(nd_plan plan)
+{
+    nd_entry &entry = plan.entries[blockIdx.x];
+    if (!entry.surveyed || nd_is_refused(&plan)) return;
+    const nd_survey all = join_chunks<nd_join_surveys>(entry, plan.findings);
+    if (threadIdx.x == 0) nd_settle_survey(&entry, all);
+}
+
+template <bool Applies>
+nd_status update(nd_stream *stream, const nd_plan &plan)
+{
+    const launch_shape shape = block_each(plan.chunks);
+    switch (plan.rule) {
+    case ND_RULE_MOMENTUM:
+        return launch<update_chunks<ND_RULE_MOMENTUM, Applies>>(stream, shape, plan);
+    case ND_RULE_RMSPROP:
+        return launch<update_chunks<ND_RULE_RMSPROP, Applies>>(stream, shape, plan);
+    case ND_RULE_ADAGRAD:
+        return launch<update_chunks<ND_RULE_ADAGRAD, Applies>>(stream, shape, plan);
+    case ND_RULE_LION: return launch<update_chunks<ND_RULE_LION, Applies>>(stream, shape, plan);
+    case ND_RULE_ADEMAMIX:
+        return launch<update_chunks<ND_RULE_ADEMAMIX, Applies>>(stream, shape, plan);
+    default: return launch<update_chunks<ND_RULE_ADAM, Applies>>(stream, shape, plan);
+    }
+}
+
+} // namespace
+
+nd_status survey(nd_stream *stream, const nd_plan &plan)
+{
+    ND_TRY(update<false>(stream, plan));
+    return launch<settle_tensors>(stream, block_each(plan.count), plan);
+}
+
+nd_status apply(nd_stream *stream, const nd_plan &plan)
+{
+    return update<true>(stream, plan);
+}
+
+} // namespace nd::optim

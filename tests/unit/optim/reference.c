@@ -1,0 +1,306 @@
+#include "tests/unit/optim/reference.h"
+
+#include <float.h>
+#include <inttypes.h>
+
+#include "common/element.h"
+#include "kernels/quant/book.h"
+
+/* A few roundings of f32. */
+#define NOISE 1e-6
+
+enum { DIRECTION = ND_MAX_SLOTS, RESULTS };
+
+/* An element's new slots and its direction, each with how far f32 may be from it. */
+typedef struct {
+    double weight; /* before the step */
+    bool still;
+    double value[RESULTS], slack[RESULTS];
+} outcome;
+
+typedef struct {
+    nd_algorithm algorithm;
+    const nd_hyper *hyper;
+    double t;
+    bool coded;
+    double gnorm_scale, cap, history[ND_HISTORY_LENGTH];
+    outcome *elements;
+} forecast;
+
+static double adam_direction(const forecast *f, double g, double *x)
+{
+    const nd_hyper *h = f->hyper;
+    const double beta1 = h->betas[0], beta2 = h->betas[1];
+    x[0] = beta1 * x[0] + (1 - beta1) * g;
+    double v = x[1] = beta2 * x[1] + (1 - beta2) * g * g;
+    double top = x[0] / (1 - pow(beta1, f->t));
+    if (h->amsgrad) v = x[2] = x[2] > v ? x[2] : v;
+    if (f->algorithm == ND_ADEMAMIX) {
+        const double part = h->t_beta3 ? fmin(1, f->t / (double)h->t_beta3) : 1;
+        const double fast = log(beta1), slow = log(h->betas[2]);
+        const double beta3 = exp(fast * slow / ((1 - part) * slow + part * fast));
+        x[2] = beta3 * x[2] + (1 - beta3) * g;
+        top += h->alpha * (h->t_alpha ? fmin(1, f->t / (double)h->t_alpha) : 1) * x[2];
+    }
+    return top / (sqrt(v / (1 - pow(beta2, f->t))) + h->eps);
+}
+
+static double rmsprop_direction(const forecast *f, double g, double *x)
+{
+    const nd_hyper *h = f->hyper;
+    double v = x[0] = h->alpha * x[0] + (1 - h->alpha) * g * g;
+    if (h->centered) {
+        x[1] = h->alpha * x[1] + (1 - h->alpha) * g;
+        v -= x[1] * x[1];
+        if (f->coded) v = fmax(v, 0);
+    }
+    const double u = g / (sqrt(v) + h->eps);
+    return h->momentum > 0 ? x[2] = h->momentum * x[2] + u : u;
+}
+
+/* Advances the slots in x. */
+static double direction(const forecast *f, double g, double *x)
+{
+    const nd_hyper *h = f->hyper;
+    switch (f->algorithm) {
+    case ND_SGD:
+    case ND_LARS:
+        if (h->momentum == 0) return g;
+        x[0] = f->t == 1 ? g : h->momentum * x[0] + (1 - h->dampening) * g;
+        return h->nesterov ? g + h->momentum * x[0] : x[0];
+    case ND_RMSPROP: return rmsprop_direction(f, g, x);
+    case ND_ADAGRAD:
+        x[0] += g * g;
+        return g / (sqrt(x[0]) + h->eps) / (1 + (f->t - 1) * h->lr_decay);
+    case ND_LION: {
+        const double lead = h->betas[0] * x[0] + (1 - h->betas[0]) * g;
+        x[0] = h->betas[1] * x[0] + (1 - h->betas[1]) * g;
+        return isnan(lead) ? lead : (lead > 0) - (lead < 0);
+    }
+    default: return adam_direction(f, g, x);
+    }
+}
+
+static bool decays_before(const forecast *f)
+{
+    return f->algorithm == ND_ADAMW || f->algorithm == ND_LION;
+}
+
+static bool decays_after(const forecast *f)
+{
+    return f->algorithm == ND_LAMB || f->algorithm == ND_ADEMAMIX;
+}
+
+static bool is_unsigned(const forecast *f, int slot)
+{
+    if (f->algorithm == ND_ADEMAMIX) return slot == 1;
+    return slot > 0 &&
+           (f->algorithm == ND_ADAM || f->algorithm == ND_ADAMW || f->algorithm == ND_LAMB);
+}
+
+static int64_t block_size(const tensor *t)
+{
+    return t->layout.kind == ND_STATE_STATIC8 ? t->layout.count : ND_STATE_BLOCK;
+}
+
+static double rounded(nd_dtype dtype, double value)
+{
+    double cell;
+    nd_store_real(dtype, &cell, 0, value);
+    return nd_load_real(dtype, &cell, 0);
+}
+
+static outcome before_step(const forecast *f, const tensor *t, int64_t i)
+{
+    outcome o = {.weight = get(t, PARAM, i)};
+    if (t->layout.master && rounded(t->layout.dtype, get(t, MASTER, i)) == o.weight)
+        o.weight = get(t, MASTER, i);
+    for (int s = 0; s < ND_MAX_SLOTS; s++) {
+        const double stored = get(t, SLOT + s, i);
+        o.value[s] = f->coded ? nd_dynamic_books()[is_unsigned(f, s)].values[(int)stored] *
+                                    get(t, ABSMAX + s, i / block_size(t))
+                              : stored;
+    }
+    return o;
+}
+
+/* The slack is what a gradient nudged either way would change, so it grows where terms cancel. */
+static outcome foresee_element(const forecast *f, const tensor *t, int64_t i)
+{
+    const outcome old = before_step(f, t, i);
+    const double supplied = (float)get(t, GRAD, i), g = supplied * f->gnorm_scale;
+    if (f->coded && !isfinite(g)) return (outcome){old.weight, true};
+    outcome o = old;
+    if ((o.still = f->hyper->skip_zeros && supplied == 0)) {
+        for (int s = 0; s < ND_MAX_SLOTS; s++)
+            o.slack[s] = f->coded * NOISE * fabs(o.value[s]);
+        return o;
+    }
+    const double l2 = decays_before(f) || decays_after(f) ? 0 : f->hyper->weight_decay * o.weight;
+    o.value[DIRECTION] = direction(f, g + l2, o.value);
+    for (int side = -1; side <= 1; side += 2) {
+        outcome near = old;
+        near.value[DIRECTION] =
+            direction(f, g + l2 + side * NOISE * (fabs(g) + fabs(l2)), near.value);
+        for (int k = 0; k < RESULTS; k++) {
+            const double rounding = NOISE * (fabs(o.value[k]) + fabs(old.value[k])) + FLT_MIN;
+            o.slack[k] = fmax(o.slack[k], fabs(near.value[k] - o.value[k]) + rounding);
+        }
+    }
+    return o;
+}
+
+static double squared_gradient(const tensor *t)
+{
+    double sum = 0;
+    for (int64_t i = 0; i < t->layout.count; i++)
+        sum += get(t, GRAD, i) * get(t, GRAD, i);
+    return sum;
+}
+
+static int ascending(const void *a, const void *b)
+{
+    const double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+static double percentile_factor(forecast *f, const tensor *t)
+{
+    const double square = squared_gradient(t);
+    double sorted[ND_HISTORY_LENGTH];
+    for (int i = 0; i < ND_HISTORY_LENGTH; i++)
+        sorted[i] = f->history[i] = f->t == 1 || i == fmod(f->t, 100) ? square : get(t, HISTORY, i);
+    qsort(sorted, ND_HISTORY_LENGTH, sizeof *sorted, ascending);
+    const double clip = sqrt(sorted[t->hyper.percentile_clipping]);
+    return sqrt(square) > clip ? clip / sqrt(square) : 1;
+}
+
+static forecast foresee(const nd_step_task *task, const tensor *t, double grad_norm)
+{
+    forecast f = {task->algorithm, &t->hyper, (double)t->steps + 1,
+                  t->layout.kind != ND_STATE_FP32};
+    f.coded &= nd_slots_in_use(f.algorithm, f.hyper) != 0;
+    f.gnorm_scale = (t->hyper.maximize ? -1 : 1) / task->grad_scale;
+    if (task->clip_norm > 0) f.gnorm_scale *= fmin(1, task->clip_norm / (grad_norm + 1e-6));
+    if (t->hyper.percentile_clipping < 100) f.gnorm_scale *= percentile_factor(&f, t);
+
+    f.elements = zeroed(t->layout.count, sizeof *f.elements);
+    double weights = 0, directions = 0;
+    for (int64_t i = 0; i < t->layout.count; i++) {
+        const outcome o = f.elements[i] = foresee_element(&f, t, i);
+        weights += o.weight * o.weight;
+        directions += o.value[DIRECTION] * o.value[DIRECTION];
+    }
+    const bool capped = t->hyper.max_unorm > 0 && weights > 0 && directions > 0;
+    f.cap = capped ? fmin(1, t->hyper.max_unorm * sqrt(weights / directions)) : 1;
+    return f;
+}
+
+typedef struct {
+    const char *name;
+    const tensor *tensor;
+    const forecast *forecast;
+} comparison;
+
+/* NaN passes only where the formulas themselves give nothing finite. */
+static void expect_within(comparison c, int which, int64_t i, double least, double most)
+{
+    const double got = get(c.tensor, which, i);
+    if (isfinite(least + most) ? least <= got && got <= most : !isfinite(got)) return;
+    const layout l = c.tensor->layout;
+    fail_msg("%s, step %g, %" PRId64 " of %s, %s gradient, kind %d: array %d at %" PRId64
+             " is %.9g, not in [%.9g, %.9g]",
+             c.name, c.forecast->t, l.count, nd_dtype_name(l.dtype), nd_dtype_name(l.grad_dtype),
+             l.kind, which, i, got, least, most);
+}
+
+static void expect_near(comparison c, int which, int64_t i, double wanted, double slack)
+{
+    const nd_dtype dtype = c.tensor->arrays[which].dtype;
+    expect_within(c, which, i, rounded(dtype, wanted - slack), rounded(dtype, wanted + slack));
+}
+
+static void compare_weight(comparison c, int64_t i)
+{
+    const forecast *f = c.forecast;
+    const outcome *o = &f->elements[i];
+    const double keep = 1 - f->hyper->lr * f->hyper->weight_decay, rate = f->hyper->lr * f->cap;
+    const double moved = (o->weight * (decays_before(f) ? keep : 1) - rate * o->value[DIRECTION]) *
+                         (decays_after(f) ? keep : 1);
+    const double slack = rate * (2 * o->slack[DIRECTION] + NOISE) + NOISE / 4 * fabs(o->weight);
+    const bool master = c.tensor->layout.master;
+    expect_near(c, master ? MASTER : PARAM, i, o->still ? o->weight : moved, o->still ? 0 : slack);
+    if (master) expect_near(c, PARAM, i, get(c.tensor, MASTER, i), 0);
+}
+
+static int code_of(bool unsigned_book, double x, double absmax)
+{
+    const int code =
+        nd_nearest(nd_dynamic_books()[unsigned_book].values, absmax > 0 ? (float)(x / absmax) : 0);
+    if (unsigned_book) return code == 0 && x > 0 ? 1 : code;
+    return code == 127 && x < 0 ? 126 : code;
+}
+
+static void compare_block(comparison c, int slot, int64_t start, int64_t end)
+{
+    const outcome *elements = c.forecast->elements;
+    double least = 0, most = 0;
+    for (int64_t i = start; i < end; i++) {
+        least = fmax(least, fabs(elements[i].value[slot]) - elements[i].slack[slot]);
+        most = fmax(most, fabs(elements[i].value[slot]) + elements[i].slack[slot]);
+    }
+    const int64_t block = start / block_size(c.tensor);
+    expect_within(c, ABSMAX + slot, block, least, most);
+    const double absmax = get(c.tensor, ABSMAX + slot, block);
+    const bool unsigned_book = is_unsigned(c.forecast, slot);
+    for (int64_t i = start; i < end; i++) {
+        const double x = elements[i].value[slot], slack = x == 0 ? 0 : elements[i].slack[slot];
+        expect_within(c, SLOT + slot, i, code_of(unsigned_book, x - slack, absmax),
+                      code_of(unsigned_book, x + slack, absmax));
+    }
+}
+
+static void compare_slot(comparison c, int slot)
+{
+    const int64_t count = c.tensor->layout.count, size = block_size(c.tensor);
+    const outcome *elements = c.forecast->elements;
+    if (c.forecast->coded)
+        for (int64_t start = 0; start < count; start += size)
+            compare_block(c, slot, start, ND_MIN(start + size, count));
+    else
+        for (int64_t i = 0; i < count; i++)
+            expect_near(c, SLOT + slot, i, elements[i].value[slot], elements[i].slack[slot]);
+}
+
+static void compare(comparison c)
+{
+    const forecast *f = c.forecast;
+    for (int64_t i = 0; i < c.tensor->layout.count; i++)
+        compare_weight(c, i);
+    for (int slot = 0; slot < ND_MAX_SLOTS; slot++)
+        if (nd_slots_in_use(f->algorithm, f->hyper) >> slot & 1) compare_slot(c, slot);
+    for (int i = 0; f->hyper->percentile_clipping < 100 && i < ND_HISTORY_LENGTH; i++)
+        expect_near(c, HISTORY, i, f->history[i], NOISE * f->history[i]);
+}
+
+void step_and_compare(model *m, const char *name)
+{
+    const size_t count = m->task.count;
+    double squares = 0;
+    for (size_t i = 0; i < count; i++)
+        squares += squared_gradient(&m->tensors[i]);
+    const double grad_norm = sqrt(squares) / m->task.grad_scale;
+    forecast *forecasts = zeroed((int64_t)count, sizeof *forecasts);
+    for (size_t i = 0; i < count; i++)
+        forecasts[i] = foresee(&m->task, &m->tensors[i], grad_norm);
+
+    const nd_step_verdict verdict = model_step(m);
+    assert_true(verdict.non_finite == -1);
+    if (m->task.check || m->task.clip_norm > 0)
+        assert_near(verdict.grad_norm, grad_norm, NOISE * grad_norm);
+    for (size_t i = 0; i < count; i++) {
+        compare((comparison){name, &m->tensors[i], &forecasts[i]});
+        free(forecasts[i].elements);
+    }
+    free(forecasts);
+}

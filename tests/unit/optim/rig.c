@@ -1,0 +1,270 @@
+#include "tests/unit/optim/rig.h"
+
+#include "common/element.h"
+
+enum { NAN_BYTE = 0xff, GUARD_BYTES = 256 };
+
+/* eps and the rates are large, so that a term out of place shows. */
+#define COMMON .lr = 0.1, .percentile_clipping = 100
+#define MOMENTS COMMON, .betas = {0.8, 0.9, 0.97}, .eps = 1e-3
+#define RMSPROP COMMON, .alpha = 0.9, .eps = 1e-3
+
+const variant variants[] = {
+    {"sgd", ND_SGD, {COMMON, .dampening = 0.3}},
+    {"sgd damped", ND_SGD, {COMMON, .momentum = 0.9, .dampening = 0.3}},
+    {"sgd nesterov", ND_SGD, {COMMON, .momentum = 0.9, .nesterov = true}},
+    {"adam", ND_ADAM, {MOMENTS}},
+    {"adam amsgrad", ND_ADAM, {MOMENTS, .amsgrad = true}},
+    {"adamw", ND_ADAMW, {MOMENTS}},
+    {"rmsprop", ND_RMSPROP, {RMSPROP}},
+    {"rmsprop momentum", ND_RMSPROP, {RMSPROP, .momentum = 0.7}},
+    {"rmsprop centered", ND_RMSPROP, {RMSPROP, .centered = true}},
+    {"rmsprop both", ND_RMSPROP, {RMSPROP, .momentum = 0.7, .centered = true}},
+    {"adagrad", ND_ADAGRAD, {COMMON, .eps = 1e-3, .lr_decay = 0.2}},
+    {"lion", ND_LION, {COMMON, .betas = {0.8, 0.95}}},
+    {"lamb", ND_LAMB, {MOMENTS, .max_unorm = 0.4}},
+    {"lars", ND_LARS, {COMMON, .momentum = 0.9, .max_unorm = 0.3}},
+    {"ademamix", ND_ADEMAMIX, {MOMENTS, .alpha = 5}},
+    {"ademamix scheduled", ND_ADEMAMIX, {MOMENTS, .alpha = 5, .t_alpha = 2, .t_beta3 = 3}},
+};
+const size_t variant_count = ND_COUNT(variants);
+
+const variant *variant_named(const char *name)
+{
+    size_t i = 0;
+    while (strcmp(variants[i].name, name))
+        assert_true(++i < variant_count);
+    return &variants[i];
+}
+
+nd_device *rig_device;
+nd_stream *rig_stream;
+
+int rig_start(void **state)
+{
+    (void)state;
+    assert_ok(nd_device_open(test_on_cuda() ? ND_BACKEND_CUDA : ND_BACKEND_CPU, 0, &rig_device));
+    assert_ok(rig_device->open_stream(rig_device, &rig_stream));
+    return 0;
+}
+
+int rig_stop(void **state)
+{
+    (void)state;
+    rig_device->close_stream(rig_stream);
+    rig_device->close(rig_device);
+    return 0;
+}
+
+void *zeroed(int64_t count, size_t size)
+{
+    void *memory = calloc(count + 1, size);
+    if (!memory) abort();
+    return memory;
+}
+
+static size_t bytes_of(const mirror *a)
+{
+    return a->count * nd_dtype_size(a->dtype);
+}
+
+/* Under a sanitizer an array ends where its data does, so that stray reads are caught too. */
+static size_t extent(const mirror *a)
+{
+    return bytes_of(a) + (test_small() ? 0 : GUARD_BYTES);
+}
+
+static mirror open_array(nd_dtype dtype, int64_t count, uint8_t byte, bool pinned)
+{
+    mirror a = {dtype, count, .pinned = pinned};
+    if (!count) return a;
+    a.host = zeroed((int64_t)extent(&a), 1);
+    memset(a.host, NAN_BYTE, extent(&a));
+    memset(a.host, byte, bytes_of(&a));
+    assert_ok(
+        (pinned ? rig_device->alloc_pinned : rig_device->alloc)(rig_device, extent(&a), &a.device));
+    return a;
+}
+
+static void close_array(mirror *a)
+{
+    if (a->count) (a->pinned ? rig_device->free_pinned : rig_device->free)(rig_device, a->device);
+    free(a->host);
+}
+
+static void send_array(const mirror *a)
+{
+    if (a->count) assert_ok(nd_stream_copy(rig_stream, a->device, a->host, extent(a)));
+}
+
+static void fetch_array(mirror *a, bool read_only)
+{
+    if (!a->count) return;
+    uint8_t *fetched = zeroed((int64_t)extent(a), 1);
+    assert_ok(nd_stream_copy(rig_stream, fetched, a->device, extent(a)));
+    assert_ok(nd_stream_wait(rig_stream));
+    const size_t from = read_only ? 0 : bytes_of(a);
+    assert_true(!memcmp(fetched + from, a->host + from, extent(a) - from));
+    free(a->host);
+    a->host = fetched;
+}
+
+double get(const tensor *t, int which, int64_t i)
+{
+    return nd_load_real(t->arrays[which].dtype, t->arrays[which].host, i);
+}
+
+void set(tensor *t, int which, int64_t i, double value)
+{
+    nd_store_real(t->arrays[which].dtype, t->arrays[which].host, i, value);
+}
+
+model model_open(nd_algorithm algorithm)
+{
+    return (model){.task = {.algorithm = algorithm, .grad_scale = 1, .check = true},
+                   .random = {algorithm}};
+}
+
+void model_close(model *m)
+{
+    for (size_t i = 0; i < m->task.count; i++)
+        for (int which = 0; which < ARRAYS; which++)
+            close_array(&m->tensors[i].arrays[which]);
+    free(m->tensors);
+}
+
+/* Slots that are not in use hold NaN, which spreads if it is read. */
+static void open_state(tensor *t, nd_algorithm algorithm)
+{
+    const layout l = t->layout;
+    const bool coded = l.kind != ND_STATE_FP32;
+    const int64_t blocks = nd_ceil_div(l.count, ND_STATE_BLOCK);
+    const int64_t scales = l.kind == ND_STATE_STATIC8 ? ND_MIN(blocks, 1) : coded * blocks;
+    for (int i = 0; i < ND_MAX_SLOTS; i++) {
+        const uint8_t byte = nd_slots_in_use(algorithm, &t->hyper) >> i & 1 ? 0 : NAN_BYTE;
+        t->arrays[SLOT + i] = open_array(coded ? ND_U8 : ND_F32, l.count, byte, l.paged);
+        t->arrays[ABSMAX + i] = open_array(ND_F32, scales, byte, l.paged);
+    }
+    t->arrays[HISTORY] = open_array(ND_F32, ND_HISTORY_LENGTH, NAN_BYTE, l.paged);
+}
+
+tensor *model_add(model *m, nd_hyper hyper, layout shape)
+{
+    tensor *grown = realloc(m->tensors, (m->task.count + 1) * sizeof *grown);
+    if (!grown) abort();
+    m->tensors = grown;
+    tensor *t = &grown[m->task.count++];
+    *t = (tensor){shape, hyper};
+    t->arrays[PARAM] = open_array(shape.dtype, shape.count, 0, false);
+    t->arrays[MASTER] = open_array(ND_F32, shape.master * shape.count, 0, shape.paged);
+    t->arrays[GRAD] = open_array(shape.grad_dtype, shape.count, 0, shape.paged);
+    open_state(t, m->task.algorithm);
+    for (int64_t i = 0; i < shape.count; i++) {
+        const float weight = (float)(2 * random_uniform(&m->random) - 1);
+        set(t, PARAM, i, weight);
+        if (shape.master) set(t, MASTER, i, weight);
+    }
+    return t;
+}
+
+void model_add_every_layout(model *m, nd_hyper hyper, int64_t count, bool paged)
+{
+    static const layout types[] = {{.dtype = ND_F32},
+                                   {.dtype = ND_F16},
+                                   {.dtype = ND_BF16},
+                                   {.dtype = ND_F16, .master = true},
+                                   {.dtype = ND_BF16, .master = true}};
+    static const nd_dtype grad_types[] = {ND_F32, ND_F16, ND_BF16, ND_F64};
+    for (size_t i = 0; i < ND_COUNT(types); i++) {
+        for (nd_state_kind kind = ND_STATE_FP32; kind <= ND_STATE_STATIC8; kind++) {
+            const nd_dtype grad_dtype = grad_types[random_below(&m->random, ND_COUNT(grad_types))];
+            model_add(m, hyper,
+                      (layout){count + (int64_t)i, types[i].dtype, grad_dtype, kind,
+                               types[i].master, paged});
+        }
+    }
+}
+
+void model_draw_gradients(model *m, double size)
+{
+    static const double scales[] = {0, 1, 1, 1, 0.1, 1e-2, 1e-4, 1e-7};
+    for (tensor *t = m->tensors; t < m->tensors + m->task.count; t++) {
+        for (int64_t i = 0; i < t->layout.count; i++) {
+            const double scale = scales[random_below(&m->random, ND_COUNT(scales))];
+            set(t, GRAD, i, size * scale * (2 * random_uniform(&m->random) - 1));
+        }
+    }
+}
+
+static nd_step_tensor send_tensor(const tensor *t)
+{
+    const mirror *a = t->arrays;
+    for (int which = 0; which < ARRAYS; which++)
+        send_array(&a[which]);
+    return (nd_step_tensor){
+        .count = t->layout.count,
+        .step = t->steps + 1,
+        .hyper = &t->hyper,
+        .dtype = t->layout.dtype,
+        .param = a[PARAM].device,
+        .master = a[MASTER].device,
+        .grad_dtype = t->layout.grad_dtype,
+        .grad = a[GRAD].device,
+        .kind = t->layout.kind,
+        .slots = {a[SLOT].device, a[SLOT + 1].device, a[SLOT + 2].device},
+        .absmax = {a[ABSMAX].device, a[ABSMAX + 1].device, a[ABSMAX + 2].device},
+        .first_momentum = !t->steps,
+        .history = a[HISTORY].device,
+        .first_history = !t->steps};
+}
+
+static void fetch_tensor(tensor *t, nd_algorithm algorithm)
+{
+    const unsigned in_use = nd_slots_in_use(algorithm, &t->hyper);
+    fetch_array(&t->arrays[PARAM], false);
+    fetch_array(&t->arrays[MASTER], false);
+    fetch_array(&t->arrays[GRAD], true);
+    fetch_array(&t->arrays[HISTORY], t->hyper.percentile_clipping == 100);
+    for (int i = 0; i < ND_MAX_SLOTS; i++) {
+        fetch_array(&t->arrays[SLOT + i], !(in_use >> i & 1));
+        fetch_array(&t->arrays[ABSMAX + i], !(in_use >> i & 1));
+    }
+}
+
+nd_step_verdict model_step(model *m)
+{
+    const nd_optim_kernels *kernels = nd_optim_for(rig_device);
+    nd_step_task task = m->task;
+    nd_step_tensor *sent = zeroed((int64_t)task.count, sizeof *sent);
+    for (size_t i = 0; i < task.count; i++)
+        sent[i] = send_tensor(&m->tensors[i]);
+    task.tensors = sent;
+    mirror workspace =
+        open_array(ND_U8, (int64_t)kernels->workspace(rig_device, &task), NAN_BYTE, false);
+    send_array(&workspace);
+
+    nd_step_verdict verdict;
+    assert_ok(kernels->step(rig_stream, &task, workspace.device, &verdict));
+
+    fetch_array(&workspace, false);
+    close_array(&workspace);
+    for (size_t i = 0; i < task.count; i++) {
+        fetch_tensor(&m->tensors[i], task.algorithm);
+        m->tensors[i].steps += verdict.non_finite < 0;
+    }
+    free(sent);
+    return verdict;
+}
+
+uint64_t model_digest(const model *m)
+{
+    uint64_t digest = 0xcbf29ce484222325; /* FNV-1a */
+    for (const tensor *t = m->tensors; t < m->tensors + m->task.count; t++) {
+        for (int which = 0; which < ARRAYS; which++) {
+            const size_t bytes = which == GRAD ? 0 : bytes_of(&t->arrays[which]);
+            for (size_t i = 0; i < bytes; i++)
+                digest = (digest ^ t->arrays[which].host[i]) * 0x100000001b3;
+        }
+    }
+    return digest;
+}
