@@ -19,6 +19,7 @@ nd_request nd_pinned_request(const numd_optimizer *optimizer, const char *method
 {
     nd_request request = nd_optimizer_request(method, optimizer->name, suffix);
     request.headers[0] = optimizer->instance_header;
+    request.headers[1] = optimizer->match_header;
     return request;
 }
 
@@ -32,6 +33,7 @@ static numd_status learn(numd_optimizer *optimizer, nd_request request)
     if (!status) status = nd_reply_integer(json.root, "step", &optimizer->steps);
     snprintf(optimizer->instance_header, sizeof optimizer->instance_header, "X-Numd-Instance: %s",
              head.instance);
+    snprintf(optimizer->match_header, sizeof optimizer->match_header, "If-Match: %s", head.etag);
     nd_json_free(&json);
     return status;
 }

@@ -9,6 +9,7 @@ struct numd_optimizer {
     numd_client *client;
     char *name;
     char instance_header[sizeof "X-Numd-Instance: " + sizeof(nd_reply_head){0}.instance];
+    char match_header[sizeof "If-Match: " + sizeof(nd_reply_head){0}.etag];
     int64_t steps;
 };
 
@@ -26,7 +27,8 @@ static inline numd_status nd_optimizer_check(const numd_client *client, const ch
 
 /* A request for /v1/optimizers/NAME and then suffix. */
 nd_request nd_optimizer_request(const char *method, const char *name, const char *suffix);
-/* The same, which only the run of the daemon that gave the handle accepts. */
+/* The same, which only the run of the daemon that gave the handle accepts; and if it is a
+ * step, only the optimizer that did. */
 nd_request nd_pinned_request(const numd_optimizer *optimizer, const char *method,
                              const char *suffix);
 

@@ -21,7 +21,7 @@ static nd_block *make_block(nd_heap *heap, uint64_t bytes, nd_placement placemen
 
 static nd_account *account_of(nd_heap *heap, nd_placement placement)
 {
-    return placement == ND_PAGED ? &heap->memory->host : &heap->account;
+    return placement == ND_PAGED ? &heap->memory->paged : &heap->account;
 }
 
 static nd_status allocate(nd_block *block)
@@ -114,8 +114,10 @@ nd_status nd_block_unshare(nd_block **block, nd_stream *stream)
     if (atomic_load(&theirs->holders) == 1) return nd_ok();
 
     const nd_placement aside = theirs->placement == ND_PAGED ? ND_PAGED : ND_RESIDENT;
-    ND_TRY(nd_block_new(theirs->heap, theirs->bytes, aside, &mine));
-    nd_status st = nd_stream_copy(stream, mine->data, theirs->data, theirs->bytes);
+    nd_status st = nd_block_new(theirs->heap, theirs->bytes, aside, &mine);
+    nd_status_locate(&st, "a download or job still needs the old contents, so they must be copied");
+    if (st.code) return st;
+    st = nd_stream_copy(stream, mine->data, theirs->data, theirs->bytes);
     if (!st.code) st = nd_stream_wait(stream);
     if (st.code) {
         nd_block_drop(mine);

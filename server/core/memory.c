@@ -64,6 +64,11 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
                  .refusal = ND_BUSY,
                  .name = "the host memory for requests and paged state (--host-memory)",
                  .remedy = "try again when less is in use"},
+        .paged = {.limit = limits->host_memory / 4 * 3,
+                  .parent = &memory->host,
+                  .refusal = ND_OUT_OF_MEMORY,
+                  .name = "the room for paged state (three quarters of --host-memory)",
+                  .remedy = "raise that, or use 8-bit state"},
         .slab_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };

@@ -32,6 +32,7 @@ typedef struct {
     nd_device *device;
     nd_account total; /* the parent of every client's account */
     nd_account host;  /* what reading bodies takes, and paged state */
+    nd_account paged; /* a share of host, so that requests always have some left */
 
     nd_stream *copy_streams[ND_COPY_STREAMS];
     atomic_uint lanes_taken;

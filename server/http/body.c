@@ -34,7 +34,7 @@ static nd_status charge_host(void *context, uint64_t bytes)
 static nd_wire_limits wire_limits(nd_body *body)
 {
     const nd_limits *limits = body->options.limits;
-    return (nd_wire_limits){limits->max_structure, (int)limits->max_nesting, charge_host, body};
+    return (nd_wire_limits){body->options.structure, (int)limits->max_nesting, charge_host, body};
 }
 
 static nd_status check_length(const nd_body *body, uint64_t length)
@@ -108,7 +108,7 @@ static nd_status check_quota(const nd_body *body)
 {
     const nd_body_options *options = &body->options;
     nd_account *account = &options->heap->account;
-    const uint64_t longest_header = options->limits->max_structure + ND_SNIFF_BYTES;
+    const uint64_t longest_header = options->structure + ND_SNIFF_BYTES;
     if (options->length == ND_UNKNOWN_LENGTH || options->placement == ND_PAGED ||
         options->length <= longest_header + account->limit - account->used)
         return nd_ok();

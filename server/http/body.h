@@ -12,6 +12,7 @@
 typedef struct {
     nd_heap *heap;
     const nd_limits *limits;
+    uint64_t structure; /* in place of the limits' own */
     nd_placement placement;
     uint64_t length;    /* from the headers, or ND_UNKNOWN_LENGTH */
     nd_format declared; /* by Content-Type */

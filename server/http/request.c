@@ -48,6 +48,8 @@ static nd_status expect_body(nd_request *request, nd_placement placement, bool p
     const char *type = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_TYPE);
     const nd_body_options options = {.heap = &request->client->heap,
                                      .limits = nd_request_limits(request),
+                                     .structure = nd_request_limits(request)->max_structure +
+                                                  request->extra_structure,
                                      .placement = placement,
                                      .length = request->length,
                                      .declared = nd_format_from_media_type(type),

@@ -35,9 +35,10 @@ typedef struct {
     struct MHD_Connection *connection;
     const nd_route *route;
     nd_uri uri;
-    const char *name;  /* the part of the path that the route leaves open */
-    nd_client *client; /* held; NULL for a probe */
-    uint64_t length;   /* of the body, or ND_UNKNOWN_LENGTH */
+    const char *name;         /* the part of the path that the route leaves open */
+    nd_client *client;        /* held; NULL for a probe */
+    uint64_t length;          /* of the body, or ND_UNKNOWN_LENGTH */
+    uint64_t extra_structure; /* beyond --max-structure, if the route allows its body any */
     nd_body body;
     nd_place place;      /* in the client's queue, from the body's last byte */
     nd_answerable *work; /* owned, until it is dispatched */

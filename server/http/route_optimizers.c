@@ -3,6 +3,9 @@
 #include "server/ops/optim/state_file.h"
 #include "server/ops/optim/step_arguments.h"
 
+/* Ten tensors, each with the longest name, and a group of its own. */
+#define HEADER_BYTES_PER_PARAMETER (8 * ND_KIB)
+
 static const nd_argument paged_argument = {"paged", ND_ARGUMENT_BOOL};
 
 static nd_status check_name(nd_request *request)
@@ -14,6 +17,7 @@ static nd_status get_in_turn(nd_request *request)
 {
     nd_optimizer *optimizer;
     ND_TRY(nd_optimizer_find(request->client, request->name, &optimizer));
+    nd_reply_header(&request->reply, MHD_HTTP_HEADER_ETAG, "\"%s\"", optimizer->id.text);
     nd_optimizer_print(optimizer, &request->reply.json);
     return nd_ok();
 }
@@ -87,6 +91,9 @@ static nd_status begin_import(nd_request *request)
     nd_scalar paged;
     ND_TRY(check_name(request));
     ND_TRY(nd_request_scalar(request, &paged_argument, &paged));
+    /* Whatever could be exported must come back, however many parameters it has. */
+    const nd_limits *limits = nd_request_limits(request);
+    request->extra_structure = limits->max_buffers * HEADER_BYTES_PER_PARAMETER;
     return nd_request_expect_tensors(request, paged.flag ? ND_PAGED : ND_RESIDENT);
 }
 

@@ -6,12 +6,14 @@
 #include <string.h>
 
 #include "proto_json/number.h"
+#include "server/http/headers.h"
 #include "server/http/routes.h"
 #include "server/ops/optim/step.h"
 
 typedef struct {
     nd_answerable base;
     char optimizer[ND_MAX_LABEL + 1];
+    char expected[2 * sizeof(nd_id)]; /* its If-Match, or empty */
     nd_step_arguments arguments;
 
     bool applied;
@@ -44,11 +46,23 @@ static nd_status prepare_parameters(step_work *work, const nd_optimizer *optimiz
     return nd_ok();
 }
 
+static nd_status check_identity(const step_work *work, const nd_optimizer *optimizer)
+{
+    char tag[sizeof(nd_id) + 2];
+    snprintf(tag, sizeof tag, "\"%s\"", optimizer->id.text);
+    if (!work->expected[0] || nd_header_matches(work->expected, tag)) return nd_ok();
+    return nd_fail(ND_CHANGED,
+                   "the optimizer \"%s\" has been deleted and created anew since it had the id in "
+                   "If-Match",
+                   work->optimizer);
+}
+
 static nd_status take_step(step_work *work)
 {
     nd_client *client = work->base.client;
     nd_optimizer *optimizer;
     ND_TRY(nd_optimizer_find(client, work->optimizer, &optimizer));
+    ND_TRY(check_identity(work, optimizer));
     if (returns_parameters(work)) ND_TRY(prepare_parameters(work, optimizer));
     ND_TRY(nd_step(client, optimizer, &work->arguments, &work->applied));
 
@@ -144,6 +158,8 @@ static nd_status begin_step(nd_request *request)
     if (!work) return nd_no_host_memory();
     work->base = (nd_answerable){{perform, destroy}, answer};
     snprintf(work->optimizer, sizeof work->optimizer, "%s", request->name);
+    const char *expected = nd_request_header(request, MHD_HTTP_HEADER_IF_MATCH);
+    if (expected) snprintf(work->expected, sizeof work->expected, "%s", expected);
     nd_step_arguments_open(&work->arguments);
     ND_TRY(nd_begin_work(request, &work->base));
 
@@ -173,6 +189,11 @@ static nd_status take_json_gradients(nd_body *body, const cJSON *grads, nd_opera
 
 static nd_status take_body(nd_body *body, nd_step_arguments *arguments)
 {
+    const nd_format declared = body->options.declared;
+    if (body->format == ND_FORMAT_NONE &&
+        (declared == ND_FORMAT_NPY || declared == ND_FORMAT_SAFETENSORS))
+        return nd_fail(ND_BAD_REQUEST,
+                       "the body is empty, but its Content-Type promises gradients");
     if (body->format == ND_FORMAT_NONE) return nd_ok();
     arguments->grads_listed = true;
     if (nd_body_is_one_tensor(body)) {

@@ -25,7 +25,8 @@ nd_status nd_parse_json_text(const char *text, nd_json *out)
 {
     nd_text copy = {0};
     nd_text_append(&copy, text, strlen(text));
-    return nd_json_parse(&copy, ND_DEFAULT_WIRE_LIMITS, out);
+    /* A state file spells out every default, so its definition is longer than the one sent. */
+    return nd_json_parse(&copy, (nd_wire_limits){.structure = 32 * ND_MIB, .nesting = 8}, out);
 }
 
 static nd_status read_list(const cJSON *node, nd_scalar *out)

@@ -246,14 +246,23 @@ static void paged_state_counts_against_host_memory_until_it_is_deleted(void)
     const char *paged = "'algorithm': 'adam', 'paged': true";
     const api_body second = json("{%s, 'params': ['v']}", paged);
     assert_status(DEFINE("{%s, 'params': ['w']}", paged), 201);
-    assert_refused(PUT(optimizer_path("second"), second), "busy");
+    assert_refused(PUT(optimizer_path("second"), second), "out_of_memory");
     assert_status(DELETE(RUN), 204);
     eventually(PUT(optimizer_path("second"), second).status == 201);
+}
+
+static void a_state_file_comes_back_even_past_max_structure(void)
+{
+    use_daemon(ON_CPU, "--max-structure", "512");
+    put_model();
+    define_for_model("'algorithm': 'adam'");
+    assert_status(PUT(RUN_STATE, exported("run")), 200);
 }
 
 int main(void)
 {
     const api_case cases[] = {
+        CASE(a_state_file_comes_back_even_past_max_structure),
         CASE(a_file_has_the_documented_tensors_and_metadata),
         CASE(eight_bit_state_is_codes_and_scales),
         CASE(resuming_on_another_daemon_is_bit_exact),

@@ -324,10 +324,46 @@ static void overrides_are_judged_together_with_the_definition(void)
     assert_pair(8, 8, 6.75);
 }
 
+static void if_match_keeps_a_step_from_a_new_optimizer_of_the_same_name(void)
+{
+    optimize(TENSOR(F32, "1", 8), PLAIN);
+    const char *first = text("If-Match: %s", header(GET(RUN), "ETag"));
+    assert_status(DEFINE("{%s, 'params': ['w']}", PLAIN), 200);
+    assert_status(PUT(RUN_STATE, exported("run")), 200);
+    assert_applied(POST(RUN_STEP, json("[2]"), .headers = {first}), 1);
+
+    assert_status(DELETE(RUN), 204);
+    optimize(TENSOR(F32, "1", 8), PLAIN);
+    assert_refused(POST(RUN_STEP, json("[2]"), .headers = {first}), "changed");
+    assert_same(get_buffer("w"), TENSOR(F32, "1", 8));
+}
+
+static void an_empty_file_is_not_taken_for_resident_gradients(void)
+{
+    optimize(TENSOR(F32, "1", 8), PLAIN);
+    put_buffer("w.grad", TENSOR(F32, "1", 2));
+    assert_refused(POST(RUN_STEP, first_bytes(SAFETENSORS({"w", zeros(F32, "1")}), 0)),
+                   "bad_request");
+}
+
+static void the_initial_accumulator_is_honoured_or_refused(void)
+{
+    optimize(TENSOR(F32, "1", 8), "'algorithm': 'adagrad', 'lr': 5");
+    assert_refused(STEP("{'grads': {'w': [3]}, 'initial_accumulator_value': 16}"), "bad_argument");
+    assert_status(DEFINE("{'algorithm': 'adagrad', 'lr': 5, 'params': ['w'], "
+                         "'initial_accumulator_value': 16}"),
+                  200);
+    assert_applied(STEP("[3]"), 1);
+    assert_close(get_buffer("w"), TENSOR(F32, "1", 5), 1e-6);
+}
+
 int main(void)
 {
     const api_case cases[] = {
         CASE(first_steps_give_the_values_worked_out_by_hand),
+        CASE(if_match_keeps_a_step_from_a_new_optimizer_of_the_same_name),
+        CASE(an_empty_file_is_not_taken_for_resident_gradients),
+        CASE(the_initial_accumulator_is_honoured_or_refused),
         CASE(gradients_come_in_any_way_and_any_float_dtype),
         CASE(a_gradient_in_fortran_order_is_read_by_its_indices),
         CASE(grad_buffers_serve_only_when_no_gradient_is_sent),

@@ -77,7 +77,7 @@ def test_every_kind_of_state_resumes_exactly(start_daemon, tmp_path):
         take_steps(optimizer, 5)
         optimizer.export_state(tmp_path / optimizer.name, params=True)
         take_steps(optimizer, 5)
-        uninterrupted.append((optimizer.describe(), contents(optimizer)))
+        uninterrupted.append(({**optimizer.describe(), "id": None}, contents(optimizer)))
 
     daemon.restart()
     client.accept_restart()
@@ -88,7 +88,9 @@ def test_every_kind_of_state_resumes_exactly(start_daemon, tmp_path):
         optimizer = client.import_optimizer(f"run{i}", tmp_path / f"run{i}")
         take_steps(optimizer, 5)
         faults[f"{CASES[i]} resumed"] = differing(contents(optimizer), expected)
-        faults[f"{CASES[i]} described"] = differing(optimizer.describe(), description)
+        faults[f"{CASES[i]} described"] = differing(
+            {**optimizer.describe(), "id": None}, description
+        )
         if description["paged"]:
             faults[f"{CASES[i]} beside unpaged"] = differing(expected, uninterrupted[i - 1][1])
     assert {case: keys for case, keys in faults.items() if keys} == {}

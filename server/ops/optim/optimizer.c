@@ -48,6 +48,7 @@ nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition 
     if (!draft->parameters) return nd_no_host_memory();
 
     const nd_optimizer *old = nd_optimizer_peek(client, name);
+    draft->id = old ? old->id : nd_id_new();
     return old ? nd_definition_check_fit(&old->definition, &draft->definition) : nd_ok();
 }
 
@@ -67,6 +68,11 @@ static const nd_hypers *group_of(const nd_optimizer *optimizer, size_t index)
     return &optimizer->definition.groups[optimizer->definition.members[index].group];
 }
 
+static double initial_sum(const nd_optimizer *optimizer, size_t index)
+{
+    return group_of(optimizer, index)->at[ND_INITIAL_ACCUMULATOR].real;
+}
+
 unsigned nd_optimizer_needs(const nd_optimizer *optimizer, size_t index)
 {
     /* It cannot fail: the definition was settled when it was read. */
@@ -78,9 +84,8 @@ unsigned nd_optimizer_needs(const nd_optimizer *optimizer, size_t index)
 nd_status nd_optimizer_complete(nd_optimizer *draft, size_t index, const nd_block *weights,
                                 nd_scratch *scratch)
 {
-    const double initial_sum = group_of(draft, index)->at[ND_INITIAL_ACCUMULATOR].real;
     return nd_parameter_add(&draft->parameters[index], nd_optimizer_needs(draft, index),
-                            initial_sum, weights, scratch);
+                            initial_sum(draft, index), weights, scratch);
 }
 
 void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
@@ -112,8 +117,16 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
     *link = attachment;
 }
 
-static nd_status inherit(nd_parameter *heir, const nd_parameter *old, nd_scratch *scratch)
+static nd_status inherit(nd_optimizer *draft, size_t index, const nd_optimizer *predecessor,
+                         nd_scratch *scratch)
 {
+    const size_t was =
+        nd_definition_find(&predecessor->definition, draft->definition.members[index].name);
+    const nd_parameter *old = &predecessor->parameters[was];
+    nd_parameter *heir = &draft->parameters[index];
+    const bool starts_otherwise = initial_sum(draft, index) != initial_sum(predecessor, was);
+    if (old->steps == 0 && starts_otherwise) return nd_ok();
+
     heir->steps = old->steps;
     heir->blank = old->blank;
     for (int array = 0; array < ND_ARRAY_COUNT; array++)
@@ -132,9 +145,7 @@ static nd_status build(nd_optimizer *draft, nd_scratch *scratch)
         nd_buffer *buffer;
         ND_TRY(nd_buffers_use(&client->buffers, name, &buffer));
         ND_TRY(nd_optimizer_claim(draft, client, i, &buffer->tensor.spec));
-        if (old)
-            ND_TRY(inherit(&draft->parameters[i],
-                           &old->parameters[nd_definition_find(&old->definition, name)], scratch));
+        if (old) ND_TRY(inherit(draft, i, old, scratch));
         ND_TRY(nd_optimizer_complete(draft, i, buffer->tensor.block, scratch));
     }
     return nd_ok();
@@ -163,7 +174,8 @@ void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
             if (optimizer->parameters[i].arrays[array])
                 bytes += optimizer->parameters[i].arrays[array]->bytes;
 
-    nd_text_print(out, "{\"name\": \"%s\", ", optimizer->attachment.name);
+    nd_text_print(out, "{\"name\": \"%s\", \"id\": \"%s\", ", optimizer->attachment.name,
+                  optimizer->id.text);
     nd_definition_print(definition, out);
     if (definition->has_groups) {
         nd_text_print(out, ", \"params\": ");

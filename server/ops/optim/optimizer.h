@@ -15,6 +15,7 @@ typedef struct {
 
 typedef struct {
     nd_attachment attachment; /* first: the client's list holds its address */
+    nd_id id; /* new when one is created, and kept when it is redefined or imported into */
     nd_definition definition;
     nd_parameter *parameters; /* one for each of the definition's members */
     nd_step_record last;
@@ -29,7 +30,7 @@ nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition
 /* The parameters stay, as ordinary buffers. */
 void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer);
 
-/* Appends its name, definition, step and size as a JSON object. */
+/* Appends its name, id, definition, step and size as a JSON object. */
 void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out);
 
 /* ---- The steps of building one, which importing shares ---- */

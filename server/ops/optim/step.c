@@ -40,6 +40,9 @@ static nd_status settle_group(const step *s, size_t group)
     ND_TRY(nd_hypers_override(&values, definition->algorithm, &s->arguments->all_groups));
     if (s->arguments->groups)
         ND_TRY(nd_hypers_override(&values, definition->algorithm, &s->arguments->groups[group]));
+    if (values.at[ND_INITIAL_ACCUMULATOR].real !=
+        definition->groups[group].at[ND_INITIAL_ACCUMULATOR].real)
+        return nd_fail(ND_BAD_ARGUMENT, "a step cannot change initial_accumulator_value");
     return nd_hypers_settle(&values, definition->algorithm, &s->groups[group]);
 }
 

@@ -304,16 +304,16 @@ class Client:
                 {key: _names(value) if key == "params" else value for key, value in group.items()}
                 for group in groups
             ]
-        return self._optimizer(name, Request.of_json("PUT", optimizer_target(name), definition))
+        return self._optimizer(Request.of_json("PUT", optimizer_target(name), definition))
 
     def optimizer(self, name: str) -> Optimizer:
         """A handle on an existing optimizer, at the step that the daemon has."""
-        return self._optimizer(name, Request("GET", optimizer_target(name)))
+        return self._optimizer(Request("GET", optimizer_target(name)))
 
     def optimizers(self) -> list[Optimizer]:
         """A handle on each of this client's optimizers."""
         listed = self._transport.json(Request("GET", "/v1/optimizers"))["optimizers"]
-        return [Optimizer(self._transport, entry["name"], entry["step"]) for entry in listed]
+        return [Optimizer(self._transport, entry) for entry in listed]
 
     def import_optimizer(
         self,
@@ -325,10 +325,10 @@ class Client:
         """Restores or creates an optimizer from what `export_state` gave, all or nothing."""
         data = _files.view(state) if isinstance(state, str | os.PathLike) else memoryview(state)
         where = optimizer_target(name, "/state", {"paged": paged})
-        return self._optimizer(name, Request("PUT", where, [data], _safetensors.MEDIA_TYPE))
+        return self._optimizer(Request("PUT", where, [data], _safetensors.MEDIA_TYPE))
 
-    def _optimizer(self, name: str, request: Request) -> Optimizer:
-        return Optimizer(self._transport, name, self._transport.json(request)["step"])
+    def _optimizer(self, request: Request) -> Optimizer:
+        return Optimizer(self._transport, self._transport.json(request))
 
 
 def _names(params: Iterable[str | Buffer]) -> list[str]:

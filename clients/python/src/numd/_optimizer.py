@@ -36,14 +36,16 @@ def optimizer_target(name: str, part: str = "", query: Mapping[str, object] | No
 class Optimizer:
     """An optimizer in the daemon. `Client` makes these; one thread at a time steps each.
 
-    `steps` is the count that this handle believes, and numbers its next step.
+    `steps` is the count that this handle believes, and numbers its next step. If the optimizer is
+    deleted and another is created under its name, this handle's steps raise Changed.
     """
 
-    def __init__(self, transport: Transport, name: str, steps: int) -> None:
+    def __init__(self, transport: Transport, described: Mapping[str, Any]) -> None:
         self._transport = transport
+        self._tag = f'"{described["id"]}"'
         self._specs: dict[str, Spec] = {}
-        self.name = name
-        self.steps = steps
+        self.name: str = described["name"]
+        self.steps: int = described["step"]
 
     def __repr__(self) -> str:
         return f"<numd.Optimizer {self.name!r} at step {self.steps}>"
@@ -78,6 +80,7 @@ class Optimizer:
         with Temporaries(self._transport) as temporaries:
             query = {"return": "params"} if in_reply else {}
             request = self._step_request(grads, arguments, query, temporaries)
+            request.headers = {**request.headers, "If-Match": self._tag}
             if in_reply:
                 request.accept = _safetensors.MEDIA_TYPE
             with self._transport.open(request) as reply:
