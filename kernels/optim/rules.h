@@ -95,7 +95,7 @@ ND_MATH float nd_rmsprop_rule(const nd_coefficients *c, bool coded, float g, nd_
     const float mean = s->slot[1] = nd_blended(c->blends[1], s->slot[1], g);
     const float spread = v - mean * mean;
     /* Rounded to 8 bits each, the mean's square can exceed the mean square. */
-    const float scaled = nd_over_root(c, g, coded & (spread < 0) ? 0 : spread);
+    const float scaled = nd_over_root(c, g, (coded & (spread < 0)) ? 0 : spread);
     return s->slot[2] = nd_blended(c->blends[2], s->slot[2], scaled);
 }
 
@@ -144,8 +144,8 @@ ND_MATH nd_stepped nd_step_element(nd_rule rule, const nd_coefficients *c, bool 
     const float moved = (weight * c->keep_before - c->rate * u) * c->keep_after;
 
     nd_stepped out;
-    out.weight = skipped | spoiled ? weight : moved;
-    out.direction = skipped | spoiled ? 0 : u;
+    out.weight = (skipped | spoiled) ? weight : moved;
+    out.direction = (skipped | spoiled) ? 0 : u;
     for (int i = 0; i < ND_MAX_SLOTS; i++)
         out.state.slot[i] = skipped ? state.slot[i] : spoiled ? 0 : next.slot[i];
     return out;

@@ -8,7 +8,7 @@
 #include "kernels/optim/tally.h"
 
 /* The loader picks the copy that the processor can run. That happens before the thread sanitizer
- * is ready, and clang cannot both flatten and clone. */
+ * is ready, clang cannot both flatten and clone, and instrumented copies are slow to compile. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
     !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
 #define PER_PROCESSOR __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
@@ -40,16 +40,13 @@ static inline const float *load_weights(const nd_step_tensor *t, const block *b,
     const float *params = nd_widen(t->dtype, t->param, b->start, b->length, room);
     if (!t->master) return params;
     const float *masters = t->master + b->start;
-    if (t->dtype == ND_F16) {
+    const bool is_f16 = t->dtype == ND_F16;
+    const int length = b->length;
 #pragma omp simd
-        for (int i = 0; i < b->length; i++)
-            room[i] =
-                nd_weight_of(params[i], masters[i], nd_f16_to_f32(nd_f16_from_f32(masters[i])));
-    } else {
-#pragma omp simd
-        for (int i = 0; i < b->length; i++)
-            room[i] =
-                nd_weight_of(params[i], masters[i], nd_bf16_to_f32(nd_bf16_from_f32(masters[i])));
+    for (int i = 0; i < length; i++) {
+        const float rounded = is_f16 ? nd_f16_to_f32(nd_f16_from_f32(masters[i]))
+                                     : nd_bf16_to_f32(nd_bf16_from_f32(masters[i]));
+        room[i] = nd_weight_of(params[i], masters[i], rounded);
     }
     return room;
 }
@@ -100,30 +97,31 @@ static inline void step_element(nd_rule rule, const nd_coefficients *c, bool cod
 }
 
 /* By value, so that the compiler sees that no store changes them. */
-static inline void step_by(nd_rule rule, nd_coefficients c, bool coded, block b)
+static inline void step_all(nd_rule rule, nd_coefficients c, bool coded, block b)
 {
-    if (coded) {
 #pragma omp simd
-        for (int i = 0; i < b.length; i++)
-            step_element(rule, &c, true, &b, i);
-    } else {
-#pragma omp simd
-        for (int i = 0; i < b.length; i++)
-            step_element(rule, &c, false, &b, i);
-    }
+    for (int i = 0; i < b.length; i++)
+        step_element(rule, &c, coded, &b, i);
+}
+
+/* This and the next turn the choices into constants, so that each gets a loop of its own. */
+static inline void step_by(nd_rule rule, const nd_entry *entry, const block *b)
+{
+    if (entry->tensor.kind == ND_STATE_FP32)
+        step_all(rule, entry->coefficients, false, *b);
+    else
+        step_all(rule, entry->coefficients, true, *b);
 }
 
 static inline void step_block(nd_rule rule, const nd_entry *entry, const block *b)
 {
-    const nd_coefficients *c = &entry->coefficients;
-    const bool coded = entry->tensor.kind != ND_STATE_FP32;
     switch (rule) {
-    case ND_RULE_MOMENTUM: step_by(ND_RULE_MOMENTUM, *c, coded, *b); break;
-    case ND_RULE_ADAM: step_by(ND_RULE_ADAM, *c, coded, *b); break;
-    case ND_RULE_RMSPROP: step_by(ND_RULE_RMSPROP, *c, coded, *b); break;
-    case ND_RULE_ADAGRAD: step_by(ND_RULE_ADAGRAD, *c, coded, *b); break;
-    case ND_RULE_LION: step_by(ND_RULE_LION, *c, coded, *b); break;
-    case ND_RULE_ADEMAMIX: step_by(ND_RULE_ADEMAMIX, *c, coded, *b); break;
+    case ND_RULE_MOMENTUM: step_by(ND_RULE_MOMENTUM, entry, b); break;
+    case ND_RULE_ADAM: step_by(ND_RULE_ADAM, entry, b); break;
+    case ND_RULE_RMSPROP: step_by(ND_RULE_RMSPROP, entry, b); break;
+    case ND_RULE_ADAGRAD: step_by(ND_RULE_ADAGRAD, entry, b); break;
+    case ND_RULE_LION: step_by(ND_RULE_LION, entry, b); break;
+    case ND_RULE_ADEMAMIX: step_by(ND_RULE_ADEMAMIX, entry, b); break;
     }
 }
 

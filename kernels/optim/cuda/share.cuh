@@ -15,6 +15,9 @@ namespace nd::optim
 constexpr int run_size = 4, runs = 2, share_size = runs * run_size;
 static_assert(share_size * warp_size == ND_STATE_BLOCK && chunk_size % ND_STATE_BLOCK == 0);
 
+template <typename T>
+constexpr int words_a_run = run_size * sizeof(T) / 4;
+
 /* A share as it lies in memory. Unpacking waits for the load, so it is a separate step: a lane
  * first asks for all its arrays, whatever their types. */
 struct packed {
@@ -77,7 +80,7 @@ struct share {
             for (int run = 0; run < runs; run++) {
                 const auto bits =
                     __ldcs(reinterpret_cast<const vector<T> *>(element(elements, run * run_size)));
-                memcpy(out.words + run * sizeof(T), &bits, sizeof bits);
+                memcpy(out.words + run * words_a_run<T>, &bits, sizeof bits);
             }
         } else {
             for (int i = 0; i < share_size; i++)
@@ -93,7 +96,7 @@ struct share {
         if constexpr (Whole) {
             for (int run = 0; run < runs; run++) {
                 vector<T> bits;
-                memcpy(&bits, in.words + run * sizeof(T), sizeof bits);
+                memcpy(&bits, in.words + run * words_a_run<T>, sizeof bits);
                 __stcs(reinterpret_cast<vector<T> *>(element(elements, run * run_size)), bits);
             }
         } else {
