@@ -94,8 +94,10 @@ ND_MATH float nd_rmsprop_rule(const nd_coefficients *c, bool coded, float g, nd_
     const float v = s->slot[0] = nd_blended_square(c->blends[0], s->slot[0], g);
     const float mean = s->slot[1] = nd_blended(c->blends[1], s->slot[1], g);
     const float spread = v - mean * mean;
-    /* Rounded to 8 bits each, the mean's square can exceed the mean square. */
-    const float scaled = nd_over_root(c, g, (coded & (spread < 0)) ? 0 : spread);
+    /* Rounded to 8 bits each, the two cannot tell a spread below this from none, or from less; and
+     * with none, the step would be g / eps. */
+    const float least = v / 64;
+    const float scaled = nd_over_root(c, g, coded & (spread < least) ? least : spread);
     return s->slot[2] = nd_blended(c->blends[2], s->slot[2], scaled);
 }
 

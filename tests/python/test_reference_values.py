@@ -131,3 +131,16 @@ def test_a_tiny_second_moment_causes_no_jump(client, state, low, high):
     optimizer.step({p: np.concatenate([[1, 1e-4], grad[2:]])})
     optimizer.step({p: grad})
     assert low < client.get(p)[1] < high
+
+
+@pytest.mark.parametrize("state", ["blockwise8", "static8"])
+def test_centered_rmsprop_does_not_divide_by_a_variance_that_rounding_took(client, state):
+    random = np.random.default_rng(0)
+    scales = 10 ** random.uniform(-3, 0, 4096)
+    client.zeros("w", (4096,), "f32")
+    optimizer = client.define_optimizer(
+        "run", "rmsprop", ["w"], lr=1e-3, centered=True, state=state
+    )
+    for _ in range(300):
+        optimizer.step({"w": scales * random.normal(1, 1, 4096)})
+    assert np.abs(client.get("w")).max() < 10  # fp32 state ends near 0.4
