@@ -52,7 +52,7 @@ static double rmsprop_direction(const forecast *f, double g, double *x)
     if (h->centered) {
         x[1] = h->alpha * x[1] + (1 - h->alpha) * g;
         v -= x[1] * x[1];
-        if (f->coded) v = fmax(v, x[0] / 64);
+        if (f->coded) v = fmax(v, fmax(x[0], x[1] * x[1]) / 64);
     }
     const double u = g / (sqrt(v) + h->eps);
     return h->momentum > 0 ? x[2] = h->momentum * x[2] + u : u;
