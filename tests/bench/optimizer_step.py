@@ -3,6 +3,7 @@
 
 Columns are median milliseconds of wall time, from an idle device to an idle device:
   torch    torch.optim.AdamW(fused=True), whose state has the parameters' dtype
+  daemon   the part of a request that numd reports in Server-Timing
   request  one step request on resident gradients
   mapped   numd.torch's step, with the gradients in mapped memory
   copied   the same with gradients elsewhere, as after zero_grad()
@@ -11,11 +12,13 @@ The ratio is request to torch. Exits with 1 if numd's weights do not follow torc
 
 import argparse
 import contextlib
+import json
 import re
 import statistics
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import torch
@@ -27,6 +30,7 @@ import numd.torch  # noqa: E402
 
 WARM_UP_STEPS = 3
 RATE = 1e-3
+TIMED_COLUMNS = ("torch", "daemon", "request", "mapped", "copied", "ratio")
 # Idle threads of either side spin for a while, and would take cores from the other.
 SETTLE_SECONDS = 0.1
 
@@ -101,8 +105,15 @@ def make_params(shapes, dtype, device):
     return params
 
 
+def time_in_daemon(client, check):
+    body = json.dumps({"check": check}).encode()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"{client.url}/v1/optimizers/bench/step", body) as reply:
+        return float(re.search(r"device;dur=([\d.]+)", reply.headers["Server-Timing"])[1])
+
+
 def time_numd(client, params, state, check, options):
-    """Returns the three times, and the bytes of state. The weights end where torch's do."""
+    """Returns the four times, and the bytes of state. It takes as many steps as torch does."""
     settings = dict(client=client, name="bench", transport="map", state=state, check=check)
     optimizer = numd.torch.AdamW(params, RATE, **settings)
     copied = median_of(optimizer.step, options)
@@ -114,16 +125,19 @@ def time_numd(client, params, state, check, options):
 
     remote = client.optimizer("bench")
     request = median_of(lambda: remote.step(check=check), options)
+    inside = statistics.median(
+        time_in_daemon(client, check) for _ in range(WARM_UP_STEPS + options.runs)
+    )
     state_bytes = remote.describe()["state_bytes"]
     optimizer.discard()
-    return (request, mapped, copied), state_bytes
+    return (inside, request, mapped, copied), state_bytes
 
 
 def run_case(client, name, dtype, state, options):
     """Prints a line with check off and one with it on. Returns whether the weights were right."""
     theirs = make_params(SHAPES[name], dtype, options.backend)
     fused = torch.optim.AdamW(theirs, RATE, fused=True)
-    peer = statistics.median(median_of(fused.step, options) for _ in range(3))
+    peer = statistics.median(median_of(fused.step, options) for _ in range(4))
     count = sum(param.numel() for param in theirs)
     right = True
     for check in (False, True):
@@ -136,7 +150,7 @@ def run_case(client, name, dtype, state, options):
         right &= bool(error < (1e-4 if (dtype, state) == (torch.float32, "fp32") else 0.2))
         print(
             f"{name:11}{str(dtype)[6:]:9}{state:11}{'on' if check else 'off':6}"
-            + "".join(f"{each:9.2f}" for each in (peer, *times, times[0] / peer))
+            + "".join(f"{each:9.2f}" for each in (peer, *times, times[1] / peer))
             + f"{state_bytes / count:13.3f}{error:12.1e}"
         )
     return right
@@ -149,7 +163,7 @@ def main():
     with daemon(options) as client:
         print(
             f"{'shapes':11}{'dtype':9}{'state':11}{'check':6}"
-            + "".join(f"{title:>9}" for title in ("torch", "request", "mapped", "copied", "ratio"))
+            + "".join(f"{title:>9}" for title in TIMED_COLUMNS)
             + f"{'bytes/weight':>13}{'difference':>12}"
         )
         outcomes = [run_case(client, *case, options) for case in CASES[options.backend]]

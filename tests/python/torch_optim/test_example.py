@@ -14,6 +14,7 @@ EXAMPLE = Path(__file__).resolve().parents[3] / "clients/python/examples/train_g
 @pytest.mark.large
 def test_carries_on_after_a_kill(client, device, monkeypatch):
     monkeypatch.setenv("NUMD_CLIENT", client.name)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # its threads would spin against the daemon's
     command = [sys.executable, EXAMPLE, "--url", client.url, "--device", device]
     command += ["--batch", "2", "--context", "32", "--steps"]
     with subprocess.Popen([*command, "100000"], stdout=subprocess.PIPE, text=True) as first:

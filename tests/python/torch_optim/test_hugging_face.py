@@ -8,6 +8,7 @@ import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
+hub = pytest.importorskip("huggingface_hub")
 pytest.importorskip("accelerate")
 
 TEXT = topics["assignment"]
@@ -67,15 +68,27 @@ def test_checkpoint_and_resume(options, device, tmp_path):
     assert options["client"].optimizer("run").steps == 4
 
 
+def hub_has(name):
+    """Asks once: without a network, from_pretrained retries each file for minutes."""
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=5)
+    except Exception:  # which kind depends on the hub's HTTP library
+        return False
+    return True
+
+
 @pytest.fixture(scope="module")
 def distilgpt2(daemon, tmp_path_factory):
     """A function that fine-tunes it afresh, and the losses that torch.optim gives."""
     name = "distilbert/distilgpt2"
+    source = dict(local_files_only=not hub_has(name))
     try:
-        tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT[:3000])["input_ids"]
-        pretrained = transformers.AutoModelForCausalLM.from_pretrained(name).to(daemon.backend)
+        pretrained = transformers.AutoModelForCausalLM.from_pretrained(name, **source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
     except OSError as cause:
         pytest.skip(f"{name} cannot be had: {cause}")
+    pretrained.to(daemon.backend)
+    tokens = tokenizer(TEXT[:3000])["input_ids"]
     task = (tokens, tmp_path_factory.mktemp("distilgpt2"), daemon.backend)
 
     def run(kind, options):

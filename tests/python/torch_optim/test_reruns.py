@@ -150,6 +150,15 @@ def test_second_trainer_under_the_same_name(options, device, ahead):
         first.train([0])
 
 
+def test_run_that_was_started_anew_refuses_its_old_trainer(options, device):
+    old = adamw(make_model(device), options)
+    adamw(make_model(device), options, resume=False).train([0])
+    old.backward(0)
+    for _ in range(2):
+        with pytest.raises(numd.Changed):
+            old.optimizer.step()
+
+
 def test_restarted_daemon(start_daemon, device):
     daemon = start_daemon()
     client = daemon.client()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import StepMismatch
+from .._errors import Changed, NonFiniteGradient, StepMismatch
 from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, Link
 from ._members import Member, check_trainable
@@ -87,6 +87,8 @@ class Weights:
         number = remote.steps + 1
         try:
             result = self.link.step(remote, gradients, step=number, **arguments)
+        except (Changed, NonFiniteGradient, StepMismatch):  # these leave no doubt
+            raise
         except BaseException:
             self._attempt = _Attempt(
                 number,
