@@ -118,3 +118,20 @@ def test_parameter_with_more_than_2_to_the_31_elements(gpu, auto):
     del param, optimizer
     gc.collect()
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("moved", ["weights", "gradients", "both"])
+def test_training_goes_on_after_torch_moves_a_storage(auto, device, client, moved):
+    pair = Twins(device, auto).train([0])
+    for batch in range(1, 4):
+        for trainer in pair:
+            trainer.optimizer.zero_grad(set_to_none=False)
+            for param in trainer.model.parameters():
+                if moved != "gradients":
+                    param.detach().share_memory_()
+                if moved != "weights":
+                    param.grad.share_memory_()
+            trainer.backward(batch)
+            trainer.optimizer.step()
+        pair.check()
+    assert client.get("torch/run/0").tolist() == pair.ours.model[0].weight.tolist()

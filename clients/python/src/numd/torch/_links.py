@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from .._buffers import Buffer
 from .._client import Client
@@ -94,7 +95,7 @@ class MappedLink(Link):
     def adopt(self, members: Iterable[Member]) -> None:
         for member in list(members):
             if member.param.is_contiguous():
-                member.param.data = self._twins[member]
+                member.param.data = _alias(self._twins[member])
                 self._copied.discard(member)
             else:
                 member.param.detach().copy_(self._twins[member])
@@ -122,7 +123,7 @@ class MappedLink(Link):
             if param.grad is None or param.grad.dtype != home.dtype or param.grad.is_sparse:
                 continue
             if param.data_ptr() == twin.data_ptr() and param.grad.data_ptr() != home.data_ptr():
-                param.grad = home.detach()  # an alias, since Module.to() repoints a .grad in place
+                param.grad = _alias(home)
 
     def _gather(self, gradients: Gradients) -> None:
         """Copies the gradients that lie elsewhere, in batches that torch can fuse.
@@ -188,6 +189,14 @@ class SentLink(Link):
         member.check_unchanged()
         bits = torch.int32 if member.dtype == torch.float32 else torch.int16  # NaN equals itself
         return not torch.equal(member.param.cpu().view(bits), self._twins[member].view(bits))
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory under another storage, for the trainer to have.
+
+    share_memory_() moves a storage with every tensor on it, and ours must stay with the daemon.
+    """
+    return from_dlpack(to_dlpack(tensor.view(-1))).view(tensor.shape)
 
 
 def _blank_twin(member: Member) -> Tensor:
