@@ -2,8 +2,13 @@
 
 import numd.torch
 import pytest
+from numd.torch import _tenancy
 from numd.torch._run import Run
 from twins import Trainer, adamw, assert_same, make_model, weights_of
+
+
+def as_if_in_another_process():
+    _tenancy._tenancies.clear()
 
 
 def fail_once(monkeypatch, owner, method, *, after):
@@ -145,18 +150,57 @@ def test_new_gradients_after_a_lost_reply_are_not_dropped(options, device, monke
 @pytest.mark.parametrize("ahead", [1, 2])
 def test_second_trainer_under_the_same_name(options, device, ahead):
     first = adamw(make_model(device), options)
+    as_if_in_another_process()
     adamw(make_model(device), options).train(range(ahead))
     with pytest.raises(numd.StepMismatch):
         first.train([0])
 
 
-def test_run_that_was_started_anew_refuses_its_old_trainer(options, device):
-    old = adamw(make_model(device), options)
-    adamw(make_model(device), options, resume=False).train([0])
-    old.backward(0)
+@pytest.mark.parametrize("lost_reply", [False, True])
+def test_run_that_was_started_anew_refuses_its_old_trainer(
+    twins, options, device, monkeypatch, lost_reply
+):
+    old = adamw(make_model(device, seed=1), options)
+    saved = old.optimizer.state_dict()
+    if lost_reply:
+        fail_once(monkeypatch, numd.Optimizer, "step", after=False)
+        with pytest.raises(KeyboardInterrupt):
+            old.train([0])
+    as_if_in_another_process()
+    options["resume"] = False
+    pair = twins().train([0])
+    old.model[0].bias.data.fill_(7)
     for _ in range(2):
-        with pytest.raises(numd.Changed):
-            old.optimizer.step()
+        with pytest.raises(numd.Changed, match="replaced the run"):
+            old.train([0])
+    with pytest.raises(numd.Changed, match="replaced the run"):
+        old.optimizer.load_state_dict(saved)
+    pair.train([1])
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_newer_optimizer_takes_over(options, device, resume):
+    old = adamw(make_model(device), options).train([0])
+    before = old.weights
+    new = adamw(make_model(device, seed=1), options, resume=resume).train([1])
+    for use in (old.optimizer.step, old.optimizer.state_dict, old.optimizer.discard):
+        with pytest.raises(numd.Changed, match="newer optimizer"):
+            use()
+    assert new.train([2]).optimizer.steps == 2 + resume
+    assert_same(old.weights, before)
+
+
+def test_model_whose_optimizer_is_gone_keeps_its_weights(options, device):
+    model = adamw(make_model(device), options).train([0]).model
+    before = weights_of(model)
+    adamw(make_model(device), options).train([1])
+    assert_same(weights_of(model), before)
+
+
+def test_newer_optimizer_for_the_same_model(twins, options):
+    pair = twins().train([0])
+    pair.ours = adamw(pair.ours.model, options)
+    pair.train([1, 2])
 
 
 def test_restarted_daemon(start_daemon, device):

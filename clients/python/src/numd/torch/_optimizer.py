@@ -130,7 +130,8 @@ class Optimizer(torch.optim.Optimizer):
         if set_to_none:
             super().zero_grad()
             return
-        self._run.weights.link.house_gradients()
+        if not self._run.weights.tenancy.ended:
+            self._run.weights.link.house_gradients()
         grads = [grad for member in self._members if (grad := member.param.grad) is not None]
         if grads:
             torch._foreach_zero_(

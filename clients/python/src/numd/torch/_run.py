@@ -9,13 +9,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .._errors import Conflict, Error, NotFound
+from .._errors import Changed, Conflict, Error, NotFound
 from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, choose_link
 from ._members import Member, check_trainable, difference
 from ._options import STATE_DEFAULTS, Options
 from ._state import Slots, read_state, write_state
-from ._weights import Weights
+from ._weights import Weights, current_step
 
 Hyperparameters = Sequence[Mapping[str, Any]]
 """For each of torch's groups. The daemon has only the groups in which it holds a parameter."""
@@ -59,6 +59,7 @@ class Run:
 
     @property
     def steps(self) -> int:
+        self._check_tenancy()
         self.weights.settle(self._remote)
         return self._remote.steps
 
@@ -71,7 +72,9 @@ class Run:
 
     def join(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         """Takes on a new group: one that the run already has, or else its trainable members."""
+        self._check_tenancy()
         if self._awaited():
+            current_step(self._remote)
             self._attach([*self.weights.members, *members], groups)
         else:
             self.grow([member for member in members if member.param.requires_grad], groups)
@@ -80,8 +83,7 @@ class Run:
         """The daemon cannot add parameters to an optimizer, so a new one takes over the state."""
         if not members:
             return
-        self._check_whole()
-        self.weights.settle(self._remote)
+        self._catch_up()
         before = self._remote.export_state()
         self.weights.add(members, from_daemon=False)
         self.client.zeros(self._growing, ())
@@ -98,15 +100,14 @@ class Run:
         self.client.delete(self._growing)
 
     def export(self) -> tuple[dict[str, Slots], int]:
-        self._check_whole()
+        self._catch_up()
         return read_state(self._remote.export_state()) if self.steps else ({}, 0)
 
     def restore(
         self, state: Mapping[str, Mapping[str, Any]], step: int, groups: Hyperparameters
     ) -> None:
         """Replaces the state. Weights loaded just before it reach the daemon together with it."""
-        self._check_whole()
-        self.weights.settle(self._remote)
+        self._catch_up()
         self.weights.follow()
         self.weights.link.publish()
         if state or step or self._remote.steps:
@@ -114,6 +115,7 @@ class Run:
         self.weights.forget_attempt()
 
     def discard(self) -> None:
+        self._check_tenancy()
         if existing := self._find():
             existing.delete()
         for buffer in self.client.buffers(self._prefix):
@@ -135,6 +137,7 @@ class Run:
             self.client.define_optimizer(self.name, **self._definition(absent))
 
     def _start(self, members: Sequence[Member], groups: Hyperparameters) -> None:
+        self._take_over(members)
         self.discard()
         try:
             self.weights.add(members, from_daemon=False)
@@ -151,6 +154,7 @@ class Run:
                 raise self._conflict(f"it has {key}={found[key]!r}, not {value!r}")
         self._stored = [group["params"] for group in found.get("groups", [found])]
         self._attach(members, groups)
+        self._take_over(self.weights.members)
         with suppress(NotFound):
             self.client.delete(self._growing)
 
@@ -171,7 +175,24 @@ class Run:
         stored = {name for names in self._stored for name in names}
         return stored - {member.name for member in self.weights.members}
 
+    def _take_over(self, members: Sequence[Member]) -> None:
+        self.weights.tenancy.begin(self.client, self.name, (member.param for member in members))
+
+    def _check_tenancy(self) -> None:
+        if self.weights.tenancy.ended:
+            raise Changed(
+                f"a newer optimizer in this process has taken over the run {self.name!r}; "
+                "use that one, or give each a name of its own"
+            )
+
+    def _catch_up(self) -> None:
+        """Makes sure that the state in the daemon is this run's, before it is read or replaced."""
+        self._check_whole()
+        current_step(self._remote)
+        self.weights.settle(self._remote)
+
     def _check_whole(self) -> None:
+        self._check_tenancy()
         if not self._group_indices:
             raise self._conflict(
                 f"numd has more groups, with {min(self._awaited())}; add them with add_param_group"

@@ -12,6 +12,7 @@ from .._errors import Changed, NonFiniteGradient, StepMismatch
 from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, Link
 from ._members import Member, check_trainable
+from ._tenancy import Tenancy
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Weights:
         self._connect = connect
         self._devices = {member.param.device for member in members}
         self.link = connect(self._devices)
+        self.tenancy = Tenancy()
         self.members: list[Member] = []
         self._params: list[Tensor] = []
         self._places: list[tuple[int, bool]] = []
@@ -83,11 +85,17 @@ class Weights:
         attempt, self._attempt = self._attempt, None
         if attempt and attempt.applied and attempt.had(gradients):
             return None
-        self.follow()
+        moved = self._find_places() != self._places
+        if moved or self.link.transport == "send":  # weights may be written ahead of the step
+            current_step(remote)
+        if moved:
+            self.follow()
         number = remote.steps + 1
         try:
             result = self.link.step(remote, gradients, step=number, **arguments)
-        except (Changed, NonFiniteGradient, StepMismatch):  # these leave no doubt
+        except Changed as cause:
+            raise _started_anew(remote) from cause
+        except (NonFiniteGradient, StepMismatch):  # these leave no doubt
             raise
         except BaseException:
             self._attempt = _Attempt(
@@ -109,7 +117,7 @@ class Weights:
         attempt = self._attempt
         if attempt is None or attempt.applied is not None:
             return
-        applied = remote.describe()["step"] == attempt.number
+        applied = current_step(remote) == attempt.number
         if applied:
             self.link.fetch(list(attempt.versions))
             places = zip(self.members, self._find_places(), self._places, strict=True)
@@ -134,6 +142,22 @@ class Weights:
         self.members = members
         self._params = [member.param for member in members]
         self._places = self._find_places()
+        self.tenancy.record(self._params if self.link.transport == "map" else ())
 
     def _find_places(self) -> list[tuple[int, bool]]:
         return [(param.data_ptr(), param.is_contiguous()) for param in self._params]
+
+
+def current_step(remote: Optimizer) -> int:
+    """The daemon's count. Raises Changed if the name has gone to another optimizer."""
+    found = remote.describe()
+    if found["id"] != remote._tag.strip('"'):
+        raise _started_anew(remote)
+    return int(found["step"])
+
+
+def _started_anew(remote: Optimizer) -> Changed:
+    return Changed(
+        f"another trainer has replaced the run {remote.name!r}, so this optimizer cannot go on; "
+        "give each trainer a name of its own"
+    )
