@@ -133,3 +133,19 @@ def test_unfit_state_changes_nothing(twins, spoil, words):
 def test_copying_is_refused(options, device):
     with pytest.raises(TypeError, match="state_dict"):
         copy.deepcopy(adamw(make_model(device), options).optimizer)
+
+
+def test_unstepped_run_loads_without_room_for_two_states(start_daemon, device):
+    options = dict(client=start_daemon("--memory", "88MiB").client(), name="run")
+    param = torch.zeros(2048, 2048, device=device)
+    param.grad = torch.ones_like(param)
+    first = numd.torch.AdamW([param], **options)
+    first.step()
+    saved = first.state_dict()
+    with pytest.raises(numd.QuotaExceeded):
+        first.load_state_dict(saved)
+    second = numd.torch.AdamW([param], resume=False, **options)
+    second.load_state_dict(saved)
+    assert_same(second.state_dict()["state"], saved["state"])
+    second.step()
+    assert second.steps == 2

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .._errors import Changed, Conflict, Error, NotFound
+from .._errors import Changed, Conflict, Error, NotFound, QuotaExceeded
 from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, choose_link
 from ._members import Member, check_trainable, difference
@@ -51,7 +51,7 @@ class Run:
             self._resume(members, groups)
         elif self.client.buffers(self._growing):
             raise self._conflict(
-                "its trainer died while adding parameters, which lost the optimizer's state; "
+                "its trainer died while adding parameters or loading state, which lost the state; "
                 f"the weights are in the buffers under {self._prefix}"
             )
         else:
@@ -86,18 +86,11 @@ class Run:
         self._catch_up()
         before = self._remote.export_state()
         self.weights.add(members, from_daemon=False)
-        self.client.zeros(self._growing, ())
         try:
-            after = self._state_file(*read_state(before), groups)
-            self._remote.delete()
-            self._import(after)
+            self._recreate(before, self._state_file(*read_state(before), groups))
         except BaseException:
-            with suppress(Error):
-                self._remote = self.client.import_optimizer(self.name, before)
-                self.client.delete(self._growing)
             self.weights.remove(members)
             raise
-        self.client.delete(self._growing)
 
     def export(self) -> tuple[dict[str, Slots], int]:
         self._catch_up()
@@ -111,7 +104,7 @@ class Run:
         self.weights.follow()
         self.weights.link.publish()
         if state or step or self._remote.steps:
-            self._import(self._state_file(state, step, groups))
+            self._load(self._state_file(state, step, groups))
         self.weights.forget_attempt()
 
     def discard(self) -> None:
@@ -229,6 +222,28 @@ class Run:
 
     def _import(self, file: bytes) -> None:
         self._bind(self.client.import_optimizer(self.name, file, paged=self._paged))
+
+    def _load(self, file: bytes) -> None:
+        """An import needs room beside the old state, which only an unstepped run can give up."""
+        try:
+            self._import(file)
+        except QuotaExceeded:
+            if current_step(self._remote):
+                raise
+            self._recreate(self._remote.export_state(), file)
+
+    def _recreate(self, before: bytes, after: bytes) -> None:
+        """While there is no optimizer, a marker keeps a rerun from discarding the weights."""
+        self.client.zeros(self._growing, ())
+        try:
+            self._remote.delete()
+            self._import(after)
+        except BaseException:
+            with suppress(Error):
+                self._remote = self.client.import_optimizer(self.name, before, paged=self._paged)
+                self.client.delete(self._growing)
+            raise
+        self.client.delete(self._growing)
 
     def _bind(self, remote: Optimizer) -> None:
         self._remote = remote
