@@ -67,6 +67,14 @@ def test_bad_settings_discard_nothing(twins, options, device):
     pair.train([1])
 
 
+@pytest.mark.parametrize("name", ["a//b", "a/..", "", "a\n", "é" * 121])
+def test_bad_parameter_name_discards_nothing(twins, options, device, name):
+    pair = twins().train([0])
+    with pytest.raises(ValueError, match="cannot name a buffer"):
+        numd.torch.AdamW([(name, make_model(device)[0].bias)], resume=False, **options)
+    pair.train([1])
+
+
 def test_discard(twins, client):
     pair = twins().train([0])
     pair.ours.optimizer.discard()

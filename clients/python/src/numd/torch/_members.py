@@ -1,5 +1,6 @@
 """Gives each parameter the name of its buffer, and tells whether numd holds the same model."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from .._buffers import Buffer
 from .._tensors import Spec, spec_of
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_LONGEST_NAME = 255
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,7 @@ def members_of(groups: Sequence[Mapping[str, Any]], prefix: str) -> list[Member]
 def check_trainable(members: Iterable[Member]) -> None:
     owners: dict[int, Member] = {}
     for member in members:
+        _check_name(member)
         param = member.param
         if param.dtype not in _DTYPES:
             raise TypeError(
@@ -69,6 +73,19 @@ def check_trainable(members: Iterable[Member]) -> None:
                 f"{owner.name} and {member.name} are two parameters on the same memory; "
                 "tie weights by giving both modules the same Parameter"
             )
+
+
+def _check_name(member: Member) -> None:
+    """The daemon's rule, which it could apply only once the old run had been discarded."""
+    if len(member.grad_name.encode()) > _LONGEST_NAME:
+        fault = f'with ".grad" it has more than {_LONGEST_NAME} bytes'
+    elif _CONTROL_CHARACTER.search(member.name):
+        fault = "it has a control character"
+    elif {"", ".", ".."}.intersection(member.name.split("/")):
+        fault = 'a part between slashes is empty, "." or ".."'
+    else:
+        return
+    raise ValueError(f"{member.name!r} cannot name a buffer: {fault}; rename the parameter")
 
 
 def difference(
