@@ -28,7 +28,7 @@ def test_maps_and_says_so(auto, device, client, caplog):
         trainer = adamw(make_model(device), auto).train([0])
     assert trainer.optimizer.transport == "map"
     assert trainer.optimizer.transport_reason in repr(trainer.optimizer)
-    assert [record.levelname for record in caplog.records] == ["INFO"]
+    assert [record.levelname for record in caplog.records] == ["INFO", "INFO"]
 
     client.put("torch/run/1", torch.full([16], 7.0))
     assert trainer.model[0].bias.tolist() == [7] * 16

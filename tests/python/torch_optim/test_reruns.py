@@ -227,3 +227,11 @@ def test_restarted_daemon(start_daemon, device):
         assert_same(trainer.weights, before)
     client.accept_restart()
     assert adamw(trainers[0].model, dict(client=client, name="map")).train([1]).optimizer.steps == 1
+
+
+def test_says_whether_it_starts_or_resumes(options, device, caplog):
+    with caplog.at_level("INFO", "numd"):
+        adamw(make_model(device), options).train(range(2))
+        assert "starts fresh" in caplog.messages[-1]
+        adamw(make_model(device), options)
+        assert "resumes at step 2" in caplog.messages[-1]

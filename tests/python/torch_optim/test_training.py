@@ -240,3 +240,8 @@ def test_new_dtype_is_refused(options, device):
     trainer.model.bfloat16()
     with pytest.raises(RuntimeError, match="convert the model first"):
         trainer.train([0])
+
+
+def test_infinite_clip_norm_only_measures(twins, options):
+    options["clip_norm"] = float("inf")
+    assert twins("SGD").train(range(2)).ours.optimizer.grad_norm > 0

@@ -1,5 +1,6 @@
 """The torch.optim.Optimizer that all the algorithms are."""
 
+import math
 from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any, NoReturn, overload
@@ -120,7 +121,7 @@ class Optimizer(torch.optim.Optimizer):
             gradients,
             groups,
             grad_scale=None if scale is None else float(scale),
-            clip_norm=self.clip_norm,
+            clip_norm=None if self.clip_norm == math.inf else self.clip_norm,
             check=self.check,
         )
         self.grad_norm = result.grad_norm if result else None

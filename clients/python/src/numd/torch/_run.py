@@ -4,6 +4,7 @@ The daemon's optimizer is made last and deleted first. So if it exists, the weig
 the ones that its state belongs to, and if it does not, they are leftovers.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,8 @@ from ._weights import Weights, current_step
 
 Hyperparameters = Sequence[Mapping[str, Any]]
 """For each of torch's groups. The daemon has only the groups in which it holds a parameter."""
+
+_log = logging.getLogger("numd")
 
 
 class Run:
@@ -139,6 +142,7 @@ class Run:
             with suppress(Error):
                 self.discard()
             raise
+        _log.info("%s: starts fresh at step 0, from the model's weights", self._prefix[:-1])
 
     def _resume(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         found = self._remote.describe()
@@ -150,6 +154,7 @@ class Run:
         self._take_over(self.weights.members)
         with suppress(NotFound):
             self.client.delete(self._growing)
+        _log.info("%s: resumes at step %d, with numd's weights", self._prefix[:-1], found["step"])
 
     def _attach(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         """Gives the members the daemon's weights, unless they are another model's."""
