@@ -112,18 +112,24 @@ static bool is_surveyed(const nd_step_task *task, const nd_step_tensor *tensor)
     return tensor->count && (has_static_scales || tensor->hyper->max_unorm > 0);
 }
 
+static bool same_coefficients(const nd_step_tensor *a, const nd_step_tensor *b)
+{
+    return a->hyper == b->hyper && a->step == b->step && a->first_momentum == b->first_momentum;
+}
+
 nd_entry nd_plan_entry(const nd_step_task *task, const nd_plan *plan, int64_t index,
-                       int64_t *next_chunk)
+                       const nd_entry *previous)
 {
     const nd_step_tensor *tensor = &task->tensors[index];
-    nd_entry entry = {.first_chunk = *next_chunk,
+    const bool as_before = previous && same_coefficients(&previous->tensor, tensor);
+    nd_entry entry = {.first_chunk = previous ? previous->first_chunk + previous->chunks : 0,
                       .chunks = nd_ceil_div(tensor->count, plan->chunk_size),
                       .tensor = *tensor,
-                      .coefficients = coefficients_of(task, tensor),
+                      .coefficients =
+                          as_before ? previous->coefficients : coefficients_of(task, tensor),
                       .max_unorm = tensor->hyper->max_unorm,
                       .percentile = tensor->hyper->percentile_clipping,
                       .surveyed = is_surveyed(task, tensor)};
-    *next_chunk += entry.chunks;
 
     const unsigned in_use = nd_slots_in_use(task->algorithm, tensor->hyper);
     for (int i = 0; i < ND_MAX_SLOTS; i++) {

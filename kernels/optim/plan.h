@@ -55,9 +55,9 @@ typedef struct {
 
 /* chunk_size is a multiple of ND_STATE_BLOCK. Touches no workspace, which may be NULL. */
 nd_plan nd_plan_step(const nd_step_task *task, int64_t chunk_size, void *workspace);
-/* The entry of tensor index. *next_chunk starts at 0 and is carried from each one to the next. */
+/* The entry of tensor index, given that of the one before it, or NULL for the first. */
 nd_entry nd_plan_entry(const nd_step_task *task, const nd_plan *plan, int64_t index,
-                       int64_t *next_chunk);
+                       const nd_entry *previous);
 
 typedef struct {
     const nd_entry *entry;

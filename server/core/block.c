@@ -111,7 +111,7 @@ nd_status nd_block_unshare(nd_block **block, nd_stream *stream)
     /* Only the client's turn hands out a buffer's block, so a count of one cannot rise meanwhile.
      */
     nd_block *theirs = *block, *mine;
-    if (atomic_load(&theirs->holders) == 1) return nd_ok();
+    if (!nd_block_is_shared(theirs)) return nd_ok();
 
     const nd_placement aside = theirs->placement == ND_PAGED ? ND_PAGED : ND_RESIDENT;
     nd_status st = nd_block_new(theirs->heap, theirs->bytes, aside, &mine);

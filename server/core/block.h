@@ -44,6 +44,11 @@ nd_block *nd_block_hold(nd_block *block);
 /* The last holder frees it, and no device work may be using it then. Accepts NULL. */
 void nd_block_drop(nd_block *block);
 
+static inline bool nd_block_is_shared(const nd_block *block)
+{
+    return block->holders > 1;
+}
+
 /* Makes the caller the only holder of *block's memory, at the same address, so that it can be
  * written in place. Other holders are left with a copy, which is charged like any block. */
 nd_status nd_block_unshare(nd_block **block, nd_stream *stream);

@@ -37,11 +37,16 @@ nd_buffer *nd_buffers_peek(nd_buffers *buffers, const char *name)
     return found ? *found : NULL;
 }
 
+void nd_buffer_touch(nd_buffer *buffer)
+{
+    if (buffer->ttl > 0) buffer->used_at = nd_now();
+}
+
 nd_status nd_buffers_use(nd_buffers *buffers, const char *name, nd_buffer **out)
 {
     *out = nd_buffers_peek(buffers, name);
     if (!*out) return nd_fail(ND_NOT_FOUND, "this client has no buffer named \"%s\"", name);
-    (*out)->used_at = nd_now();
+    nd_buffer_touch(*out);
     return nd_ok();
 }
 
@@ -104,13 +109,14 @@ nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_entry *entries, si
 void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer)
 {
     buffer->version = ++buffers->last_version;
-    buffer->used_at = nd_now();
+    nd_buffer_touch(buffer);
 }
 
 void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer)
 {
     tdelete(buffer, &buffers->tree, compare_names);
     buffers->count--;
+    buffers->removals++;
     destroy(buffer);
 }
 

@@ -20,6 +20,7 @@ typedef struct {
     size_t limit;
     nd_id epoch; /* tells these versions from those of an earlier client or daemon */
     uint64_t last_version;
+    uint64_t removals;          /* while this stays the same, pointers to buffers stay good */
     _Atomic double next_expiry; /* nothing expires sooner */
 } nd_buffers;
 
@@ -28,6 +29,8 @@ void nd_buffers_close(nd_buffers *buffers);
 
 /* NULL if there is none. Does not count as a use. */
 nd_buffer *nd_buffers_peek(nd_buffers *buffers, const char *name);
+/* Counts as a use. */
+void nd_buffer_touch(nd_buffer *buffer);
 /* not_found if there is none. Counts as a use. *out is good until the buffer is removed. */
 nd_status nd_buffers_use(nd_buffers *buffers, const char *name, nd_buffer **out);
 

@@ -17,9 +17,9 @@ static size_t workspace_bytes(const nd_device *device, const nd_step_task *task)
 /* Returns the number of elements in the average chunk. */
 static double fill_entries(const nd_step_task *task, const nd_plan *plan)
 {
-    int64_t next_chunk = 0, elements = 0;
+    int64_t elements = 0;
     for (int64_t i = 0; i < plan->count; i++) {
-        plan->entries[i] = nd_plan_entry(task, plan, i, &next_chunk);
+        plan->entries[i] = nd_plan_entry(task, plan, i, i ? &plan->entries[i - 1] : NULL);
         elements += task->tensors[i].count;
     }
     return (double)elements / (double)ND_MAX(plan->chunks, 1);

@@ -16,11 +16,11 @@ nd_status send_entries(nd_stream *stream, const nd_step_task *task, const nd_pla
 {
     constexpr int64_t batch_size = 512;
     nd_entry batch[batch_size];
-    int64_t next_chunk = 0;
+    const nd_entry *previous = nullptr;
     for (int64_t first = 0; first < plan.count; first += batch_size) {
         const int64_t count = ND_MIN(plan.count - first, batch_size);
-        for (int64_t i = 0; i < count; i++)
-            batch[i] = nd_plan_entry(task, &plan, first + i, &next_chunk);
+        for (int64_t i = 0; i < count; previous = &batch[i++])
+            batch[i] = nd_plan_entry(task, &plan, first + i, previous);
         /* A copy from pageable memory has read its source by the time it returns. */
         ND_TRY(nd_stream_copy(stream, plan.entries + first, batch, count * sizeof *batch));
     }

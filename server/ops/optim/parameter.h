@@ -18,6 +18,9 @@ typedef struct {
     nd_spec spec;
     nd_state_kind kind; /* a small parameter has fp32 state, whatever the definition's */
     nd_buffer *buffer;  /* once its optimizer is attached */
+    /* Its P.grad as last found, or NULL; good while the buffers' count of removals is this. */
+    nd_buffer *grad;
+    uint64_t grad_as_of;
     int64_t steps;
     /* Held. A slot that a step's own hyperparameters call for is added by that step. */
     nd_block *arrays[ND_ARRAY_COUNT];

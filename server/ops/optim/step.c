@@ -72,32 +72,36 @@ static nd_status round_to_parameter(step *s, nd_tensor *grad, const nd_spec *spe
     return nd_layout_for(s->scratch.device)->cast(s->scratch.stream, &task);
 }
 
-static nd_status check_gradient(step *s, size_t index, const nd_operand *operand, nd_tensor *out)
+static nd_status check_gradient(step *s, size_t index, const nd_buffer *buffer,
+                                const nd_value *value)
 {
-    const nd_spec *spec = &s->optimizer->parameters[index].spec;
-    const nd_buffer *buffer =
-        operand->buffer ? nd_buffers_peek(&s->scratch.client->buffers, operand->buffer) : NULL;
+    const nd_spec *spec = &s->optimizer->parameters[index].spec, *given = &value->tensor.spec;
     if (buffer && buffer->bound_to)
         return nd_fail(ND_BAD_ARGUMENT, "\"%.200s\" is itself a parameter", buffer->name);
-
-    nd_value value;
-    ND_TRY(nd_operand_resolve(operand, &s->scratch, &value));
-    *out = value.tensor;
-    if (!nd_dtype_is_float(out->spec.dtype))
-        return nd_fail(ND_BAD_ARGUMENT, "it is %s, not a float type",
-                       nd_dtype_name(out->spec.dtype));
-    if (!nd_shape_equal(&out->spec.shape, &spec->shape))
+    if (!nd_dtype_is_float(given->dtype))
+        return nd_fail(ND_BAD_ARGUMENT, "it is %s, not a float type", nd_dtype_name(given->dtype));
+    if (!nd_shape_equal(&given->shape, &spec->shape))
         return nd_fail(ND_BAD_ARGUMENT, "its shape is %s, but the parameter's is %s",
-                       nd_shape_show(&out->spec.shape).text, nd_shape_show(&spec->shape).text);
+                       nd_shape_show(&given->shape).text, nd_shape_show(&spec->shape).text);
+    nd_tensor *grad = &s->participants[index].grad;
+    *grad = value->tensor;
     /* The kernels round f64 to f32 themselves. */
-    return value.untyped && spec->dtype != ND_F32 ? round_to_parameter(s, out, spec) : nd_ok();
+    return value->untyped && spec->dtype != ND_F32 ? round_to_parameter(s, grad, spec) : nd_ok();
+}
+
+static nd_status blame_gradient(const step *s, size_t index, nd_status st)
+{
+    nd_status_locate(&st, "the gradient of \"%s\"", name_of(s, index));
+    return st;
 }
 
 static nd_status take_gradient(step *s, size_t index, const nd_operand *operand)
 {
-    nd_status st = check_gradient(s, index, operand, &s->participants[index].grad);
-    nd_status_locate(&st, "the gradient of \"%s\"", name_of(s, index));
-    return st;
+    nd_value value;
+    ND_TRY(nd_operand_resolve(operand, &s->scratch, &value));
+    nd_buffers *buffers = &s->scratch.client->buffers;
+    return check_gradient(
+        s, index, operand->buffer ? nd_buffers_peek(buffers, operand->buffer) : NULL, &value);
 }
 
 static nd_status find_parameter(const step *s, const char *name, size_t *out)
@@ -125,19 +129,34 @@ static nd_status take_listed_gradients(step *s)
     for (size_t i = 0; i < grads->count; i++) {
         size_t index;
         ND_TRY(find_parameter(s, grads->items[i].name, &index));
-        ND_TRY(take_gradient(s, index, &grads->items[i].operand));
+        const nd_status st = take_gradient(s, index, &grads->items[i].operand);
+        if (st.code) return blame_gradient(s, index, st);
     }
     return nd_ok();
+}
+
+/* Remembered, since finding hundreds of names would take a twentieth of a step on a GPU. */
+static nd_buffer *resident_gradient(nd_parameter *parameter, nd_buffers *buffers)
+{
+    if (!parameter->grad || parameter->grad_as_of != buffers->removals) {
+        char name[ND_MAX_BUFFER_NAME + sizeof ND_GRAD_SUFFIX];
+        snprintf(name, sizeof name, "%s" ND_GRAD_SUFFIX, parameter->buffer->name);
+        parameter->grad = nd_buffers_peek(buffers, name);
+        parameter->grad_as_of = buffers->removals;
+    }
+    return parameter->grad;
 }
 
 static nd_status take_resident_gradients(step *s)
 {
     bool any = false;
     for (size_t i = 0; i < s->optimizer->definition.member_count; i++) {
-        char name[ND_MAX_BUFFER_NAME + sizeof ND_GRAD_SUFFIX];
-        snprintf(name, sizeof name, "%s" ND_GRAD_SUFFIX, name_of(s, i));
-        if (!nd_buffers_peek(&s->scratch.client->buffers, name)) continue;
-        ND_TRY(take_gradient(s, i, &(nd_operand){.buffer = name}));
+        nd_buffer *buffer =
+            resident_gradient(&s->optimizer->parameters[i], &s->scratch.client->buffers);
+        if (!buffer) continue;
+        nd_buffer_touch(buffer);
+        const nd_status st = check_gradient(s, i, buffer, &(nd_value){buffer->tensor});
+        if (st.code) return blame_gradient(s, i, st);
         any = true;
     }
     if (any) return nd_ok();
@@ -163,12 +182,12 @@ static nd_status enlist(step *s, size_t index)
     nd_block **weights = &parameter->buffer->tensor.block;
     const unsigned needed = nd_parameter_needs(parameter, hyper), had = nd_parameter_has(parameter);
 
-    ND_TRY(nd_block_unshare(weights, s->scratch.stream));
+    if (nd_block_is_shared(*weights)) ND_TRY(nd_block_unshare(weights, s->scratch.stream));
     for (int array = 0; array < ND_ARRAY_COUNT; array++)
-        if ((needed & had) >> array & 1)
+        if ((needed & had) >> array & 1 && nd_block_is_shared(parameter->arrays[array]))
             ND_TRY(nd_block_unshare(&parameter->arrays[array], s->scratch.stream));
     part->added = needed & ~had;
-    ND_TRY(nd_parameter_add(parameter, part->added, 0, *weights, &s->scratch));
+    if (part->added) ND_TRY(nd_parameter_add(parameter, part->added, 0, *weights, &s->scratch));
 
     s->indices[s->count] = index;
     nd_step_tensor *tensor = &s->tensors[s->count++];

@@ -24,6 +24,13 @@ def is_readable(connection: socket.socket, seconds: float = 0) -> bool:
     return bool(poller.poll(seconds * 1000))
 
 
+def watch(connection: socket.socket, seconds: float) -> None:
+    """Keeps this core busy until there is something to read. Other threads can run meanwhile."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not is_readable(connection):
+        pass
+
+
 class _Idle(NamedTuple):
     connection: socket.socket
     since: float

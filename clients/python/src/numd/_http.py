@@ -9,7 +9,7 @@ from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import quote
 
-from ._connections import Pool, is_readable
+from ._connections import Pool, is_readable, watch
 from ._errors import BadReply, ConnectionFailed, from_reply
 
 JSON = "application/json"
@@ -55,6 +55,8 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     once: bool = False
     """A repeat could do harm, or would report a failure although the first one worked."""
+    spin_seconds: float = 0
+    """How long to watch for the reply before sleeping, from which a core wakes slow and cold."""
 
     @classmethod
     def of_json(cls, method: str, target: str, value: object, *, once: bool = False) -> "Request":
@@ -189,6 +191,7 @@ class Transport:
                     connection.sendall(head)
                     if _is_body_wanted(connection, response):
                         _send(connection, request.body)
+            watch(connection, request.spin_seconds)
             response.begin()
             on_failure.pop_all()
         return response

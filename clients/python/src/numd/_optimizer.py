@@ -1,6 +1,7 @@
 """A handle on an optimizer in the daemon."""
 
 import json
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, overload
@@ -16,6 +17,8 @@ from ._upload import Temporaries, tensors_request
 
 _FILE_CHUNK_BYTES = 1 << 20
 _LONGEST_QUERY = 2000  # of JSON: escaped, it still fits the request line that proxies allow
+# Sleeping through a step this short would add a tenth to it.
+_BRIEF_STEP_SECONDS = 0.008
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Optimizer:
     def __init__(self, transport: Transport, described: Mapping[str, Any]) -> None:
         self._transport = transport
         self._tag = f'"{described["id"]}"'
+        self._was_brief = False
         self._specs: dict[str, Spec] = {}
         self.name: str = described["name"]
         self.steps: int = described["step"]
@@ -83,7 +87,10 @@ class Optimizer:
             request.headers = {**request.headers, "If-Match": self._tag}
             if in_reply:
                 request.accept = _safetensors.MEDIA_TYPE
+            request.spin_seconds = _BRIEF_STEP_SECONDS if self._was_brief else 0
+            sent_at = time.monotonic()
             with self._transport.open(request) as reply:
+                self._was_brief = time.monotonic() - sent_at < _BRIEF_STEP_SECONDS
                 if in_reply:
                     outcome = json.loads(_safetensors.read(reply, sinks.__getitem__)[1]["numd"])
                 else:
