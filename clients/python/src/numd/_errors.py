@@ -90,7 +90,7 @@ class StepMismatch(Error):
 
 
 class Changed(Error):
-    """The buffer is no longer the version that was asked for."""
+    """The buffer is no longer the version that was asked for, or the optimizer was replaced."""
 
     code = "changed"
 

@@ -45,7 +45,7 @@ class Optimizer:
 
     def __init__(self, transport: Transport, described: Mapping[str, Any]) -> None:
         self._transport = transport
-        self._tag = f'"{described["id"]}"'
+        self.id: str = described["id"]
         self._was_brief = False
         self._specs: dict[str, Spec] = {}
         self.name: str = described["name"]
@@ -84,7 +84,7 @@ class Optimizer:
         with Temporaries(self._transport) as temporaries:
             query = {"return": "params"} if in_reply else {}
             request = self._step_request(grads, arguments, query, temporaries)
-            request.headers = {**request.headers, "If-Match": self._tag}
+            request.headers = {**request.headers, "If-Match": f'"{self.id}"'}
             if in_reply:
                 request.accept = _safetensors.MEDIA_TYPE
             request.spin_seconds = _BRIEF_STEP_SECONDS if self._was_brief else 0

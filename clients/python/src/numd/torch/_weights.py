@@ -151,7 +151,7 @@ class Weights:
 def current_step(remote: Optimizer) -> int:
     """The daemon's count. Raises Changed if the name has gone to another optimizer."""
     found = remote.describe()
-    if found["id"] != remote._tag.strip('"'):
+    if found["id"] != remote.id:
         raise _started_anew(remote)
     return int(found["step"])
 
