@@ -28,7 +28,8 @@ def watch(connection: socket.socket, seconds: float) -> None:
     """Keeps this core busy until there is something to read. Other threads can run meanwhile."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and not is_readable(connection):
-        pass
+        if hasattr(os, "sched_yield"):
+            os.sched_yield()  # Linux tends to wake the daemon's thread on the core that wrote to it
 
 
 class _Idle(NamedTuple):
