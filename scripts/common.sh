@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# shellcheck disable=SC2034 # the scripts use it
 BUILD_PACKAGES=(build-essential cmake pkg-config libmicrohttpd-dev libcjson-dev
                 libcurl4-openssl-dev libopenblas-dev)
 
