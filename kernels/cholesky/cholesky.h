@@ -53,6 +53,8 @@ typedef struct {
     /* Once, before any other: takes the costs that would otherwise fall on the first request. */
     nd_status (*prepare)(nd_stream *stream);
 
+    /* Whether factor is much slower when it overwrites a. */
+    bool (*prefers_apart)(const nd_matrices *matrices);
     size_t (*factor_workspace)(const nd_device *device, const nd_factor_task *task);
     nd_status (*factor)(nd_stream *stream, const nd_factor_task *task, void *workspace);
 

@@ -137,7 +137,8 @@ nd_status nd_factorize(nd_scratch *scratch, const nd_factor_plan *plan, const nd
     const nd_spec *spec = &a->tensor.spec;
     const nd_shape batch = nd_shape_prefix(&spec->shape, spec->shape.rank - 2);
     *out = (nd_factorization){.factor = a->tensor};
-    const bool in_place = plan->jitter == 0 && nd_value_is_reusable(a, scratch);
+    const bool in_place = plan->jitter == 0 && nd_value_is_reusable(a, scratch) &&
+                          !nd_cholesky_for(scratch->device)->prefers_apart(&plan->matrices);
     if (!in_place) ND_TRY(nd_scratch_tensor(scratch, spec, &out->factor));
     ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){ND_I32, batch}, &out->info));
     if (plan->jitter > 0)

@@ -20,7 +20,7 @@ typedef struct {
     int32_t minor;
 } nd_factorization;
 
-/* a has the plan's dtype and sizes, and is overwritten if it is reusable. A matrix that cannot be
- * factored is no failure here. The tensors are lent by the scratch. */
+/* a has the plan's dtype and sizes, and may be overwritten if it is reusable. A matrix that cannot
+ * be factored is no failure here. The tensors are lent by the scratch. */
 nd_status nd_factorize(nd_scratch *scratch, const nd_factor_plan *plan, const nd_value *a,
                        nd_factorization *out);

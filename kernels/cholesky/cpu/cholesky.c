@@ -15,6 +15,12 @@ static nd_status prepare(nd_stream *stream)
     return nd_ok();
 }
 
+static bool prefers_apart(const nd_matrices *matrices)
+{
+    (void)matrices;
+    return false;
+}
+
 static size_t factor_workspace(const nd_device *device, const nd_factor_task *task)
 {
     (void)device, (void)task;
@@ -66,6 +72,7 @@ static nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, 
 
 const nd_cholesky_kernels nd_cholesky_cpu = {
     .prepare = prepare,
+    .prefers_apart = prefers_apart,
     .factor_workspace = factor_workspace,
     .factor = nd_cpu_factor,
     .solve_workspace = solve_workspace,

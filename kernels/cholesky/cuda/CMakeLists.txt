@@ -5,6 +5,10 @@ target_sources(nd_kernels PRIVATE
   factor_small.cu
   product.cu
   routes.cu
+  solve_flow.cu
   substitute.cu
+  tile_flow.cu
+  tiled.cu
   triangle.cu
-  warm_up.cu)
+  warm_up.cu
+  wide_update.cu)

@@ -1,4 +1,4 @@
-/* Factorization of matrices, or of diagonal blocks, up to 128 by 128: one to a thread block. */
+/* Factorization of matrices, or of diagonal blocks, up to 144 by 144: one to a thread block. */
 #include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
 #include "kernels/cholesky/cuda/tile.cuh"
@@ -10,34 +10,6 @@ namespace
 
 template <int Order>
 constexpr int threads = side_for(Order) * side_for(Order);
-
-/* Columns take turns in two buffers, so one barrier a column is enough. */
-struct share_by_memory {
-    template <typename Tile>
-    __device__ __forceinline__ auto operator()(const Tile &own, int j, int k, int turn) const
-    {
-        using T = typename Tile::real;
-        constexpr int width = packet<T>::width, packets = (Tile::cells + width - 1) / width;
-        __shared__ packet<T> buffers[2][packets][Tile::side];
-        auto &buffer = buffers[turn];
-
-        if (own.column == k) {
-#pragma unroll
-            for (int i = j; i < Tile::cells; i++)
-                buffer[i / width][own.row].value[i % width] = own.cell[i][j];
-        }
-        __syncthreads();
-
-        typename Tile::pivot_column shared;
-        shared.pivot = buffer[j / width][k].value[j % width];
-#pragma unroll
-        for (int i = j; i < Tile::cells; i++) {
-            shared.at_row[i] = buffer[i / width][own.row].value[i % width];
-            shared.at_column[i] = buffer[i / width][own.column].value[i % width];
-        }
-        return shared;
-    }
-};
 
 /* Factors matrices of order n <= Order; factor may be a, and has the same strides.
  * Mapping: a block of 8 by 8 or 16 by 16 threads holds a matrix, with adjacent lanes along
@@ -87,8 +59,9 @@ nd_status launch_blocks(nd_stream *stream, const block_task &task)
 
 nd_status factor_block(nd_stream *stream, const block_task &task)
 {
+    if (task.n > block_order) return launch_blocks<float, block_order32>(stream, task);
     return with_real(task.a.dtype, [&](auto real) {
-        return with_size<40, 48, 56, 64, 80, 96, 112, block_order>(task.n, [&](auto order) {
+        return with_size<40, 48, 56, 64, 72, 80, 96, 112, block_order>(task.n, [&](auto order) {
             return launch_blocks<decltype(real), decltype(order)::value>(stream, task);
         });
     });

@@ -1,4 +1,4 @@
-/* Factorization of matrices up to 32 by 32, several to a warp. */
+/* Factorization of matrices up to 36 by 36, several to a warp. */
 #include <cuda_pipeline_primitives.h>
 
 #include "kernels/cholesky/cuda/dispatch.cuh"
@@ -131,9 +131,10 @@ nd_status launch_small(nd_stream *stream, const nd_factor_task &task)
 nd_status factor_small(nd_stream *stream, const nd_factor_task &task)
 {
     return with_real(task.matrices.dtype, [&](auto real) {
-        return with_size<2, 4, 6, 8, 12, 16, 20, 24, small_order>(task.matrices.n, [&](auto order) {
-            return launch_small<decltype(real), decltype(order)::value>(stream, task);
-        });
+        return with_size<2, 4, 6, 8, 12, 16, 20, 24, 32, small_order>(
+            task.matrices.n, [&](auto order) {
+                return launch_small<decltype(real), decltype(order)::value>(stream, task);
+            });
     });
 }
 

@@ -7,15 +7,29 @@ namespace nd::cholesky
 namespace
 {
 
-size_t workspace_for(const nd_device *, const nd_matrices *matrices)
+/* Above this, cuBLAS's f64 products are so much quicker than ours that they repay a longer chain.
+ */
+constexpr int64_t largest_tiled_f64 = 12288;
+/* Unknowns a processor. With more, a solve is bound by arithmetic, and that is cuBLAS's. */
+constexpr int64_t most_flowing_unknowns = 12800;
+
+bool fits_a_block(const nd_matrices &matrices)
 {
-    return matrices->batch > 0 && matrices->n > block_order ? blocked_workspace : 0;
+    return matrices.n <= (matrices.dtype == ND_F32 ? block_order32 : block_order);
 }
 
-template <typename Task>
-size_t task_workspace(const nd_device *device, const Task *task)
+bool prefers_apart(const nd_matrices *matrices)
 {
-    return workspace_for(device, &task->matrices);
+    return matrices->dtype == ND_F32 && !fits_a_block(*matrices);
+}
+
+size_t factor_workspace(const nd_device *device, const nd_factor_task *task)
+{
+    const nd_matrices &matrices = task->matrices;
+    if (matrices.batch == 0 || fits_a_block(matrices)) return 0;
+    if (matrices.dtype == ND_F32)
+        return std::max(tiled_workspace(device, matrices), blocked_workspace);
+    return matrices.n <= largest_tiled_f64 ? tiled_workspace(device, matrices) : blocked_workspace;
 }
 
 nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
@@ -24,11 +38,14 @@ nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
     if (matrices.batch == 0 || matrices.n == 0)
         return nd_stream_fill(stream, task->info, 0, matrices.batch * sizeof *task->info);
     if (matrices.n <= small_order) return factor_small(stream, *task);
-    if (matrices.n <= block_order)
+    if (fits_a_block(matrices))
         return factor_block(stream, {as_lower(matrices, task->a), as_lower(matrices, task->factor),
                                      matrices.batch, static_cast<int>(matrices.n), 0, task->info});
 
-    if (task->factor != task->a) ND_TRY(copy_triangle(stream, *task));
+    const bool apart = task->factor != task->a;
+    if (matrices.dtype == ND_F32 ? apart : matrices.n <= largest_tiled_f64)
+        return factor_tiled(stream, *task, workspace);
+    if (apart) ND_TRY(copy_triangle(stream, *task));
     ND_TRY(factor_blocked(stream, *task, workspace));
     return finish_factor(stream, *task);
 }
@@ -56,12 +73,27 @@ systems systems_of(const nd_solve_task &task)
     return all;
 }
 
+bool flows(const nd_device *device, const systems &all)
+{
+    const int64_t unknowns = all.batch * all.n * all.columns;
+    return (all.columns == 1 && all.lower.matrix_stride != 0) ||
+           unknowns <= most_flowing_unknowns * device->processors;
+}
+
+size_t solve_workspace(const nd_device *device, const nd_solve_task *task)
+{
+    const systems all = systems_of(*task);
+    if (all.batch == 0 || all.columns == 0 || all.n <= block_order) return 0;
+    return flows(device, all) ? flow_solve_workspace(all) : blocked_workspace;
+}
+
 nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
 {
     const systems all = systems_of(*task);
     const int64_t elements = all.batch * all.n * all.columns;
     if (elements == 0) return nd_ok();
     if (all.n <= block_order) return substitute(stream, all);
+    if (flows(stream->device, all)) return solve_by_flow(stream, all, workspace);
 
     const size_t size = nd_dtype_size(all.x.dtype);
     ND_TRY(in_slices(stream, elements, 1, [&](int64_t first, unsigned count) {
@@ -69,6 +101,11 @@ nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
                               count * size);
     }));
     return solve_blocked(stream, all, false, workspace);
+}
+
+size_t invert_workspace(const nd_device *, const nd_matrices *matrices)
+{
+    return matrices->batch > 0 && matrices->n > block_order ? blocked_workspace : 0;
 }
 
 /* Solves A X = I, and mirrors one triangle of X to make it exactly symmetric. */
@@ -90,9 +127,8 @@ nd_status invert(nd_stream *stream, const nd_matrices *matrices, const void *fac
 } // namespace nd::cholesky
 
 const nd_cholesky_kernels nd_cholesky_cuda = {
-    nd::cholesky::warm_up,        nd::cholesky::task_workspace<nd_factor_task>,
-    nd::cholesky::factor,         nd::cholesky::task_workspace<nd_solve_task>,
-    nd::cholesky::solve,          nd::cholesky::workspace_for,
-    nd::cholesky::invert,         nd::cholesky::logdet,
+    nd::cholesky::warm_up,          nd::cholesky::prefers_apart,   nd::cholesky::factor_workspace,
+    nd::cholesky::factor,           nd::cholesky::solve_workspace, nd::cholesky::solve,
+    nd::cholesky::invert_workspace, nd::cholesky::invert,          nd::cholesky::logdet,
     nd::cholesky::shift_diagonal,
 };

@@ -7,14 +7,16 @@
 namespace nd::cholesky
 {
 
-constexpr int small_order = 32;  /* the largest matrix that part of a warp factors */
-constexpr int block_order = 128; /* the largest that a thread block factors or solves with */
+constexpr int small_order = 36; /* the largest matrix that part of a warp factors */
+constexpr int block_order =
+    128; /* the largest that a thread block solves with, or factors in f64 */
+constexpr int block_order32 = 144; /* the largest that it factors in f32 */
 
 /* factor_small.cu: the whole task, for n up to small_order. */
 nd_status factor_small(nd_stream *stream, const nd_factor_task &task);
 
-/* factor_block.cu: n up to block_order. The matrices may be diagonal blocks of larger ones, with
- * pivots_before rows above them; then info keeps an earlier block's failure. */
+/* factor_block.cu: n up to block_order or block_order32. The matrices may be diagonal blocks of
+ * larger ones, with pivots_before rows above them; then info keeps an earlier block's failure. */
 struct block_task {
     view a, factor;
     int64_t batch;
@@ -49,6 +51,14 @@ nd_status mirror_upper(nd_stream *stream, const nd_matrices &matrices, void *a);
 /* diagonal.cu: as in nd_cholesky_kernels. These two take empty sizes. */
 nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *factor, void *out);
 nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double shift);
+
+/* tiled.cu: any n. An f32 factor must not be a itself, which later attempts read again. */
+size_t tiled_workspace(const nd_device *device, const nd_matrices &matrices);
+nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *workspace);
+
+/* solve_flow.cu: any n. x is packed, and is not b. */
+size_t flow_solve_workspace(const systems &task);
+nd_status solve_by_flow(nd_stream *stream, const systems &task, void *workspace);
 
 /* blocked.cu: any n, in place. With lower_only, x starts as a lower triangle and only the lower
  * triangle of the solution is wanted. */

@@ -11,10 +11,10 @@
 namespace nd::cholesky
 {
 
-/* The narrowest team that holds a matrix in at most 8 by 8 cells a thread. */
+/* The narrowest team that holds a matrix in at most 9 by 9 cells a thread. */
 constexpr int side_for(int order)
 {
-    return order <= 8 ? 1 : 2 * side_for((order + 1) / 2);
+    return order <= 9 ? 1 : 2 * side_for((order + 1) / 2);
 }
 
 /* 1 / sqrt(pivot), or NaN unless the pivot is finite and positive. The Newton step sees to that as
@@ -148,6 +148,35 @@ template <typename T>
 struct alignas(16) packet {
     static constexpr int width = 16 / sizeof(T);
     T value[width];
+};
+
+/* For a team that is a whole thread block. Columns take turns in two buffers, so one barrier a
+ * column is enough. */
+struct share_by_memory {
+    template <typename Tile>
+    __device__ __forceinline__ auto operator()(const Tile &own, int j, int k, int turn) const
+    {
+        using T = typename Tile::real;
+        constexpr int width = packet<T>::width, packets = (Tile::cells + width - 1) / width;
+        __shared__ packet<T> buffers[2][packets][Tile::side];
+        auto &buffer = buffers[turn];
+
+        if (own.column == k) {
+#pragma unroll
+            for (int i = j; i < Tile::cells; i++)
+                buffer[i / width][own.row].value[i % width] = own.cell[i][j];
+        }
+        __syncthreads();
+
+        typename Tile::pivot_column shared;
+        shared.pivot = buffer[j / width][k].value[j % width];
+#pragma unroll
+        for (int i = j; i < Tile::cells; i++) {
+            shared.at_row[i] = buffer[i / width][own.row].value[i % width];
+            shared.at_column[i] = buffer[i / width][own.column].value[i % width];
+        }
+        return shared;
+    }
 };
 
 } // namespace nd::cholesky

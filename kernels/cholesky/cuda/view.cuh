@@ -35,7 +35,7 @@ struct view {
         return part;
     }
 
-    view transposed() const
+    __host__ __device__ view transposed() const
     {
         return {data, dtype, matrix_stride, column_stride, row_stride};
     }

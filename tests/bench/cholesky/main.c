@@ -6,23 +6,25 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tests/bench/cholesky/measure.h"
+#include "tests/bench/cholesky/plot.h"
 
 static const char usage[] =
-    "usage: bench_cholesky [f32 | f64 | lower | upper | BATCHxN]...\n"
-    "A dtype or triangle holds for the shapes after it. With no shape, a standard list runs.\n";
+    "usage: bench_cholesky [--plot FILE.svg] [WORD]...\n"
+    "  f32, f64, lower, upper   hold for the words after them\n"
+    "  BATCHxN                  compares one shape\n"
+    "  standard                 the GPU MODE leaderboard's fifteen, and their plot; the default\n"
+    "  neighbours               those with n one less and one more, against each itself\n";
 
 static const char *const standard_shapes[] = {
-    "100000x6", "20000x17", "4096x32", "4096x50", "1024x64", "256x128",
-    "64x256",   "16x512",   "640x512", "4x1024",  "60x1024", "2x2048",
-    "8x2048",   "1x4096",   "2x4096",  "1x8192",  "1x16384", "1x32768"};
+    "4096x32", "1024x64", "256x128", "64x256", "16x512", "640x512", "4x1024", "60x1024",
+    "2x2048",  "8x2048",  "1x4096",  "2x4096", "1x8192", "1x16384", "1x32768"};
 
 typedef struct {
     nd_stream *stream;
     peer_solver peer;
     nd_matrices matrices;
-    int shapes;
-    double log_ratios;
+    const char *plot_path;
+    bool ran_any;
 } benchmark;
 
 static nd_status parse_shape(const char *text, nd_matrices *matrices)
@@ -39,33 +41,78 @@ static nd_status parse_shape(const char *text, nd_matrices *matrices)
     return nd_ok();
 }
 
-/* Bandwidth counts each matrix read and written whole, and arithmetic n^3 / 3 operations. */
+/* Arithmetic counts n^3 / 3 operations a matrix. */
 static void print_row(const char *shape, const nd_matrices *matrices, const comparison *c)
 {
-    const double n = (double)matrices->n, rate = (double)matrices->batch * n * n / c->ours.seconds;
-    printf("%-5s %-5s %10s %10.1f %6.0f %7.2f %10.1f %-9s %6.2f %9.1e %9.1e\n",
+    const double operations = (double)matrices->batch * pow((double)matrices->n, 3) / 3;
+    printf("%-3s %-5s %9s %9.1f %7.2f %8.1e %9.1f %8.1e %9.1f %8.1e %-9s %5.2f %5.2f\n",
            nd_dtype_name(matrices->dtype), matrices->upper ? "upper" : "lower", shape,
-           1e6 * c->ours.seconds, 2e-9 * rate * (double)nd_dtype_size(matrices->dtype),
-           1e-12 * rate * n / 3, 1e6 * c->peer.seconds, peer_route_name(c->route),
-           c->peer.seconds / c->ours.seconds, c->ours.residual, c->peer.residual);
+           1e6 * c->ours.seconds, 1e-12 * operations / c->ours.seconds, c->ours.residual,
+           1e6 * c->fast.seconds, c->fast.residual, 1e6 * c->peer.seconds, c->peer.residual,
+           peer_route_name(c->route), c->peer.seconds / c->ours.seconds,
+           c->peer.seconds / c->fast.seconds);
     fflush(stdout);
 }
 
-static nd_status run_shape(benchmark *bench, const char *shape)
+static nd_status check_residual(const benchmark *bench, const char *shape, double residual)
 {
-    comparison c;
-    ND_TRY(parse_shape(shape, &bench->matrices));
-    ND_TRY(compare(bench->stream, &bench->peer, &bench->matrices, &c));
-    print_row(shape, &bench->matrices, &c);
-    bench->shapes++;
-    bench->log_ratios += log(c.peer.seconds / c.ours.seconds);
-    if (c.ours.residual <= (bench->matrices.dtype == ND_F32 ? 2e-6 : 5e-15)) return nd_ok();
+    if (residual <= (bench->matrices.dtype == ND_F32 ? 2e-6 : 5e-15)) return nd_ok();
     return nd_fail(ND_INTERNAL, "the residual for %s is above what numd promises", shape);
+}
+
+static nd_status run_shape(benchmark *bench, const char *shape, comparison *out)
+{
+    ND_TRY(parse_shape(shape, &bench->matrices));
+    ND_TRY(compare(bench->stream, &bench->peer, &bench->matrices, out));
+    print_row(shape, &bench->matrices, out);
+    bench->ran_any = true;
+    if (!(out->fast.residual <= 1e-3))
+        return nd_fail(ND_INTERNAL, "the fast residual for %s is above 1e-3", shape);
+    return check_residual(bench, shape, out->ours.residual);
+}
+
+static nd_status run_standard(benchmark *bench)
+{
+    enum { COUNT = ND_COUNT(standard_shapes) };
+    comparison results[COUNT];
+    double full = 1, fast = 1, peer = 1;
+    for (size_t i = 0; i < COUNT; i++) {
+        ND_TRY(run_shape(bench, standard_shapes[i], &results[i]));
+        full *= pow(results[i].ours.seconds, 1.0 / COUNT);
+        fast *= pow(results[i].fast.seconds, 1.0 / COUNT);
+        peer *= pow(results[i].peer.seconds, 1.0 / COUNT);
+    }
+    printf("%-19s %9.1f %26.1f %18.1f %24.2f %5.2f\n", "geometric mean", 1e6 * full, 1e6 * fast,
+           1e6 * peer, peer / full, peer / fast);
+    if (!bench->plot_path) return nd_ok();
+    return plot_ratios(bench->plot_path, bench->stream->device->name, standard_shapes, results,
+                       COUNT);
+}
+
+static nd_status run_neighbours(benchmark *bench)
+{
+    for (size_t i = 0; i < ND_COUNT(standard_shapes); i++) {
+        result found[3];
+        for (int j = 0; j < 3; j++) {
+            ND_TRY(parse_shape(standard_shapes[i], &bench->matrices));
+            bench->matrices.n += j - 1;
+            ND_TRY(time_alone(bench->stream, &bench->peer, &bench->matrices, &found[j]));
+            ND_TRY(check_residual(bench, standard_shapes[i], found[j].residual));
+        }
+        printf("%19s %9.1f   n - 1: %.2f times that, n + 1: %.2f\n", standard_shapes[i],
+               1e6 * found[1].seconds, found[0].seconds / found[1].seconds,
+               found[2].seconds / found[1].seconds);
+        fflush(stdout);
+    }
+    bench->ran_any = true;
+    return nd_ok();
 }
 
 static nd_status run_argument(benchmark *bench, const char *word)
 {
-    if (isdigit((unsigned char)word[0])) return run_shape(bench, word);
+    if (isdigit((unsigned char)word[0])) return run_shape(bench, word, &(comparison){0});
+    if (strcmp(word, "standard") == 0) return run_standard(bench);
+    if (strcmp(word, "neighbours") == 0) return run_neighbours(bench);
     if (strcmp(word, "lower") == 0 || strcmp(word, "upper") == 0)
         bench->matrices.upper = word[0] == 'u';
     else if (strcmp(word, "f32") == 0 || strcmp(word, "f64") == 0)
@@ -79,17 +126,14 @@ static nd_status run_all(benchmark *bench, int argc, char **argv)
 {
     ND_TRY(nd_cholesky_cuda.prepare(bench->stream));
     ND_TRY(peer_open(bench->stream, &bench->peer));
-    printf("%s\n%-11s %10s %10s %6s %7s %10s %-9s %6s %9s %9s\n", bench->stream->device->name, "",
-           "batch x n", "numd us", "GB/s", "TFLOP/s", "cuSOLVER", "route", "ratio", "residual",
-           "cuSOLVER");
-    for (int i = 1; i < argc; i++)
+    printf("%s, microseconds\n%19s %9s %7s %8s %9s %8s %9s %8s %-9s %5s %5s\n",
+           bench->stream->device->name, "batch x n", "full", "TFLOP/s", "residual", "fast",
+           "residual", "cuSOLVER", "residual", "route", "full", "fast");
+    const bool plots = argc > 2 && strcmp(argv[1], "--plot") == 0;
+    if (plots) bench->plot_path = argv[2];
+    for (int i = plots ? 3 : 1; i < argc; i++)
         ND_TRY(run_argument(bench, argv[i]));
-    if (bench->shapes == 0) {
-        for (size_t i = 0; i < ND_COUNT(standard_shapes); i++)
-            ND_TRY(run_shape(bench, standard_shapes[i]));
-    }
-    printf("geometric mean of the ratios: %.2f\n", exp(bench->log_ratios / bench->shapes));
-    return nd_ok();
+    return bench->ran_any ? nd_ok() : run_standard(bench);
 }
 
 int main(int argc, char **argv)

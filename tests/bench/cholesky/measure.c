@@ -15,6 +15,7 @@ typedef struct {
     nd_stream *stream;
     const peer_solver *peer;
     nd_matrices matrices;
+    bool fast;
     size_t bytes, peer_bytes; /* of one input, and of one lane's workspace */
     int input_count;
     void *inputs[MOST_INPUTS], *factor, *info, *pointers, *workspace, *scratch;
@@ -76,7 +77,7 @@ static void close_trial(trial *t)
 static nd_status time_once(const trial *t, const peer_task *theirs, const void *a, double *seconds)
 {
     const nd_factor_task ours = {
-        .matrices = t->matrices, .a = a, .factor = t->factor, .info = t->info};
+        .matrices = t->matrices, .fast = t->fast, .a = a, .factor = t->factor, .info = t->info};
     cudaStream_t native = nd_cuda_stream(t->stream);
     ND_TRY(theirs ? nd_stream_copy(t->stream, t->factor, a, t->bytes)
                   : nd_stream_fill(t->stream, t->factor, 0xff, t->bytes));
@@ -150,14 +151,32 @@ static nd_status measure_peer(const trial *t, comparison *out)
     return check_factor(t, &best, &out->peer.residual);
 }
 
+static nd_status measure_ours(trial *t, bool fast, result *out)
+{
+    t->fast = fast;
+    ND_TRY(time_median(t, NULL, INFINITY, &out->seconds));
+    return check_factor(t, NULL, &out->residual);
+}
+
 nd_status compare(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
                   comparison *out)
 {
     trial t = {.stream = stream, .peer = peer, .matrices = *matrices};
     nd_status st = open_trial(&t);
-    if (!st.code) st = time_median(&t, NULL, INFINITY, &out->ours.seconds);
-    if (!st.code) st = check_factor(&t, NULL, &out->ours.residual);
+    if (!st.code) st = measure_ours(&t, false, &out->ours);
+    out->fast = out->ours;
+    if (!st.code && matrices->dtype == ND_F32) st = measure_ours(&t, true, &out->fast);
     if (!st.code) st = measure_peer(&t, out);
+    close_trial(&t);
+    return st;
+}
+
+nd_status time_alone(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
+                     result *out)
+{
+    trial t = {.stream = stream, .peer = peer, .matrices = *matrices};
+    nd_status st = open_trial(&t);
+    if (!st.code) st = measure_ours(&t, false, out);
     close_trial(&t);
     return st;
 }

@@ -10,9 +10,12 @@ typedef struct {
 /* Ours writes a new, clean factor of the triangle asked for. cuSOLVER works in place, by the route
  * and in the triangle that it is fastest with. */
 typedef struct {
-    result ours, peer;
+    result ours, fast, peer; /* fast is measured for f32 only */
     peer_route route;
 } comparison;
 
 nd_status compare(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
                   comparison *out);
+/* Only ours, in full precision. */
+nd_status time_alone(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
+                     result *out);

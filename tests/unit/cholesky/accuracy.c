@@ -27,9 +27,10 @@ static const struct {
     {true, OUT_OF_PLACE, "out of place"},
 };
 
-static const int64_t boundaries[] = {
-    1,  2,  3,  4,  5,   7,   8,   9,   15,  16,  17,  31,  32,  33,  47,  48,  49,  63,  64,
-    65, 95, 96, 97, 127, 128, 129, 191, 192, 193, 255, 256, 257, 383, 384, 385, 511, 512, 513};
+static const int64_t boundaries[] = {1,   2,   3,   4,   5,   7,   8,   9,   15,  16,  17,
+                                     31,  32,  33,  36,  37,  47,  48,  49,  63,  64,  65,
+                                     72,  73,  95,  96,  97,  127, 128, 129, 144, 145, 191,
+                                     192, 193, 255, 256, 257, 383, 384, 385, 511, 512, 513};
 
 static void add(plan *p, matrix_kind kind, int64_t n, int64_t batch)
 {
@@ -60,24 +61,27 @@ static problem make_problem(const rig *r, const trial *t, uint64_t seed)
     return p;
 }
 
-/* Small trials go all four ways. Larger ones take turns, so that each size still sees all four. */
+/* Small trials go all four ways. Larger ones take turns, so that each size still sees all four;
+ * on CUDA they go both in and out of place, which are different routes. */
 static void run_trial(rig *r, const void *whole, size_t index)
 {
     const trial *t = &((const plan *)whole)->trials[index];
     const int64_t elements = t->batch * t->n * t->n;
-    const size_t count = test_small() || elements > 140000 ? 1 : elements > 60000 ? 2 : 4;
+    const size_t count = elements <= 60000 && !test_small() ? 4
+                         : test_on_cuda() && t->n > 128     ? 2
+                                                            : 1;
     nd_matrices matrices = {t->dtype, t->batch, t->n};
     rig_name_case(r, matrices, "%s", kind_name(t->kind));
     problem p = make_problem(r, t, (uint64_t)t->n * KIND_COUNT + t->kind);
     for (size_t i = 0; i < count; i++) {
-        const size_t way = (index / 2 + index % 2 + i) % ND_COUNT(ways);
+        const size_t way = (index / 2 + index % 2 + 2 * i + i / 2) % ND_COUNT(ways);
         matrices.upper = ways[way].upper;
         rig_name_case(r, matrices, "%s, %s", kind_name(t->kind), ways[way].name);
         check_factor(r, &p, ways[way].options);
     }
-    if (t->n == 64 || t->n == 257 || t->n == 1025) {
+    if (t->n == 64 || (t->n > 128 && t->dtype == ND_F32)) {
         rig_name_case(r, matrices, "%s, fast", kind_name(t->kind));
-        check_factor(r, &p, FAST | (index / 2 % 2 ? IN_PLACE : OUT_OF_PLACE));
+        check_factor(r, &p, FAST | OUT_OF_PLACE);
     }
     problem_free(&p);
 }
@@ -92,7 +96,7 @@ static void dense_at_every_small_size(void **state)
 {
     (void)state;
     plan p = {0};
-    for (int64_t n = 130; n >= 1; n--)
+    for (int64_t n = 150; n >= 1; n--)
         if (!test_small() || n <= 17 || n % 8 <= 1) add(&p, KIND_DENSE, n, batch_for(n));
     run_plan(&p);
 }

@@ -157,6 +157,25 @@ static void more_matrices_than_a_grid_dimension(void **state)
     rig_verdict();
 }
 
+static void workspace_is_at_most_a_copy_and_64_mib(void **state)
+{
+    (void)state;
+    rig r = rig_open();
+    const nd_device *device = r.stream->device;
+    for (int64_t n = 1; n < 60000; n += 1 + n / 50) {
+        for (int64_t batch = 1; batch * n * n < 1e10; batch *= 7) {
+            rig_name_case(&r, (nd_matrices){(n + batch) % 2 ? ND_F32 : ND_F64, batch, n},
+                          "workspace");
+            const size_t input = batch * n * n * nd_dtype_size(r.matrices.dtype);
+            const size_t bytes = nd_cholesky_for(device)->factor_workspace(
+                device, &(nd_factor_task){r.matrices, true});
+            rig_expect(&r, bytes <= input + 64 * ND_MIB, "it is %zu bytes", bytes);
+        }
+    }
+    rig_close(&r);
+    rig_verdict();
+}
+
 static void empty_shapes(void **state)
 {
     (void)state;
@@ -216,25 +235,31 @@ static void identity_past_two_billion_elements(void **state)
     nd_factor_task task = {r.matrices};
     const size_t bytes = g.n * g.n * sizeof(float);
     const size_t scratch = kernels->factor_workspace(device, &task);
-    if (bytes + scratch > device->memory) {
+    if (2 * bytes + scratch > device->memory) {
         rig_close(&r);
         skip();
     }
 
-    /* One block holds the matrix, info and the workspace, each on a boundary of 256 bytes. */
+    /* One block holds two matrices, info and the workspace, each on a boundary of 256 bytes. */
     void *block, *window;
-    assert_ok(device->alloc(device, bytes + 256 + scratch, &block));
+    assert_ok(device->alloc(device, 2 * bytes + 256 + scratch, &block));
     assert_ok(device->alloc_pinned(device, g.rows * g.n * sizeof(float), &window));
-    task.a = task.factor = g.matrix = block;
-    task.info = (int32_t *)((char *)block + bytes);
+    task.a = g.matrix = block;
+    task.info = (int32_t *)((char *)block + 2 * bytes);
     g.window = window;
-    int32_t info = -1;
     write_giant_identity(&g);
-    rig_require(&r, nd_stream_fill(r.stream, task.info, 0xff, 256 + scratch));
-    rig_require(&r, kernels->factor(r.stream, &task, (char *)task.info + 256));
-    rig_require(&r, nd_stream_copy(r.stream, &info, task.info, sizeof info));
-    const int64_t errors = count_giant_errors(&g);
-    rig_expect(&r, !info && !errors, "info is %d and %" PRId64 " elements are wrong", info, errors);
+    task.factor = g.matrix = (float *)((char *)block + bytes);
+    rig_require(&r, nd_stream_fill(r.stream, task.factor, 0xff, bytes + 256 + scratch));
+
+    /* The two ways may take different routes. The second factors the first one's result. */
+    for (int in_place = 0; in_place < 2; in_place++, task.a = task.factor) {
+        int32_t info = -1;
+        rig_require(&r, kernels->factor(r.stream, &task, (char *)task.info + 256));
+        rig_require(&r, nd_stream_copy(r.stream, &info, task.info, sizeof info));
+        const int64_t errors = count_giant_errors(&g);
+        rig_expect(&r, !info && !errors, "info is %d and %" PRId64 " elements are wrong", info,
+                   errors);
+    }
     rig_close(&r);
     device->free(device, block);
     device->free_pinned(device, window);
@@ -315,6 +340,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(bad_last_pivot_of_a_single_matrix),
         cmocka_unit_test(more_matrices_than_a_grid_dimension),
         cmocka_unit_test(empty_shapes),
+        cmocka_unit_test(workspace_is_at_most_a_copy_and_64_mib),
         cmocka_unit_test(same_bits_beside_other_clients),
         cmocka_unit_test(identity_past_two_billion_elements),
     };

@@ -1,0 +1,116 @@
+"""The accuracy promises at sizes whose f64 references only a GPU computes in reasonable time."""
+
+import math
+import os
+
+import pytest
+import torch
+from torch.linalg import matrix_norm as norm
+
+pytestmark = [
+    pytest.mark.large,
+    pytest.mark.skipif(os.getenv("NUMD_TEST_BACKEND") != "cuda", reason="needs the CUDA back end"),
+]
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64, device="cuda")
+
+
+def with_ridge(a, ridge):
+    a.diagonal().add_(ridge)
+    return a
+
+
+def dense(n):
+    x = normal(n, n)
+    return with_ridge(x @ x.T / n, 0.01)
+
+
+def low_rank(n):
+    x = normal(n, 64)
+    return with_ridge(x @ x.T / 64, 1e-4)
+
+
+def condition_1e6(n):
+    """A log-spaced spectrum, in the basis of the cosine transform with its rows shuffled."""
+    index = torch.arange(n, dtype=torch.float64, device="cuda")
+    basis = torch.cos(torch.outer(index[torch.randperm(n)] + 0.5, index + 0.5) * (math.pi / n))
+    spectrum = 1e-6 ** (index[torch.randperm(n)] / (n - 1))
+    return (basis * spectrum) @ basis.T * (2 / n)
+
+
+def rbf(n):
+    points = torch.rand(n, 4, dtype=torch.float64, device="cuda")
+    return with_ridge(torch.exp(torch.cdist(points, points).square() / (-2 * 0.3**2)), 1e-4)
+
+
+def scaled_rows(n):
+    scales = 1e4 ** torch.rand(n, dtype=torch.float64, device="cuda")
+    return dense(n) * scales * scales[:, None]
+
+
+KINDS = {
+    "dense": dense,
+    "dense times 1e10": lambda n: dense(n) * 1e10,
+    "dense times 1e-10": lambda n: dense(n) * 1e-10,
+    "low rank": low_rank,
+    "condition 1e6": condition_1e6,
+    "rbf": rbf,
+    "scaled rows": scaled_rows,
+}
+
+
+def symmetric(a):
+    return a.tril() + a.tril(-1).T
+
+
+def factor(client, given, upper=False, precision="full"):
+    """The lower factor, in f64, of the matrix that is stored as "a"."""
+    a = client.buffer("a")
+    client.call("cholesky", a=a, upper=upper, precision=precision, store={"factor": "l"})
+    triangle = client.get("l", out=torch.empty_like(given)).double()
+    return triangle.T if upper else triangle
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("n", "upper"), [(8192, False), (9281, True), (16384, False)])
+def test_the_f32_promises_hold(client, kind, n, upper):
+    torch.manual_seed(n)
+    given = symmetric(KINDS[kind](n)).float()
+    client.put("a", given)
+    a, lower = given.double(), factor(client, given, upper)
+    error = lower @ lower.T - a
+    print(f"{kind}, {n}: residual {norm(error) / norm(a):.1e}")
+    assert torch.equal(lower, lower.tril())
+    assert norm(error) / norm(a) <= 2e-6
+    assert norm(error, 1) / (n * 2**-24 * norm(a, 1)) < 30
+    if kind == "dense":
+        wanted = torch.linalg.cholesky(a).diagonal().log().sum()
+        assert 2 * abs(lower.diagonal().log().sum() - wanted) <= 1e-6 * n
+
+    lower = factor(client, given, upper, "fast")
+    assert norm(lower @ lower.T - a) / norm(a) <= 1e-3
+
+
+@pytest.mark.parametrize("kind", ["dense", "condition 1e6", "rbf"])
+@pytest.mark.parametrize("n", [12288, 12289])  # the two sides of a change of route
+def test_the_f64_promise_holds(client, kind, n):
+    torch.manual_seed(n)
+    a = symmetric(KINDS[kind](n))
+    client.put("a", a)
+    lower = factor(client, a)
+    residual = norm(lower @ lower.T - a) / norm(a)
+    print(f"{kind}, {n}: residual {residual:.1e}")
+    assert residual <= 5e-15
+
+
+def test_a_late_failure_is_reported_exactly(client):
+    torch.manual_seed(0)
+    a = symmetric(dense(10000)).float()
+    a[9000, 9000] = 0.001
+    for precision in ("full", "fast"):
+        result = client.call(
+            "cholesky", a=a, check=False, precision=precision, store={"factor": "l"}
+        )
+        assert result["info"] == 9001
