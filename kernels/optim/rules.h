@@ -97,7 +97,7 @@ ND_MATH float nd_rmsprop_rule(const nd_coefficients *c, bool coded, float g, nd_
     /* Rounded to 8 bits each, the two cannot tell a spread below this from none, or from less; and
      * with none, the step would be g / eps. */
     const float least = (spread < 0 ? mean * mean : v) / 64;
-    const float scaled = nd_over_root(c, g, coded & (spread < least) ? least : spread);
+    const float scaled = nd_over_root(c, g, (coded & (spread < least)) ? least : spread);
     return s->slot[2] = nd_blended(c->blends[2], s->slot[2], scaled);
 }
 

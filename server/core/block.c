@@ -115,8 +115,10 @@ nd_status nd_block_unshare(nd_block **block, nd_stream *stream)
 
     const nd_placement aside = theirs->placement == ND_PAGED ? ND_PAGED : ND_RESIDENT;
     nd_status st = nd_block_new(theirs->heap, theirs->bytes, aside, &mine);
-    nd_status_locate(&st, "a download or job still needs the old contents, so they must be copied");
-    if (st.code) return st;
+    if (st.code) {
+        nd_status_locate(&st, "a download or job still needs the old contents, which takes a copy");
+        return st;
+    }
     st = nd_stream_copy(stream, mine->data, theirs->data, theirs->bytes);
     if (!st.code) st = nd_stream_wait(stream);
     if (st.code) {

@@ -112,12 +112,16 @@ nd_status nd_store_put(nd_client *client, const nd_named_operand *items, size_t 
 
     nd_scratch scratch = nd_scratch_begin(client);
     nd_status st = nd_ok();
+    const char *at_fault = NULL;
     for (size_t i = 0; i < count && !st.code; i++) {
         entries[i].name = items[i].name;
         st = make_contents(&items[i], options.mappable, &scratch, &entries[i].tensor);
-        if (count > 1) nd_status_locate(&st, "%s", items[i].name);
+        at_fault = items[i].name;
     }
-    if (!st.code) st = nd_store_commit(&scratch, entries, count, options);
+    if (!st.code)
+        st = nd_store_commit(&scratch, entries, count, options);
+    else if (count > 1)
+        nd_status_locate(&st, "%s", at_fault);
     free(entries);
     return nd_scratch_end(&scratch, st);
 }
