@@ -36,7 +36,8 @@ typedef enum {
     ND_SOLVE_CHOLESKY,   /* A x = b, for the A whose factor T is */
 } nd_solve_kind;
 
-/* A factor of NaN gives an x of NaN; a zero on its diagonal gives infinities or NaN. */
+/* A factor of NaN gives an x of NaN; a zero on its diagonal gives infinities or NaN, and so may a
+ * subnormal, which no factorization puts there. */
 typedef struct {
     nd_matrices matrices;
     nd_solve_kind kind;

@@ -338,6 +338,9 @@ static nd_status describe_card(cuda_device *device)
         const bool new_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
         uuid += sprintf(uuid, new_group ? "-%02x" : "%02x", (unsigned char)card.uuid.bytes[i]);
     }
+    int ratio = 2;
+    cudaDeviceGetAttribute(&ratio, cudaDevAttrSingleToDoublePrecisionPerfRatio, device->ordinal);
+    base->f64_slowness = ND_MAX(ratio / 2, 1);
     base->processors = card.multiProcessorCount;
     base->capability = 10 * card.major + card.minor;
     base->shared_per_block = card.sharedMemPerBlockOptin;

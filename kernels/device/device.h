@@ -31,9 +31,10 @@ typedef struct {
 struct nd_device {
     nd_backend backend;
     char name[128];
-    uint64_t memory;         /* bytes that it is sensible to hand out */
-    int processors;          /* multiprocessors, or cores */
-    int capability;          /* 90 for compute capability 9.0; 0 on the CPU */
+    uint64_t memory;  /* bytes that it is sensible to hand out */
+    int processors;   /* multiprocessors, or cores */
+    int capability;   /* 90 for compute capability 9.0; 0 on the CPU */
+    int f64_slowness; /* 1 where f64 has half the rate of f32, as on an H100; 32 on a gaming card */
     size_t shared_per_block; /* the most shared memory that a thread block can have */
     const char *shared_kind; /* what its descriptors are: "cuda_vmm" or "memfd" */
     size_t shared_granule;

@@ -68,13 +68,17 @@ static nd_status retry(nd_scratch *scratch, const nd_factor_plan *plan, const nd
     ND_TRY(nd_scratch_block(scratch, count * sizeof(int32_t), &info));
     ND_TRY(nd_block_send(rows, scratch->stream, 0, part->failures, rows->bytes));
 
-    nd_factor_task task = {plan->matrices, plan->fast, matrices->data, matrices->data, info->data};
+    nd_block *factors = matrices;
+    if (nd_cholesky_for(scratch->device)->prefers_apart(&plan->matrices))
+        ND_TRY(nd_scratch_block(scratch, matrices->bytes, &factors));
+
+    nd_factor_task task = {plan->matrices, plan->fast, matrices->data, factors->data, info->data};
     task.matrices.batch = count;
     ND_TRY(gather(scratch, rows, matrices, a->block));
     ND_TRY(nd_cholesky_for(scratch->device)
                ->shift_diagonal(scratch->stream, &task.matrices, matrices->data, shift));
     ND_TRY(attempt(scratch, &task));
-    ND_TRY(scatter(scratch, rows, matrices, result->factor.block));
+    ND_TRY(scatter(scratch, rows, factors, result->factor.block));
     return scatter(scratch, rows, info, result->info.block);
 }
 

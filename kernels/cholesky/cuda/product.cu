@@ -77,9 +77,11 @@ dimension oversized(const nd_device *device, const product &task)
     const auto cost = [](int64_t size) { return static_cast<double>(std::max<int64_t>(size, 32)); };
     const double work =
         static_cast<double>(task.batch * task.depth) * cost(task.rows) * cost(task.columns);
+    const int slowness = task.c.dtype == ND_F64 ? device->f64_slowness : 1;
     if (task.depth > most_depth) return &product::depth;
     if (task.symmetric) return nullptr;
-    if (task.batch <= most_matrices && work <= most_work * device->processors) return nullptr;
+    if (task.batch <= most_matrices && work * slowness <= most_work * device->processors)
+        return nullptr;
     if (task.batch > 1) return &product::batch;
     return task.rows > task.columns ? &product::rows : &product::columns;
 }

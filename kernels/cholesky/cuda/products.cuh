@@ -92,6 +92,9 @@ struct halves {
     using real = float;
     static constexpr int depth = 16, parts = Parts;
     static constexpr bool scaled = true;
+    /* A scaled diagonal element of A is under 2^28, and the products can be off by 2^-10 or 2^-20
+     * of that. A pivot whose scaled root is no more than this might have had either sign. */
+    static constexpr float doubtful_root = Parts == 1 ? 0x1p9f : 0x1p4f;
 
     /* element(half, k) is this lane's k-th of its upper or lower row. In memory, a packet's four
      * words lie a warp's worth apart. */
@@ -198,6 +201,7 @@ struct doubles {
 
 template <typename Format>
 struct tensor_product {
+    using format = Format;
     using real = typename Format::real;
     static constexpr bool scaled = Format::scaled;
     static constexpr int parts = Format::parts, slices = tile_order / Format::depth;

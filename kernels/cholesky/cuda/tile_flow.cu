@@ -220,6 +220,19 @@ struct tile_job {
         atomicMax(task.progress_of(matrix, row), column + 1);
     }
 
+    /* Such a matrix counts as failed, so that a more careful attempt decides. */
+    __device__ bool holds_doubtful_pivot(const tile<T, tile_order> &own) const
+    {
+        bool found = false;
+        if constexpr (Product::scaled) {
+#pragma unroll
+            for (int i = 0, r = own.row; i < own.cells; i++, r += own.side)
+                found |= r < rows() &&
+                         own.cell[i][i] * shared.row_scales[r] <= Product::format::doubtful_root;
+        }
+        return found && own.row == own.column;
+    }
+
     __device__ void factor_diagonal() const
     {
         tile<T, tile_order> own;
@@ -227,8 +240,8 @@ struct tile_job {
         own.column = threadIdx.x / own.side;
         own.load(rows(), [&](int r, int c) { return shared.work[own.row + r][own.column + c]; });
         const int info = own.factor(rows(), share_by_memory{});
-        if (info && threadIdx.x == 0) {
-            atomicCAS(task.verdicts + matrix, 0, column * tile_order + info);
+        if ((info && threadIdx.x == 0) || holds_doubtful_pivot(own)) {
+            atomicCAS(task.verdicts + matrix, 0, column * tile_order + max(info, 1));
             task.verdicts[task.batch] = 1;
         }
         T *const pivots = diagonal_tile() + own.column * tile_order + own.row;

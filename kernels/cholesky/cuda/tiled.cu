@@ -1,8 +1,9 @@
 /* The tiled route from end to end: its workspace, its attempts and their launches.
  *
- * f32 is attempted with tensor cores first. A matrix that fails is attempted again with the next
- * more careful product, and only plain f32 can fail it for good. Every attempt is queued whatever
- * the verdicts, so the host never waits; one that has nothing to do ends at once. */
+ * f32 is attempted with tensor cores first. A matrix that fails, or nearly does, is attempted again
+ * with the next more careful product, and only plain f32 can fail it for good. Every attempt is
+ * queued whatever the verdicts, so the host never waits; one that has nothing to do ends at once.
+ */
 #include <math_constants.h>
 
 #include "kernels/cholesky/cuda/stages.cuh"
@@ -23,6 +24,11 @@ constexpr int64_t tile_overhead = 6, launch_work = 4000;
 /* From this many tiles a side, all but the nearest panel of columns is applied by update_wide. */
 constexpr int wide_tiles = 144, panel_tiles = 48;
 
+int64_t work_per_launch(const nd_device *device, nd_dtype dtype)
+{
+    return launch_work * device->processors / (dtype == ND_F64 ? device->f64_slowness : 1);
+}
+
 int64_t column_work(int tiles, int applied, int column)
 {
     return (tiles - column) * (column - applied + tile_overhead);
@@ -40,14 +46,14 @@ struct layout {
     {
         const int64_t size = static_cast<int64_t>(nd_dtype_size(all.dtype));
         const int64_t tile_bytes = tile_elements * size, triangle = tiles * (tiles + 1) / 2;
-        int64_t work = 0;
-        for (int column = 0; column < tiles; column++)
+        int64_t work = column_work(tiles, 0, 0);
+        for (int column = 1; column < tiles; column++)
             work += column_work(tiles, 0, column);
         /* Padded to whole tiles, the triangle of a small matrix can be larger than its square. */
         const int64_t allowance = all.batch * all.n * all.n * size + 32 * int64_t{ND_MIB};
         const int64_t each =
             triangle * tile_bytes + most_attempts * (tiles + 1) * counter_stride * 4;
-        const int64_t most = std::min(allowance / each, launch_work * device->processors / work);
+        const int64_t most = std::min(allowance / each, work_per_launch(device, all.dtype) / work);
         matrices = nd_ceil_div(all.batch, nd_ceil_div(all.batch, std::max<int64_t>(most, 1)));
 
         counters = nd_round_up(matrices * tiles * counter_stride + tiles + matrices + 1, 64);
@@ -62,7 +68,8 @@ template <typename Product>
 nd_status flow_in_pieces(nd_stream *stream, const attempt &task, int applied, int end)
 {
     constexpr int64_t slowness = std::is_same_v<Product, plain_product> ? 2 : 1;
-    const int64_t budget = launch_work * stream->device->processors / slowness / task.batch;
+    const int64_t budget =
+        std::max<int64_t>(work_per_launch(stream->device, task.a.dtype) / slowness / task.batch, 1);
     for (column_range piece{applied, applied, applied}; piece.begin < end;
          piece.begin = piece.end) {
         int64_t work = 0;

@@ -135,6 +135,29 @@ static void bad_last_pivot_of_a_single_matrix(void **state)
     rig_verdict();
 }
 
+/* Each link is a little less in fp16 parts than it is, which would leave a positive pivot. */
+static void rounded_products_hide_no_failure(void **state)
+{
+    (void)state;
+    static const struct {
+        double link, pivot;
+    } cases[] = {{4095, 0}, {2049, -4000}};
+    const int64_t n = 192, row = 100;
+    rig r = rig_open();
+    for (size_t i = 0; i < 2 * ND_COUNT(cases); i++) {
+        double *a = identities(1, n);
+        a[row * n] = a[row] = cases[i / 2].link;
+        a[row * (n + 1)] = cases[i / 2].link * cases[i / 2].link + cases[i / 2].pivot;
+        rig_name_case(&r, (nd_matrices){ND_F32, 1, n}, "a pivot of %g", cases[i / 2].pivot);
+        int32_t info;
+        free(run_factor(&r, i % 2 ? FAST : OUT_OF_PLACE, a, &info));
+        rig_expect(&r, info == row + 1, "info is %d", info);
+        free(a);
+    }
+    rig_close(&r);
+    rig_verdict();
+}
+
 static void expect_identities(int64_t batch, int64_t n)
 {
     double *a = identities(batch, n);
@@ -339,6 +362,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(minus_one_at_each_position),
         cmocka_unit_test(bad_last_pivot_of_a_single_matrix),
         cmocka_unit_test(more_matrices_than_a_grid_dimension),
+        cmocka_unit_test(rounded_products_hide_no_failure),
         cmocka_unit_test(empty_shapes),
         cmocka_unit_test(workspace_is_at_most_a_copy_and_64_mib),
         cmocka_unit_test(same_bits_beside_other_clients),
