@@ -31,6 +31,13 @@ for variable in [name for name in os.environ if name.startswith("NUMD_")]:
         del os.environ[variable]
 
 
+def innermost(pid):
+    """A wrapper may not pass signals on, so they go to the last of its line of first children."""
+    listing = Path(f"/proc/{pid}/task/{pid}/children")
+    children = listing.read_text().split() if listing.exists() else []
+    return innermost(int(children[0])) if children else pid
+
+
 class Daemon:
     """A numd process. Once started, it keeps its address through restarts."""
 
@@ -76,7 +83,7 @@ class Daemon:
     def _end(self, how):
         process, self.process = self.process, None
         with process:
-            process.send_signal(how)
+            os.kill(innermost(process.pid), how)
             try:
                 return process.wait(PATIENCE_SECONDS)
             finally:

@@ -65,11 +65,23 @@ nd_status test_daemon_start(test_daemon *daemon, const char *const *flags)
     return nd_ok();
 }
 
+/* A wrapper may not pass signals on, so they go to the last of its line of first children. */
+static pid_t innermost(pid_t pid)
+{
+    char text[64];
+    snprintf(text, sizeof text, "/proc/%d/task/%d/children", (int)pid, (int)pid);
+    FILE *file = fopen(text, "re");
+    if (!file) return pid;
+    const pid_t child = fgets(text, sizeof text, file) ? (pid_t)strtol(text, NULL, 10) : 0;
+    fclose(file);
+    return child > 0 ? innermost(child) : pid;
+}
+
 nd_status test_daemon_stop(test_daemon *daemon)
 {
     if (daemon->pid <= 0) return nd_fail(ND_INTERNAL, "numd is not running");
     int status = 0;
-    kill(daemon->pid, SIGTERM);
+    kill(innermost(daemon->pid), SIGTERM);
     waitpid(daemon->pid, &status, 0);
     daemon->pid = 0;
     if (WIFSIGNALED(status))
