@@ -7,7 +7,8 @@ Columns are median milliseconds of wall time, from an idle device to an idle dev
   request  one step request on resident gradients
   mapped   numd.torch's step, with the gradients in mapped memory
   copied   the same with gradients elsewhere, as after zero_grad()
-The ratio is request to torch. Exits with 1 if numd's weights do not follow torch's.
+The ratio is request to torch. On the CPU, where memory bandwidth drifts with the host's load, a
+last line has the two take turns. Exits with 1 if numd's weights do not follow torch's.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -156,6 +158,36 @@ def run_case(client, name, dtype, state, options):
     return right
 
 
+def take_turns(client, name, options):
+    """Prints numd.torch's mapped step beside torch's, alternating so that both meet one load."""
+    theirs, ours = (make_params(SHAPES[name], torch.float32, "cpu") for _ in range(2))
+    optimizer = numd.torch.AdamW(ours, RATE, client=client, name="bench", transport="map")
+    optimizer.zero_grad(set_to_none=False)
+    torch._foreach_copy_([param.grad for param in ours], [param.grad for param in theirs])
+
+    def step(check):
+        optimizer.check = check
+        optimizer.step()
+
+    steps = [
+        torch.optim.AdamW(theirs, RATE, fused=True).step,
+        partial(step, False),
+        partial(step, True),
+    ]
+    rounds = []
+    for _ in range(WARM_UP_STEPS + options.runs):
+        rounds.append([])
+        for each in steps:
+            time.sleep(SETTLE_SECONDS)
+            rounds[-1].append(milliseconds(each, "cpu")[0])
+    optimizer.discard()
+    peer, off, on = map(statistics.median, zip(*rounds[WARM_UP_STEPS:], strict=True))
+    print(
+        f"{name}, taking turns: torch {peer:.1f}, mapped with check off {off:.1f} "
+        f"({off / peer:.2f}), with it on {on:.1f} ({on / peer:.2f})"
+    )
+
+
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("--runs", type=int, default=20)
@@ -167,6 +199,8 @@ def main():
             + f"{'bytes/weight':>13}{'difference':>12}"
         )
         outcomes = [run_case(client, *case, options) for case in CASES[options.backend]]
+        if options.backend == "cpu":
+            take_turns(client, "distilgpt2", options)
     sys.exit(0 if all(outcomes) else "numd's weights differ from torch's")
 
 
