@@ -54,4 +54,12 @@ __device__ inline int64_t grid_stride()
     return int64_t{gridDim.x} * blockDim.x;
 }
 
+/* The launch's shared_bytes, aligned to 16. */
+template <typename T = char>
+__device__ T *dynamic_shared()
+{
+    extern __shared__ __align__(16) char dynamic_bytes[];
+    return reinterpret_cast<T *>(dynamic_bytes);
+}
+
 } // namespace nd

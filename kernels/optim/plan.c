@@ -1,6 +1,8 @@
 #include "kernels/optim/plan.h"
 
-enum { NO_PERCENTILE = 100, ALIGNMENT = 256 };
+#include "kernels/device/workspace.h"
+
+enum { NO_PERCENTILE = 100 };
 
 static nd_rule rule_of(nd_algorithm algorithm)
 {
@@ -141,13 +143,6 @@ nd_entry nd_plan_entry(const nd_step_task *task, const nd_plan *plan, int64_t in
     return entry;
 }
 
-static void *reserve(nd_plan *plan, char *workspace, int64_t count, size_t size)
-{
-    const size_t start = plan->bytes;
-    plan->bytes += nd_round_up(count * (int64_t)size, ALIGNMENT);
-    return workspace ? workspace + start : NULL;
-}
-
 nd_plan nd_plan_step(const nd_step_task *task, int64_t chunk_size, void *workspace)
 {
     nd_plan plan = {.rule = rule_of(task->algorithm),
@@ -163,10 +158,12 @@ nd_plan nd_plan_step(const nd_step_task *task, int64_t chunk_size, void *workspa
         plan.surveys |= is_surveyed(task, tensor);
         plan.has_codes |= tensor->kind != ND_STATE_FP32;
     }
-    plan.verdict = reserve(&plan, workspace, 1, sizeof *plan.verdict);
-    plan.books = reserve(&plan, workspace, plan.has_codes ? 2 : 0, sizeof *plan.books);
-    plan.entries = reserve(&plan, workspace, plan.count, sizeof *plan.entries);
-    plan.grad_squares = reserve(&plan, workspace, plan.measures * plan.chunks, sizeof(double));
-    plan.findings = reserve(&plan, workspace, plan.surveys * plan.chunks, sizeof(nd_survey));
+    nd_workspace room = {workspace};
+    plan.verdict = ND_TAKE(&room, nd_step_verdict, 1);
+    plan.books = ND_TAKE(&room, nd_dynamic_book, plan.has_codes ? 2 : 0);
+    plan.entries = ND_TAKE(&room, nd_entry, plan.count);
+    plan.grad_squares = ND_TAKE(&room, double, plan.measures ? plan.chunks : 0);
+    plan.findings = ND_TAKE(&room, nd_survey, plan.surveys ? plan.chunks : 0);
+    plan.bytes = room.bytes;
     return plan;
 }

@@ -161,7 +161,7 @@ static nd_status take_json_call(nd_body *body, nd_call *call)
 
     for (const cJSON *member = body->json.root->child; member; member = member->next) {
         int index = nd_call_find_input(call, member->string);
-        if (index < 0) continue;
+        if (index < 0 || (cJSON_IsNull(member) && call->op->inputs[index].optional)) continue;
         ND_TRY(nd_call_vacant_input(call, member->string, &index));
         nd_status st =
             nd_body_take_json(body, member, call->op->inputs[index].adapts, &call->inputs[index]);

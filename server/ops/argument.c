@@ -11,7 +11,8 @@
 static const char *const type_names[] = {
     [ND_ARGUMENT_BOOL] = "boolean",  [ND_ARGUMENT_INTEGER] = "integer",
     [ND_ARGUMENT_REAL] = "number",   [ND_ARGUMENT_REALS] = "array",
-    [ND_ARGUMENT_CHOICE] = "string",
+    [ND_ARGUMENT_CHOICE] = "string", [ND_ARGUMENT_DTYPE] = "string",
+    [ND_ARGUMENT_SHAPE] = "array",
 };
 
 int nd_argument_find(const nd_argument *arguments, const char *name)
@@ -92,6 +93,8 @@ static nd_status read_text(const nd_argument *argument, const char *text, nd_sca
     case ND_ARGUMENT_INTEGER: return nd_parse_integer(text, &out->integer);
     case ND_ARGUMENT_REAL: return nd_parse_real(text, &out->real);
     case ND_ARGUMENT_REALS: return parse_list(text, out);
+    case ND_ARGUMENT_DTYPE: return nd_dtype_parse(text, &out->dtype);
+    case ND_ARGUMENT_SHAPE: return nd_shape_parse(text, &out->shape);
     default: return parse_choice(argument, text, &out->choice);
     }
 }
@@ -114,8 +117,9 @@ static nd_status read_json(const nd_argument *argument, const cJSON *node, nd_sc
         out->real = node->valuedouble;
         return cJSON_IsNumber(node) ? nd_ok() : refuse_kind("a number", node);
     case ND_ARGUMENT_REALS: return read_list(node, out);
+    case ND_ARGUMENT_SHAPE: return nd_json_shape(node, &out->shape);
     default:
-        return cJSON_IsString(node) ? parse_choice(argument, node->valuestring, &out->choice)
+        return cJSON_IsString(node) ? read_text(argument, node->valuestring, out)
                                     : refuse_kind("a string", node);
     }
 }
@@ -155,6 +159,8 @@ void nd_argument_print(const nd_argument *argument, const nd_scalar *value, nd_t
         nd_text_print(out, value->list.count ? "]" : "[]");
         break;
     case ND_ARGUMENT_CHOICE: nd_text_quote(out, argument->choices[value->choice]); break;
+    case ND_ARGUMENT_DTYPE: nd_text_quote(out, nd_dtype_name(value->dtype)); break;
+    case ND_ARGUMENT_SHAPE: nd_text_print(out, "%s", nd_shape_show(&value->shape).text); break;
     }
 }
 
@@ -163,6 +169,11 @@ static void describe_bound(const char *key, double bound, nd_text *out)
     if (!isfinite(bound)) return;
     nd_text_print(out, ", \"%s\": ", key);
     print_real(bound, out);
+}
+
+static bool is_numeric(nd_argument_kind kind)
+{
+    return kind == ND_ARGUMENT_INTEGER || kind == ND_ARGUMENT_REAL || kind == ND_ARGUMENT_REALS;
 }
 
 void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback, nd_text *out)
@@ -177,10 +188,11 @@ void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback
         for (size_t i = 0; argument->choices[i]; i++)
             nd_text_print(out, "%s\"%s\"", i ? ", " : ", \"choices\": [", argument->choices[i]);
         nd_text_print(out, "]");
-    } else if (argument->kind != ND_ARGUMENT_BOOL) {
+    } else if (is_numeric(argument->kind)) {
         describe_bound("minimum", argument->min, out);
         describe_bound("maximum", argument->max, out);
     }
+    if (argument->absence == ND_REQUIRED) nd_text_print(out, ", \"required\": true");
     nd_text_print(out, ", \"doc\": ");
     nd_text_quote(out, argument->doc);
     nd_text_print(out, "}");

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "common/shape.h"
 #include "proto_json/json.h"
 
 typedef enum {
@@ -10,6 +11,8 @@ typedef enum {
     ND_ARGUMENT_REAL,
     ND_ARGUMENT_REALS, /* a short list */
     ND_ARGUMENT_CHOICE,
+    ND_ARGUMENT_DTYPE,
+    ND_ARGUMENT_SHAPE,
 } nd_argument_kind;
 
 typedef struct {
@@ -19,12 +22,21 @@ typedef struct {
         int64_t integer;
         double real;
         int choice; /* an index into the row's choices */
+        nd_dtype dtype;
+        nd_shape shape; /* checked */
         struct {
             int count;
             double reals[3];
         } list;
     };
 } nd_scalar;
+
+/* What it means to leave an op's argument out. */
+typedef enum {
+    ND_FALLS_BACK,
+    ND_INFERRED, /* the op works it out from the rest of the call, as its doc says */
+    ND_REQUIRED,
+} nd_absence;
 
 /* Lists of rows end with one that has no name. */
 typedef struct {
@@ -34,6 +46,7 @@ typedef struct {
     double min, max;            /* for numbers; both are allowed */
     const char *const *choices; /* ends with NULL */
     const char *doc;
+    nd_absence absence;
 } nd_argument;
 
 /* The index of the row of that name, or -1. */

@@ -155,11 +155,17 @@ nd_status nd_call_check(const nd_call *call)
 {
     for (int i = 0; call->op->inputs[i].name; i++) {
         const char *name = call->op->inputs[i].name;
-        if (!nd_operand_is_given(&call->inputs[i]))
+        if (!nd_operand_is_given(&call->inputs[i]) && !call->op->inputs[i].optional)
             return nd_fail(ND_BAD_ARGUMENT,
                            "the input %s is missing; send it in the body, or name a buffer with "
                            "?%s=@NAME",
                            name, name);
+    }
+    for (int i = 0; call->op->arguments[i].name; i++) {
+        const nd_argument *argument = &call->op->arguments[i];
+        if (argument->absence == ND_REQUIRED && !call->arguments[i].given)
+            return nd_fail(ND_BAD_ARGUMENT, "the argument %s is missing (%s)", argument->name,
+                           argument->doc);
     }
     if (call->ttl.given && !nd_call_stores(call))
         return nd_fail(ND_BAD_ARGUMENT, "ttl is for stored outputs, and this call stores none");
@@ -171,6 +177,7 @@ nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
     nd_frame frame = {.scratch = scratch, .arguments = call->arguments};
     bool small = true;
     for (int i = 0; call->op->inputs[i].name; i++) {
+        if (!nd_operand_is_given(&call->inputs[i])) continue;
         nd_status st = nd_operand_resolve(&call->inputs[i], scratch, &frame.inputs[i]);
         nd_status_locate(&st, "%s", call->op->inputs[i].name);
         if (st.code) return st;

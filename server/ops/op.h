@@ -5,14 +5,16 @@
 #include "server/ops/argument.h"
 #include "server/ops/operand.h"
 
-enum { ND_MAX_INPUTS = 8, ND_MAX_ARGUMENTS = 12, ND_MAX_OUTPUTS = 8, ND_MAX_NOTES = 2 };
+enum { ND_MAX_INPUTS = 10, ND_MAX_ARGUMENTS = 12, ND_MAX_OUTPUTS = 8, ND_MAX_NOTES = 2 };
 
 /* An input or an output. Lists of them end with one that has no name. */
 typedef struct {
     const char *name;
     const char *doc;
-    bool adapts;   /* an input that, as a bare list, takes its dtype from the others */
-    bool optional; /* an output that only some arguments bring */
+    bool adapts; /* an input that, as a bare list, takes its dtype from the others */
+    /* An input that may be left out, and then has no block; or an output that only some arguments
+     * bring. */
+    bool optional;
 } nd_port;
 
 /* A figure for callers whose reply holds only the first output; it is sent as X-Numd-<name>. */

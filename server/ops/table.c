@@ -41,7 +41,8 @@ static void describe_op(const nd_op *op, nd_text *out)
     nd_text_print(out, ", \"arguments\": [");
     for (const nd_argument *argument = op->arguments; argument->name; argument++) {
         if (argument != op->arguments) nd_text_print(out, ", ");
-        nd_argument_describe(argument, &argument->fallback, out);
+        const bool has_default = argument->absence == ND_FALLS_BACK;
+        nd_argument_describe(argument, has_default ? &argument->fallback : NULL, out);
     }
     nd_text_print(out, "]");
     describe_ports("outputs", op->outputs, out);
