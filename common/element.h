@@ -53,6 +53,32 @@ ND_MATH uint16_t nd_f16_from_f32(float value)
     return (uint16_t)(sign | (isnan(size) ? 0x7e00 : size >= 65520.0f ? 0x7c00 : finite));
 }
 
+/* dtype is f32, f16 or bf16. */
+ND_MATH float nd_round_to(nd_dtype dtype, float value)
+{
+    if (dtype == ND_BF16) return nd_bf16_to_f32(nd_bf16_from_f32(value));
+    return dtype == ND_F16 ? nd_f16_to_f32(nd_f16_from_f32(value)) : value;
+}
+
+/* Of any float type. */
+ND_MATH float nd_load_f32(nd_dtype dtype, const void *array, int64_t i)
+{
+    if (dtype == ND_F32) return ((const float *)array)[i];
+    if (dtype == ND_F64) return (float)((const double *)array)[i];
+    const uint16_t half = ((const uint16_t *)array)[i];
+    return dtype == ND_BF16 ? nd_bf16_to_f32(half) : nd_f16_to_f32(half);
+}
+
+/* dtype is f32, f16 or bf16. */
+ND_MATH void nd_store_f32(nd_dtype dtype, void *array, int64_t i, float value)
+{
+    if (dtype == ND_F32)
+        ((float *)array)[i] = value;
+    else
+        ((uint16_t *)array)[i] =
+            dtype == ND_BF16 ? nd_bf16_from_f32(value) : nd_f16_from_f32(value);
+}
+
 /* Rounds to odd, after which rounding on to 16 bits gives what a single rounding would. */
 ND_MATH float nd_f32_toward_odd(double value)
 {

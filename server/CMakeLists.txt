@@ -6,10 +6,9 @@ target_link_libraries(nd_core PUBLIC nd_kernels)
 
 add_library(nd_ops STATIC
   ops/argument.c ops/call.c ops/factorize.c ops/linalg.c ops/operand.c ops/scratch.c ops/store.c
-  ops/table.c
-  ops/optim/definition.c ops/optim/hyper.c ops/optim/optimizer.c ops/optim/parameter.c
-  ops/optim/state_file.c ops/optim/step.c ops/optim/step_arguments.c)
+  ops/table.c)
 target_link_libraries(nd_ops PUBLIC nd_core nd_proto)
+add_subdirectory(ops/optim)
 
 add_library(nd_http STATIC
   http/body.c http/headers.c http/listener.c http/reply.c http/request.c http/route_buffers.c
