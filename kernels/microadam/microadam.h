@@ -3,7 +3,8 @@
  *
  * Tasks and their lists of tensors are host memory; arrays are the stream's device's, or pinned
  * host memory that it addresses, aligned to 256 bytes. Work is queued and not waited for, but the
- * task has been read on return. Codes, ranges and the window are the same bits on every back end. */
+ * task has been read on return. Codes, ranges and the window are the same bits on every back end.
+ */
 #pragma once
 
 #include "kernels/optim/target.h"

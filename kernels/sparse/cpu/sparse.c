@@ -67,7 +67,7 @@ static void check_block(const void *context, int64_t block)
     const check_job *job = context;
     const nd_span span = nd_span_in_rows(job->task, block);
     const int slot = first_bad_slot(job->task->indices + span.first_slot, &span, job->ascending);
-    if (slot < span.kept) nd_lower_atomically(job->first_bad, span.first_slot + slot);
+    if (slot < span.kept) ND_LOWER_ATOMICALLY(job->first_bad, span.first_slot + slot);
 }
 
 static nd_status spread(nd_stream *stream, const nd_sparse_task *task, double element_cost,
