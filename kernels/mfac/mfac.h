@@ -51,7 +51,7 @@ size_t nd_mfac_workspace(const nd_device *device, const nd_mfac_task *task);
 /* Waits for the verdict, and writes nothing but the workspace unless every group's A is factored.
  * The rest of the step may still be running on return. */
 nd_status nd_mfac_step(nd_stream *stream, const nd_mfac_task *task, void *workspace,
-                       nd_mfac_verdict *out);
+                       nd_mfac_verdict *out) __attribute__((nonnull));
 
 /* y = F^-1 x for each of several vectors. */
 typedef struct {
@@ -65,6 +65,6 @@ typedef struct {
 size_t nd_fisher_workspace(const nd_device *device, const nd_fisher_task *task);
 /* Waits for the verdict. After a failed one, y means nothing. */
 nd_status nd_fisher_solve(nd_stream *stream, const nd_fisher_task *task, void *workspace,
-                          nd_mfac_verdict *out);
+                          nd_mfac_verdict *out) __attribute__((nonnull));
 
 ND_END_C
