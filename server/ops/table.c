@@ -3,7 +3,8 @@
 #include "kernels/cholesky/cholesky.h"
 #include "server/ops/op.h"
 
-static const nd_op *const families[] = {nd_linalg_ops};
+static const nd_op *const families[] = {nd_linalg_ops, nd_sparse_ops, nd_minmax4_ops,
+                                        nd_fisher_ops};
 
 nd_status nd_op_find(const char *name, const nd_op **out)
 {
