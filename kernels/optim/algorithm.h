@@ -23,6 +23,7 @@ typedef struct {
     double momentum, dampening, alpha, lr_decay;
     int64_t t_alpha, t_beta3;
     bool nesterov, amsgrad, centered;
+    double damp; /* M-FAC's; no rule here reads it */
 
     bool maximize, skip_zeros;
     double max_unorm;        /* 0 is off */

@@ -9,6 +9,7 @@
 #include "common/dtype.h"
 #include "kernels/device/device.h"
 #include "kernels/optim/algorithm.h"
+#include "kernels/optim/target.h"
 
 ND_BEGIN_C
 
@@ -53,14 +54,23 @@ typedef struct {
     int64_t non_finite;
 } nd_step_verdict;
 
+typedef nd_status nd_optim_pass(nd_stream *stream, const nd_step_task *task, void *workspace,
+                                nd_step_verdict *out);
+
 typedef struct {
-    /* Bytes of uncleared device memory that step needs; small beside the tensors. */
+    /* Bytes of uncleared device memory that either pass needs; small beside the tensors. */
     size_t (*workspace)(const nd_device *device, const nd_step_task *task);
     /* Returns once the step is over. The number of launches does not grow with the number of
      * tensors. Unless the device has faulted, a failure has written nothing. */
-    nd_status (*step)(nd_stream *stream, const nd_step_task *task, void *workspace,
-                      nd_step_verdict *out);
+    nd_optim_pass *step;
+    /* The verdict that step would give, for optimizers with kernels of their own. It writes only
+     * the workspace. The task has check or clip_norm, and tensors from nd_tensor_to_measure. */
+    nd_optim_pass *measure;
 } nd_optim_kernels;
+
+nd_step_tensor nd_tensor_to_measure(const nd_target *target);
+/* What step would multiply the gradients by. grad_norm is not used without clip_norm. */
+nd_grad_factors nd_grad_factors_of(double grad_scale, double clip_norm, double grad_norm);
 
 extern const nd_optim_kernels nd_optim_cpu, nd_optim_cuda;
 

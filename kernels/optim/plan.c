@@ -1,6 +1,7 @@
 #include "kernels/optim/plan.h"
 
 #include "kernels/device/workspace.h"
+#include "kernels/optim/tally.h"
 
 enum { NO_PERCENTILE = 100 };
 
@@ -166,4 +167,19 @@ nd_plan nd_plan_step(const nd_step_task *task, int64_t chunk_size, void *workspa
     plan.findings = ND_TAKE(&room, nd_survey, plan.surveys ? plan.chunks : 0);
     plan.bytes = room.bytes;
     return plan;
+}
+
+nd_step_tensor nd_tensor_to_measure(const nd_target *target)
+{
+    static const nd_hyper plain = {.percentile_clipping = NO_PERCENTILE};
+    return (nd_step_tensor){.count = target->count,
+                            .step = 1,
+                            .hyper = &plain,
+                            .grad_dtype = target->grad_dtype,
+                            .grad = target->grad};
+}
+
+nd_grad_factors nd_grad_factors_of(double grad_scale, double clip_norm, double grad_norm)
+{
+    return (nd_grad_factors){(float)(1 / grad_scale), (float)nd_clip_to_norm(clip_norm, grad_norm)};
 }

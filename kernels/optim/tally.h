@@ -68,11 +68,17 @@ ND_MATH double nd_clip_to_percentile(const nd_entry *entry)
     return (float)squares > limit ? sqrt(limit / squares) : 1;
 }
 
-/* After a verdict that lets the step go on. As in torch, a norm that is NaN spreads. */
+/* As in torch, a norm that is NaN spreads. */
+ND_MATH double nd_clip_to_norm(double clip_norm, double grad_norm)
+{
+    const double room = clip_norm / (grad_norm + 1e-6);
+    return clip_norm == 0 || room > 1 ? 1 : room;
+}
+
+/* After a verdict that lets the step go on. */
 ND_MATH void nd_set_clipping(const nd_plan *plan, nd_entry *entry)
 {
-    const double room = plan->clip_norm / (plan->verdict->grad_norm + 1e-6);
-    const double overall = plan->clip_norm == 0 || room > 1 ? 1 : room;
+    const double overall = nd_clip_to_norm(plan->clip_norm, plan->verdict->grad_norm);
     const double own = entry->tensor.history ? nd_clip_to_percentile(entry) : 1;
     entry->coefficients.clip = (float)(overall * own);
 }

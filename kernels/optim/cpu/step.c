@@ -25,8 +25,9 @@ static double fill_entries(const nd_step_task *task, const nd_plan *plan)
     return (double)elements / (double)ND_MAX(plan->chunks, 1);
 }
 
-static nd_step_verdict judge(const nd_plan *plan)
+static nd_step_verdict judge(nd_stream *stream, const nd_plan *plan, double chunk_length)
 {
+    nd_spread(stream->device, plan->chunks, chunk_length * MEASURE_COST, nd_passes.measure, plan);
     nd_measure all = nd_no_measure();
     for (int64_t i = 0; i < plan->count; i++) {
         nd_entry *entry = &plan->entries[i];
@@ -52,8 +53,7 @@ static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspa
     const double length = fill_entries(task, &plan);
     *out = (nd_step_verdict){.non_finite = -1};
     if (plan.measures) {
-        nd_spread(stream->device, plan.chunks, length * MEASURE_COST, nd_passes.measure, &plan);
-        *out = *plan.verdict = judge(&plan);
+        *out = *plan.verdict = judge(stream, &plan, length);
         if (nd_is_refused(&plan)) return nd_ok();
         for (int64_t i = 0; i < plan.count; i++)
             nd_set_clipping(&plan, &plan.entries[i]);
@@ -67,4 +67,12 @@ static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspa
     return nd_ok();
 }
 
-const nd_optim_kernels nd_optim_cpu = {workspace_bytes, step};
+static nd_status measure(nd_stream *stream, const nd_step_task *task, void *workspace,
+                         nd_step_verdict *out)
+{
+    const nd_plan plan = nd_plan_step(task, CHUNK_SIZE, workspace);
+    *out = judge(stream, &plan, fill_entries(task, &plan));
+    return nd_ok();
+}
+
+const nd_optim_kernels nd_optim_cpu = {workspace_bytes, step, measure};

@@ -37,6 +37,12 @@ nd_status queue_passes(nd_stream *stream, const nd_step_task *task, const nd_pla
     return apply(stream, plan);
 }
 
+nd_status queue_measure(nd_stream *stream, const nd_step_task *task, const nd_plan &plan)
+{
+    ND_TRY(send_entries(stream, task, plan));
+    return measure(stream, plan);
+}
+
 /* A trainer stands still until its step is over, and waking a blocked thread can add a tenth to a
  * step of a few milliseconds. So this spins for longer than other waits do. */
 nd_status await_passes(nd_stream *stream)
@@ -49,12 +55,13 @@ nd_status await_passes(nd_stream *stream)
     return nd_stream_wait(stream);
 }
 
-nd_status step(nd_stream *stream, const nd_step_task *task, void *workspace, nd_step_verdict *out)
+template <auto Queue>
+nd_status run(nd_stream *stream, const nd_step_task *task, void *workspace, nd_step_verdict *out)
 {
     const nd_plan plan = nd_plan_step(task, chunk_size, workspace);
     *out = {0, -1};
     /* The workspace is the caller's again on return, so wait even after a failure. */
-    const nd_status queued = queue_passes(stream, task, plan);
+    const nd_status queued = Queue(stream, task, plan);
     const nd_status waited = await_passes(stream);
     if (queued.code) return queued;
     if (waited.code || !plan.measures) return waited;
@@ -66,4 +73,6 @@ nd_status step(nd_stream *stream, const nd_step_task *task, void *workspace, nd_
 } // namespace
 } // namespace nd::optim
 
-const nd_optim_kernels nd_optim_cuda = {nd::optim::workspace_bytes, nd::optim::step};
+const nd_optim_kernels nd_optim_cuda = {nd::optim::workspace_bytes,
+                                        nd::optim::run<nd::optim::queue_passes>,
+                                        nd::optim::run<nd::optim::queue_measure>};

@@ -1,27 +1,10 @@
 #include "server/ops/optim/definition.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "server/core/names.h"
-
-enum { STATE, MASTER, PAGED, MIN_8BIT_SIZE, SETTING_COUNT };
-
-static const char *const state_names[] = {[ND_STATE_FP32] = "fp32",
-                                          [ND_STATE_BLOCKWISE8] = "blockwise8",
-                                          [ND_STATE_STATIC8] = "static8",
-                                          NULL};
-
-static const nd_argument settings[SETTING_COUNT + 1] = {
-    [STATE] = {"state", ND_ARGUMENT_CHOICE, .choices = state_names},
-    [MASTER] = {"master", ND_ARGUMENT_BOOL, {.flag = true}},
-    [PAGED] = {"paged", ND_ARGUMENT_BOOL},
-    [MIN_8BIT_SIZE] = {"min_8bit_size", ND_ARGUMENT_INTEGER, {.integer = 4096}, .max = 0x1p63},
-};
-
-static const char *const own_keys[] = {"algorithm", "params", "groups",        "state",
-                                       "master",    "paged",  "min_8bit_size", NULL};
+#include "server/ops/optim/family.h"
 
 /* ---- Reading ---- */
 
@@ -31,31 +14,47 @@ static const cJSON *member_named(const cJSON *object, const char *key)
     return cJSON_IsNull(member) ? NULL : member;
 }
 
-static nd_status read_settings(const cJSON *json, nd_definition *out)
+static nd_status read_keys(const cJSON *json, nd_scalar *settings, nd_hypers *hypers)
 {
-    const cJSON *algorithm = member_named(json, "algorithm");
-    nd_scalar values[SETTING_COUNT];
-    for (int i = 0; i < SETTING_COUNT; i++)
-        values[i] = settings[i].fallback;
-    nd_hypers given = {0};
+    const char *own_keys[3 + ND_SETTING_COUNT + 1] = {"algorithm", "params", "groups"};
+    for (int id = 0; id < ND_SETTING_COUNT; id++)
+        own_keys[3 + id] = nd_setting_arguments[id].name;
     for (const cJSON *member = json->child; member; member = member->next) {
         const char *key = member->string;
-        const int index = nd_argument_find(settings, key);
-        if (index >= 0)
-            ND_TRY(nd_argument_from_json(&settings[index], member, &values[index]));
+        const int id = nd_argument_find(nd_setting_arguments, key);
+        if (id >= 0)
+            ND_TRY(nd_argument_from_json(&nd_setting_arguments[id], member, &settings[id]));
         else if (strcmp(key, "algorithm") && strcmp(key, "params") && strcmp(key, "groups"))
-            ND_TRY(nd_hypers_read_json(&given, member, own_keys));
+            ND_TRY(nd_hypers_read_json(hypers, member, own_keys));
     }
-    out->state = (nd_state_kind)values[STATE].choice;
-    out->master = values[MASTER].flag;
-    out->paged = values[PAGED].flag;
-    out->min_8bit_size = values[MIN_8BIT_SIZE].integer;
+    return nd_ok();
+}
 
+static nd_status settle_settings(const nd_scalar *given, nd_definition *out)
+{
+    const nd_algorithm_row *algorithm = out->algorithm;
+    for (int id = 0; id < ND_SETTING_COUNT; id++) {
+        if (given[id].given && !algorithm->settings[id].given)
+            return nd_algorithm_refuse(algorithm, nd_setting_arguments[id].name);
+        out->settings[id] = given[id].given ? given[id] : algorithm->settings[id];
+    }
+    const char *reason = algorithm->family->why_not_8bit;
+    if (!reason || out->settings[ND_SET_STATE].choice == ND_STATE_FP32) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "%s has no 8-bit state: %s", algorithm->name, reason);
+}
+
+static nd_status read_settings(const cJSON *json, nd_definition *out)
+{
+    nd_scalar settings[ND_SETTING_COUNT] = {0};
+    nd_hypers hypers = {0};
+    ND_TRY(read_keys(json, settings, &hypers));
+    const cJSON *algorithm = member_named(json, "algorithm");
     if (!cJSON_IsString(algorithm))
         return nd_fail(ND_BAD_ARGUMENT, "algorithm must be given, as a name like \"adamw\"");
     ND_TRY(nd_algorithm_find(algorithm->valuestring, &out->algorithm));
+    ND_TRY(settle_settings(settings, out));
     out->shared = nd_hypers_default(out->algorithm);
-    return nd_hypers_override(&out->shared, out->algorithm, &given);
+    return nd_hypers_override(&out->shared, out->algorithm, &hypers);
 }
 
 static nd_status read_names(const cJSON *names, nd_definition *out)
@@ -200,23 +199,35 @@ static const char *first_missing(const nd_definition *from, const nd_definition 
     return NULL;
 }
 
+/* The two have the same parameters. */
+static nd_status find_regrouping(const nd_definition *kept, const nd_definition *wanted)
+{
+    if (kept->group_count != wanted->group_count)
+        return nd_fail(ND_CONFLICT, "it keeps state for %zu groups, not %zu", kept->group_count,
+                       wanted->group_count);
+    for (size_t i = 0; i < kept->member_count; i++) {
+        const nd_member *was = &kept->members[i], *is = &wanted->members[i];
+        if (was->group != is->group || strcmp(was->name, is->name))
+            return nd_fail(ND_CONFLICT,
+                           "its state depends on the groups and their order, in which \"%.200s\" "
+                           "has moved",
+                           was->name);
+    }
+    return nd_ok();
+}
+
 static nd_status find_misfit(const nd_definition *kept, const nd_definition *wanted)
 {
     if (kept->algorithm != wanted->algorithm)
         return nd_fail(ND_CONFLICT, "its algorithm is %s, not %s", kept->algorithm->name,
                        wanted->algorithm->name);
-    if (kept->state != wanted->state)
-        return nd_fail(ND_CONFLICT, "its state is %s, not %s", state_names[kept->state],
-                       state_names[wanted->state]);
-    if (kept->master != wanted->master)
-        return nd_fail(ND_CONFLICT, "it has master %s", kept->master ? "on" : "off");
-    if (kept->state != ND_STATE_FP32 && kept->min_8bit_size != wanted->min_8bit_size)
-        return nd_fail(ND_CONFLICT, "its min_8bit_size is %" PRId64, kept->min_8bit_size);
+    ND_TRY(nd_settings_check_fit(kept->settings, wanted->settings));
 
     const char *name = first_missing(wanted, kept);
     if (name) return nd_fail(ND_CONFLICT, "it has no parameter \"%s\"", name);
     name = first_missing(kept, wanted);
-    return name ? nd_fail(ND_CONFLICT, "it also has the parameter \"%s\"", name) : nd_ok();
+    if (name) return nd_fail(ND_CONFLICT, "it also has the parameter \"%s\"", name);
+    return kept->algorithm->family->groups ? find_regrouping(kept, wanted) : nd_ok();
 }
 
 nd_status nd_definition_check_fit(const nd_definition *kept, const nd_definition *wanted)
@@ -242,12 +253,8 @@ void nd_definition_print_names(const nd_definition *definition, size_t first, si
 
 void nd_definition_print(const nd_definition *definition, nd_text *out)
 {
-    nd_text_print(out,
-                  "\"algorithm\": \"%s\", \"state\": \"%s\", \"master\": %s, \"paged\": %s, "
-                  "\"min_8bit_size\": %" PRId64,
-                  definition->algorithm->name, state_names[definition->state],
-                  definition->master ? "true" : "false", definition->paged ? "true" : "false",
-                  definition->min_8bit_size);
+    nd_text_print(out, "\"algorithm\": \"%s\"", definition->algorithm->name);
+    nd_settings_print(definition->settings, out);
     nd_hypers_print(&definition->shared, out);
     if (!definition->has_groups) {
         nd_text_print(out, ", \"params\": ");

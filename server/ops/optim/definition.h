@@ -1,4 +1,4 @@
-/* What a user says an optimizer is: its algorithm, its kind of state, and its groups of
+/* What a user says an optimizer is: its algorithm, its settings, and its groups of
  * parameters. A definition that has been read is consistent, but has met no buffer yet. */
 #pragma once
 
@@ -13,9 +13,7 @@ typedef struct {
 
 typedef struct {
     const nd_algorithm_row *algorithm;
-    nd_state_kind state;
-    bool master, paged;
-    int64_t min_8bit_size;
+    nd_scalar settings[ND_SETTING_COUNT]; /* given are all the algorithm's */
 
     nd_hypers shared;  /* as given beside the groups, or by default */
     bool has_groups;   /* otherwise there is one, made of "params" */

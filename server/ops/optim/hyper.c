@@ -3,6 +3,8 @@
 #include <float.h>
 #include <string.h>
 
+#include "server/ops/optim/family.h"
+
 /* The kernels compute in f32, where anything larger is infinite. */
 #define AMOUNT ND_ARGUMENT_REAL, .max = FLT_MAX
 #define STEPS ND_ARGUMENT_INTEGER, .max = 0x1p53
@@ -18,13 +20,16 @@ const nd_argument nd_hyper_arguments[ND_HYPER_COUNT + 1] = {
     [ND_DAMPENING] = {"dampening", AMOUNT, .doc = "the buffer takes 1 - dampening of the gradient"},
     [ND_NESTEROV] = {"nesterov", ND_ARGUMENT_BOOL, .doc = "needs momentum and no dampening"},
     [ND_AMSGRAD] = {"amsgrad", ND_ARGUMENT_BOOL, .doc = "divide by the largest second moment yet"},
-    [ND_ALPHA] = {"alpha", AMOUNT, .doc = "rmsprop's decay rate; ademamix's slow average's weight"},
+    [ND_ALPHA] = {"alpha", AMOUNT,
+                  .doc = "rmsprop's decay rate; ademamix's slow average's weight; the share of "
+                         "microadam's error that a step applies"},
     [ND_CENTERED] = {"centered", ND_ARGUMENT_BOOL, .doc = "divide by the gradient's deviation"},
     [ND_LR_DECAY] = {"lr_decay", AMOUNT, .doc = "step t has lr / (1 + (t - 1) lr_decay)"},
     [ND_INITIAL_ACCUMULATOR] = {"initial_accumulator_value", AMOUNT,
                                 .doc = "what the sum of squares starts at"},
     [ND_T_ALPHA] = {"t_alpha", STEPS, .doc = "steps over which alpha warms up"},
     [ND_T_BETA3] = {"t_beta3", STEPS, .doc = "steps over which the third beta warms up"},
+    [ND_DAMP] = {"damp", AMOUNT, .min = FLT_MIN, .doc = "added to the Fisher matrix's diagonal"},
     [ND_MAXIMIZE] = {"maximize", ND_ARGUMENT_BOOL, .doc = "climb the gradient"},
     [ND_SKIP_ZEROS] = {"skip_zeros", ND_ARGUMENT_BOOL,
                        .doc = "leave alone the elements whose gradient is 0"},
@@ -35,36 +40,59 @@ const nd_argument nd_hyper_arguments[ND_HYPER_COUNT + 1] = {
 };
 
 #define REAL(value) {true, .real = (value)}
+#define WHOLE(value) {true, .integer = (value)}
 #define BETAS(n, ...) {true, .list = {n, {__VA_ARGS__}}}
 #define OFF {true}
 #define SHARED(lr, weight_decay, max_unorm) \
     [ND_LR] = REAL(lr), [ND_WEIGHT_DECAY] = REAL(weight_decay), [ND_MAX_UNORM] = REAL(max_unorm), \
-    [ND_MAXIMIZE] = OFF, [ND_SKIP_ZEROS] = OFF, [ND_PERCENTILE_CLIPPING] = {true, .integer = 100}
+    [ND_MAXIMIZE] = OFF, [ND_SKIP_ZEROS] = OFF, [ND_PERCENTILE_CLIPPING] = WHOLE(100)
 #define SGD_OWN [ND_MOMENTUM] = OFF, [ND_DAMPENING] = OFF, [ND_NESTEROV] = OFF
 #define ADAM_OWN [ND_BETAS] = BETAS(2, 0.9, 0.999), [ND_EPS] = REAL(1e-8), [ND_AMSGRAD] = OFF
+#define MFAC_OWN [ND_LR] = REAL(1e-3), [ND_WEIGHT_DECAY] = OFF, [ND_DAMP] = REAL(1e-6)
+
+#define STORAGE(master) \
+    [ND_SET_STATE] = {true, .choice = ND_STATE_FP32}, [ND_SET_MASTER] = {true, .flag = (master)}, \
+    [ND_SET_PAGED] = OFF, [ND_SET_MIN_8BIT_SIZE] = WHOLE(4096)
+#define FIRST_ORDER(id) &nd_first_order_family, id, {STORAGE(true)}
+#define WINDOW(m) STORAGE(false), [ND_SET_M] = WHOLE(m)
+#define SPARSE(block) [ND_SET_DENSITY] = REAL(0.01), [ND_SET_TOPK_BLOCK] = WHOLE(block)
 
 static const nd_algorithm_row algorithms[] = {
-    {"sgd", "Gradient descent, with momentum if asked; L2 weight decay.", ND_SGD,
+    {"sgd", "Gradient descent, with momentum if asked; L2 weight decay.", FIRST_ORDER(ND_SGD),
      {{SHARED(1e-3, 0, 0), SGD_OWN}}},
-    {"adam", "Adam; L2 weight decay.", ND_ADAM,
+    {"adam", "Adam; L2 weight decay.", FIRST_ORDER(ND_ADAM),
      {{SHARED(1e-3, 0, 0), ADAM_OWN}}},
-    {"adamw", "Adam; weights decay before the step.", ND_ADAMW,
+    {"adamw", "Adam; weights decay before the step.", FIRST_ORDER(ND_ADAMW),
      {{SHARED(1e-3, 1e-2, 0), ADAM_OWN}}},
-    {"rmsprop", "RMSprop; L2 weight decay.", ND_RMSPROP,
+    {"rmsprop", "RMSprop; L2 weight decay.", FIRST_ORDER(ND_RMSPROP),
      {{SHARED(1e-2, 0, 0), [ND_ALPHA] = REAL(0.99), [ND_EPS] = REAL(1e-8), [ND_MOMENTUM] = OFF,
        [ND_CENTERED] = OFF}}},
-    {"adagrad", "Adagrad; L2 weight decay.", ND_ADAGRAD,
+    {"adagrad", "Adagrad; L2 weight decay.", FIRST_ORDER(ND_ADAGRAD),
      {{SHARED(1e-2, 0, 0), [ND_EPS] = REAL(1e-10), [ND_LR_DECAY] = OFF,
        [ND_INITIAL_ACCUMULATOR] = OFF}}},
-    {"lion", "Steps by the sign of the momentum; weights decay before the step.", ND_LION,
+    {"lion", "Steps by the sign of the momentum; weights decay before the step.",
+     FIRST_ORDER(ND_LION),
      {{SHARED(1e-4, 0, 0), [ND_BETAS] = BETAS(2, 0.9, 0.99)}}},
-    {"lamb", "Adam under max_unorm; weights decay after the step.", ND_LAMB,
+    {"lamb", "Adam under max_unorm; weights decay after the step.", FIRST_ORDER(ND_LAMB),
      {{SHARED(1e-3, 0, 1), ADAM_OWN}}},
-    {"lars", "Momentum under max_unorm; L2 weight decay.", ND_LARS,
+    {"lars", "Momentum under max_unorm; L2 weight decay.", FIRST_ORDER(ND_LARS),
      {{SHARED(0, 0, 0.02), SGD_OWN}}, .required = 1 << ND_LR | 1 << ND_MOMENTUM},
-    {"ademamix", "Adam with a second, slow average; weights decay after the step.", ND_ADEMAMIX,
+    {"ademamix", "Adam with a second, slow average; weights decay after the step.",
+     FIRST_ORDER(ND_ADEMAMIX),
      {{SHARED(1e-3, 1e-2, 0), [ND_BETAS] = BETAS(3, 0.9, 0.999, 0.9999), [ND_EPS] = REAL(1e-8),
        [ND_ALPHA] = REAL(5), [ND_T_ALPHA] = OFF, [ND_T_BETA3] = OFF}}},
+    {"microadam", "Adam from a window of sparse gradients; weights decay before the step.",
+     &nd_microadam_family,
+     .settings = {WINDOW(10), SPARSE(29056), [ND_SET_QUANT_BLOCK] = WHOLE(100000)},
+     {{[ND_LR] = OFF, [ND_BETAS] = BETAS(2, 0.9, 0.999), [ND_EPS] = REAL(1e-8),
+       [ND_WEIGHT_DECAY] = OFF, [ND_ALPHA] = OFF}}, .required = 1 << ND_LR},
+    {"mfac", "Preconditions by a window of gradients; weights decay before the step.",
+     &nd_mfac_family, .settings = {WINDOW(1024)}, {{MFAC_OWN}}},
+    {"sparse_mfac", "M-FAC with a window of sparse gradients; weights decay before the step.",
+     &nd_mfac_family,
+     .settings = {WINDOW(1024), SPARSE(25344),
+                  [ND_SET_STATE_DTYPE] = {true, .choice = ND_CHOSE_F32}},
+     {{MFAC_OWN}}},
 };
 // clang-format on
 
@@ -79,22 +107,42 @@ nd_status nd_algorithm_find(const char *name, const nd_algorithm_row **out)
     return nd_nearest_refuse(&nearest, ND_BAD_ARGUMENT, "algorithm");
 }
 
+/* Appends a list of the rows that are given in had, which the first always is. */
+static void describe_rows(const nd_argument *rows, const nd_scalar *had, unsigned required,
+                          nd_text *out)
+{
+    for (int id = 0; rows[id].name; id++) {
+        if (!had[id].given) continue;
+        nd_text_print(out, id ? ", " : "[");
+        nd_argument_describe(&rows[id], required >> id & 1 ? NULL : &had[id], out);
+    }
+    nd_text_print(out, "]");
+}
+
 void nd_algorithms_describe(nd_text *out)
 {
     for (size_t i = 0; i < ND_COUNT(algorithms); i++) {
         const nd_algorithm_row *algorithm = &algorithms[i];
-        const nd_hypers defaults = nd_hypers_default(algorithm);
-        nd_text_print(out, "%s{\"name\": \"%s\", \"doc\": \"%s\", \"hyperparameters\": [",
-                      i ? ", " : "[", algorithm->name, algorithm->doc);
-        for (int id = 0; id < ND_HYPER_COUNT; id++) {
-            if (!algorithm->defaults.at[id].given) continue;
-            if (id != ND_LR) nd_text_print(out, ", ");
-            nd_argument_describe(&nd_hyper_arguments[id],
-                                 defaults.at[id].given ? &defaults.at[id] : NULL, out);
-        }
-        nd_text_print(out, "]}");
+        nd_text_print(out,
+                      "%s{\"name\": \"%s\", \"doc\": \"%s\", \"hyperparameters\": ", i ? ", " : "[",
+                      algorithm->name, algorithm->doc);
+        describe_rows(nd_hyper_arguments, algorithm->defaults.at, algorithm->required, out);
+        nd_text_print(out, ", \"settings\": ");
+        describe_rows(nd_setting_arguments, algorithm->settings, 0, out);
+        nd_text_print(out, "}");
     }
     nd_text_print(out, "]");
+}
+
+nd_status nd_algorithm_refuse(const nd_algorithm_row *algorithm, const char *key)
+{
+    nd_nearest nearest = {.wanted = key};
+    for (int id = 0; id < ND_HYPER_COUNT; id++)
+        if (algorithm->defaults.at[id].given)
+            nd_nearest_offer(&nearest, nd_hyper_arguments[id].name);
+    nd_status st = nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "key");
+    nd_status_locate(&st, "for %s", algorithm->name);
+    return st;
 }
 
 nd_hypers nd_hypers_default(const nd_algorithm_row *algorithm)
@@ -105,39 +153,22 @@ nd_hypers nd_hypers_default(const nd_algorithm_row *algorithm)
     return values;
 }
 
-static nd_status refuse_foreign(const nd_algorithm_row *algorithm, const char *name)
-{
-    nd_nearest nearest = {.wanted = name};
-    for (int id = 0; id < ND_HYPER_COUNT; id++)
-        if (algorithm->defaults.at[id].given)
-            nd_nearest_offer(&nearest, nd_hyper_arguments[id].name);
-    nd_status st = nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "key");
-    nd_status_locate(&st, "for %s", algorithm->name);
-    return st;
-}
-
 nd_status nd_hypers_override(nd_hypers *values, const nd_algorithm_row *algorithm,
                              const nd_hypers *changes)
 {
     for (int id = 0; id < ND_HYPER_COUNT; id++) {
         if (!changes->at[id].given) continue;
         if (!algorithm->defaults.at[id].given)
-            return refuse_foreign(algorithm, nd_hyper_arguments[id].name);
+            return nd_algorithm_refuse(algorithm, nd_hyper_arguments[id].name);
         values->at[id] = changes->at[id];
     }
     return nd_ok();
 }
 
-static const char *contradiction(nd_algorithm algorithm, const nd_hyper *h)
+static const char *contradiction(const nd_algorithm_row *algorithm, const nd_hyper *h)
 {
     if (h->betas[0] == 1 || h->betas[1] == 1 || h->betas[2] == 1) return "betas must be below 1";
-    if (h->nesterov && (h->momentum == 0 || h->dampening != 0))
-        return "nesterov needs momentum above 0 and no dampening";
-    if (algorithm == ND_LARS && h->momentum == 0) return "lars needs momentum above 0";
-    if (algorithm == ND_RMSPROP && h->alpha > 1) return "rmsprop's alpha must be at most 1";
-    if (h->t_beta3 > 0 && (h->betas[0] == 0 || h->betas[0] > h->betas[2]))
-        return "t_beta3 needs a first beta above 0 and no larger than the third";
-    return NULL;
+    return algorithm->family->contradiction ? algorithm->family->contradiction(algorithm, h) : NULL;
 }
 
 nd_status nd_hypers_settle(const nd_hypers *values, const nd_algorithm_row *algorithm,
@@ -164,13 +195,14 @@ nd_status nd_hypers_settle(const nd_hypers *values, const nd_algorithm_row *algo
                       .nesterov = at[ND_NESTEROV].flag,
                       .amsgrad = at[ND_AMSGRAD].flag,
                       .centered = at[ND_CENTERED].flag,
+                      .damp = at[ND_DAMP].real,
                       .maximize = at[ND_MAXIMIZE].flag,
                       .skip_zeros = at[ND_SKIP_ZEROS].flag,
                       .max_unorm = at[ND_MAX_UNORM].real,
                       .percentile_clipping = (int)at[ND_PERCENTILE_CLIPPING].integer};
     for (int i = 0; i < at[ND_BETAS].list.count; i++)
         out->betas[i] = at[ND_BETAS].list.reals[i];
-    const char *fault = contradiction(algorithm->id, out);
+    const char *fault = contradiction(algorithm, out);
     return fault ? nd_fail(ND_BAD_ARGUMENT, "%s", fault) : nd_ok();
 }
 
@@ -185,6 +217,11 @@ void nd_hypers_print(const nd_hypers *values, nd_text *out)
 
 static nd_status refuse_key(const char *key, const char *const *others)
 {
+    if (nd_argument_find(nd_setting_arguments, key) >= 0)
+        return nd_fail(ND_BAD_REQUEST,
+                       "%s is set for the whole optimizer, beside algorithm in its definition, and "
+                       "not for a group or a step",
+                       key);
     nd_nearest nearest = {.wanted = key};
     for (int id = 0; id < ND_HYPER_COUNT; id++)
         nd_nearest_offer(&nearest, nd_hyper_arguments[id].name);

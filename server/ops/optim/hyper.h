@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/optim/algorithm.h"
-#include "server/ops/argument.h"
+#include "server/ops/optim/setting.h"
 
 typedef enum {
     ND_LR,
@@ -19,6 +19,7 @@ typedef enum {
     ND_INITIAL_ACCUMULATOR,
     ND_T_ALPHA,
     ND_T_BETA3,
+    ND_DAMP,
     ND_MAXIMIZE,
     ND_SKIP_ZEROS,
     ND_MAX_UNORM,
@@ -35,17 +36,24 @@ typedef struct {
     nd_scalar at[ND_HYPER_COUNT];
 } nd_hypers;
 
+typedef struct nd_family nd_family;
+
 typedef struct {
     const char *name;
     const char *doc;
-    nd_algorithm id;
-    nd_hypers defaults; /* it has exactly those that are given */
-    unsigned required;  /* a bit for each of them whose default does not count */
+    const nd_family *family;
+    nd_algorithm id; /* within the first-order family */
+    /* Of both, it has exactly those that are given. */
+    nd_scalar settings[ND_SETTING_COUNT];
+    nd_hypers defaults;
+    unsigned required; /* a bit for each hyperparameter whose default does not count */
 } nd_algorithm_row;
 
 nd_status nd_algorithm_find(const char *name, const nd_algorithm_row **out);
 /* Appends the whole table as a JSON list. */
 void nd_algorithms_describe(nd_text *out);
+/* The failure for a key that only other algorithms have. */
+nd_status nd_algorithm_refuse(const nd_algorithm_row *algorithm, const char *key);
 
 /* The algorithm's defaults, without those that are required. */
 nd_hypers nd_hypers_default(const nd_algorithm_row *algorithm);

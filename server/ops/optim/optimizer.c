@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/ops/optim/family.h"
+
 nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name)
 {
     nd_attachment *attachment = client->optimizers;
@@ -20,12 +22,26 @@ nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **
     return nd_fail(ND_NOT_FOUND, "this client has no optimizer named \"%s\"", name);
 }
 
+nd_keeper *nd_optimizer_keeper_named(const nd_optimizer *optimizer, const char *name)
+{
+    const ptrdiff_t index = nd_definition_find(&optimizer->definition, name);
+    if (index >= 0) return &optimizer->parameters[index].keeper;
+
+    const size_t stem = strlen(ND_GROUP_PREFIX);
+    if (!optimizer->groups || strncmp(name, ND_GROUP_PREFIX, stem)) return NULL;
+    const size_t number = strtoul(name + stem, NULL, 10);
+    if (number >= optimizer->definition.group_count) return NULL;
+    nd_group *group = &optimizer->groups[number];
+    return strcmp(name, group->name) ? NULL : &group->keeper;
+}
+
 void nd_optimizer_free(nd_optimizer *optimizer)
 {
     if (!optimizer) return;
-    for (size_t i = 0; optimizer->parameters && i < optimizer->definition.member_count; i++)
-        nd_parameter_drop(&optimizer->parameters[i], ~0u);
+    for (size_t i = 0; i < optimizer->keeper_count; i++)
+        nd_keeper_drop(nd_optimizer_keeper(optimizer, i), ~0u);
     free(optimizer->parameters);
+    free(optimizer->groups);
     nd_definition_free(&optimizer->definition);
     free(optimizer);
 }
@@ -33,6 +49,23 @@ void nd_optimizer_free(nd_optimizer *optimizer)
 static void destroy_attachment(nd_attachment *attachment)
 {
     nd_optimizer_free((nd_optimizer *)attachment);
+}
+
+/* They have no elements until their parameters are claimed. */
+static nd_status open_groups(nd_optimizer *draft)
+{
+    const nd_definition *definition = &draft->definition;
+    const nd_keeping *keeping = definition->algorithm->family->groups;
+    if (!keeping) return nd_ok();
+    draft->groups = calloc(definition->group_count, sizeof *draft->groups);
+    if (!draft->groups) return nd_no_host_memory();
+    for (size_t i = 0; i < definition->group_count; i++) {
+        nd_group *group = &draft->groups[i];
+        snprintf(group->name, sizeof group->name, ND_GROUP_PREFIX "%zu", i);
+        group->keeper = (nd_keeper){keeping, definition, group->name, i, {ND_F32, {1, {0}}}};
+    }
+    draft->keeper_count += definition->group_count;
+    return nd_ok();
 }
 
 nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition *definition,
@@ -46,6 +79,8 @@ nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition 
     *definition = (nd_definition){0};
     draft->parameters = calloc(draft->definition.member_count, sizeof *draft->parameters);
     if (!draft->parameters) return nd_no_host_memory();
+    draft->keeper_count = draft->definition.member_count;
+    ND_TRY(open_groups(draft));
 
     const nd_optimizer *old = nd_optimizer_peek(client, name);
     draft->id = old ? old->id : nd_id_new();
@@ -55,37 +90,57 @@ nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition 
 nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t index,
                              const nd_spec *spec)
 {
-    const char *name = draft->definition.members[index].name;
-    const nd_buffer *buffer = nd_buffers_peek(&client->buffers, name);
+    const nd_definition *definition = &draft->definition;
+    const nd_member *member = &definition->members[index];
+    const nd_buffer *buffer = nd_buffers_peek(&client->buffers, member->name);
     if (buffer && buffer->bound_to && strcmp(buffer->bound_to, draft->attachment.name))
-        return nd_fail(ND_IN_USE, "\"%s\" is already a parameter of the optimizer \"%s\"", name,
-                       buffer->bound_to);
-    return nd_parameter_open(&draft->parameters[index], &draft->definition, name, spec);
+        return nd_fail(ND_IN_USE, "\"%s\" is already a parameter of the optimizer \"%s\"",
+                       member->name, buffer->bound_to);
+    if (spec->dtype != ND_F32 && spec->dtype != ND_F16 && spec->dtype != ND_BF16)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "the parameter \"%s\" is %s, not f32, f16 or bf16; store it with ?dtype=f32",
+                       member->name, nd_dtype_name(spec->dtype));
+
+    const int64_t count = nd_shape_count(&spec->shape);
+    draft->parameters[index].keeper = (nd_keeper){definition->algorithm->family->parameters,
+                                                  definition,
+                                                  member->name,
+                                                  member->group,
+                                                  *spec,
+                                                  count};
+    if (draft->groups) {
+        nd_keeper *group = &draft->groups[member->group].keeper;
+        group->spec.shape.dims[0] = group->count += count;
+    }
+    return nd_ok();
 }
 
-static const nd_hypers *group_of(const nd_optimizer *optimizer, size_t index)
+static const nd_hypers *hypers_of(const nd_keeper *keeper)
 {
-    return &optimizer->definition.groups[optimizer->definition.members[index].group];
+    return &keeper->definition->groups[keeper->group];
 }
 
-static double initial_sum(const nd_optimizer *optimizer, size_t index)
-{
-    return group_of(optimizer, index)->at[ND_INITIAL_ACCUMULATOR].real;
-}
-
-unsigned nd_optimizer_needs(const nd_optimizer *optimizer, size_t index)
+unsigned nd_optimizer_needs(const nd_keeper *keeper)
 {
     /* It cannot fail: the definition was settled when it was read. */
     nd_hyper hyper = {0};
-    nd_hypers_settle(group_of(optimizer, index), optimizer->definition.algorithm, &hyper);
-    return nd_parameter_needs(&optimizer->parameters[index], &hyper);
+    nd_hypers_settle(hypers_of(keeper), keeper->definition->algorithm, &hyper);
+    return nd_keeper_uses(keeper, &hyper);
 }
 
-nd_status nd_optimizer_complete(nd_optimizer *draft, size_t index, const nd_block *weights,
-                                nd_scratch *scratch)
+nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch)
 {
-    return nd_parameter_add(&draft->parameters[index], nd_optimizer_needs(draft, index),
-                            initial_sum(draft, index), weights, scratch);
+    /* All the room first, so that state which does not fit is refused before any is filled. */
+    for (size_t i = 0; i < draft->keeper_count; i++) {
+        nd_keeper *keeper = nd_optimizer_keeper(draft, i);
+        ND_TRY(nd_keeper_reserve(keeper, nd_optimizer_needs(keeper), scratch));
+    }
+    for (size_t i = 0; i < draft->keeper_count; i++) {
+        nd_keeper *keeper = nd_optimizer_keeper(draft, i);
+        const nd_buffer *buffer = nd_buffers_peek(&scratch->client->buffers, keeper->name);
+        ND_TRY(nd_keeper_start(keeper, buffer ? buffer->tensor.block : NULL, scratch));
+    }
+    return nd_ok();
 }
 
 void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
@@ -117,38 +172,34 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
     *link = attachment;
 }
 
-static nd_status inherit(nd_optimizer *draft, size_t index, const nd_optimizer *predecessor,
-                         nd_scratch *scratch)
+static nd_status inherit(nd_keeper *heir, const nd_keeper *old, nd_scratch *scratch)
 {
-    const size_t was =
-        nd_definition_find(&predecessor->definition, draft->definition.members[index].name);
-    const nd_parameter *old = &predecessor->parameters[was];
-    nd_parameter *heir = &draft->parameters[index];
-    const bool starts_otherwise = initial_sum(draft, index) != initial_sum(predecessor, was);
+    const bool starts_otherwise = hypers_of(heir)->at[ND_INITIAL_ACCUMULATOR].real !=
+                                  hypers_of(old)->at[ND_INITIAL_ACCUMULATOR].real;
     if (old->steps == 0 && starts_otherwise) return nd_ok();
 
     heir->steps = old->steps;
     heir->blank = old->blank;
     for (int array = 0; array < ND_ARRAY_COUNT; array++)
-        if (old->arrays[array])
-            ND_TRY(nd_parameter_adopt(heir, array, old->arrays[array], scratch));
+        if (old->arrays[array]) ND_TRY(nd_keeper_adopt(heir, array, old->arrays[array], scratch));
     return nd_ok();
 }
 
 static nd_status build(nd_optimizer *draft, nd_scratch *scratch)
 {
     nd_client *client = scratch->client;
+    for (size_t i = 0; i < draft->definition.member_count; i++) {
+        nd_buffer *buffer;
+        ND_TRY(nd_buffers_use(&client->buffers, draft->definition.members[i].name, &buffer));
+        ND_TRY(nd_optimizer_claim(draft, client, i, &buffer->tensor.spec));
+    }
     const nd_optimizer *old = nd_optimizer_peek(client, draft->attachment.name);
     if (old) draft->last = old->last;
-    for (size_t i = 0; i < draft->definition.member_count; i++) {
-        const char *name = draft->definition.members[i].name;
-        nd_buffer *buffer;
-        ND_TRY(nd_buffers_use(&client->buffers, name, &buffer));
-        ND_TRY(nd_optimizer_claim(draft, client, i, &buffer->tensor.spec));
-        if (old) ND_TRY(inherit(draft, i, old, scratch));
-        ND_TRY(nd_optimizer_complete(draft, i, buffer->tensor.block, scratch));
+    for (size_t i = 0; old && i < draft->keeper_count; i++) {
+        nd_keeper *heir = nd_optimizer_keeper(draft, i);
+        ND_TRY(inherit(heir, nd_optimizer_keeper_named(old, heir->name), scratch));
     }
-    return nd_ok();
+    return nd_optimizer_complete(draft, scratch);
 }
 
 nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition *definition)
@@ -169,10 +220,11 @@ void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
 {
     const nd_definition *definition = &optimizer->definition;
     uint64_t bytes = 0;
-    for (size_t i = 0; i < definition->member_count; i++)
+    for (size_t i = 0; i < optimizer->keeper_count; i++) {
+        const nd_keeper *keeper = nd_optimizer_keeper(optimizer, i);
         for (int array = 0; array < ND_ARRAY_COUNT; array++)
-            if (optimizer->parameters[i].arrays[array])
-                bytes += optimizer->parameters[i].arrays[array]->bytes;
+            if (keeper->arrays[array]) bytes += keeper->arrays[array]->bytes;
+    }
 
     nd_text_print(out, "{\"name\": \"%s\", \"id\": \"%s\", ", optimizer->attachment.name,
                   optimizer->id.text);

@@ -18,27 +18,26 @@ static const nd_spec step_spec = {ND_I64};
 
 /* ---- Export ---- */
 
-/* suffix is NULL for the parameter itself. */
-static nd_status export_tensor(nd_state_file *file, const char *parameter, const char *suffix,
+/* suffix is NULL for a parameter itself. */
+static nd_status export_tensor(nd_state_file *file, const char *owner, const char *suffix,
                                const nd_spec *spec, nd_block *block)
 {
     char name[ND_MAX_BUFFER_NAME + 1 + sizeof(nd_array_form)];
-    snprintf(name, sizeof name, "%s%s%s", parameter, suffix ? ":" : "", suffix ? suffix : "");
+    snprintf(name, sizeof name, "%s%s%s", owner, suffix ? ":" : "", suffix ? suffix : "");
     return nd_operands_hold(&file->tensors, name, &(nd_tensor){*spec, block});
 }
 
-static nd_status export_parameter(nd_client *client, const nd_parameter *parameter,
-                                  const char *name, nd_state_file *file)
+static nd_status export_keeper(nd_client *client, const nd_keeper *keeper, nd_state_file *file)
 {
-    const unsigned arrays = nd_parameter_has(parameter) & ~parameter->blank;
+    const unsigned arrays = nd_keeper_has(keeper) & ~keeper->blank;
     for (int array = 0; array < ND_ARRAY_COUNT; array++) {
         if (!(arrays >> array & 1)) continue;
-        const nd_array_form form = nd_parameter_form(parameter, array);
-        ND_TRY(export_tensor(file, name, form.name, &form.spec, parameter->arrays[array]));
+        const nd_array_form form = nd_keeper_form(keeper, array);
+        ND_TRY(export_tensor(file, keeper->name, form.name, &form.spec, keeper->arrays[array]));
     }
     nd_block *steps;
-    ND_TRY(nd_block_of_value(&client->heap, &parameter->steps, sizeof parameter->steps, &steps));
-    const nd_status st = export_tensor(file, name, STEP_ARRAY, &step_spec, steps);
+    ND_TRY(nd_block_of_value(&client->heap, &keeper->steps, sizeof keeper->steps, &steps));
+    const nd_status st = export_tensor(file, keeper->name, STEP_ARRAY, &step_spec, steps);
     nd_block_drop(steps);
     return st;
 }
@@ -67,12 +66,11 @@ static nd_status export_metadata(const nd_optimizer *optimizer, nd_state_file *f
 nd_status nd_state_export(nd_client *client, const nd_optimizer *optimizer, bool with_parameters,
                           nd_state_file *out)
 {
-    for (size_t i = 0; i < optimizer->definition.member_count; i++) {
-        const nd_parameter *parameter = &optimizer->parameters[i];
-        const nd_buffer *buffer = parameter->buffer;
-        ND_TRY(export_parameter(client, parameter, buffer->name, out));
-        if (with_parameters)
-            ND_TRY(export_tensor(out, buffer->name, NULL, &parameter->spec, buffer->tensor.block));
+    for (size_t i = 0; i < optimizer->keeper_count; i++) {
+        ND_TRY(export_keeper(client, nd_optimizer_keeper(optimizer, i), out));
+        if (!with_parameters || i >= optimizer->definition.member_count) continue;
+        const nd_buffer *buffer = optimizer->parameters[i].buffer;
+        ND_TRY(export_tensor(out, buffer->name, NULL, &buffer->tensor.spec, buffer->tensor.block));
     }
     return export_metadata(optimizer, out);
 }
@@ -149,7 +147,6 @@ static nd_status claim_parameters(import *in)
         nd_value value;
         ND_TRY(nd_operand_resolve(in->weights[i] ? in->weights[i] : &named, &in->scratch, &value));
         ND_TRY(nd_optimizer_claim(in->draft, client, i, &value.tensor.spec));
-        in->draft->parameters[i].steps = -1; /* until the file gives it */
         if (!in->weights[i]) continue;
         ND_TRY(nd_value_own(&value, &in->scratch));
         in->restored[in->restored_count++] = (nd_entry){name, value.tensor};
@@ -165,22 +162,22 @@ static nd_status check_spec(const nd_spec *found, const nd_spec *wanted)
                    nd_dtype_name(wanted->dtype), nd_shape_show(&wanted->shape).text);
 }
 
-static nd_status import_array(import *in, nd_parameter *parameter, const char *suffix,
+static nd_status import_array(import *in, nd_keeper *keeper, const char *suffix,
                               const nd_tensor *tensor)
 {
     if (!strcmp(suffix, STEP_ARRAY)) {
         ND_TRY(check_spec(&tensor->spec, &step_spec));
-        ND_TRY(nd_block_fetch(tensor->block, in->scratch.stream, 0, &parameter->steps,
-                              sizeof parameter->steps));
-        if (parameter->steps >= 0 && parameter->steps <= MOST_STEPS) return nd_ok();
-        return nd_fail(ND_BAD_ARGUMENT, "%" PRId64 " is no count of steps", parameter->steps);
+        ND_TRY(nd_block_fetch(tensor->block, in->scratch.stream, 0, &keeper->steps,
+                              sizeof keeper->steps));
+        if (keeper->steps >= 0 && keeper->steps <= MOST_STEPS) return nd_ok();
+        return nd_fail(ND_BAD_ARGUMENT, "%" PRId64 " is no count of steps", keeper->steps);
     }
     for (int array = 0; array < ND_ARRAY_COUNT; array++) {
-        if (!(nd_parameter_allows(parameter) >> array & 1)) continue;
-        const nd_array_form form = nd_parameter_form(parameter, array);
+        if (!(nd_keeper_uses(keeper, NULL) >> array & 1)) continue;
+        const nd_array_form form = nd_keeper_form(keeper, array);
         if (strcmp(suffix, form.name)) continue;
         ND_TRY(check_spec(&tensor->spec, &form.spec));
-        return nd_parameter_adopt(parameter, array, tensor->block, &in->scratch);
+        return nd_keeper_adopt(keeper, array, tensor->block, &in->scratch);
     }
     return nd_fail(ND_BAD_ARGUMENT, "this optimizer keeps no such state");
 }
@@ -192,42 +189,34 @@ static nd_status import_tensor(import *in, const nd_named_operand *item)
     char owner[ND_MAX_BUFFER_NAME + 2];
     const char *colon = strrchr(item->name, ':');
     snprintf(owner, sizeof owner, "%.*s", colon ? (int)(colon - item->name) : 0, item->name);
-    const ptrdiff_t index = colon ? nd_definition_find(definition, owner) : -1;
-    if (index < 0) return nd_fail(ND_BAD_ARGUMENT, "it belongs to none of the parameters");
-    return import_array(in, &in->draft->parameters[index], colon + 1, &item->operand.tensor);
+    nd_keeper *keeper = colon ? nd_optimizer_keeper_named(in->draft, owner) : NULL;
+    if (!keeper)
+        return nd_fail(ND_BAD_ARGUMENT, "it belongs to none of the parameters%s",
+                       in->draft->groups ? " or groups" : "");
+    return import_array(in, keeper, colon + 1, &item->operand.tensor);
 }
 
-static nd_status check_whole(const nd_optimizer *draft, size_t index)
+static nd_status vet(import *in, const nd_keeper *keeper)
 {
-    const nd_parameter *parameter = &draft->parameters[index];
-    const char *name = draft->definition.members[index].name;
-    if (parameter->steps < 0)
-        return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", name);
-
-    /* Codes and their scales come together or not at all. */
-    const unsigned has = nd_parameter_has(parameter), each_slot = (1u << ND_MAX_SLOTS) - 1;
-    const unsigned slots = (has >> ND_SLOT_ARRAYS | has >> ND_ABSMAX_ARRAYS) & each_slot;
-    const unsigned pairs = slots << ND_SLOT_ARRAYS | slots << ND_ABSMAX_ARRAYS;
-    const unsigned needed =
-        nd_optimizer_needs(draft, index) & ~nd_parameter_starts_blank(parameter);
-    const unsigned missing = (needed | (pairs & nd_parameter_allows(parameter))) & ~has;
-    if (!missing) return nd_ok();
-    return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:%s\"", name,
-                   nd_parameter_form(parameter, __builtin_ctz(missing)).name);
+    if (keeper->steps < 0)
+        return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", keeper->name);
+    ND_TRY(nd_keeper_require(keeper, nd_optimizer_needs(keeper) & ~nd_keeper_starts_blank(keeper)));
+    return keeper->keeping->vet(keeper, in->draft->last.number, &in->scratch);
 }
 
 static nd_status build(import *in)
 {
     ND_TRY(claim_parameters(in));
+    for (size_t i = 0; i < in->draft->keeper_count; i++)
+        nd_optimizer_keeper(in->draft, i)->steps = -1; /* until the file gives it */
     for (size_t i = 0; i < in->tensors->count; i++) {
         nd_status st = import_tensor(in, &in->tensors->items[i]);
         nd_status_locate(&st, "\"%.200s\" in the state file", in->tensors->items[i].name);
         if (st.code) return st;
     }
-    for (size_t i = 0; i < in->draft->definition.member_count; i++) {
-        ND_TRY(check_whole(in->draft, i));
-        ND_TRY(nd_optimizer_complete(in->draft, i, NULL, &in->scratch));
-    }
+    for (size_t i = 0; i < in->draft->keeper_count; i++)
+        ND_TRY(vet(in, nd_optimizer_keeper(in->draft, i)));
+    ND_TRY(nd_optimizer_complete(in->draft, &in->scratch));
     return nd_store_commit(&in->scratch, in->restored, in->restored_count, (nd_store_options){0});
 }
 
@@ -239,7 +228,8 @@ import in = {.scratch = nd_scratch_begin(client), .tensors = tensors };
     nd_definition definition = {0};
     nd_step_record last = {0};
     nd_status st = read_metadata(metadata, &definition, &last);
-    if (paged.given || old) definition.paged = paged.given ? paged.flag : old->definition.paged;
+    if (!paged.given && old) paged = old->definition.settings[ND_SET_PAGED];
+    if (paged.given) definition.settings[ND_SET_PAGED] = paged;
 
     in.weights = calloc(definition.member_count + 1, sizeof(nd_operand *));
     in.restored = calloc(definition.member_count + 1, sizeof *in.restored);

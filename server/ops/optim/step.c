@@ -5,12 +5,14 @@
 #include <stdlib.h>
 
 #include "kernels/layout/layout.h"
-#include "kernels/optim/optim.h"
+#include "server/ops/optim/family.h"
 
-/* What a step knows about one of the optimizer's parameters. */
+/* What a step knows about one of the optimizer's keepers. */
 typedef struct {
-    nd_tensor grad; /* without a block, the parameter is skipped */
-    unsigned added; /* arrays that this step brought, and takes back if it is refused */
+    nd_tensor grad; /* a parameter's; without a block, it is skipped */
+    bool enlisted;
+    unsigned used;  /* arrays */
+    unsigned added; /* those that this step brought, and takes back if it is refused */
 } participant;
 
 typedef struct {
@@ -18,12 +20,8 @@ typedef struct {
     const nd_step_arguments *arguments;
     nd_scratch scratch;
     nd_hyper *groups;
-    participant *participants; /* one for each parameter */
-    /* Those with a gradient, in the definition's order however they were sent: norms are summed
-     * in this order. */
-    nd_step_tensor *tensors;
-    size_t *indices;
-    size_t count;
+    participant *participants; /* one for each keeper */
+    nd_move move;
 } step;
 
 static const char *name_of(const step *s, size_t index)
@@ -75,7 +73,8 @@ static nd_status round_to_parameter(step *s, nd_tensor *grad, const nd_spec *spe
 static nd_status check_gradient(step *s, size_t index, const nd_buffer *buffer,
                                 const nd_value *value)
 {
-    const nd_spec *spec = &s->optimizer->parameters[index].spec, *given = &value->tensor.spec;
+    const nd_spec *spec = &s->optimizer->parameters[index].keeper.spec;
+    const nd_spec *given = &value->tensor.spec;
     if (buffer && buffer->bound_to)
         return nd_fail(ND_BAD_ARGUMENT, "\"%.200s\" is itself a parameter", buffer->name);
     if (!nd_dtype_is_float(given->dtype))
@@ -166,87 +165,87 @@ static nd_status take_resident_gradients(step *s)
                    name_of(s, 0));
 }
 
-/* ---- The step itself ---- */
-
-static void *data_of(const nd_parameter *parameter, int array)
+static nd_status require_every_gradient(const step *s)
 {
-    return parameter->arrays[array] ? parameter->arrays[array]->data : NULL;
+    const nd_definition *definition = &s->optimizer->definition;
+    for (size_t i = 0; i < definition->member_count; i++)
+        if (!s->participants[i].grad.block)
+            return nd_fail(ND_BAD_ARGUMENT,
+                           "%s needs every parameter's gradient at each step, and \"%s\" has none",
+                           definition->algorithm->name, name_of(s, i));
+    return nd_ok();
 }
 
-/* Gets the parameter's memory ready to be written, and describes it for the kernels. */
-static nd_status enlist(step *s, size_t index)
+/* ---- The step itself ---- */
+
+/* Gets a keeper's arrays ready to be written. weights is NULL for a group. */
+static nd_status enlist(step *s, size_t index, const nd_block *weights)
 {
-    nd_parameter *parameter = &s->optimizer->parameters[index];
+    nd_keeper *keeper = nd_optimizer_keeper(s->optimizer, index);
     participant *part = &s->participants[index];
-    const nd_hyper *hyper = &s->groups[s->optimizer->definition.members[index].group];
-    nd_block **weights = &parameter->buffer->tensor.block;
-    const unsigned needed = nd_parameter_needs(parameter, hyper), had = nd_parameter_has(parameter);
+    part->enlisted = true;
+    part->used = nd_keeper_uses(keeper, &s->groups[keeper->group]);
+    for (unsigned left = part->used; left; left &= left - 1) {
+        const int array = __builtin_ctz(left);
+        if (!keeper->arrays[array])
+            part->added |= 1u << array;
+        else if (nd_block_is_shared(keeper->arrays[array]))
+            ND_TRY(nd_block_unshare(&keeper->arrays[array], s->scratch.stream));
+    }
+    if (!part->added) return nd_ok();
+    ND_TRY(nd_keeper_reserve(keeper, part->added, &s->scratch));
+    return nd_keeper_start(keeper, weights, &s->scratch);
+}
 
-    if (nd_block_is_shared(*weights)) ND_TRY(nd_block_unshare(weights, s->scratch.stream));
-    for (int array = 0; array < ND_ARRAY_COUNT; array++)
-        if ((needed & had) >> array & 1 && nd_block_is_shared(parameter->arrays[array]))
-            ND_TRY(nd_block_unshare(&parameter->arrays[array], s->scratch.stream));
-    part->added = needed & ~had;
-    if (part->added) ND_TRY(nd_parameter_add(parameter, part->added, 0, *weights, &s->scratch));
+static nd_status enlist_parameters(step *s)
+{
+    for (size_t i = 0; i < s->optimizer->definition.member_count; i++) {
+        const nd_tensor *grad = &s->participants[i].grad;
+        if (!grad->block) continue;
+        const nd_keeper *keeper = &s->optimizer->parameters[i].keeper;
+        nd_block **weights = &s->optimizer->parameters[i].buffer->tensor.block;
+        if (nd_block_is_shared(*weights)) ND_TRY(nd_block_unshare(weights, s->scratch.stream));
+        ND_TRY(enlist(s, i, *weights));
 
-    s->indices[s->count] = index;
-    nd_step_tensor *tensor = &s->tensors[s->count++];
-    *tensor = (nd_step_tensor){.count = nd_shape_count(&parameter->spec.shape),
-                               .step = parameter->steps + 1,
-                               .hyper = hyper,
-                               .dtype = parameter->spec.dtype,
-                               .param = (*weights)->data,
-                               .master = data_of(parameter, ND_MASTER_ARRAY),
-                               .grad_dtype = part->grad.spec.dtype,
-                               .grad = part->grad.block->data,
-                               .kind = parameter->kind,
-                               .first_momentum = parameter->blank >> ND_SLOT_ARRAYS & 1,
-                               .history = data_of(parameter, ND_HISTORY_ARRAY),
-                               .first_history = parameter->blank >> ND_HISTORY_ARRAY & 1};
-    for (int slot = 0; slot < ND_MAX_SLOTS; slot++) {
-        tensor->slots[slot] = data_of(parameter, ND_SLOT_ARRAYS + slot);
-        tensor->absmax[slot] = data_of(parameter, ND_ABSMAX_ARRAYS + slot);
+        s->move.keepers[s->move.count] = keeper;
+        s->move.targets[s->move.count++] =
+            (nd_target){.count = keeper->count,
+                        .dtype = keeper->spec.dtype,
+                        .param = (*weights)->data,
+                        .master = nd_keeper_data(keeper, ND_MASTER_ARRAY),
+                        .grad_dtype = grad->spec.dtype,
+                        .grad = grad->block->data};
     }
     return nd_ok();
 }
 
-static void record(const step *s, const nd_step_task *task, double grad_norm)
+static void record(const step *s)
 {
     nd_optimizer *optimizer = s->optimizer;
-    for (size_t i = 0; i < s->count; i++) {
-        nd_parameter *parameter = &optimizer->parameters[s->indices[i]];
-        parameter->steps++;
-        parameter->blank &= ~nd_parameter_needs(parameter, s->tensors[i].hyper);
-        nd_buffers_changed(&s->scratch.client->buffers, parameter->buffer);
+    for (size_t i = 0; i < optimizer->keeper_count; i++) {
+        const participant *part = &s->participants[i];
+        if (!part->enlisted) continue;
+        nd_keeper *keeper = nd_optimizer_keeper(optimizer, i);
+        keeper->steps++;
+        keeper->blank &= ~part->used;
+        if (part->grad.block)
+            nd_buffers_changed(&s->scratch.client->buffers, optimizer->parameters[i].buffer);
     }
-    optimizer->last =
-        (nd_step_record){optimizer->last.number + 1, task->check || task->clip_norm > 0, grad_norm};
+    optimizer->last = (nd_step_record){optimizer->last.number + 1,
+                                       s->move.check || s->move.clip_norm > 0, s->move.grad_norm};
 }
 
 static nd_status perform(step *s)
 {
+    const nd_optimizer *optimizer = s->optimizer;
     ND_TRY(settle_groups(s));
     ND_TRY(s->arguments->grads_listed ? take_listed_gradients(s) : take_resident_gradients(s));
-    for (size_t i = 0; i < s->optimizer->definition.member_count; i++)
-        if (s->participants[i].grad.block) ND_TRY(enlist(s, i));
-
-    const nd_scalar *options = s->arguments->options;
-    const nd_step_task task = {.algorithm = s->optimizer->definition.algorithm->id,
-                               .tensors = s->tensors,
-                               .count = s->count,
-                               .grad_scale = options[ND_GRAD_SCALE].real,
-                               .clip_norm = options[ND_CLIP_NORM].real,
-                               .check = options[ND_CHECK].flag};
-    const nd_optim_kernels *kernels = nd_optim_for(s->scratch.device);
-    nd_block *workspace;
-    nd_step_verdict verdict;
-    ND_TRY(nd_scratch_block(&s->scratch, kernels->workspace(s->scratch.device, &task), &workspace));
-    ND_TRY(kernels->step(s->scratch.stream, &task, workspace->data, &verdict));
-    if (verdict.non_finite >= 0)
-        return nd_fail(ND_NON_FINITE_GRADIENT,
-                       "the gradient of \"%s\" holds NaN or an infinity, so nothing was changed",
-                       name_of(s, s->indices[verdict.non_finite]));
-    record(s, &task, verdict.grad_norm);
+    if (optimizer->groups) ND_TRY(require_every_gradient(s));
+    ND_TRY(enlist_parameters(s));
+    for (size_t i = optimizer->definition.member_count; i < optimizer->keeper_count; i++)
+        ND_TRY(enlist(s, i, NULL));
+    ND_TRY(optimizer->definition.algorithm->family->step(&s->move));
+    record(s);
     return nd_ok();
 }
 
@@ -275,16 +274,22 @@ nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_argu
               .arguments = arguments,
               .scratch = nd_scratch_begin(client),
               .groups = calloc(optimizer->definition.group_count, sizeof *s.groups),
-              .participants = calloc(count, sizeof *s.participants),
-              .tensors = calloc(count, sizeof *s.tensors),
-              .indices = calloc(count, sizeof *s.indices)};
-    const bool allocated = s.groups && s.participants && s.tensors && s.indices;
+              .participants = calloc(optimizer->keeper_count, sizeof *s.participants)};
+    s.move = (nd_move){.optimizer = optimizer,
+                       .scratch = &s.scratch,
+                       .hypers = s.groups,
+                       .keepers = malloc(count * sizeof(nd_keeper *)),
+                       .targets = malloc(count * sizeof(nd_target)),
+                       .grad_scale = arguments->options[ND_GRAD_SCALE].real,
+                       .clip_norm = arguments->options[ND_CLIP_NORM].real,
+                       .check = arguments->options[ND_CHECK].flag};
+    const bool allocated = s.groups && s.participants && s.move.keepers && s.move.targets;
     const nd_status st = nd_scratch_end(&s.scratch, allocated ? perform(&s) : nd_no_host_memory());
-    for (size_t i = 0; i < count && st.code && allocated; i++)
-        nd_parameter_drop(&optimizer->parameters[i], s.participants[i].added);
+    for (size_t i = 0; i < optimizer->keeper_count && st.code && allocated; i++)
+        nd_keeper_drop(nd_optimizer_keeper(optimizer, i), s.participants[i].added);
     free(s.groups);
     free(s.participants);
-    free(s.tensors);
-    free(s.indices);
+    free(s.move.keepers);
+    free(s.move.targets);
     return st;
 }
