@@ -48,6 +48,17 @@ typedef struct {
     void *x; /* overlaps neither */
 } nd_solve_task;
 
+/* c -= a b for each of a batch, in the dtype's own precision. a is rows by depth and b is depth by
+ * columns, once transposed as asked. No size but batch passes INT_MAX. */
+typedef struct {
+    nd_dtype dtype;
+    int64_t batch, rows, columns, depth;
+    bool transpose_a, transpose_b;
+    bool symmetric; /* b is a's transpose, and c need not change above its diagonal */
+    const void *a, *b;
+    void *c; /* overlaps neither */
+} nd_product_task;
+
 /* The *_workspace functions give the bytes of scratch memory that a task needs, from its sizes
  * alone. With 0, workspace may be NULL. */
 typedef struct {
@@ -74,6 +85,9 @@ typedef struct {
     /* Adds shift to every diagonal element, in place. */
     nd_status (*shift_diagonal)(nd_stream *stream, const nd_matrices *matrices, void *a,
                                 double shift);
+
+    size_t product_workspace;
+    nd_status (*subtract_product)(nd_stream *stream, const nd_product_task *task, void *workspace);
 } nd_cholesky_kernels;
 
 extern const nd_cholesky_kernels nd_cholesky_cpu, nd_cholesky_cuda;

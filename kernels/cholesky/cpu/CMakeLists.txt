@@ -1,1 +1,1 @@
-target_sources(nd_kernels PRIVATE blas.c cholesky.c factor.c lanes.c solve.c)
+target_sources(nd_kernels PRIVATE blas.c cholesky.c factor.c lanes.c product.c solve.c)

@@ -54,6 +54,12 @@ static enum CBLAS_ORDER order_of(nd_view view)
     return view.by_columns ? CblasColMajor : CblasRowMajor;
 }
 
+/* What gives an operand, when its memory is read in the result's order. */
+static enum CBLAS_TRANSPOSE read_as(nd_view operand, nd_view result)
+{
+    return operand.by_columns == result.by_columns ? CblasNoTrans : CblasTrans;
+}
+
 int nd_blas_factor(int n, nd_view a)
 {
     const char *triangle = a.by_columns ? "L" : "U";
@@ -92,13 +98,14 @@ void nd_blas_solve(int n, int columns, nd_view l, bool transposed, nd_view x)
 
 void nd_blas_subtract_product(int rows, int columns, int depth, nd_view a, nd_view b, nd_view c)
 {
+    const enum CBLAS_TRANSPOSE op_a = read_as(a, c), op_b = read_as(nd_view_transposed(b), c);
     take_seat();
     if (c.dtype == ND_F32)
-        cblas_sgemm(order_of(c), CblasNoTrans, CblasTrans, rows, columns, depth, -1, a.data,
-                    a.pitch, b.data, b.pitch, 1, c.data, c.pitch);
+        cblas_sgemm(order_of(c), op_a, op_b, rows, columns, depth, -1, a.data, a.pitch, b.data,
+                    b.pitch, 1, c.data, c.pitch);
     else
-        cblas_dgemm(order_of(c), CblasNoTrans, CblasTrans, rows, columns, depth, -1, a.data,
-                    a.pitch, b.data, b.pitch, 1, c.data, c.pitch);
+        cblas_dgemm(order_of(c), op_a, op_b, rows, columns, depth, -1, a.data, a.pitch, b.data,
+                    b.pitch, 1, c.data, c.pitch);
     leave_seat();
 }
 
@@ -106,10 +113,10 @@ void nd_blas_subtract_square(int n, int depth, nd_view a, nd_view c)
 {
     take_seat();
     if (c.dtype == ND_F32)
-        cblas_ssyrk(order_of(c), CblasLower, CblasNoTrans, n, depth, -1, a.data, a.pitch, 1, c.data,
-                    c.pitch);
+        cblas_ssyrk(order_of(c), CblasLower, read_as(a, c), n, depth, -1, a.data, a.pitch, 1,
+                    c.data, c.pitch);
     else
-        cblas_dsyrk(order_of(c), CblasLower, CblasNoTrans, n, depth, -1, a.data, a.pitch, 1, c.data,
-                    c.pitch);
+        cblas_dsyrk(order_of(c), CblasLower, read_as(a, c), n, depth, -1, a.data, a.pitch, 1,
+                    c.data, c.pitch);
     leave_seat();
 }

@@ -38,8 +38,8 @@ int nd_blas_factor(int n, nd_view a);
  * differ in by_columns. */
 void nd_blas_solve(int n, int columns, nd_view l, bool transposed, nd_view x);
 
-/* c -= a b^T, for c of rows by columns. */
+/* c -= a b^T, for c of rows by columns. The views may differ in by_columns. */
 void nd_blas_subtract_product(int rows, int columns, int depth, nd_view a, nd_view b, nd_view c);
 
-/* c -= a a^T, in c's lower triangle only. */
+/* c -= a a^T, in c's lower triangle only. The views may differ in by_columns. */
 void nd_blas_subtract_square(int n, int depth, nd_view a, nd_view c);

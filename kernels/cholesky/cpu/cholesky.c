@@ -81,4 +81,5 @@ const nd_cholesky_kernels nd_cholesky_cpu = {
     .invert = nd_cpu_invert,
     .logdet = log_determinants,
     .shift_diagonal = shift_diagonal,
+    .subtract_product = nd_cpu_subtract_product,
 };

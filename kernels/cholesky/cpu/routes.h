@@ -46,6 +46,7 @@ nd_status nd_cpu_factor(nd_stream *stream, const nd_factor_task *task, void *wor
 nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *workspace);
 nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const void *factor,
                         void *inverse, void *workspace);
+nd_status nd_cpu_subtract_product(nd_stream *stream, const nd_product_task *task, void *workspace);
 
 /* Whether the pivot under this diagonal element of a factor was finite and positive. */
 static inline bool nd_is_good_root(double root)

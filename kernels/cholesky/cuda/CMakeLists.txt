@@ -3,6 +3,7 @@ target_sources(nd_kernels PRIVATE
   diagonal.cu
   factor_block.cu
   factor_small.cu
+  packed_product.cu
   product.cu
   routes.cu
   solve_flow.cu

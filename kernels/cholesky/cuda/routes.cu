@@ -128,8 +128,16 @@ nd_status invert(nd_stream *stream, const nd_matrices *matrices, const void *fac
 } // namespace nd::cholesky
 
 const nd_cholesky_kernels nd_cholesky_cuda = {
-    nd::cholesky::warm_up,          nd::cholesky::prefers_apart,   nd::cholesky::factor_workspace,
-    nd::cholesky::factor,           nd::cholesky::solve_workspace, nd::cholesky::solve,
-    nd::cholesky::invert_workspace, nd::cholesky::invert,          nd::cholesky::logdet,
+    nd::cholesky::warm_up,
+    nd::cholesky::prefers_apart,
+    nd::cholesky::factor_workspace,
+    nd::cholesky::factor,
+    nd::cholesky::solve_workspace,
+    nd::cholesky::solve,
+    nd::cholesky::invert_workspace,
+    nd::cholesky::invert,
+    nd::cholesky::logdet,
     nd::cholesky::shift_diagonal,
+    nd::cholesky::blocked_workspace,
+    nd::cholesky::subtract_packed_product,
 };

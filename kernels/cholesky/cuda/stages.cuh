@@ -42,6 +42,9 @@ struct product {
 };
 nd_status subtract_product(const nd_device *device, cublasHandle_t blas, const product &task);
 
+/* packed_product.cu: as in nd_cholesky_kernels, with blocked_workspace. Takes empty sizes. */
+nd_status subtract_packed_product(nd_stream *stream, const nd_product_task *task, void *workspace);
+
 /* triangle.cu: passes over whole matrices. */
 nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task);
 nd_status finish_factor(nd_stream *stream, const nd_factor_task &task);
