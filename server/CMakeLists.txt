@@ -10,11 +10,12 @@ add_library(nd_ops STATIC
 target_sources(nd_ops PRIVATE ops/fisher.c ops/minmax4.c ops/sparse.c ops/sparse_rows.c ops/vet.c)
 target_link_libraries(nd_ops PUBLIC nd_core nd_proto)
 add_subdirectory(ops/optim)
+add_subdirectory(ops/prune)
 
 add_library(nd_http STATIC
   http/body.c http/headers.c http/listener.c http/reply.c http/request.c http/route_buffers.c
-  http/route_jobs.c http/route_ops.c http/route_optimizers.c http/route_service.c http/route_step.c
-  http/routes.c http/server.c http/uri.c)
+  http/route_jobs.c http/route_ops.c http/route_optimizers.c http/route_pruners.c
+  http/route_service.c http/route_step.c http/routes.c http/server.c http/uri.c)
 target_link_libraries(nd_http PUBLIC nd_ops PkgConfig::MHD)
 
 add_executable(numd main.c settings.c)

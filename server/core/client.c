@@ -2,8 +2,39 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/clock.h"
+
+nd_attachment *nd_attachment_peek(nd_attachment *list, const char *name)
+{
+    while (list && strcmp(list->name, name))
+        list = list->next;
+    return list;
+}
+
+void nd_attachment_link(nd_attachment **list, nd_attachment *attachment)
+{
+    while (*list && strcmp((*list)->name, attachment->name) < 0)
+        list = &(*list)->next;
+    attachment->next = *list;
+    *list = attachment;
+}
+
+void nd_attachment_unlink(nd_attachment **list, nd_attachment *attachment)
+{
+    while (*list != attachment)
+        list = &(*list)->next;
+    *list = attachment->next;
+}
+
+static void destroy_attachments(nd_attachment *list)
+{
+    for (nd_attachment *next; list; list = next) {
+        next = list->next;
+        list->destroy(list);
+    }
+}
 
 static void expire_buffers(nd_task *task)
 {
@@ -44,10 +75,8 @@ void nd_client_close(nd_client *client)
     if (!client) return;
     nd_queue_close(&client->queue);
     nd_jobs_close(&client->jobs);
-    for (nd_attachment *optimizer = client->optimizers, *next; optimizer; optimizer = next) {
-        next = optimizer->next;
-        optimizer->destroy(optimizer);
-    }
+    destroy_attachments(client->optimizers);
+    destroy_attachments(client->pruners);
     nd_buffers_close(&client->buffers);
     client->stream->device->close_stream(client->stream);
     free(client);
@@ -66,8 +95,9 @@ void nd_client_drop(nd_client *client)
 
 bool nd_client_is_vacant(nd_client *client)
 {
-    /* In this order: only a holder makes jobs, and only a holder or a job makes buffers. */
-    return client->holders == 0 && client->jobs.count == 0 && client->buffers.count == 0;
+    /* In this order: only a holder makes jobs, and only a holder or a job makes the rest. */
+    return client->holders == 0 && client->jobs.count == 0 && client->buffers.count == 0 &&
+           client->pruner_count == 0;
 }
 
 void nd_client_sweep(nd_client *client)

@@ -4,12 +4,17 @@
 #include "server/core/buffers.h"
 #include "server/core/jobs.h"
 
-/* What the core needs to know of an optimizer: enough to keep it, and to end it. */
+/* What the core needs to know of an optimizer or a pruner: enough to keep it, and to end it. */
 typedef struct nd_attachment {
     char name[ND_MAX_LABEL + 1];
     void (*destroy)(struct nd_attachment *attachment);
     struct nd_attachment *next;
 } nd_attachment;
+
+/* For lists in order of name. The first gives NULL if there is none. */
+nd_attachment *nd_attachment_peek(nd_attachment *list, const char *name);
+void nd_attachment_link(nd_attachment **list, nd_attachment *attachment);
+void nd_attachment_unlink(nd_attachment **list, nd_attachment *attachment);
 
 typedef struct nd_client {
     char name[ND_MAX_LABEL + 1];
@@ -20,7 +25,9 @@ typedef struct nd_client {
     /* For whoever has the turn. The stream is idle between turns. */
     nd_stream *stream;
     nd_buffers buffers;
-    nd_attachment *optimizers; /* in order of name; each has buffers bound to it */
+    nd_attachment *optimizers;  /* in order of name; each has buffers bound to it */
+    nd_attachment *pruners;     /* in order of name */
+    atomic_size_t pruner_count; /* which anyone may read */
 
     /* Requests and replies that are using it. While there are any, it is not evicted. */
     atomic_uint holders;

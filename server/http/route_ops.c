@@ -116,10 +116,19 @@ static nd_status encode_safetensors(const op_work *work, nd_reply *reply)
     return st;
 }
 
+static nd_status answer_report(const nd_report *report, nd_reply *reply)
+{
+    ND_TRY(nd_text_status(&report->json));
+    if (report->created) reply->status = MHD_HTTP_CREATED;
+    nd_text_append(&reply->json, report->json.data, report->json.length);
+    return nd_ok();
+}
+
 static nd_status answer(const nd_answerable *base, nd_reply *reply)
 {
     const op_work *work = (const op_work *)base;
     const nd_call *call = &work->call;
+    if (!call->op->outputs[0].name) return answer_report(&call->report, reply);
     for (size_t i = 0; i < ND_MAX_NOTES && call->notes[i].name; i++) {
         char name[32], value[ND_NUMBER_CAPACITY];
         snprintf(name, sizeof name, "X-Numd-%s", call->notes[i].name);
@@ -135,14 +144,13 @@ static nd_status answer(const nd_answerable *base, nd_reply *reply)
 
 /* ---- The request ---- */
 
-static nd_status begin_call(nd_request *request)
+nd_status nd_begin_call(nd_request *request, const nd_op *op, const char *subject)
 {
-    const nd_op *op;
-    ND_TRY(nd_op_find(request->name, &op));
     op_work *work = calloc(1, sizeof *work);
     if (!work) return nd_no_host_memory();
     work->base = (nd_answerable){{perform, destroy}, answer};
     nd_call_open(&work->call, op);
+    snprintf(work->call.subject, sizeof work->call.subject, "%s", subject);
     ND_TRY(nd_begin_work(request, &work->base));
 
     for (size_t i = 0; i < request->uri.query_count; i++) {
@@ -150,7 +158,15 @@ static nd_status begin_call(nd_request *request)
         if (!nd_body_reads_key(item->key))
             ND_TRY(nd_call_set_text(&work->call, item->key, item->value));
     }
-    return nd_request_expect_tensors(request, work->base.is_job ? ND_RESIDENT : ND_PASSING);
+    return nd_ok();
+}
+
+static nd_status begin_call(nd_request *request)
+{
+    const nd_op *op;
+    ND_TRY(nd_op_find(request->name, &op));
+    ND_TRY(nd_begin_call(request, op, ""));
+    return nd_request_expect_tensors(request, request->work->is_job ? ND_RESIDENT : ND_PASSING);
 }
 
 static nd_status take_json_call(nd_body *body, nd_call *call)
@@ -186,7 +202,7 @@ static nd_status take_inputs(nd_body *body, nd_call *call)
     return nd_ok();
 }
 
-static nd_status call_op(nd_request *request)
+nd_status nd_answer_call(nd_request *request)
 {
     op_work *work = (op_work *)request->work;
     ND_TRY(take_inputs(&request->body, &work->call));
@@ -203,7 +219,7 @@ static nd_status list_ops(nd_request *request)
 }
 
 const nd_route nd_op_routes[] = {
-    {"POST", "/v1/ops/*", call_op, begin_call, .ordering = ND_QUEUED},
+    {"POST", "/v1/ops/*", nd_answer_call, begin_call, .ordering = ND_QUEUED},
     {"GET", "/v1/ops", list_ops, ND_NO_KEYS, ND_UNQUEUED},
     {0},
 };

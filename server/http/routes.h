@@ -2,6 +2,7 @@
 #pragma once
 
 #include "server/http/request.h"
+#include "server/ops/op.h"
 
 /* How a route stands to its client's queue. */
 typedef enum {
@@ -28,7 +29,7 @@ struct nd_route {
 
 /* Each ends with a row that has no method. */
 extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[],
-    nd_optimizer_routes[], nd_step_routes[];
+    nd_optimizer_routes[], nd_step_routes[], nd_pruner_routes[];
 
 /* Sets the request's route and name. */
 nd_status nd_route_find(nd_request *request, const char *method);
@@ -42,3 +43,8 @@ nd_status nd_begin_work(nd_request *request, nd_answerable *work);
  * format to use unless Accept names one. The body is closed first, so work must have all it needs.
  */
 nd_status nd_dispatch(nd_request *request, nd_format natural);
+
+/* For a queued route that calls an op. Its begin uses the first, which reads the query and copies
+ * subject, and then expects tensors. The second is its answer. */
+nd_status nd_begin_call(nd_request *request, const nd_op *op, const char *subject);
+nd_status nd_answer_call(nd_request *request);

@@ -33,6 +33,7 @@ void nd_call_drop_output(nd_call *call, int index)
 void nd_call_close(nd_call *call)
 {
     nd_call_drop_inputs(call);
+    nd_text_free(&call->report.json);
     for (int i = 0; call->op->outputs[i].name; i++) {
         nd_call_drop_output(call, i);
         free(call->store[i]);
@@ -106,6 +107,7 @@ static nd_status set_store(nd_call *call, const char *output, const char *buffer
 static nd_status set_stores(nd_call *call, const cJSON *stores)
 {
     if (cJSON_IsNull(stores)) return nd_ok();
+    if (!call->op->outputs[0].name) return nd_fail(ND_BAD_REQUEST, "there are no outputs to store");
     bool well_formed = cJSON_IsObject(stores);
     for (const cJSON *store = stores->child; store && well_formed; store = store->next) {
         well_formed = cJSON_IsString(store);
@@ -174,7 +176,8 @@ nd_status nd_call_check(const nd_call *call)
 
 nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
 {
-    nd_frame frame = {.scratch = scratch, .arguments = call->arguments};
+    nd_frame frame = {scratch, call->subject, .arguments = call->arguments,
+                      .report = &call->report};
     bool small = true;
     for (int i = 0; call->op->inputs[i].name; i++) {
         if (!nd_operand_is_given(&call->inputs[i])) continue;

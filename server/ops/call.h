@@ -5,6 +5,7 @@
 
 typedef struct {
     const nd_op *op;
+    char subject[ND_MAX_LABEL + 1];
     nd_operand inputs[ND_MAX_INPUTS];
     nd_scalar arguments[ND_MAX_ARGUMENTS];
     char *store[ND_MAX_OUTPUTS]; /* for each output, the buffer it becomes, or NULL */
@@ -13,6 +14,7 @@ typedef struct {
     /* The results. The call holds the blocks; an optional output may have none. */
     nd_tensor outputs[ND_MAX_OUTPUTS];
     nd_note notes[ND_MAX_NOTES];
+    nd_report report;
 } nd_call;
 
 /* The ttl of anything that is stored. */

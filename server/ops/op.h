@@ -23,14 +23,22 @@ typedef struct {
     double value;
 } nd_note;
 
+/* The reply of an op that has no outputs. */
+typedef struct {
+    nd_text json;
+    bool created; /* its subject is new */
+} nd_report;
+
 /* What a run function works with. The arrays are in the order of the row's lists. */
 typedef struct {
     nd_scratch *scratch;
+    const char *subject; /* for an op of a resource, such as a pruner, that one's name */
     nd_value inputs[ND_MAX_INPUTS];
     const nd_scalar *arguments;
     /* Lent by the scratch, or a reusable input. An optional one may be left without a block. */
     nd_tensor outputs[ND_MAX_OUTPUTS];
     nd_note notes[ND_MAX_NOTES];
+    nd_report *report;
 } nd_frame;
 
 typedef struct {

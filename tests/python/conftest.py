@@ -119,6 +119,8 @@ def client(daemon):
         yield fresh
         for optimizer in fresh.optimizers():
             optimizer.delete()
+        for pruner in fresh.pruners():
+            pruner.delete()
         for buffer in fresh.buffers():
             fresh.delete(buffer)
 

@@ -27,6 +27,7 @@ from ._errors import (
     Unavailable,
 )
 from ._optimizer import Optimizer, StepResult
+from ._pruner import Pruned, Pruner
 
 __version__ = "0.1.0"
 
@@ -50,6 +51,8 @@ __all__ = [
     "NotPositiveDefinite",
     "Optimizer",
     "OutOfMemory",
+    "Pruned",
+    "Pruner",
     "QuotaExceeded",
     "Restarted",
     "StepMismatch",

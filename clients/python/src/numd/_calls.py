@@ -6,7 +6,7 @@ go ahead of it as temporaries, and a large output stays behind as one, so that t
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from . import _download, _safetensors
@@ -23,6 +23,8 @@ class Op:
     inputs: tuple[str, ...] = ()
     arguments: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+    path: str | None = field(default=None, kw_only=True)
+    """Of an op that belongs to a resource, and so is not under /v1/ops."""
 
     def takes_as_tensor(self, key: str, value: object) -> bool:
         """An array under an unknown key is one too: in the query it would hide the real fault."""
@@ -81,7 +83,7 @@ class Call:
         return {key: outputs[key] for key in self._op.outputs if key in outputs} | outputs
 
     def _exchange(self, transport: Transport) -> dict[str, Any]:
-        where = target(f"/v1/ops/{escape(self._op.name)}", self._query)
+        where = target(self._op.path or f"/v1/ops/{escape(self._op.name)}", self._query)
         if self._tensors:
             request = tensors_request("POST", where, self._tensors)
         else:

@@ -20,6 +20,7 @@ from ._buffers import (
 from ._calls import Call, Op, list_ops
 from ._http import Request, Transport, target
 from ._optimizer import Optimizer, optimizer_target
+from ._pruner import Pruner, pruner_path, send
 from ._tensors import Array, Sink, dtype_name, to_host
 
 _DEFAULT_URL = "http://127.0.0.1:7878"
@@ -329,6 +330,28 @@ class Client:
 
     def _optimizer(self, request: Request) -> Optimizer:
         return Optimizer(self._transport, self._transport.json(request))
+
+    # Pruners
+
+    def define_pruner(
+        self, name: str, size: int, m: int, *, mask: Array | Buffer = None, **settings: Any
+    ) -> Pruner:
+        """Creates an empty pruner for `m` gradients of `size` weights, replacing any of that name.
+
+        `settings` are `block`, `damp`, `grad_topk`, `compensated`, `paged` and `workspace`.
+        """
+        settings |= {"size": size, "m": m}
+        described = send(self._transport, "PUT", pruner_path(name), {"mask": mask}, settings)
+        return Pruner(self._transport, described)
+
+    def pruner(self, name: str) -> Pruner:
+        """A handle on an existing pruner, with the gradients that the daemon has."""
+        return Pruner(self._transport, self._transport.json(Request("GET", pruner_path(name))))
+
+    def pruners(self) -> list[Pruner]:
+        """A handle on each of this client's pruners."""
+        listed = self._transport.json(Request("GET", "/v1/pruners"))["pruners"]
+        return [Pruner(self._transport, entry) for entry in listed]
 
 
 def _names(params: Iterable[str | Buffer]) -> list[str]:

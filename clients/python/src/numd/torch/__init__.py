@@ -8,6 +8,7 @@
 from ._algorithms import LAMB, LARS, SGD, Adagrad, Adam, AdamW, AdEMAMix, Lion, RMSprop
 from ._optimizer import Optimizer
 from ._options import Options
+from ._prune import prune
 
 __all__ = [
     "LAMB",
@@ -21,4 +22,5 @@ __all__ = [
     "Optimizer",
     "Options",
     "RMSprop",
+    "prune",
 ]

@@ -1,0 +1,135 @@
+/* Making a pruner: its settings, and where its window goes. */
+#include <inttypes.h>
+
+#include "kernels/cholesky/cholesky.h"
+#include "server/ops/prune/pruner.h"
+
+enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE };
+
+/* Bounds the host memory that their descriptions take, which nobody is charged for. */
+#define MOST_PRUNERS 1024
+
+/* With these, no product of sizes overflows, and a panel's sides fit an int. */
+#define MOST_GRADIENTS (1 << 24)
+#define MOST_ELEMENTS 0x1p56
+#define LEAST_WORKSPACE (64 * ND_KIB)
+#define MOST_WORKSPACE (4 * ND_GIB)
+
+/* What pruning takes for each f32 weight: itself, four outputs and its correction. */
+#define PRUNING_BYTES 21
+
+/* From the quota's limit and not from what is free, so that results do not depend on load. A card
+ * needs hundreds of blocks at a time to be busy; the CPU needs a few for each core. */
+static int64_t default_workspace(const nd_scratch *scratch)
+{
+    const uint64_t ample = scratch->device->backend == ND_BACKEND_CPU ? 128 * ND_MIB : ND_GIB;
+    const uint64_t share = scratch->client->heap.account.limit / 8;
+    return (int64_t)ND_MAX(ND_MIN(share, ample), LEAST_WORKSPACE);
+}
+
+static nd_status read_settings(const nd_frame *frame, nd_pruner *draft)
+{
+    const nd_scalar *given = frame->arguments;
+    const nd_pruner_settings s = draft->settings = (nd_pruner_settings){
+        .size = given[SIZE].integer,
+        .m = given[M].integer,
+        .block = given[BLOCK].integer,
+        .grad_topk = given[GRAD_TOPK].integer,
+        .damp = given[DAMP].real,
+        .compensated = given[COMPENSATED].flag,
+        .workspace =
+            given[WORKSPACE].given ? given[WORKSPACE].integer : default_workspace(frame->scratch),
+    };
+    if ((double)s.size * (double)s.m > MOST_ELEMENTS)
+        return nd_fail(ND_TOO_LARGE, "%" PRId64 " gradients of size %" PRId64 " fit in no memory",
+                       s.m, s.size);
+
+    nd_window *window = &draft->window;
+    *window = (nd_window){s.size, s.m, ND_MIN(s.block, s.size)};
+    if (!s.grad_topk) return nd_ok();
+    if (window->block > ND_MAX_TOPK_BLOCK)
+        return nd_fail(ND_BAD_ARGUMENT, "with grad_topk, block is at most %d, not %" PRId64,
+                       ND_MAX_TOPK_BLOCK, s.block);
+    window->pattern = nd_pattern_of_count(s.size, (int)window->block, s.grad_topk);
+    return nd_ok();
+}
+
+static nd_status take_mask(nd_value *mask, nd_scratch *scratch, nd_pruner *draft)
+{
+    ND_TRY(nd_pruner_check_size("mask", &mask->tensor.spec, draft->settings.size));
+    nd_status st = nd_value_convert(mask, ND_BOOL, scratch);
+    nd_status_locate(&st, "mask");
+    if (!st.code) st = nd_value_own(mask, scratch);
+    draft->mask = mask->tensor.block;
+    return st;
+}
+
+/* Whether a resident window would leave the quota enough to prune with. */
+static bool leaves_room(const nd_scratch *scratch, const nd_pruner_settings *s, uint64_t bytes)
+{
+    const uint64_t needed = bytes + s->workspace + PRUNING_BYTES * s->size +
+                            nd_cholesky_for(scratch->device)->product_workspace;
+    for (const nd_account *each = &scratch->client->heap.account; each; each = each->parent)
+        if (needed > each->limit - each->used) return false;
+    return true;
+}
+
+static nd_status place_window(nd_scratch *scratch, nd_scalar paged, nd_pruner *draft)
+{
+    nd_window *window = &draft->window;
+    const uint64_t count = window->m * nd_window_width(window);
+    const uint64_t bytes = count * (sizeof(float) + (window->pattern.kept ? sizeof(uint16_t) : 0));
+    const bool resident = paged.given ? !paged.flag : leaves_room(scratch, &draft->settings, bytes);
+    nd_status st =
+        nd_scratch_place(scratch, bytes, resident ? ND_RESIDENT : ND_PAGED, &draft->memory);
+    /* The card may be fuller than the accounts know. */
+    if (st.code && resident && !paged.given)
+        st = nd_scratch_place(scratch, bytes, ND_PAGED, &draft->memory);
+    nd_status_locate(&st, "the window of gradients, which a smaller m or grad_topk would shrink");
+    if (st.code) return st;
+
+    draft->settings.paged = draft->memory->placement == ND_PAGED;
+    window->values = draft->memory->data;
+    if (window->pattern.kept) window->indices = (uint16_t *)(window->values + count);
+    return st;
+}
+
+static nd_status define(nd_frame *frame)
+{
+    nd_scratch *scratch = frame->scratch;
+    nd_client *client = scratch->client;
+    nd_pruner draft = {0}, *pruner;
+    frame->report->created = nd_pruner_enter(frame, &pruner).code == ND_NOT_FOUND;
+    if (frame->report->created && client->pruner_count >= MOST_PRUNERS)
+        return nd_fail(ND_TOO_LARGE, "a client may have %d pruners; delete one", MOST_PRUNERS);
+
+    ND_TRY(read_settings(frame, &draft));
+    if (frame->inputs[0].tensor.block) ND_TRY(take_mask(&frame->inputs[0], scratch, &draft));
+    ND_TRY(place_window(scratch, frame->arguments[PAGED], &draft));
+    ND_TRY(nd_stream_wait(scratch->stream));
+    ND_TRY(nd_pruner_attach(client, frame->subject, &draft));
+    ND_TRY(nd_pruner_find(client, frame->subject, &pruner));
+    nd_pruner_print(pruner, &frame->report->json);
+    return nd_ok();
+}
+
+// clang-format off
+const nd_op nd_pruner_define_op = {
+    .inputs = (const nd_port[]){{"mask", "0 where a weight is gone", .optional = true}, {0}},
+    .arguments = (const nd_argument[]){
+        [SIZE] = {"size", ND_ARGUMENT_INTEGER, .min = 1, .max = MOST_ELEMENTS,
+                  .doc = "how many weights there are", .absence = ND_REQUIRED},
+        [M] = {"m", ND_ARGUMENT_INTEGER, .min = 1, .max = MOST_GRADIENTS,
+               .doc = "how many gradients will come", .absence = ND_REQUIRED},
+        [BLOCK] = {"block", ND_ARGUMENT_INTEGER, {.integer = 128}, .min = 1, .max = INFINITY},
+        [DAMP] = {ND_DAMP_ROW},
+        [GRAD_TOPK] = {"grad_topk", ND_ARGUMENT_INTEGER, .max = INFINITY},
+        [COMPENSATED] = {"compensated", ND_ARGUMENT_BOOL},
+        [PAGED] = {"paged", ND_ARGUMENT_BOOL, .absence = ND_INFERRED},
+        [WORKSPACE] = {"workspace", ND_ARGUMENT_INTEGER, .min = LEAST_WORKSPACE,
+                       .max = MOST_WORKSPACE, .absence = ND_INFERRED},
+        {0}},
+    .outputs = (const nd_port[]){{0}},
+    .run = define,
+};
+// clang-format on

@@ -1,0 +1,97 @@
+#include "server/ops/prune/pruner.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+nd_status nd_pruner_find(nd_client *client, const char *name, nd_pruner **out)
+{
+    *out = (nd_pruner *)nd_attachment_peek(client->pruners, name);
+    if (*out) return nd_ok();
+    return nd_fail(ND_NOT_FOUND, "this client has no pruner named \"%s\"", name);
+}
+
+static void destroy(nd_attachment *attachment)
+{
+    nd_pruner *pruner = (nd_pruner *)attachment;
+    nd_block_drop(pruner->memory);
+    nd_block_drop(pruner->mask);
+    free(pruner);
+}
+
+void nd_pruner_delete(nd_client *client, nd_pruner *pruner)
+{
+    nd_attachment_unlink(&client->pruners, &pruner->attachment);
+    destroy(&pruner->attachment);
+    client->pruner_count--;
+}
+
+nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner *draft)
+{
+    nd_pruner *pruner = malloc(sizeof *pruner);
+    if (!pruner) return nd_no_host_memory();
+    *pruner = *draft;
+    snprintf(pruner->attachment.name, sizeof pruner->attachment.name, "%s", name);
+    pruner->attachment.destroy = destroy;
+    nd_block_hold(pruner->memory);
+    if (pruner->mask) nd_block_hold(pruner->mask);
+
+    client->pruner_count++;
+    nd_pruner *old = (nd_pruner *)nd_attachment_peek(client->pruners, name);
+    if (old) nd_pruner_delete(client, old);
+    nd_attachment_link(&client->pruners, &pruner->attachment);
+    return nd_ok();
+}
+
+static const char *truth(bool value)
+{
+    return value ? "true" : "false";
+}
+
+void nd_pruner_print(const nd_pruner *pruner, nd_text *out)
+{
+    const nd_pruner_settings *s = &pruner->settings;
+    nd_text_print(out,
+                  "{\"name\": \"%s\", \"size\": %" PRId64 ", \"m\": %" PRId64
+                  ", \"block\": %" PRId64 ", \"damp\": ",
+                  pruner->attachment.name, s->size, s->m, s->block);
+    nd_argument_print(&(nd_argument){ND_DAMP_ROW}, &(nd_scalar){.real = s->damp}, out);
+    nd_text_print(out,
+                  ", \"grad_topk\": %" PRId64 ", \"compensated\": %s, \"paged\": %s"
+                  ", \"workspace\": %" PRId64 ", \"masked\": %s, \"gradients\": %" PRId64
+                  ", \"window_bytes\": %" PRIu64 "}",
+                  s->grad_topk, truth(s->compensated), truth(s->paged), s->workspace,
+                  truth(pruner->mask), pruner->gradients, pruner->memory->bytes);
+}
+
+nd_status nd_pruner_enter(nd_frame *frame, nd_pruner **out)
+{
+    /* A small input says nothing of the window's size, and atomics are not for pinned memory. */
+    frame->scratch->placement = ND_RESIDENT;
+    return nd_pruner_find(frame->scratch->client, frame->subject, out);
+}
+
+nd_status nd_pruner_check_floats(const char *name, const nd_spec *spec)
+{
+    if (nd_dtype_is_float(spec->dtype)) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "%s must have a float dtype, not %s", name,
+                   nd_dtype_name(spec->dtype));
+}
+
+nd_status nd_pruner_check_size(const char *name, const nd_spec *spec, int64_t size)
+{
+    if (nd_shape_count(&spec->shape) == size) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "%s has the shape %s, but the pruner's size is %" PRId64, name,
+                   nd_shape_show(&spec->shape).text, size);
+}
+
+nd_status nd_verdict_open(nd_scratch *scratch, nd_block **out)
+{
+    ND_TRY(nd_scratch_block(scratch, sizeof(uint64_t), out));
+    return nd_stream_fill(scratch->stream, (*out)->data, 0xff, sizeof(uint64_t));
+}
+
+nd_status nd_verdict_read(nd_scratch *scratch, const nd_block *verdict, uint64_t *out)
+{
+    return nd_block_fetch(verdict, scratch->stream, 0, out, sizeof *out);
+}

@@ -1,0 +1,59 @@
+/* A client's named pruners. All of this runs in the client's turn.
+ *
+ * A pruner is a window of gradients and nothing else: every result is computed from it afresh, so
+ * asking for one changes nothing. Only the first `gradients` rows have been written for good; a
+ * request fills the next ones and counts them last. */
+#pragma once
+
+#include "kernels/prune/window.h"
+#include "server/ops/op.h"
+
+typedef struct {
+    int64_t size, m, block, grad_topk;
+    double damp;
+    bool compensated, paged;
+    int64_t workspace;
+} nd_pruner_settings;
+
+typedef struct {
+    nd_attachment attachment; /* first: the client's list holds its address */
+    nd_pruner_settings settings;
+    nd_window window;
+    int64_t gradients;
+    nd_block *memory; /* the window's */
+    nd_block *mask;   /* or NULL */
+} nd_pruner;
+
+/* Each works on the pruner that is its call's subject. The first two have reports. */
+extern const nd_op nd_pruner_define_op, nd_pruner_gradients_op, nd_pruner_prune_op,
+    nd_pruner_solve_op, nd_pruner_terms_op;
+
+nd_status nd_pruner_find(nd_client *client, const char *name, nd_pruner **out);
+/* Takes a hold on the draft's blocks, and the place of any pruner of that name. */
+nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner *draft);
+void nd_pruner_delete(nd_client *client, nd_pruner *pruner);
+
+/* Appends its name, settings and progress as a JSON object. */
+void nd_pruner_print(const nd_pruner *pruner, nd_text *out);
+
+static inline const uint8_t *nd_pruner_mask(const nd_pruner *pruner)
+{
+    return pruner->mask ? pruner->mask->data : NULL;
+}
+
+/* ---- What the ops share ---- */
+
+/* The range keeps 1 / damp, which bounds the diagonal, within f32. */
+#define ND_DAMP_ROW "damp", ND_ARGUMENT_REAL, {.real = 1e-5}, .min = 1e-30, .max = 1e30
+
+/* Finds the frame's pruner, and has the scratch lend resident memory from here on. */
+nd_status nd_pruner_enter(nd_frame *frame, nd_pruner **out);
+
+/* bad_argument unless the input of that name is of floats, or has size elements. */
+nd_status nd_pruner_check_floats(const char *name, const nd_spec *spec);
+nd_status nd_pruner_check_size(const char *name, const nd_spec *spec, int64_t size);
+
+/* A word that kernels lower to the first thing that they find wrong. Reading it waits for them. */
+#define ND_ALL_WELL UINT64_MAX
+nd_status nd_verdict_open(nd_scratch *scratch, nd_block **out);
+nd_status nd_verdict_read(nd_scratch *scratch, const nd_block *verdict, uint64_t *out);
