@@ -1,29 +1,11 @@
 """Checkpoints: numd's own, torch.optim's, and the format that users have on disk."""
 
 import copy
-import io
 
 import numd.torch
 import pytest
 import torch
-from twins import Trainer, adamw, assert_same, make_model
-
-
-def through_a_file(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-def checkpoint(trainer):
-    return through_a_file([trainer.model.state_dict(), trainer.optimizer.state_dict()])
-
-
-def load(trainer, saved):
-    trainer.model.load_state_dict(saved[0])
-    trainer.optimizer.load_state_dict(saved[1])
-    return trainer
+from twins import Trainer, adamw, assert_same, checkpoint, load, make_model
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,5 +1,6 @@
 """A tiny model, and two copies of it that are trained side by side."""
 
+import io
 from dataclasses import dataclass
 
 import numd.torch
@@ -48,6 +49,23 @@ class Trainer:
 
 def adamw(model, options, **more):
     return Trainer(model, numd.torch.AdamW(model.parameters(), **{"lr": 0.01, **options, **more}))
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def checkpoint(trainer):
+    return through_a_file([trainer.model.state_dict(), trainer.optimizer.state_dict()])
+
+
+def load(trainer, saved):
+    trainer.model.load_state_dict(saved[0])
+    trainer.optimizer.load_state_dict(saved[1])
+    return trainer
 
 
 class Twins:

@@ -23,6 +23,7 @@ class Member:
     param: Tensor
     name: str
     group: int
+    position: int
     dtype: torch.dtype
     shape: torch.Size
 
@@ -52,8 +53,18 @@ def members_of(groups: Sequence[Mapping[str, Any]], prefix: str) -> list[Member]
             if param.numel() and id(param) not in members:
                 label = f"{name}#{place}" if name in labels else name
                 labels.add(label)
-                members[id(param)] = Member(param, prefix + label, index, param.dtype, param.shape)
+                members[id(param)] = Member(
+                    param, prefix + label, index, place, param.dtype, param.shape
+                )
     return list(members.values())
+
+
+def grouping(members: Iterable[Member]) -> dict[int, list[str]]:
+    """Their names by group, all in the script's order, whenever each came in."""
+    names: dict[int, list[str]] = {}
+    for member in sorted(members, key=lambda member: member.position):
+        names.setdefault(member.group, []).append(member.name)
+    return names
 
 
 def check_trainable(members: Iterable[Member]) -> None:

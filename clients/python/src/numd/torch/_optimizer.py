@@ -12,11 +12,12 @@ from torch.optim.optimizer import ParamsT
 from ._members import Member, members_of
 from ._options import (
     GROUP_DEFAULTS,
-    Options,
+    CommonOptions,
     Transport,
     check_group,
     check_options,
     hyperparameters,
+    state_settings,
 )
 from ._run import Hyperparameters, Run, prefix_of
 
@@ -44,12 +45,17 @@ class Optimizer(torch.optim.Optimizer):
         weight_decay: float | Tensor,
         maximize: bool,
         own: Mapping[str, Any],
-        options: Options,
+        options: CommonOptions,
+        window: Mapping[str, Any] | None = None,
     ) -> None:
-        check_options(options)
+        """`own` has the algorithm's hyperparameters; `window`, its window's settings if any."""
+        self._window = window or {}
+        check_options(options, self._window)
         given: Mapping[str, Any] = options
-        defaults = {"lr": lr, **own, "weight_decay": weight_decay, "maximize": maximize}
-        defaults |= {key: given.get(key, value) for key, value in GROUP_DEFAULTS.items()}
+        defaults = {"lr": lr, **own, "weight_decay": weight_decay}
+        if not window:
+            defaults["maximize"] = maximize
+            defaults |= {key: given.get(key, value) for key, value in GROUP_DEFAULTS.items()}
         self._hyperparameter_names = tuple(defaults)
         super().__init__(params, defaults)
 
@@ -61,7 +67,8 @@ class Optimizer(torch.optim.Optimizer):
         if not self._members:
             raise ValueError("the optimizer got no parameter that has elements")
         self._layout = self._find_layout()
-        self._run = Run(algorithm, options, self._members, self._hyperparameters())
+        settings = {"algorithm": algorithm, **state_settings(options, self._window)}
+        self._run = Run(settings, options, self._members, self._hyperparameters())
 
     @property
     def steps(self) -> int:
@@ -141,7 +148,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As torch's. The state of the whole run travels here and back."""
-        check_group(param_group)
+        check_group(param_group, self._window)
         super().add_param_group(param_group)
         if not hasattr(self, "_run"):  # torch's constructor adds the first groups
             return

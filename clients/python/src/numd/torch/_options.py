@@ -14,19 +14,24 @@ class _RequiredOptions(TypedDict):
     """Of the run: an optimizer of this name in numd is carried on."""
 
 
-class Options(_RequiredOptions, total=False):
-    """numd's keyword arguments. The last three can differ from group to group."""
+class CommonOptions(_RequiredOptions, total=False):
+    """The keyword arguments of numd's that every optimizer takes."""
 
     resume: bool
     """True. False discards the run of this name, with its weights."""
     transport: Transport | Literal["auto"]
     """"auto" maps weights and gradients if it can, and otherwise sends them."""
-    state: Literal["fp32", "blockwise8", "static8"]
-    min_8bit_size: int
     master: bool
     paged: bool
     clip_norm: float | None
     check: bool
+
+
+class Options(CommonOptions, total=False):
+    """Those of the optimizers without a window. The last three can differ from group to group."""
+
+    state: Literal["fp32", "blockwise8", "static8"]
+    min_8bit_size: int
     max_unorm: float
     percentile_clipping: int
     skip_zeros: bool
@@ -36,12 +41,13 @@ GROUP_DEFAULTS = {"max_unorm": 0.0, "percentile_clipping": 100, "skip_zeros": Fa
 STATE_DEFAULTS = {"state": "fp32", "min_8bit_size": 4096, "master": True}
 """With the algorithm, these decide which state there is, so a run cannot change them."""
 
-_KEYS = Options.__required_keys__ | Options.__optional_keys__
+_COMMON_KEYS = CommonOptions.__required_keys__ | CommonOptions.__optional_keys__
+_KEYS = _COMMON_KEYS | Options.__optional_keys__
 _NOT_FOR_GROUPS = _KEYS - GROUP_DEFAULTS.keys() - {"name"}  # trainers label groups with "name"
 
 
-def check_options(options: Options) -> None:
-    if unknown := options.keys() - _KEYS:
+def check_options(options: CommonOptions, window: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - (_COMMON_KEYS if window else _KEYS):
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if missing := Options.__required_keys__ - options.keys():
         raise TypeError(f"missing the keyword argument {min(missing)!r}")
@@ -51,9 +57,16 @@ def check_options(options: Options) -> None:
         raise ValueError(f"transport must be 'auto', 'map' or 'send', not {transport!r}")
 
 
-def check_group(group: Mapping[str, Any]) -> None:
-    if misplaced := group.keys() & _NOT_FOR_GROUPS:
+def check_group(group: Mapping[str, Any], window: Mapping[str, Any]) -> None:
+    if misplaced := group.keys() & (_NOT_FOR_GROUPS | window.keys()):
         raise ValueError(f"{min(misplaced)} is an option of the whole optimizer, not of a group")
+    if window and (unknown := group.keys() & {"maximize", *GROUP_DEFAULTS}):
+        raise ValueError(f"an optimizer with a window has no {min(unknown)}")
+
+
+def state_settings(options: Mapping[str, Any], window: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {"master": False, **window} if window else STATE_DEFAULTS
+    return {key: _plain(options.get(key, value)) for key, value in defaults.items()}
 
 
 def hyperparameters(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

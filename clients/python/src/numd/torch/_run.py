@@ -13,10 +13,11 @@ from typing import Any
 from .._errors import Changed, Conflict, Error, NotFound, QuotaExceeded
 from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, choose_link
-from ._members import Member, check_trainable, difference
-from ._options import STATE_DEFAULTS, Options
+from ._members import Member, check_trainable, difference, grouping
+from ._options import CommonOptions
 from ._state import Slots, read_state, write_state
 from ._weights import Weights, current_step
+from ._windows import spans_groups
 
 Hyperparameters = Sequence[Mapping[str, Any]]
 """For each of torch's groups. The daemon has only the groups in which it holds a parameter."""
@@ -28,12 +29,16 @@ class Run:
     """Frozen parameters stay out of the daemon, and cost it nothing, until they are needed."""
 
     def __init__(
-        self, algorithm: str, options: Options, members: Sequence[Member], groups: Hyperparameters
+        self,
+        settings: Mapping[str, Any],
+        options: CommonOptions,
+        members: Sequence[Member],
+        groups: Hyperparameters,
     ) -> None:
         self.client, self.name = options["client"], options["name"]
-        given: Mapping[str, Any] = options
-        self.settings = {"algorithm": algorithm}
-        self.settings |= {key: given.get(key, value) for key, value in STATE_DEFAULTS.items()}
+        self.settings = settings
+        """The algorithm, and all else that decides which state there is."""
+        self._spans_groups = spans_groups(settings["algorithm"])
         self._paged = options.get("paged", False)
         self._prefix = prefix_of(self.name)
         self._growing = f"{self._prefix}.growing"
@@ -70,6 +75,12 @@ class Run:
         self, gradients: Gradients, groups: Hyperparameters, **arguments: Any
     ) -> StepResult | None:
         self._check_whole()
+        if self._spans_groups and len(gradients) < len(self.weights.members):
+            lacking = next(member for member in self.weights.members if member not in gradients)
+            raise RuntimeError(
+                f"{lacking.name} has no gradient, and M-FAC needs every one at each step; "
+                "set its .grad to zeros, or freeze it before making the optimizer"
+            )
         own = [groups[index] for index in self._group_indices]
         return self.weights.step(self._remote, gradients, groups=own, **arguments)
 
@@ -87,6 +98,7 @@ class Run:
         if not members:
             return
         self._catch_up()
+        self._check_windows_admit(members)
         before = self._remote.export_state()
         self.weights.add(members, from_daemon=False)
         try:
@@ -116,6 +128,16 @@ class Run:
             existing.delete()
         for buffer in self.client.buffers(self._prefix):
             self.client.delete(buffer)
+
+    def _check_windows_admit(self, members: Sequence[Member]) -> None:
+        if not self._spans_groups or not self._remote.steps:
+            return
+        for member in members:
+            if member.group in self._group_indices:
+                raise RuntimeError(
+                    f"{member.name} was frozen when its group's window was begun, and cannot join "
+                    "it now; put parameters that thaw later in groups of their own"
+                )
 
     def _find(self) -> Optimizer | None:
         try:
@@ -164,6 +186,9 @@ class Run:
         for member in members:
             if member.param.requires_grad and member.name not in stored:
                 raise self._conflict(f"this model trains {member.name}, which numd lacks")
+        ours = list(grouping(member for member in members if member.name in stored).values())
+        if self._spans_groups and ours != self._stored[: len(ours)]:
+            raise self._conflict("its windows are over other groups, or in another order")
         awaited = self._awaited()
         self.weights.add([member for member in members if member.name in awaited], from_daemon=True)
         if not self._awaited():
@@ -203,10 +228,7 @@ class Run:
         )
 
     def _grouping(self) -> dict[int, list[str]]:
-        names: dict[int, list[str]] = {}
-        for member in self.weights.members:
-            names.setdefault(member.group, []).append(member.name)
-        return dict(sorted(names.items()))
+        return grouping(self.weights.members)
 
     def _listed(self, groups: Hyperparameters) -> list[dict[str, Any]]:
         return [{**groups[index], "params": names} for index, names in self._grouping().items()]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _safetensors
 from ._members import Member
+from ._windows import empty_window, group_name, spans_groups, split_group
 
 Slots = dict[str, Tensor]
 
@@ -38,6 +39,9 @@ def read_state(file: bytes) -> tuple[dict[str, Slots], int]:
         name, _, slot = key.rpartition(":")
         # torch.optim counts in floats, and this way can load what is saved here.
         state[name][slot] = tensor.double() if slot == "step" else tensor
+    for index, group in enumerate(json.loads(metadata["definition"]).get("groups", ())):
+        if window := state.pop(group_name(index), None):
+            state[group["params"][0]] |= window
     return {name: slots for name, slots in state.items() if slots["step"]}, int(metadata["step"])
 
 
@@ -49,21 +53,35 @@ def write_state(
 ) -> bytes:
     """A state file. A parameter that has nothing in `state` is as before its first step."""
     tensors: Slots = {}
-    for group in definition["groups"]:
+    for index, group in enumerate(definition["groups"]):
+        own = state
+        if spans_groups(definition["algorithm"]):
+            counts = {name: members[name].shape.numel() for name in group["params"]}
+            window, own = split_group(definition, counts, state, step)
+            tensors |= _named(group_name(index), _converted(window, definition, step))
         for name in group["params"]:
-            member, saved = members[name], state.get(name)
-            slots = _converted(saved, step) if saved else _unstepped(member, definition, group)
+            member = members[name]
+            saved = own.get(name) or _unstepped(member, definition, group)
+            slots = _converted(saved, definition, step)
             if definition["master"] and member.dtype != torch.float32 and "master" not in slots:
                 slots["master"] = member.param.detach().float()
-            tensors |= {f"{name}:{slot}": tensor for slot, tensor in slots.items()}
+            tensors |= _named(name, slots)
     metadata = {"format": 1, "definition": definition, "step": step, "block_size": _BLOCK_SIZE}
     return _safetensors.dumps(tensors, {key: json.dumps(value) for key, value in metadata.items()})
 
 
-def _converted(saved: Mapping[str, Any], step: int) -> Slots:
-    """torch.optim keeps slots in the parameter's dtype, and its SGD does not count."""
+def _named(owner: str, slots: Slots) -> Slots:
+    return {f"{owner}:{slot}": tensor for slot, tensor in slots.items()}
+
+
+def _converted(saved: Mapping[str, Any], definition: Mapping[str, Any], step: int) -> Slots:
+    """torch.optim keeps slots in the parameter's dtype, and its SGD does not count.
+
+    Windows come from numd alone, and have dtypes of their own.
+    """
+    widen = definition["algorithm"] in _FIRST_SLOTS
     slots = {
-        slot: value.float() if value.is_floating_point() else value
+        slot: value.float() if widen and value.is_floating_point() else value
         for slot, value in saved.items()
         if slot != "step" and value is not None
     }
@@ -72,10 +90,12 @@ def _converted(saved: Mapping[str, Any], step: int) -> Slots:
 
 def _unstepped(member: Member, definition: Mapping[str, Any], group: Mapping[str, Any]) -> Slots:
     count = member.shape.numel()
+    slots = {"step": torch.tensor(0)}
+    if definition["algorithm"] not in _FIRST_SLOTS:
+        return slots | empty_window(definition, count)
     quantized = definition["state"] != "fp32" and count >= definition["min_8bit_size"]
     scales = 1 if definition["state"] == "static8" else -(-count // _BLOCK_SIZE)
     value = group.get("initial_accumulator_value", 0)
-    slots = {"step": torch.tensor(0)}
     for slot, switch in _FIRST_SLOTS[definition["algorithm"]].items():
         if switch and not group[switch]:
             continue
