@@ -1,0 +1,219 @@
+/* A team finds the largest magnitudes of one block.
+ *
+ * The threshold is found a bit at a time, by counting the keys that reach it. That takes no
+ * atomics, so ties cost nothing, but it looks at each key up to 31 times. So a long block is
+ * narrowed first: the k largest elements lie in the k octets whose peaks are largest, ties going
+ * to the lower index in both. At a density of 0.01 the two searches have a fifth as many keys as
+ * the block has elements, and the block is read once, and 8% of it again.
+ *
+ * A source gives the block's elements:
+ *   float at(int i);
+ *   octet eight(int i);   from i on, where i + lead is a multiple of 8;
+ *   int lead;             from 0 to 7. */
+#pragma once
+
+#include "kernels/sparse/cuda/octet.cuh"
+#include "kernels/sparse/cuda/team.cuh"
+#include "kernels/sparse/magnitude.h"
+#include "kernels/sparse/sparse.h"
+
+namespace nd::sparse
+{
+
+/* Longer blocks get a thread block each. */
+constexpr int longest_for_a_warp = 1024;
+/* Keys that need more shared memory than this are formed anew at each look. */
+constexpr size_t most_key_bytes = 96 * ND_KIB;
+constexpr int no_key = -1;
+
+ND_MATH int whole_vectors(int words)
+{
+    return (words + 3) & ~3;
+}
+
+/* How a block is searched, and the words of shared memory that a team needs for it. */
+struct route {
+    bool narrows;
+    int key_words, words;
+};
+
+ND_MATH route route_for(int length, int kept, int team_size)
+{
+    if (length <= octet_size * team_size || 2 * octet_size * kept > length)
+        return {false, whole_vectors(length), whole_vectors(length)};
+    const int key_words = whole_vectors(ND_MAX(length / octet_size + 2, kept * octet_size));
+    return {true, key_words, key_words + whole_vectors((kept + 1) / 2)};
+}
+
+/* The words that each team is given, where no block is longer than this one. */
+template <typename Team>
+int room_for(const nd_device *device, const nd_span &longest)
+{
+    const size_t most = ND_MIN(device->shared_per_block - ND_KIB, most_key_bytes) / Team::per_block;
+    const int words = route_for(longest.length, longest.kept, Team::size).words;
+    return words * sizeof(int) <= most ? words : octet_size * Team::size;
+}
+
+template <typename Team>
+struct stored_keys {
+    const int *keys;
+    int count;
+
+    /* The last vector is filled up with no_key. */
+    template <typename Key>
+    __device__ stored_keys(int *room, int length, Key key) : keys(room), count(length)
+    {
+        for (int i = Team::rank(); i < whole_vectors(count); i += Team::size)
+            room[i] = i < count ? key(i) : no_key;
+        Team::sync();
+    }
+
+    __device__ int at(int i) const
+    {
+        return keys[i];
+    }
+
+    /* The team's threads visit each key once between them. */
+    template <typename Visit>
+    __device__ void share(Visit visit) const
+    {
+#pragma unroll 1
+        for (int i = 4 * Team::rank(); i < count; i += 4 * Team::size) {
+            const int4 four = *reinterpret_cast<const int4 *>(keys + i);
+            visit(four.x), visit(four.y), visit(four.z), visit(four.w);
+        }
+    }
+};
+
+template <typename Team, typename Source>
+struct fresh_keys {
+    const Source &source;
+    int count;
+
+    __device__ int at(int i) const
+    {
+        return nd_magnitude_key(source.at(i));
+    }
+
+    template <typename Visit>
+    __device__ void share(Visit visit) const
+    {
+        for (int i = Team::rank(); i < count; i += Team::size)
+            visit(at(i));
+    }
+};
+
+/* At least kept keys reach the result, and at most kept exceed it. */
+template <typename Team, typename Keys>
+__device__ int find_threshold(Team &team, const Keys &keys, int kept)
+{
+    unsigned untried = 0;
+    keys.share([&](int key) { untried |= ND_MAX(key, 0); });
+    untried = team.unite(untried);
+    int threshold = 0;
+    for (int reaching = keys.count; untried && reaching > kept;) {
+        const int bit = 1 << (31 - __clz(static_cast<int>(untried))), trial = threshold | bit;
+        untried ^= bit;
+        int count = 0;
+        keys.share([&](int key) { count += key >= trial; });
+        count = team.total(count);
+        if (count >= kept) threshold = trial, reaching = count;
+    }
+    return threshold;
+}
+
+/* Calls emit(slot, i) for the kept largest keys, with slots in the order of i. Keys that change
+ * meanwhile can leave slots out, but no slot is beyond kept. Ends with a barrier. */
+template <typename Team, typename Keys, typename Emit>
+__device__ void emit_largest(Team &team, const Keys &keys, int kept, Emit emit)
+{
+    const int threshold = find_threshold(team, keys, kept);
+    const int each = (keys.count + Team::size - 1) / Team::size * warp_size;
+    const int from = Team::rank() / warp_size * each, to = ND_MIN(from + each, keys.count);
+    int above = 0, equal = 0;
+    for (int i = from + lane(); i < to; i += warp_size) {
+        const int key = keys.at(i);
+        above += key > threshold;
+        equal += key == threshold;
+    }
+    const auto aboves = team.add(above), equals = team.add(equal);
+    const int all_ties = kept - aboves.all;
+    int ties = all_ties - equals.earlier_warps;
+    int first_slot = aboves.earlier_warps + ND_MIN(equals.earlier_warps, all_ties);
+    for (int start = from; start < to; start += warp_size) {
+        const int i = start + lane(), key = i < to ? keys.at(i) : no_key;
+        const unsigned tied = __ballot_sync(whole_warp, key == threshold);
+        const bool wins = key > threshold || (key == threshold && count_below(tied) < ties);
+        const unsigned winners = __ballot_sync(whole_warp, wins);
+        const int slot = first_slot + count_below(winners);
+        if (wins && slot >= 0 && slot < kept) emit(slot, i);
+        first_slot += __popc(winners);
+        ties -= __popc(tied);
+    }
+    Team::sync();
+}
+
+/* Of the octet that starts at element i, which may reach past either end of the block. */
+template <typename Source>
+__device__ int peak_of(const Source &source, int i, int length)
+{
+    const int from = ND_MAX(i, 0), count = ND_MIN(i + octet_size, length) - from;
+    const octet values = count == octet_size
+                             ? source.eight(i)
+                             : collect(count, [&](int j) { return source.at(from + j); });
+    uint32_t most = 0;
+    for (const float value : values.at)
+        most = ND_MAX(most, nd_f32_bits(value) & 0x7fffffff);
+    return nd_magnitude_key(nd_f32_from_bits(most));
+}
+
+template <typename Team, typename Source>
+__device__ void find_by_octets(Team &team, const Source &source, int length, int kept, int *room,
+                               uint16_t *octets, uint16_t *indices)
+{
+    const int octet_count = (source.lead + length + octet_size - 1) / octet_size;
+    const stored_keys<Team> peaks(room, octet_count, [&](int k) {
+        return peak_of(source, k * octet_size - source.lead, length);
+    });
+    emit_largest(team, peaks, kept, [&](int slot, int k) { octets[slot] = k; });
+
+    const auto index_of = [&](unsigned k) -> int {
+        return octets[k / octet_size] * octet_size + k % octet_size - source.lead;
+    };
+    const stored_keys<Team> candidates(room, kept * octet_size, [&](int k) {
+        const int i = index_of(k);
+        return i >= 0 && i < length ? nd_magnitude_key(source.at(i)) : no_key;
+    });
+    emit_largest(team, candidates, kept, [&](int slot, int k) { indices[slot] = index_of(k); });
+}
+
+/* Writes the block's indices as select does, and calls keep(slot, value) for each. room_words is
+ * what room_for gave; the launch has so many for each team. */
+template <typename Team, typename Source, typename Keep>
+__device__ void find_largest(Team &team, const Source &source, int length, int kept, int room_words,
+                             uint16_t *indices, Keep keep)
+{
+    int *room = dynamic_shared<int>() + threadIdx.x / Team::size * room_words;
+    const route way = route_for(length, kept, Team::size);
+    const auto emit = [&](int slot, int i) { indices[slot] = i; };
+    const fresh_keys<Team, Source> fresh{source, length};
+    if (kept == length || way.words > room_words) {
+        /* The answer if all are kept, and otherwise for slots that changing keys leave out. */
+        for (int slot = Team::rank(); slot < kept; slot += Team::size)
+            emit(slot, slot);
+        Team::sync();
+        if (kept < length) emit_largest(team, fresh, kept, emit);
+    } else if (way.narrows) {
+        find_by_octets(team, source, length, kept, room,
+                       reinterpret_cast<uint16_t *>(room + way.key_words), indices);
+    } else {
+        const stored_keys<Team> keys(room, length, [&](int i) { return fresh.at(i); });
+        emit_largest(team, keys, kept, emit);
+    }
+    for (int slot = Team::rank(); slot < kept; slot += Team::size) {
+        const int index = indices[slot];
+        keep(slot, source.at(ND_MIN(index, length - 1)));
+    }
+}
+
+} // namespace nd::sparse

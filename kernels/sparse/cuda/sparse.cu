@@ -1,0 +1,136 @@
+/* Sparse rows on the card.
+ * Mapping: select gives each block of each row a team (largest.cuh); the moves give each slot a
+ *          thread; check gives each block a warp.
+ * Traffic: select reads the dense rows once, and at a density of 0.01 a twelfth of them again.
+ *          A move touches one 32-byte sector of the dense rows for each slot.
+ * Bound:   memory, but for select on short blocks or at high densities, which counting bounds. */
+#include "kernels/sparse/cuda/largest.cuh"
+#include "kernels/sparse/rows.h"
+
+namespace nd::sparse
+{
+namespace
+{
+
+/* Rows start anywhere, so octets are placed by address. */
+struct dense_block : float_array {
+    int lead;
+
+    __device__ dense_block(const nd_sparse_task &task, int64_t start)
+        : float_array(task.dense_dtype, task.dense, start),
+          lead(static_cast<int>(reinterpret_cast<uintptr_t>(data) / (dtype == ND_F32 ? 4 : 2) %
+                                octet_size))
+    {
+    }
+
+    __device__ octet eight(int i) const
+    {
+        return load(i, octet_size).unpack();
+    }
+};
+
+template <typename Team>
+__global__ void __launch_bounds__(team_threads, 5)
+    select_kernel(nd_sparse_task task, int64_t blocks, int room_words)
+{
+    Team team;
+    for (int64_t block = Team::first_piece(); block < blocks; block += Team::piece_stride()) {
+        const nd_span span = nd_span_in_rows(&task, block);
+        find_largest(team, dense_block(task, span.start), span.length, span.kept, room_words,
+                     task.indices + span.first_slot, [&](int slot, float value) {
+                         nd_store_f32(task.value_dtype, task.values, span.first_slot + slot, value);
+                     });
+    }
+}
+
+template <typename Team>
+nd_status select_by(nd_stream *stream, const nd_sparse_task &task, const nd_span &longest)
+{
+    const int64_t blocks = nd_blocks_in_rows(&task);
+    const int words = room_for<Team>(stream->device, longest);
+    return launch<select_kernel<Team>>(stream, Team::shape(blocks, words * sizeof(int)), task,
+                                       blocks, words);
+}
+
+nd_status select(nd_stream *stream, const nd_sparse_task *task)
+{
+    const nd_span longest = nd_pattern_span(&task->pattern, 0);
+    return longest.length <= longest_for_a_warp ? select_by<warp_team>(stream, *task, longest)
+                                                : select_by<block_team>(stream, *task, longest);
+}
+
+template <auto Move>
+__global__ void move_kernel(nd_sparse_task task, int64_t row_slots, int64_t row_blocks)
+{
+    for (int64_t slot = grid_index(); slot < task.rows * row_slots; slot += grid_stride()) {
+        const int64_t row = slot / row_slots, block = (slot - row * row_slots) / task.pattern.kept;
+        const nd_span span = nd_span_in_rows(&task, row * row_blocks + block);
+        Move(&task, &span, static_cast<int>(slot - span.first_slot));
+    }
+}
+
+template <auto Move>
+nd_status move(nd_stream *stream, const nd_sparse_task *task)
+{
+    const int64_t slots = nd_pattern_slots(&task->pattern);
+    return launch<move_kernel<Move>>(stream, strided(stream, task->rows * slots), *task, slots,
+                                     nd_pattern_blocks(&task->pattern));
+}
+
+/* Goes through a block 32 slots at a time, and returns span.kept if none is bad. seen has a bit for
+ * each element; ascending indices cannot repeat, and need none. */
+__device__ int first_bad_slot(const uint16_t *indices, const nd_span &span, bool ascending,
+                              unsigned *seen)
+{
+    for (int start = 0; start < span.kept; start += warp_size) {
+        const int slot = start + lane(), index = slot < span.kept ? indices[slot] : span.length;
+        bool bad = index >= span.length;
+        if (ascending) {
+            bad = bad || (slot && index <= indices[slot - 1]);
+        } else {
+            const bool twin = count_below(__match_any_sync(whole_warp, index));
+            bad = bad || twin || seen[index / 32] >> index % 32 & 1;
+            __syncwarp();
+            if (!bad) atomicOr(&seen[index / 32], 1u << index % 32);
+            __syncwarp();
+        }
+        const unsigned bads = __ballot_sync(whole_warp, bad);
+        if (bads) return start + __ffs(static_cast<int>(bads)) - 1;
+    }
+    return span.kept;
+}
+
+__global__ void check_kernel(nd_sparse_task task, int64_t blocks, bool ascending, int seen_words,
+                             unsigned long long *first_bad)
+{
+    unsigned *seen = dynamic_shared<unsigned>() + threadIdx.x / warp_size * seen_words;
+    for (int64_t block = warp_team::first_piece(); block < blocks;
+         block += warp_team::piece_stride()) {
+        for (int word = lane(); word < seen_words; word += warp_size)
+            seen[word] = 0;
+        __syncwarp();
+        const nd_span span = nd_span_in_rows(&task, block);
+        const int slot = first_bad_slot(task.indices + span.first_slot, span, ascending, seen);
+        if (slot == span.kept) continue;
+        if (lane() == 0)
+            atomicMin(first_bad, static_cast<unsigned long long>(span.first_slot + slot));
+        return; /* this warp's other blocks come later */
+    }
+}
+
+nd_status check(nd_stream *stream, const nd_sparse_task *task, bool ascending, uint64_t *first_bad)
+{
+    const int64_t blocks = nd_blocks_in_rows(task);
+    const int words = ascending ? 0 : (nd_pattern_span(&task->pattern, 0).length + 31) / 32;
+    launch_shape shape = warp_team::shape(blocks, words * sizeof(unsigned));
+    shape.blocks = strided(stream, blocks * warp_size).blocks;
+    return launch<check_kernel>(stream, shape, *task, blocks, ascending, words,
+                                reinterpret_cast<unsigned long long *>(first_bad));
+}
+
+} // namespace
+} // namespace nd::sparse
+
+const nd_sparse_kernels nd_sparse_cuda = {nd::sparse::select, nd::sparse::move<nd_gather_slot>,
+                                          nd::sparse::move<nd_scatter_slot>,
+                                          nd::sparse::move<nd_zero_slot>, nd::sparse::check};
