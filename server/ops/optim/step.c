@@ -9,7 +9,8 @@
 
 /* What a step knows about one of the optimizer's keepers. */
 typedef struct {
-    nd_tensor grad; /* a parameter's; without a block, it is skipped */
+    const nd_block *grad; /* a parameter without one is skipped */
+    nd_dtype grad_dtype;
     bool enlisted;
     unsigned used;  /* arrays */
     unsigned added; /* those that this step brought, and takes back if it is refused */
@@ -61,12 +62,13 @@ static nd_status settle_groups(const step *s)
 /* ---- Gradients ---- */
 
 /* An overflow is left to the check, like any other infinite gradient. */
-static nd_status round_to_parameter(step *s, nd_tensor *grad, const nd_spec *spec)
+static nd_status round_to_parameter(step *s, participant *part, const nd_spec *spec)
 {
-    const nd_tensor given = *grad;
-    ND_TRY(nd_scratch_tensor(&s->scratch, spec, grad));
-    const nd_cast_task task = {spec->dtype, given.spec.dtype, nd_shape_count(&spec->shape),
-                               grad->block->data, given.block->data};
+    nd_tensor rounded;
+    ND_TRY(nd_scratch_tensor(&s->scratch, spec, &rounded));
+    const nd_cast_task task = {spec->dtype, part->grad_dtype, nd_shape_count(&spec->shape),
+                               rounded.block->data, part->grad->data};
+    *part = (participant){rounded.block, spec->dtype};
     return nd_layout_for(s->scratch.device)->cast(s->scratch.stream, &task);
 }
 
@@ -82,10 +84,10 @@ static nd_status check_gradient(step *s, size_t index, const nd_buffer *buffer,
     if (!nd_shape_equal(&given->shape, &spec->shape))
         return nd_fail(ND_BAD_ARGUMENT, "its shape is %s, but the parameter's is %s",
                        nd_shape_show(&given->shape).text, nd_shape_show(&spec->shape).text);
-    nd_tensor *grad = &s->participants[index].grad;
-    *grad = value->tensor;
+    participant *part = &s->participants[index];
+    *part = (participant){value->tensor.block, given->dtype};
     /* The kernels round f64 to f32 themselves. */
-    return value->untyped && spec->dtype != ND_F32 ? round_to_parameter(s, grad, spec) : nd_ok();
+    return value->untyped && spec->dtype != ND_F32 ? round_to_parameter(s, part, spec) : nd_ok();
 }
 
 static nd_status blame_gradient(const step *s, size_t index, nd_status st)
@@ -169,7 +171,7 @@ static nd_status require_every_gradient(const step *s)
 {
     const nd_definition *definition = &s->optimizer->definition;
     for (size_t i = 0; i < definition->member_count; i++)
-        if (!s->participants[i].grad.block)
+        if (!s->participants[i].grad)
             return nd_fail(ND_BAD_ARGUMENT,
                            "%s needs every parameter's gradient at each step, and \"%s\" has none",
                            definition->algorithm->name, name_of(s, i));
@@ -178,21 +180,30 @@ static nd_status require_every_gradient(const step *s)
 
 /* ---- The step itself ---- */
 
-/* Gets a keeper's arrays ready to be written. weights is NULL for a group. */
-static nd_status enlist(step *s, size_t index, const nd_block *weights)
+/* Returns whether the arrays that the step uses are there and unshared, as they nearly always are.
+ * A status for each of hundreds of parameters would show in a step's time. */
+static bool enlist(step *s, size_t index)
 {
-    nd_keeper *keeper = nd_optimizer_keeper(s->optimizer, index);
+    const nd_keeper *keeper = nd_optimizer_keeper(s->optimizer, index);
     participant *part = &s->participants[index];
     part->enlisted = true;
     part->used = nd_keeper_uses(keeper, &s->groups[keeper->group]);
     for (unsigned left = part->used; left; left &= left - 1) {
-        const int array = __builtin_ctz(left);
-        if (!keeper->arrays[array])
-            part->added |= 1u << array;
-        else if (nd_block_is_shared(keeper->arrays[array]))
-            ND_TRY(nd_block_unshare(&keeper->arrays[array], s->scratch.stream));
+        const nd_block *block = keeper->arrays[__builtin_ctz(left)];
+        if (!block || nd_block_is_shared(block)) return false;
     }
-    if (!part->added) return nd_ok();
+    return true;
+}
+
+/* Makes them so. weights is NULL for a group. */
+static nd_status make_ready(step *s, size_t index, const nd_block *weights)
+{
+    nd_keeper *keeper = nd_optimizer_keeper(s->optimizer, index);
+    participant *part = &s->participants[index];
+    part->added = part->used & ~nd_keeper_has(keeper);
+    for (int array = 0; array < ND_ARRAY_COUNT; array++)
+        if ((part->used & ~part->added) >> array & 1)
+            ND_TRY(nd_block_unshare(&keeper->arrays[array], s->scratch.stream));
     ND_TRY(nd_keeper_reserve(keeper, part->added, &s->scratch));
     return nd_keeper_start(keeper, weights, &s->scratch);
 }
@@ -200,12 +211,12 @@ static nd_status enlist(step *s, size_t index, const nd_block *weights)
 static nd_status enlist_parameters(step *s)
 {
     for (size_t i = 0; i < s->optimizer->definition.member_count; i++) {
-        const nd_tensor *grad = &s->participants[i].grad;
-        if (!grad->block) continue;
+        const participant *part = &s->participants[i];
+        if (!part->grad) continue;
         const nd_keeper *keeper = &s->optimizer->parameters[i].keeper;
         nd_block **weights = &s->optimizer->parameters[i].buffer->tensor.block;
         if (nd_block_is_shared(*weights)) ND_TRY(nd_block_unshare(weights, s->scratch.stream));
-        ND_TRY(enlist(s, i, *weights));
+        if (!enlist(s, i)) ND_TRY(make_ready(s, i, *weights));
 
         s->move.keepers[s->move.count] = keeper;
         s->move.targets[s->move.count++] =
@@ -213,8 +224,8 @@ static nd_status enlist_parameters(step *s)
                         .dtype = keeper->spec.dtype,
                         .param = (*weights)->data,
                         .master = nd_keeper_data(keeper, ND_MASTER_ARRAY),
-                        .grad_dtype = grad->spec.dtype,
-                        .grad = grad->block->data};
+                        .grad_dtype = part->grad_dtype,
+                        .grad = part->grad->data};
     }
     return nd_ok();
 }
@@ -228,7 +239,7 @@ static void record(const step *s)
         nd_keeper *keeper = nd_optimizer_keeper(optimizer, i);
         keeper->steps++;
         keeper->blank &= ~part->used;
-        if (part->grad.block)
+        if (part->grad)
             nd_buffers_changed(&s->scratch.client->buffers, optimizer->parameters[i].buffer);
     }
     optimizer->last = (nd_step_record){optimizer->last.number + 1,
@@ -243,7 +254,7 @@ static nd_status perform(step *s)
     if (optimizer->groups) ND_TRY(require_every_gradient(s));
     ND_TRY(enlist_parameters(s));
     for (size_t i = optimizer->definition.member_count; i < optimizer->keeper_count; i++)
-        ND_TRY(enlist(s, i, NULL));
+        if (!enlist(s, i)) ND_TRY(make_ready(s, i, NULL));
     ND_TRY(optimizer->definition.algorithm->family->step(&s->move));
     record(s);
     return nd_ok();
