@@ -1,6 +1,8 @@
 """State files of the optimizers that keep a window."""
 
 import itertools
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numd
 import numpy as np
@@ -79,6 +81,19 @@ def test_rows_not_yet_written_are_zeros(client, algorithm):
         assert tensor[:2].any(dim=1).all()
         assert not tensor[2:].any()
         assert not (name.endswith("gram") and tensor[:, 2:].any())
+
+
+@pytest.mark.large
+def test_a_download_has_the_window_as_it_was_before_later_steps(client):
+    grads = normal(1, 2, 100_000)
+    optimizer = define(client, "mfac", np.zeros_like(grads[0]), m=80)  # more than sockets hold
+    optimizer.step({"w": grads[0]})
+    before = optimizer.export_state()
+    with closing(HTTPConnection(client.url.removeprefix("http://"))) as connection:
+        connection.request("GET", "/v1/optimizers/run/state", None, {"X-Numd-Client": client.name})
+        download = connection.getresponse()
+        optimizer.step({"w": grads[1]})
+        assert download.read() == before
 
 
 def set_index(row, slot, value):

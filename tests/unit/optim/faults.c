@@ -102,6 +102,25 @@ static void a_square_that_overflows_leaves_its_block_finite(void **state)
     }
 }
 
+static void measuring_gives_the_verdict_of_a_step_and_writes_nothing(void **state)
+{
+    (void)state;
+    model m = model_open(ND_ADAM);
+    m.task.grad_scale = 3;
+    m.task.clip_norm = 0.5;
+    model_add_every_layout(&m, variant_named("adam")->hyper, 5000, false);
+    model_draw_gradients(&m, 1);
+    const uint64_t before = model_digest(&m);
+    const nd_step_verdict measured = model_measure(&m);
+    assert_int_equal(model_digest(&m), before);
+    assert_int_equal(measured.non_finite, -1);
+    assert_true(measured.grad_norm > 0 && measured.grad_norm == model_step(&m).grad_norm);
+
+    set(&m.tensors[2], GRAD, 7, INFINITY);
+    assert_int_equal(model_measure(&m).non_finite, 2);
+    model_close(&m);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -110,6 +129,7 @@ int main(void)
         cmocka_unit_test(norms_neither_overflow_nor_vanish),
         cmocka_unit_test(an_unchecked_fault_stays_in_its_element),
         cmocka_unit_test(a_square_that_overflows_leaves_its_block_finite),
+        cmocka_unit_test(measuring_gives_the_verdict_of_a_step_and_writes_nothing),
     };
     return cmocka_run_group_tests(tests, rig_start, rig_stop);
 }

@@ -231,29 +231,43 @@ static void fetch_tensor(tensor *t, nd_algorithm algorithm)
     }
 }
 
-nd_step_verdict model_step(model *m)
+static nd_step_verdict run_pass(model *m, bool steps)
 {
     const nd_optim_kernels *kernels = nd_optim_for(rig_device);
     nd_step_task task = m->task;
     nd_step_tensor *sent = zeroed((int64_t)task.count, sizeof *sent);
-    for (size_t i = 0; i < task.count; i++)
-        sent[i] = send_tensor(&m->tensors[i]);
+    for (size_t i = 0; i < task.count; i++) {
+        const nd_step_tensor t = send_tensor(&m->tensors[i]);
+        const nd_target target = {t.count, t.dtype, t.param, t.master, t.grad_dtype, t.grad};
+        sent[i] = steps ? t : nd_tensor_to_measure(&target);
+    }
     task.tensors = sent;
     mirror workspace =
         open_array(ND_U8, (int64_t)kernels->workspace(rig_device, &task), NAN_BYTE, false);
     send_array(&workspace);
 
     nd_step_verdict verdict;
-    assert_ok(kernels->step(rig_stream, &task, workspace.device, &verdict));
+    nd_optim_pass *pass = steps ? kernels->step : kernels->measure;
+    assert_ok(pass(rig_stream, &task, workspace.device, &verdict));
 
     fetch_array(&workspace, false);
     close_array(&workspace);
     for (size_t i = 0; i < task.count; i++) {
         fetch_tensor(&m->tensors[i], task.algorithm);
-        m->tensors[i].steps += verdict.non_finite < 0;
+        m->tensors[i].steps += steps && verdict.non_finite < 0;
     }
     free(sent);
     return verdict;
+}
+
+nd_step_verdict model_step(model *m)
+{
+    return run_pass(m, true);
+}
+
+nd_step_verdict model_measure(model *m)
+{
+    return run_pass(m, false);
 }
 
 uint64_t model_digest(const model *m)

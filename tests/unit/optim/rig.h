@@ -75,6 +75,7 @@ void model_add_every_layout(model *m, nd_hyper hyper, int64_t count, bool paged)
 /* Up to about size, over several decades, and some of them 0. */
 void model_draw_gradients(model *m, double size);
 nd_step_verdict model_step(model *m);
+nd_step_verdict model_measure(model *m);
 /* Of every array but the gradients. */
 uint64_t model_digest(const model *m);
 
