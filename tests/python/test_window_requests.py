@@ -2,16 +2,18 @@
 
 import http.client
 import json
+import os
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import numd
 import numpy as np
 import pytest
-from conftest import BACKEND, BUILD
 from numpy.testing import assert_array_equal
 from window_rules import RULES, SMALL, bits_of, change_error, define, normal
 
+BUILD = Path(os.getenv("NUMD_TEST_BUILD") or Path(__file__).parents[2] / "build")
 each_algorithm = pytest.mark.parametrize("algorithm", SMALL)
 START, GRADS = normal(0, 201, scale=0.01), normal(1, 5, 201)
 SPARSE = {"m": 1024, "density": 0.01, "topk_block": 25344, "state_dtype": "f32"}
@@ -139,8 +141,8 @@ def test_parameters_without_elements_step(client, algorithm):
 
 @each_algorithm
 @pytest.mark.large
-def test_a_parameter_can_have_more_than_2_to_the_31_elements(client, algorithm):
-    if BACKEND != "cuda" or client.info()["memory_limit"] < 48 << 30:
+def test_a_parameter_can_have_more_than_2_to_the_31_elements(daemon, client, algorithm):
+    if daemon.backend != "cuda" or client.info()["memory_limit"] < 48 << 30:
         pytest.skip("needs 48 GiB of GPU memory")
     count, raw = 2**31 + 65, "application/octet-stream"
     client.zeros("w", count, "f16")
