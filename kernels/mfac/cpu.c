@@ -3,14 +3,7 @@
  * Order:   no operation is fused or regrouped, so the bits do not depend on the processor. */
 #include "kernels/device/team.h"
 #include "kernels/mfac/passes.h"
-
-/* The loader picks the copy that the processor can run; without fma, fmaf is a call. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
-    !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
-#define PER_PROCESSOR __attribute__((flatten, target_clones("avx512f", "fma", "default")))
-#else
-#define PER_PROCESSOR
-#endif
+#include "kernels/sparse/cpu/clones.h"
 
 enum { LANES = 32, ROWS_A_PIECE = 32, ROWS_AT_ONCE = 4, RUN_SIZE = 1 << 16 };
 
@@ -104,7 +97,7 @@ static double sparse_product(const nd_window *window, nd_mfac_panel panel, int64
     return sum;
 }
 
-PER_PROCESSOR static void multiply_piece(const void *argument, int64_t index)
+ND_PER_LEVEL static void multiply_piece(const void *argument, int64_t index)
 {
     const products_job *job = argument;
     const nd_window *window = &job->task->window;
@@ -179,7 +172,7 @@ static void add_rows(const nd_window *window, nd_mfac_panel panel, const double 
         add_dense_rows(window, panel, row, 1, weights, sums);
 }
 
-PER_PROCESSOR static void combine_piece(const void *argument, int64_t worker)
+ND_PER_LEVEL static void combine_piece(const void *argument, int64_t worker)
 {
     const combination_job *job = argument;
     const nd_mfac_combination *task = job->task;
@@ -220,7 +213,7 @@ static stretch stretch_from(const nd_mfac_roster *roster, int64_t position, int6
                      ND_MIN(end - member->start, member->target.count), member->start};
 }
 
-PER_PROCESSOR static void gather_run(const void *job, int64_t run)
+ND_PER_LEVEL static void gather_run(const void *job, int64_t run)
 {
     const nd_mfac_gathering task = *(const nd_mfac_gathering *)job;
     const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.roster.count);
@@ -232,7 +225,7 @@ PER_PROCESSOR static void gather_run(const void *job, int64_t run)
     }
 }
 
-PER_PROCESSOR static void descend_run(const void *job, int64_t run)
+ND_PER_LEVEL static void descend_run(const void *job, int64_t run)
 {
     const nd_mfac_descent task = *(const nd_mfac_descent *)job;
     const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.roster.count);

@@ -63,7 +63,7 @@ typedef struct {
 } nd_fisher_task;
 
 size_t nd_fisher_workspace(const nd_device *device, const nd_fisher_task *task);
-/* Waits for the verdict. After a failed one, y means nothing. */
+/* Waits for the verdict, but not for y. After a failed one, y means nothing. */
 nd_status nd_fisher_solve(nd_stream *stream, const nd_fisher_task *task, void *workspace,
                           nd_mfac_verdict *out) __attribute__((nonnull));
 
