@@ -6,6 +6,10 @@
  * and only then replace lo and hi, which the values being encoded may be decoded from. */
 #pragma once
 
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#endif
+
 #include "common/element.h"
 #include "kernels/microadam/microadam.h"
 
@@ -59,6 +63,29 @@ ND_MATH int64_t nd_minmax4_blocks(const nd_minmax4 *codes)
 ND_MATH bool nd_fits_bf16(float value)
 {
     return fabsf(value) <= ND_BF16_MAX;
+}
+
+/* One instruction on a GPU. */
+ND_MATH float nd_round_to_bf16(float value)
+{
+#ifdef __CUDA_ARCH__
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(0, value);
+    uint32_t bits;
+    memcpy(&bits, &pair, sizeof bits);
+    return nd_f32_from_bits(bits);
+#else
+    return nd_round_to(ND_BF16, value);
+#endif
+}
+
+/* Even in a file that is compiled to divide approximately. */
+ND_MATH float nd_divide(float dividend, float divisor)
+{
+#ifdef __CUDA_ARCH__
+    return __fdiv_rn(dividend, divisor);
+#else
+    return dividend / divisor;
+#endif
 }
 
 /* NaN stays. */
@@ -123,7 +150,7 @@ ND_MATH nd_levels nd_levels_between(float lo, float hi)
 {
     const bool wide = hi - lo == INFINITY;
     const float shrink = wide ? 0.5f : 1.0f;
-    const float part = (hi * shrink - lo * shrink) / ND_TOP_CODE;
+    const float part = nd_divide(hi * shrink - lo * shrink, ND_TOP_CODE);
     const nd_levels levels = {lo, wide ? 2 * part : part, shrink};
     return levels;
 }
@@ -144,7 +171,7 @@ ND_MATH uint32_t nd_code_of(nd_levels levels, float value)
 {
     const float step = levels.step > 0 ? levels.step * levels.shrink : 1;
     const float offset = fmaf(value, levels.shrink, -levels.lo * levels.shrink);
-    const float place = ND_MAX(offset, step * 0.25f) / step + 0.5f;
+    const float place = nd_divide(ND_MAX(offset, step * 0.25f), step) + 0.5f;
     return (uint32_t)(int)ND_MIN(place, (float)ND_TOP_CODE);
 }
 

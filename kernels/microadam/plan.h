@@ -154,7 +154,7 @@ ND_MATH float nd_with_error(float grad, nd_grad_factors factors, float error)
 /* Of an element that went into the window. */
 ND_MATH float nd_left_over(float sum)
 {
-    return sum - nd_round_to(ND_BF16, sum);
+    return sum - nd_round_to_bf16(sum);
 }
 
 ND_END_C

@@ -72,7 +72,7 @@ ND_PER_LEVEL static void decode_tile(const void *context, int64_t piece)
 {
     const decoding *job = context;
     const nd_stretch tile = nd_tile_of(job->from->count, piece);
-    float values[ND_TILE], room[ND_TILE];
+    float values[ND_TILE] = {0}, room[ND_TILE];
     nd_decode_stretch(job->from, tile, job->alpha, job->dtype, values);
     if (job->addend) {
         const float *addend = nd_widen(job->dtype, job->addend, tile.start, tile.length, room);

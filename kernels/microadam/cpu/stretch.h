@@ -91,12 +91,12 @@ static inline void nd_write_codes(const nd_minmax4 *to, const nd_range *ranges, 
 {
     /* As wide as the values, so that blocks of a few vectors' length are vectorized too. */
     uint32_t codes[ND_TILE + 1];
+    memset(codes, 0, (tile.length + 1) * sizeof *codes);
     for (nd_part part = nd_first_part(to, tile); part.from < part.to; part = nd_next_part(part)) {
         const nd_levels levels = nd_levels_of_range(ranges[part.block]);
         for (int i = part.from; i < part.to; i++)
             codes[i] = nd_code_of(levels, nd_codable(values[i]));
     }
-    codes[tile.length] = 0;
     uint8_t *bytes = to->codes + tile.start / 2;
     for (int64_t i = 0; 2 * i < tile.length; i++)
         bytes[i] = (uint8_t)(codes[2 * i] << 4 | codes[2 * i + 1]);

@@ -4,6 +4,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 #include "common/element.h"
 #include "kernels/device/launch.cuh"
 
@@ -62,13 +64,29 @@ __device__ void load_vectors(void *registers, const void *memory)
     }
 }
 
-template <int Bytes>
-__device__ void store_vectors(void *memory, const void *registers)
+template <nd_dtype Dtype>
+using element_of = std::conditional_t<Dtype == ND_F32, float, uint16_t>;
+
+/* The first count elements; memory is aligned to 16 bytes. */
+template <typename T>
+__device__ void load_octet(T (&registers)[octet_size], const T *memory, int count)
 {
-    for (int k = 0; k < Bytes / 16; k++) {
-        uint4 bits;
-        memcpy(&bits, static_cast<const char *>(registers) + k * sizeof bits, sizeof bits);
-        __stcs(static_cast<uint4 *>(memory) + k, bits);
+    if (count == octet_size) return load_vectors<sizeof registers>(registers, memory);
+    for (int j = 0; j < octet_size - 1; j++)
+        if (j < count) registers[j] = memory[j];
+}
+
+template <typename T>
+__device__ void store_octet(T *memory, const T (&registers)[octet_size], int count)
+{
+    if (count == octet_size) {
+        uint4 vectors[octet_size * sizeof(T) / 16];
+        memcpy(vectors, registers, sizeof registers);
+        for (size_t k = 0; k < ND_COUNT(vectors); k++)
+            __stcs(reinterpret_cast<uint4 *>(memory) + k, vectors[k]);
+    } else {
+        for (int j = 0; j < octet_size - 1; j++)
+            if (j < count) memory[j] = registers[j];
     }
 }
 

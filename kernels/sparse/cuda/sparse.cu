@@ -112,8 +112,7 @@ __global__ void check_kernel(nd_sparse_task task, int64_t blocks, bool ascending
         const nd_span span = nd_span_in_rows(&task, block);
         const int slot = first_bad_slot(task.indices + span.first_slot, span, ascending, seen);
         if (slot == span.kept) continue;
-        if (lane() == 0)
-            atomicMin(first_bad, static_cast<unsigned long long>(span.first_slot + slot));
+        if (lane() == 0) atomicMin(first_bad, span.first_slot + slot);
         return; /* this warp's other blocks come later */
     }
 }

@@ -65,8 +65,9 @@ struct team {
         value = __reduce_add_sync(whole_warp, value);
         if constexpr (warps == 1) return {value, 0};
         value = exchange(value);
-        return {__reduce_add_sync(whole_warp, value),
-                __reduce_add_sync(whole_warp, lane() < rank() / warp_size ? value : 0)};
+        const int all = __reduce_add_sync(whole_warp, value);
+        const int earlier = __reduce_add_sync(whole_warp, lane() < rank() / warp_size ? value : 0);
+        return {all, earlier};
     }
 
     __device__ int total(int value)
