@@ -86,7 +86,7 @@ typedef struct {
     nd_status (*shift_diagonal)(nd_stream *stream, const nd_matrices *matrices, void *a,
                                 double shift);
 
-    size_t product_workspace;
+    size_t (*product_workspace)(const nd_device *device);
     nd_status (*subtract_product)(nd_stream *stream, const nd_product_task *task, void *workspace);
 } nd_cholesky_kernels;
 

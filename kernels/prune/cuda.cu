@@ -31,14 +31,15 @@ __global__ void __launch_bounds__(threads) pass_kernel(nd_pass pass, slice part)
     const int64_t block = line / pass.rows, row = line - block * pass.rows;
     const int64_t stride = int64_t{gridDim.y} * blockDim.x;
     int64_t bad = -1;
+#pragma unroll 1 /* stores keep loads in order anyway, and more warps are worth more */
     for (int64_t column = part.first_column + int64_t{blockIdx.y} * blockDim.x + threadIdx.x;
          column < part.end_column; column += stride) {
         const nd_item at{block, row, column, line * pass.columns + column};
-        if (!nd_pass_item(Kind, &pass, at) && bad < 0) bad = at.index;
+        if (!nd_pass_item(Kind, &pass, at) && bad < 0) bad = pass.first_index + at.index;
     }
     if (bad >= 0 && pass.first_bad)
         atomicMin(reinterpret_cast<unsigned long long *>(pass.first_bad),
-                  static_cast<unsigned long long>(pass.first_index + bad));
+                  static_cast<unsigned long long>(bad));
 }
 
 nd::launch_shape shape_of(const slice &part, int64_t depth)

@@ -55,7 +55,9 @@ static void cut(nd_inverse_plan *plan)
     const int64_t fixed = (MATRICES * plan->order + 3) * plan->order;
     const int64_t layer = (whitens(plan) ? 2 : 1) * plan->order + 1;
     plan->range_blocks = even_part(plan->blocks, room / (fixed + layer * plan->depth));
-    plan->panel_depth = even_part(plan->depth, ND_MAX((room - fixed) / layer, SHALLOWEST_PANEL));
+    /* Matrices that take most of the budget do not starve their panel. */
+    const int64_t deepest = ND_MAX(room - fixed, room / 2) / layer;
+    plan->panel_depth = even_part(plan->depth, ND_MAX(deepest, SHALLOWEST_PANEL));
 }
 
 static size_t cholesky_workspace(const nd_device *device, const nd_inverse_plan *plan,
@@ -69,7 +71,8 @@ static size_t cholesky_workspace(const nd_device *device, const nd_inverse_plan 
     const size_t before = kernels->factor_workspace(device, &factoring);
     const size_t after = inverts ? kernels->invert_workspace(device, &factoring.matrices)
                                  : kernels->solve_workspace(device, &solve);
-    return ND_MAX(kernels->product_workspace, ND_MAX(before, after));
+    const size_t product = kernels->product_workspace(device);
+    return ND_MAX(product, ND_MAX(before, after));
 }
 
 /* The last range and the last panel are smaller, and so may take other routes that need more. */

@@ -31,3 +31,13 @@ void nd_account_refund(nd_account *account, uint64_t bytes)
     for (; account; account = account->parent)
         atomic_fetch_sub(&account->used, bytes);
 }
+
+uint64_t nd_account_room(const nd_account *account)
+{
+    uint64_t room = UINT64_MAX;
+    for (; account; account = account->parent) {
+        const uint64_t own = account->limit - atomic_load(&account->used);
+        room = ND_MIN(room, own);
+    }
+    return room;
+}

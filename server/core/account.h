@@ -17,3 +17,5 @@ typedef struct nd_account {
 /* All or nothing. */
 nd_status nd_account_charge(nd_account *account, uint64_t bytes);
 void nd_account_refund(nd_account *account, uint64_t bytes);
+/* The most that a charge could take just now. */
+uint64_t nd_account_room(const nd_account *account);

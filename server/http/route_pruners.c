@@ -51,9 +51,9 @@ static nd_status begin_define(nd_request *request)
 /* Gradients are read once, so a body that would crowd the quota can as well wait in host memory. */
 static nd_status begin_gradients(nd_request *request)
 {
-    const nd_account *quota = &request->client->heap.account;
-    const bool crowds =
-        request->length != ND_UNKNOWN_LENGTH && request->length > (quota->limit - quota->used) / 2;
+    const nd_heap *heap = &request->client->heap;
+    const bool crowds = request->length > nd_account_room(&heap->account) / 2 &&
+                        request->length <= nd_account_room(&heap->memory->paged);
     return begin(request, &nd_pruner_gradients_op, crowds ? ND_PAGED : ND_RESIDENT);
 }
 

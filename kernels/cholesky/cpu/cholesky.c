@@ -39,6 +39,12 @@ static size_t invert_workspace(const nd_device *device, const nd_matrices *matri
     return 0;
 }
 
+static size_t product_workspace(const nd_device *device)
+{
+    (void)device;
+    return 0;
+}
+
 static void sum_logs(const void *job, int64_t index)
 {
     const logdet_job *task = job;
@@ -81,5 +87,6 @@ const nd_cholesky_kernels nd_cholesky_cpu = {
     .invert = nd_cpu_invert,
     .logdet = log_determinants,
     .shift_diagonal = shift_diagonal,
+    .product_workspace = product_workspace,
     .subtract_product = nd_cpu_subtract_product,
 };

@@ -17,6 +17,11 @@ view operand(const void *data, nd_dtype dtype, int64_t rows, int64_t columns, bo
 
 } // namespace
 
+size_t product_workspace(const nd_device *)
+{
+    return blocked_workspace;
+}
+
 nd_status subtract_packed_product(nd_stream *stream, const nd_product_task *task, void *workspace)
 {
     const nd_product_task &t = *task;

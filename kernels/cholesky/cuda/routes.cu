@@ -138,6 +138,6 @@ const nd_cholesky_kernels nd_cholesky_cuda = {
     nd::cholesky::invert,
     nd::cholesky::logdet,
     nd::cholesky::shift_diagonal,
-    nd::cholesky::blocked_workspace,
+    nd::cholesky::product_workspace,
     nd::cholesky::subtract_packed_product,
 };

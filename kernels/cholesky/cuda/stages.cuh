@@ -42,7 +42,8 @@ struct product {
 };
 nd_status subtract_product(const nd_device *device, cublasHandle_t blas, const product &task);
 
-/* packed_product.cu: as in nd_cholesky_kernels, with blocked_workspace. Takes empty sizes. */
+/* packed_product.cu: as in nd_cholesky_kernels, empty sizes included. */
+size_t product_workspace(const nd_device *device);
 nd_status subtract_packed_product(nd_stream *stream, const nd_product_task *task, void *workspace);
 
 /* triangle.cu: passes over whole matrices. */

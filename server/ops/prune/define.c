@@ -11,9 +11,12 @@ enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE };
 
 /* With these, no product of sizes overflows, and a panel's sides fit an int. */
 #define MOST_GRADIENTS (1 << 24)
-#define MOST_ELEMENTS 0x1p56
 #define LEAST_WORKSPACE (64 * ND_KIB)
 #define MOST_WORKSPACE (4 * ND_GIB)
+
+/* Multiply-adds in the Gram products. A window of top-k gradients can be small and still ask for
+ * any number. */
+#define MOST_WORK 0x1p50
 
 /* What pruning takes for each f32 weight: itself, four outputs and its correction. */
 #define PRUNING_BYTES 21
@@ -40,12 +43,12 @@ static nd_status read_settings(const nd_frame *frame, nd_pruner *draft)
         .workspace =
             given[WORKSPACE].given ? given[WORKSPACE].integer : default_workspace(frame->scratch),
     };
-    if ((double)s.size * (double)s.m > MOST_ELEMENTS)
-        return nd_fail(ND_TOO_LARGE, "%" PRId64 " gradients of size %" PRId64 " fit in no memory",
-                       s.m, s.size);
-
     nd_window *window = &draft->window;
     *window = (nd_window){s.size, s.m, ND_MIN(s.block, s.size)};
+    const double work = (double)s.size * (double)s.m * (double)ND_MIN(s.m, window->block);
+    if (work > MOST_WORK)
+        return nd_fail(ND_TOO_LARGE, "size * m * min(m, block) is %.3g, and the limit is %.3g",
+                       work, MOST_WORK);
     if (!s.grad_topk) return nd_ok();
     if (window->block > ND_MAX_TOPK_BLOCK)
         return nd_fail(ND_BAD_ARGUMENT, "with grad_topk, block is at most %d, not %" PRId64,
@@ -68,10 +71,8 @@ static nd_status take_mask(nd_value *mask, nd_scratch *scratch, nd_pruner *draft
 static bool leaves_room(const nd_scratch *scratch, const nd_pruner_settings *s, uint64_t bytes)
 {
     const uint64_t needed = bytes + s->workspace + PRUNING_BYTES * s->size +
-                            nd_cholesky_for(scratch->device)->product_workspace;
-    for (const nd_account *each = &scratch->client->heap.account; each; each = each->parent)
-        if (needed > each->limit - each->used) return false;
-    return true;
+                            nd_cholesky_for(scratch->device)->product_workspace(scratch->device);
+    return needed <= nd_account_room(&scratch->client->heap.account);
 }
 
 static nd_status place_window(nd_scratch *scratch, nd_scalar paged, nd_pruner *draft)
@@ -117,7 +118,7 @@ static nd_status define(nd_frame *frame)
 const nd_op nd_pruner_define_op = {
     .inputs = (const nd_port[]){{"mask", "0 where a weight is gone", .optional = true}, {0}},
     .arguments = (const nd_argument[]){
-        [SIZE] = {"size", ND_ARGUMENT_INTEGER, .min = 1, .max = MOST_ELEMENTS,
+        [SIZE] = {"size", ND_ARGUMENT_INTEGER, .min = 1, .max = MOST_WORK,
                   .doc = "how many weights there are", .absence = ND_REQUIRED},
         [M] = {"m", ND_ARGUMENT_INTEGER, .min = 1, .max = MOST_GRADIENTS,
                .doc = "how many gradients will come", .absence = ND_REQUIRED},

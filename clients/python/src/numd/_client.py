@@ -341,8 +341,8 @@ class Client:
         `settings` are `block`, `damp`, `grad_topk`, `compensated`, `paged` and `workspace`.
         """
         settings |= {"size": size, "m": m}
-        described = send(self._transport, "PUT", pruner_path(name), {"mask": mask}, settings)
-        return Pruner(self._transport, described)
+        with send(self._transport, "PUT", pruner_path(name), {"mask": mask}, settings) as reply:
+            return Pruner(self._transport, reply.json())
 
     def pruner(self, name: str) -> Pruner:
         """A handle on an existing pruner, with the gradients that the daemon has."""

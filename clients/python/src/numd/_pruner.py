@@ -1,11 +1,13 @@
 """A handle on a pruner in the daemon."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ._buffers import Buffer
 from ._calls import Call, Op
-from ._http import Request, Transport, escape, target
+from ._errors import Error, StepMismatch
+from ._http import Reply, Request, Transport, escape, target
 from ._stripes import worth_striping
 from ._tensors import Array, to_host
 from ._upload import Temporaries, tensors_request
@@ -26,13 +28,14 @@ def pruner_path(name: str, part: str = "") -> str:
     return f"/v1/pruners/{escape(name)}{part}"
 
 
+@contextmanager
 def send(
     transport: Transport,
     method: str,
     path: str,
     inputs: Mapping[str, Array | Buffer],
     arguments: Mapping[str, Any],
-) -> Any:
+) -> Iterator[Reply]:
     """A request with tensors, to which the reply is JSON. An input of None is left out."""
     names = {key: x.name for key, x in inputs.items() if isinstance(x, Buffer)}
     tensors = {key: to_host(x) for key, x in inputs.items() if x is not None and key not in names}
@@ -41,9 +44,9 @@ def send(
             names |= temporaries.try_upload(tensors)
         where = target(path, {**arguments, **{key: f"@{name}" for key, name in names.items()}})
         inline = {key: tensor for key, tensor in tensors.items() if key not in names}
-        if inline:
-            return transport.json(tensors_request(method, where, inline))
-        return transport.json(Request.of_json(method, where, {}))
+        request = tensors_request(method, where, inline) if inline else Request(method, where)
+        with transport.open(request) as reply:
+            yield reply
 
 
 class Pruner:
@@ -58,6 +61,7 @@ class Pruner:
         self.size: int = described["size"]
         self.m: int = described["m"]
         self.gradients: int = described["gradients"]
+        self._in_doubt = False  # the daemon may have taken gradients whose reply never came
 
     def __repr__(self) -> str:
         return f"<numd.Pruner {self.name!r} with {self.gradients} of {self.m} gradients>"
@@ -84,13 +88,25 @@ class Pruner:
         return self._add({"indices": indices, "values": values}, index)
 
     def _add(self, inputs: Mapping[str, Array | Buffer], index: int | None) -> bool:
-        arguments = {"index": self.gradients if index is None else index}
+        index = self.gradients if index is None else index
         path = pruner_path(self.name, "/gradients")
-        outcome = send(self._transport, "POST", path, inputs, arguments)
+        was_in_doubt, self._in_doubt = self._in_doubt, True
+        try:
+            with send(self._transport, "POST", path, inputs, {"index": index}) as reply:
+                outcome = reply.json()
+        except Error as cause:
+            self._in_doubt = was_in_doubt or cause.status is None
+            raise
+        self._in_doubt = False
+        is_new = index >= self.gradients
         # If the request went out twice, the second copy finds the work of the first.
-        applied = outcome["applied"] or arguments["index"] >= self.gradients
+        if is_new and not (outcome["applied"] or reply.resent or was_in_doubt):
+            raise StepMismatch(
+                f"{self.name!r} already has gradient {index}; is another handle filling it?",
+                details={"step": outcome["gradients"]},
+            )
         self.gradients = outcome["gradients"]
-        return bool(applied)
+        return bool(outcome["applied"] or is_new)
 
     def prune(
         self,

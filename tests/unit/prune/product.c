@@ -1,0 +1,100 @@
+/* The batched product, in every orientation. Small whole numbers make it exact in either dtype. */
+#include "common/element.h"
+#include "kernels/cholesky/cholesky.h"
+#include "tests/support/random.h"
+#include "tests/unit/prune/rig.h"
+
+typedef struct {
+    void *host, *device;
+    size_t bytes;
+} operand;
+
+static operand random_operand(nd_stream *stream, nd_dtype dtype, int64_t count)
+{
+    static test_random random;
+    operand made = {.bytes = count * nd_dtype_size(dtype)};
+    made.host = malloc(made.bytes);
+    assert_non_null(made.host);
+    for (int64_t i = 0; i < count; i++)
+        nd_store_real(dtype, made.host, i, (double)random_below(&random, 9) - 4);
+    made.device = rig_array(stream, made.host, made.bytes);
+    return made;
+}
+
+static void free_operand(nd_stream *stream, operand *each)
+{
+    free(each->host);
+    rig_free(stream, each->device);
+}
+
+/* Element (i, j) of one matrix of the product. */
+static double expected(const nd_product_task *t, const void *a, const void *b, int64_t matrix,
+                       int64_t i, int64_t j)
+{
+    double sum = 0;
+    for (int64_t k = 0; k < t->depth; k++) {
+        const int64_t in_a = t->transpose_a ? k * t->rows + i : i * t->depth + k;
+        const int64_t in_b = t->transpose_b ? j * t->depth + k : k * t->columns + j;
+        sum += nd_load_real(t->dtype, a, matrix * t->rows * t->depth + in_a) *
+               nd_load_real(t->dtype, b, matrix * t->depth * t->columns + in_b);
+    }
+    return sum;
+}
+
+static void check_product(nd_stream *stream, nd_product_task t)
+{
+    const nd_cholesky_kernels *kernels = nd_cholesky_for(stream->device);
+    operand a = random_operand(stream, t.dtype, t.batch * t.rows * t.depth);
+    operand b = random_operand(stream, t.dtype, t.batch * t.depth * t.columns);
+    operand c = random_operand(stream, t.dtype, t.batch * t.rows * t.columns);
+    const operand *right = t.symmetric ? &a : &b;
+    void *workspace = rig_array(stream, NULL, kernels->product_workspace(stream->device));
+    void *after = malloc(c.bytes);
+    assert_non_null(after);
+    t.a = a.device, t.b = right->device, t.c = c.device;
+    assert_ok(kernels->subtract_product(stream, &t, workspace));
+    rig_copy(stream, after, c.device, c.bytes);
+
+    for (int64_t at = 0; at < t.batch * t.rows * t.columns; at++) {
+        const int64_t matrix = at / t.columns / t.rows, i = at / t.columns % t.rows;
+        const int64_t j = at % t.columns;
+        if (t.symmetric && j > i) continue;
+        assert_near(nd_load_real(t.dtype, c.host, at) - nd_load_real(t.dtype, after, at),
+                    expected(&t, a.host, right->host, matrix, i, j), 0);
+    }
+    free(after);
+    rig_free(stream, workspace);
+    free_operand(stream, &a);
+    free_operand(stream, &b);
+    free_operand(stream, &c);
+}
+
+static void test_every_orientation(void **state)
+{
+    /* batch, rows, columns and depth */
+    static const int64_t sizes[][4] = {
+        {3, 5, 7, 4}, {3, 1, 7, 4}, {3, 5, 1, 4},     {3, 5, 7, 1},    {3, 1, 1, 4},
+        {3, 1, 7, 1}, {3, 5, 1, 1}, {2, 260, 260, 2}, {2, 3, 3, 4100}, {33000, 1, 1, 1},
+    };
+    for (size_t i = 0; i < ND_COUNT(sizes); i++) {
+        for (int variant = 0; variant < 8; variant++) {
+            const int64_t *size = sizes[i];
+            nd_product_task task = {variant & 4 ? ND_F64 : ND_F32,
+                                    size[0],
+                                    size[1],
+                                    size[2],
+                                    size[3],
+                                    variant & 1,
+                                    variant & 2};
+            check_product(*state, task);
+            task.symmetric = task.rows == task.columns && task.transpose_a != task.transpose_b;
+            if (task.symmetric) check_product(*state, task);
+        }
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_every_orientation)};
+    return cmocka_run_group_tests(tests, rig_open, rig_close);
+}
