@@ -29,8 +29,8 @@ def median_of(measure):
     return statistics.median(times)
 
 
-def time_numd(connection, call):
-    connection.request("POST", f"/v1/ops/{call}")
+def time_numd(connection, path):
+    connection.request("POST", path)
     reply = connection.getresponse()
     content = reply.read()
     if reply.status != 200:
@@ -48,7 +48,7 @@ def time_torch(function, factor):
 
 def compare(client, connection, factors, call, function):
     """One cell of the table."""
-    ours = median_of(lambda: time_numd(connection, call))
+    ours = median_of(lambda: time_numd(connection, f"/v1/ops/{call}"))
     theirs = min(median_of(lambda f=factor: time_torch(function, f)) for factor in factors)
     wanted = function(factors[0])
     got = client.get("result", out=torch.empty(wanted.shape, dtype=wanted.dtype, device="cuda"))
