@@ -32,27 +32,30 @@ ND_MATH nd_stretch nd_tile_of(int64_t count, int64_t tile)
  * ND_MAX_TOPK_BLOCK, is in block first + (i + phase) / period. */
 typedef struct {
     int64_t first;
-    uint32_t phase, period;
+    int phase, period;
+    float inverse; /* of period */
 } nd_ruler;
 
 ND_MATH nd_ruler nd_ruler_from(int64_t block, int64_t start)
 {
     const int64_t first = start / block, left = block - (start - first * block);
     const int64_t period = ND_MIN(block, 2 * ND_MAX_TOPK_BLOCK);
-    const nd_ruler ruler = {first, (uint32_t)(period - ND_MIN(left, period)), (uint32_t)period};
+    const nd_ruler ruler = {first, (int)(period - ND_MIN(left, period)), (int)period,
+                            1 / (float)period};
     return ruler;
 }
 
-/* Counted from the first. */
+/* Counted from the first. Quicker than dividing, and exact: the half keeps the quotient a relative
+ * 2^-19 from any whole number, which is far more than the rounding. */
 ND_MATH int nd_block_at(nd_ruler ruler, int i)
 {
-    return (int)((i + ruler.phase) / ruler.period);
+    return (int)(((float)(i + ruler.phase) + 0.5f) * ruler.inverse);
 }
 
 /* Negative for a block that began before the start. */
 ND_MATH int nd_block_start(nd_ruler ruler, int block)
 {
-    return (int)(block * ruler.period - ruler.phase);
+    return block * ruler.period - ruler.phase;
 }
 
 ND_MATH int64_t nd_minmax4_blocks(const nd_minmax4 *codes)

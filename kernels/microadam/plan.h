@@ -104,11 +104,16 @@ ND_MATH nd_overlap nd_overlap_of(const nd_microadam_entry *entry, nd_stretch til
     return overlap;
 }
 
-/* Where in the tile a slot points; negative if elsewhere, or if its index is outside its block. */
-ND_MATH int nd_place_of(const nd_overlap *overlap, uint32_t slot, int index)
+/* Where the block of a slot starts, counted from the tile. */
+ND_MATH int nd_origin_of(const nd_overlap *overlap, uint32_t slot)
 {
-    const int place = overlap->origin + (int)(slot / overlap->kept) * overlap->block + index;
-    return index < overlap->block && place < overlap->length ? place : -1;
+    return overlap->origin + (int)(slot / overlap->kept) * overlap->block;
+}
+
+/* Where in the tile an index points; negative if elsewhere, or if it is outside its block. */
+ND_MATH int nd_place_of(const nd_overlap *overlap, int origin, int index)
+{
+    return index < overlap->block && origin + index < overlap->length ? origin + index : -1;
 }
 
 /* Walks the live rows from the newest to the oldest. */
@@ -142,7 +147,7 @@ ND_MATH void nd_add_to_moments(float *first, float *second, float first_weight, 
 
 ND_MATH float nd_direction_of(float first, float second, float eps)
 {
-    return second == 0 ? 0 : first / (sqrtf(second) + eps);
+    return first / (second == 0 ? INFINITY : sqrtf(second) + eps);
 }
 
 /* Before rounding. A sum beyond bf16's range saturates, so that it cannot spoil the state. */

@@ -48,7 +48,7 @@ static void form_leftovers(const nd_microadam_entry *entry, nd_grad_factors fact
     const uint16_t *indices =
         entry->indices + entry->newest_row * entry->slots + overlap.first_slot;
     for (int slot = 0; slot < overlap.slots; slot++) {
-        const int place = nd_place_of(&overlap, slot, indices[slot]);
+        const int place = nd_place_of(&overlap, nd_origin_of(&overlap, slot), indices[slot]);
         if (place >= 0) values[place] = nd_left_over(values[place]);
     }
 }
@@ -91,7 +91,8 @@ static void form_directions(const nd_microadam_entry *entry, nd_stretch tile, fl
     for (int64_t age = 0; age < entry->live_rows; age++, walk = nd_older_row(entry, walk)) {
         const int64_t row = walk.row * entry->slots + overlap.first_slot;
         for (int slot = 0; slot < overlap.slots; slot++) {
-            const int place = nd_place_of(&overlap, slot, entry->indices[row + slot]);
+            const int place =
+                nd_place_of(&overlap, nd_origin_of(&overlap, slot), entry->indices[row + slot]);
             if (place < 0) continue;
             nd_add_to_moments(&first[place], &second[place], (float)walk.weights.first,
                               (float)walk.weights.second, entry->values[row + slot]);

@@ -43,6 +43,7 @@ __device__ void sum_window(const nd_microadam_entry &entry, nd_stretch tile, mom
         for (int first_slot = 0; first_slot < overlap.slots; first_slot += apply_threads) {
             const int slot = first_slot + static_cast<int>(threadIdx.x);
             const int mine = slot < overlap.slots ? count : 0;
+            const int origin = nd_origin_of(&overlap, slot);
             uint16_t index[rows_at_once], value[rows_at_once];
 #pragma unroll
             for (int r = 0; r < rows_at_once; r++) {
@@ -53,7 +54,7 @@ __device__ void sum_window(const nd_microadam_entry &entry, nd_stretch tile, mom
 #pragma unroll
             for (int r = 0; r < rows_at_once; r++) {
                 if (r >= count) break;
-                const int place = mine ? nd_place_of(&overlap, slot, index[r]) : -1;
+                const int place = mine ? nd_place_of(&overlap, origin, index[r]) : -1;
                 if (place >= 0)
                     nd_add_to_moments(&sum.first[place], &sum.second[place], rows[r].first,
                                       rows[r].second, value[r]);
@@ -70,7 +71,14 @@ __device__ inline octet shared_octet(const float *values)
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 }
 
-/* Whole octets are moved in registers, as a target of their own. */
+/* nd_descend with the card's own rounding, which takes a fifth of the instructions. */
+__device__ inline uint16_t descend_in_bf16(nd_descent descent, uint16_t weight, float update)
+{
+    const float decayed = nd_round_to_bf16(nd_bf16_to_f32(weight) * descent.keep);
+    return nd_f32_bits(nd_round_to_bf16(fmaf(-descent.rate, update, decayed))) >> 16;
+}
+
+/* An octet is moved in registers, as a target of its own. */
 template <nd_dtype Dtype, bool Master, typename Updates>
 __device__ void descend(const nd_microadam_entry &entry, nd_stretch tile, Updates updates_at)
 {
@@ -87,8 +95,12 @@ __device__ void descend(const nd_microadam_entry &entry, nd_stretch tile, Update
         const octet updates = updates_at(i, count);
         const nd_target held = {octet_size, Dtype, param, Master ? master : nullptr};
 #pragma unroll
-        for (int j = 0; j < octet_size; j++)
-            nd_descend_at(&held, descent, j, updates.at[j]);
+        for (int j = 0; j < octet_size; j++) {
+            if constexpr (Dtype == ND_BF16 && !Master)
+                param[j] = descend_in_bf16(descent, param[j], updates.at[j]);
+            else
+                nd_descend_at(&held, descent, j, updates.at[j]);
+        }
         store_octet(params + i, param, count);
         if constexpr (Master) store_octet(masters + i, master, count);
     });

@@ -31,27 +31,25 @@ struct topk_block {
 };
 
 template <typename Team>
-__global__ void __launch_bounds__(team_threads, 4)
-    choose_kernel(nd_microadam_plan plan, int room_words)
+__global__ void __launch_bounds__(team_threads, 3)
+    choose_kernel(int64_t first, nd_microadam_plan plan, int room_words)
 {
-    Team team;
-    for (int64_t piece = Team::first_piece(); piece < plan.pieces[ND_BY_TOPK_BLOCK];
-         piece += Team::piece_stride()) {
-        const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TOPK_BLOCK, piece);
-        const nd_span span = nd_span_in(&entry, piece);
-        find_largest(team, topk_block(entry, plan.factors, span.start), span.length, span.kept,
-                     room_words, entry.indices + span.first_slot, [&](int slot, float value) {
-                         entry.values[span.first_slot + slot] = nd_bf16_from_f32(value);
-                     });
-    }
+    const int64_t piece = first + Team::number();
+    if (piece >= plan.pieces[ND_BY_TOPK_BLOCK]) return;
+    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TOPK_BLOCK, piece);
+    const nd_span span = nd_span_in(&entry, piece);
+    find_largest<Team>(topk_block(entry, plan.factors, span.start), span.length, span.kept,
+                       room_words, entry.indices + span.first_slot, [&](int slot, float value) {
+                           entry.values[span.first_slot + slot] = nd_bf16_from_f32(value);
+                       });
 }
 
 template <typename Team>
 nd_status choose_by(nd_stream *stream, const nd_microadam_plan &plan, const nd_span &longest)
 {
     const int words = room_for<Team>(stream->device, longest);
-    return launch<choose_kernel<Team>>(
-        stream, Team::shape(plan.pieces[ND_BY_TOPK_BLOCK], words * sizeof(int)), plan, words);
+    return Team::template launch_each<choose_kernel<Team>>(stream, plan.pieces[ND_BY_TOPK_BLOCK],
+                                                           words * sizeof(int), plan, words);
 }
 
 } // namespace

@@ -32,7 +32,8 @@ __device__ void mark_chosen(const nd_microadam_entry &entry, nd_stretch tile, un
     const nd_overlap overlap = nd_overlap_of(&entry, tile);
     const uint16_t *indices = entry.indices + entry.newest_row * entry.slots + overlap.first_slot;
     for (int slot = static_cast<int>(threadIdx.x); slot < overlap.slots; slot += tile_threads) {
-        const int place = nd_place_of(&overlap, slot, __ldca(indices + slot));
+        const int place =
+            nd_place_of(&overlap, nd_origin_of(&overlap, slot), __ldca(indices + slot));
         if (place >= 0) atomicOr(&chosen[place / 32], 1u << place % 32);
     }
     __syncthreads();
@@ -70,9 +71,9 @@ __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
                     [&](int i, int count) { return errors.scaled(i, count, factor, dtype); });
 }
 
-__global__ void commit_kernel(nd_microadam_plan plan, bool fading)
+__global__ void commit_kernel(int64_t first, nd_microadam_plan plan, bool fading)
 {
-    const int64_t piece = warp_team::first_piece();
+    const int64_t piece = first + warp_team::number();
     if (piece >= plan.pieces[ND_BY_TILE]) return;
     const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, piece);
     if (fading && entry.alpha == 0) return;
@@ -86,7 +87,7 @@ nd_status replace_error(nd_stream *stream, const nd_microadam_plan &plan, bool f
     ND_TRY(nd_stream_fill(stream, plan.ranges, ND_EMPTY_RANGE_BYTE, plan.range_bytes));
     ND_TRY(launch<Survey>(stream, block_each(tiles), plan));
     ND_TRY(launch<Encode>(stream, block_each(tiles), plan));
-    return launch<commit_kernel>(stream, warp_team::shape(tiles, 0), plan, fading);
+    return warp_team::launch_each<commit_kernel>(stream, tiles, 0, plan, fading);
 }
 
 } // namespace

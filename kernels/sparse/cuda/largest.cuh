@@ -59,13 +59,18 @@ struct stored_keys {
     const int *keys;
     int count;
 
-    /* The last vector is filled up with no_key. */
-    template <typename Key>
-    __device__ stored_keys(int *room, int length, Key key) : keys(room), count(length)
+    /* Waits until the team has written them, in whole vectors. */
+    __device__ stored_keys(const int *room, int length) : keys(room), count(length)
     {
-        for (int i = Team::rank(); i < whole_vectors(count); i += Team::size)
-            room[i] = i < count ? key(i) : no_key;
         Team::sync();
+    }
+
+    template <typename Key>
+    __device__ static stored_keys fill(int *room, int length, Key key)
+    {
+        for (int i = Team::rank(); i < whole_vectors(length); i += Team::size)
+            room[i] = i < length ? key(i) : no_key;
+        return {room, length};
     }
 
     __device__ int at(int i) const
@@ -153,14 +158,22 @@ __device__ void emit_largest(Team &team, const Keys &keys, int kept, Emit emit)
     Team::sync();
 }
 
-/* Of the octet that starts at element i, which may reach past either end of the block. */
-template <typename Source>
-__device__ int peak_of(const Source &source, int i, int length)
+__device__ inline bool is_within(int i, int length)
 {
-    const int from = ND_MAX(i, 0), count = ND_MIN(i + octet_size, length) - from;
-    const octet values = count == octet_size
-                             ? source.eight(i)
-                             : collect(count, [&](int j) { return source.at(from + j); });
+    return static_cast<unsigned>(i) < static_cast<unsigned>(length);
+}
+
+/* The octet may reach past either end of the block, and has zeros there. */
+template <typename Source>
+__device__ octet octet_from(const Source &source, int i, int length)
+{
+    if (i >= 0 && i + octet_size <= length) return source.eight(i);
+    return collect(octet_size,
+                   [&](int j) { return is_within(i + j, length) ? source.at(i + j) : 0; });
+}
+
+__device__ inline int peak_of(const octet &values)
+{
     uint32_t most = 0;
     for (const float value : values.at)
         most = ND_MAX(most, nd_f32_bits(value) & 0x7fffffff);
@@ -171,28 +184,31 @@ template <typename Team, typename Source>
 __device__ void find_by_octets(Team &team, const Source &source, int length, int kept, int *room,
                                uint16_t *octets, uint16_t *indices)
 {
-    const int octet_count = (source.lead + length + octet_size - 1) / octet_size;
-    const stored_keys<Team> peaks(room, octet_count, [&](int k) {
-        return peak_of(source, k * octet_size - source.lead, length);
-    });
+    const auto start_of = [&](int k) { return k * octet_size - source.lead; };
+    const auto peaks = stored_keys<Team>::fill(
+        room, (source.lead + length + octet_size - 1) / octet_size,
+        [&](int k) { return peak_of(octet_from(source, start_of(k), length)); });
     emit_largest(team, peaks, kept, [&](int slot, int k) { octets[slot] = k; });
 
-    const auto index_of = [&](unsigned k) -> int {
-        return octets[k / octet_size] * octet_size + k % octet_size - source.lead;
-    };
-    const stored_keys<Team> candidates(room, kept * octet_size, [&](int k) {
-        const int i = index_of(k);
-        return i >= 0 && i < length ? nd_magnitude_key(source.at(i)) : no_key;
+    for (int slot = Team::rank(); slot < kept; slot += Team::size) {
+        const int i = start_of(octets[slot]);
+        const octet values = octet_from(source, i, length);
+        for (int j = 0; j < octet_size; j++)
+            room[slot * octet_size + j] =
+                is_within(i + j, length) ? nd_magnitude_key(values.at[j]) : no_key;
+    }
+    emit_largest(team, stored_keys<Team>(room, kept * octet_size), kept, [&](int slot, int k) {
+        indices[slot] = start_of(octets[k / octet_size]) + k % octet_size;
     });
-    emit_largest(team, candidates, kept, [&](int slot, int k) { indices[slot] = index_of(k); });
 }
 
 /* Writes the block's indices as select does, and calls keep(slot, value) for each. room_words is
  * what room_for gave; the launch has so many for each team. */
 template <typename Team, typename Source, typename Keep>
-__device__ void find_largest(Team &team, const Source &source, int length, int kept, int room_words,
+__device__ void find_largest(const Source &source, int length, int kept, int room_words,
                              uint16_t *indices, Keep keep)
 {
+    Team team;
     int *room = dynamic_shared<int>() + threadIdx.x / Team::size * room_words;
     const route way = route_for(length, kept, Team::size);
     const auto emit = [&](int slot, int i) { indices[slot] = i; };
@@ -207,7 +223,7 @@ __device__ void find_largest(Team &team, const Source &source, int length, int k
         find_by_octets(team, source, length, kept, room,
                        reinterpret_cast<uint16_t *>(room + way.key_words), indices);
     } else {
-        const stored_keys<Team> keys(room, length, [&](int i) { return fresh.at(i); });
+        const auto keys = stored_keys<Team>::fill(room, length, [&](int i) { return fresh.at(i); });
         emit_largest(team, keys, kept, emit);
     }
     for (int slot = Team::rank(); slot < kept; slot += Team::size) {

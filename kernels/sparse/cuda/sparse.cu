@@ -31,16 +31,16 @@ struct dense_block : float_array {
 
 template <typename Team>
 __global__ void __launch_bounds__(team_threads, 5)
-    select_kernel(nd_sparse_task task, int64_t blocks, int room_words)
+    select_kernel(int64_t first, nd_sparse_task task, int64_t blocks, int room_words)
 {
-    Team team;
-    for (int64_t block = Team::first_piece(); block < blocks; block += Team::piece_stride()) {
-        const nd_span span = nd_span_in_rows(&task, block);
-        find_largest(team, dense_block(task, span.start), span.length, span.kept, room_words,
-                     task.indices + span.first_slot, [&](int slot, float value) {
-                         nd_store_f32(task.value_dtype, task.values, span.first_slot + slot, value);
-                     });
-    }
+    const int64_t block = first + Team::number();
+    if (block >= blocks) return;
+    const nd_span span = nd_span_in_rows(&task, block);
+    find_largest<Team>(dense_block(task, span.start), span.length, span.kept, room_words,
+                       task.indices + span.first_slot, [&](int slot, float value) {
+                           nd_store_f32(task.value_dtype, task.values, span.first_slot + slot,
+                                        value);
+                       });
 }
 
 template <typename Team>
@@ -48,8 +48,8 @@ nd_status select_by(nd_stream *stream, const nd_sparse_task &task, const nd_span
 {
     const int64_t blocks = nd_blocks_in_rows(&task);
     const int words = room_for<Team>(stream->device, longest);
-    return launch<select_kernel<Team>>(stream, Team::shape(blocks, words * sizeof(int)), task,
-                                       blocks, words);
+    return Team::template launch_each<select_kernel<Team>>(stream, blocks, words * sizeof(int),
+                                                           task, blocks, words);
 }
 
 nd_status select(nd_stream *stream, const nd_sparse_task *task)
@@ -104,8 +104,7 @@ __global__ void check_kernel(nd_sparse_task task, int64_t blocks, bool ascending
                              unsigned long long *first_bad)
 {
     unsigned *seen = dynamic_shared<unsigned>() + threadIdx.x / warp_size * seen_words;
-    for (int64_t block = warp_team::first_piece(); block < blocks;
-         block += warp_team::piece_stride()) {
+    for (int64_t block = warp_team::number(); block < blocks; block += grid_stride() / warp_size) {
         for (int word = lane(); word < seen_words; word += warp_size)
             seen[word] = 0;
         __syncwarp();
@@ -121,8 +120,8 @@ nd_status check(nd_stream *stream, const nd_sparse_task *task, bool ascending, u
 {
     const int64_t blocks = nd_blocks_in_rows(task);
     const int words = ascending ? 0 : (nd_pattern_span(&task->pattern, 0).length + 31) / 32;
-    launch_shape shape = warp_team::shape(blocks, words * sizeof(unsigned));
-    shape.blocks = strided(stream, blocks * warp_size).blocks;
+    launch_shape shape = strided(stream, blocks * warp_size);
+    shape.shared_bytes = sizeof(unsigned) * words * (shape.threads.x / warp_size);
     return launch<check_kernel>(stream, shape, *task, blocks, ascending, words,
                                 reinterpret_cast<unsigned long long *>(first_bad));
 }

@@ -31,21 +31,26 @@ struct team {
         return static_cast<int>(threadIdx.x % Size);
     }
 
-    __device__ static int64_t first_piece()
+    /* Among the launch's teams. */
+    __device__ static int64_t number()
     {
         return grid_index() / Size;
     }
 
-    __device__ static int64_t piece_stride()
+    /* A team for each piece, and up to seven spare. Kernel's first argument is the piece of the
+     * first team; it takes a second launch only beyond a billion. */
+    template <auto Kernel, typename... Arguments>
+    static nd_status launch_each(nd_stream *stream, int64_t pieces, size_t shared_bytes_each,
+                                 Arguments... arguments)
     {
-        return grid_stride() / Size;
-    }
-
-    static launch_shape shape(int64_t pieces, size_t shared_bytes_each)
-    {
-        const int64_t blocks = ND_MAX(nd_ceil_div(pieces, per_block), 1);
-        return {static_cast<unsigned>(ND_MIN(blocks, INT32_MAX)), team_threads,
-                per_block * shared_bytes_each};
+        constexpr int64_t most = int64_t{1} << 30;
+        for (int64_t first = 0; first < pieces; first += most) {
+            const auto blocks =
+                static_cast<unsigned>(nd_ceil_div(ND_MIN(pieces - first, most), per_block));
+            ND_TRY(launch<Kernel>(stream, {blocks, team_threads, per_block * shared_bytes_each},
+                                  first, arguments...));
+        }
+        return nd_ok();
     }
 
     __device__ static void sync()
