@@ -1,4 +1,5 @@
 /* M-FAC's product as an op: the inverse of a window's damped Fisher matrix, times any vectors. */
+#include <float.h>
 #include <inttypes.h>
 
 #include "kernels/mfac/mfac.h"
@@ -95,7 +96,6 @@ static nd_status run_fisher_solve(nd_frame *frame)
     nd_tensor *y = &frame->outputs[0];
     nd_fisher_task task = {.damp = frame->arguments[DAMP].real};
     int64_t count;
-    if (task.damp == 0) return nd_fail(ND_BAD_ARGUMENT, "damp: it must be above 0");
     ND_TRY(nd_vector_length("x", &x->spec.shape, &count));
     ND_TRY(take_window(frame, count, &task.window));
     ND_TRY(nd_take_as(scratch, "x", &frame->inputs[X], ND_F32));
@@ -125,7 +125,8 @@ const nd_op nd_fisher_ops[] = {
          {0}},
      .arguments = (const nd_argument[]){
          ND_PATTERN_ARGUMENTS(ND_INFERRED),
-         {"damp", ND_ARGUMENT_REAL, {.real = 1e-6}, .max = INFINITY, .doc = "above 0"},
+         {"damp", ND_ARGUMENT_REAL, {.real = 1e-6}, .min = FLT_MIN, .max = FLT_MAX,
+          .doc = "added to the diagonal of F"},
          {"m", ND_ARGUMENT_INTEGER, .min = 1, .max = MOST_ROWS, .absence = ND_INFERRED,
           .doc = "the rows of a window that is not full yet; by default n"},
          {0}},
