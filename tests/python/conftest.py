@@ -44,12 +44,13 @@ class Daemon:
     def __init__(self, *flags):
         self.flags = flags
         self.backend = BACKEND
+        self.program = BUILD / "numd"
         self.url = None
         self.process = None
         self.start()
 
     def start(self):
-        command = [*WRAPPER, BUILD / "numd", "--listen", "127.0.0.1:0", "--backend", BACKEND]
+        command = [*WRAPPER, self.program, "--listen", "127.0.0.1:0", "--backend", BACKEND]
         command += self.flags
         if self.url:
             command += ["--listen", self.url.removeprefix("http://")]
