@@ -31,7 +31,8 @@ static nd_status add_pair(const nd_invocation *run, numd_call *call, const char 
         numd_call_buffer(call, key, value + 1);
     } else if (nd_names_file(value)) {
         ND_TRY(nd_load_input(run, value, key, 0, input));
-        if (!strcmp(key, "a")) nd_warn_if_asymmetric(value, input, reads_upper_triangle(run));
+        if (nd_is_symmetric_input(run, key))
+            nd_warn_if_asymmetric(value, input, reads_upper_triangle(run));
         numd_call_tensor(call, key, input);
     } else {
         numd_call_text(call, key, value);

@@ -50,6 +50,8 @@ nd_status nd_outcome(numd_status status);
  * whatever the outcome. */
 nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_tensor_list *out);
 
+/* Whether that input of the command's op is a matrix to factor. Other ops have an "a" too. */
+bool nd_is_symmetric_input(const nd_invocation *run, const char *key);
 /* Reads an op's input: a file's only tensor, or else the one named key. For the key "b", rows is
  * the order of the matrix, or 0 if that is unknown. The caller frees *out whatever the outcome. */
 nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,

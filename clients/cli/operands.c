@@ -120,11 +120,18 @@ static nd_status load_one(const nd_invocation *run, const char *operand, const c
     return st;
 }
 
+bool nd_is_symmetric_input(const nd_invocation *run, const char *key)
+{
+    if (strcmp(key, "a")) return false;
+    if (strcmp(run->options->words[0], "call")) return true;
+    return !strcmp(run->operands[0], "cholesky") || !strcmp(run->operands[0], "spd_solve");
+}
+
 nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,
                         int64_t rows, numd_tensor *out)
 {
     nd_read_options reading = run->options->reading;
-    reading.square = !strcmp(key, "a") || !strcmp(key, "factor");
+    reading.square = nd_is_symmetric_input(run, key) || !strcmp(key, "factor");
     reading.rows = rows;
     return load_one(run, operand, key, reading, out);
 }

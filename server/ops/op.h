@@ -53,6 +53,7 @@ typedef struct {
 
 /* Each family's rows, ending with one that has no name. */
 extern const nd_op nd_linalg_ops[], nd_sparse_ops[], nd_minmax4_ops[], nd_fisher_ops[];
+extern const nd_op nd_statistics_ops[], nd_elementwise_ops[];
 
 nd_status nd_op_find(const char *name, const nd_op **out);
 /* Appends the whole table as a JSON list. */

@@ -3,14 +3,21 @@
 #include "kernels/cholesky/cholesky.h"
 #include "server/ops/op.h"
 
-static const nd_op *const families[] = {nd_linalg_ops, nd_sparse_ops, nd_minmax4_ops,
-                                        nd_fisher_ops};
+/* In the order of the reference page, where the name is a heading. */
+static const struct {
+    const char *name;
+    const nd_op *ops;
+} families[] = {
+    {"Linear algebra", nd_linalg_ops},   {"Statistics", nd_statistics_ops},
+    {"Elementwise", nd_elementwise_ops}, {"Sparse rows", nd_sparse_ops},
+    {"Four-bit ranges", nd_minmax4_ops}, {"The Fisher product", nd_fisher_ops},
+};
 
 nd_status nd_op_find(const char *name, const nd_op **out)
 {
     nd_nearest nearest = {.wanted = name};
     for (size_t i = 0; i < ND_COUNT(families); i++) {
-        for (const nd_op *op = families[i]; op->name; op++) {
+        for (const nd_op *op = families[i].ops; op->name; op++) {
             if (!strcmp(op->name, name)) {
                 *out = op;
                 return nd_ok();
@@ -34,9 +41,9 @@ static void describe_ports(const char *key, const nd_port *ports, nd_text *out)
     nd_text_print(out, "]");
 }
 
-static void describe_op(const nd_op *op, nd_text *out)
+static void describe_op(const nd_op *op, const char *family, nd_text *out)
 {
-    nd_text_print(out, "{\"name\": \"%s\", \"doc\": ", op->name);
+    nd_text_print(out, "{\"name\": \"%s\", \"family\": \"%s\", \"doc\": ", op->name, family);
     nd_text_quote(out, op->doc);
     describe_ports("inputs", op->inputs, out);
     nd_text_print(out, ", \"arguments\": [");
@@ -54,9 +61,9 @@ void nd_ops_describe(nd_text *out)
 {
     const char *separator = "[";
     for (size_t i = 0; i < ND_COUNT(families); i++) {
-        for (const nd_op *op = families[i]; op->name; op++) {
+        for (const nd_op *op = families[i].ops; op->name; op++) {
             nd_text_print(out, "%s", separator);
-            describe_op(op, out);
+            describe_op(op, families[i].name, out);
             separator = ", ";
         }
     }

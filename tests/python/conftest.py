@@ -127,6 +127,19 @@ def client(daemon):
 
 
 @pytest.fixture
+def numctl(client):
+    """numctl(*words) runs it as `client`, and checks its exit status."""
+
+    def run(*words, status=0):
+        done = subprocess.run([*run.command, *words], capture_output=True, text=True, check=False)
+        assert done.returncode == status, done.stderr
+        return done
+
+    run.command = [BUILD / "numctl", "--url", client.url, "--client", client.name]
+    return run
+
+
+@pytest.fixture
 def relay(daemon):
     with closing(Relay(daemon)) as between:
         yield between

@@ -1,0 +1,161 @@
+#include "kernels/device/team.h"
+#include "kernels/sparse/cpu/clones.h"
+#include "kernels/sparse/cpu/lower.h"
+#include "kernels/tools/tools.h"
+
+/* ---- Quantiles ---- */
+
+enum { DIGITS = 256, NANOSECONDS_PER_KEY = 8 };
+
+/* Keys sort as their values do. */
+static uint32_t key_of(float value)
+{
+    const uint32_t bits = nd_f32_bits(value);
+    return bits ^ (bits >> 31 ? UINT32_MAX : 1u << 31);
+}
+
+static float value_of(uint32_t key)
+{
+    return nd_f32_from_bits(key ^ (key >> 31 ? 1u << 31 : UINT32_MAX));
+}
+
+/* Stable, by the byte at shift. */
+static void sort_by_digit(const uint32_t *from, uint32_t *to, int length, int shift)
+{
+    int starts[DIGITS + 1] = {0};
+    for (int i = 0; i < length; i++)
+        starts[(from[i] >> shift) % DIGITS + 1]++;
+    for (int digit = 1; digit < DIGITS; digit++)
+        starts[digit] += starts[digit - 1];
+    for (int i = 0; i < length; i++)
+        to[starts[(from[i] >> shift) % DIGITS]++] = from[i];
+}
+
+static float load_checked(const nd_quantiles_task *task, int64_t i)
+{
+    const float value = nd_load_f32(task->dtype, task->x, i);
+    if (!isfinite(value)) ND_LOWER_ATOMICALLY(task->first_bad, i);
+    return value;
+}
+
+static void tally_chunks(const void *job, int64_t index)
+{
+    const nd_quantiles_task *task = job;
+    const int length = nd_chunk_length(task->count);
+    uint32_t keys[ND_QUANTILE_CHUNK], spare[ND_QUANTILE_CHUNK];
+    double *tally = task->tallies + index * task->wanted;
+    memset(tally, 0, task->wanted * sizeof *tally);
+    for (int64_t chunk = index; chunk < nd_chunk_count(task->count); chunk += ND_MOST_TALLIES) {
+        for (int i = 0; i < length; i++)
+            keys[i] = key_of(load_checked(task, chunk * length + i));
+        for (int shift = 0; shift < 32; shift += 16) {
+            sort_by_digit(keys, spare, length, shift);
+            sort_by_digit(spare, keys, length, shift + 8);
+        }
+        for (int i = 0; i < task->wanted; i++)
+            tally[i] += value_of(keys[task->ranks[i]]);
+    }
+}
+
+static nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
+{
+    const int tallies = nd_tally_count(task->count);
+    nd_spread(stream->device, tallies, (double)task->count / tallies * NANOSECONDS_PER_KEY,
+              tally_chunks, task);
+    for (int64_t i = task->count - task->count % nd_chunk_length(task->count); i < task->count; i++)
+        load_checked(task, i);
+    for (int i = 0; i < task->wanted; i++)
+        nd_finish_quantile(task, i);
+    return nd_ok();
+}
+
+/* ---- The histogram, on one thread: more would have to share the cells ---- */
+
+static nd_status histogram(nd_stream *stream, const nd_histogram_task *given)
+{
+    (void)stream;
+    const nd_histogram_task task = *given;
+    for (int64_t i = 0; i < task.count; i++) {
+        const nd_histogram_entry entry = nd_read_entry(&task, i);
+        if (entry.bad_row) ND_LOWER_ATOMICALLY(task.rows.first_bad, i);
+        if (entry.bad_column) ND_LOWER_ATOMICALLY(task.columns.first_bad, i);
+        if (entry.cell < 0) continue;
+        task.scales[entry.cell] = ND_MAX(task.scales[entry.cell], nd_scale_of(entry.value));
+    }
+    for (int64_t i = 0; i < task.count; i++) {
+        const nd_histogram_entry entry = nd_read_entry(&task, i);
+        if (entry.cell < 0) continue;
+        const nd_fixed term = nd_to_fixed(entry.value, task.scales[entry.cell], task.bits);
+        task.sums[entry.cell].high += term.high;
+        task.sums[entry.cell].low += term.low;
+    }
+    for (int64_t cell = 0; cell < task.rows.bound * task.columns.bound; cell++)
+        nd_finish_cell(&task, cell);
+    return nd_ok();
+}
+
+/* ---- Elementwise ---- */
+
+enum { PIECE = 1 << 15 }; /* elements, of about a nanosecond each */
+
+typedef struct {
+    void *dst;
+    int64_t count;
+    uint64_t word;
+    nd_dtype dtype;
+} writing;
+
+static void fill_piece(const void *context, int64_t index)
+{
+    const writing job = *(const writing *)context;
+    for (int64_t i = index * PIECE, end = ND_MIN(i + PIECE, job.count); i < end; i++)
+        ((uint64_t *)job.dst)[i] = job.word;
+}
+
+static nd_status fill(nd_stream *stream, void *dst, uint64_t word, int64_t bytes)
+{
+    const int64_t words = bytes / 8;
+    nd_spread(stream->device, nd_ceil_div(words, PIECE), PIECE, fill_piece,
+              &(writing){dst, words, word});
+    if (bytes % 8) memcpy((uint64_t *)dst + words, &word, bytes % 8);
+    return nd_ok();
+}
+
+static void arange_piece(const void *context, int64_t index)
+{
+    const writing job = *(const writing *)context;
+    for (int64_t i = index * PIECE, end = ND_MIN(i + PIECE, job.count); i < end; i++)
+        nd_store_real(job.dtype, job.dst, i, (double)i);
+}
+
+static nd_status arange(nd_stream *stream, nd_dtype dtype, void *dst, int64_t count)
+{
+    nd_spread(stream->device, nd_ceil_div(count, PIECE), PIECE, arange_piece,
+              &(writing){dst, count, .dtype = dtype});
+    return nd_ok();
+}
+
+static void multiply_as(nd_dtype dtype, nd_multiply_task task, int64_t index)
+{
+    for (int64_t i = index * PIECE, end = ND_MIN(i + PIECE, task.count); i < end; i++)
+        nd_multiply_element(dtype, task.a, task.b, task.product, i);
+}
+
+/* With a constant dtype, each loop is vectorized. */
+ND_PER_LEVEL static void multiply_piece(const void *job, int64_t index)
+{
+    const nd_multiply_task *task = job;
+    switch (task->dtype) {
+    case ND_F16: multiply_as(ND_F16, *task, index); break;
+    case ND_BF16: multiply_as(ND_BF16, *task, index); break;
+    default: multiply_as(ND_F32, *task, index); break;
+    }
+}
+
+static nd_status multiply(nd_stream *stream, const nd_multiply_task *task)
+{
+    nd_spread(stream->device, nd_ceil_div(task->count, PIECE), PIECE, multiply_piece, task);
+    return nd_ok();
+}
+
+const nd_tool_kernels nd_tools_cpu = {quantiles, histogram, fill, arange, multiply};

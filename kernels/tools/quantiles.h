@@ -1,0 +1,43 @@
+/* Estimates quantiles as means, over chunks of the input, of the elements at fixed ranks.
+ *
+ * Chunk c goes to tally c mod ND_MOST_TALLIES. A tally adds up its chunks in order, in f64, and the
+ * tallies are then added in order, so the result does not depend on who sorted what. */
+#pragma once
+
+#include "common/element.h"
+
+enum { ND_MOST_QUANTILES = 256, ND_QUANTILE_CHUNK = 4096, ND_MOST_TALLIES = 1024 };
+
+typedef struct {
+    nd_dtype dtype; /* f32, f16 or bf16 */
+    int64_t count;  /* above 0. Elements past the last whole chunk are only checked. */
+    const void *x;
+    int wanted;
+    uint16_t ranks[ND_MOST_QUANTILES]; /* in a sorted chunk */
+    double *tallies;                   /* [nd_tally_count, wanted], not cleared */
+    float *quantiles;                  /* [wanted] */
+    uint64_t *first_bad;               /* lowered to the first element that is not finite */
+} nd_quantiles_task;
+
+ND_MATH int nd_chunk_length(int64_t count)
+{
+    return (int)ND_MIN(count, (int64_t)ND_QUANTILE_CHUNK);
+}
+
+ND_MATH int64_t nd_chunk_count(int64_t count)
+{
+    return ND_MAX(count / ND_QUANTILE_CHUNK, 1);
+}
+
+ND_MATH int nd_tally_count(int64_t count)
+{
+    return (int)ND_MIN(nd_chunk_count(count), (int64_t)ND_MOST_TALLIES);
+}
+
+ND_MATH void nd_finish_quantile(const nd_quantiles_task *task, int i)
+{
+    double sum = 0;
+    for (int tally = 0; tally < nd_tally_count(task->count); tally++)
+        sum += task->tallies[tally * task->wanted + i];
+    task->quantiles[i] = (float)(sum / (double)nd_chunk_count(task->count));
+}
