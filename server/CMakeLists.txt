@@ -12,6 +12,7 @@ target_sources(nd_ops PRIVATE ops/elementwise.c ops/statistics.c)
 target_link_libraries(nd_ops PUBLIC nd_core nd_proto)
 add_subdirectory(ops/optim)
 add_subdirectory(ops/prune)
+add_subdirectory(ops/quant)
 
 add_library(nd_http STATIC
   http/body.c http/headers.c http/listener.c http/reply.c http/request.c http/route_buffers.c

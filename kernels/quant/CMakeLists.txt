@@ -1,1 +1,4 @@
-target_sources(nd_kernels PRIVATE book.c)
+target_sources(nd_kernels PRIVATE book.c cpu.c quant.c)
+# The first lets choices vectorize, and changes no result.
+set_source_files_properties(cpu.c TARGET_DIRECTORY nd_kernels PROPERTIES
+  COMPILE_OPTIONS "-fno-trapping-math;-ffp-contract=off")

@@ -2,16 +2,21 @@
  * divided by its largest magnitude, and each element becomes the code of a nearby value.
  *
  * Pointers are the stream's device's and aligned to 16 bytes, dtypes are f32, f16 or bf16, and
- * counts are above 0. Work is queued and not waited for. Both back ends give the same bits. */
+ * counts are above 0. Work is queued and not waited for. Both back ends give the same bits, but
+ * that each sums a mean in its own order. */
 #pragma once
 
 #include "kernels/device/device.h"
-#include "kernels/quant/book.h"
 #include "kernels/quant/nibble.h"
 
 ND_BEGIN_C
 
 typedef enum { ND_DYNAMIC8, ND_FP4, ND_NF4 } nd_quant_format;
+
+enum { ND_BYTE_VALUES = 256 };
+
+/* Those of the signed dynamic book, in the host's memory. */
+const float *nd_dynamic8_values(void);
 
 enum {
     ND_LEAST_BLOCK_SHIFT = 5,

@@ -52,7 +52,8 @@ typedef struct {
 } nd_op;
 
 /* Each family's rows, ending with one that has no name. */
-extern const nd_op nd_linalg_ops[], nd_sparse_ops[], nd_minmax4_ops[], nd_fisher_ops[];
+extern const nd_op nd_linalg_ops[], nd_blockwise_ops[], nd_sparse_ops[], nd_minmax4_ops[],
+    nd_fisher_ops[];
 extern const nd_op nd_statistics_ops[], nd_elementwise_ops[];
 
 nd_status nd_op_find(const char *name, const nd_op **out);

@@ -1,0 +1,1 @@
+target_sources(nd_ops PRIVATE blockwise.c packed.c)
