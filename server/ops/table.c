@@ -8,9 +8,10 @@ static const struct {
     const char *name;
     const nd_op *ops;
 } families[] = {
-    {"Linear algebra", nd_linalg_ops},   {"Statistics", nd_statistics_ops},
-    {"Elementwise", nd_elementwise_ops}, {"Sparse rows", nd_sparse_ops},
-    {"Four-bit ranges", nd_minmax4_ops}, {"The Fisher product", nd_fisher_ops},
+    {"Linear algebra", nd_linalg_ops},     {"Quantization", nd_blockwise_ops},
+    {"Statistics", nd_statistics_ops},     {"Elementwise", nd_elementwise_ops},
+    {"Sparse rows", nd_sparse_ops},        {"Four-bit ranges", nd_minmax4_ops},
+    {"The Fisher product", nd_fisher_ops},
 };
 
 nd_status nd_op_find(const char *name, const nd_op **out)
