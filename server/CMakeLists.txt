@@ -11,6 +11,7 @@ target_sources(nd_ops PRIVATE ops/fisher.c ops/minmax4.c ops/sparse.c ops/sparse
 target_sources(nd_ops PRIVATE ops/elementwise.c ops/statistics.c)
 target_link_libraries(nd_ops PUBLIC nd_core nd_proto)
 add_subdirectory(ops/optim)
+add_subdirectory(ops/products)
 add_subdirectory(ops/prune)
 add_subdirectory(ops/quant)
 

@@ -1,0 +1,1 @@
+target_sources(nd_kernels PRIVATE cpu.c)

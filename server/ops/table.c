@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "kernels/cholesky/cholesky.h"
+#include "kernels/lowbit/lowbit.h"
 #include "server/ops/op.h"
 
 /* In the order of the reference page, where the name is a heading. */
@@ -9,6 +10,7 @@ static const struct {
     const nd_op *ops;
 } families[] = {
     {"Linear algebra", nd_linalg_ops},     {"Quantization", nd_blockwise_ops},
+    {"Linear layers", nd_linear_ops},      {"Sparse products", nd_spmm_ops},
     {"Statistics", nd_statistics_ops},     {"Elementwise", nd_elementwise_ops},
     {"Sparse rows", nd_sparse_ops},        {"Four-bit ranges", nd_minmax4_ops},
     {"The Fisher product", nd_fisher_ops},
@@ -76,6 +78,7 @@ nd_status nd_ops_prepare(nd_device *device)
     nd_stream *stream;
     ND_TRY(device->open_stream(device, &stream));
     nd_status st = nd_cholesky_for(device)->prepare(stream);
+    if (!st.code) st = nd_lowbit_for(device)->prepare(stream);
     if (!st.code) st = nd_stream_wait(stream);
     device->close_stream(stream);
     return st;

@@ -1,0 +1,226 @@
+#include "kernels/device/team.h"
+#include "kernels/device/workspace.h"
+#include "kernels/lowbit/lowbit.h"
+#include "kernels/sparse/cpu/clones.h"
+
+/* ---- Linear layers ----
+ *
+ * x is widened to f32 once. A piece is a tile of y: it widens its weights a stretch at a time, and
+ * runs its rows of x past each stretch while that is in the first-level cache. */
+
+enum { TILE_ROWS = 128, TILE_OUTPUTS = 8, STRETCH = 512, WIDENING_PIECE = 4096 };
+
+typedef struct {
+    nd_linear_task task;
+    float *widened; /* x, unless it is f32 already */
+    float pairs[256][2];
+} linear_job;
+
+static void widen(nd_dtype dtype, const void *array, int64_t start, int count, float *restrict out)
+{
+    const uint16_t *halves = (const uint16_t *)array + start;
+    if (dtype == ND_F32)
+        memcpy(out, (const float *)array + start, count * sizeof *out);
+    else if (dtype == ND_F16)
+        for (int i = 0; i < count; i++)
+            out[i] = nd_f16_to_f32(halves[i]);
+    else
+        for (int i = 0; i < count; i++)
+            out[i] = nd_bf16_to_f32(halves[i]);
+}
+
+ND_PER_LEVEL static void widen_piece(const void *context, int64_t index)
+{
+    const linear_job *job = context;
+    const int64_t start = index * WIDENING_PIECE, left = job->task.rows * job->task.depth - start;
+    widen(job->task.dtype, job->task.x, start, ND_MIN(left, WIDENING_PIECE), job->widened + start);
+}
+
+/* In runs that no block ends within. */
+static void unpack(const linear_job *job, int64_t start, int count, float *restrict out)
+{
+    enum { RUN = 1 << ND_LEAST_BLOCK_SHIFT };
+    const nd_quantized *weight = &job->task.packed;
+    for (int64_t i = start, end = start + count; i < end;) {
+        if (i % RUN || end - i < RUN) {
+            *out++ = nd_quantized_element(weight, i++);
+            continue;
+        }
+        const float scale = nd_quantized_scale(weight, i);
+        const uint8_t *bytes = weight->codes + i / 2;
+        for (int j = 0; j < RUN / 2; j++) {
+            const float *pair = job->pairs[bytes[j]];
+            *out++ = pair[0] * scale;
+            *out++ = pair[1] * scale;
+        }
+        i += RUN;
+    }
+}
+
+static void add_dots(const float *x, const float *weights, int count, float *sums)
+{
+    float a = 0, b = 0, c = 0, d = 0;
+#pragma omp simd reduction(+ : a, b, c, d)
+    for (int k = 0; k < count; k++) {
+        a += x[k] * weights[k];
+        b += x[k] * weights[STRETCH + k];
+        c += x[k] * weights[2 * STRETCH + k];
+        d += x[k] * weights[3 * STRETCH + k];
+    }
+    sums[0] += a, sums[1] += b, sums[2] += c, sums[3] += d;
+}
+
+ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
+{
+    const linear_job *job = context;
+    const nd_linear_task *task = &job->task;
+    const int64_t across = nd_ceil_div(task->outputs, TILE_OUTPUTS);
+    const int64_t row = index / across * TILE_ROWS, output = index % across * TILE_OUTPUTS;
+    const int rows = ND_MIN(task->rows - row, TILE_ROWS);
+    const int outputs = ND_MIN(task->outputs - output, TILE_OUTPUTS);
+    const float *x = task->dtype == ND_F32 ? task->x : job->widened;
+    _Alignas(64) float weights[TILE_OUTPUTS * STRETCH];
+    float sums[TILE_ROWS][TILE_OUTPUTS];
+    memset(sums, 0, rows * sizeof sums[0]);
+
+    for (int64_t k = 0; k < task->depth; k += STRETCH) {
+        const int count = ND_MIN(task->depth - k, STRETCH);
+        for (int n = 0; n < TILE_OUTPUTS; n++) {
+            const int64_t start = (output + n) * task->depth + k;
+            float *line = weights + n * STRETCH;
+            if (n >= outputs)
+                memset(line, 0, count * sizeof *line);
+            else if (task->dense)
+                widen(task->dtype, task->dense, start, count, line);
+            else
+                unpack(job, start, count, line);
+        }
+        for (int m = 0; m < rows; m++)
+            for (int n = 0; n < outputs; n += 4)
+                add_dots(x + (row + m) * task->depth + k, weights + n * STRETCH, count,
+                         &sums[m][n]);
+    }
+    for (int m = 0; m < rows; m++)
+        for (int n = 0; n < outputs; n++)
+            nd_linear_finish(task, row + m, output + n, sums[m][n]);
+}
+
+static size_t linear_workspace(const nd_device *device, const nd_linear_task *task)
+{
+    (void)device;
+    return task->dtype == ND_F32 ? 0 : task->rows * task->depth * sizeof(float);
+}
+
+static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
+{
+    linear_job job = {*task, workspace};
+    for (int byte = 0; byte < 256 && !task->dense; byte++) {
+        job.pairs[byte][0] = nd_quantized_value(&task->packed, byte >> 4);
+        job.pairs[byte][1] = nd_quantized_value(&task->packed, byte & 15);
+    }
+    if (task->dtype != ND_F32)
+        nd_spread(stream->device, nd_ceil_div(task->rows * task->depth, WIDENING_PIECE),
+                  WIDENING_PIECE / 4.0, widen_piece, &job);
+    const int64_t tiles =
+        nd_ceil_div(task->rows, TILE_ROWS) * nd_ceil_div(task->outputs, TILE_OUTPUTS);
+    const double per_weight = 0.3 + 0.05 * ND_MIN(task->rows, TILE_ROWS);
+    nd_spread(stream->device, tiles, per_weight * TILE_OUTPUTS * (task->depth + 8), linear_piece,
+              &job);
+    return nd_ok();
+}
+
+/* ---- Sparse times dense ----
+ *
+ * The triples are sorted by counting. A piece is a stretch of one row of y. */
+
+typedef struct {
+    nd_spmm_task task;
+    int64_t *starts; /* of each row's part of order, and then its end */
+    int64_t *order;
+} spmm_job;
+
+static nd_status take_triples(nd_stream *stream, const nd_triples_task *task)
+{
+    (void)stream;
+    for (int64_t i = 0; i < task->count; i++) {
+        const int found = nd_take_triple(task, i);
+        for (int kind = 0; found >> kind; kind++)
+            if (found >> kind & 1)
+                *task->findings[kind] = ND_MIN(*task->findings[kind], (uint64_t)i);
+    }
+    return nd_ok();
+}
+
+static spmm_job lay_out(const nd_spmm_task *task, nd_workspace *room)
+{
+    spmm_job job = {*task};
+    job.starts = ND_TAKE(room, int64_t, task->rows + 1);
+    job.order = ND_TAKE(room, int64_t, task->count);
+    return job;
+}
+
+static void sort_by_row(const spmm_job *job)
+{
+    const nd_spmm_task *task = &job->task;
+    memset(job->starts, 0, (task->rows + 1) * sizeof *job->starts);
+    for (int64_t i = 0; i < task->count; i++)
+        job->starts[task->triples[i].row]++;
+    for (int64_t row = 0; row < task->rows; row++)
+        job->starts[row + 1] += job->starts[row];
+    for (int64_t i = task->count - 1; i >= 0; i--)
+        job->order[--job->starts[task->triples[i].row]] = i;
+}
+
+static void load_factors(const nd_spmm_task *task, int64_t k, int64_t column, int count,
+                         float *restrict out)
+{
+    if (!task->transposed && task->b_dtype != ND_I8)
+        widen(task->b_dtype, task->b, k * task->columns + column, count, out);
+    else
+        for (int n = 0; n < count; n++)
+            out[n] = nd_spmm_factor(task, task->b_dtype, k, column + n);
+}
+
+ND_PER_LEVEL static void spmm_piece(const void *context, int64_t index)
+{
+    const spmm_job *job = context;
+    const nd_spmm_task *task = &job->task;
+    const int64_t across = nd_ceil_div(task->columns, STRETCH);
+    const int64_t row = index / across, column = index % across * STRETCH;
+    const int count = ND_MIN(task->columns - column, STRETCH);
+    float sums[STRETCH], factors[STRETCH];
+    memset(sums, 0, count * sizeof *sums);
+    for (int64_t i = job->starts[row]; i < job->starts[row + 1]; i++) {
+        const nd_triple triple = task->triples[job->order[i]];
+        load_factors(task, triple.column, column, count, factors);
+        for (int n = 0; n < count; n++)
+            sums[n] += triple.value * factors[n];
+    }
+    for (int n = 0; n < count; n++)
+        nd_spmm_finish(task, row, column + n, sums[n]);
+}
+
+static size_t spmm_workspace(const nd_spmm_task *task)
+{
+    nd_workspace room = {0};
+    lay_out(task, &room);
+    return room.bytes;
+}
+
+static nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspace)
+{
+    const spmm_job job = lay_out(task, &(nd_workspace){workspace});
+    sort_by_row(&job);
+    const double per_column = 2 + 0.3 * task->count / task->rows;
+    nd_spread(stream->device, task->rows * nd_ceil_div(task->columns, STRETCH),
+              per_column * ND_MIN(task->columns, STRETCH), spmm_piece, &job);
+    return nd_ok();
+}
+
+static nd_status prepare(nd_stream *stream)
+{
+    return nd_stream_wait(stream);
+}
+
+const nd_lowbit_kernels nd_lowbit_cpu = {linear_workspace, linear, take_triples,
+                                         spmm_workspace,   spmm,   prepare};

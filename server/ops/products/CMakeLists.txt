@@ -1,0 +1,1 @@
+target_sources(nd_ops PRIVATE linear.c spmm.c)
