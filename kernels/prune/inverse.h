@@ -14,7 +14,7 @@ typedef enum {
 
 typedef struct {
     nd_inverse_goal goal;
-    nd_window window;
+    nd_gradients window;
     double damp;
     nd_dtype dtype; /* of the arithmetic: f32 or f64 */
     /* Bytes for the arrays of one range. The matrices of a single block may take more. */

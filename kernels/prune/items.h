@@ -40,27 +40,10 @@ ND_MATH bool nd_admit_value(const nd_intake_pass *p, int64_t index, int64_t elem
     return isfinite(value);
 }
 
-/* The element that a slot stands for, or -1. No dtype is unsigned and 16 bits wide, so i16 is read
- * as if it were. */
-ND_MATH int64_t nd_slot_element(const nd_intake_pass *p, nd_item at)
-{
-    const nd_span span = nd_pattern_span(&p->pattern, at.column / p->pattern.kept);
-    int64_t index = nd_load_integer(p->index_dtype, p->given_indices, at.index);
-    if (p->index_dtype == ND_I16) index = (uint16_t)index;
-    return index >= 0 && index < span.length ? span.start + index : -1;
-}
-
-ND_MATH bool nd_admit_index(const nd_intake_pass *p, nd_item at)
-{
-    const int64_t element = nd_slot_element(p, at);
-    p->indices[at.index] = (uint16_t)(ND_MAX(element, 0) % p->pattern.block);
-    return element >= 0;
-}
-
 ND_MATH bool nd_admit_slot(const nd_intake_pass *p, nd_item at)
 {
-    const int64_t element = nd_slot_element(p, at);
-    return nd_admit_value(p, at.index, ND_MAX(element, 0));
+    const nd_span span = nd_pattern_span(&p->pattern, at.column / p->pattern.kept);
+    return nd_admit_value(p, at.index, span.start + p->indices[at.index]);
 }
 
 /* ---- Panels ---- */
@@ -80,7 +63,7 @@ ND_MATH bool nd_load_dense(const nd_panel_pass *p, nd_item at)
 /* The items are the slots of the panel's blocks and rows. It starts as zeros. */
 ND_MATH bool nd_load_slot(const nd_panel_pass *p, nd_item at)
 {
-    const int64_t slot = (p->panel.first_row + at.row) * nd_window_width(&p->window) +
+    const int64_t slot = (p->panel.first_row + at.row) * nd_gradient_width(&p->window) +
                          (p->panel.first_block + at.block) * p->window.pattern.kept + at.column;
     const int64_t column = p->window.indices[slot] - p->panel.first_column;
     if (column >= 0 && column < p->panel.columns)
@@ -136,7 +119,7 @@ ND_MATH bool nd_term(const nd_panel_pass *p, nd_item at)
     p->v[at.row * p->window.size + nd_panel_element(&p->panel, &p->window, at.block, at.column)] =
         v;
     if (p->panel.first_column + at.column == 0)
-        p->q[at.row * nd_window_blocks(&p->window) + p->panel.first_block + at.block] = q;
+        p->q[at.row * nd_gradient_blocks(&p->window) + p->panel.first_block + at.block] = q;
     return isfinite(v) && isfinite(q) && (double)q > 0.99 * (double)p->window.m;
 }
 
@@ -195,7 +178,6 @@ ND_MATH bool nd_pass_item(nd_pass_kind kind, const nd_pass *pass, nd_item at)
 {
     switch (kind) {
     case ND_PASS_ADMIT: return nd_admit_value(&pass->intake, at.index, at.column);
-    case ND_PASS_ADMIT_INDICES: return nd_admit_index(&pass->intake, at);
     case ND_PASS_ADMIT_SLOTS: return nd_admit_slot(&pass->intake, at);
     case ND_PASS_LOAD: return nd_load_dense(&pass->part, at);
     case ND_PASS_LOAD_SLOTS: return nd_load_slot(&pass->part, at);

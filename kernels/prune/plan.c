@@ -108,7 +108,7 @@ static void lay_out(const nd_device *device, nd_inverse_plan *plan, void *memory
 int nd_inverse_make_plans(const nd_device *device, const nd_inverse_task *task, void *memory,
                           nd_inverse_plan plans[2])
 {
-    const nd_window *window = &task->window;
+    const nd_gradients *window = &task->window;
     const int64_t whole = window->size / window->block, rest = window->size % window->block;
     plans[0] = (nd_inverse_plan){task, 0, whole, window->block};
     plans[1] = (nd_inverse_plan){task, whole, 1, rest};

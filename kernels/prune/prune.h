@@ -19,17 +19,18 @@ typedef struct {
 
 /* Gradients as they arrive. The items are [1, gradients, the width of one]. */
 typedef struct {
-    nd_pattern pattern; /* this and the indices, for slots only */
-    nd_dtype dtype, index_dtype;
-    const void *given, *given_indices;
+    nd_dtype dtype;
+    const void *given;
     const uint8_t *mask;
     float *values;
-    uint16_t *indices;
+    /* For slots only. The indices are the window's own, and lie within their blocks. */
+    nd_pattern pattern;
+    const uint16_t *indices;
 } nd_intake_pass;
 
 /* One panel, with its blocks' matrices of that order. data and matrices are f32 or f64. */
 typedef struct {
-    nd_window window;
+    nd_gradients window;
     nd_panel panel;
     nd_dtype dtype;
     int64_t order;
@@ -60,7 +61,6 @@ typedef struct {
 /* items.h says what each does to an item, and what makes one bad. */
 typedef enum {
     ND_PASS_ADMIT,
-    ND_PASS_ADMIT_INDICES,
     ND_PASS_ADMIT_SLOTS,
     ND_PASS_LOAD,
     ND_PASS_LOAD_SLOTS,

@@ -9,16 +9,16 @@ typedef struct {
     int64_t size, m;
     int64_t block;      /* at most size */
     nd_pattern pattern; /* {0} if the gradients are dense */
-    float *values;      /* [m, nd_window_width] */
+    float *values;      /* [m, nd_gradient_width] */
     uint16_t *indices;  /* the same, or NULL if they are dense */
-} nd_window;
+} nd_gradients;
 
-ND_MATH int64_t nd_window_width(const nd_window *window)
+ND_MATH int64_t nd_gradient_width(const nd_gradients *window)
 {
     return window->pattern.kept ? nd_pattern_slots(&window->pattern) : window->size;
 }
 
-ND_MATH int64_t nd_window_blocks(const nd_window *window)
+ND_MATH int64_t nd_gradient_blocks(const nd_gradients *window)
 {
     return nd_ceil_div(window->size, window->block);
 }
@@ -31,7 +31,7 @@ typedef struct {
 } nd_panel;
 
 /* The element of a gradient that a column stands for. */
-ND_MATH int64_t nd_panel_element(const nd_panel *panel, const nd_window *window, int64_t block,
+ND_MATH int64_t nd_panel_element(const nd_panel *panel, const nd_gradients *window, int64_t block,
                                  int64_t column)
 {
     return (panel->first_block + block) * window->block + panel->first_column + column;

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/element.h"
 #include "kernels/layout/layout.h"
+#include "server/ops/vet.h"
 
 bool nd_operand_is_given(const nd_operand *operand)
 {
@@ -78,31 +78,19 @@ nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_
     return operand->convert ? nd_value_convert(out, operand->dtype, scratch) : nd_ok();
 }
 
-static nd_status refuse_element(const nd_tensor *tensor, uint64_t index, nd_dtype dtype,
-                                nd_scratch *scratch)
-{
-    const size_t size = nd_dtype_size(tensor->spec.dtype);
-    void *element = malloc(size);
-    if (!element) return nd_no_host_memory();
-    nd_status st = nd_block_fetch(tensor->block, scratch->stream, index * size, element, size);
-    if (!st.code)
-        st = nd_fail(ND_BAD_ARGUMENT, "element %" PRIu64 " is %.10g, which %s cannot hold", index,
-                     nd_load_real(tensor->spec.dtype, element, 0), nd_dtype_name(dtype));
-    free(element);
-    return st;
-}
-
 static nd_status cast_checked(nd_cast_task *task, const nd_tensor *source, nd_scratch *scratch)
 {
-    uint64_t first_lost;
-    nd_block *verdict;
-    ND_TRY(nd_scratch_block(scratch, sizeof first_lost, &verdict));
-    ND_TRY(nd_stream_fill(scratch->stream, verdict->data, 0xff, verdict->bytes));
-    task->first_lost = verdict->data;
+    nd_block *word;
+    int64_t at;
+    double value;
+    ND_TRY(nd_first_bad_open(scratch, &word));
+    task->first_lost = word->data;
     ND_TRY(nd_layout_for(scratch->device)->cast(scratch->stream, task));
-    ND_TRY(nd_block_fetch(verdict, scratch->stream, 0, &first_lost, sizeof first_lost));
-    if (first_lost == UINT64_MAX) return nd_ok();
-    return refuse_element(source, first_lost, task->to, scratch);
+    ND_TRY(nd_first_bad_read(scratch, word, &at));
+    if (at < 0) return nd_ok();
+    ND_TRY(nd_fetch_real(scratch, source, at, &value));
+    return nd_fail(ND_BAD_ARGUMENT, "element %" PRId64 " is %.10g, which %s cannot hold", at, value,
+                   nd_dtype_name(task->to));
 }
 
 nd_status nd_value_convert(nd_value *value, nd_dtype dtype, nd_scratch *scratch)

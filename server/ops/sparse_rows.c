@@ -38,19 +38,28 @@ nd_status nd_check_row_shape(const char *name, const nd_value *value, const nd_s
                    pattern->kept, pattern->block);
 }
 
-static nd_status check(nd_scratch *scratch, const nd_sparse_task *task, bool ascending,
-                       nd_block **word)
+nd_status nd_find_bad_slot(nd_scratch *scratch, const nd_sparse_task *task, bool ascending,
+                           int64_t *out)
 {
-    ND_TRY(nd_first_bad_open(scratch, word));
-    return nd_sparse_for(scratch->device)->check(scratch->stream, task, ascending, (*word)->data);
+    const size_t mark = nd_scratch_mark(scratch);
+    nd_block *word;
+    ND_TRY(nd_first_bad_open(scratch, &word));
+    ND_TRY(nd_sparse_for(scratch->device)->check(scratch->stream, task, ascending, word->data));
+    ND_TRY(nd_first_bad_read(scratch, word, out));
+    return nd_scratch_rewind(scratch, mark);
 }
 
 nd_status nd_refuse_repeats(nd_scratch *scratch, const nd_sparse_task *task, const nd_tensor *given)
 {
-    nd_block *word;
-    ND_TRY(check(scratch, task, false, &word));
-    return nd_first_bad_refuse(scratch, word, "indices", given,
-                               "which repeats an earlier index of its block");
+    int64_t at;
+    double index;
+    ND_TRY(nd_find_bad_slot(scratch, task, false, &at));
+    if (at < 0) return nd_ok();
+    ND_TRY(nd_fetch_real(scratch, given, at, &index));
+    return nd_fail(ND_BAD_ARGUMENT,
+                   "indices: element %" PRId64
+                   " is %.9g, which repeats an earlier index of its block",
+                   at, index);
 }
 
 /* Selecting among marks at the indices finds them again, in order. The values, which may be zeros
@@ -80,10 +89,9 @@ static nd_status sort_rows(nd_scratch *scratch, const nd_sparse_task *task, cons
 nd_status nd_sort_slots(nd_scratch *scratch, const nd_sparse_task *task, const nd_tensor *given,
                         nd_value *values)
 {
-    nd_block *word, *dense, *marks, *sorted;
+    nd_block *dense, *marks, *sorted;
     int64_t out_of_order;
-    ND_TRY(check(scratch, task, true, &word));
-    ND_TRY(nd_first_bad_read(scratch, word, &out_of_order));
+    ND_TRY(nd_find_bad_slot(scratch, task, true, &out_of_order));
     if (out_of_order < 0) return nd_ok();
     ND_TRY(nd_refuse_repeats(scratch, task, given));
     ND_TRY(nd_value_own(values, scratch));

@@ -24,6 +24,10 @@ nd_status nd_pattern_from_arguments(const nd_scalar *arguments, int64_t count, n
 nd_status nd_check_row_shape(const char *name, const nd_value *value, const nd_shape *wanted,
                              const nd_pattern *pattern);
 
+/* Waits for the sparse kernels' check. *out is the slot that it finds, or -1. */
+nd_status nd_find_bad_slot(nd_scratch *scratch, const nd_sparse_task *task, bool ascending,
+                           int64_t *out);
+
 /* These read the task's pattern, rows and indices, which nd_indices_narrow has passed. */
 nd_status nd_refuse_repeats(nd_scratch *scratch, const nd_sparse_task *task,
                             const nd_tensor *given);

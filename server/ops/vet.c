@@ -35,6 +35,15 @@ nd_status nd_check_float_dtype(const char *name, nd_dtype dtype)
                    nd_dtype_name(dtype));
 }
 
+/* ---- Work ---- */
+
+nd_status nd_check_work(const char *what, double multiply_adds)
+{
+    if (multiply_adds <= ND_MOST_WORK) return nd_ok();
+    return nd_fail(ND_TOO_LARGE, "%s would take %.3g multiply-adds, and the limit is %.3g", what,
+                   multiply_adds, ND_MOST_WORK);
+}
+
 /* ---- The first element at fault ---- */
 
 nd_status nd_first_bad_open(nd_scratch *scratch, nd_block **word)
@@ -63,15 +72,22 @@ typedef union {
     uint16_t u16;
 } any_element;
 
+nd_status nd_fetch_real(nd_scratch *scratch, const nd_tensor *tensor, int64_t i, double *out)
+{
+    any_element element;
+    ND_TRY(fetch_element(scratch, tensor, i, &element));
+    *out = nd_load_real(tensor->spec.dtype, &element, 0);
+    return nd_ok();
+}
+
 nd_status nd_first_bad_refuse(nd_scratch *scratch, const nd_block *word, const char *name,
                               const nd_tensor *tensor, const char *why)
 {
     int64_t at;
     ND_TRY(nd_first_bad_read(scratch, word, &at));
     if (at < 0) return nd_ok();
-    any_element element;
-    ND_TRY(fetch_element(scratch, tensor, at, &element));
-    const double value = nd_load_real(tensor->spec.dtype, &element, 0);
+    double value;
+    ND_TRY(nd_fetch_real(scratch, tensor, at, &value));
     if (isnan(value))
         return nd_fail(ND_BAD_ARGUMENT, "%s: element %" PRId64 " is NaN, %s", name, at, why);
     return nd_fail(ND_BAD_ARGUMENT, "%s: element %" PRId64 " is %.9g, %s", name, at, value, why);
@@ -98,13 +114,10 @@ nd_status nd_find_nan(nd_scratch *scratch, const nd_tensor *tensor, int64_t *out
 
 /* ---- Indices ---- */
 
-nd_status nd_indices_narrow(nd_scratch *scratch, const char *name, nd_value *indices,
-                            const nd_pattern *pattern, nd_block **out)
+nd_status nd_indices_narrow_into(nd_scratch *scratch, const char *name, const nd_tensor *given,
+                                 const nd_pattern *pattern, uint16_t *out)
 {
-    const nd_tensor *given = &indices->tensor;
-    ND_TRY(nd_take_integers(scratch, name, indices));
-    ND_TRY(nd_scratch_block(scratch, nd_shape_count(&given->spec.shape) * sizeof(uint16_t), out));
-    const nd_screen_task task = {ND_NARROW_INDICES, .dst = (*out)->data, .pattern = *pattern};
+    const nd_screen_task task = {ND_NARROW_INDICES, .dst = out, .pattern = *pattern};
     int64_t at;
     ND_TRY(screen(scratch, task, given, &at));
     if (at < 0) return nd_ok();
@@ -116,6 +129,15 @@ nd_status nd_indices_narrow(nd_scratch *scratch, const char *name, nd_value *ind
                    "counts from the start of its block",
                    name, at, nd_load_index(given->spec.dtype, &element, 0),
                    nd_span_of_slot(pattern, at).length);
+}
+
+nd_status nd_indices_narrow(nd_scratch *scratch, const char *name, nd_value *indices,
+                            const nd_pattern *pattern, nd_block **out)
+{
+    const nd_tensor *given = &indices->tensor;
+    ND_TRY(nd_take_integers(scratch, name, indices));
+    ND_TRY(nd_scratch_block(scratch, nd_shape_count(&given->spec.shape) * sizeof(uint16_t), out));
+    return nd_indices_narrow_into(scratch, name, given, pattern, (*out)->data);
 }
 
 nd_status nd_indices_widen(nd_scratch *scratch, const nd_block *indices, const nd_shape *shape,

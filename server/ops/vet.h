@@ -17,6 +17,13 @@ nd_status nd_take_integers(nd_scratch *scratch, const char *name, nd_value *valu
 /* Refuses all but f32, f16 and bf16. */
 nd_status nd_check_float_dtype(const char *name, nd_dtype dtype);
 
+/* For calls whose time the quota does not bound, because it grows far faster than their memory. */
+#define ND_MOST_WORK 0x1p50
+nd_status nd_check_work(const char *what, double multiply_adds);
+
+/* Waits for the stream, and reads element i. */
+nd_status nd_fetch_real(nd_scratch *scratch, const nd_tensor *tensor, int64_t i, double *out);
+
 /* A word that kernels lower to the index of the first element at fault. */
 nd_status nd_first_bad_open(nd_scratch *scratch, nd_block **word);
 /* Waits for the stream. *out is -1 if no element was at fault. */
@@ -32,6 +39,9 @@ nd_status nd_find_nan(nd_scratch *scratch, const nd_tensor *tensor, int64_t *out
  * their blocks. i16 is read as unsigned, which is how state files hold indices. */
 nd_status nd_indices_narrow(nd_scratch *scratch, const char *name, nd_value *indices,
                             const nd_pattern *pattern, nd_block **out);
+/* The same for a tensor that nd_take_integers has passed, into memory of the caller's. */
+nd_status nd_indices_narrow_into(nd_scratch *scratch, const char *name, const nd_tensor *given,
+                                 const nd_pattern *pattern, uint16_t *out);
 /* A block of uint16_t as a new i32 tensor. */
 nd_status nd_indices_widen(nd_scratch *scratch, const nd_block *indices, const nd_shape *shape,
                            nd_tensor *out);

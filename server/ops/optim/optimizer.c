@@ -9,10 +9,7 @@
 
 nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name)
 {
-    nd_attachment *attachment = client->optimizers;
-    while (attachment && strcmp(attachment->name, name))
-        attachment = attachment->next;
-    return (nd_optimizer *)attachment;
+    return (nd_optimizer *)nd_attachment_peek(client->optimizers, name);
 }
 
 nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **out)
@@ -147,10 +144,7 @@ void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
 {
     for (size_t i = 0; i < optimizer->definition.member_count; i++)
         optimizer->parameters[i].buffer->bound_to = NULL;
-    nd_attachment **link = &client->optimizers;
-    while (*link != &optimizer->attachment)
-        link = &(*link)->next;
-    *link = optimizer->attachment.next;
+    nd_attachment_unlink(&client->optimizers, &optimizer->attachment);
     nd_optimizer_free(optimizer);
 }
 
@@ -165,11 +159,7 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
         buffer->ttl = 0;
         draft->parameters[i].buffer = buffer;
     }
-    nd_attachment **link = &client->optimizers;
-    while (*link && strcmp((*link)->name, attachment->name) < 0)
-        link = &(*link)->next;
-    attachment->next = *link;
-    *link = attachment;
+    nd_attachment_link(&client->optimizers, attachment);
 }
 
 static nd_status inherit(nd_keeper *heir, const nd_keeper *old, nd_scratch *scratch)

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "server/ops/sparse_rows.h"
+
 #define INDICES "window.indices"
 
 nd_pattern nd_window_pattern(const nd_keeper *keeper)
@@ -23,17 +25,6 @@ nd_array_form nd_window_form(const nd_keeper *keeper, int array, nd_dtype values
     return (nd_array_form){"window", {values, shape}};
 }
 
-static nd_status find_bad_slot(const nd_sparse_task *task, nd_scratch *scratch, uint64_t *out)
-{
-    const size_t mark = nd_scratch_mark(scratch);
-    nd_block *first_bad;
-    ND_TRY(nd_scratch_block(scratch, sizeof *out, &first_bad));
-    ND_TRY(nd_stream_fill(scratch->stream, first_bad->data, 0xff, sizeof *out));
-    ND_TRY(nd_sparse_for(scratch->device)->check(scratch->stream, task, true, first_bad->data));
-    ND_TRY(nd_block_fetch(first_bad, scratch->stream, 0, out, sizeof *out));
-    return nd_scratch_rewind(scratch, mark);
-}
-
 nd_status nd_window_vet(const nd_keeper *keeper, nd_scratch *scratch)
 {
     const nd_block *indices = keeper->arrays[ND_WINDOW_INDICES];
@@ -42,18 +33,18 @@ nd_status nd_window_vet(const nd_keeper *keeper, nd_scratch *scratch)
                                  .rows =
                                      ND_MIN(keeper->steps, nd_window_length(keeper->definition)),
                                  .indices = indices->data};
-    uint64_t bad;
-    ND_TRY(find_bad_slot(&task, scratch, &bad));
-    if (bad == UINT64_MAX) return nd_ok();
+    int64_t bad;
+    ND_TRY(nd_find_bad_slot(scratch, &task, true, &bad));
+    if (bad < 0) return nd_ok();
 
     uint16_t index;
     ND_TRY(nd_block_fetch(indices, scratch->stream, bad * sizeof index, &index, sizeof index));
-    const int64_t slots = nd_pattern_slots(&task.pattern), slot = (int64_t)bad % slots;
+    const int64_t slots = nd_pattern_slots(&task.pattern), slot = bad % slots;
     const int length = nd_pattern_span(&task.pattern, slot / task.pattern.kept).length;
     return nd_fail(ND_BAD_ARGUMENT,
                    "\"%.200s:" INDICES "\" in the state file: slot %" PRId64 " of row %" PRId64
                    " has the index %d, which is %s its block of %d",
-                   keeper->name, slot, (int64_t)bad / slots, index,
+                   keeper->name, slot, bad / slots, index,
                    index >= length ? "outside" : "repeated or out of order in", length);
 }
 

@@ -14,10 +14,6 @@ enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE };
 #define LEAST_WORKSPACE (64 * ND_KIB)
 #define MOST_WORKSPACE (4 * ND_GIB)
 
-/* Multiply-adds in the Gram products. A window of top-k gradients can be small and still ask for
- * any number. */
-#define MOST_WORK 0x1p50
-
 /* What pruning takes for each f32 weight: itself, four outputs and its correction. */
 #define PRUNING_BYTES 21
 
@@ -43,12 +39,10 @@ static nd_status read_settings(const nd_frame *frame, nd_pruner *draft)
         .workspace =
             given[WORKSPACE].given ? given[WORKSPACE].integer : default_workspace(frame->scratch),
     };
-    nd_window *window = &draft->window;
-    *window = (nd_window){s.size, s.m, ND_MIN(s.block, s.size)};
-    const double work = (double)s.size * (double)s.m * (double)ND_MIN(s.m, window->block);
-    if (work > MOST_WORK)
-        return nd_fail(ND_TOO_LARGE, "size * m * min(m, block) is %.3g, and the limit is %.3g",
-                       work, MOST_WORK);
+    nd_gradients *window = &draft->window;
+    *window = (nd_gradients){s.size, s.m, ND_MIN(s.block, s.size)};
+    ND_TRY(nd_check_work("the Gram products, of size * m * min(m, block),",
+                         (double)s.size * (double)s.m * (double)ND_MIN(s.m, window->block)));
     if (!s.grad_topk) return nd_ok();
     if (window->block > ND_MAX_TOPK_BLOCK)
         return nd_fail(ND_BAD_ARGUMENT, "with grad_topk, block is at most %d, not %" PRId64,
@@ -77,8 +71,8 @@ static bool leaves_room(const nd_scratch *scratch, const nd_pruner_settings *s, 
 
 static nd_status place_window(nd_scratch *scratch, nd_scalar paged, nd_pruner *draft)
 {
-    nd_window *window = &draft->window;
-    const uint64_t count = window->m * nd_window_width(window);
+    nd_gradients *window = &draft->window;
+    const uint64_t count = window->m * nd_gradient_width(window);
     const uint64_t bytes = count * (sizeof(float) + (window->pattern.kept ? sizeof(uint16_t) : 0));
     const bool resident = paged.given ? !paged.flag : leaves_room(scratch, &draft->settings, bytes);
     nd_status st =
@@ -118,7 +112,7 @@ static nd_status define(nd_frame *frame)
 const nd_op nd_pruner_define_op = {
     .inputs = (const nd_port[]){{"mask", "0 where a weight is gone", .optional = true}, {0}},
     .arguments = (const nd_argument[]){
-        [SIZE] = {"size", ND_ARGUMENT_INTEGER, .min = 1, .max = MOST_WORK,
+        [SIZE] = {"size", ND_ARGUMENT_INTEGER, .min = 1, .max = ND_MOST_WORK,
                   .doc = "how many weights there are", .absence = ND_REQUIRED},
         [M] = {"m", ND_ARGUMENT_INTEGER, .min = 1, .max = MOST_GRADIENTS,
                .doc = "how many gradients will come", .absence = ND_REQUIRED},

@@ -3,6 +3,7 @@
 
 #include "kernels/prune/prune.h"
 #include "server/ops/prune/pruner.h"
+#include "server/ops/sparse_rows.h"
 
 enum { GRADIENTS, INDICES, VALUES };
 
@@ -30,16 +31,12 @@ static nd_status count_rows(intake *in, const char *name)
 
 static nd_status check_indices(const intake *in)
 {
-    const nd_spec *spec = &in->indices->spec;
+    const nd_shape *shape = &in->indices->spec.shape;
     if (!in->pruner->window.pattern.kept)
         return nd_fail(ND_BAD_ARGUMENT, "indices and values are for a pruner with grad_topk");
-    if (!nd_shape_equal(&spec->shape, &in->values->spec.shape))
-        return nd_fail(ND_BAD_ARGUMENT, "indices has the shape %s, but values has %s",
-                       nd_shape_show(&spec->shape).text,
-                       nd_shape_show(&in->values->spec.shape).text);
-    if (!nd_dtype_is_float(spec->dtype) && spec->dtype != ND_BOOL) return nd_ok();
-    return nd_fail(ND_BAD_ARGUMENT, "indices must have an integer dtype, not %s",
-                   nd_dtype_name(spec->dtype));
+    if (nd_shape_equal(shape, &in->values->spec.shape)) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "indices has the shape %s, but values has %s",
+                   nd_shape_show(shape).text, nd_shape_show(&in->values->spec.shape).text);
 }
 
 static nd_status read_inputs(nd_value *inputs, intake *in)
@@ -49,10 +46,9 @@ static nd_status read_inputs(nd_value *inputs, intake *in)
         return nd_fail(ND_BAD_ARGUMENT, "give either gradients, or both indices and values");
     const char *name = dense ? "gradients" : "values";
     in->values = &inputs[dense ? GRADIENTS : VALUES].tensor;
-    in->width = dense ? in->pruner->window.size : nd_window_width(&in->pruner->window);
+    in->width = dense ? in->pruner->window.size : nd_gradient_width(&in->pruner->window);
     if (!dense) {
-        if (inputs[INDICES].untyped)
-            ND_TRY(nd_value_convert(&inputs[INDICES], ND_I64, in->scratch));
+        ND_TRY(nd_take_integers(in->scratch, "indices", &inputs[INDICES]));
         in->indices = &inputs[INDICES].tensor;
         ND_TRY(check_indices(in));
     }
@@ -63,8 +59,8 @@ static nd_status read_inputs(nd_value *inputs, intake *in)
 /* The window's rows from the request's row `first` on. */
 static nd_sparse_task vacant_rows(const intake *in, int64_t first, int64_t rows)
 {
-    const nd_window *window = &in->pruner->window;
-    const int64_t start = (in->pruner->gradients + first) * nd_window_width(window);
+    const nd_gradients *window = &in->pruner->window;
+    const int64_t start = (in->pruner->gradients + first) * nd_gradient_width(window);
     return (nd_sparse_task){window->pattern,
                             rows,
                             ND_F32,
@@ -78,22 +74,18 @@ static nd_status admit(const intake *in, nd_pass_kind kind, int64_t first, const
 {
     const nd_dtype dtype = in->values->spec.dtype;
     const char *given = in->values->block->data;
-    nd_pass pass = {kind,
-                    1,
-                    to->rows,
-                    in->width,
-                    verdict->data,
-                    first * in->width,
-                    .intake = {.pattern = to->pattern,
-                               .dtype = dtype,
-                               .given = given + first * in->width * nd_dtype_size(dtype),
-                               .mask = nd_pruner_mask(in->pruner),
-                               .values = to->dense ? to->dense : to->values,
-                               .indices = to->indices}};
-    if (in->indices) {
-        pass.intake.index_dtype = in->indices->spec.dtype;
-        pass.intake.given_indices = in->indices->block->data;
-    }
+    const nd_pass pass = {kind,
+                          1,
+                          to->rows,
+                          in->width,
+                          verdict->data,
+                          first * in->width,
+                          .intake = {.pattern = to->pattern,
+                                     .dtype = dtype,
+                                     .given = given + first * in->width * nd_dtype_size(dtype),
+                                     .mask = nd_pruner_mask(in->pruner),
+                                     .values = to->dense ? to->dense : to->values,
+                                     .indices = to->indices}};
     return nd_pass_run(in->scratch->stream, &pass);
 }
 
@@ -113,44 +105,28 @@ static nd_status compress(const intake *in, nd_block *non_finite)
     return nd_ok();
 }
 
-static nd_status take_indices(const intake *in, const nd_sparse_task *rows)
-{
-    nd_scratch *scratch = in->scratch;
-    nd_block *verdict;
-    uint64_t bad;
-    ND_TRY(nd_verdict_open(scratch, &verdict));
-    ND_TRY(admit(in, ND_PASS_ADMIT_INDICES, 0, rows, verdict));
-    ND_TRY(nd_sparse_for(scratch->device)->check(scratch->stream, rows, false, verdict->data));
-    ND_TRY(nd_verdict_read(scratch, verdict, &bad));
-    if (bad == ND_ALL_WELL) return nd_ok();
-    const int64_t slot = (int64_t)bad % in->width;
-    return nd_fail(ND_BAD_ARGUMENT,
-                   "index %" PRId64 " of gradient %" PRId64 " repeats one of its block's, or is "
-                   "not from 0 to %d; indices count from their block's start",
-                   slot, (int64_t)bad / in->width,
-                   nd_pattern_span(&rows->pattern, slot / rows->pattern.kept).length - 1);
-}
-
 static nd_status write_rows(const intake *in)
 {
     const nd_sparse_task rows = vacant_rows(in, 0, in->rows);
     nd_block *non_finite;
-    ND_TRY(nd_verdict_open(in->scratch, &non_finite));
+    ND_TRY(nd_first_bad_open(in->scratch, &non_finite));
     if (in->indices) {
-        ND_TRY(take_indices(in, &rows));
+        ND_TRY(nd_indices_narrow_into(in->scratch, "indices", in->indices, &rows.pattern,
+                                      rows.indices));
+        ND_TRY(nd_refuse_repeats(in->scratch, &rows, in->indices));
         ND_TRY(admit(in, ND_PASS_ADMIT_SLOTS, 0, &rows, non_finite));
     } else {
         ND_TRY(rows.indices ? compress(in, non_finite)
                             : admit(in, ND_PASS_ADMIT, 0, &rows, non_finite));
     }
 
-    uint64_t bad;
-    ND_TRY(nd_verdict_read(in->scratch, non_finite, &bad));
-    if (bad == ND_ALL_WELL) return nd_ok();
+    int64_t bad;
+    ND_TRY(nd_first_bad_read(in->scratch, non_finite, &bad));
+    if (bad < 0) return nd_ok();
     return nd_fail(ND_NON_FINITE_GRADIENT,
                    "element %" PRId64 " of gradient %" PRId64
                    " is not finite as an f32, so none of this request's were added",
-                   (int64_t)bad % in->width, (int64_t)bad / in->width);
+                   bad % in->width, bad / in->width);
 }
 
 static nd_status check_place(const intake *in, int64_t index)

@@ -84,14 +84,3 @@ nd_status nd_pruner_check_size(const char *name, const nd_spec *spec, int64_t si
     return nd_fail(ND_BAD_ARGUMENT, "%s has the shape %s, but the pruner's size is %" PRId64, name,
                    nd_shape_show(&spec->shape).text, size);
 }
-
-nd_status nd_verdict_open(nd_scratch *scratch, nd_block **out)
-{
-    ND_TRY(nd_scratch_block(scratch, sizeof(uint64_t), out));
-    return nd_stream_fill(scratch->stream, (*out)->data, 0xff, sizeof(uint64_t));
-}
-
-nd_status nd_verdict_read(nd_scratch *scratch, const nd_block *verdict, uint64_t *out)
-{
-    return nd_block_fetch(verdict, scratch->stream, 0, out, sizeof *out);
-}

@@ -7,6 +7,7 @@
 
 #include "kernels/prune/window.h"
 #include "server/ops/op.h"
+#include "server/ops/vet.h"
 
 typedef struct {
     int64_t size, m, block, grad_topk;
@@ -18,7 +19,7 @@ typedef struct {
 typedef struct {
     nd_attachment attachment; /* first: the client's list holds its address */
     nd_pruner_settings settings;
-    nd_window window;
+    nd_gradients window;
     int64_t gradients;
     nd_block *memory; /* the window's */
     nd_block *mask;   /* or NULL */
@@ -52,8 +53,3 @@ nd_status nd_pruner_enter(nd_frame *frame, nd_pruner **out);
 /* bad_argument unless the input of that name is of floats, or has size elements. */
 nd_status nd_pruner_check_floats(const char *name, const nd_spec *spec);
 nd_status nd_pruner_check_size(const char *name, const nd_spec *spec, int64_t size);
-
-/* A word that kernels lower to the first thing that they find wrong. Reading it waits for them. */
-#define ND_ALL_WELL UINT64_MAX
-nd_status nd_verdict_open(nd_scratch *scratch, nd_block **out);
-nd_status nd_verdict_read(nd_scratch *scratch, const nd_block *verdict, uint64_t *out);

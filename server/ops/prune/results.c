@@ -46,7 +46,7 @@ static nd_status run_inverse(const query *q, nd_inverse_task task)
     const nd_pruner_settings *settings = &q->pruner->settings;
     const size_t mark = nd_scratch_mark(scratch);
     nd_block *verdict, *workspace;
-    ND_TRY(nd_verdict_open(scratch, &verdict));
+    ND_TRY(nd_first_bad_open(scratch, &verdict));
     task.window = q->pruner->window;
     task.damp = q->damp;
     task.dtype = settings->compensated ? ND_F64 : ND_F32;
@@ -55,12 +55,12 @@ static nd_status run_inverse(const query *q, nd_inverse_task task)
     ND_TRY(nd_scratch_block(scratch, nd_inverse_workspace(scratch->device, &task), &workspace));
     ND_TRY(nd_inverse_run(scratch->stream, &task, workspace->data));
 
-    uint64_t bad;
-    ND_TRY(nd_verdict_read(scratch, verdict, &bad));
-    if (bad == ND_ALL_WELL) return nd_scratch_rewind(scratch, mark);
+    int64_t bad;
+    ND_TRY(nd_first_bad_read(scratch, verdict, &bad));
+    if (bad < 0) return nd_scratch_rewind(scratch, mark);
     char where[48] = "";
     if (task.goal != ND_INVERSE_TERMS)
-        snprintf(where, sizeof where, " in block %" PRId64, (int64_t)bad / task.window.block);
+        snprintf(where, sizeof where, " in block %" PRId64, bad / task.window.block);
     return nd_fail(ND_NOT_POSITIVE_DEFINITE,
                    "the inverse Fisher matrix is lost to rounding or overflow%s, because damp = %g "
                    "is too small beside the gradients; raise damp%s",
@@ -72,15 +72,15 @@ static nd_status run_inverse(const query *q, nd_inverse_task task)
 static nd_status run_checked(const query *q, nd_pass pass, const char *fault)
 {
     nd_block *verdict;
-    uint64_t bad;
-    ND_TRY(nd_verdict_open(q->scratch, &verdict));
+    int64_t bad;
+    ND_TRY(nd_first_bad_open(q->scratch, &verdict));
     pass.blocks = pass.rows = 1;
     pass.columns = q->pruner->window.size;
     pass.first_bad = verdict->data;
     ND_TRY(nd_pass_run(q->scratch->stream, &pass));
-    ND_TRY(nd_verdict_read(q->scratch, verdict, &bad));
-    if (bad == ND_ALL_WELL) return nd_ok();
-    return nd_fail(ND_BAD_ARGUMENT, "element %" PRIu64 " of %s", bad, fault);
+    ND_TRY(nd_first_bad_read(q->scratch, verdict, &bad));
+    if (bad < 0) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "element %" PRId64 " of %s", bad, fault);
 }
 
 static nd_status new_array(const query *q, nd_dtype dtype, nd_shape shape, nd_tensor *out)
@@ -160,13 +160,13 @@ static nd_status terms(nd_frame *frame)
 {
     query q;
     ND_TRY(begin_query(frame, &q));
-    const nd_window *window = &q.pruner->window;
+    const nd_gradients *window = &q.pruner->window;
     if (window->m > ND_MAX(window->block, MOST_TERMS_OF_SHORT_BLOCKS))
         return nd_fail(ND_TOO_LARGE, "the terms need an m of at most %d or block, not %" PRId64,
                        MOST_TERMS_OF_SHORT_BLOCKS, window->m);
     nd_tensor *out = frame->outputs;
     ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, window->size}}, &out[0]));
-    ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, nd_window_blocks(window)}}, &out[1]));
+    ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, nd_gradient_blocks(window)}}, &out[1]));
     return run_inverse(
         &q, (nd_inverse_task){ND_INVERSE_TERMS, .v = out[0].block->data, .q = out[1].block->data});
 }
