@@ -13,6 +13,7 @@
 
 /* Waking a blocked thread takes tens of microseconds, so waits shorter than this spin. */
 #define SPIN_SECONDS 1e-3
+#define URGENT_SPIN_SECONDS 5e-3
 
 /* Freed memory stays in the pool, so that repeated calls do not regrow it: up to an eighth of the
  * card while it is in demand, and this little after a lull, for the sake of other processes. */
@@ -228,7 +229,11 @@ static nd_status cuda_wait_event(nd_device *device, nd_event *event)
 static nd_status cuda_wait(nd_stream *stream)
 {
     nd_event *drained = (nd_event *)((cuda_stream *)stream)->drained;
-    const cudaError_t state = cudaStreamQuery(nd_cuda_stream(stream));
+    const double give_up = stream->urgent ? nd_now() + URGENT_SPIN_SECONDS : 0;
+    cudaError_t state;
+    do
+        state = cudaStreamQuery(nd_cuda_stream(stream));
+    while (state == cudaErrorNotReady && nd_now() < give_up);
     if (state != cudaErrorNotReady) return nd_cuda_check(state, "waiting for the GPU");
     ND_TRY(cuda_mark(stream, drained));
     return cuda_wait_event(stream->device, drained);

@@ -18,6 +18,7 @@ typedef struct nd_team nd_team;
 /* Back ends extend this with their own handles. */
 typedef struct {
     nd_device *device;
+    bool urgent; /* its waits spin for longer before they block; whoever sets this clears it */
 } nd_stream;
 
 /* Device memory that another process can map, given its descriptor. */

@@ -1,4 +1,3 @@
-#include "common/clock.h"
 #include "kernels/optim/cuda/passes.cuh"
 
 namespace nd::optim
@@ -43,18 +42,6 @@ nd_status queue_measure(nd_stream *stream, const nd_step_task *task, const nd_pl
     return measure(stream, plan);
 }
 
-/* A trainer stands still until its step is over, and waking a blocked thread can add a tenth to a
- * step of a few milliseconds. So this spins for longer than other waits do. */
-nd_status await_passes(nd_stream *stream)
-{
-    constexpr double spin_seconds = 5e-3;
-    const cudaStream_t native = nd_cuda_stream(stream);
-    const double give_up = nd_now() + spin_seconds;
-    while (cudaStreamQuery(native) == cudaErrorNotReady && nd_now() < give_up)
-        continue;
-    return nd_stream_wait(stream);
-}
-
 template <auto Queue>
 nd_status run(nd_stream *stream, const nd_step_task *task, void *workspace, nd_step_verdict *out)
 {
@@ -62,7 +49,7 @@ nd_status run(nd_stream *stream, const nd_step_task *task, void *workspace, nd_s
     *out = {0, -1};
     /* The workspace is the caller's again on return, so wait even after a failure. */
     const nd_status queued = Queue(stream, task, plan);
-    const nd_status waited = await_passes(stream);
+    const nd_status waited = nd_stream_wait(stream);
     if (queued.code) return queued;
     if (waited.code || !plan.measures) return waited;
     /* Only now, because a copy to pageable memory spins until the stream gets to it. */

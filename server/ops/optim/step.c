@@ -295,7 +295,11 @@ nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_argu
                        .clip_norm = arguments->options[ND_CLIP_NORM].real,
                        .check = arguments->options[ND_CHECK].flag};
     const bool allocated = s.groups && s.participants && s.move.keepers && s.move.targets;
+    /* A trainer stands still until its step is over, and waking a blocked thread can add a tenth to
+     * a step of a few milliseconds. */
+    client->stream->urgent = true;
     const nd_status st = nd_scratch_end(&s.scratch, allocated ? perform(&s) : nd_no_host_memory());
+    client->stream->urgent = false;
     for (size_t i = 0; i < optimizer->keeper_count && st.code && allocated; i++)
         nd_keeper_drop(nd_optimizer_keeper(optimizer, i), s.participants[i].added);
     free(s.groups);
