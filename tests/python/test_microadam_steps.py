@@ -1,5 +1,6 @@
 """MicroAdam through the daemon, against recorded runs and against NumPy."""
 
+import numd
 import numpy as np
 import pytest
 import torch
@@ -79,6 +80,16 @@ def test_a_master_follows_numpy_as_f32_does(client, dtype):
     assert follow_numpy(client, weights_of(1001, dtype), master=True) <= 1e-5
     state = state_of(client.optimizer("run"))
     assert torch.equal(state["w"], state["w:master"].to(dtype))
+
+
+def test_a_finite_gradient_that_would_overflow_the_error_is_refused(client):
+    optimizer = define(client, "microadam", torch.ones(4), lr=0.1, density=0.25)
+    huge, before = np.array([3e38, -3e38, 2e38, -2e38], np.float32), optimizer.export_state()
+    with pytest.raises(numd.NonFiniteGradient, match="could overflow"):
+        optimizer.step({"w": huge})
+    assert optimizer.export_state() == before
+    optimizer.step({"w": huge}, clip_norm=1e6)
+    assert client.get("w") == pytest.approx([0.9, 1, 1, 1])
 
 
 def test_a_block_can_keep_more_than_1024_elements(client):

@@ -63,6 +63,20 @@ static nd_microadam_tensor describe(const nd_move *move, size_t index)
                                  .values = nd_keeper_data(keeper, ND_WINDOW_VALUES)};
 }
 
+/* The error adds gradients up, and a range of it that overflowed f32 would stay NaN for good. Below
+ * this, millions of the largest gradients fit. */
+#define LARGEST_NORM 0x1p100
+
+static nd_status check_norm(const nd_move *move, nd_grad_factors factors)
+{
+    const double norm = move->grad_norm * factors.clip;
+    if (!move->check || norm <= LARGEST_NORM) return nd_ok();
+    return nd_fail(ND_NON_FINITE_GRADIENT,
+                   "the gradients' norm is %.3g, and above %.3g microadam's error could overflow, "
+                   "so nothing was changed",
+                   norm, LARGEST_NORM);
+}
+
 static nd_status run(nd_move *move, nd_microadam_tensor *tensors)
 {
     const nd_definition *definition = &move->optimizer->definition;
@@ -71,6 +85,7 @@ static nd_status run(nd_move *move, nd_microadam_tensor *tensors)
                               .topk_block = (int)definition->settings[ND_SET_TOPK_BLOCK].integer,
                               .density = definition->settings[ND_SET_DENSITY].real};
     ND_TRY(nd_move_measure(move, &task.factors));
+    ND_TRY(check_norm(move, task.factors));
     /* No quota bounds the window of an empty tensor, so nothing may walk through it. */
     for (size_t i = 0; i < move->count; i++)
         if (move->targets[i].count) tensors[task.count++] = describe(move, i);
