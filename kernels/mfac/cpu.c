@@ -270,5 +270,13 @@ static nd_status record(nd_stream *stream, const nd_mfac_system *system)
     return nd_ok();
 }
 
+static nd_status damp(nd_stream *stream, double *a, int64_t live, double shift)
+{
+    (void)stream;
+    for (int64_t row = 0; row < live; row++)
+        nd_mfac_damp_at(a, live, shift, row);
+    return nd_ok();
+}
+
 const nd_mfac_passes nd_mfac_cpu = {scratch_bytes, multiply, combine, gather,
-                                    descend,       form,     record};
+                                    descend,       form,     record,  damp};

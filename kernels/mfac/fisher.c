@@ -1,12 +1,14 @@
 /* F^-1 x = (x - G^T A^-1 G x) / damp, for either back end. Nothing is rounded to f32 before the
  * subtraction, which cancels where x lies in the span of the window. */
-#include "kernels/cholesky/cholesky.h"
 #include "kernels/device/workspace.h"
 #include "kernels/mfac/window.h"
 
 /* Vectors, and the window's own rows, go through the passes in batches of about BATCH_ELEMENTS.
  * Dense rows need no room, and LEAST_DENSE_BATCH of them share one reading of the window. */
 enum { BATCH_ELEMENTS = 1 << 22, LARGEST_BATCH = 4096, LEAST_DENSE_BATCH = 8 };
+/* A launch is never less than one panel of every row for a whole batch. So that it stays short, a
+ * batch has at most so many multiply-adds in a panel. */
+enum { PANEL_WORK = 1 << 30 };
 
 typedef struct {
     int64_t row_batch, vector_batch;
@@ -21,7 +23,9 @@ typedef struct {
 static int64_t batch_size(const nd_window *window, int64_t wanted)
 {
     const int64_t length = ND_MAX(window->pattern.count, window->live);
-    const int64_t fitting = ND_MIN(BATCH_ELEMENTS / (length + 1), LARGEST_BATCH);
+    const int64_t brief = PANEL_WORK / (window->live * nd_mfac_panel_at(window, 0).slots + 1);
+    const int64_t small = ND_MIN(BATCH_ELEMENTS / (length + 1), LARGEST_BATCH);
+    const int64_t fitting = ND_MIN(small, brief);
     const int64_t size = ND_MAX(fitting, window->sparse ? 1 : LEAST_DENSE_BATCH);
     return ND_MIN(size, ND_MAX(wanted, 1));
 }
@@ -60,6 +64,7 @@ size_t nd_fisher_workspace(const nd_device *device, const nd_fisher_task *task)
 /* Each batch of rows meets the rows up to its own last, which covers the lower triangle. */
 static nd_status form_a(nd_stream *stream, const nd_fisher_task *task, const layout *l)
 {
+    const nd_mfac_passes *passes = nd_mfac_passes_for(stream->device);
     const nd_window *window = &task->window;
     const int64_t live = window->live;
     for (int64_t first = 0; first < live; first += l->row_batch) {
@@ -68,11 +73,9 @@ static nd_status form_a(nd_stream *stream, const nd_fisher_task *task, const lay
                                            batch.live, live, batch.sparse ? l->rows : batch.values,
                                            l->a + first * live};
         if (batch.sparse) ND_TRY(nd_window_expand(stream, &batch, l->rows));
-        ND_TRY(nd_mfac_passes_for(stream->device)->multiply(stream, &products, l->scratch));
+        ND_TRY(passes->multiply(stream, &products, l->scratch));
     }
-    const nd_matrices a = {ND_F64, 1, live};
-    return nd_cholesky_for(stream->device)
-        ->shift_diagonal(stream, &a, l->a, (double)window->m * task->damp);
+    return live ? passes->damp(stream, l->a, live, (double)window->m * task->damp) : nd_ok();
 }
 
 static nd_status solve_batch(nd_stream *stream, const nd_fisher_task *task, const layout *l,

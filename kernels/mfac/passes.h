@@ -7,6 +7,8 @@
  * the same order, so equal rows have equal products wherever they lie. */
 #pragma once
 
+#include <float.h>
+
 #include "kernels/mfac/mfac.h"
 #include "kernels/optim/descent.h"
 
@@ -112,6 +114,14 @@ ND_MATH void nd_mfac_record_at(const nd_mfac_system *system, int64_t row)
     system->gram[system->fresh * system->m + row] = system->products[row];
 }
 
+/* Adds to a diagonal element of a, [live, live]. If rounding swallows the shift, a vector that the
+ * rows span would come back as noise; so the element becomes NaN, which no factorization takes. */
+ND_MATH void nd_mfac_damp_at(double *a, int64_t live, double shift, int64_t row)
+{
+    double *element = &a[row * live + row];
+    *element = shift < 16 * DBL_EPSILON * *element ? (double)NAN : *element + shift;
+}
+
 /* A window is worked on in panels: runs of columns, which if it is sparse are whole blocks. Their
  * f64 sums fit in any card's shared memory, unless one block is wider than this. */
 enum { ND_MFAC_PANEL = 12288 };
@@ -172,6 +182,8 @@ typedef struct {
     nd_status (*form)(nd_stream *stream, const nd_mfac_system *system);
     /* Writes the fresh row and column of gram. */
     nd_status (*record)(nd_stream *stream, const nd_mfac_system *system);
+    /* nd_mfac_damp_at for each of so many rows, which is above 0. */
+    nd_status (*damp)(nd_stream *stream, double *a, int64_t live, double shift);
 } nd_mfac_passes;
 
 extern const nd_mfac_passes nd_mfac_cpu, nd_mfac_cuda;

@@ -76,11 +76,20 @@ static nd_status take_window(nd_frame *frame, int64_t count, nd_window *out)
     return nd_ok();
 }
 
+/* Spreading out the rows, their products, the factorization, and the vectors. */
+static double work_of(const nd_fisher_task *task)
+{
+    const nd_window *window = &task->window;
+    const double n = (double)window->live, count = (double)window->pattern.count;
+    const double slots = window->sparse ? (double)nd_pattern_slots(&window->pattern) : count;
+    return n * (count + n * slots / 2 + n * n / 6 + (double)task->vectors * (n + 2 * slots));
+}
+
 static nd_status refuse_verdict(const nd_mfac_verdict *verdict)
 {
     nd_status st = nd_fail(ND_NOT_POSITIVE_DEFINITE,
                            "the Fisher matrix cannot be factored: row %d of window is not finite, "
-                           "or depends on earlier rows too nearly for this damp; a larger one may "
+                           "or so large that damp is lost to rounding beside it; a larger damp may "
                            "help",
                            verdict->minor - 1);
     nd_status_add_detail(&st, "index", 0);
@@ -103,6 +112,7 @@ static nd_status run_fisher_solve(nd_frame *frame)
     if (y->block->bytes == 0) return nd_ok();
 
     task.vectors = nd_shape_count(&x->spec.shape) / count;
+    ND_TRY(nd_check_work("this call", work_of(&task)));
     task.x = x->block->data;
     task.y = y->block->data;
     nd_block *workspace;

@@ -58,8 +58,8 @@ nd_status nd_refuse_repeats(nd_scratch *scratch, const nd_sparse_task *task, con
     ND_TRY(nd_fetch_real(scratch, given, at, &index));
     return nd_fail(ND_BAD_ARGUMENT,
                    "indices: element %" PRId64
-                   " is %.9g, which repeats an earlier index of its block",
-                   at, index);
+                   " is %u, which repeats an earlier index of its block",
+                   at, (uint16_t)(int32_t)index); /* i16 is read as unsigned */
 }
 
 /* Selecting among marks at the indices finds them again, in order. The values, which may be zeros

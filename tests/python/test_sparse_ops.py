@@ -294,3 +294,21 @@ def test_windows_that_cannot_be_factored(client):
     assert caught.value.minor == 2
     with pytest.raises(numd.TooLarge, match="65537 rows"):
         client.call("fisher_solve", x=X[:1], window=np.ones((65537, 1)))
+
+
+def test_a_damp_that_rounding_swallows_is_an_error(client):
+    given = dict(x=[1.0, 1.0], window=[[1e-6, 0], [0, 1]])
+    assert client.call("fisher_solve", **given, damp=1e-11)["y"][1] == pytest.approx(2, rel=1e-4)
+    with pytest.raises(numd.NotPositiveDefinite, match=r"row 1 .* lost to rounding"):
+        client.call("fisher_solve", **given, damp=1e-20)
+
+
+def test_many_short_vectors_and_rows_are_too_much_work(client):
+    with pytest.raises(numd.TooLarge, match="multiply-adds"):
+        client.call("fisher_solve", x=np.ones((1 << 19, 1), "f"), window=np.ones((1 << 16, 1), "f"))
+
+
+def test_a_repeated_i16_index_is_named_as_unsigned(client):
+    given = dict(x=np.ones(40_001, "f"), values=[1, 2], topk_block=65536, k=2)
+    with pytest.raises(numd.BadArgument, match="element 1 is 40000, which repeats"):
+        client.call("sparse_scatter", indices=np.full(2, 40_000).astype(np.int16), **given)

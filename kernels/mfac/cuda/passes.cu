@@ -39,6 +39,12 @@ __global__ void record_kernel(nd_mfac_system system)
         nd_mfac_record_at(&system, row);
 }
 
+__global__ void damp_kernel(double *a, int64_t live, double shift)
+{
+    for (int64_t row = grid_index(); row < live; row += grid_stride())
+        nd_mfac_damp_at(a, live, shift, row);
+}
+
 size_t scratch_bytes(const nd_device *, const nd_window *window, int64_t vectors)
 {
     return nd_mfac_partial_count(window, vectors) * sizeof(double);
@@ -69,10 +75,15 @@ nd_status record(nd_stream *stream, const nd_mfac_system *system)
     return launch<record_kernel>(stream, strided(stream, system->live), *system);
 }
 
+nd_status damp(nd_stream *stream, double *a, int64_t live, double shift)
+{
+    return launch<damp_kernel>(stream, strided(stream, live), a, live, shift);
+}
+
 } // namespace
 } // namespace nd::mfac
 
 const nd_mfac_passes nd_mfac_cuda = {
     nd::mfac::scratch_bytes, nd::mfac::multiply, nd::mfac::combine, nd::mfac::gather,
-    nd::mfac::descend,       nd::mfac::form,     nd::mfac::record,
+    nd::mfac::descend,       nd::mfac::form,     nd::mfac::record,  nd::mfac::damp,
 };

@@ -9,7 +9,7 @@
 nd_pattern nd_window_pattern(const nd_keeper *keeper)
 {
     const nd_scalar *settings = keeper->definition->settings;
-    if (!nd_window_is_sparse(keeper->definition)) return (nd_pattern){keeper->count};
+    if (!nd_window_is_sparse(keeper->definition)) return nd_pattern_of_count(keeper->count, 1, 1);
     return nd_pattern_of_density(keeper->count, (int)settings[ND_SET_TOPK_BLOCK].integer,
                                  settings[ND_SET_DENSITY].real);
 }
@@ -17,9 +17,7 @@ nd_pattern nd_window_pattern(const nd_keeper *keeper)
 nd_array_form nd_window_form(const nd_keeper *keeper, int array, nd_dtype values)
 {
     const nd_pattern pattern = nd_window_pattern(keeper);
-    const int64_t width =
-        nd_window_is_sparse(keeper->definition) ? nd_pattern_slots(&pattern) : keeper->count;
-    const nd_shape shape = {2, {nd_window_length(keeper->definition), width}};
+    const nd_shape shape = {2, {nd_window_length(keeper->definition), nd_pattern_slots(&pattern)}};
     /* There is no u16 on the wire, so indices travel as their bits. */
     if (array == ND_WINDOW_INDICES) return (nd_array_form){INDICES, {ND_I16, shape}};
     return (nd_array_form){"window", {values, shape}};

@@ -17,7 +17,7 @@ static inline bool nd_window_is_sparse(const nd_definition *definition)
     return definition->settings[ND_SET_DENSITY].given;
 }
 
-/* A dense window's has only a count. */
+/* A dense window's has a slot for every element. */
 nd_pattern nd_window_pattern(const nd_keeper *keeper);
 /* Of the indices, or of values of that dtype. */
 nd_array_form nd_window_form(const nd_keeper *keeper, int array, nd_dtype values);
