@@ -40,7 +40,8 @@ static nd_pass panel_pass(const range *r, nd_pass_kind kind, const nd_panel *pan
                      task->first_bad,
                      first_element(r, panel),
                      .part = {task->window, *panel, task->dtype, r->plan->order, task->damp, data,
-                              matrices, task->x, task->v, task->q}};
+                              matrices, task->x, task->v, task->q,
+                              task->needs_damping && !r->plan->direct}};
 }
 
 static nd_status load(const range *r, const nd_panel *panel)

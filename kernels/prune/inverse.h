@@ -17,6 +17,9 @@ typedef struct {
     nd_gradients window;
     double damp;
     nd_dtype dtype; /* of the arithmetic: f32 or f64 */
+    /* Fails a block that is solved by subtraction, if rounding swallows its damping: a vector that
+     * the gradients span would come back as noise. The diagonal shows its own losses. */
+    bool needs_damping;
     /* Bytes for the arrays of one range. The matrices of a single block may take more. */
     int64_t budget;
     float *x;     /* [size]: the diagonal, or the vector */

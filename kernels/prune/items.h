@@ -72,12 +72,19 @@ ND_MATH bool nd_load_slot(const nd_panel_pass *p, nd_item at)
     return true;
 }
 
+/* A difference below this share of its terms has no correct digit, whatever its sign. */
+ND_MATH double nd_noise_of(nd_dtype dtype)
+{
+    return 16 * (dtype == ND_F32 ? (double)FLT_EPSILON : DBL_EPSILON);
+}
+
 /* The items are the matrices' elements, which hold a Gram product that was subtracted from zero. */
 ND_MATH bool nd_damp(const nd_panel_pass *p, nd_item at)
 {
+    const double product = -nd_load_working(p->dtype, p->matrices, at.index);
     const double shift = at.row == at.column ? (double)p->window.m * p->damp : 0;
-    nd_store_working(p->dtype, p->matrices, at.index,
-                     shift - nd_load_working(p->dtype, p->matrices, at.index));
+    const bool lost = p->needs_damping && shift > 0 && shift < nd_noise_of(p->dtype) * product;
+    nd_store_working(p->dtype, p->matrices, at.index, lost ? (double)NAN : shift + product);
     return true;
 }
 
@@ -95,8 +102,7 @@ ND_MATH bool nd_direct_diagonal(const nd_panel_pass *p, nd_item at)
     return nd_store_diagonal(p, at, (double)p->window.m * inverse);
 }
 
-/* The items are the columns of a panel of W. A difference within a few roundings of zero has no
- * correct digit, whatever its sign. */
+/* The items are the columns of a panel of W. */
 ND_MATH bool nd_woodbury_diagonal(const nd_panel_pass *p, nd_item at)
 {
     const int64_t top = nd_panel_offset(&p->panel, at.block, 0, at.column);
@@ -105,8 +111,7 @@ ND_MATH bool nd_woodbury_diagonal(const nd_panel_pass *p, nd_item at)
         const double w = nd_load_working(p->dtype, p->data, top + row * p->panel.columns);
         squares += w * w;
     }
-    const double noise = 16 * (p->dtype == ND_F32 ? (double)FLT_EPSILON : DBL_EPSILON);
-    return nd_store_diagonal(p, at, (1 - squares) / p->damp) && 1 - squares > noise;
+    return nd_store_diagonal(p, at, (1 - squares) / p->damp) && 1 - squares > nd_noise_of(p->dtype);
 }
 
 /* The items are the elements of a panel of W, and the matrices are L. */

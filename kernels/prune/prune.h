@@ -37,6 +37,7 @@ typedef struct {
     double damp;
     void *data, *matrices;
     float *diagonal, *v, *q; /* of the whole window */
+    bool needs_damping;
 } nd_panel_pass;
 
 typedef struct {

@@ -1,5 +1,6 @@
 #include "server/core/client.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,10 +37,40 @@ static void destroy_attachments(nd_attachment *list)
     }
 }
 
-static void expire_buffers(nd_task *task)
+void nd_client_add_pruner(nd_client *client, nd_attachment *pruner)
+{
+    nd_attachment *old = nd_attachment_peek(client->pruners, pruner->name);
+    client->pruner_count++;
+    if (old) nd_client_remove_pruner(client, old);
+    nd_attachment_link(&client->pruners, pruner);
+    client->next_pruner_expiry = fmin(client->next_pruner_expiry, pruner->expires_at);
+}
+
+void nd_client_remove_pruner(nd_client *client, nd_attachment *pruner)
+{
+    nd_attachment_unlink(&client->pruners, pruner);
+    pruner->destroy(pruner);
+    client->pruner_count--;
+}
+
+static void expire_pruners(nd_client *client, double now)
+{
+    double soonest = INFINITY;
+    for (nd_attachment *pruner = client->pruners, *next; pruner; pruner = next) {
+        next = pruner->next;
+        if (pruner->expires_at <= now)
+            nd_client_remove_pruner(client, pruner);
+        else
+            soonest = fmin(soonest, pruner->expires_at);
+    }
+    client->next_pruner_expiry = soonest;
+}
+
+static void expire(nd_task *task)
 {
     nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, expiry));
     nd_buffers_expire(&client->buffers, client->expiry_posted_at);
+    expire_pruners(client, client->expiry_posted_at);
     client->expiry_posted = false;
 }
 
@@ -62,7 +93,8 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
                     .name = "the client's quota",
                     .remedy = "delete buffers or jobs, or send less at once"},
     };
-    client->expiry.run = expire_buffers;
+    client->expiry.run = expire;
+    client->next_pruner_expiry = INFINITY;
     nd_queue_open(&client->queue);
     nd_jobs_open(&client->jobs, limits->max_jobs, (double)limits->job_ttl);
     nd_buffers_open(&client->buffers, limits->max_buffers);
@@ -103,8 +135,8 @@ bool nd_client_is_vacant(nd_client *client)
 void nd_client_sweep(nd_client *client)
 {
     nd_jobs_expire(&client->jobs);
-    if (client->buffers.next_expiry > nd_now() || atomic_exchange(&client->expiry_posted, true))
-        return;
+    const double due = fmin(client->buffers.next_expiry, client->next_pruner_expiry);
+    if (due > nd_now() || atomic_exchange(&client->expiry_posted, true)) return;
     client->expiry_posted_at = nd_now();
     if (nd_queue_post(&client->queue, &client->expiry).code) client->expiry_posted = false;
 }

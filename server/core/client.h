@@ -8,6 +8,7 @@
 typedef struct nd_attachment {
     char name[ND_MAX_LABEL + 1];
     void (*destroy)(struct nd_attachment *attachment);
+    double expires_at; /* of a pruner; INFINITY for never */
     struct nd_attachment *next;
 } nd_attachment;
 
@@ -25,9 +26,11 @@ typedef struct nd_client {
     /* For whoever has the turn. The stream is idle between turns. */
     nd_stream *stream;
     nd_buffers buffers;
-    nd_attachment *optimizers;  /* in order of name; each has buffers bound to it */
-    nd_attachment *pruners;     /* in order of name */
-    atomic_size_t pruner_count; /* which anyone may read */
+    nd_attachment *optimizers; /* in order of name; each has buffers bound to it */
+    nd_attachment *pruners;    /* in order of name */
+    /* Anyone may read these two. */
+    atomic_size_t pruner_count;
+    _Atomic double next_pruner_expiry; /* none expires sooner */
 
     /* Requests and replies that are using it. While there are any, it is not evicted. */
     atomic_uint holders;
@@ -49,7 +52,13 @@ nd_client *nd_client_hold(nd_client *client);
 /* Accepts NULL. */
 void nd_client_drop(nd_client *client);
 
+/* In the client's turn. The first takes the place of any pruner of that name; the second destroys.
+ */
+void nd_client_add_pruner(nd_client *client, nd_attachment *pruner);
+void nd_client_remove_pruner(nd_client *client, nd_attachment *pruner);
+
 /* Whether closing it would lose nothing. */
 bool nd_client_is_vacant(nd_client *client);
-/* Lets go of what has expired. Buffers go in a turn of their own, so never under queued work. */
+/* Lets go of what has expired. Buffers and pruners go in a turn of their own, so never under queued
+ * work. */
 void nd_client_sweep(nd_client *client);

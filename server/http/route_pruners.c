@@ -31,7 +31,7 @@ static nd_status delete_in_turn(nd_request *request)
 {
     nd_pruner *pruner;
     ND_TRY(nd_pruner_find(request->client, request->name, &pruner));
-    nd_pruner_delete(request->client, pruner);
+    nd_client_remove_pruner(request->client, &pruner->attachment);
     request->reply.status = MHD_HTTP_NO_CONTENT;
     return nd_ok();
 }

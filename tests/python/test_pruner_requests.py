@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -61,6 +62,45 @@ def test_life_cycle(client, daemon):
     assert used(client) == 0
     with pytest.raises(numd.NotFound, match='no pruner named "a"'):
         client.pruner("a")
+
+
+def test_one_that_goes_unused_for_its_ttl_is_freed(client):
+    client.define_pruner("lasting", 5, 3, ttl=0.5)
+    client.define_pruner("lasting", 5, 3)
+    busy = client.define_pruner("busy", 5, 1000, ttl=2)
+    client.define_pruner("idle", 1000, 4, ttl=2)
+    deadline = time.monotonic() + 60
+
+    def names():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+        return [each.name for each in client.pruners()]
+
+    while "idle" in names():
+        busy.add(GRADS[0])
+    assert busy.describe()["ttl"] == 2
+    client.define_pruner("busy", 5, 3, ttl=0.001)
+    while names() != ["lasting"]:
+        pass
+    assert used(client) == 60
+
+
+@pytest.mark.parametrize("paged", [None, False, True])
+def test_starting_anew_takes_no_room_for_a_second_window(start_daemon, paged):
+    client = start_daemon("--memory", "64MiB", "--host-memory", "64MiB").client()
+    for _ in range(2):
+        pruner = client.define_pruner("p", 1024, 10 << 10, paged=paged)
+        assert pruner.describe()["paged"] == bool(paged)
+        assert pruner.gradients == 0
+        pruner.add(np.ones(1024))
+    assert used(client) == (0 if paged else 40 << 20)
+
+
+def test_terms_of_many_short_blocks_are_too_much_work(client):
+    pruner = client.define_pruner("p", 16, 1 << 16, block=1)
+    pruner.add(np.ones((1 << 16, 16), np.float16))
+    with pytest.raises(numd.TooLarge, match="multiply-adds"):
+        pruner.terms()
 
 
 def test_a_client_with_only_a_pruner_is_not_evicted(start_daemon):

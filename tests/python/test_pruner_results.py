@@ -205,6 +205,17 @@ def test_what_f32_loses_is_an_error_and_compensation_recovers_it(client):
     Reference(grads).check(pruned, weights, 0.5, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("compensated", "kept", "lost"), [(False, 1e-3, 1e-8), (True, 1e-8, 1e-20)]
+)
+def test_a_solve_that_rounding_would_cancel_is_an_error(client, compensated, kept, lost):
+    grads = np.array([[1, 1, 0], [1, -1, 1]], np.float32)
+    pruner = filled(client, grads, compensated=compensated)
+    assert error(pruner.solve(grads[0], damp=kept), grads[0] / (1 + kept)) <= 1e-3
+    with pytest.raises(numd.NotPositiveDefinite, match="raise damp"):
+        pruner.solve(grads[0], damp=lost)
+
+
 @pytest.mark.parametrize("block", [2, 64])
 def test_squares_that_overflow_are_an_error(client, block):
     pruner = filled(client, np.full((4, 64), 1e30, np.float32), block=block)

@@ -4,7 +4,7 @@
 #include "kernels/cholesky/cholesky.h"
 #include "server/ops/prune/pruner.h"
 
-enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE };
+enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE, TTL };
 
 /* Bounds the host memory that their descriptions take, which nobody is charged for. */
 #define MOST_PRUNERS 1024
@@ -38,6 +38,7 @@ static nd_status read_settings(const nd_frame *frame, nd_pruner *draft)
         .compensated = given[COMPENSATED].flag,
         .workspace =
             given[WORKSPACE].given ? given[WORKSPACE].integer : default_workspace(frame->scratch),
+        .ttl = given[TTL].real,
     };
     nd_gradients *window = &draft->window;
     *window = (nd_gradients){s.size, s.m, ND_MIN(s.block, s.size)};
@@ -61,7 +62,7 @@ static nd_status take_mask(nd_value *mask, nd_scratch *scratch, nd_pruner *draft
     return st;
 }
 
-/* Whether a resident window would leave the quota enough to prune with. */
+/* Whether so many more resident bytes would leave the quota enough to prune with. */
 static bool leaves_room(const nd_scratch *scratch, const nd_pruner_settings *s, uint64_t bytes)
 {
     const uint64_t needed = bytes + s->workspace + PRUNING_BYTES * s->size +
@@ -69,17 +70,34 @@ static bool leaves_room(const nd_scratch *scratch, const nd_pruner_settings *s, 
     return needed <= nd_account_room(&scratch->client->heap.account);
 }
 
-static nd_status place_window(nd_scratch *scratch, nd_scalar paged, nd_pruner *draft)
+/* The window of the pruner that is being replaced serves again, so that starting anew does not take
+ * room for two. Nothing writes it while that pruner might still stay. */
+static bool can_reuse(const nd_pruner *old, uint64_t bytes, nd_placement placement)
+{
+    return old && old->memory->bytes == bytes && old->memory->placement == placement;
+}
+
+static nd_status take_memory(nd_scratch *scratch, const nd_pruner *old, uint64_t bytes,
+                             nd_placement placement, nd_block **out)
+{
+    if (!can_reuse(old, bytes, placement)) return nd_scratch_place(scratch, bytes, placement, out);
+    *out = old->memory;
+    return nd_ok();
+}
+
+static nd_status place_window(nd_scratch *scratch, nd_scalar paged, const nd_pruner *old,
+                              nd_pruner *draft)
 {
     nd_gradients *window = &draft->window;
     const uint64_t count = window->m * nd_gradient_width(window);
     const uint64_t bytes = count * (sizeof(float) + (window->pattern.kept ? sizeof(uint16_t) : 0));
-    const bool resident = paged.given ? !paged.flag : leaves_room(scratch, &draft->settings, bytes);
+    const uint64_t more = can_reuse(old, bytes, ND_RESIDENT) ? 0 : bytes;
+    const bool resident = paged.given ? !paged.flag : leaves_room(scratch, &draft->settings, more);
     nd_status st =
-        nd_scratch_place(scratch, bytes, resident ? ND_RESIDENT : ND_PAGED, &draft->memory);
+        take_memory(scratch, old, bytes, resident ? ND_RESIDENT : ND_PAGED, &draft->memory);
     /* The card may be fuller than the accounts know. */
     if (st.code && resident && !paged.given)
-        st = nd_scratch_place(scratch, bytes, ND_PAGED, &draft->memory);
+        st = take_memory(scratch, old, bytes, ND_PAGED, &draft->memory);
     nd_status_locate(&st, "the window of gradients, which a smaller m or grad_topk would shrink");
     if (st.code) return st;
 
@@ -100,7 +118,7 @@ static nd_status define(nd_frame *frame)
 
     ND_TRY(read_settings(frame, &draft));
     if (frame->inputs[0].tensor.block) ND_TRY(take_mask(&frame->inputs[0], scratch, &draft));
-    ND_TRY(place_window(scratch, frame->arguments[PAGED], &draft));
+    ND_TRY(place_window(scratch, frame->arguments[PAGED], pruner, &draft));
     ND_TRY(nd_stream_wait(scratch->stream));
     ND_TRY(nd_pruner_attach(client, frame->subject, &draft));
     ND_TRY(nd_pruner_find(client, frame->subject, &pruner));
@@ -123,6 +141,7 @@ const nd_op nd_pruner_define_op = {
         [PAGED] = {"paged", ND_ARGUMENT_BOOL, .absence = ND_INFERRED},
         [WORKSPACE] = {"workspace", ND_ARGUMENT_INTEGER, .min = LEAST_WORKSPACE,
                        .max = MOST_WORKSPACE, .absence = ND_INFERRED},
+        [TTL] = {ND_PRUNER_TTL_ROW, .absence = ND_INFERRED},
         {0}},
     .outputs = (const nd_port[]){{0}},
     .run = define,

@@ -4,11 +4,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/clock.h"
+
+void nd_pruner_touch(nd_pruner *pruner)
+{
+    const double ttl = pruner->settings.ttl;
+    pruner->attachment.expires_at = ttl > 0 ? nd_now() + ttl : INFINITY;
+}
+
 nd_status nd_pruner_find(nd_client *client, const char *name, nd_pruner **out)
 {
     *out = (nd_pruner *)nd_attachment_peek(client->pruners, name);
-    if (*out) return nd_ok();
-    return nd_fail(ND_NOT_FOUND, "this client has no pruner named \"%s\"", name);
+    if (!*out) return nd_fail(ND_NOT_FOUND, "this client has no pruner named \"%s\"", name);
+    nd_pruner_touch(*out);
+    return nd_ok();
 }
 
 static void destroy(nd_attachment *attachment)
@@ -17,13 +26,6 @@ static void destroy(nd_attachment *attachment)
     nd_block_drop(pruner->memory);
     nd_block_drop(pruner->mask);
     free(pruner);
-}
-
-void nd_pruner_delete(nd_client *client, nd_pruner *pruner)
-{
-    nd_attachment_unlink(&client->pruners, &pruner->attachment);
-    destroy(&pruner->attachment);
-    client->pruner_count--;
 }
 
 nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner *draft)
@@ -35,11 +37,8 @@ nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner 
     pruner->attachment.destroy = destroy;
     nd_block_hold(pruner->memory);
     if (pruner->mask) nd_block_hold(pruner->mask);
-
-    client->pruner_count++;
-    nd_pruner *old = (nd_pruner *)nd_attachment_peek(client->pruners, name);
-    if (old) nd_pruner_delete(client, old);
-    nd_attachment_link(&client->pruners, &pruner->attachment);
+    nd_pruner_touch(pruner);
+    nd_client_add_pruner(client, &pruner->attachment);
     return nd_ok();
 }
 
@@ -56,6 +55,10 @@ void nd_pruner_print(const nd_pruner *pruner, nd_text *out)
                   ", \"block\": %" PRId64 ", \"damp\": ",
                   pruner->attachment.name, s->size, s->m, s->block);
     nd_argument_print(&(nd_argument){ND_DAMP_ROW}, &(nd_scalar){.real = s->damp}, out);
+    if (s->ttl > 0) {
+        nd_text_print(out, ", \"ttl\": ");
+        nd_argument_print(&(nd_argument){ND_PRUNER_TTL_ROW}, &(nd_scalar){.real = s->ttl}, out);
+    }
     nd_text_print(out,
                   ", \"grad_topk\": %" PRId64 ", \"compensated\": %s, \"paged\": %s"
                   ", \"workspace\": %" PRId64 ", \"masked\": %s, \"gradients\": %" PRId64

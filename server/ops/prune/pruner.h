@@ -14,6 +14,7 @@ typedef struct {
     double damp;
     bool compensated, paged;
     int64_t workspace;
+    double ttl; /* seconds unused after which it goes; 0 for never */
 } nd_pruner_settings;
 
 typedef struct {
@@ -29,10 +30,11 @@ typedef struct {
 extern const nd_op nd_pruner_define_op, nd_pruner_gradients_op, nd_pruner_prune_op,
     nd_pruner_solve_op, nd_pruner_terms_op;
 
+/* Both count as a use. */
+void nd_pruner_touch(nd_pruner *pruner);
 nd_status nd_pruner_find(nd_client *client, const char *name, nd_pruner **out);
 /* Takes a hold on the draft's blocks, and the place of any pruner of that name. */
 nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner *draft);
-void nd_pruner_delete(nd_client *client, nd_pruner *pruner);
 
 /* Appends its name, settings and progress as a JSON object. */
 void nd_pruner_print(const nd_pruner *pruner, nd_text *out);
@@ -46,6 +48,7 @@ static inline const uint8_t *nd_pruner_mask(const nd_pruner *pruner)
 
 /* The range keeps 1 / damp, which bounds the diagonal, within f32. */
 #define ND_DAMP_ROW "damp", ND_ARGUMENT_REAL, {.real = 1e-5}, .min = 1e-30, .max = 1e30
+#define ND_PRUNER_TTL_ROW "ttl", ND_ARGUMENT_REAL, .min = 0.001, .max = INFINITY
 
 /* Finds the frame's pruner, and has the scratch lend resident memory from here on. */
 nd_status nd_pruner_enter(nd_frame *frame, nd_pruner **out);

@@ -9,14 +9,10 @@
 enum { DAMP, SPARSITY };
 enum { WEIGHTS, MASK, SALIENCY, DIAGONAL };
 
-/* The terms take a matrix of order m for each block, however short. Beyond this, that is out of all
- * proportion to the window. */
-#define MOST_TERMS_OF_SHORT_BLOCKS 4096
-
 /* One call on a full pruner. */
 typedef struct {
     nd_scratch *scratch;
-    const nd_pruner *pruner;
+    nd_pruner *pruner;
     double damp;
 } query;
 
@@ -57,6 +53,7 @@ static nd_status run_inverse(const query *q, nd_inverse_task task)
 
     int64_t bad;
     ND_TRY(nd_first_bad_read(scratch, verdict, &bad));
+    nd_pruner_touch(q->pruner); /* the time that this took was no time unused */
     if (bad < 0) return nd_scratch_rewind(scratch, mark);
     char where[48] = "";
     if (task.goal != ND_INVERSE_TERMS)
@@ -153,7 +150,7 @@ static nd_status solve(nd_frame *frame)
     float *x = frame->outputs[0].block->data;
     const nd_scale_pass copy = {ND_F32, b->spec.dtype, 1, x, b->block->data};
     ND_TRY(run_checked(&q, (nd_pass){ND_PASS_SCALE, .scale = copy}, "b is not finite as an f32"));
-    return run_inverse(&q, (nd_inverse_task){ND_INVERSE_SOLVE, .x = x});
+    return run_inverse(&q, (nd_inverse_task){ND_INVERSE_SOLVE, .needs_damping = true, .x = x});
 }
 
 static nd_status terms(nd_frame *frame)
@@ -161,9 +158,9 @@ static nd_status terms(nd_frame *frame)
     query q;
     ND_TRY(begin_query(frame, &q));
     const nd_gradients *window = &q.pruner->window;
-    if (window->m > ND_MAX(window->block, MOST_TERMS_OF_SHORT_BLOCKS))
-        return nd_fail(ND_TOO_LARGE, "the terms need an m of at most %d or block, not %" PRId64,
-                       MOST_TERMS_OF_SHORT_BLOCKS, window->m);
+    /* A matrix of order m for each block, however short, is out of all proportion to the window. */
+    ND_TRY(nd_check_work("the terms, of m^3 for each block,",
+                         pow((double)window->m, 3) * (double)nd_gradient_blocks(window)));
     nd_tensor *out = frame->outputs;
     ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, window->size}}, &out[0]));
     ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, nd_gradient_blocks(window)}}, &out[1]));

@@ -4,6 +4,7 @@ import copy
 import sys
 
 import numd.torch
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -84,7 +85,7 @@ def test_rounds_are_calls_that_go_on_from_each_other(client, model, batches):
 
 def test_takes_exactly_m_batches_a_round(client, model, batches):
     supply = iter(batches)
-    numd.torch.prune(model, supply, 0.5, client=client, m=2, rounds=2)
+    numd.torch.prune(model, supply, 0.5, client=client, m=np.int64(2), rounds=2)
     assert next(supply) is batches[4]
 
 
@@ -127,6 +128,47 @@ def test_a_failure_in_a_later_round_changes_nothing(client, model, batches, faul
 def test_refusals(client, model, batches, given, words):
     with pytest.raises((ValueError, TypeError), match=words):
         numd.torch.prune(model, **{"batches": batches, "sparsity": 0.5, **given}, client=client)
+
+
+def test_a_killed_process_leaves_a_pruner_that_expires(client, model, batches):
+    def supply():
+        yield batches[0]
+        assert [each.describe()["ttl"] for each in client.pruners()] == [600]
+        yield batches[1]
+
+    numd.torch.prune(model, supply(), 0.5, client=client, m=2)
+
+
+@pytest.mark.parametrize(("layer", "classes"), [(nn.Linear, 2), (nn.Conv1d, 1)])
+def test_the_classes_are_the_dimension_that_the_labels_lack(client, device, layer, classes):
+    def loss(model, batch):
+        return functional.cross_entropy(model(batch[0]).movedim(classes, 1), batch[1])
+
+    def batches(length):
+        inputs = torch.randn(2, length, 4).movedim(2, classes).to(device)
+        return [(inputs, torch.randint(3, [2, length]).to(device))]
+
+    model, given = layer(4, 3, 1).to(device), batches(5)
+    twin = copy.deepcopy(model)
+    numd.torch.prune(model, given, 0.5, client=client, m=1)
+    numd.torch.prune(twin, given, 0.5, client=client, m=1, loss=loss)
+    torch.testing.assert_close(model.weight, twin.weight)
+    with pytest.raises(TypeError, match="which dimension"):
+        numd.torch.prune(model, batches(3), 0.5, client=client, m=1)
+
+
+def test_a_recurrent_layer_has_a_backward_pass_and_no_dropout(client, device):
+    model, inputs = nn.GRU(2, 3, 2, dropout=0.5).to(device).eval(), torch.ones(4, 2, device=device)
+    expected = model(inputs)[0].sum().item()
+
+    def loss(model, batch):
+        value = model(batch)[0].sum()
+        assert model.training
+        assert value.item() == pytest.approx(expected, rel=1e-3)
+        return value
+
+    numd.torch.prune(model, [inputs], 0.5, client=client, m=2, loss=loss)
+    assert (model.training, model.dropout) == (False, 0.5)
 
 
 def test_under_a_numd_optimizer(client, model, batches, options):

@@ -338,7 +338,7 @@ class Client:
     ) -> Pruner:
         """Creates an empty pruner for `m` gradients of `size` weights, replacing any of that name.
 
-        `settings` are `block`, `damp`, `grad_topk`, `compensated`, `paged` and `workspace`.
+        `settings` are `block`, `damp`, `grad_topk`, `compensated`, `paged`, `workspace` and `ttl`.
         """
         settings |= {"size": size, "m": m}
         with send(self._transport, "PUT", pruner_path(name), {"mask": mask}, settings) as reply:

@@ -34,7 +34,7 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
         output = model(_moved(batch[0], device))
         logits = getattr(output, "logits", output)
         if isinstance(logits, Tensor) and logits.ndim == batch[1].ndim + 1:
-            return functional.cross_entropy(logits, batch[1].to(logits.device, torch.long))
+            return _cross_entropy(logits, batch[1].to(logits.device, torch.long))
     elif isinstance(batch, Tensor):
         output = model(batch.to(device))
     else:
@@ -46,6 +46,18 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
         f"cannot tell how a batch that is a {type(batch).__name__} gives a loss; include labels "
         "in it, or pass loss=lambda model, batch: ..."
     )
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Images have their classes second, and sequences have them last."""
+    if labels.ndim > 1 and logits.shape[:-1] == labels.shape:
+        if logits.shape[2:] == labels.shape[1:]:
+            raise TypeError(
+                f"cannot tell which dimension of logits of shape {list(logits.shape)} has the "
+                "classes; pass loss=lambda model, batch: ..."
+            )
+        logits = logits.movedim(-1, 1)
+    return functional.cross_entropy(logits, labels)
 
 
 def _is_labels(value: object) -> bool:

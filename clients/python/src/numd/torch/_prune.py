@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from .._client import Client
 from .._errors import Error
 from .._pruner import Pruner
+from .._upload import TEMPORARY_SECONDS
 from ._batches import cycle, default_loss
 from ._progress import Progress
 
@@ -46,7 +48,7 @@ def prune(
     if not 0 <= sparsity <= 1:
         raise ValueError(f"sparsity must be from 0 to 1, not {sparsity}")
     for name, count in (("rounds", rounds), ("m", m)):
-        if not isinstance(count, int) or count < 1:
+        if not isinstance(count, Integral) or count < 1:
             raise ValueError(f"{name} must be a whole number from 1, not {count!r}")
     chosen = _Flattened(_choose(model, params))
     mask = chosen.mask_from(masks or {})
@@ -115,23 +117,26 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     """Dropout would blur the gradients, and batch norm would change its statistics."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
-    # cuDNN's recurrent layers have no backward pass in eval mode.
-    for module, _ in modes:
-        if isinstance(module, nn.RNNBase) and not module.dropout:
-            module.training = True
+    # cuDNN's recurrent layers have no backward pass in eval mode, so they train without dropout.
+    rates = {module: module.dropout for module, _ in modes if isinstance(module, nn.RNNBase)}
+    for layer in rates:
+        layer.training, layer.dropout = True, 0.0
     try:
         with torch.enable_grad():
             yield
     finally:
         for module, training in modes:
             module.training = training
+        for layer, rate in rates.items():
+            layer.dropout = rate
 
 
 @contextmanager
 def _pruner(client: Client, size: int, m: int, **settings: Any) -> Iterator[Pruner]:
     name = f"torch-{secrets.token_hex(8)}"
     try:
-        yield client.define_pruner(name, size, m, **settings)
+        # The ttl is for a process that is killed, and so never gets to delete it.
+        yield client.define_pruner(name, size, m, ttl=TEMPORARY_SECONDS, **settings)
     finally:
         # By name, since it may exist although its definition's reply never came.
         with suppress(Error):
