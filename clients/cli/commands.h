@@ -17,6 +17,8 @@ nd_status nd_command_get(const nd_invocation *run);
 nd_status nd_command_list(const nd_invocation *run);
 nd_status nd_command_remove(const nd_invocation *run);
 nd_status nd_command_call(const nd_invocation *run);
+nd_status nd_command_quantize(const nd_invocation *run);
+nd_status nd_command_dequantize(const nd_invocation *run);
 nd_status nd_command_status(const nd_invocation *run);
 nd_status nd_command_step(const nd_invocation *run);
 nd_status nd_command_optimizer_define(const nd_invocation *run);
@@ -29,6 +31,7 @@ nd_status nd_command_optimizer_import(const nd_invocation *run);
 /* Whether a command's operands are well formed. A failure is bad usage. */
 nd_status nd_command_call_check(const nd_invocation *run);
 nd_status nd_command_step_check(const nd_invocation *run);
+nd_status nd_command_rewrite_check(const nd_invocation *run);
 /* The same for operands that must be KEY=VALUE, from that one on. */
 nd_status nd_check_pairs(const nd_invocation *run, int first);
 

@@ -31,6 +31,12 @@ static const command commands[] = {
     {"rm", "NAME...", 1, INT_MAX, 0, nd_command_remove, "delete buffers"},
     {"call", "OP KEY=VALUE...", 1, INT_MAX, COMPUTES, nd_command_call,
      "call any op; a value is a file, @BUFFER or a scalar", nd_command_call_check},
+    {"quantize", "FILE -o FILE", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_PACKING | ND_TAKES_CONV1D,
+     nd_command_quantize, "store a checkpoint's linear layers in four bits",
+     nd_command_rewrite_check},
+    {"dequantize", "FILE -o FILE", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_DTYPE | ND_TAKES_CONV1D,
+     nd_command_dequantize, "turn its four-bit and int8 layers back into floats",
+     nd_command_rewrite_check},
     {"step", "NAME [FILE] [KEY=VALUE...]", 1, INT_MAX, COMPUTES | ND_TAKES_PREFIX, nd_command_step,
      "step an optimizer, with FILE's gradients or each P.grad", nd_command_step_check},
     {"optimizer define", "NAME ALGORITHM WORD...", 3, INT_MAX, 0, nd_command_optimizer_define,
@@ -68,6 +74,7 @@ static void print_help(FILE *out)
           "  numctl cholesky covariance.csv -o factor.npy\n"
           "  numctl call cholesky a=kernel.npy store.factor=L\n"
           "  numctl call cholesky_solve factor=@L b=b.csv -o x.csv\n"
+          "  numctl quantize model.safetensors -o nf4.safetensors --nested\n"
           "  numctl optimizer define run adamw w lr=1e-3 + b weight_decay=0\n"
           "  numctl step run grads.safetensors clip_norm=1\n",
           out);

@@ -21,6 +21,12 @@ typedef enum {
     PREFIX,
     PARAMS,
     PAGED,
+    FORMAT,
+    BLOCK_SIZE,
+    NESTED,
+    ONLY,
+    KEEP,
+    CONV1D,
     SEPARATOR,
     DECIMAL,
     HEADER,
@@ -56,6 +62,13 @@ static const struct {
                 "For optimizers"},
     [PARAMS] = {"params", NULL, ND_TAKES_PARAMS, "export: add the parameters"},
     [PAGED] = {"paged", NULL, ND_TAKES_PAGED, "import: keep the state in host memory"},
+    [FORMAT] = {"format", "F", ND_TAKES_PACKING, "nf4 (the default) or fp4", "For quantize"},
+    [BLOCK_SIZE] = {"block-size", "N", ND_TAKES_PACKING, "elements that share a scale (64)"},
+    [NESTED] = {"nested", NULL, ND_TAKES_PACKING, "quantize the scales too"},
+    [ONLY] = {"only", "PATTERN", ND_TAKES_PACKING, "quantize just these matrices, as in '*.mlp.*'"},
+    [KEEP] = {"keep", "PATTERN", ND_TAKES_PACKING, "leave these as they are; both may be repeated"},
+    [CONV1D] = {"conv1d", "yes|no", ND_TAKES_CONV1D,
+                "whether GPT-2's layers are transposed; dequantize too"},
     [SEPARATOR] = {"separator", "S", ND_TAKES_FILES, "comma, semicolon, tab, space or bar",
                    "For text files, where detection is not enough"},
     [DECIMAL] = {"decimal", "MARK", ND_TAKES_FILES, "point or comma"},
@@ -105,6 +118,28 @@ static nd_status parse_output(const char *path, const char **out)
                    path);
 }
 
+static nd_status parse_format(const char *text, const char **out)
+{
+    *out = text;
+    if (!strcmp(text, "nf4") || !strcmp(text, "fp4")) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "\"%.60s\" is not nf4 or fp4", text);
+}
+
+static nd_status parse_block_size(const char *text, int64_t *out)
+{
+    ND_TRY(nd_parse_integer(text, out));
+    if (*out >= 32 && *out <= 4096 && !(*out & (*out - 1))) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "%.60s is not a power of two from 32 to 4096", text);
+}
+
+static nd_status add_pattern(const char *text, nd_patterns *out)
+{
+    if (out->count == ND_COUNT(out->items))
+        return nd_fail(ND_BAD_ARGUMENT, "it can be given at most %d times", out->count);
+    out->items[out->count++] = text;
+    return nd_ok();
+}
+
 static nd_status apply(nd_options *o, option_id id, const char *value)
 {
     nd_read_options *reading = &o->reading;
@@ -125,6 +160,12 @@ static nd_status apply(nd_options *o, option_id id, const char *value)
     case PREFIX: o->prefix = value; break;
     case PARAMS: o->params = true; break;
     case PAGED: o->paged = true; break;
+    case FORMAT: return parse_format(value, &o->format);
+    case BLOCK_SIZE: return parse_block_size(value, &o->block_size);
+    case NESTED: o->nested = true; break;
+    case ONLY: return add_pattern(value, &o->only);
+    case KEEP: return add_pattern(value, &o->keep);
+    case CONV1D: return parse_choice(value, &o->conv1d);
     case SEPARATOR: return parse_mark(value, ",;\t |", table[id].help, &reading->separator);
     case DECIMAL: return parse_mark(value, ".,", table[id].help, &reading->decimal);
     case HEADER: return parse_choice(value, &reading->header);
@@ -150,7 +191,7 @@ static nd_status refuse_unknown(const char *word)
 
 nd_status nd_options_parse(int argc, char **argv, nd_options *out)
 {
-    *out = (nd_options){.dtype = ND_DTYPE_COUNT};
+    *out = (nd_options){.dtype = ND_DTYPE_COUNT, .format = "nf4", .block_size = 64};
     struct option known[OPTION_COUNT + 1] = {0};
     for (int id = 0; id < OPTION_COUNT; id++)
         known[id] = (struct option){table[id].name, table[id].value != NULL, NULL, id};

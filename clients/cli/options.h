@@ -11,8 +11,16 @@ enum {
     ND_TAKES_FACTORING = 8,
     ND_TAKES_PREFIX = 16,
     ND_TAKES_PARAMS = 32,
-    ND_TAKES_PAGED = 64
+    ND_TAKES_PAGED = 64,
+    ND_TAKES_PACKING = 128,
+    ND_TAKES_CONV1D = 256
 };
+
+/* The values of an option that may be repeated. */
+typedef struct {
+    const char *items[64];
+    int count;
+} nd_patterns;
 
 /* Strings are borrowed from the command line, and NULL if they are not given. */
 typedef struct {
@@ -29,6 +37,12 @@ typedef struct {
 
     const char *prefix;
     bool params, paged;
+
+    const char *format; /* never NULL */
+    int64_t block_size;
+    bool nested;
+    nd_patterns only, keep;
+    nd_choice conv1d;
 
     char **words; /* the command, then its operands */
     int word_count;

@@ -11,7 +11,7 @@
 #define FRAME_SECONDS 0.1
 #define BAR_WIDTH 24
 
-static const int signals[] = {SIGINT, SIGTERM};
+static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
 static volatile sig_atomic_t caught;
 
 static struct {
@@ -19,6 +19,11 @@ static struct {
     double started, next_frame;
     struct sigaction before[ND_COUNT(signals)];
 } bar;
+
+static struct {
+    bool active;
+    uint64_t done, total;
+} task;
 
 static void catch_signal(int number)
 {
@@ -37,8 +42,11 @@ static void begin(void)
     }
 }
 
-static void draw(uint64_t done, uint64_t total, double seconds)
+static void draw_if_due(uint64_t done, uint64_t total)
 {
+    const double now = nd_now(), seconds = now - bar.started;
+    if (!bar.terminal || now < bar.next_frame || total == 0) return;
+    bar.next_frame = now + FRAME_SECONDS;
     const double part = (double)done / (double)total;
     char cells[BAR_WIDTH + 1] = {0};
     for (int i = 0; i < BAR_WIDTH; i++)
@@ -48,7 +56,7 @@ static void draw(uint64_t done, uint64_t total, double seconds)
     bar.drawn = true;
 }
 
-static void erase(void)
+void nd_progress_erase(void)
 {
     if (bar.drawn) fputs("\r\033[K", stderr);
     bar.drawn = false;
@@ -58,15 +66,15 @@ static int on_progress(void *context, uint64_t done, uint64_t total)
 {
     (void)context;
     if (!bar.active) begin();
-    const double now = nd_now();
-    if (done == total) {
+    if (task.active) {
+        draw_if_due(task.done, task.total);
+    } else if (done == total) {
         /* The daemon is computing, or the next transfer is about to start. */
-        erase();
-        bar.started = now;
-        bar.next_frame = now + QUIET_SECONDS;
-    } else if (bar.terminal && now >= bar.next_frame) {
-        draw(done, total, now - bar.started);
-        bar.next_frame = now + FRAME_SECONDS;
+        nd_progress_erase();
+        bar.started = nd_now();
+        bar.next_frame = bar.started + QUIET_SECONDS;
+    } else {
+        draw_if_due(done, total);
     }
     return caught;
 }
@@ -79,10 +87,31 @@ void nd_progress_watch(numd_client *client)
 
 void nd_progress_end(void)
 {
-    if (!bar.active) return;
+    if (!bar.active || task.active) return;
     bar.active = false;
-    erase();
+    nd_progress_erase();
     for (size_t i = 0; i < ND_COUNT(signals); i++)
         sigaction(signals[i], &bar.before[i], NULL);
     if (caught) raise(caught);
+}
+
+void nd_progress_begin_task(uint64_t total)
+{
+    task.active = true;
+    task.done = 0;
+    task.total = total;
+    begin();
+}
+
+nd_status nd_progress_advance(uint64_t bytes)
+{
+    task.done += bytes;
+    draw_if_due(task.done, task.total);
+    return caught ? nd_fail(ND_UNAVAILABLE, "interrupted") : nd_ok();
+}
+
+void nd_progress_end_task(void)
+{
+    task.active = false;
+    nd_progress_end();
 }
