@@ -2,13 +2,13 @@
 
 #include "kernels/device/team.h"
 #include "kernels/prune/items.h"
+#include "kernels/sparse/cpu/lower.h"
 
 enum { PIECE = 1 << 16, NANOSECONDS_PER_ELEMENT = 2 };
 
 typedef struct {
     const nd_pass *pass;
     int64_t items, piece;
-    _Atomic uint64_t *first_bad;
 } pass_job;
 
 typedef struct {
@@ -30,20 +30,15 @@ static void pass_piece(const void *context, int64_t index)
                 bad = ND_MIN(bad, (uint64_t)(pass.first_index + at.index));
         i = stop;
     }
-
-    uint64_t known = *job->first_bad;
-    while (bad < known && !atomic_compare_exchange_weak(job->first_bad, &known, bad))
-        continue;
+    if (pass.first_bad) ND_LOWER_ATOMICALLY(pass.first_bad, bad);
 }
 
 static nd_status run_pass(nd_stream *stream, const nd_pass *pass)
 {
-    _Atomic uint64_t first_bad = pass->first_bad ? *pass->first_bad : UINT64_MAX;
     const pass_job job = {pass, pass->blocks * pass->rows * pass->columns,
-                          nd_ceil_div(PIECE, nd_pass_depth(pass)), &first_bad};
+                          nd_ceil_div(PIECE, nd_pass_depth(pass))};
     nd_spread(stream->device, nd_ceil_div(job.items, job.piece), PIECE * NANOSECONDS_PER_ELEMENT,
               pass_piece, &job);
-    if (pass->first_bad) *pass->first_bad = first_bad;
     return nd_ok();
 }
 
