@@ -1,0 +1,24 @@
+/* The entries of the CPU's table, and what they share. */
+#pragma once
+
+#include "kernels/int8/rules.h"
+#include "kernels/int8/tiles.h"
+
+nd_status nd_int8_cpu_quantize(nd_stream *stream, const nd_int8_quantization *task);
+nd_status nd_int8_cpu_take_out_columns(nd_stream *stream, const nd_int8_marked *task);
+nd_status nd_int8_cpu_count_triples(nd_stream *stream, const nd_int8_triples *task);
+nd_status nd_int8_cpu_fill_triples(nd_stream *stream, const nd_int8_triples *task);
+nd_status nd_int8_cpu_multiply(nd_stream *stream, const nd_int8_product *task, void *workspace);
+nd_status nd_int8_cpu_dequantize(nd_stream *stream, const nd_int8_result *result, nd_dtype dtype,
+                                 const void *sums);
+nd_status nd_int8_cpu_move(nd_stream *stream, const nd_int8_move *task);
+
+/* Results are made a square tile at a time. */
+enum { ND_INT8_SIDE = 64 };
+
+typedef struct {
+    int32_t at[ND_INT8_SIDE][ND_INT8_SIDE];
+} nd_int8_sums;
+
+void nd_int8_cpu_finish(const nd_int8_result *result, const nd_int8_tile *tile,
+                        const nd_int8_sums *sums);

@@ -1,0 +1,21 @@
+/* The run functions of the int8 ops, and the order of their rows' lists. */
+#pragma once
+
+#include "server/ops/op.h"
+
+/* Arguments of the three ops that take floats; only int8_quantize has the second. */
+enum { ND_INT8_THRESHOLD, ND_INT8_SCHEME };
+enum { ND_INT8_VECTORWISE, ND_INT8_DOUBLE };
+/* Arguments of the two ops that take layouts; only convert_layout has the last two. */
+enum { ND_INT8_LAYOUT, ND_INT8_MATRIX_SHAPE, ND_INT8_OUT_LAYOUT, ND_INT8_TRANSPOSE };
+
+/* In the order of nd_int8_layout, and ending with NULL. */
+extern const char *const nd_int8_layout_names[];
+
+nd_status nd_run_int8_statistics(nd_frame *frame);
+nd_status nd_run_int8_quantize(nd_frame *frame);
+nd_status nd_run_int8_matmul(nd_frame *frame);
+nd_status nd_run_int8_dequantize(nd_frame *frame);
+nd_status nd_run_llm_int8(nd_frame *frame);
+nd_status nd_run_int8_columns(nd_frame *frame);
+nd_status nd_run_convert_layout(nd_frame *frame);
