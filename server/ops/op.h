@@ -55,7 +55,7 @@ typedef struct {
 extern const nd_op nd_linalg_ops[], nd_blockwise_ops[], nd_sparse_ops[], nd_minmax4_ops[],
     nd_fisher_ops[];
 extern const nd_op nd_statistics_ops[], nd_elementwise_ops[];
-extern const nd_op nd_linear_ops[], nd_spmm_ops[];
+extern const nd_op nd_linear_ops[], nd_spmm_ops[], nd_int8_ops[];
 
 nd_status nd_op_find(const char *name, const nd_op **out);
 /* Appends the whole table as a JSON list. */

@@ -1,6 +1,8 @@
+#include <stdio.h>
 #include <string.h>
 
 #include "kernels/cholesky/cholesky.h"
+#include "kernels/int8/int8.h"
 #include "kernels/lowbit/lowbit.h"
 #include "server/ops/op.h"
 
@@ -9,11 +11,11 @@ static const struct {
     const char *name;
     const nd_op *ops;
 } families[] = {
-    {"Linear algebra", nd_linalg_ops},     {"Quantization", nd_blockwise_ops},
-    {"Linear layers", nd_linear_ops},      {"Sparse products", nd_spmm_ops},
-    {"Statistics", nd_statistics_ops},     {"Elementwise", nd_elementwise_ops},
-    {"Sparse rows", nd_sparse_ops},        {"Four-bit ranges", nd_minmax4_ops},
-    {"The Fisher product", nd_fisher_ops},
+    {"Linear algebra", nd_linalg_ops},   {"Quantization", nd_blockwise_ops},
+    {"Linear layers", nd_linear_ops},    {"Int8", nd_int8_ops},
+    {"Sparse products", nd_spmm_ops},    {"Statistics", nd_statistics_ops},
+    {"Elementwise", nd_elementwise_ops}, {"Sparse rows", nd_sparse_ops},
+    {"Four-bit ranges", nd_minmax4_ops}, {"The Fisher product", nd_fisher_ops},
 };
 
 nd_status nd_op_find(const char *name, const nd_op **out)
@@ -73,12 +75,20 @@ void nd_ops_describe(nd_text *out)
     nd_text_print(out, "]");
 }
 
+/* Only the int8 products depend on it, so a failure is no reason to serve nothing. */
+static void prepare_int8(nd_stream *stream)
+{
+    const nd_status st = nd_int8_for(stream->device)->prepare(stream);
+    if (st.code) fprintf(stderr, "numd: int8 products may fail or start slowly: %s\n", st.message);
+}
+
 nd_status nd_ops_prepare(nd_device *device)
 {
     nd_stream *stream;
     ND_TRY(device->open_stream(device, &stream));
     nd_status st = nd_cholesky_for(device)->prepare(stream);
     if (!st.code) st = nd_lowbit_for(device)->prepare(stream);
+    if (!st.code) prepare_int8(stream);
     if (!st.code) st = nd_stream_wait(stream);
     device->close_stream(stream);
     return st;

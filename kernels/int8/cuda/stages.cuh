@@ -1,0 +1,129 @@
+/* The entries of the CUDA table, and what they share. */
+#pragma once
+
+#include "kernels/device/launch.cuh"
+#include "kernels/int8/rules.h"
+#include "kernels/int8/tiles.h"
+
+namespace nd::int8
+{
+
+nd_status warm_up(nd_stream *stream);
+nd_status quantize(nd_stream *stream, const nd_int8_quantization *task);
+nd_status take_out_columns(nd_stream *stream, const nd_int8_marked *task);
+nd_status count_triples(nd_stream *stream, const nd_int8_triples *task);
+nd_status fill_triples(nd_stream *stream, const nd_int8_triples *task);
+size_t product_workspace(const nd_int8_product *task);
+[[gnu::nonnull]] nd_status multiply(nd_stream *stream, const nd_int8_product *task,
+                                    void *workspace);
+nd_status dequantize(nd_stream *stream, const nd_int8_result *result, nd_dtype dtype,
+                     const void *sums);
+nd_status move(nd_stream *stream, const nd_int8_move *task);
+
+/* ---- Launches ---- */
+
+constexpr int warp_lanes = 32;
+constexpr unsigned whole_warp = ~0u;
+/* For kernels that memory bounds: about a millisecond's worth. */
+constexpr int64_t elements_per_launch = int64_t{1} << 28;
+
+/* Calls launch(first, count) for consecutive shares of the items. */
+template <typename Launch>
+nd_status in_shares(int64_t items, int64_t share, Launch launch)
+{
+    for (int64_t first = 0; first < items; first += share)
+        ND_TRY(launch(first, ND_MIN(share, items - first)));
+    return nd_ok();
+}
+
+/* For kernels that give item warp_index() to each warp, if there is such an item. */
+inline launch_shape by_warps(int64_t items)
+{
+    constexpr int warps = 4;
+    return {static_cast<unsigned>(nd_ceil_div(items, warps)), warps * warp_lanes};
+}
+
+__device__ inline int64_t warp_index()
+{
+    return grid_index() / warp_lanes;
+}
+
+__device__ inline int lane()
+{
+    return static_cast<int>(threadIdx.x % warp_lanes);
+}
+
+__device__ inline void report_bad(uint64_t *first_bad, int64_t index)
+{
+    atomicMin(reinterpret_cast<unsigned long long *>(first_bad),
+              static_cast<unsigned long long>(index));
+}
+
+/* ---- Panels: the part of a result that one launch makes ---- */
+
+constexpr int tile_side = 128; /* of a thread block's part, for cuBLAS too as a rule */
+constexpr int64_t panel_side = 4096, panel_area = panel_side * panel_side;
+
+struct panel {
+    int64_t batch, row, column;
+    nd_int8_extent extent;
+};
+
+/* The largest panel of at most area elements, counting whole tiles. */
+inline nd_int8_extent largest_panel(nd_int8_extent whole, int64_t area)
+{
+    const auto beside = [&](int64_t side) {
+        return ND_MAX(area / nd_round_up(side, tile_side) / tile_side, 1) * tile_side;
+    };
+    const int64_t columns = ND_MIN(whole.columns, beside(ND_MIN(whole.rows, panel_side)));
+    const int64_t rows = ND_MIN(whole.rows, beside(columns));
+    const int64_t batches = area / nd_round_up(rows, tile_side) / nd_round_up(columns, tile_side);
+    return {ND_MIN(whole.batches, ND_MAX(batches, 1)), rows, columns};
+}
+
+template <typename Launch>
+nd_status in_panels(nd_int8_extent whole, nd_int8_extent largest, Launch launch)
+{
+    return in_shares(whole.batches, largest.batches, [&](int64_t batch, int64_t batches) {
+        return in_shares(whole.rows, largest.rows, [&](int64_t row, int64_t rows) {
+            return in_shares(whole.columns, largest.columns, [&](int64_t column, int64_t columns) {
+                return launch(panel{batch, row, column, {batches, rows, columns}});
+            });
+        });
+    });
+}
+
+/* Row-major matrices within a larger array; distances are in elements. */
+template <typename T>
+struct matrices {
+    T *data;
+    int64_t pitch, stride;
+
+    __host__ __device__ matrices from(int64_t batch, int64_t row, int64_t column) const
+    {
+        return {data + batch * stride + row * pitch + column, pitch, stride};
+    }
+};
+
+template <typename T>
+__host__ __device__ matrices<T> dense(T *data, nd_int8_extent extent)
+{
+    return {data, extent.columns, extent.rows * extent.columns};
+}
+
+/* Writes a panel of a result of floats or of integers. The sums start at the panel's corner. */
+nd_status finish(nd_stream *stream, const nd_int8_result &result, const panel &part,
+                 matrices<const int32_t> sums);
+
+/* ---- cuBLAS ---- */
+
+constexpr size_t blas_workspace = 32 * ND_MIB;
+/* Its tensor-core kernels need lines of whole 16-byte vectors, and columns in fours. Eights also
+ * let finish read whole runs. */
+constexpr int depth_multiple = 16, column_multiple = 8;
+
+/* sums = a * transpose(b). Everything is aligned to 16 bytes, and padded to the multiples above. */
+nd_status blas_product(cublasHandle_t blas, nd_int8_extent extent, int64_t depth,
+                       matrices<const int8_t> a, matrices<const int8_t> b, matrices<int32_t> sums);
+
+} // namespace nd::int8
