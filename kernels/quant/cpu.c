@@ -140,22 +140,30 @@ static nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const 
 
 /* ---- Decoding ---- */
 
+typedef float value_pair __attribute__((vector_size(2 * sizeof(float))));
+
 typedef struct {
     nd_quantized from;
     nd_dtype dtype;
     void *y;
-    float pairs[ND_BYTE_VALUES][2]; /* for four-bit codes, the values in each byte */
+    value_pair pairs[ND_BYTE_VALUES]; /* for four-bit codes, the values in each byte */
 } decoding;
 
-static void look_up(const decoding *job, int64_t start, int length, float *restrict values)
+static void decode_block(const decoding *job, int64_t start, int length, float *restrict y)
 {
     const nd_quantized *from = &job->from;
-    if (from->format == ND_DYNAMIC8)
+    const float scale = nd_quantized_scale(from, start);
+    if (from->format == ND_DYNAMIC8) {
         for (int64_t i = 0; i < length; i++)
-            values[i] = from->values[from->codes[start + i]];
-    else
-        for (int64_t i = 0; i < (length + 1) / 2; i++)
-            memcpy(&values[2 * i], job->pairs[from->codes[start / 2 + i]], sizeof *job->pairs);
+            y[i] = from->values[from->codes[start + i]] * scale;
+        return;
+    }
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < length / 2; i++) {
+        const value_pair pair = job->pairs[from->codes[start / 2 + i]] * scale;
+        memcpy(&y[2 * i], &pair, sizeof pair);
+    }
+    if (length % 2) y[length - 1] = nd_quantized_element(from, start + length - 1);
 }
 
 ND_PER_LEVEL static void decode_tile(const void *context, int64_t tile)
@@ -163,17 +171,11 @@ ND_PER_LEVEL static void decode_tile(const void *context, int64_t tile)
     const decoding *job = context;
     const int64_t start = tile * TILE;
     const int length = tile_length(job->from.count, start), block = block_length(&job->from);
-    float values[TILE] = {0};
-    look_up(job, start, length, values);
-    for (int first = 0; first < length; first += block) {
-        const float scale = nd_quantized_scale(&job->from, start + first);
-        for (int i = first; i < ND_MIN(first + block, length); i++)
-            values[i] *= scale;
-    }
-    if (job->dtype == ND_F32)
-        memcpy((float *)job->y + start, values, length * sizeof *values);
-    else
-        nd_narrow(job->dtype, values, length, (uint16_t *)job->y + start);
+    float room[TILE] = {0};
+    float *y = job->dtype == ND_F32 ? (float *)job->y + start : room;
+    for (int i = 0; i < length; i += block)
+        decode_block(job, start + i, ND_MIN(block, length - i), y + i);
+    if (y == room) nd_narrow(job->dtype, room, length, (uint16_t *)job->y + start);
 }
 
 static nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dtype, void *y)

@@ -124,7 +124,10 @@ def test_the_ends_of_f32(client, format, top):
 
 
 @each_format
-@pytest.mark.parametrize(("block", "count"), [(64, 40001), (256, 999), (64, 1)])
+@pytest.mark.parametrize(
+    ("block", "count"),
+    [(64, 40001), (256, 999), (64, 1), pytest.param(64, 17_000_001, marks=pytest.mark.large)],
+)
 def test_nested(client, format, block, count):
     x, inner = sample(count).numpy(), block if format == "dynamic8" else 256
     given = dict(format=format, block_size=block)
@@ -185,9 +188,9 @@ def test_plain_json(client):
 
 @pytest.mark.large
 @pytest.mark.parametrize(("format", "nested"), [("dynamic8", False), ("nf4", True)])
-def test_past_2_to_the_31(client, format, nested):
-    if client.info()["memory_limit"] < 7 << 30:
-        pytest.skip("it takes 6 GiB")
+def test_past_2_to_the_31(client, daemon, format, nested):
+    if daemon.backend != "cuda" and (format != "nf4" or client.info()["memory_limit"] < 7 << 30):
+        pytest.skip("it takes 6 GiB, and with eight bits too long")
     count = 2**31 + 65
     x = client.zeros("x", count, "bf16")
     ask(client, "PATCH", f"/v1/buffers/x?offset={2 * count - 2}", THREE, **{"Content-Type": RAW})
