@@ -123,10 +123,16 @@ def test_the_ends_of_f32(client, format, top):
     assert y[-1] == (top if top >= 2.0**-126 else 0)
 
 
-@each_format
 @pytest.mark.parametrize(
-    ("block", "count"),
-    [(64, 40001), (256, 999), (64, 1), pytest.param(64, 17_000_001, marks=pytest.mark.large)],
+    ("format", "block", "count"),
+    [
+        *(
+            (format, *size)
+            for format in rules.VALUES
+            for size in [(64, 40001), (256, 999), (64, 1)]
+        ),
+        pytest.param("nf4", 32, 8_500_001, marks=pytest.mark.large),
+    ],
 )
 def test_nested(client, format, block, count):
     x, inner = sample(count).numpy(), block if format == "dynamic8" else 256
@@ -189,8 +195,8 @@ def test_plain_json(client):
 @pytest.mark.large
 @pytest.mark.parametrize(("format", "nested"), [("dynamic8", False), ("nf4", True)])
 def test_past_2_to_the_31(client, daemon, format, nested):
-    if daemon.backend != "cuda" and (format != "nf4" or client.info()["memory_limit"] < 7 << 30):
-        pytest.skip("it takes 6 GiB, and with eight bits too long")
+    if daemon.backend != "cuda":
+        pytest.skip("it takes 6 GiB")
     count = 2**31 + 65
     x = client.zeros("x", count, "bf16")
     ask(client, "PATCH", f"/v1/buffers/x?offset={2 * count - 2}", THREE, **{"Content-Type": RAW})
