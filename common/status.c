@@ -13,6 +13,7 @@ static const struct {
     [ND_OK] = {"ok", 200},
     [ND_BAD_REQUEST] = {"bad_request", 400},
     [ND_BAD_ARGUMENT] = {"bad_argument", 400},
+    [ND_UNAUTHORIZED] = {"unauthorized", 401},
     [ND_FORBIDDEN] = {"forbidden", 403},
     [ND_QUOTA_EXCEEDED] = {"quota_exceeded", 403},
     [ND_NOT_FOUND] = {"not_found", 404},
@@ -21,6 +22,7 @@ static const struct {
     [ND_CONFLICT] = {"conflict", 409},
     [ND_IN_USE] = {"in_use", 409},
     [ND_STEP_MISMATCH] = {"step_mismatch", 409},
+    [ND_WORKERS_MISSING] = {"workers_missing", 409},
     [ND_RESTARTED] = {"restarted", 409},
     [ND_EXISTS] = {"exists", 412},
     [ND_CHANGED] = {"changed", 412},
@@ -33,6 +35,7 @@ static const struct {
     [ND_INTERNAL] = {"internal", 500},
     [ND_DEVICE_ERROR] = {"device_error", 500},
     [ND_OUT_OF_MEMORY] = {"out_of_memory", 507},
+    [ND_STORAGE_ERROR] = {"storage_error", 507},
 };
 
 const char *nd_code_name(nd_code code)

@@ -11,6 +11,7 @@ typedef enum {
     ND_OK,
     ND_BAD_REQUEST,  /* cannot be parsed, or has an unknown key */
     ND_BAD_ARGUMENT, /* parses, but a value, dtype or shape is wrong */
+    ND_UNAUTHORIZED,
     ND_FORBIDDEN,
     ND_QUOTA_EXCEEDED,
     ND_NOT_FOUND,
@@ -19,6 +20,7 @@ typedef enum {
     ND_CONFLICT,
     ND_IN_USE,
     ND_STEP_MISMATCH,
+    ND_WORKERS_MISSING,
     ND_RESTARTED,
     ND_EXISTS,
     ND_CHANGED,
@@ -31,6 +33,7 @@ typedef enum {
     ND_INTERNAL,
     ND_DEVICE_ERROR,
     ND_OUT_OF_MEMORY,
+    ND_STORAGE_ERROR,
     ND_CODE_COUNT
 } nd_code;
 

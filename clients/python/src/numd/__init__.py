@@ -15,6 +15,7 @@ from ._errors import (
     ConnectionFailed,
     DeviceError,
     Error,
+    Forbidden,
     InUse,
     NonFiniteGradient,
     NotFound,
@@ -23,8 +24,11 @@ from ._errors import (
     QuotaExceeded,
     Restarted,
     StepMismatch,
+    StorageError,
     TooLarge,
+    Unauthorized,
     Unavailable,
+    WorkersMissing,
 )
 from ._optimizer import Optimizer, StepResult
 from ._pruner import Pruned, Pruner
@@ -44,6 +48,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Factorization",
+    "Forbidden",
     "InUse",
     "MapInfo",
     "NonFiniteGradient",
@@ -57,8 +62,11 @@ __all__ = [
     "Restarted",
     "StepMismatch",
     "StepResult",
+    "StorageError",
     "TooLarge",
+    "Unauthorized",
     "Unavailable",
+    "WorkersMissing",
 ]
 
 # Pickles and tracebacks then name these by their public home, which does not move.

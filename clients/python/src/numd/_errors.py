@@ -49,6 +49,18 @@ class BadArgument(Error, ValueError):
     code = "bad_argument"
 
 
+class Unauthorized(Error):
+    """The daemon needs a token, and got none that it knows."""
+
+    code = "unauthorized"
+
+
+class Forbidden(Error):
+    """The caller may not do this."""
+
+    code = "forbidden"
+
+
 class QuotaExceeded(Error):
     """The client's memory quota has no room. The details are in bytes."""
 
@@ -87,6 +99,13 @@ class StepMismatch(Error):
 
     code = "step_mismatch"
     step: int
+
+
+class WorkersMissing(Error):
+    """The workers in `missing` sent no gradients in time. The round can be redone."""
+
+    code = "workers_missing"
+    missing: list[int]
 
 
 class Changed(Error):
@@ -138,6 +157,12 @@ class OutOfMemory(Error):
     """The device is full, or all clients together have reached the daemon's cap."""
 
     code = "out_of_memory"
+
+
+class StorageError(Error):
+    """The daemon could not write or remove a snapshot."""
+
+    code = "storage_error"
 
 
 _CLASSES = {kind.code: kind for kind in Error.__subclasses__()}
