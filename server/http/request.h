@@ -5,10 +5,12 @@
 #include "server/http/body.h"
 #include "server/http/reply.h"
 #include "server/ops/argument.h"
+#include "server/snapshots/snapshots.h"
 
 /* What all requests share. */
 typedef struct {
     nd_registry *registry;
+    nd_snapshots *snapshots; /* NULL without --state-dir */
     const char *map_socket;
     atomic_bool stopping;
     atomic_uint connections;

@@ -1,0 +1,38 @@
+/* The snapshots under --state-dir: a file for each client that holds anything. Thread-safe.
+ *
+ * Saving and forgetting wait for the client's earlier snapshot, which may be waiting for the
+ * client's turn. So their caller must have no place in a queue. */
+#pragma once
+
+#include "server/core/registry.h"
+
+typedef struct nd_snapshots nd_snapshots;
+
+typedef struct {
+    uint64_t bytes; /* of the file; 0 if the client holds nothing, and so has none */
+    size_t buffers, optimizers;
+} nd_saved;
+
+/* Creates the directory if it is missing, and locks it. */
+nd_status nd_snapshots_open(const char *directory, nd_snapshots **out);
+/* Once, before any request. Restores every client that it can, and then saves those that have
+ * changed every interval seconds, unless that is 0. Borrows registry until nd_snapshots_close. */
+nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, uint64_t interval);
+/* After the last request: saves every client that has changed, and fails if any one did. */
+nd_status nd_snapshots_finish(nd_snapshots *snapshots);
+
+/* The rest accept NULL, which is a daemon without --state-dir. */
+
+void nd_snapshots_close(nd_snapshots *snapshots);
+
+/* unavailable, naming the file and the cause, if that client's snapshot could not be restored. */
+nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name);
+
+/* Saves all that the client's queued work leaves. It is on the disk when this returns. */
+nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_saved *out);
+
+/* Removes that client's snapshot, restorable or not, and sets *found if it had one. Unless that
+ * fails, calls empty, during which none is saved: it may take the client's turn, to free what the
+ * client holds. Returns the first failure. */
+nd_status nd_snapshots_forget(nd_snapshots *snapshots, const char *name,
+                              nd_status (*empty)(void *context), void *context, bool *found);
