@@ -34,6 +34,10 @@ static const setting settings[] = {
     {"--backend", "NAME", TEXT, AT(backend), "auto",
      "cuda, cpu, or auto for the GPU if there is one"},
     {"--device", "N", NUMBER, AT(device), "0", "which GPU", 0, 1023},
+    {"--state-dir", "DIR", TEXT, AT(state_dir), NULL,
+     "for snapshots, which are saved at SIGTERM and restored at start"},
+    {"--snapshot-interval", "SECONDS", NUMBER, AT(snapshot_interval), "0",
+     "between snapshots of the clients that have changed; 0 for none", 0, INT32_MAX},
     {"--memory", "SIZE", SIZE, AT(limits.memory), NULL,
      "for all clients' tensors (the GPU's less 1GiB; on the CPU, half the host's)"},
     {"--host-memory", "SIZE", SIZE, AT(limits.host_memory), NULL,
@@ -135,6 +139,8 @@ nd_status nd_settings_read(int argc, char **argv, nd_settings *out)
     for (size_t i = 0; i < ND_COUNT(settings); i++)
         if (!flagged[i]) ND_TRY(apply_variable(&settings[i], out));
 
+    if (out->snapshot_interval && !out->state_dir)
+        return nd_fail(ND_BAD_ARGUMENT, "--snapshot-interval needs --state-dir");
     const char *backend = out->backend;
     if (strcmp(backend, "auto") && strcmp(backend, "cuda") && strcmp(backend, "cpu"))
         return nd_fail(ND_BAD_ARGUMENT, "--backend: \"%.40s\" is not auto, cuda or cpu", backend);

@@ -10,7 +10,8 @@ typedef struct {
     const char *listen; /* strings are borrowed from the arguments or the environment */
     const char *backend;
     const char *map_socket; /* or NULL */
-    uint64_t device;
+    const char *state_dir;  /* or NULL */
+    uint64_t device, snapshot_interval;
     bool insecure, help, version;
     nd_limits limits; /* memory and host_memory are 0 until the machine is known */
 } nd_settings;

@@ -28,6 +28,7 @@ typedef struct nd_client {
     nd_buffers buffers;
     nd_attachment *optimizers; /* in order of name; each has buffers bound to it */
     nd_attachment *pruners;    /* in order of name */
+    uint64_t optimizer_edits;  /* rises when one is defined, imported into or deleted */
     /* Anyone may read these two. */
     atomic_size_t pruner_count;
     _Atomic double next_pruner_expiry; /* none expires sooner */

@@ -52,6 +52,7 @@ typedef struct {
     nd_memory *memory;
     nd_account account;
     struct nd_slab *open_slab; /* the one that small parts are carved from, or NULL */
+    uint64_t expected;         /* bytes of small parts that the next such slab is made for */
 } nd_heap;
 
 /* Borrows device. Call nd_memory_close whatever the outcome, once everything has been given back.

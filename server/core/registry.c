@@ -132,9 +132,7 @@ static nd_client *admit(nd_registry *registry, nd_client *fresh, nd_client **spa
 nd_status nd_registry_client(nd_registry *registry, const char *name, nd_client **out)
 {
     ND_TRY(nd_check_label(name, "client"));
-    pthread_mutex_lock(&registry->lock);
-    *out = hold_by_name(registry, name);
-    pthread_mutex_unlock(&registry->lock);
+    *out = nd_registry_find(registry, name);
     if (*out) return nd_ok();
 
     /* Making and closing a client call the driver, so neither happens under the lock. */
@@ -147,4 +145,23 @@ nd_status nd_registry_client(nd_registry *registry, const char *name, nd_client 
     if (*out) return nd_ok();
     return nd_fail(ND_BUSY, "%zu other clients hold buffers or jobs (--max-clients)",
                    (size_t)registry->limits.max_clients);
+}
+
+nd_client *nd_registry_find(nd_registry *registry, const char *name)
+{
+    pthread_mutex_lock(&registry->lock);
+    nd_client *client = hold_by_name(registry, name);
+    pthread_mutex_unlock(&registry->lock);
+    return client;
+}
+
+nd_status nd_registry_list(nd_registry *registry, nd_client ***out, size_t *count)
+{
+    *count = 0;
+    pthread_mutex_lock(&registry->lock);
+    nd_client **list = *out = calloc(registry->count + 1, sizeof(nd_client *));
+    for (nd_client *client = registry->clients; client && list; client = client->next)
+        if (!nd_client_is_vacant(client)) list[(*count)++] = nd_client_hold(client);
+    pthread_mutex_unlock(&registry->lock);
+    return list ? nd_ok() : nd_no_host_memory();
 }

@@ -27,3 +27,7 @@ void nd_registry_drain(nd_registry *registry);
 /* The client of that name, made at first use; a vacant one gives way when the table is full.
  * The caller ends its hold with nd_client_drop. */
 nd_status nd_registry_client(nd_registry *registry, const char *name, nd_client **out);
+/* The same, but NULL if there is none. */
+nd_client *nd_registry_find(nd_registry *registry, const char *name);
+/* Those that are not vacant. The caller drops each and frees the array. */
+nd_status nd_registry_list(nd_registry *registry, nd_client ***out, size_t *count);

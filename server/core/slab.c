@@ -72,11 +72,21 @@ static nd_status make_slab(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_
     return st;
 }
 
+static uint64_t part_size(uint64_t bytes)
+{
+    return nd_round_up((int64_t)ND_MAX(bytes, 1), PART_ALIGNMENT);
+}
+
+void nd_slab_expect(nd_heap *heap, uint64_t bytes)
+{
+    if (part_size(bytes) < LARGEST_SHARING_PART) heap->expected += part_size(bytes);
+}
+
 nd_status nd_slab_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_slab **out,
                         void **data)
 {
     nd_memory *memory = heap->memory;
-    bytes = nd_round_up((int64_t)ND_MAX(bytes, 1), PART_ALIGNMENT);
+    bytes = part_size(bytes);
     const bool shares = bytes < LARGEST_SHARING_PART;
 
     pthread_mutex_lock(&memory->slab_lock);
@@ -86,7 +96,9 @@ nd_status nd_slab_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_sla
     pthread_mutex_unlock(&memory->slab_lock);
     if (*data) return nd_ok();
 
-    const uint64_t least = nd_round_up((int64_t)bytes, (int64_t)memory->device->shared_granule);
+    const uint64_t wanted = shares ? ND_MAX(bytes, heap->expected) : bytes;
+    if (shares) heap->expected = 0;
+    const uint64_t least = nd_round_up((int64_t)wanted, (int64_t)memory->device->shared_granule);
     if (roomy <= least || make_slab(heap, stream, roomy, out).code)
         ND_TRY(make_slab(heap, stream, least, out));
 

@@ -11,6 +11,9 @@ typedef struct nd_slab nd_slab;
 /* Gives bytes that no other client has had. In the client's turn, with its stream. */
 nd_status nd_slab_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_slab **out,
                         void **data);
+/* Announces a part that is about to be carved. Those announced together take the least room that
+ * they can, so they fit wherever they once did. In the client's turn. */
+void nd_slab_expect(nd_heap *heap, uint64_t bytes);
 /* Gives up one part. */
 void nd_slab_drop(nd_slab *slab);
 

@@ -119,8 +119,8 @@ static nd_status check_instance(const nd_request *request)
     const char *expected = nd_request_header(request, "X-Numd-Instance");
     if (!expected || !strcmp(expected, request->service->registry->instance.text)) return nd_ok();
     return nd_fail(ND_RESTARTED,
-                   "this is not instance %.40s: the daemon has restarted, and what it held then "
-                   "is gone",
+                   "this is not instance %.40s: the daemon has restarted, and has lost whatever "
+                   "was not in a snapshot",
                    expected);
 }
 

@@ -145,6 +145,7 @@ void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
     for (size_t i = 0; i < optimizer->definition.member_count; i++)
         optimizer->parameters[i].buffer->bound_to = NULL;
     nd_attachment_unlink(&client->optimizers, &optimizer->attachment);
+    client->optimizer_edits++;
     nd_optimizer_free(optimizer);
 }
 
@@ -160,6 +161,7 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
         draft->parameters[i].buffer = buffer;
     }
     nd_attachment_link(&client->optimizers, attachment);
+    client->optimizer_edits++;
 }
 
 static nd_status inherit(nd_keeper *heir, const nd_keeper *old, nd_scratch *scratch)
