@@ -1,5 +1,4 @@
 #include "kernels/device/team.h"
-#include "kernels/device/workspace.h"
 #include "kernels/lowbit/lowbit.h"
 #include "kernels/sparse/cpu/clones.h"
 
@@ -143,20 +142,13 @@ static nd_status take_triples(nd_stream *stream, const nd_triples_task *task)
 {
     (void)stream;
     for (int64_t i = 0; i < task->count; i++) {
-        const int found = nd_take_triple(task, i);
+        int found = nd_take_triple(task, i);
+        found |= nd_triple_is_out_of_order(task->triples, i) << ND_OUT_OF_ORDER;
         for (int kind = 0; found >> kind; kind++)
             if (found >> kind & 1)
                 *task->findings[kind] = ND_MIN(*task->findings[kind], (uint64_t)i);
     }
     return nd_ok();
-}
-
-static spmm_job lay_out(const nd_spmm_task *task, nd_workspace *room)
-{
-    spmm_job job = {*task};
-    job.starts = ND_TAKE(room, int64_t, task->rows + 1);
-    job.order = ND_TAKE(room, int64_t, task->count);
-    return job;
 }
 
 static void sort_by_row(const spmm_job *job)
@@ -202,14 +194,12 @@ ND_PER_LEVEL static void spmm_piece(const void *context, int64_t index)
 
 static size_t spmm_workspace(const nd_spmm_task *task)
 {
-    nd_workspace room = {0};
-    lay_out(task, &room);
-    return room.bytes;
+    return (task->rows + 1 + task->count) * sizeof(int64_t);
 }
 
 static nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspace)
 {
-    const spmm_job job = lay_out(task, &(nd_workspace){workspace});
+    const spmm_job job = {*task, workspace, (int64_t *)workspace + task->rows + 1};
     sort_by_row(&job);
     const double per_column = 2 + 0.3 * task->count / task->rows;
     nd_spread(stream->device, task->rows * nd_ceil_div(task->columns, STRETCH),

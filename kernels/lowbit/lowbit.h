@@ -45,7 +45,7 @@ typedef struct {
     uint64_t *findings[ND_TRIPLE_FINDINGS];
 } nd_triples_task;
 
-/* Returns a bit for each finding. The triple is read once, so what is kept is what was judged. */
+/* Returns a bit for each bad index. The triple is read once, so what is kept is what was judged. */
 ND_MATH int nd_take_triple(const nd_triples_task *task, int64_t i)
 {
     const nd_triple triple = {nd_load_integer(task->row_dtype, task->rows, i),
@@ -53,16 +53,19 @@ ND_MATH int nd_take_triple(const nd_triples_task *task, int64_t i)
                               nd_load_f32(task->value_dtype, task->values, i)};
     task->triples[i] = triple;
     return (triple.row < 0 || triple.row >= task->height) << ND_BAD_ROW |
-           (triple.column < 0 || triple.column >= task->width) << ND_BAD_COLUMN |
-           (i > 0 && nd_load_integer(task->row_dtype, task->rows, i - 1) > triple.row)
-               << ND_OUT_OF_ORDER;
+           (triple.column < 0 || triple.column >= task->width) << ND_BAD_COLUMN;
+}
+
+ND_MATH bool nd_triple_is_out_of_order(const nd_triple *triples, int64_t i)
+{
+    return i > 0 && triples[i - 1].row > triples[i].row;
 }
 
 /* y = a * b, or y += a * b. Only count and depth may be 0. */
 typedef struct {
     int64_t rows, columns, depth, count;
     nd_triple *triples; /* a, [rows, depth]: all in range. They may be overwritten. */
-    bool ordered;       /* by row; if that is untrue, y is wrong and nothing worse */
+    bool ordered;       /* by row */
     nd_dtype b_dtype;   /* a float, or i8 */
     const void *b;      /* [depth, columns], or with transposed [columns, depth] */
     bool transposed;
@@ -103,7 +106,7 @@ extern const nd_lowbit_kernels nd_lowbit_cpu, nd_lowbit_cuda;
 
 static inline const nd_lowbit_kernels *nd_lowbit_for(const nd_device *device)
 {
-    return ND_FOR_BACKEND(device, &nd_lowbit_cpu, &nd_lowbit_cpu);
+    return ND_FOR_BACKEND(device, &nd_lowbit_cpu, &nd_lowbit_cuda);
 }
 
 ND_END_C
