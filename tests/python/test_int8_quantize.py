@@ -1,10 +1,13 @@
 """Statistics and both schemes of int8 quantization, against NumPy and bitsandbytes' outputs."""
 
+import threading
+
 import numd
 import numpy as np
 import pytest
 import torch
 from int8_rules import FLOATS, assert_same, encode, normal, recorded, split, vectorwise
+from numd.torch._mapper import Mapper
 from plain_json import post
 
 SHAPES = [(0, 5), (5, 0), (0, 2, 3), (1, 1), (70, 1), (1, 8), (35, 264), (2, 3, 33, 7), (3, 2051)]
@@ -111,6 +114,31 @@ def test_a_vast_empty_input_costs_nothing(client):
     x = client.zeros("x", (0, 2**50), "f16")
     found = client.call("int8_quantize", x=x, threshold=6, store="q")
     assert found["row_absmax"].shape == found["outlier_cols"].shape == (0,)
+
+
+def test_outliers_stay_in_bounds_while_a_mapped_input_changes(client):
+    x = client.zeros("x", (8, 2500), "f32", mappable=True)
+    device = torch.device("cuda:0" if client.mapping(x).kind == "cuda_vmm" else "cpu")
+    memory = Mapper(client, device).map("x", torch.float32, torch.Size(x.shape))
+    done = threading.Event()
+
+    def flicker():
+        while not done.wait(1e-5):
+            memory.neg_().add_(9)
+
+    writer = threading.Thread(target=flicker)
+    writer.start()
+    try:
+        for _ in range(20):
+            found = client.call("int8_quantize", x=x, threshold=6, scheme="double")
+            assert np.isin(found["coo_row"], range(8)).all()
+            assert np.isin(found["coo_col"], range(2500)).all()
+            assert np.isin(found["coo_val"], [-9, 0, 9]).all()
+            columns = client.call("int8_quantize", x=x, threshold=6)["outlier_cols"]
+            assert_same(columns, np.intersect1d(columns, range(2500)))
+    finally:
+        done.set()
+        writer.join()
 
 
 def assert_codes_agree(ours, theirs):
