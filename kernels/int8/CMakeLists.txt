@@ -1,5 +1,6 @@
-set(loops cpu/finish.c cpu/outliers.c cpu/product.c cpu/quantize.c)
-target_sources(nd_kernels PRIVATE ${loops} cpu/move.c cpu/table.c)
+set(loops cpu/finish.c cpu/outliers.c cpu/quantize.c)
+target_sources(nd_kernels PRIVATE ${loops} cpu/dots.c cpu/move.c cpu/product.c cpu/table.c
+                                  cpu/vnni.c)
 # The first lets choices vectorize, and changes no result.
 set_source_files_properties(${loops} TARGET_DIRECTORY nd_kernels PROPERTIES
   COMPILE_OPTIONS "-fno-trapping-math;-ffp-contract=off")

@@ -11,7 +11,7 @@ from plain_json import post
 
 large = pytest.mark.large
 SIZES = [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 1, 1), (1, 40, 64), (5, 7, 3), (131, 137, 45)]
-SIZES += [(16, 24, 32), (6, 5, 1100), pytest.param(300, 264, 1040, marks=large)]
+SIZES += [(16, 24, 32), (6, 5, 2100), pytest.param(300, 264, 1040, marks=large)]
 
 
 def exact(a, b):

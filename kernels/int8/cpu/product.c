@@ -1,15 +1,8 @@
-/* A piece of work is one tile of the result. Its operands are widened to 16 bits a slice at a time,
- * for which compilers have vector multiply-adds, and the tile is finished while it is in cache. */
+/* A piece of work is one tile of the result, which is finished while it is in cache. */
 #include "kernels/device/team.h"
-#include "kernels/int8/cpu/stages.h"
-#include "kernels/sparse/cpu/clones.h"
+#include "kernels/int8/cpu/dots.h"
 
-enum { SIDE = ND_INT8_SIDE, SLICE = 512, VECTOR = 32, GROUP = 4 };
-
-/* Padded with zeros to whole groups of lines, and each line to whole vectors. */
-typedef struct {
-    _Alignas(64) int16_t lines[SIDE][SLICE];
-} slice;
+enum { SIDE = ND_INT8_SIDE, SLICE = 2048 };
 
 /* A tile's lines in one operand. */
 typedef struct {
@@ -27,57 +20,27 @@ static strip strip_of(const nd_int8_operand *operand, int64_t lines, int64_t dep
     return (strip){operand->data + start, count, line_step, by_rows ? 1 : lines};
 }
 
-static void widen(strip from, int64_t start, int length, slice *restrict to)
+/* Part of each line: where it lies if that is contiguous, and otherwise in room. */
+static nd_int8_lines slice_of(strip from, int64_t start, int length, int8_t room[SIDE][SLICE])
 {
-    const int padded = (int)nd_round_up(length, VECTOR);
-    for (int i = 0; i < from.count; i++) {
-        const int8_t *line = from.data + i * from.line_step + start * from.depth_step;
-        if (from.depth_step == 1)
-            for (int k = 0; k < length; k++)
-                to->lines[i][k] = (int16_t)line[k];
-        else
-            for (int k = 0; k < length; k++)
-                to->lines[i][k] = (int16_t)line[k * from.depth_step];
-        memset(to->lines[i] + length, 0, (padded - length) * sizeof(int16_t));
-    }
-    for (int i = from.count; i % GROUP; i++)
-        memset(to->lines[i], 0, padded * sizeof(int16_t));
+    const int8_t *first = from.data + start * from.depth_step;
+    if (from.depth_step == 1) return (nd_int8_lines){first, from.count, from.line_step};
+    enum { RUN = 16 }; /* few enough that their cache lines last until the last of the lines */
+    for (int run = 0; run < length; run += RUN)
+        for (int i = 0; i < from.count; i++)
+            for (int k = run; k < ND_MIN(run + RUN, length); k++)
+                room[i][k] = first[i + k * from.depth_step];
+    return (nd_int8_lines){room[0], from.count, SLICE};
 }
 
-/* height is a constant up to GROUP, so that the sums stay in registers. */
-static inline void add_block(const slice *a, const slice *b, int vectors, int row, int height,
-                             int column, nd_int8_sums *sums)
+static void add_product(strip left, strip right, int64_t depth, nd_int8_sums *sums)
 {
-    int32_t block[GROUP][GROUP] = {{0}};
-    for (int k = 0; k < vectors * VECTOR; k++) {
-#pragma GCC unroll 4
-        for (int r = 0; r < height; r++)
-#pragma GCC unroll 4
-            for (int c = 0; c < GROUP; c++)
-                block[r][c] += a->lines[row + r][k] * b->lines[column + c][k];
-    }
-#pragma GCC unroll 4
-    for (int r = 0; r < height; r++)
-#pragma GCC unroll 4
-        for (int c = 0; c < GROUP; c++)
-            sums->at[row + r][column + c] += block[r][c];
-}
-
-ND_PER_LEVEL static void add_product(strip left, strip right, int64_t depth, nd_int8_sums *sums)
-{
-    slice a, b;
-    for (int64_t start = 0; start < depth; start += SLICE) {
-        const int length = (int)ND_MIN(depth - start, SLICE);
-        const int vectors = (int)nd_ceil_div(length, VECTOR);
-        widen(left, start, length, &a);
-        widen(right, start, length, &b);
-        int row = 0;
-        for (; row + GROUP <= left.count; row += GROUP)
-            for (int column = 0; column < right.count; column += GROUP)
-                add_block(&a, &b, vectors, row, GROUP, column, sums);
-        for (; row < left.count; row++)
-            for (int column = 0; column < right.count; column += GROUP)
-                add_block(&a, &b, vectors, row, 1, column, sums);
+    nd_int8_dots *dots = nd_int8_best_dots();
+    _Alignas(64) int8_t a[SIDE][SLICE], b[SIDE][SLICE];
+    const int64_t most = left.depth_step == 1 && right.depth_step == 1 ? depth : SLICE;
+    for (int64_t start = 0; start < depth; start += most) {
+        const int length = (int)ND_MIN(depth - start, most);
+        dots(slice_of(left, start, length, a), slice_of(right, start, length, b), length, sums);
     }
 }
 
@@ -101,8 +64,8 @@ nd_status nd_int8_cpu_multiply(nd_stream *stream, const nd_int8_product *task, v
 {
     (void)workspace;
     const nd_int8_extent extent = task->result.extent;
-    const int64_t area = ND_MIN(extent.rows + GROUP, SIDE) * ND_MIN(extent.columns, SIDE);
+    const int64_t area = ND_MIN(extent.rows + 4, SIDE) * ND_MIN(extent.columns, SIDE);
     nd_spread(stream->device, nd_int8_tile_count(extent, SIDE, SIDE),
-              (double)area * (1 + (double)task->depth / 32), multiply_tile, task);
+              (double)area * (1 + (double)task->depth / 64), multiply_tile, task);
     return nd_ok();
 }
