@@ -30,6 +30,7 @@ inputs: to change a buffer, store an output over it.
 GUIDES = {
     "Linear algebra": "api.md#linear-algebra",
     "Statistics": "statistics.md",
+    "Int8": "int8.md",
     "Sparse rows": "sparse-ops.md#sparse-rows",
     "Four-bit ranges": "sparse-ops.md#four-bit-ranges",
     "The Fisher product": "sparse-ops.md#the-fisher-product",
