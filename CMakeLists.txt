@@ -4,6 +4,7 @@ project(numd VERSION 0.1.0 LANGUAGES C)
 set(NUMD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if a toolkit is found), ON or OFF")
 set(NUMD_SANITIZE "" CACHE STRING "Sanitizers for the C code, such as address,undefined")
 option(NUMD_TESTS "Build the tests and benchmarks (needs cmocka)" ON)
+option(NUMD_FUZZ "Build the fuzz targets (needs clang)" OFF)
 option(NUMD_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -18,4 +18,8 @@ if(NUMD_SANITIZE)
                         -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${NUMD_SANITIZE})
 endif()
+if(NUMD_FUZZ)
+  # Instrumented loops are not vectorized, whatever their pragmas ask.
+  list(APPEND c_options -fsanitize=fuzzer-no-link -Wno-pass-failed)
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
