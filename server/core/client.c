@@ -71,6 +71,7 @@ static void expire(nd_task *task)
     nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, expiry));
     nd_buffers_expire(&client->buffers, client->expiry_posted_at);
     expire_pruners(client, client->expiry_posted_at);
+    nd_jobs_time_out(&client->jobs, client->expiry_posted_at);
     client->expiry_posted = false;
 }
 
@@ -96,7 +97,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     client->expiry.run = expire;
     client->next_pruner_expiry = INFINITY;
     nd_queue_open(&client->queue);
-    nd_jobs_open(&client->jobs, limits->max_jobs, (double)limits->job_ttl);
+    nd_jobs_open(&client->jobs, limits);
     nd_buffers_open(&client->buffers, limits->max_buffers);
     *out = client;
     return st;
@@ -135,7 +136,8 @@ bool nd_client_is_vacant(nd_client *client)
 void nd_client_sweep(nd_client *client)
 {
     nd_jobs_expire(&client->jobs);
-    const double due = fmin(client->buffers.next_expiry, client->next_pruner_expiry);
+    const double due = fmin(fmin(client->buffers.next_expiry, client->next_pruner_expiry),
+                            client->jobs.next_deadline);
     if (due > nd_now() || atomic_exchange(&client->expiry_posted, true)) return;
     client->expiry_posted_at = nd_now();
     if (nd_queue_post(&client->queue, &client->expiry).code) client->expiry_posted = false;

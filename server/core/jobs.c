@@ -1,5 +1,6 @@
 #include "server/core/jobs.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -52,16 +53,21 @@ static void drop_list(nd_job *first)
     }
 }
 
-void nd_jobs_open(nd_jobs *jobs, size_t limit, double ttl)
+void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits)
 {
     *jobs = (nd_jobs){.lock = PTHREAD_MUTEX_INITIALIZER,
                       .finished = PTHREAD_COND_INITIALIZER,
-                      .limit = limit,
-                      .ttl = ttl};
+                      .limit = limits->max_jobs,
+                      .ttl = (double)limits->job_ttl,
+                      /* Each may hold a connection, and most of those are for other clients. */
+                      .deferral_limit =
+                          ND_MAX(limits->max_client_connections, limits->max_connections / 4),
+                      .next_deadline = INFINITY};
 }
 
 void nd_jobs_close(nd_jobs *jobs)
 {
+    nd_jobs_dismiss(jobs, nd_fail(ND_UNAVAILABLE, "the client has been closed"));
     drop_list(jobs->first);
     pthread_cond_destroy(&jobs->finished);
     pthread_mutex_destroy(&jobs->lock);
@@ -86,24 +92,30 @@ void nd_jobs_expire(nd_jobs *jobs)
     drop_list(gone);
 }
 
-static void run_job(nd_task *task)
+static void finish(nd_jobs *jobs, nd_work *work)
 {
-    nd_job *job = (nd_job *)task;
-    nd_jobs *jobs = job->jobs;
-    perform(job->work);
-
+    nd_job *job = work->job;
     pthread_mutex_lock(&jobs->lock);
-    job->finished = true;
-    const bool unwanted = job->deleted;
+    if (job) job->finished = true;
+    if (job && work->deferred) jobs->deferred_jobs--;
+    work->deferred = false;
+    const bool unwanted = job && job->deleted;
     pthread_cond_broadcast(&jobs->finished);
     pthread_mutex_unlock(&jobs->lock);
     if (unwanted) nd_jobs_expire(jobs);
 }
 
+static void run_job(nd_task *task)
+{
+    nd_job *job = (nd_job *)task;
+    perform(job->work);
+    if (!job->work->deferred) finish(job->jobs, job->work);
+}
+
 /* Needs the lock held. */
 static nd_status enlist(nd_jobs *jobs, nd_place *place, nd_job *job)
 {
-    if (jobs->count >= jobs->limit)
+    if (jobs->count - jobs->deferred_jobs >= jobs->limit)
         return nd_fail(ND_BUSY, "this client has %zu jobs (--max-jobs); delete finished ones",
                        jobs->limit);
     ND_TRY(nd_place_hand_over(place, &job->task));
@@ -124,6 +136,7 @@ nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *i
     }
     *id = nd_id_new();
     *job = (nd_job){.task.run = run_job, .jobs = jobs, .work = work, .id = *id, .holders = 1};
+    work->job = job;
     work->queued_at = nd_now();
 
     pthread_mutex_lock(&jobs->lock);
@@ -184,5 +197,76 @@ void nd_jobs_each_failure(nd_jobs *jobs, void (*visit)(void *context, const char
     for (const nd_job *job = jobs->first; job; job = job->next)
         if (job->finished && job->work->outcome.code && !job->fetched && !job->deleted)
             visit(context, job->id.text);
+    pthread_mutex_unlock(&jobs->lock);
+}
+
+/* ---- Deferred work ---- */
+
+nd_status nd_jobs_defer(nd_jobs *jobs, nd_deferral *deferral)
+{
+    ND_TRY(jobs->dismissal);
+    if (jobs->deferral_count >= jobs->deferral_limit)
+        return nd_fail(ND_BUSY,
+                       "this client has %zu steps waiting for other workers (a quarter of "
+                       "--max-connections, or --max-client-connections if that is more)",
+                       jobs->deferral_limit);
+    deferral->next = jobs->deferrals;
+    jobs->deferrals = deferral;
+    jobs->deferral_count++;
+    jobs->next_deadline = fmin(jobs->next_deadline, deferral->deadline);
+
+    pthread_mutex_lock(&jobs->lock);
+    deferral->work->deferred = true;
+    if (deferral->work->job) jobs->deferred_jobs++;
+    pthread_mutex_unlock(&jobs->lock);
+    return nd_ok();
+}
+
+void nd_jobs_conclude(nd_jobs *jobs, nd_deferral *deferral, const nd_status *outcome)
+{
+    nd_deferral **link = &jobs->deferrals;
+    while (*link != deferral)
+        link = &(*link)->next;
+    *link = deferral->next;
+    jobs->deferral_count--;
+
+    nd_work *work = deferral->work;
+    work->outcome = *outcome;
+    /* The wait counts as time in the queue. */
+    const double busy = work->finished_at - work->started_at;
+    work->finished_at = nd_now();
+    work->started_at = work->finished_at - busy;
+    finish(jobs, work);
+}
+
+static nd_deferral *soonest(const nd_jobs *jobs)
+{
+    nd_deferral *found = jobs->deferrals;
+    for (nd_deferral *other = found; other; other = other->next)
+        if (other->deadline < found->deadline) found = other;
+    return found;
+}
+
+void nd_jobs_time_out(nd_jobs *jobs, double now)
+{
+    /* An interruption may conclude other work too, so the search starts over after each. */
+    nd_deferral *next;
+    while ((next = soonest(jobs)) && next->deadline <= now)
+        next->interrupt(next, NULL);
+    jobs->next_deadline = next ? next->deadline : INFINITY;
+}
+
+void nd_jobs_dismiss(nd_jobs *jobs, nd_status reason)
+{
+    jobs->dismissal = reason;
+    while (jobs->deferrals)
+        jobs->deferrals->interrupt(jobs->deferrals, &reason);
+}
+
+void nd_jobs_await(nd_jobs *jobs, const nd_work *work)
+{
+    pthread_mutex_lock(&jobs->lock);
+    while (work->deferred)
+        pthread_cond_wait(&jobs->finished, &jobs->lock);
     pthread_mutex_unlock(&jobs->lock);
 }

@@ -1,11 +1,15 @@
 /* Work that was queued without waiting for it, and its outcome until that is deleted or expires.
- * Thread-safe. */
+ * Also work that has had its turn and waits for other work, which is called deferred. Thread-safe.
+ */
 #pragma once
 
 #include <stdatomic.h>
 
+#include "server/core/limits.h"
 #include "server/core/names.h"
 #include "server/core/queue.h"
+
+typedef struct nd_job nd_job;
 
 /* Whatever is to be done embeds this as its first member. */
 typedef struct nd_work {
@@ -15,23 +19,38 @@ typedef struct nd_work {
     /* Set by nd_work_run and for a job. */
     nd_status outcome;
     double queued_at, started_at, finished_at;
+    nd_job *job;   /* or NULL */
+    bool deferred; /* changed in a turn, with the lock of the jobs held */
 } nd_work;
 
 /* Waits for the turn and performs work on the calling thread, which then still has the turn. */
 void nd_work_run(nd_work *work, nd_place *place);
 
-typedef struct nd_job nd_job;
+/* Whoever defers work sets all but the last. */
+typedef struct nd_deferral {
+    nd_work *work;
+    double deadline;
+    /* Called in a turn, and must conclude the work. reason is NULL if the deadline has passed. */
+    void (*interrupt)(struct nd_deferral *deferral, const nd_status *reason);
+    struct nd_deferral *next;
+} nd_deferral;
 
 typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t finished;
     nd_job *first; /* oldest first */
     atomic_size_t count;
-    size_t limit;
-    double ttl; /* seconds from a job's end to its expiry */
+    size_t limit, deferred_jobs; /* which the limit leaves out */
+    double ttl;                  /* seconds from a job's end to its expiry */
+
+    /* For whoever has the turn, though anyone may read the last. */
+    nd_deferral *deferrals;
+    size_t deferral_count, deferral_limit;
+    nd_status dismissal;          /* once it is a failure, no work is deferred */
+    _Atomic double next_deadline; /* none comes sooner */
 } nd_jobs;
 
-void nd_jobs_open(nd_jobs *jobs, size_t limit, double ttl);
+void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits);
 /* The queue must have been closed. */
 void nd_jobs_close(nd_jobs *jobs);
 
@@ -50,3 +69,17 @@ nd_status nd_jobs_delete(nd_jobs *jobs, const char *id);
 void nd_jobs_each_failure(nd_jobs *jobs, void (*visit)(void *context, const char *id),
                           void *context);
 void nd_jobs_expire(nd_jobs *jobs);
+
+/* ---- Deferred work. All but the last are called in the client's turn. ---- */
+
+/* From the work's perform, which then returns success. Its turn ends, and it stays unfinished until
+ * a later one concludes it. Borrows deferral until then. */
+nd_status nd_jobs_defer(nd_jobs *jobs, nd_deferral *deferral);
+/* The work may be destroyed at any time from this call on. */
+void nd_jobs_conclude(nd_jobs *jobs, nd_deferral *deferral, const nd_status *outcome);
+/* Interrupts the work whose deadline had passed by then. */
+void nd_jobs_time_out(nd_jobs *jobs, double now);
+/* For a client that is about to end: interrupts all of it, and refuses more, with this failure. */
+void nd_jobs_dismiss(nd_jobs *jobs, nd_status reason);
+/* For the caller of nd_work_run, once it has left its place. */
+void nd_jobs_await(nd_jobs *jobs, const nd_work *work);

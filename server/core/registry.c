@@ -42,6 +42,7 @@ static void drain_client(nd_client *client)
     nd_place place;
     nd_place_take(&place, &client->queue);
     nd_place_await_turn(&place);
+    nd_jobs_dismiss(&client->jobs, nd_fail(ND_UNAVAILABLE, "the daemon is stopping"));
     nd_place_leave(&place);
 }
 

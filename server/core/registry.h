@@ -21,7 +21,7 @@ nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_regist
 /* Finishes every queue and frees everything. No client may be held. Accepts NULL. */
 void nd_registry_close(nd_registry *registry);
 
-/* Waits for the work that has been queued so far. */
+/* Waits for the work that has been queued so far. Work that waits for other work gets a 503. */
 void nd_registry_drain(nd_registry *registry);
 
 /* The client of that name, made at first use; a vacant one gives way when the table is full.

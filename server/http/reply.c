@@ -222,6 +222,8 @@ static void print_error(nd_reply *reply, const nd_status *error)
     nd_text_quote(json, error->message);
     for (size_t i = 0; i < ND_COUNT(error->details) && error->details[i].key; i++)
         nd_text_print(json, ", \"%s\": %" PRId64, error->details[i].key, error->details[i].value);
+    if (reply->error_members.length && !reply->error_members.failed)
+        nd_text_print(json, "%s", reply->error_members.data);
     nd_text_print(json, "}}");
     reply->status = nd_code_http_status(error->code);
     if (error->code == ND_BUSY || error->code == ND_UNAVAILABLE)
@@ -270,6 +272,7 @@ void nd_reply_free(nd_reply *reply)
 {
     nd_text_free(&reply->headers);
     nd_text_free(&reply->json);
+    nd_text_free(&reply->error_members);
     free_content(reply->content);
     *reply = (nd_reply){0};
 }

@@ -13,6 +13,7 @@ typedef struct {
     unsigned status;
     nd_text headers; /* name, NUL, value, NUL, ... */
     nd_text json;
+    nd_text error_members; /* each after a comma, for details that are more than a number */
     nd_content *content;
 } nd_reply;
 

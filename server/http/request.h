@@ -24,6 +24,8 @@ typedef struct nd_route nd_route;
 typedef struct nd_answerable {
     nd_work work;
     nd_status (*answer)(const struct nd_answerable *self, nd_reply *reply);
+    /* Optional: adds to the reply for a failure. */
+    void (*explain)(const struct nd_answerable *self, nd_reply *reply);
 
     /* What it keeps of its request. */
     nd_client *client; /* outlives it: the request holds the client, or it is one of its jobs */

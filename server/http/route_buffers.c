@@ -7,6 +7,7 @@
 #include "server/http/headers.h"
 #include "server/http/routes.h"
 #include "server/ops/call.h"
+#include "server/ops/optim/gradients.h"
 
 /* ---- What the routes share ---- */
 
@@ -287,19 +288,9 @@ static nd_status get_in_turn(nd_request *request)
     return nd_reply_tensor(&request->reply, request->client, format, buffer->name, &buffer->tensor);
 }
 
-static bool is_gradient(nd_buffers *buffers, const char *name)
-{
-    char owner[ND_MAX_BUFFER_NAME + 1];
-    const int length = (int)strlen(name) - (int)strlen(ND_GRAD_SUFFIX);
-    if (length <= 0 || strcmp(name + length, ND_GRAD_SUFFIX)) return false;
-    snprintf(owner, sizeof owner, "%.*s", length, name);
-    const nd_buffer *parameter = nd_buffers_peek(buffers, owner);
-    return parameter && parameter->bound_to;
-}
-
 static nd_status add_to_checkpoint(nd_request *request, const nd_buffer *buffer, nd_operands *out)
 {
-    if (!buffer->bound_to && is_gradient(&request->client->buffers, buffer->name)) return nd_ok();
+    if (!buffer->bound_to && nd_names_gradient(request->client, buffer->name)) return nd_ok();
     const char *name = buffer->name + strlen(prefix_of(request));
     const bool mid_character = ((unsigned char)*name & 0xc0) == 0x80;
     if (mid_character || !strcmp(name, "__metadata__"))

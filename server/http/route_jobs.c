@@ -14,9 +14,21 @@ static nd_status answer_work(const nd_work *work, nd_reply *reply)
     nd_reply_header(reply, "Server-Timing", "queue;dur=%.3f, device;dur=%.3f",
                     1e3 * (work->started_at - work->queued_at),
                     1e3 * (work->finished_at - work->started_at));
-    ND_TRY(work->outcome);
     const nd_answerable *answerable = (const nd_answerable *)work;
-    return answerable->answer(answerable, reply);
+    if (!work->outcome.code) return answerable->answer(answerable, reply);
+    if (answerable->explain) answerable->explain(answerable, reply);
+    return work->outcome;
+}
+
+/* Without the turn, and not counted among the client's requests: either could keep out the very
+ * request that it waits for. */
+static void wait_aside(nd_request *request)
+{
+    nd_client *client = request->client;
+    client->requests--;
+    nd_place_leave(&request->place);
+    nd_jobs_await(&client->jobs, &request->work->work);
+    client->requests++;
 }
 
 static nd_status answer_pending(const char *id, nd_reply *reply)
@@ -44,6 +56,7 @@ nd_status nd_dispatch(nd_request *request, nd_format natural)
     nd_body_close(&request->body);
     if (!request->work->is_job) {
         nd_work_run(work, &request->place);
+        if (work->deferred) wait_aside(request);
         return answer_work(work, &request->reply);
     }
 

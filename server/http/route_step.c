@@ -8,6 +8,7 @@
 #include "proto_json/number.h"
 #include "server/http/headers.h"
 #include "server/http/routes.h"
+#include "server/ops/optim/round.h"
 #include "server/ops/optim/step.h"
 
 typedef struct {
@@ -15,6 +16,7 @@ typedef struct {
     char optimizer[ND_MAX_LABEL + 1];
     char expected[2 * sizeof(nd_id)]; /* its If-Match, or empty */
     nd_step_arguments arguments;
+    nd_worker worker;
 
     bool applied;
     nd_step_record outcome;
@@ -57,21 +59,36 @@ static nd_status check_identity(const step_work *work, const nd_optimizer *optim
                    work->optimizer);
 }
 
-static nd_status take_step(step_work *work)
+static void collect(nd_work *base, const nd_optimizer *optimizer)
 {
-    nd_client *client = work->base.client;
-    nd_optimizer *optimizer;
-    ND_TRY(nd_optimizer_find(client, work->optimizer, &optimizer));
-    ND_TRY(check_identity(work, optimizer));
-    if (returns_parameters(work)) ND_TRY(prepare_parameters(work, optimizer));
-    ND_TRY(nd_step(client, optimizer, &work->arguments, &work->applied));
-
+    step_work *work = (step_work *)base;
     work->outcome = optimizer->last;
     for (size_t i = 0; i < work->parameters.count; i++) {
         const nd_tensor *tensor = &optimizer->parameters[i].buffer->tensor;
         work->parameters.items[i].operand.tensor =
             (nd_tensor){tensor->spec, nd_block_hold(tensor->block)};
     }
+}
+
+static nd_status take_next_step(step_work *work, nd_optimizer *optimizer)
+{
+    nd_client *client = work->base.client;
+    if (!work->arguments.options[ND_WORKER].given)
+        return nd_step(client, optimizer, &work->arguments, NULL);
+    work->worker = (nd_worker){{&work->base.work}, &work->arguments, collect};
+    return nd_round_join(client, optimizer, &work->worker);
+}
+
+static nd_status take_step(step_work *work)
+{
+    nd_optimizer *optimizer;
+    ND_TRY(nd_optimizer_find(work->base.client, work->optimizer, &optimizer));
+    ND_TRY(check_identity(work, optimizer));
+    if (returns_parameters(work)) ND_TRY(prepare_parameters(work, optimizer));
+    ND_TRY(nd_round_check_worker(optimizer, &work->arguments));
+    ND_TRY(nd_step_check_number(optimizer, &work->arguments, &work->applied));
+    if (work->applied) ND_TRY(take_next_step(work, optimizer));
+    if (!work->base.work.deferred) collect(&work->base.work, optimizer);
     return nd_ok();
 }
 
@@ -79,7 +96,7 @@ static nd_status perform(nd_work *base)
 {
     step_work *work = (step_work *)base;
     const nd_status st = take_step(work);
-    nd_step_arguments_close(&work->arguments);
+    if (!base->deferred) nd_step_arguments_close(&work->arguments);
     return st;
 }
 
@@ -149,6 +166,13 @@ static nd_status answer(const nd_answerable *base, nd_reply *reply)
                            &work->parameters.items[0].operand.tensor);
 }
 
+static void explain(const nd_answerable *base, nd_reply *reply)
+{
+    if (base->work.outcome.code != ND_WORKERS_MISSING) return;
+    nd_text_print(&reply->error_members, ", \"missing\": ");
+    nd_worker_print_missing(&((const step_work *)base)->worker, &reply->error_members);
+}
+
 /* ---- The request ---- */
 
 static nd_status begin_step(nd_request *request)
@@ -156,7 +180,7 @@ static nd_status begin_step(nd_request *request)
     ND_TRY(nd_check_label(request->name, "optimizer"));
     step_work *work = calloc(1, sizeof *work);
     if (!work) return nd_no_host_memory();
-    work->base = (nd_answerable){{perform, destroy}, answer};
+    work->base = (nd_answerable){{perform, destroy}, answer, explain};
     snprintf(work->optimizer, sizeof work->optimizer, "%s", request->name);
     const char *expected = nd_request_header(request, MHD_HTTP_HEADER_IF_MATCH);
     if (expected) snprintf(work->expected, sizeof work->expected, "%s", expected);
@@ -168,7 +192,8 @@ static nd_status begin_step(nd_request *request)
         if (!nd_body_reads_key(item->key))
             ND_TRY(nd_step_set_text(&work->arguments, item->key, item->value));
     }
-    return nd_request_expect_tensors(request, work->base.is_job ? ND_RESIDENT : ND_PASSING);
+    const bool may_wait = work->base.is_job || work->arguments.options[ND_WORKER].given;
+    return nd_request_expect_tensors(request, may_wait ? ND_RESIDENT : ND_PASSING);
 }
 
 static nd_status take_json_gradients(nd_body *body, const cJSON *grads, nd_operands *out)

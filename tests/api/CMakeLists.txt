@@ -11,6 +11,10 @@ foreach(topic buffers calls cholesky clients formats jobs json limits mapping me
   numd_test(api_${topic} SOURCES ${topic}.c LIBRARIES api_harness NEEDS numd)
 endforeach()
 
+foreach(topic workers worker_faults)
+  numd_test(api_${topic} SOURCES ${topic}.c harness/workers.c LIBRARIES api_harness NEEDS numd)
+endforeach()
+
 if(NUMD_SANITIZE)
   # A sanitized daemon's memory use says nothing about the real one's.
   target_compile_definitions(api_json PRIVATE NUMD_SANITIZED)

@@ -25,6 +25,11 @@ typedef struct {
     nd_member **by_name;
 } nd_definition;
 
+static inline int nd_definition_workers(const nd_definition *definition)
+{
+    return (int)definition->settings[ND_SET_WORKERS].integer;
+}
+
 /* The caller ends *out with nd_definition_free, whatever the outcome. */
 nd_status nd_definition_read(const cJSON *json, nd_definition *out);
 /* Leaves it at {0}. */

@@ -52,7 +52,8 @@ const nd_argument nd_hyper_arguments[ND_HYPER_COUNT + 1] = {
 
 #define STORAGE(master) \
     [ND_SET_STATE] = {true, .choice = ND_STATE_FP32}, [ND_SET_MASTER] = {true, .flag = (master)}, \
-    [ND_SET_PAGED] = OFF, [ND_SET_MIN_8BIT_SIZE] = WHOLE(4096)
+    [ND_SET_PAGED] = OFF, [ND_SET_MIN_8BIT_SIZE] = WHOLE(4096), \
+    [ND_SET_WORKERS] = WHOLE(1), [ND_SET_TIMEOUT] = REAL(300)
 #define FIRST_ORDER(id) &nd_first_order_family, id, {STORAGE(true)}
 #define WINDOW(m) STORAGE(false), [ND_SET_M] = WHOLE(m)
 #define SPARSE(block) [ND_SET_DENSITY] = REAL(0.01), [ND_SET_TOPK_BLOCK] = WHOLE(block)
@@ -204,6 +205,14 @@ nd_status nd_hypers_settle(const nd_hypers *values, const nd_algorithm_row *algo
         out->betas[i] = at[ND_BETAS].list.reals[i];
     const char *fault = contradiction(algorithm, out);
     return fault ? nd_fail(ND_BAD_ARGUMENT, "%s", fault) : nd_ok();
+}
+
+const char *nd_hypers_differ(const nd_hypers *a, const nd_hypers *b)
+{
+    for (int id = 0; id < ND_HYPER_COUNT; id++)
+        if (!nd_setting_equal(nd_hyper_arguments[id].kind, &a->at[id], &b->at[id]))
+            return nd_hyper_arguments[id].name;
+    return NULL;
 }
 
 void nd_hypers_print(const nd_hypers *values, nd_text *out)

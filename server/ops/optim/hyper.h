@@ -63,6 +63,8 @@ nd_status nd_hypers_override(nd_hypers *values, const nd_algorithm_row *algorith
 /* Checks the values against one another, and puts them as the kernels take them. */
 nd_status nd_hypers_settle(const nd_hypers *values, const nd_algorithm_row *algorithm,
                            nd_hyper *out);
+/* The name of the first whose values differ, or NULL. */
+const char *nd_hypers_differ(const nd_hypers *a, const nd_hypers *b);
 /* Appends `, "name": value` for each that is given. */
 void nd_hypers_print(const nd_hypers *values, nd_text *out);
 

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "server/ops/optim/family.h"
+#include "server/ops/optim/round.h"
 
 nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name)
 {
@@ -35,6 +36,7 @@ nd_keeper *nd_optimizer_keeper_named(const nd_optimizer *optimizer, const char *
 void nd_optimizer_free(nd_optimizer *optimizer)
 {
     if (!optimizer) return;
+    nd_round_abandon(optimizer, ND_NOT_FOUND, "deleted");
     for (size_t i = 0; i < optimizer->keeper_count; i++)
         nd_keeper_drop(nd_optimizer_keeper(optimizer, i), ~0u);
     free(optimizer->parameters);
@@ -153,7 +155,10 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
 {
     nd_attachment *attachment = &draft->attachment;
     nd_optimizer *old = nd_optimizer_peek(client, attachment->name);
-    if (old) nd_optimizer_delete(client, old);
+    if (old) {
+        nd_round_abandon(old, ND_CONFLICT, "given other state");
+        nd_optimizer_delete(client, old);
+    }
     for (size_t i = 0; i < draft->definition.member_count; i++) {
         nd_buffer *buffer = nd_buffers_peek(&client->buffers, draft->definition.members[i].name);
         buffer->bound_to = attachment->name;
@@ -201,10 +206,13 @@ nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition
     nd_status st = nd_optimizer_draft(client, name, definition, &draft);
     if (!st.code) st = build(draft, &scratch);
     st = nd_scratch_end(&scratch, st);
-    if (st.code)
+    if (st.code) {
         nd_optimizer_free(draft);
-    else
-        nd_optimizer_attach(draft, client);
+        return st;
+    }
+    nd_optimizer *old = nd_optimizer_peek(client, name);
+    if (old) nd_round_bequeath(old, draft);
+    nd_optimizer_attach(draft, client);
     return st;
 }
 
@@ -224,6 +232,10 @@ void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
     if (definition->has_groups) {
         nd_text_print(out, ", \"params\": ");
         nd_definition_print_names(definition, 0, definition->member_count, out);
+    }
+    if (nd_definition_workers(definition) > 1) {
+        nd_text_print(out, ", \"waiting\": ");
+        nd_round_print_waiting(optimizer->round, out);
     }
     nd_text_print(out, ", \"step\": %" PRId64 ", \"state_bytes\": %" PRIu64 "}",
                   optimizer->last.number, bytes);

@@ -29,6 +29,8 @@ typedef struct {
     double grad_norm;
 } nd_step_record;
 
+typedef struct nd_round nd_round;
+
 typedef struct {
     nd_attachment attachment; /* first: the client's list holds its address */
     nd_id id; /* new when one is created, and kept when it is redefined or imported into */
@@ -37,6 +39,7 @@ typedef struct {
     nd_group *groups;         /* one for each of its groups if those keep state, or NULL */
     size_t keeper_count;      /* of both */
     nd_step_record last;
+    nd_round *round; /* of the workers that wait for its next step, or NULL */
 } nd_optimizer;
 
 /* The parameters come first, and then the groups. */
@@ -52,7 +55,7 @@ nd_keeper *nd_optimizer_keeper_named(const nd_optimizer *optimizer, const char *
 nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name);
 nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **out);
 
-/* Creates it, or redefines it and keeps its state. Takes over the definition. */
+/* Creates it, or redefines it and keeps its state and its round. Takes over the definition. */
 nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition *definition);
 /* The parameters stay, as ordinary buffers. */
 void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer);

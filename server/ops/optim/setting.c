@@ -31,15 +31,23 @@ const nd_argument nd_setting_arguments[ND_SETTING_COUNT + 1] = {
                             .doc = "so many four-bit codes of the error share a range"},
     [ND_SET_STATE_DTYPE] = {"state_dtype", ND_ARGUMENT_CHOICE, .choices = dtype_names,
                             .doc = "of the window's values and of the error"},
+    [ND_SET_WORKERS] = {"workers", ND_ARGUMENT_INTEGER, .min = 1, .max = ND_MAX_WORKERS,
+                        .doc = "each step averages the gradients of so many processes"},
+    [ND_SET_TIMEOUT] = {"timeout", ND_ARGUMENT_REAL, .min = 1e-3, .max = 1e6,
+                        .doc = "seconds that a step waits for its workers, from the first"},
 };
 // clang-format on
 
-static bool same_value(nd_argument_kind kind, const nd_scalar *a, const nd_scalar *b)
+bool nd_setting_equal(nd_argument_kind kind, const nd_scalar *a, const nd_scalar *b)
 {
     switch (kind) {
     case ND_ARGUMENT_BOOL: return a->flag == b->flag;
     case ND_ARGUMENT_INTEGER: return a->integer == b->integer;
     case ND_ARGUMENT_REAL: return a->real == b->real;
+    case ND_ARGUMENT_REALS:
+        for (int i = 0; i < a->list.count; i++)
+            if (a->list.reals[i] != b->list.reals[i]) return false;
+        return a->list.count == b->list.count;
     default: return a->choice == b->choice;
     }
 }
@@ -47,7 +55,7 @@ static bool same_value(nd_argument_kind kind, const nd_scalar *a, const nd_scala
 static bool shapes_state(const nd_scalar *values, int id)
 {
     if (id == ND_SET_MIN_8BIT_SIZE) return values[ND_SET_STATE].choice != ND_STATE_FP32;
-    return values[id].given && id != ND_SET_PAGED;
+    return values[id].given && id != ND_SET_PAGED && id != ND_SET_TIMEOUT;
 }
 
 static nd_status refuse_change(const nd_argument *setting, const nd_scalar *kept,
@@ -67,7 +75,7 @@ nd_status nd_settings_check_fit(const nd_scalar *kept, const nd_scalar *wanted)
 {
     for (int id = 0; id < ND_SETTING_COUNT; id++) {
         const nd_argument *setting = &nd_setting_arguments[id];
-        if (shapes_state(kept, id) && !same_value(setting->kind, &kept[id], &wanted[id]))
+        if (shapes_state(kept, id) && !nd_setting_equal(setting->kind, &kept[id], &wanted[id]))
             return refuse_change(setting, &kept[id], &wanted[id]);
     }
     return nd_ok();

@@ -12,12 +12,13 @@ static const nd_argument options[ND_STEP_OPTIONS + 1] = {
     [ND_CLIP_NORM] = {"clip_norm", ND_ARGUMENT_REAL, .max = FLT_MAX},
     [ND_CHECK] = {"check", ND_ARGUMENT_BOOL, {.flag = true}},
     [ND_RETURN] = {"return", ND_ARGUMENT_CHOICE, .choices = (const char *const[]){"params", NULL}},
+    [ND_WORKER] = {"worker", ND_ARGUMENT_INTEGER, .max = ND_MAX_WORKERS - 1},
 };
 
 const nd_argument *const nd_return_argument = &options[ND_RETURN];
 
-static const char *const own_keys[] = {"grads",     "groups", "step",   "grad_scale",
-                                       "clip_norm", "check",  "return", NULL};
+static const char *const own_keys[] = {"grads", "groups", "step",   "grad_scale", "clip_norm",
+                                       "check", "return", "worker", NULL};
 
 void nd_step_arguments_open(nd_step_arguments *arguments)
 {
@@ -31,6 +32,14 @@ void nd_step_arguments_close(nd_step_arguments *arguments)
     nd_operands_free(&arguments->grads);
     free(arguments->groups);
     arguments->groups = NULL;
+}
+
+const char *nd_step_options_differ(const nd_step_arguments *a, const nd_step_arguments *b)
+{
+    for (int i = ND_GRAD_SCALE; i <= ND_CHECK; i++)
+        if (!nd_setting_equal(options[i].kind, &a->options[i], &b->options[i]))
+            return options[i].name;
+    return NULL;
 }
 
 static nd_status read_group(const cJSON *group, nd_hypers *out)

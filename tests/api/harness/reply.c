@@ -17,6 +17,7 @@ static const struct {
     {"conflict", 409},
     {"in_use", 409},
     {"step_mismatch", 409},
+    {"workers_missing", 409},
     {"restarted", 409},
     {"exists", 412},
     {"changed", 412},
