@@ -15,12 +15,15 @@ add_subdirectory(ops/optim)
 add_subdirectory(ops/products)
 add_subdirectory(ops/prune)
 add_subdirectory(ops/quant)
+add_subdirectory(snapshots)
 
 add_library(nd_http STATIC
   http/body.c http/headers.c http/listener.c http/reply.c http/request.c http/route_buffers.c
   http/route_jobs.c http/route_ops.c http/route_optimizers.c http/route_pruners.c
   http/route_service.c http/route_step.c http/routes.c http/server.c http/uri.c)
 target_link_libraries(nd_http PUBLIC nd_ops PkgConfig::MHD)
+target_sources(nd_http PRIVATE http/route_snapshots.c)
+target_link_libraries(nd_http PUBLIC nd_snapshots)
 
 add_executable(numd main.c settings.c)
 target_link_libraries(numd PRIVATE nd_http)

@@ -1,4 +1,5 @@
-/* numd: opens the device, the clients' registry and the HTTP server, and closes them in reverse. */
+/* numd: opens the device and the clients' registry, restores the snapshots, and serves HTTP until
+ * it is told to stop. Then it saves what has changed. */
 #include <limits.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -67,6 +68,7 @@ static void handle_signals(void)
     sigaction(SIGTERM, &stop, NULL);
     sigaction(SIGINT, &stop, NULL);
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* a file past `ulimit -f` is then an ordinary failure to write */
 }
 
 static nd_status wait_for_stop(nd_device *device)
@@ -97,6 +99,7 @@ static nd_status serve(const nd_settings *settings)
     nd_listener listener, map_listener = {.socket = -1};
     nd_device *device = NULL;
     nd_registry *registry = NULL;
+    nd_snapshots *snapshots = NULL;
     nd_usher *usher = NULL;
     nd_server *server = NULL;
     char map_socket[PATH_MAX];
@@ -105,15 +108,19 @@ static nd_status serve(const nd_settings *settings)
     name_map_socket(settings, map_socket, sizeof map_socket);
     nd_status st = nd_listener_open_public(map_socket, &map_listener);
     if (st.code) goto done;
+    if (settings->state_dir) st = nd_snapshots_open(settings->state_dir, &snapshots);
+    if (st.code) goto done;
     st = open_device(settings, &device);
     if (st.code) goto done;
     if (!limits.memory) limits.memory = device->memory;
     if (!limits.host_memory) limits.host_memory = nd_host_memory() / 4;
     st = nd_registry_open(device, &limits, &registry);
     if (st.code) goto done;
+    if (snapshots) st = nd_snapshots_start(snapshots, registry, settings->snapshot_interval);
+    if (st.code) goto done;
     st = nd_usher_start(&registry->memory, map_listener.socket, &usher);
     if (st.code) goto done;
-    st = nd_server_start(registry, listener.socket, map_socket, &server);
+    st = nd_server_start(registry, snapshots, listener.socket, map_socket, &server);
     if (st.code) goto done;
 
     printf("numd listening on %s (%s: %s)\n", listener.url, nd_backend_name(device->backend),
@@ -125,6 +132,8 @@ done:
     nd_usher_stop(usher);
     nd_listener_close(&map_listener);
     nd_listener_close(&listener);
+    if (snapshots && !st.code) st = nd_snapshots_finish(snapshots);
+    nd_snapshots_close(snapshots);
     nd_registry_close(registry);
     if (device) device->close(device);
     return st;

@@ -133,8 +133,9 @@ static nd_status admit_client(nd_request *request)
     ND_TRY(nd_service_ready(request->service));
 
     const char *name = nd_request_header(request, "X-Numd-Client");
-    ND_TRY(
-        nd_registry_client(request->service->registry, name ? name : "default", &request->client));
+    if (!name) name = "default";
+    ND_TRY(nd_snapshots_check(request->service->snapshots, name));
+    ND_TRY(nd_registry_client(request->service->registry, name, &request->client));
     if (++request->client->requests > limits->max_client_connections)
         return nd_fail(ND_BUSY, "this client has %zu requests open (--max-client-connections)",
                        (size_t)limits->max_client_connections);

@@ -20,13 +20,14 @@ struct nd_server {
     struct MHD_Daemon *daemon;
 };
 
-nd_status nd_server_start(nd_registry *registry, int socket, const char *map_socket,
-                          nd_server **out)
+nd_status nd_server_start(nd_registry *registry, nd_snapshots *snapshots, int socket,
+                          const char *map_socket, nd_server **out)
 {
     nd_server *server = calloc(1, sizeof *server);
     if (!server) return nd_no_host_memory();
     nd_service *service = &server->service;
     service->registry = registry;
+    service->snapshots = snapshots;
     service->map_socket = map_socket;
 
     // clang-format off

@@ -27,7 +27,8 @@ nd_status nd_parse_json_text(const char *text, nd_json *out)
     nd_text copy = {0};
     nd_text_append(&copy, text, strlen(text));
     /* A state file spells out every default, so its definition is longer than the one sent. */
-    return nd_json_parse(&copy, (nd_wire_limits){.structure = 32 * ND_MIB, .nesting = 8}, out);
+    return nd_json_parse(&copy, (nd_wire_limits){.structure = ND_LONGEST_JSON_TEXT, .nesting = 8},
+                         out);
 }
 
 static nd_status read_list(const cJSON *node, nd_scalar *out)

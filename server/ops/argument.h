@@ -62,3 +62,4 @@ void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback
 
 /* For JSON that arrives inside something else, such as a query. */
 nd_status nd_parse_json_text(const char *text, nd_json *out);
+#define ND_LONGEST_JSON_TEXT (32 * ND_MIB)

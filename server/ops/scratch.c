@@ -3,6 +3,7 @@
 nd_scratch nd_scratch_begin(nd_client *client)
 {
     return (nd_scratch){.client = client,
+                        .heap = &client->heap,
                         .stream = client->stream,
                         .device = client->stream->device,
                         .placement = ND_RESIDENT};
@@ -17,7 +18,7 @@ nd_status nd_scratch_end(nd_scratch *scratch, nd_status st)
 nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
                            nd_block **out)
 {
-    nd_heap *heap = &scratch->client->heap;
+    nd_heap *heap = scratch->heap;
     ND_TRY(placement == ND_MAPPABLE ? nd_block_new_mappable(heap, scratch->stream, bytes, out)
                                     : nd_block_new(heap, bytes, placement, out));
     return nd_holdings_add(&scratch->lent, *out);

@@ -7,6 +7,7 @@
 
 typedef struct {
     nd_client *client; /* whose turn it is */
+    nd_heap *heap;     /* of the blocks to come: the client's, at first */
     nd_stream *stream;
     nd_device *device;
     nd_placement placement; /* of the blocks to come */

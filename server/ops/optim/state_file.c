@@ -22,7 +22,7 @@ static const nd_spec step_spec = {ND_I64};
 static nd_status export_tensor(nd_state_file *file, const char *owner, const char *suffix,
                                const nd_spec *spec, nd_block *block)
 {
-    char name[ND_MAX_BUFFER_NAME + 1 + sizeof(nd_array_form)];
+    char name[ND_STATE_NAME_CAPACITY];
     snprintf(name, sizeof name, "%s%s%s", owner, suffix ? ":" : "", suffix ? suffix : "");
     return nd_operands_hold(&file->tensors, name, &(nd_tensor){*spec, block});
 }
@@ -81,11 +81,24 @@ void nd_state_file_free(nd_state_file *file)
     nd_text_free(&file->definition);
 }
 
+nd_status nd_state_check_importable(const nd_optimizer *optimizer, const nd_state_file *file)
+{
+    if (file->definition.length > ND_LONGEST_JSON_TEXT)
+        return nd_fail(ND_TOO_LARGE, "its definition is longer than the %s that can be read back",
+                       nd_size_show(ND_LONGEST_JSON_TEXT).text);
+    int64_t steps = optimizer->last.number;
+    for (size_t i = 0; i < optimizer->keeper_count; i++)
+        steps = ND_MAX(steps, nd_optimizer_keeper(optimizer, i)->steps);
+    if (steps <= MOST_STEPS) return nd_ok();
+    return nd_fail(ND_TOO_LARGE, "it has counted more steps than the 2^62 that can be read back");
+}
+
 /* ---- Import ---- */
 
 typedef struct {
     nd_optimizer *draft;
     nd_scratch scratch;
+    nd_heap vetting; /* for the verdict's few bytes, so that state which fills a quota comes back */
     const nd_operands *tensors;
     const nd_operand **weights; /* for each parameter, the file's, or NULL */
     nd_entry *restored;
@@ -129,6 +142,15 @@ static nd_status read_metadata(const cJSON *metadata, nd_definition *definition,
     if (!st.code) st = nd_definition_read(json.root, definition);
     nd_status_locate(&st, "the state file's definition");
     nd_json_free(&json);
+    return st;
+}
+
+nd_status nd_state_is_paged(const cJSON *metadata, bool *out)
+{
+    nd_definition definition = {0};
+    const nd_status st = read_metadata(metadata, &definition, &(nd_step_record){0});
+    *out = definition.settings[ND_SET_PAGED].flag;
+    nd_definition_free(&definition);
     return st;
 }
 
@@ -201,7 +223,11 @@ static nd_status vet(import *in, const nd_keeper *keeper)
     if (keeper->steps < 0)
         return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", keeper->name);
     ND_TRY(nd_keeper_require(keeper, nd_optimizer_needs(keeper) & ~nd_keeper_starts_blank(keeper)));
-    return keeper->keeping->vet(keeper, in->draft->last.number, &in->scratch);
+    nd_heap *own = in->scratch.heap;
+    in->scratch.heap = &in->vetting;
+    const nd_status st = keeper->keeping->vet(keeper, in->draft->last.number, &in->scratch);
+    in->scratch.heap = own;
+    return st;
 }
 
 static nd_status build(import *in)
@@ -225,6 +251,7 @@ nd_status nd_state_import(nd_client *client, const char *name, const cJSON *meta
 {
     const nd_optimizer *old = nd_optimizer_peek(client, name);
 import in = {.scratch = nd_scratch_begin(client), .tensors = tensors };
+    in.vetting = (nd_heap){.memory = client->heap.memory, .account = {.limit = UINT64_MAX}};
     nd_definition definition = {0};
     nd_step_record last = {0};
     nd_status st = read_metadata(metadata, &definition, &last);

@@ -6,6 +6,9 @@
 #include "server/ops/operand.h"
 #include "server/ops/optim/optimizer.h"
 
+/* For the name of any of its tensors. */
+#define ND_STATE_NAME_CAPACITY (ND_MAX_BUFFER_NAME + 1 + sizeof(nd_array_form))
+
 /* Start it at {0}, and end it with nd_state_file_free. It holds the state as it was at export. */
 typedef struct {
     nd_operands tensors;
@@ -18,6 +21,11 @@ typedef struct {
 nd_status nd_state_export(nd_client *client, const nd_optimizer *optimizer, bool with_parameters,
                           nd_state_file *out);
 void nd_state_file_free(nd_state_file *file);
+/* too_large if what was exported is past the bounds that an import sets. */
+nd_status nd_state_check_importable(const nd_optimizer *optimizer, const nd_state_file *file);
+
+/* Whether the file's own definition keeps its arrays in host memory. */
+nd_status nd_state_is_paged(const cJSON *metadata, bool *out);
 
 /* Replaces the optimizer's state and hyperparameters, or creates it, and restores the parameters
  * that the file holds: all or nothing. Unless paged is given, an optimizer keeps its own setting

@@ -1,0 +1,158 @@
+#include "server/snapshots/disk.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct {
+    char text[PATH_MAX];
+} path_text;
+
+static path_text path_of(const nd_disk *disk, const char *name)
+{
+    path_text path;
+    snprintf(path.text, sizeof path.text, "%s/%s", disk->path, name);
+    return path;
+}
+
+/* Of errno. */
+static nd_status failure(const char *action)
+{
+    char reason[128];
+    return nd_fail(ND_STORAGE_ERROR, "cannot %s: %s", action,
+                   strerror_r(errno, reason, sizeof reason));
+}
+
+/* ---- The directory ---- */
+
+/* A new directory's own name must outlast a loss of power too. */
+static nd_status create_directory(const nd_disk *disk)
+{
+    if (mkdir(disk->path, 0700)) return errno == EEXIST ? nd_ok() : failure("create the directory");
+    const int parent = open(path_of(disk, "..").text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (parent < 0) return failure("open the directory's parent");
+    return nd_file_finish(parent);
+}
+
+nd_status nd_disk_open(nd_disk *disk, const char *path)
+{
+    disk->descriptor = -1;
+    if ((size_t)snprintf(disk->path, sizeof disk->path, "%s", path) >= sizeof disk->path)
+        return nd_fail(ND_STORAGE_ERROR, "the path is too long");
+    ND_TRY(create_directory(disk));
+    disk->descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (disk->descriptor < 0) return failure("open the directory");
+    if (access(path, W_OK | X_OK)) return failure("write in the directory");
+    if (!flock(disk->descriptor, LOCK_EX | LOCK_NB)) return nd_ok();
+    if (errno == EWOULDBLOCK) return nd_fail(ND_STORAGE_ERROR, "it is locked by another numd");
+    return failure("lock the directory");
+}
+
+void nd_disk_close(nd_disk *disk)
+{
+    nd_file_close(disk->descriptor);
+}
+
+nd_status nd_disk_list(const nd_disk *disk, nd_status (*visit)(void *context, const char *name),
+                       void *context)
+{
+    DIR *listing = opendir(disk->path);
+    if (!listing) return failure("list the directory");
+    nd_status st = nd_ok();
+    while (!st.code) {
+        errno = 0;
+        const struct dirent *entry = readdir(listing);
+        if (!entry && !errno) break;
+        st = entry ? visit(context, entry->d_name) : failure("list the directory");
+    }
+    closedir(listing);
+    return st;
+}
+
+nd_status nd_disk_rename(const nd_disk *disk, const char *from, const char *to)
+{
+    if (!rename(path_of(disk, from).text, path_of(disk, to).text)) return nd_ok();
+    return failure("rename the new file");
+}
+
+nd_status nd_disk_remove(const nd_disk *disk, const char *name)
+{
+    if (!unlink(path_of(disk, name).text) || errno == ENOENT) return nd_ok();
+    return failure("remove the file");
+}
+
+nd_status nd_disk_sync(const nd_disk *disk)
+{
+    return fsync(disk->descriptor) ? failure("flush the directory") : nd_ok();
+}
+
+/* ---- Files ---- */
+
+nd_status nd_file_create(const nd_disk *disk, const char *name, int *file)
+{
+    /* Writing over an old one would keep its mode, or follow it if it were a link. */
+    ND_TRY(nd_disk_remove(disk, name));
+    *file = open(path_of(disk, name).text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    return *file < 0 ? failure("create a file") : nd_ok();
+}
+
+nd_status nd_file_append(int file, const void *bytes, size_t length)
+{
+    for (const char *next = bytes; length > 0;) {
+        const ssize_t written = write(file, next, length);
+        if (written < 0 && errno == EINTR) continue;
+        if (written < 0) return failure("write");
+        next += written;
+        length -= (size_t)written;
+    }
+    return nd_ok();
+}
+
+nd_status nd_file_overwrite(int file, uint64_t offset, const void *bytes, size_t length)
+{
+    if (lseek(file, (off_t)offset, SEEK_SET) < 0) return failure("seek");
+    return nd_file_append(file, bytes, length);
+}
+
+nd_status nd_file_finish(int file)
+{
+    const nd_status st = fsync(file) ? failure("flush to the disk") : nd_ok();
+    return close(file) && !st.code ? failure("close the file") : st;
+}
+
+nd_status nd_file_open(const nd_disk *disk, const char *name, int *file)
+{
+    /* Without O_NONBLOCK a pipe of that name would hold up the start for ever. */
+    *file = open(path_of(disk, name).text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    return *file < 0 ? failure("open it") : nd_ok();
+}
+
+nd_status nd_file_size(int file, uint64_t *out)
+{
+    struct stat facts;
+    if (fstat(file, &facts)) return failure("find its size");
+    if (!S_ISREG(facts.st_mode)) return nd_fail(ND_STORAGE_ERROR, "it is not a regular file");
+    *out = (uint64_t)facts.st_size;
+    return nd_ok();
+}
+
+nd_status nd_file_read(int file, void *dst, size_t capacity, size_t *length)
+{
+    ssize_t got;
+    do
+        got = read(file, dst, capacity);
+    while (got < 0 && errno == EINTR);
+    if (got < 0) return failure("read it");
+    *length = (size_t)got;
+    return nd_ok();
+}
+
+void nd_file_close(int file)
+{
+    if (file >= 0) close(file);
+}

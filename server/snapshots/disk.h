@@ -1,0 +1,41 @@
+/* Every file operation that snapshots make. A failure is storage_error, in the system's words. */
+#pragma once
+
+#include <limits.h>
+
+#include "common/status.h"
+
+/* A directory that is this process's alone. */
+typedef struct {
+    char path[PATH_MAX - NAME_MAX - 1];
+    int descriptor; /* holds the lock */
+} nd_disk;
+
+/* Creates the directory if it is missing. Call nd_disk_close whatever the outcome. */
+nd_status nd_disk_open(nd_disk *disk, const char *path);
+void nd_disk_close(nd_disk *disk);
+
+/* Calls visit with the name of each entry, until it fails. */
+nd_status nd_disk_list(const nd_disk *disk, nd_status (*visit)(void *context, const char *name),
+                       void *context);
+/* Neither of these is durable before nd_disk_sync. A file that is not there counts as removed. */
+nd_status nd_disk_rename(const nd_disk *disk, const char *from, const char *to);
+nd_status nd_disk_remove(const nd_disk *disk, const char *name);
+nd_status nd_disk_sync(const nd_disk *disk);
+
+/* An empty file that only its owner can read, in place of any of that name. The caller ends *file
+ * with nd_file_finish or nd_file_close. */
+nd_status nd_file_create(const nd_disk *disk, const char *name, int *file);
+nd_status nd_file_append(int file, const void *bytes, size_t length);
+nd_status nd_file_overwrite(int file, uint64_t offset, const void *bytes, size_t length);
+/* Makes the contents durable. Closes the file whatever the outcome. */
+nd_status nd_file_finish(int file);
+
+/* For reading. The caller ends *file with nd_file_close. */
+nd_status nd_file_open(const nd_disk *disk, const char *name, int *file);
+/* Refuses what is not a regular file. */
+nd_status nd_file_size(int file, uint64_t *out);
+/* *length is 0 only at the end. */
+nd_status nd_file_read(int file, void *dst, size_t capacity, size_t *length);
+/* Accepts -1. */
+void nd_file_close(int file);

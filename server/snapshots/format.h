@@ -1,0 +1,70 @@
+/* A snapshot's file: its name, its checksum, and the writing and reading of its contents.
+ * docs/operations.md describes the format. Files of every earlier format must keep opening. */
+#pragma once
+
+#include "server/core/client.h"
+
+#define ND_SNAPSHOT_FORMAT 1
+
+/* The most that the safetensors library reads. */
+#define ND_SNAPSHOT_LONGEST_HEADER 100000000
+/* What passes to or from the file at once. It stays in the processor's cache while it is hashed. */
+#define ND_SNAPSHOT_PIECE (512 * ND_KIB)
+
+/* Before a buffer's name, in the metadata. */
+#define ND_TTL_PREFIX "ttl/"
+#define ND_MAPPABLE_PREFIX "mappable/"
+/* With an optimizer's name and a slash, before each tensor and each key of its state file. No
+ * buffer's name starts with a slash, and no optimizer's holds one. */
+#define ND_OPTIMIZER_PREFIX "/optimizers/"
+
+/* ---- Names ---- */
+
+#define ND_SNAPSHOT_SUFFIX ".snapshot.safetensors"
+#define ND_PARTIAL_SUFFIX ".snapshot.partial"
+
+typedef struct {
+    char text[2 * ND_MAX_LABEL + sizeof ND_SNAPSHOT_SUFFIX];
+} nd_file_name;
+
+/* A capital becomes a plus and its small letter, since some file systems ignore case. */
+nd_file_name nd_snapshot_name(const char *client, const char *suffix);
+/* The reverse. False if name is no client's with that suffix. */
+bool nd_snapshot_owner(const char *name, const char *suffix, char client[ND_MAX_LABEL + 1]);
+
+/* ---- The checksum: XXH3 of the whole file, with its own digits read as zeros ---- */
+
+#define ND_BLANK_CHECKSUM "0000000000000000"
+#define ND_CHECKSUM_OFFSET (8 + sizeof "{\"__metadata__\":{\"checksum\":\"" - 1)
+
+typedef struct {
+    char text[sizeof ND_BLANK_CHECKSUM];
+} nd_digits;
+
+typedef struct {
+    struct XXH3_state_s *state;
+    uint64_t length;
+} nd_checksum;
+
+/* Call nd_checksum_close whatever the outcome. */
+nd_status nd_checksum_open(nd_checksum *checksum);
+void nd_checksum_add(nd_checksum *checksum, const char *bytes, size_t length);
+nd_digits nd_checksum_digits(const nd_checksum *checksum);
+void nd_checksum_close(nd_checksum *checksum);
+
+/* ---- Contents. Both run in the client's turn. ---- */
+
+typedef struct {
+    uint64_t bytes;
+    nd_digits checksum;
+    size_t buffers, optimizers;
+    bool mappable; /* some buffer is, so another process can change it unseen */
+} nd_contents;
+
+#define ND_NO_FILE (-1)
+
+/* Fills an empty file, or with ND_NO_FILE only says what one would hold. Takes nothing from the
+ * quota. too_large if the file could not be read back. */
+nd_status nd_snapshot_write(nd_client *client, int file, nd_contents *out);
+/* Gives a client that holds nothing all that the file holds, or nothing. */
+nd_status nd_snapshot_read(nd_client *client, int file, nd_contents *out);

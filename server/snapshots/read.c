@@ -1,0 +1,306 @@
+/* Streams each tensor straight into the memory that it will stay in, so restoring takes no more
+ * room than the client had. Nothing gets a name until the checksum has been seen to match. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/parse.h"
+#include "proto_json/decoder.h"
+#include "server/core/transfer.h"
+#include "server/ops/optim/state_file.h"
+#include "server/snapshots/disk.h"
+#include "server/snapshots/format.h"
+
+/* An optimizer's state file, with the prefix taken off its names. */
+typedef struct {
+    char name[ND_MAX_LABEL + 1];
+    const char *prefix; /* the start of a key of the snapshot's */
+    size_t prefix_length;
+    cJSON *metadata;
+    nd_operands tensors;
+    bool paged;
+} saved_optimizer;
+
+typedef struct {
+    nd_client *client;
+
+    const cJSON **keys; /* the metadata, in order of key; the decoder owns them */
+    size_t key_count;
+    saved_optimizer *optimizers; /* in order of prefix */
+    size_t optimizer_count;
+    nd_operands buffers;
+
+    nd_block **blocks; /* borrowed from the lists above, in the file's order */
+    nd_writer writer;
+} restoration;
+
+/* ---- The metadata ---- */
+
+static int compare_keys(const void *a, const void *b)
+{
+    return strcmp((*(const cJSON *const *)a)->string, (*(const cJSON *const *)b)->string);
+}
+
+static nd_status sort_keys(restoration *r, const cJSON *metadata)
+{
+    r->keys = calloc((size_t)cJSON_GetArraySize(metadata) + 1, sizeof(cJSON *));
+    if (!r->keys) return nd_no_host_memory();
+    for (const cJSON *key = metadata ? metadata->child : NULL; key; key = key->next)
+        r->keys[r->key_count++] = key;
+    qsort(r->keys, r->key_count, sizeof(cJSON *), compare_keys);
+    return nd_ok();
+}
+
+/* NULL if there is none. */
+static const char *value_of(const restoration *r, const char *prefix, const char *name)
+{
+    char key[sizeof ND_MAPPABLE_PREFIX + ND_MAX_BUFFER_NAME];
+    snprintf(key, sizeof key, "%s%s", prefix, name);
+    const cJSON *wanted = &(cJSON){.string = key};
+    const cJSON **found = bsearch(&wanted, r->keys, r->key_count, sizeof(cJSON *), compare_keys);
+    return found ? (*found)->valuestring : NULL;
+}
+
+static nd_status check_format(const restoration *r)
+{
+    const char *text = value_of(r, "", "format");
+    int64_t format;
+    if (!text || nd_parse_integer(text, &format).code || format < 1)
+        return nd_fail(ND_BAD_REQUEST, "its metadata has no format number");
+    if (format > ND_SNAPSHOT_FORMAT)
+        return nd_fail(ND_UNAVAILABLE,
+                       "it says that it has format %" PRId64 ", and this numd reads up to %d",
+                       format, ND_SNAPSHOT_FORMAT);
+    if (value_of(r, "", "checksum")) return nd_ok();
+    return nd_fail(ND_BAD_REQUEST, "its metadata has no checksum");
+}
+
+static int compare_prefix(const void *name, const void *element)
+{
+    const saved_optimizer *optimizer = element;
+    return strncmp(name, optimizer->prefix, optimizer->prefix_length);
+}
+
+/* The optimizer that a key or a tensor belongs to, or NULL. */
+static saved_optimizer *owner_of(const restoration *r, const char *name)
+{
+    return bsearch(name, r->optimizers, r->optimizer_count, sizeof *r->optimizers, compare_prefix);
+}
+
+static nd_status add_optimizer(restoration *r, const char *key)
+{
+    const char *name = key + strlen(ND_OPTIMIZER_PREFIX);
+    const size_t length = strcspn(name, "/");
+    if (!name[length] || length > ND_MAX_LABEL)
+        return nd_fail(ND_BAD_REQUEST, "the key \"%.100s\" names no optimizer", key);
+    saved_optimizer *optimizer = &r->optimizers[r->optimizer_count++];
+    *optimizer = (saved_optimizer){.prefix = key,
+                                   .prefix_length = (size_t)(name - key) + length + 1,
+                                   .metadata = cJSON_CreateObject()};
+    memcpy(optimizer->name, name, length);
+    return optimizer->metadata ? nd_check_label(optimizer->name, "optimizer") : nd_no_host_memory();
+}
+
+static nd_status find_optimizers(restoration *r)
+{
+    r->optimizers = calloc(r->key_count + 1, sizeof *r->optimizers);
+    if (!r->optimizers) return nd_no_host_memory();
+    for (size_t i = 0; i < r->key_count; i++) {
+        const char *key = r->keys[i]->string;
+        if (strncmp(key, ND_OPTIMIZER_PREFIX, strlen(ND_OPTIMIZER_PREFIX))) continue;
+        if (!owner_of(r, key)) ND_TRY(add_optimizer(r, key));
+        const saved_optimizer *owner = &r->optimizers[r->optimizer_count - 1];
+        if (!cJSON_AddStringToObject(owner->metadata, key + owner->prefix_length,
+                                     r->keys[i]->valuestring))
+            return nd_no_host_memory();
+    }
+    for (size_t i = 0; i < r->optimizer_count; i++)
+        ND_TRY(nd_state_is_paged(r->optimizers[i].metadata, &r->optimizers[i].paged));
+    return nd_ok();
+}
+
+/* ---- The tensors ---- */
+
+static bool is_mappable(const restoration *r, const char *name)
+{
+    return value_of(r, ND_MAPPABLE_PREFIX, name) != NULL;
+}
+
+static nd_status place_buffer(restoration *r, const nd_wire_tensor *tensor, nd_operand **out)
+{
+    nd_client *client = r->client;
+    const uint64_t bytes = nd_spec_bytes(&tensor->spec);
+    ND_TRY(nd_check_buffer_name(tensor->name));
+    ND_TRY(nd_operands_add(&r->buffers, tensor->name, out));
+    nd_block **block = &(*out)->tensor.block;
+    if (!is_mappable(r, tensor->name))
+        return nd_block_new(&client->heap, bytes, ND_RESIDENT, block);
+    return nd_block_new_mappable(&client->heap, client->stream, bytes, block);
+}
+
+static nd_status place_state(restoration *r, saved_optimizer *owner, const nd_wire_tensor *tensor,
+                             nd_operand **out)
+{
+    nd_heap *heap = &r->client->heap;
+    ND_TRY(nd_operands_add(&owner->tensors, tensor->name + owner->prefix_length, out));
+    nd_block **block = &(*out)->tensor.block;
+    /* A count of steps has never been charged for. */
+    if (nd_spec_equal(&tensor->spec, &(nd_spec){ND_I64}))
+        return nd_block_of_value(heap, &(int64_t){0}, sizeof(int64_t), block);
+    return nd_block_new(heap, nd_spec_bytes(&tensor->spec), owner->paged ? ND_PAGED : ND_RESIDENT,
+                        block);
+}
+
+static nd_status declare(void *context, const nd_wire_tensor *tensors, size_t count,
+                         const cJSON *metadata)
+{
+    restoration *r = context;
+    ND_TRY(sort_keys(r, metadata));
+    ND_TRY(check_format(r));
+    ND_TRY(find_optimizers(r));
+    r->blocks = calloc(count + 1, sizeof(nd_block *));
+    if (!r->blocks) return nd_no_host_memory();
+
+    for (size_t i = 0; i < count; i++)
+        if (is_mappable(r, tensors[i].name))
+            nd_slab_expect(&r->client->heap, nd_spec_bytes(&tensors[i].spec));
+    for (size_t i = 0; i < count; i++) {
+        saved_optimizer *owner = owner_of(r, tensors[i].name);
+        nd_operand *operand;
+        ND_TRY(owner ? place_state(r, owner, &tensors[i], &operand)
+                     : place_buffer(r, &tensors[i], &operand));
+        operand->tensor.spec = tensors[i].spec;
+        r->blocks[i] = operand->tensor.block;
+    }
+    return nd_ok();
+}
+
+static nd_status fill(void *context, size_t index, const void *bytes, size_t length)
+{
+    restoration *r = context;
+    return nd_writer_append(&r->writer, r->blocks[index], bytes, length);
+}
+
+static nd_status decode(restoration *r, int file, nd_decoder *decoder, nd_contents *contents)
+{
+    nd_checksum checksum;
+    char *piece = malloc(ND_SNAPSHOT_PIECE);
+    nd_status st = nd_checksum_open(&checksum);
+    if (!piece) st = nd_no_host_memory();
+    for (size_t length = 1; length > 0 && !st.code;) {
+        st = nd_file_read(file, piece, ND_SNAPSHOT_PIECE, &length);
+        if (st.code) break;
+        nd_checksum_add(&checksum, piece, length);
+        st = length ? nd_decoder_feed(decoder, piece, length) : nd_decoder_finish(decoder);
+    }
+    if (!st.code) {
+        contents->checksum = nd_checksum_digits(&checksum);
+        st = nd_writer_finish(&r->writer);
+    }
+    nd_checksum_close(&checksum);
+    free(piece);
+    return st;
+}
+
+/* Tells a file that is at fault from a daemon that has no room for it. */
+static nd_status load(restoration *r, int file, nd_decoder *decoder, nd_contents *contents)
+{
+    nd_status st = decode(r, file, decoder, contents);
+    if (!st.code && strcmp(contents->checksum.text, value_of(r, "", "checksum")))
+        st = nd_fail(ND_BAD_REQUEST, "its checksum does not match its contents");
+    if (st.code == ND_BAD_REQUEST || st.code == ND_BAD_ARGUMENT || st.code == ND_TOO_LARGE)
+        nd_status_locate(&st, "it is damaged");
+    if (st.code == ND_QUOTA_EXCEEDED)
+        st = nd_fail(st.code, "its %s do not fit the client's quota of %s",
+                     nd_size_show(contents->bytes).text,
+                     nd_size_show(r->client->heap.account.limit).text);
+    return st;
+}
+
+/* ---- Giving them their names ---- */
+
+static nd_status restore_buffer(restoration *r, const nd_named_operand *item)
+{
+    const char *seconds = value_of(r, ND_TTL_PREFIX, item->name);
+    double ttl = 0;
+    if (seconds && (nd_parse_real(seconds, &ttl).code || ttl <= 0))
+        return nd_fail(ND_BAD_ARGUMENT, "\"%.200s\" has the ttl \"%.40s\"", item->name, seconds);
+    const nd_entry entry = {item->name, item->operand.tensor};
+    ND_TRY(nd_buffers_check_room(&r->client->buffers, &entry, 1, 0));
+    return nd_buffers_store(&r->client->buffers, &entry, 1, ttl);
+}
+
+static nd_status restore_optimizer(nd_client *client, const saved_optimizer *saved)
+{
+    const char *text =
+        cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(saved->metadata, "id"));
+    nd_id id;
+    if (!text || strspn(text, "0123456789abcdef") != sizeof id.text - 1 || text[sizeof id.text - 1])
+        return nd_fail(ND_BAD_ARGUMENT, "it has no id");
+    memcpy(id.text, text, sizeof id.text);
+    ND_TRY(nd_state_import(client, saved->name, saved->metadata, &saved->tensors, (nd_scalar){0}));
+    nd_optimizer_peek(client, saved->name)->id = id;
+    return nd_ok();
+}
+
+static nd_status commit(restoration *r, nd_contents *contents)
+{
+    for (size_t i = 0; i < r->buffers.count; i++) {
+        ND_TRY(restore_buffer(r, &r->buffers.items[i]));
+        contents->mappable |= r->buffers.items[i].operand.tensor.block->slab != NULL;
+    }
+    for (size_t i = 0; i < r->optimizer_count; i++) {
+        nd_status st = restore_optimizer(r->client, &r->optimizers[i]);
+        nd_status_locate(&st, "the optimizer \"%s\"", r->optimizers[i].name);
+        if (st.code) return st;
+    }
+    contents->buffers = r->buffers.count;
+    contents->optimizers = r->optimizer_count;
+    return nd_ok();
+}
+
+static void undo(const restoration *r)
+{
+    nd_client *client = r->client;
+    while (client->optimizers)
+        nd_optimizer_delete(client, (nd_optimizer *)client->optimizers);
+    for (size_t i = 0; i < r->buffers.count; i++) {
+        nd_buffer *buffer = nd_buffers_peek(&client->buffers, r->buffers.items[i].name);
+        if (buffer) nd_buffers_remove(&client->buffers, buffer);
+    }
+    client->heap.expected = 0;
+}
+
+static void restoration_free(restoration *r)
+{
+    nd_writer_close(&r->writer);
+    for (size_t i = 0; i < r->optimizer_count; i++) {
+        cJSON_Delete(r->optimizers[i].metadata);
+        nd_operands_free(&r->optimizers[i].tensors);
+    }
+    nd_operands_free(&r->buffers);
+    free(r->optimizers);
+    free(r->keys);
+    free(r->blocks);
+}
+
+nd_status nd_snapshot_read(nd_client *client, int file, nd_contents *out)
+{
+    *out = (nd_contents){0};
+    ND_TRY(nd_file_size(file, &out->bytes));
+    restoration r = {.client = client};
+    const nd_decoder_options options = {
+        .format = ND_FORMAT_SAFETENSORS,
+        .length = out->bytes,
+        .limits = {.structure = ND_SNAPSHOT_LONGEST_HEADER, .nesting = 4},
+        .sink = {&r, declare, fill}};
+    nd_decoder *decoder;
+    ND_TRY(nd_decoder_open(&options, &decoder));
+    nd_status st = load(&r, file, decoder, out);
+    if (!st.code) st = commit(&r, out);
+    if (st.code) undo(&r);
+    restoration_free(&r);
+    nd_decoder_close(decoder);
+    return st;
+}

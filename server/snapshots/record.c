@@ -1,0 +1,149 @@
+#include "server/snapshots/record.h"
+
+#include <string.h>
+
+#include "server/ops/optim/optimizer.h"
+
+static nd_file_name name_of(const nd_record *record)
+{
+    return nd_snapshot_name(record->client, ND_SNAPSHOT_SUFFIX);
+}
+
+static nd_file_name partial_name_of(const nd_record *record)
+{
+    return nd_snapshot_name(record->client, ND_PARTIAL_SUFFIX);
+}
+
+static void take_turn(nd_place *place, nd_client *client)
+{
+    nd_place_take(place, &client->queue);
+    nd_place_await_turn(place);
+}
+
+/* In the client's turn. A step without gradients changes no buffer, hence the count of steps. */
+static nd_mark mark_of(const nd_client *client)
+{
+    const nd_buffers *buffers = &client->buffers;
+    nd_mark mark = {buffers->epoch, buffers->last_version, buffers->removals,
+                    client->optimizer_edits};
+    for (const nd_attachment *item = client->optimizers; item; item = item->next)
+        mark.steps += (uint64_t)((const nd_optimizer *)item)->last.number;
+    return mark;
+}
+
+static bool same_mark(const nd_mark *a, const nd_mark *b)
+{
+    return !strcmp(a->epoch.text, b->epoch.text) && a->last_version == b->last_version &&
+           a->removals == b->removals && a->optimizer_edits == b->optimizer_edits &&
+           a->steps == b->steps;
+}
+
+nd_status nd_record_restore(nd_record *record)
+{
+    int file;
+    nd_client *client = NULL;
+    ND_TRY(nd_file_open(record->disk, name_of(record).text, &file));
+    nd_status st = nd_registry_client(record->registry, record->client, &client);
+    if (!st.code) {
+        nd_place place;
+        take_turn(&place, client);
+        st = nd_snapshot_read(client, file, &record->contents);
+        record->mark = mark_of(client);
+        nd_place_leave(&place);
+    }
+    nd_client_drop(client);
+    nd_file_close(file);
+    return st;
+}
+
+nd_status nd_record_remove(nd_record *record)
+{
+    if (!record->on_disk) return nd_ok();
+    record->mark = (nd_mark){0};
+    ND_TRY(nd_disk_remove(record->disk, name_of(record).text));
+    ND_TRY(nd_disk_sync(record->disk));
+    record->on_disk = false;
+    record->contents = (nd_contents){0};
+    return nd_ok();
+}
+
+/* ---- Saving ---- */
+
+typedef struct {
+    enum { REMOVE, KEEP, REPLACE } outcome;
+    int file; /* the partial one, while it is open */
+    nd_mark mark;
+    nd_contents contents;
+} draft;
+
+/* Writes to mapped memory leave no mark, so only reading it all can tell. */
+static bool is_saved(const nd_record *record, nd_client *client, const nd_mark *mark)
+{
+    if (!same_mark(&record->mark, mark)) return false;
+    if (!record->contents.mappable) return true;
+    nd_contents now;
+    return !nd_snapshot_write(client, ND_NO_FILE, &now).code &&
+           !strcmp(now.checksum.text, record->contents.checksum.text);
+}
+
+/* All of a save that needs the client's turn. Later work finds no block shared, so it never has
+ * to copy one aside; and it does not wait for the disk's flush. */
+static nd_status write_draft(const nd_record *record, nd_client *client, bool even_if_unchanged,
+                             draft *out)
+{
+    if (client->buffers.count == 0) return nd_ok();
+    out->mark = mark_of(client);
+    out->outcome = !even_if_unchanged && is_saved(record, client, &out->mark) ? KEEP : REPLACE;
+    if (out->outcome == KEEP) return nd_ok();
+    ND_TRY(nd_file_create(record->disk, partial_name_of(record).text, &out->file));
+    return nd_snapshot_write(client, out->file, &out->contents);
+}
+
+/* What was read from a device that has faulted since cannot be trusted. */
+static nd_status check_device(const nd_record *record)
+{
+    nd_device *device = record->registry->memory.device;
+    if (device->healthy(device)) return nd_ok();
+    return nd_fail(ND_DEVICE_ERROR, "the GPU has faulted, so the last snapshot stays as it is");
+}
+
+static nd_status replace(nd_record *record, draft *fresh)
+{
+    const int file = fresh->file;
+    fresh->file = ND_NO_FILE;
+    ND_TRY(nd_file_finish(file));
+    ND_TRY(check_device(record));
+    ND_TRY(nd_disk_rename(record->disk, partial_name_of(record).text, name_of(record).text));
+    record->on_disk = true;
+    record->mark = (nd_mark){0};
+    ND_TRY(nd_disk_sync(record->disk));
+    record->mark = fresh->mark;
+    record->contents = fresh->contents;
+    return nd_ok();
+}
+
+static nd_status publish(nd_record *record, draft *fresh)
+{
+    if (fresh->outcome == REPLACE) return replace(record, fresh);
+    ND_TRY(check_device(record));
+    return fresh->outcome == REMOVE ? nd_record_remove(record) : nd_ok();
+}
+
+nd_status nd_record_save(nd_record *record, bool even_if_unchanged)
+{
+    draft fresh = {REMOVE, ND_NO_FILE};
+    nd_status st = nd_ok();
+    nd_client *client = nd_registry_find(record->registry, record->client);
+    if (client) {
+        nd_place place;
+        take_turn(&place, client);
+        st = write_draft(record, client, even_if_unchanged, &fresh);
+        nd_place_leave(&place);
+        nd_client_drop(client);
+    }
+    if (!st.code) st = publish(record, &fresh);
+    nd_file_close(fresh.file);
+    if (st.code && fresh.outcome == REPLACE)
+        nd_disk_remove(record->disk, partial_name_of(record).text);
+    return st;
+}

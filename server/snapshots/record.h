@@ -1,0 +1,29 @@
+/* One client's snapshot: what is known of its file, and each way in which that file changes.
+ * The caller of any function here has the record to itself, and no place in a queue. */
+#pragma once
+
+#include "server/core/registry.h"
+#include "server/snapshots/disk.h"
+#include "server/snapshots/format.h"
+
+/* Differs once a request has changed anything that is saved. */
+typedef struct {
+    nd_id epoch;
+    uint64_t last_version, removals, optimizer_edits, steps;
+} nd_mark;
+
+typedef struct {
+    const nd_disk *disk;
+    nd_registry *registry;
+    char client[ND_MAX_LABEL + 1];
+    bool on_disk; /* there is a file, or could be after a loss of power */
+    nd_mark mark; /* the client's when it held what the file does; {0} if that is in doubt */
+    nd_contents contents;
+} nd_record;
+
+/* After a failure the client holds nothing. */
+nd_status nd_record_restore(nd_record *record);
+/* A client that holds nothing, or is no more, is saved by removing its file. After a failure the
+ * file is whole, and is the old one unless only the directory's flush failed. */
+nd_status nd_record_save(nd_record *record, bool even_if_unchanged);
+nd_status nd_record_remove(nd_record *record);

@@ -1,0 +1,341 @@
+/* Keeps a record for each client that has a file or is being saved, gives each record to one user
+ * at a time, and runs the timer. */
+#include "server/snapshots/snapshots.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "server/snapshots/record.h"
+
+typedef struct entry {
+    nd_snapshots *snapshots;
+    pthread_mutex_t using; /* guards the record, for the whole of a save */
+    nd_record record;
+
+    /* Guarded by the snapshots' lock. The first is set only with `using` held as well. */
+    nd_status refusal; /* why the file could not be restored; while there is one, it is left be */
+    unsigned holders;
+    bool due; /* the timer has asked for a save, which has yet to end */
+    struct entry *next;
+} entry;
+
+struct nd_snapshots {
+    nd_disk disk;
+    nd_registry *registry;
+    double interval;
+    pthread_t timer;
+    bool has_timer;
+    atomic_size_t refusals;
+
+    pthread_mutex_t lock; /* guards the rest; never held across a wait for the disk or a turn */
+    entry *entries;       /* in order of name, so the same clients find room at each start */
+    size_t savers;        /* threads that the timer has started */
+    bool stopping;
+    pthread_cond_t wake_timer;
+};
+
+/* ---- Entries. Those in this section need the lock held. ---- */
+
+/* Where the entry of that name is, or would be. */
+static entry **link_to(nd_snapshots *snapshots, const char *name)
+{
+    entry **link = &snapshots->entries;
+    while (*link && strcmp((*link)->record.client, name) < 0)
+        link = &(*link)->next;
+    return link;
+}
+
+static entry *find(nd_snapshots *snapshots, const char *name)
+{
+    entry *item = *link_to(snapshots, name);
+    return item && !strcmp(item->record.client, name) ? item : NULL;
+}
+
+/* NULL if the host is out of memory. */
+static entry *find_or_add(nd_snapshots *snapshots, const char *name)
+{
+    entry *item = find(snapshots, name), **link = link_to(snapshots, name);
+    if (item) return item;
+    item = malloc(sizeof *item);
+    if (!item) return NULL;
+    *item = (entry){snapshots,
+                    PTHREAD_MUTEX_INITIALIZER,
+                    {&snapshots->disk, snapshots->registry},
+                    .next = *link};
+    snprintf(item->record.client, sizeof item->record.client, "%s", name);
+    return *link = item;
+}
+
+static void free_entry(entry *item)
+{
+    *link_to(item->snapshots, item->record.client) = item->next;
+    pthread_mutex_destroy(&item->using);
+    free(item);
+}
+
+static void drop(entry *item)
+{
+    if (--item->holders == 0 && !item->record.on_disk) free_entry(item);
+}
+
+/* ---- One client ---- */
+
+/* Waits until the caller has the entry to itself, which lasts until release. */
+static nd_status acquire(nd_snapshots *snapshots, const char *name, entry **out)
+{
+    pthread_mutex_lock(&snapshots->lock);
+    entry *item = *out = find_or_add(snapshots, name);
+    if (item) item->holders++;
+    pthread_mutex_unlock(&snapshots->lock);
+    if (!item) return nd_no_host_memory();
+    pthread_mutex_lock(&item->using);
+    return nd_ok();
+}
+
+static void release(entry *item)
+{
+    nd_snapshots *snapshots = item->snapshots;
+    pthread_mutex_unlock(&item->using);
+    pthread_mutex_lock(&snapshots->lock);
+    drop(item);
+    pthread_mutex_unlock(&snapshots->lock);
+}
+
+static void set_refusal(entry *item, nd_status refusal)
+{
+    nd_snapshots *snapshots = item->snapshots;
+    pthread_mutex_lock(&snapshots->lock);
+    if (item->refusal.code) snapshots->refusals--;
+    if (refusal.code) snapshots->refusals++;
+    item->refusal = refusal;
+    pthread_mutex_unlock(&snapshots->lock);
+}
+
+static nd_status naming_file(const entry *item, const char *what, nd_status st)
+{
+    nd_status_locate(&st, "the snapshot %.120s/%s %s", item->record.disk->path,
+                     nd_snapshot_name(item->record.client, ND_SNAPSHOT_SUFFIX).text, what);
+    return st;
+}
+
+static nd_status save(entry *item, bool even_if_unchanged)
+{
+    return naming_file(item, "was not saved", nd_record_save(&item->record, even_if_unchanged));
+}
+
+nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name)
+{
+    if (!snapshots || snapshots->refusals == 0) return nd_ok();
+    pthread_mutex_lock(&snapshots->lock);
+    const entry *item = find(snapshots, name);
+    const nd_status st = item ? item->refusal : nd_ok();
+    pthread_mutex_unlock(&snapshots->lock);
+    return st;
+}
+
+nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_saved *out)
+{
+    if (!snapshots)
+        return nd_fail(ND_CONFLICT, "this daemon keeps no snapshots; start it with --state-dir");
+    entry *item;
+    ND_TRY(acquire(snapshots, client->name, &item));
+    const nd_status st = item->refusal.code ? item->refusal : save(item, true);
+    const nd_contents *contents = &item->record.contents;
+    *out = (nd_saved){contents->bytes, contents->buffers, contents->optimizers};
+    release(item);
+    return st;
+}
+
+nd_status nd_snapshots_forget(nd_snapshots *snapshots, const char *name,
+                              nd_status (*empty)(void *context), void *context, bool *found)
+{
+    *found = false;
+    if (!snapshots) return empty(context);
+    entry *item;
+    ND_TRY(nd_check_label(name, "client"));
+    ND_TRY(acquire(snapshots, name, &item));
+    *found = item->record.on_disk;
+    nd_status st = naming_file(item, "was not removed", nd_record_remove(&item->record));
+    if (!st.code) {
+        set_refusal(item, nd_ok());
+        st = empty(context);
+    }
+    release(item);
+    return st;
+}
+
+/* ---- Every client ---- */
+
+static nd_status logged(nd_status st)
+{
+    if (st.code) fprintf(stderr, "numd: %s\n", st.message);
+    return st;
+}
+
+/* Needs the lock held, and takes it off meanwhile. */
+static nd_status save_if_changed(entry *item)
+{
+    nd_snapshots *snapshots = item->snapshots;
+    pthread_mutex_unlock(&snapshots->lock);
+    pthread_mutex_lock(&item->using);
+    const nd_status st = logged(save(item, false));
+    pthread_mutex_unlock(&item->using);
+    pthread_mutex_lock(&snapshots->lock);
+    return st;
+}
+
+/* Needs the lock held. Afterwards the entries are all that could need saving: the clients that
+ * hold anything, and those that have a file, even if they have been evicted since. */
+static nd_status add_clients(nd_snapshots *snapshots)
+{
+    nd_client **clients;
+    size_t count;
+    ND_TRY(nd_registry_list(snapshots->registry, &clients, &count));
+    nd_status st = nd_ok();
+    for (size_t i = 0; i < count; i++) {
+        if (!find_or_add(snapshots, clients[i]->name)) st = nd_no_host_memory();
+        nd_client_drop(clients[i]);
+    }
+    free(clients);
+    return st;
+}
+
+static void *run_saver(void *context)
+{
+    entry *item = context;
+    nd_snapshots *snapshots = item->snapshots;
+    pthread_mutex_lock(&snapshots->lock);
+    save_if_changed(item);
+    item->due = false;
+    drop(item);
+    snapshots->savers--;
+    pthread_cond_signal(&snapshots->wake_timer);
+    pthread_mutex_unlock(&snapshots->lock);
+    return NULL;
+}
+
+/* Needs the lock held. A thread each, so that one client's long queue delays no other's save. */
+static nd_status start_savers(nd_snapshots *snapshots)
+{
+    nd_status st = add_clients(snapshots);
+    for (entry *item = snapshots->entries; item; item = item->next) {
+        pthread_t saver;
+        if (item->due || item->refusal.code) continue;
+        if (pthread_create(&saver, NULL, run_saver, item)) {
+            st = nd_fail(ND_BUSY, "no thread can be started");
+            continue;
+        }
+        pthread_detach(saver);
+        item->due = true;
+        item->holders++;
+        snapshots->savers++;
+    }
+    nd_status_locate(&st, "some snapshots are put off");
+    return st;
+}
+
+static void *run_timer(void *context)
+{
+    nd_snapshots *snapshots = context;
+    pthread_mutex_lock(&snapshots->lock);
+    for (double due = nd_now() + snapshots->interval; !snapshots->stopping;) {
+        const struct timespec deadline = nd_deadline(due);
+        pthread_cond_clockwait(&snapshots->wake_timer, &snapshots->lock, CLOCK_MONOTONIC,
+                               &deadline);
+        if (snapshots->stopping || nd_now() < due) continue;
+        logged(start_savers(snapshots));
+        due = nd_now() + snapshots->interval;
+    }
+    while (snapshots->savers > 0)
+        pthread_cond_wait(&snapshots->wake_timer, &snapshots->lock);
+    pthread_mutex_unlock(&snapshots->lock);
+    return NULL;
+}
+
+static void stop_timer(nd_snapshots *snapshots)
+{
+    if (!snapshots->has_timer) return;
+    pthread_mutex_lock(&snapshots->lock);
+    snapshots->stopping = true;
+    pthread_cond_signal(&snapshots->wake_timer);
+    pthread_mutex_unlock(&snapshots->lock);
+    pthread_join(snapshots->timer, NULL);
+    snapshots->has_timer = false;
+}
+
+nd_status nd_snapshots_finish(nd_snapshots *snapshots)
+{
+    stop_timer(snapshots);
+    pthread_mutex_lock(&snapshots->lock);
+    bool failed = logged(add_clients(snapshots)).code;
+    for (entry *item = snapshots->entries; item; item = item->next)
+        if (!item->refusal.code && save_if_changed(item).code) failed = true;
+    pthread_mutex_unlock(&snapshots->lock);
+    return failed ? nd_fail(ND_STORAGE_ERROR, "not every client was saved") : nd_ok();
+}
+
+/* ---- Starting ---- */
+
+static nd_status notice_file(void *context, const char *name)
+{
+    nd_snapshots *snapshots = context;
+    char client[ND_MAX_LABEL + 1];
+    /* One that will not go is in the way of that client's saves alone, and they will say so. */
+    if (nd_snapshot_owner(name, ND_PARTIAL_SUFFIX, client)) nd_disk_remove(&snapshots->disk, name);
+    if (!nd_snapshot_owner(name, ND_SNAPSHOT_SUFFIX, client)) return nd_ok();
+    entry *item = find_or_add(snapshots, client);
+    if (!item) return nd_no_host_memory();
+    item->record.on_disk = true;
+    return nd_ok();
+}
+
+static void restore(entry *item)
+{
+    nd_status st = naming_file(item, "cannot be restored", nd_record_restore(&item->record));
+    if (!logged(st).code) return;
+    set_refusal(item, nd_fail(ND_UNAVAILABLE,
+                              "%.370s. It is kept until a start restores it or an admin deletes "
+                              "the client",
+                              st.message));
+}
+
+nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, uint64_t interval)
+{
+    snapshots->registry = registry;
+    snapshots->interval = (double)interval;
+    ND_TRY(nd_disk_list(&snapshots->disk, notice_file, snapshots));
+    for (entry *item = snapshots->entries; item; item = item->next)
+        restore(item);
+    if (interval == 0) return nd_ok();
+    snapshots->has_timer = pthread_create(&snapshots->timer, NULL, run_timer, snapshots) == 0;
+    return snapshots->has_timer ? nd_ok() : nd_fail(ND_UNAVAILABLE, "no thread can be started");
+}
+
+nd_status nd_snapshots_open(const char *directory, nd_snapshots **out)
+{
+    nd_snapshots *snapshots = malloc(sizeof *snapshots);
+    if (!snapshots) return nd_no_host_memory();
+    *snapshots =
+        (nd_snapshots){.lock = PTHREAD_MUTEX_INITIALIZER, .wake_timer = PTHREAD_COND_INITIALIZER};
+    nd_status st = nd_disk_open(&snapshots->disk, directory);
+    nd_status_locate(&st, "--state-dir %.200s", directory);
+    if (st.code)
+        nd_snapshots_close(snapshots);
+    else
+        *out = snapshots;
+    return st;
+}
+
+void nd_snapshots_close(nd_snapshots *snapshots)
+{
+    if (!snapshots) return;
+    stop_timer(snapshots);
+    while (snapshots->entries)
+        free_entry(snapshots->entries);
+    nd_disk_close(&snapshots->disk);
+    pthread_cond_destroy(&snapshots->wake_timer);
+    pthread_mutex_destroy(&snapshots->lock);
+    free(snapshots);
+}

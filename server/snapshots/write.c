@@ -1,0 +1,170 @@
+/* Lists what a client holds, and streams it out through the encoder that replies use. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto_json/number.h"
+#include "proto_json/safetensors.h"
+#include "server/core/transfer.h"
+#include "server/ops/optim/state_file.h"
+#include "server/snapshots/disk.h"
+#include "server/snapshots/format.h"
+
+typedef struct {
+    nd_operands tensors;
+    nd_text metadata; /* key, NUL, value, NUL, ... */
+    size_t strings;   /* in that */
+    nd_contents contents;
+} inventory;
+
+static void note(inventory *list, const char *prefix, const char *key, const char *value)
+{
+    nd_text_append(&list->metadata, prefix, strlen(prefix));
+    nd_text_append(&list->metadata, key, strlen(key) + 1);
+    nd_text_append(&list->metadata, value, strlen(value) + 1);
+    list->strings += 2;
+}
+
+static nd_status list_buffer(inventory *list, const nd_buffer *buffer)
+{
+    if (buffer->ttl > 0) {
+        char seconds[ND_NUMBER_CAPACITY];
+        nd_number_print(ND_F64, &buffer->ttl, 0, seconds);
+        note(list, ND_TTL_PREFIX, buffer->name, seconds);
+    }
+    if (buffer->tensor.block->slab) {
+        note(list, ND_MAPPABLE_PREFIX, buffer->name, "true");
+        list->contents.mappable = true;
+    }
+    return nd_operands_hold(&list->tensors, buffer->name, &buffer->tensor);
+}
+
+static nd_status list_state(inventory *list, const nd_optimizer *optimizer,
+                            const nd_state_file *file)
+{
+    char prefix[sizeof ND_OPTIMIZER_PREFIX + ND_MAX_LABEL + 1];
+    snprintf(prefix, sizeof prefix, ND_OPTIMIZER_PREFIX "%s/", optimizer->attachment.name);
+    note(list, prefix, "id", optimizer->id.text);
+    for (const char *const *pair = file->metadata; *pair; pair += 2)
+        note(list, prefix, pair[0], pair[1]);
+
+    for (size_t i = 0; i < file->tensors.count; i++) {
+        const nd_named_operand *item = &file->tensors.items[i];
+        char name[sizeof prefix + ND_STATE_NAME_CAPACITY];
+        snprintf(name, sizeof name, "%s%s", prefix, item->name);
+        ND_TRY(nd_operands_hold(&list->tensors, name, &item->operand.tensor));
+    }
+    return nd_ok();
+}
+
+static nd_status list_optimizer(inventory *list, nd_client *client, const nd_optimizer *optimizer)
+{
+    nd_state_file file = {0};
+    nd_status st = nd_state_export(client, optimizer, false, &file);
+    if (!st.code) st = nd_state_check_importable(optimizer, &file);
+    if (!st.code) st = list_state(list, optimizer, &file);
+    nd_status_locate(&st, "the optimizer \"%s\"", optimizer->attachment.name);
+    nd_state_file_free(&file);
+    list->contents.optimizers++;
+    return st;
+}
+
+static nd_status take_inventory(inventory *list, nd_client *client)
+{
+    char format[8];
+    snprintf(format, sizeof format, "%d", ND_SNAPSHOT_FORMAT);
+    note(list, "", "checksum", ND_BLANK_CHECKSUM); /* first, which gives it its offset */
+    note(list, "", "format", format);
+
+    nd_buffer **buffers;
+    ND_TRY(nd_buffers_list(&client->buffers, "", &buffers, &list->contents.buffers));
+    nd_status st = nd_ok();
+    for (size_t i = 0; i < list->contents.buffers && !st.code; i++)
+        st = list_buffer(list, buffers[i]);
+    free(buffers);
+    for (const nd_attachment *item = client->optimizers; item && !st.code; item = item->next)
+        st = list_optimizer(list, client, (const nd_optimizer *)item);
+    return st.code ? st : nd_text_status(&list->metadata);
+}
+
+static nd_status check_header(const inventory *list, const nd_encoder *encoder)
+{
+    ND_TRY(nd_encoder_status(encoder));
+    uint64_t header = nd_encoder_bounds(encoder).least - ND_SAFETENSORS_LENGTH_BYTES;
+    for (size_t i = 0; i < list->tensors.count; i++)
+        header -= list->tensors.items[i].operand.tensor.block->bytes;
+    if (header <= ND_SNAPSHOT_LONGEST_HEADER) return nd_ok();
+    return nd_fail(ND_TOO_LARGE,
+                   "the header for these %zu tensors would take %" PRIu64
+                   " bytes, and safetensors allows %d; use fewer buffers or shorter names",
+                   list->tensors.count, header, ND_SNAPSHOT_LONGEST_HEADER);
+}
+
+static nd_status plan(const inventory *list, nd_encoder *encoder)
+{
+    nd_encoder_tensor *tensors = calloc(list->tensors.count + 1, sizeof *tensors);
+    const char **metadata = calloc(list->strings + 1, sizeof(char *));
+    const bool has_memory = tensors && metadata;
+    if (has_memory) {
+        for (size_t i = 0; i < list->tensors.count; i++) {
+            const nd_named_operand *item = &list->tensors.items[i];
+            const nd_tensor *tensor = &item->operand.tensor;
+            tensors[i] = (nd_encoder_tensor){item->name, tensor->spec, tensor->block};
+        }
+        const char *string = list->metadata.data;
+        for (size_t i = 0; i < list->strings; i++, string += strlen(string) + 1)
+            metadata[i] = string;
+        nd_encoder_add_safetensors(encoder, tensors, list->tensors.count, metadata);
+    }
+    free(tensors);
+    free(metadata);
+    return has_memory ? check_header(list, encoder) : nd_no_host_memory();
+}
+
+/* What is hashed is the copy that is written, so mapped memory that changes cannot spoil it. */
+static nd_status stream(nd_encoder *encoder, int file, nd_contents *contents)
+{
+    nd_checksum checksum;
+    char *piece = malloc(ND_SNAPSHOT_PIECE);
+    nd_status st = nd_checksum_open(&checksum);
+    if (!piece) st = nd_no_host_memory();
+    for (size_t length = ND_SNAPSHOT_PIECE; length == ND_SNAPSHOT_PIECE && !st.code;) {
+        st = nd_encoder_read(encoder, piece, ND_SNAPSHOT_PIECE, &length);
+        if (st.code) break;
+        nd_checksum_add(&checksum, piece, length);
+        if (file != ND_NO_FILE) st = nd_file_append(file, piece, length);
+    }
+    if (!st.code) {
+        contents->bytes = checksum.length;
+        contents->checksum = nd_checksum_digits(&checksum);
+    }
+    nd_checksum_close(&checksum);
+    free(piece);
+    if (st.code || file == ND_NO_FILE) return st;
+    const char *digits = contents->checksum.text;
+    return nd_file_overwrite(file, ND_CHECKSUM_OFFSET, digits, strlen(digits));
+}
+
+static nd_status read_block(void *reader, const void *block, uint64_t offset, void *dst,
+                            size_t length)
+{
+    return nd_reader_read(reader, (nd_block *)block, offset, dst, length);
+}
+
+nd_status nd_snapshot_write(nd_client *client, int file, nd_contents *out)
+{
+    inventory list = {0};
+    nd_reader reader = {0};
+    nd_encoder *encoder = NULL;
+    nd_status st = take_inventory(&list, client);
+    if (!st.code) st = nd_encoder_open((nd_tensor_source){&reader, read_block}, &encoder);
+    if (!st.code) st = plan(&list, encoder);
+    if (!st.code) st = stream(encoder, file, &list.contents);
+    *out = list.contents;
+    nd_encoder_close(encoder);
+    nd_reader_close(&reader);
+    nd_operands_free(&list.tensors);
+    nd_text_free(&list.metadata);
+    return st;
+}
