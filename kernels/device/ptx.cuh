@@ -29,7 +29,8 @@ __device__ __forceinline__ void multiply_add(float (&sum)[4], uint4 a, uint2 b)
             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-/* Starts a copy from global to shared memory; unless live, of zeros. 16 bytes skip the L1 cache. */
+/* Starts a copy from global to shared memory. Unless live, it writes zeros and reads nothing.
+ * Copies of 16 bytes pass the L1 cache by. */
 template <typename T>
 __device__ __forceinline__ void start_copy(T *shared, const T *global, bool live)
 {

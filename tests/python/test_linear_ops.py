@@ -59,10 +59,11 @@ def check_product(y, x, w, bias=None, rounded=False):
     """Allows each element its own rounding, f32's in the sum, and with rounded that of w."""
     assert y.dtype == x.dtype
     assert y.shape == (*x.shape[:-1], len(w))
+    summing = 2e-5 if x.dtype == torch.float32 else 2e-4  # tensor cores truncate as they add
     half_unit, x = torch.finfo(x.dtype).eps / 2, x.double().numpy()
     wanted = x @ w.T + (0 if bias is None else bias.double().numpy())
     spread = np.sqrt(x**2 @ (w**2).T)
-    allowed = half_unit * abs(wanted) + (2e-5 + 4 * half_unit * rounded) * spread + 1e-6
+    allowed = half_unit * abs(wanted) + (summing + 4 * half_unit * rounded) * spread + 1e-6
     assert (abs(y.double().numpy() - wanted) <= allowed).all()
 
 
@@ -197,6 +198,15 @@ def test_sizes_past_counting(client):
     empty = client.zeros("empty", (2**40, 0))
     with pytest.raises(numd.TooLarge, match="too large to count"):
         client.call("linear", x=empty, weight=empty)
+
+
+@large
+def test_panels_that_start_within_a_block(client, daemon):
+    if daemon.backend != "cuda":
+        pytest.skip("only CUDA has panels")
+    x, bias, weight = normal(9, 32771), normal(1100), random_weight(1100, 32771, 4096)
+    y = client.call("linear_4bit", x=x, bias=bias, format="fp4", **weight)["y"]
+    check_product(y, x, decoded(weight, np.r_[FP4, -FP4], 32771), bias)
 
 
 @large

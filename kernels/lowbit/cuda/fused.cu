@@ -1,16 +1,16 @@
 /* A four-bit weight times a few rows of f16 or bf16, decoded on its way into the tensor cores.
  *
  * Mapping: a block takes 128 outputs and 8, 16 or 32 rows, and steps through its slice 256 columns
- *          at a time, with the next three steps on their way into shared memory. A warp takes 32
- *          outputs and a quarter of each step. The weight is the left operand, so one row of x
- *          wastes only tensor-core time, of which there is plenty.
- * Decoding: a byte picks its two values from a table that has a copy in each bank: one instruction
+ *          at a time, with the next three steps (on a small card, one) on their way into shared
+ *          memory. A warp takes 32 outputs and a quarter of each step. The weight is the left
+ *          operand, so one row of x wastes only tensor-core time, of which there is plenty.
+ * Look-up: a byte picks its two values from a table that has a copy in each bank: one instruction
  *          for the address and one load. A group is 32 columns, the smallest block, and lane t of
  *          four takes its columns 8t to 8t + 7 from both operands. That is not the tensor cores'
  *          order, but a sum does not care. Each group's sum is then scaled in f32.
  * Traffic: the weight once, 0.5625 bytes an element at blocks of 64; x once a tile, from L2.
- * Bound:   memory up to 16 rows, with shared memory next: a step's 18 KiB of weight take some 900
- *          of its cycles for one row, 1,200 for 16 and 1,500 for 32. */
+ * Bound:   memory up to 16 rows, with shared memory next: a step's 18 KiB of weight need some 900
+ *          of its accesses for one row, 1,200 for 16 and 1,500 for 32. */
 #include "kernels/device/ptx.cuh"
 #include "kernels/lowbit/cuda/routes.cuh"
 
@@ -37,12 +37,13 @@ struct stage {
     float scales[tile_outputs][step_groups];
     uint4 x[Octets * octet_rows][warp_lanes];
 
-    __device__ uint4 *codes_at(int output, int group)
+    /* Of output first + line. first is a multiple of 8, and apart so that it folds into offsets. */
+    __device__ uint4 *codes_at(int first, unsigned line, unsigned group)
     {
-        return &codes[output][group ^ output % 8];
+        return &codes[line][group ^ line % 8] + first * step_groups;
     }
 
-    __device__ uint4 *x_at(int row, int packet)
+    __device__ uint4 *x_at(unsigned row, unsigned packet)
     {
         return &x[row][packet ^ row % 2 * 4];
     }
@@ -58,11 +59,11 @@ constexpr size_t shared_bytes(int stages)
 template <nd_dtype Dtype>
 __device__ void fill_table(pair_table &table, const nd_quantized &weight)
 {
-    constexpr int copies = sizeof table[0] / sizeof(uint4);
+    constexpr int packets = warp_lanes / 4; /* of a line */
 #pragma unroll
-    for (int round = 0; round < 256 * copies / threads; round++) {
-        const int i = round * threads + threadIdx.x, byte = i / copies;
-        uint16_t halves[2];
+    for (int round = 0; round < 256 * packets / threads; round++) {
+        const int i = round * threads + threadIdx.x, byte = i / packets;
+        uint16_t halves[2] = {};
         nd_store_f32(Dtype, halves, 0, nd_quantized_value(&weight, byte >> 4));
         nd_store_f32(Dtype, halves, 1, nd_quantized_value(&weight, byte & 15));
         const uint32_t pair = halves[0] | uint32_t{halves[1]} << 16;
@@ -79,65 +80,60 @@ __device__ __forceinline__ uint32_t look_up(const pair_table &table, uint32_t co
     return *reinterpret_cast<const uint32_t *>(reinterpret_cast<const char *>(table) + at);
 }
 
-/* A thread's part in filling stages. Outputs past the last repeat it, columns past the slice are
- * zeros, and rows past the last are left out. */
+/* A thread's part in filling stages, one step after another. Outputs past the last repeat it,
+ * columns past the slice are zeros, and rows past the last are left out. */
 template <int Octets>
 struct copier {
     static constexpr int lines_at_once = threads / step_groups, rows_at_once = threads / warp_lanes;
     static constexpr int lines = tile_outputs / lines_at_once;
+    static constexpr int x_lines = (Octets * octet_rows + rows_at_once - 1) / rows_at_once;
 
-    const nd_linear_task &task;
-    int depth, rows;
-    int64_t starts[lines]; /* of the slice, in the weight */
-    const uint16_t *x;
+    const unsigned line = threadIdx.x / step_groups, group = threadIdx.x % step_groups;
+    const unsigned row = threadIdx.x / warp_lanes, packet = threadIdx.x % warp_lanes;
+    const unsigned rows;
+    const int block_shift;
+    int left; /* of the slice's columns */
+    const uint4 *codes[lines], *x[x_lines];
+    const float *scales[lines]; /* from the first step's on */
+    unsigned places[lines];     /* in elements, from the start of that one's block */
 
-    __device__ copier(const nd_linear_task &whole, const tile &own)
-        : task(whole), depth(static_cast<int>(own.end - own.begin)),
-          rows(static_cast<int>(min(task.rows - own.row, int64_t{Octets} * octet_rows))),
-          x(static_cast<const uint16_t *>(task.x) + own.row * task.depth + own.begin)
+    __device__ copier(const nd_linear_task &task, const tile &own, unsigned live_rows)
+        : rows(live_rows), block_shift(task.packed.block_shift),
+          left(static_cast<int>(own.end - own.begin))
     {
-        for (int i = 0; i < lines; i++)
-            starts[i] = min(own.output + line(i), task.outputs - 1) * task.depth + own.begin;
-    }
-
-    __device__ static int line(int i)
-    {
-        return i * lines_at_once + threadIdx.x / step_groups;
-    }
-
-    __device__ __forceinline__ void copy_weight(stage<Octets> &to, int first) const
-    {
-        const int group = threadIdx.x % step_groups, k = first + group * group_size;
-#pragma unroll
         for (int i = 0; i < lines; i++) {
-            const uint64_t at = starts[i] + (k < depth ? k : 0);
-            ptx::start_copy(to.codes_at(line(i), group),
-                            reinterpret_cast<const uint4 *>(task.packed.codes + at / 2), k < depth);
-            ptx::start_copy(&to.scales[line(i)][group],
-                            task.packed.absmax + (at >> task.packed.block_shift), k < depth);
+            const int64_t output = min(own.output + line + i * lines_at_once, task.outputs - 1);
+            const int64_t at = output * task.depth + own.begin + group * group_size;
+            codes[i] = reinterpret_cast<const uint4 *>(task.packed.codes + at / 2);
+            scales[i] = task.packed.absmax + (at >> block_shift);
+            places[i] = static_cast<unsigned>(at) & ((1 << block_shift) - 1);
         }
-    }
-
-    __device__ __forceinline__ void copy_x(stage<Octets> &to, int first) const
-    {
-        const int packet = threadIdx.x % warp_lanes, k = first + packet * 8;
-#pragma unroll
-        for (int above = 0; above < Octets * octet_rows; above += rows_at_once) {
-            const int row = above + threadIdx.x / warp_lanes;
-            const uint16_t *from = x + row * task.depth + (k < depth ? k : 0);
-            if (row < rows)
-                ptx::start_copy(to.x_at(row, packet), reinterpret_cast<const uint4 *>(from),
-                                k < depth);
+        for (int i = 0; i < x_lines; i++) {
+            const int64_t at = (own.row + row + i * rows_at_once) * task.depth + own.begin;
+            x[i] = static_cast<const uint4 *>(task.x) + at / 8 + packet;
         }
     }
 
     /* Always one batch, so that counting batches counts steps. */
-    __device__ __forceinline__ void start(stage<Octets> &to, int step) const
+    __device__ __forceinline__ void start_next(stage<Octets> &to)
     {
-        if (step * step_depth < depth) {
-            copy_weight(to, step * step_depth);
-            copy_x(to, step * step_depth);
+        const bool weight_live = left > static_cast<int>(group * group_size);
+        const bool x_live = left > static_cast<int>(packet * 8);
+#pragma unroll
+        for (int i = 0; i < lines; i++) {
+            ptx::start_copy(to.codes_at(i * lines_at_once, line, group), codes[i], weight_live);
+            ptx::start_copy(&to.scales[i * lines_at_once + line][group],
+                            scales[i] + (places[i] >> block_shift), weight_live);
+            codes[i] += step_groups;
+            places[i] += step_depth;
         }
+#pragma unroll
+        for (int i = 0; i < x_lines; i++) {
+            const unsigned own_row = row + i * rows_at_once;
+            if (own_row < rows) ptx::start_copy(to.x_at(own_row, packet), x[i], x_live);
+            x[i] += warp_lanes;
+        }
+        left -= step_depth;
         ptx::end_batch();
     }
 };
@@ -149,24 +145,28 @@ struct warp_sums {
     using meeting = float[shares][Octets * octet_rows][tile_outputs + 4];
     static_assert(sizeof(meeting) <= fewest_stages * sizeof(stage<Octets>));
 
-    const int g = threadIdx.x % warp_lanes / 4, t = threadIdx.x % 4;
-    const int first_output = threadIdx.x / warp_lanes % strips * strip_outputs + g;
-    const int share = threadIdx.x / warp_lanes / strips;
+    const unsigned g = threadIdx.x % warp_lanes / 4, t = threadIdx.x % 4;
+    const unsigned first_output = threadIdx.x / warp_lanes % strips * strip_outputs + g;
+    const unsigned share = threadIdx.x / warp_lanes / strips;
     float at[warp_bands][Octets][4] = {};
 
     __device__ __forceinline__ void add_band(const pair_table &table, stage<Octets> &from, int band,
-                                             int group, const uint4 (&x)[Octets])
+                                             unsigned group, const uint4 (&x)[Octets])
     {
-        const int upper = first_output + band * band_outputs, lower = upper + 8;
-        const uint32_t above = reinterpret_cast<const uint32_t *>(from.codes_at(upper, group))[t];
-        const uint32_t below = reinterpret_cast<const uint32_t *>(from.codes_at(lower, group))[t];
-        const float scales[2] = {from.scales[upper][group], from.scales[lower][group]};
+        uint32_t codes[2];
+        float scales[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const int down = band * band_outputs + 8 * i;
+            codes[i] = reinterpret_cast<uint32_t *>(from.codes_at(down, first_output, group))[t];
+            scales[i] = from.scales[first_output + down][group];
+        }
         uint4 weights[2];
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            weights[half] = {look_up(table, above, 2 * half), look_up(table, below, 2 * half),
-                             look_up(table, above, 2 * half + 1),
-                             look_up(table, below, 2 * half + 1)};
+            weights[half] = {look_up(table, codes[0], 2 * half), look_up(table, codes[1], 2 * half),
+                             look_up(table, codes[0], 2 * half + 1),
+                             look_up(table, codes[1], 2 * half + 1)};
 #pragma unroll
         for (int octet = 0; octet < Octets; octet++) {
             float sum[4] = {};
@@ -182,11 +182,11 @@ struct warp_sums {
     {
 #pragma unroll
         for (int i = 0; i < warp_groups; i++) {
-            const int group = share * warp_groups + i;
-            uint4 x[Octets] = {};
+            const unsigned group = share * warp_groups + i;
+            uint4 x[Octets];
 #pragma unroll
-            for (int octet = 0, row = g; octet < Octets; octet++, row += octet_rows)
-                if (row < rows) x[octet] = *from.x_at(row, 4 * group + t);
+            for (int octet = 0; octet < Octets; octet++)
+                x[octet] = *from.x_at(min(octet * octet_rows + g, rows - 1), 4 * group + t);
 #pragma unroll
             for (int band = 0; band < warp_bands; band++)
                 add_band(table, from, band, group, x);
@@ -220,25 +220,26 @@ __global__ void __launch_bounds__(threads, 1) fused_kernel(tiling plan, int stag
     pair_table &table = *dynamic_shared<pair_table>();
     auto *const ring = reinterpret_cast<stage<Octets> *>(&table + 1);
     const tile own = plan.own_tile();
-    const copier<Octets> copies(plan.task, own);
+    const int rows = static_cast<int>(min(plan.task.rows - own.row, int64_t{Octets} * octet_rows));
+    const int steps = static_cast<int>(nd_ceil_div(own.end - own.begin, step_depth));
+    copier<Octets> copies(plan.task, own, rows);
     for (int step = 0; step < stages - 1; step++)
-        copies.start(ring[step], step);
+        copies.start_next(ring[step]);
     fill_table<Dtype>(table, plan.task.packed);
 
     sums sum;
-    for (int step = 0; step * step_depth < copies.depth; step++) {
+    for (int step = 0; step < steps; step++) {
         if (stages == most_stages)
             ptx::await_batches<most_stages - 2>();
         else
             ptx::await_batches<fewest_stages - 2>();
         __syncthreads(); /* this step has arrived, and the last one's stage is free */
-        const int ahead = step + stages - 1;
-        copies.start(ring[ahead & (stages - 1)], ahead);
-        sum.add_step(table, ring[step & (stages - 1)], copies.rows);
+        copies.start_next(ring[(step + stages - 1) & (stages - 1)]);
+        sum.add_step(table, ring[step & (stages - 1)], rows);
     }
     ptx::await_batches<0>();
     __syncthreads();
-    sum.emit(*reinterpret_cast<typename sums::meeting *>(ring), plan, own, copies.rows);
+    sum.emit(*reinterpret_cast<typename sums::meeting *>(ring), plan, own, rows);
 }
 
 template <int Octets>

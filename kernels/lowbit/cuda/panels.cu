@@ -16,7 +16,8 @@ namespace
 {
 
 constexpr int64_t blas_bytes = 32 * ND_MIB, decoded_bytes = 128 * ND_MIB;
-constexpr int64_t most_elements = int64_t{1} << 28, longest_side = int64_t{1} << 20; /* a launch */
+/* Of any matrix in one launch. */
+constexpr int64_t most_elements = int64_t{1} << 28, longest_side = int64_t{1} << 20;
 /* Decoding starts at a multiple of this, where codes and scales are both aligned to 16 bytes. */
 constexpr int64_t decoding_granule = 4 << ND_MOST_BLOCK_SHIFT;
 
