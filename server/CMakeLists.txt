@@ -17,13 +17,15 @@ add_subdirectory(ops/prune)
 add_subdirectory(ops/quant)
 add_subdirectory(snapshots)
 
+add_library(nd_access STATIC access/access.c access/config.c access/files.c)
+target_link_libraries(nd_access PUBLIC nd_core nd_proto)
+
 add_library(nd_http STATIC
-  http/body.c http/headers.c http/listener.c http/reply.c http/request.c http/route_buffers.c
-  http/route_jobs.c http/route_ops.c http/route_optimizers.c http/route_pruners.c
-  http/route_service.c http/route_step.c http/routes.c http/server.c http/uri.c)
-target_link_libraries(nd_http PUBLIC nd_ops PkgConfig::MHD)
-target_sources(nd_http PRIVATE http/route_snapshots.c)
-target_link_libraries(nd_http PUBLIC nd_snapshots)
+  http/admission.c http/body.c http/guard.c http/headers.c http/listener.c http/reply.c
+  http/request.c http/route_buffers.c http/route_clients.c http/route_jobs.c http/route_ops.c
+  http/route_optimizers.c http/route_pruners.c http/route_service.c http/route_snapshots.c
+  http/route_step.c http/routes.c http/server.c http/uri.c http/watchdog.c)
+target_link_libraries(nd_http PUBLIC nd_access nd_ops nd_snapshots PkgConfig::MHD)
 
 add_executable(numd main.c settings.c)
 target_link_libraries(numd PRIVATE nd_http)

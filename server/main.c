@@ -93,7 +93,15 @@ static void name_map_socket(const nd_settings *settings, char *out, size_t capac
         snprintf(out, capacity, "%s", given);
 }
 
-static nd_status serve(const nd_settings *settings)
+static void announce(const nd_listener *listener, bool secure, const nd_device *device)
+{
+    const char *url = listener->url, *after_scheme = strchr(url, ':');
+    printf("numd listening on %s%s (%s: %s)\n", secure ? "https" : "", secure ? after_scheme : url,
+           nd_backend_name(device->backend), device->name);
+    fflush(stdout);
+}
+
+static nd_status serve(const nd_settings *settings, nd_access *access, const nd_tls *tls)
 {
     nd_limits limits = settings->limits;
     nd_listener listener, map_listener = {.socket = -1};
@@ -104,7 +112,8 @@ static nd_status serve(const nd_settings *settings)
     nd_server *server = NULL;
     char map_socket[PATH_MAX];
 
-    ND_TRY(nd_listener_open(settings->listen, settings->insecure, &listener));
+    const bool open_to_all = settings->insecure || nd_access_has_tokens(access);
+    ND_TRY(nd_listener_open(settings->listen, open_to_all, &listener));
     name_map_socket(settings, map_socket, sizeof map_socket);
     nd_status st = nd_listener_open_public(map_socket, &map_listener);
     if (st.code) goto done;
@@ -120,12 +129,19 @@ static nd_status serve(const nd_settings *settings)
     if (st.code) goto done;
     st = nd_usher_start(&registry->memory, map_listener.socket, &usher);
     if (st.code) goto done;
-    st = nd_server_start(registry, snapshots, listener.socket, map_socket, &server);
+    /* With TLS, the certificate is what turns a rebound name away. */
+    const bool checks_host = listener.loopback && !settings->insecure && !settings->tls_cert;
+    st = nd_server_start(&(nd_server_options){.registry = registry,
+                                              .snapshots = snapshots,
+                                              .access = access,
+                                              .tls = tls,
+                                              .socket = listener.socket,
+                                              .map_socket = map_socket,
+                                              .loopback = checks_host ? settings->listen : NULL},
+                         &server);
     if (st.code) goto done;
 
-    printf("numd listening on %s (%s: %s)\n", listener.url, nd_backend_name(device->backend),
-           device->name);
-    fflush(stdout);
+    announce(&listener, settings->tls_cert, device);
     st = wait_for_stop(device);
 done:
     nd_server_stop(server);
@@ -153,7 +169,13 @@ int main(int argc, char **argv)
 
     handle_signals();
     allow_all_descriptors();
-    st = serve(&settings);
+    nd_access *access = NULL;
+    nd_tls tls;
+    st = nd_tls_read(settings.tls_cert, settings.tls_key, &tls);
+    if (!st.code) st = nd_access_open(settings.config, &access);
+    if (!st.code) st = serve(&settings, access, &tls);
+    nd_access_close(access);
+    nd_tls_free(&tls);
     if (!st.code) return 0;
     fprintf(stderr, "numd: %s\n", st.message);
     return st.code == ND_BAD_ARGUMENT ? EXIT_BAD_USAGE : EXIT_FAILED;

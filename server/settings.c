@@ -28,7 +28,11 @@ static const setting settings[] = {
     {"--listen", "ADDRESS", TEXT, AT(listen), "127.0.0.1:7878",
      "HOST:PORT or unix:PATH; port 0 picks a free one"},
     {"--insecure", "", SWITCH, AT(insecure), NULL,
-     "allow an address that other machines can reach"},
+     "without tokens, allow any address to listen on and any Host"},
+    {"--config", "FILE", TEXT, AT(config), NULL,
+     "clients' tokens, roles, quotas and priorities; reread at SIGHUP"},
+    {"--tls-cert", "FILE", TEXT, AT(tls_cert), NULL, "serve HTTPS with this PEM certificate chain"},
+    {"--tls-key", "FILE", TEXT, AT(tls_key), NULL, "and this unencrypted PEM key"},
     {"--map-socket", "PATH", TEXT, AT(map_socket), NULL,
      "where processes get buffers to map (a new abstract name)"},
     {"--backend", "NAME", TEXT, AT(backend), "auto",
@@ -58,7 +62,13 @@ static const setting settings[] = {
      "that hold anything", 1, 1 << 16},
     {"--max-connections", "N", NUMBER, AT(limits.max_connections), "1024", "in all", 1, 1 << 20},
     {"--max-client-connections", "N", NUMBER, AT(limits.max_client_connections), "128",
-     "requests that one client may have open", 1, 1 << 20},
+     "requests that one client may have open, and connections that it may keep", 1, 1 << 20},
+    {"--header-timeout", "SECONDS", NUMBER, AT(limits.header_timeout), "10",
+     "for a request's headers", 1, INT32_MAX},
+    {"--min-rate", "SIZE", SIZE, AT(limits.min_rate), "64KiB",
+     "a second, at which a body is sent or a reply read"},
+    {"--rate-window", "SECONDS", NUMBER, AT(limits.rate_window), "60",
+     "over which that rate is taken", 1, INT32_MAX},
     {"--help", "", SWITCH, AT(help), NULL, "print this"},
     {"--version", "", SWITCH, AT(version), NULL, "print the version"},
 };
@@ -141,6 +151,8 @@ nd_status nd_settings_read(int argc, char **argv, nd_settings *out)
 
     if (out->snapshot_interval && !out->state_dir)
         return nd_fail(ND_BAD_ARGUMENT, "--snapshot-interval needs --state-dir");
+    if (out->tls_cert && !strncmp(out->listen, "unix:", strlen("unix:")))
+        return nd_fail(ND_BAD_ARGUMENT, "--tls-cert is for HOST:PORT, not for a Unix socket");
     const char *backend = out->backend;
     if (strcmp(backend, "auto") && strcmp(backend, "cuda") && strcmp(backend, "cpu"))
         return nd_fail(ND_BAD_ARGUMENT, "--backend: \"%.40s\" is not auto, cuda or cpu", backend);

@@ -9,8 +9,9 @@
 typedef struct {
     const char *listen; /* strings are borrowed from the arguments or the environment */
     const char *backend;
-    const char *map_socket; /* or NULL */
-    const char *state_dir;  /* or NULL */
+    const char *map_socket;                  /* or NULL */
+    const char *state_dir;                   /* or NULL */
+    const char *config, *tls_cert, *tls_key; /* or NULL */
     uint64_t device, snapshot_interval;
     bool insecure, help, version;
     nd_limits limits; /* memory and host_memory are 0 until the machine is known */

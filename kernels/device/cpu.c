@@ -79,6 +79,12 @@ static void cpu_close_stream(nd_stream *stream)
     free(stream);
 }
 
+static nd_status cpu_set_priority(nd_stream *stream, nd_priority priority)
+{
+    (void)stream, (void)priority;
+    return nd_ok();
+}
+
 static nd_status cpu_copy(nd_stream *stream, void *dst, const void *src, size_t bytes)
 {
     (void)stream;
@@ -193,6 +199,7 @@ nd_status nd_cpu_open(nd_device **out)
         .export_shared = cpu_export_shared,
         .open_stream = cpu_open_stream,
         .close_stream = cpu_close_stream,
+        .set_priority = cpu_set_priority,
         .copy = cpu_copy,
         .fill = cpu_fill,
         .wait = cpu_wait,

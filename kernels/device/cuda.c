@@ -22,7 +22,9 @@
 
 typedef struct cuda_stream {
     nd_stream base;
-    cudaStream_t native;
+    /* A priority is fixed when a stream is made, so there is one for each that has been wanted. */
+    cudaStream_t by_priority[ND_PRIORITY_COUNT];
+    cudaStream_t native; /* the one in use */
     cudaEvent_t drained;
     cublasHandle_t blas;
     struct cuda_stream *next_spare;
@@ -243,8 +245,27 @@ static void destroy_stream(cuda_stream *stream)
 {
     if (stream->blas) cublasDestroy(stream->blas);
     if (stream->drained) cudaEventDestroy(stream->drained);
-    if (stream->native) cudaStreamDestroy(stream->native);
+    for (size_t i = 0; i < ND_PRIORITY_COUNT; i++)
+        if (stream->by_priority[i]) cudaStreamDestroy(stream->by_priority[i]);
     free(stream);
+}
+
+static nd_status cuda_set_priority(nd_stream *base, nd_priority priority)
+{
+    enter(base->device);
+    cuda_stream *stream = (cuda_stream *)base;
+    if (!stream->by_priority[priority]) {
+        int least = 0, greatest = 0;
+        cudaStream_t made = NULL;
+        cudaError_t error = cudaDeviceGetStreamPriorityRange(&least, &greatest);
+        const int level = least + (greatest - least) * (int)priority / ND_HIGH;
+        if (error == cudaSuccess)
+            error = cudaStreamCreateWithPriority(&made, cudaStreamNonBlocking, level);
+        ND_TRY(nd_cuda_check(error, "making a stream"));
+        stream->by_priority[priority] = made;
+    }
+    stream->native = stream->by_priority[priority];
+    return nd_ok();
 }
 
 static nd_status cuda_open_stream(nd_device *base, nd_stream **out)
@@ -262,9 +283,7 @@ static nd_status cuda_open_stream(nd_device *base, nd_stream **out)
         nd_event *drained = NULL;
         nd_status st = cuda_open_event(base, &drained);
         stream->drained = (cudaEvent_t)drained;
-        if (!st.code)
-            st = nd_cuda_check(cudaStreamCreateWithFlags(&stream->native, cudaStreamNonBlocking),
-                               "making a stream");
+        if (!st.code) st = cuda_set_priority(&stream->base, ND_NORMAL);
         if (st.code) {
             destroy_stream(stream);
             return st;
@@ -278,6 +297,7 @@ static void cuda_close_stream(nd_stream *base)
 {
     cuda_device *device = (cuda_device *)base->device;
     cuda_stream *stream = (cuda_stream *)base;
+    stream->native = stream->by_priority[ND_NORMAL];
     pthread_mutex_lock(&device->spare_lock);
     stream->next_spare = device->spares;
     device->spares = stream;
@@ -419,6 +439,7 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
                  .export_shared = cuda_export_shared,
                  .open_stream = cuda_open_stream,
                  .close_stream = cuda_close_stream,
+                 .set_priority = cuda_set_priority,
                  .copy = cuda_copy,
                  .fill = cuda_fill,
                  .wait = cuda_wait,

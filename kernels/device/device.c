@@ -15,3 +15,8 @@ const char *nd_backend_name(nd_backend backend)
 {
     return backend == ND_BACKEND_CUDA ? "cuda" : "cpu";
 }
+
+const char *nd_priority_name(nd_priority priority)
+{
+    return priority == ND_LOW ? "low" : priority == ND_HIGH ? "high" : "normal";
+}

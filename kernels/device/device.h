@@ -11,6 +11,8 @@ ND_BEGIN_C
 
 typedef enum { ND_BACKEND_CPU, ND_BACKEND_CUDA } nd_backend;
 
+typedef enum { ND_LOW, ND_NORMAL, ND_HIGH, ND_PRIORITY_COUNT } nd_priority;
+
 typedef struct nd_device nd_device;
 typedef struct nd_event nd_event;
 typedef struct nd_team nd_team;
@@ -63,6 +65,9 @@ struct nd_device {
     nd_status (*open_stream)(nd_device *device, nd_stream **out);
     /* The stream must be idle. */
     void (*close_stream)(nd_stream *stream);
+    /* Whose thread blocks start first when streams compete; ND_NORMAL once opened. The stream must
+     * be idle. The CPU has no priorities. */
+    nd_status (*set_priority)(nd_stream *stream, nd_priority priority);
     /* In any direction; the ranges must not overlap. */
     nd_status (*copy)(nd_stream *stream, void *dst, const void *src, size_t bytes);
     nd_status (*fill)(nd_stream *stream, void *dst, uint8_t byte, size_t bytes);
@@ -85,6 +90,8 @@ struct nd_device {
 nd_status nd_device_open(nd_backend backend, int ordinal, nd_device **out);
 /* "cpu" or "cuda". */
 const char *nd_backend_name(nd_backend backend);
+/* "low", "normal" or "high". */
+const char *nd_priority_name(nd_priority priority);
 /* The bytes of host memory that this process may use, its container's limit included. */
 uint64_t nd_host_memory(void);
 

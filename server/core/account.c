@@ -2,6 +2,12 @@
 
 #include "common/parse.h"
 
+static uint64_t room_beside(const nd_account *account, uint64_t used)
+{
+    const uint64_t limit = account->limit;
+    return limit > used ? limit - used : 0;
+}
+
 static nd_status refuse(const nd_account *account, uint64_t bytes, uint64_t used)
 {
     nd_status st =
@@ -18,7 +24,7 @@ nd_status nd_account_charge(nd_account *account, uint64_t bytes)
 {
     uint64_t used = atomic_load(&account->used);
     do {
-        if (bytes > account->limit - used) return refuse(account, bytes, used);
+        if (bytes > room_beside(account, used)) return refuse(account, bytes, used);
     } while (!atomic_compare_exchange_weak(&account->used, &used, used + bytes));
 
     const nd_status st = account->parent ? nd_account_charge(account->parent, bytes) : nd_ok();
@@ -36,7 +42,7 @@ uint64_t nd_account_room(const nd_account *account)
 {
     uint64_t room = UINT64_MAX;
     for (; account; account = account->parent) {
-        const uint64_t own = account->limit - atomic_load(&account->used);
+        const uint64_t own = room_beside(account, account->used);
         room = ND_MIN(room, own);
     }
     return room;

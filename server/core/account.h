@@ -7,7 +7,7 @@
 
 typedef struct nd_account {
     _Atomic uint64_t used;
-    uint64_t limit;
+    _Atomic uint64_t limit;    /* may be lowered to less than is used */
     struct nd_account *parent; /* charged too, if there is one */
     /* How a refusal is worded. */
     nd_code refusal;

@@ -19,9 +19,18 @@ static nd_block *make_block(nd_heap *heap, uint64_t bytes, nd_placement placemen
     return block;
 }
 
-static nd_account *account_of(nd_heap *heap, nd_placement placement)
+static nd_status charge(nd_heap *heap, nd_placement placement, uint64_t bytes)
 {
-    return placement == ND_PAGED ? &heap->memory->paged : &heap->account;
+    return placement == ND_PAGED ? nd_heap_charge_paged(heap, bytes)
+                                 : nd_account_charge(&heap->account, bytes);
+}
+
+static void refund(nd_heap *heap, nd_placement placement, uint64_t bytes)
+{
+    if (placement == ND_PAGED)
+        nd_heap_refund_paged(heap, bytes);
+    else
+        nd_account_refund(&heap->account, bytes);
 }
 
 static nd_status allocate(nd_block *block)
@@ -41,12 +50,12 @@ static nd_status allocate(nd_block *block)
 
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out)
 {
-    ND_TRY(nd_account_charge(account_of(heap, placement), bytes));
+    ND_TRY(charge(heap, placement, bytes));
     nd_block *block = make_block(heap, bytes, placement);
     const nd_status st = block ? allocate(block) : nd_no_host_memory();
     if (st.code) {
         free(block);
-        nd_account_refund(account_of(heap, placement), bytes);
+        refund(heap, placement, bytes);
         return st;
     }
     *out = block;
@@ -91,7 +100,7 @@ void nd_block_drop(nd_block *block)
             nd_memory_give_slot(memory, block->data);
         else if (block->data)
             memory->device->free(memory->device, block->data);
-        nd_account_refund(account_of(block->heap, block->placement), block->bytes);
+        refund(block->heap, block->placement, block->bytes);
     }
     pthread_rwlock_destroy(&block->moving);
     free(block);

@@ -120,6 +120,14 @@ void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer)
     destroy(buffer);
 }
 
+void nd_buffers_clear(nd_buffers *buffers)
+{
+    tdestroy(buffers->tree, destroy);
+    buffers->tree = NULL;
+    buffers->removals += buffers->count;
+    buffers->count = 0;
+}
+
 typedef struct {
     const char *prefix;
     nd_buffer **found;

@@ -48,6 +48,8 @@ nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t 
 /* After a write in place. */
 void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer);
 void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer);
+/* Removes them all. No optimizer may be left. */
+void nd_buffers_clear(nd_buffers *buffers);
 
 /* Those whose names start with prefix. The caller frees the array. */
 nd_status nd_buffers_list(nd_buffers *buffers, const char *prefix, nd_buffer ***out, size_t *count);

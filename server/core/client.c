@@ -75,6 +75,29 @@ static void expire(nd_task *task)
     client->expiry_posted = false;
 }
 
+static void rank(nd_task *task)
+{
+    nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, ranking));
+    client->ranking_posted = false;
+    const nd_status st = client->stream->device->set_priority(client->stream, client->priority);
+    if (st.code) fprintf(stderr, "numd: %s keeps its old priority: %s\n", client->name, st.message);
+}
+
+void nd_client_set_terms(nd_client *client, const nd_terms *terms)
+{
+    nd_heap *heap = &client->heap;
+    /* Whatever one client does, an eighth of the host's budget is left for the others. */
+    const uint64_t total = heap->memory->total.limit, host = heap->memory->host.limit;
+    heap->account.limit = ND_MIN(terms->memory, total);
+    heap->host.limit = ND_MIN(terms->host_memory, host - host / 8);
+
+    const nd_priority old = atomic_exchange(&client->priority, terms->priority);
+    if (old == terms->priority || atomic_exchange(&client->ranking_posted, true)) return;
+    if (!nd_queue_post(&client->queue, &client->ranking).code) return;
+    client->priority = old; /* so that the next request tries again */
+    client->ranking_posted = false;
+}
+
 nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,
                          nd_client **out)
 {
@@ -88,12 +111,18 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     snprintf(client->name, sizeof client->name, "%s", name);
     client->heap = (nd_heap){
         .memory = memory,
-        .account = {.limit = limits->memory,
-                    .parent = &memory->total,
+        .account = {.parent = &memory->total,
                     .refusal = ND_QUOTA_EXCEEDED,
                     .name = "the client's quota",
                     .remedy = "delete buffers or jobs, or send less at once"},
+        .host = {.parent = &memory->host,
+                 .refusal = ND_BUSY,
+                 .name = "the client's share of --host-memory",
+                 .remedy = "send less at once, or keep less paged state"},
     };
+    client->priority = ND_NORMAL;
+    client->ranking.run = rank;
+    nd_client_set_terms(client, &ND_USUAL_TERMS);
     client->expiry.run = expire;
     client->next_pruner_expiry = INFINITY;
     nd_queue_open(&client->queue);
@@ -113,6 +142,25 @@ void nd_client_close(nd_client *client)
     nd_buffers_close(&client->buffers);
     client->stream->device->close_stream(client->stream);
     free(client);
+}
+
+bool nd_client_empty(nd_client *client)
+{
+    nd_place place;
+    nd_place_take(&place, &client->queue);
+    nd_place_await_turn(&place);
+    const bool held = client->buffers.count || client->pruner_count || client->jobs.count;
+
+    destroy_attachments(client->optimizers);
+    client->optimizers = NULL;
+    client->optimizer_edits++;
+    while (client->pruners)
+        nd_client_remove_pruner(client, client->pruners);
+    nd_buffers_clear(&client->buffers);
+    nd_jobs_delete_finished(&client->jobs);
+    nd_slab_retire_all(&client->heap);
+    nd_place_leave(&place);
+    return held;
 }
 
 nd_client *nd_client_hold(nd_client *client)

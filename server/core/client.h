@@ -17,6 +17,14 @@ nd_attachment *nd_attachment_peek(nd_attachment *list, const char *name);
 void nd_attachment_link(nd_attachment **list, nd_attachment *attachment);
 void nd_attachment_unlink(nd_attachment **list, nd_attachment *attachment);
 
+/* What the operator grants a client. Each size is capped by the daemon's own limit. */
+typedef struct {
+    uint64_t memory, host_memory;
+    nd_priority priority;
+} nd_terms;
+
+#define ND_USUAL_TERMS ((nd_terms){UINT64_MAX, UINT64_MAX, ND_NORMAL})
+
 typedef struct nd_client {
     char name[ND_MAX_LABEL + 1];
     nd_heap heap;
@@ -37,6 +45,10 @@ typedef struct nd_client {
     atomic_uint holders;
     atomic_uint requests;
 
+    _Atomic nd_priority priority; /* the stream's, once ranking has run */
+    nd_task ranking;
+    atomic_bool ranking_posted;
+
     nd_task expiry;
     atomic_bool expiry_posted;
     double expiry_posted_at; /* requests behind it in the queue came in time for what was left */
@@ -47,6 +59,12 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
                          nd_client **out);
 /* Finishes its jobs and frees all it has. It must have no holders. Accepts NULL. */
 void nd_client_close(nd_client *client);
+
+/* A quota below what is in use takes nothing away. The priority is for work queued from now on. */
+void nd_client_set_terms(nd_client *client, const nd_terms *terms);
+/* Takes a turn, and frees all that the work before it has left. Downloads keep their blocks until
+ * they end. Gives whether there was anything. */
+bool nd_client_empty(nd_client *client);
 
 /* Only a holder may take another hold; the first comes from the registry. */
 nd_client *nd_client_hold(nd_client *client);

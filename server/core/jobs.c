@@ -190,6 +190,15 @@ nd_status nd_jobs_delete(nd_jobs *jobs, const char *id)
     return nd_ok();
 }
 
+void nd_jobs_delete_finished(nd_jobs *jobs)
+{
+    pthread_mutex_lock(&jobs->lock);
+    for (nd_job *job = jobs->first; job; job = job->next)
+        job->deleted |= job->finished;
+    pthread_mutex_unlock(&jobs->lock);
+    nd_jobs_expire(jobs);
+}
+
 void nd_jobs_each_failure(nd_jobs *jobs, void (*visit)(void *context, const char *id),
                           void *context)
 {

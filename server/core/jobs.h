@@ -65,6 +65,7 @@ void nd_job_drop(nd_job *job);
 
 /* A pending job still runs. */
 nd_status nd_jobs_delete(nd_jobs *jobs, const char *id);
+void nd_jobs_delete_finished(nd_jobs *jobs);
 /* Visits the jobs that failed and have not been fetched. visit must not use jobs. */
 void nd_jobs_each_failure(nd_jobs *jobs, void (*visit)(void *context, const char *id),
                           void *context);

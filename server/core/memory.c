@@ -65,7 +65,6 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
                  .name = "the host memory for requests and paged state (--host-memory)",
                  .remedy = "try again when less is in use"},
         .paged = {.limit = limits->host_memory / 4 * 3,
-                  .parent = &memory->host,
                   .refusal = ND_OUT_OF_MEMORY,
                   .name = "the room for paged state (three quarters of --host-memory)",
                   .remedy = "raise that, or use 8-bit state"},
@@ -87,6 +86,26 @@ void nd_memory_close(nd_memory *memory)
     for (size_t i = 0; i < ND_COPY_STREAMS; i++)
         if (memory->copy_streams[i]) device->close_stream(memory->copy_streams[i]);
     pthread_mutex_destroy(&memory->lock);
+}
+
+nd_status nd_heap_charge_paged(nd_heap *heap, uint64_t bytes)
+{
+    ND_TRY(nd_account_charge(&heap->memory->paged, bytes));
+    const nd_status st = nd_account_charge(&heap->host, bytes);
+    if (st.code) nd_account_refund(&heap->memory->paged, bytes);
+    return st;
+}
+
+void nd_heap_refund_paged(nd_heap *heap, uint64_t bytes)
+{
+    nd_account_refund(&heap->host, bytes);
+    nd_account_refund(&heap->memory->paged, bytes);
+}
+
+uint64_t nd_heap_paged_room(const nd_heap *heap)
+{
+    const uint64_t all = nd_account_room(&heap->memory->paged), own = nd_account_room(&heap->host);
+    return ND_MIN(all, own);
 }
 
 void *nd_memory_take_slot(nd_memory *memory)

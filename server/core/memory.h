@@ -31,8 +31,8 @@ typedef struct nd_lane {
 typedef struct {
     nd_device *device;
     nd_account total; /* the parent of every client's account */
-    nd_account host;  /* what reading bodies takes, and paged state */
-    nd_account paged; /* a share of host, so that requests always have some left */
+    nd_account host;  /* the parent of every client's share: reading bodies, and paged state */
+    nd_account paged; /* charged beside host, so that requests always have some of that left */
 
     nd_stream *copy_streams[ND_COPY_STREAMS];
     atomic_uint lanes_taken;
@@ -51,6 +51,7 @@ typedef struct {
 typedef struct {
     nd_memory *memory;
     nd_account account;
+    nd_account host;           /* its share of the host's budget */
     struct nd_slab *open_slab; /* the one that small parts are carved from, or NULL */
     uint64_t expected;         /* bytes of small parts that the next such slab is made for */
 } nd_heap;
@@ -59,6 +60,11 @@ typedef struct {
  */
 nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *limits);
 void nd_memory_close(nd_memory *memory);
+
+/* For paged memory, which is charged to the client's share of the host and to the room for it. */
+nd_status nd_heap_charge_paged(nd_heap *heap, uint64_t bytes);
+void nd_heap_refund_paged(nd_heap *heap, uint64_t bytes);
+uint64_t nd_heap_paged_room(const nd_heap *heap);
 
 /* NULL if none is idle, as on the CPU, which needs none. */
 void *nd_memory_take_slot(nd_memory *memory);

@@ -46,6 +46,16 @@ nd_status nd_check_buffer_name(const char *name)
     return nd_fail(ND_BAD_ARGUMENT, "the buffer name \"%.255s\" %s", name, fault);
 }
 
+bool nd_same_secret(const char *a, const char *b, size_t length)
+{
+    unsigned char difference = 0;
+    for (size_t i = 0; i < length; i++)
+        difference |= (unsigned char)(a[i] ^ b[i]);
+    /* The compiler must now work out every bit, and cannot stop at the first that is set. */
+    const volatile unsigned char whole = difference;
+    return whole == 0;
+}
+
 nd_id nd_id_new(void)
 {
     /* An id is no secret, so the clock will do where the kernel refuses. */

@@ -12,6 +12,9 @@
 nd_status nd_check_label(const char *label, const char *what);
 nd_status nd_check_buffer_name(const char *name);
 
+/* Whether they are equal, in a time that does not depend on where they differ. */
+bool nd_same_secret(const char *a, const char *b, size_t length);
+
 /* 16 random hexadecimal digits, for names that must not come round again after a restart. */
 typedef struct {
     char text[17];

@@ -162,20 +162,24 @@ nd_status nd_slab_invite(nd_slab *slab, const void *data, nd_mapping *out)
     return nd_ok();
 }
 
-/* Takes as long wherever the two differ. */
-static bool same_secret(const char *a, const char *b)
+void nd_slab_retire_all(nd_heap *heap)
 {
-    volatile unsigned char difference = 0;
-    for (size_t i = 0; i < SECRET_LENGTH; i++)
-        difference |= (unsigned char)(a[i] ^ b[i]);
-    return difference == 0;
+    nd_memory *memory = heap->memory;
+    pthread_mutex_lock(&memory->slab_lock);
+    heap->open_slab = NULL;
+    for (nd_slab *slab = memory->slabs; slab; slab = slab->next) {
+        if (slab->heap != heap) continue;
+        free_tickets(slab->tickets);
+        slab->tickets = NULL;
+    }
+    pthread_mutex_unlock(&memory->slab_lock);
 }
 
 /* Needs the lock held. */
 static bool use_ticket(nd_slab *slab, const char *secret)
 {
     for (invitation **link = &slab->tickets, *item; (item = *link); link = &item->older) {
-        if (!same_secret(item->secret, secret)) continue;
+        if (!nd_same_secret(item->secret, secret, SECRET_LENGTH)) continue;
         const bool in_time = item->lapses_at > nd_now();
         *link = item->older;
         free(item);

@@ -27,5 +27,8 @@ typedef struct {
 
 /* Invites a process to map the slab, for the part at data. */
 nd_status nd_slab_invite(nd_slab *slab, const void *data, nd_mapping *out);
+/* For slabs that downloads keep alive past their client's end: voids their tickets, and carves no
+ * more from them. In the client's turn. */
+void nd_slab_retire_all(nd_heap *heap);
 /* Uses the ticket up. The caller closes the descriptor. */
 nd_status nd_slab_redeem(nd_memory *memory, const char *ticket, int *descriptor);

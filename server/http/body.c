@@ -16,9 +16,10 @@
 /* What could never fit is not worth a retry. */
 static nd_status check_host(const nd_body *body, uint64_t bytes)
 {
-    const uint64_t limit = body->options.heap->memory->host.limit;
+    const uint64_t limit = body->options.heap->host.limit;
     if (bytes <= limit) return nd_ok();
-    return nd_fail(ND_TOO_LARGE, "reading this body takes more than the %s of --host-memory",
+    return nd_fail(ND_TOO_LARGE,
+                   "reading this body takes more than the client's %s of --host-memory",
                    nd_size_show(limit).text);
 }
 
@@ -26,7 +27,7 @@ static nd_status charge_host(void *context, uint64_t bytes)
 {
     nd_body *body = context;
     ND_TRY(check_host(body, body->host_charge + bytes));
-    ND_TRY(nd_account_charge(&body->options.heap->memory->host, bytes));
+    ND_TRY(nd_account_charge(&body->options.heap->host, bytes));
     body->host_charge += bytes;
     return nd_ok();
 }
@@ -109,8 +110,9 @@ static nd_status check_quota(const nd_body *body)
     const nd_body_options *options = &body->options;
     nd_account *account = &options->heap->account;
     const uint64_t longest_header = options->structure + ND_SNIFF_BYTES;
+    const uint64_t used = account->used, limit = account->limit;
     if (options->length == ND_UNKNOWN_LENGTH || options->placement == ND_PAGED ||
-        options->length <= longest_header + account->limit - account->used)
+        options->length <= longest_header + limit - ND_MIN(used, limit))
         return nd_ok();
     ND_TRY(nd_account_charge(account, options->length));
     nd_account_refund(account, options->length);
@@ -282,7 +284,7 @@ void nd_body_close(nd_body *body)
     nd_holdings_trim(&body->pieces, 0);
     nd_text_free(&body->text);
     nd_json_free(&body->json);
-    nd_account_refund(&body->options.heap->memory->host, body->host_charge);
+    nd_account_refund(&body->options.heap->host, body->host_charge);
     *body = (nd_body){0};
 }
 

@@ -108,12 +108,14 @@ static nd_status open_tcp(const char *address, bool open_to_all, nd_listener *ou
     for (const struct addrinfo *other = found->ai_next; other; other = other->ai_next)
         if (chosen->ai_family != AF_INET && other->ai_family == AF_INET) chosen = other;
 
+    out->loopback = is_loopback(chosen->ai_addr);
     const nd_status st =
-        open_to_all || is_loopback(chosen->ai_addr)
+        open_to_all || out->loopback
             ? listen_at(chosen->ai_addr, chosen->ai_addrlen, address, &out->socket)
             : nd_fail(ND_BAD_ARGUMENT,
                       "%.100s is not a loopback address, and anyone who reaches it could read and "
-                      "change every client's buffers; pass --insecure to allow that",
+                      "change every client's buffers; give the clients tokens with --config, "
+                      "or pass --insecure",
                       address);
     freeaddrinfo(found);
     if (!st.code) name_url(out);

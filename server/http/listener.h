@@ -7,6 +7,7 @@ typedef struct {
     int socket;
     char url[160];    /* with the port that was really given */
     const char *path; /* of a Unix socket, or NULL; borrowed from the address */
+    bool loopback;    /* TCP, and only this machine can reach it */
 } nd_listener;
 
 /* address is HOST:PORT, [IPV6]:PORT or unix:PATH. One that is malformed, or that other machines

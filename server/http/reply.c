@@ -23,6 +23,7 @@ struct nd_content {
     nd_reader reader;
     bool streaming;  /* and so counted among the client's open requests */
     uint64_t unsent; /* or MHD_SIZE_UNKNOWN */
+    _Atomic uint64_t *sent;
 };
 
 void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...)
@@ -166,10 +167,44 @@ static ssize_t stream_content(void *context, uint64_t position, char *dst, size_
     size_t length = 0;
     if (content->encoder && nd_encoder_read(content->encoder, dst, capacity, &length).code)
         return MHD_CONTENT_READER_END_WITH_ERROR;
+    if (length) *content->sent += length;
     if (content->unsent != MHD_SIZE_UNKNOWN) content->unsent -= length;
     /* Before the last bytes leave, so that the caller's next request finds the memory free. */
     if (length < capacity || content->unsent == 0) release_content(content);
     return length ? (ssize_t)length : MHD_CONTENT_READER_END_OF_STREAM;
+}
+
+typedef struct {
+    nd_text text;
+    _Atomic uint64_t *sent;
+} long_text;
+
+static ssize_t stream_text(void *context, uint64_t position, char *dst, size_t capacity)
+{
+    const long_text *self = context;
+    const size_t length = ND_MIN(capacity, self->text.length - position);
+    memcpy(dst, self->text.data + position, length);
+    *self->sent += length;
+    return (ssize_t)length;
+}
+
+static void free_long_text(void *context)
+{
+    nd_text_free(&((long_text *)context)->text);
+    free(context);
+}
+
+/* In pieces, only so that the reader's pace shows. Takes over the text. */
+static struct MHD_Response *respond_with_long_text(nd_text *text, _Atomic uint64_t *sent)
+{
+    long_text *self = text->failed ? NULL : malloc(sizeof *self);
+    if (!self) return NULL;
+    *self = (long_text){*text, sent};
+    *text = (nd_text){0};
+    struct MHD_Response *response = MHD_create_response_from_callback(
+        self->text.length, PIECE_BYTES, stream_text, self, free_long_text);
+    if (!response) free_long_text(self);
+    return response;
 }
 
 /* Takes over the text. */
@@ -242,19 +277,21 @@ static bool add_headers(struct MHD_Response *response, const nd_text *headers)
 }
 
 struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_t max_json,
-                                     unsigned *http_status)
+                                     _Atomic uint64_t *sent, unsigned *http_status)
 {
     struct MHD_Response *response = NULL;
     nd_format format = ND_FORMAT_NONE;
     if (!outcome.code && reply->content) {
         format = reply->content->format;
+        reply->content->sent = sent;
         outcome = respond_with_content(reply, max_json, &response);
     }
     if (outcome.code) print_error(reply, &outcome);
     if (outcome.code || format == ND_FORMAT_NONE) {
         format = reply->json.length ? ND_FORMAT_JSON : ND_FORMAT_NONE;
         if (reply->json.length) nd_text_append(&reply->json, "\n", 1);
-        response = respond_with_text(&reply->json);
+        response = reply->json.length > PIECE_BYTES ? respond_with_long_text(&reply->json, sent)
+                                                    : respond_with_text(&reply->json);
     }
 
     if (format != ND_FORMAT_NONE)

@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 
 #include "common/clock.h"
+#include "server/http/admission.h"
 #include "server/http/headers.h"
 #include "server/http/routes.h"
 
@@ -17,11 +18,8 @@
 #define WORTH_DISCARDING ND_MIB
 /* How much of a body that never states its length is discarded before hanging up. */
 #define MOST_DISCARDED (4 * ND_GIB)
-#define SURPLUS_IDLE_SECONDS 2u
 #define LINGER_SECONDS 60
 #define LINGER_IDLE_MILLISECONDS 2000
-
-static char surplus; /* its address marks a connection past the limit */
 
 const char *nd_request_header(const nd_request *request, const char *name)
 {
@@ -80,13 +78,6 @@ nd_status nd_request_accept(const nd_request *request, nd_format otherwise, nd_f
 
 /* ---- With the headers ---- */
 
-static bool is_surplus(const nd_request *request)
-{
-    const union MHD_ConnectionInfo *info =
-        MHD_get_connection_info(request->connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT);
-    return info && info->socket_context == &surplus;
-}
-
 static enum MHD_Result count_framing(void *count, enum MHD_ValueKind kind, const char *name,
                                      const char *value)
 {
@@ -124,33 +115,26 @@ static nd_status check_instance(const nd_request *request)
                    expected);
 }
 
-static nd_status admit_client(nd_request *request)
+static nd_status find_route(nd_request *request, const char *method)
 {
-    const nd_limits *limits = nd_request_limits(request);
-    if (is_surplus(request))
-        return nd_fail(ND_BUSY, "%zu other connections are open (--max-connections)",
-                       (size_t)limits->max_connections);
-    ND_TRY(nd_service_ready(request->service));
-
-    const char *name = nd_request_header(request, "X-Numd-Client");
-    if (!name) name = "default";
-    ND_TRY(nd_snapshots_check(request->service->snapshots, name));
-    ND_TRY(nd_registry_client(request->service->registry, name, &request->client));
-    if (++request->client->requests > limits->max_client_connections)
-        return nd_fail(ND_BUSY, "this client has %zu requests open (--max-client-connections)",
-                       (size_t)limits->max_client_connections);
-    return nd_ok();
+    ND_TRY(nd_uri_parse(request->target, &request->uri));
+    return nd_route_find(request, method);
 }
 
 static nd_status begin(nd_request *request, const char *method)
 {
     ND_TRY(read_length(request));
-    ND_TRY(nd_uri_parse(request->target, &request->uri));
-    ND_TRY(nd_route_find(request, method));
-    ND_TRY(check_instance(request));
+    const nd_status found = find_route(request, method);
     const nd_route *route = request->route;
-    if (route->ordering == ND_PROBE) return nd_ok();
-    ND_TRY(admit_client(request));
+    ND_TRY(nd_admission_guard(request));
+    if (route && route->ordering == ND_PROBE) return check_instance(request);
+    /* First, so that a stranger gets the same refusal whatever it asks. */
+    ND_TRY(nd_admission_identify(request));
+    if (!route) return found;
+    ND_TRY(nd_admission_authorize(request));
+    ND_TRY(check_instance(request));
+    ND_TRY(nd_service_ready(request->service));
+    if (route->ordering != ND_ADMINISTRATIVE) ND_TRY(nd_admission_enter(request));
     if (route->keys) ND_TRY(nd_uri_check_keys(&request->uri, route->keys));
     return route->begin ? route->begin(request) : nd_ok();
 }
@@ -159,8 +143,8 @@ static bool should_refuse_early(const nd_request *request)
 {
     const bool asks_first =
         nd_header_lists(nd_request_header(request, MHD_HTTP_HEADER_EXPECT), "100-continue");
-    return request->length > WORTH_DISCARDING ||
-           (request->length > 0 && (asks_first || request->failure.code == ND_TOO_LARGE));
+    const bool unwanted = asks_first || request->closes || request->failure.code == ND_TOO_LARGE;
+    return request->length > (unwanted ? 0 : WORTH_DISCARDING);
 }
 
 /* ---- The end ---- */
@@ -177,10 +161,22 @@ static void release(nd_request *request)
     request->client = NULL;
 }
 
+/* A body can take long enough for the daemon to begin stopping, or for a token to be withdrawn. */
+static nd_status readmit(nd_request *request)
+{
+    ND_TRY(nd_service_ready(request->service));
+    if (request->length == 0) return nd_ok();
+    const nd_caller admitted = request->caller;
+    ND_TRY(nd_admission_identify(request));
+    if (strcmp(admitted.name, request->caller.name))
+        return nd_fail(ND_FORBIDDEN, "the token has passed to another client during this request");
+    return nd_admission_authorize(request);
+}
+
 static nd_status answer(nd_request *request)
 {
     const nd_ordering ordering = request->route->ordering;
-    if (ordering != ND_PROBE) ND_TRY(nd_service_ready(request->service));
+    if (ordering != ND_PROBE) ND_TRY(readmit(request));
     /* Before the body is parsed, which can take long enough for a later request to overtake. */
     if (ordering == ND_IN_TURN || ordering == ND_QUEUED)
         nd_place_take(&request->place, &request->client->queue);
@@ -195,15 +191,18 @@ static enum MHD_Result respond(nd_request *request)
     request->replying = true;
     service->replying++;
     service->answering++;
+    nd_watch_enter(request->watch, ND_WORKING);
     const nd_status outcome = request->failure.code ? request->failure : answer(request);
     release(request);
 
-    if (service->stopping || is_surplus(request))
+    if (service->stopping || request->closes)
         nd_reply_header(&request->reply, MHD_HTTP_HEADER_CONNECTION, "close");
     nd_reply_header(&request->reply, "X-Numd-Instance", "%s", service->registry->instance.text);
     unsigned http_status;
-    struct MHD_Response *response = nd_reply_finish(
-        &request->reply, outcome, nd_request_limits(request)->max_json, &http_status);
+    struct MHD_Response *response =
+        nd_reply_finish(&request->reply, outcome, nd_request_limits(request)->max_json,
+                        nd_watch_meter(request->watch), &http_status);
+    nd_watch_enter(request->watch, ND_SENDING);
     service->answering--;
     if (!response) return MHD_NO;
 
@@ -212,17 +211,21 @@ static enum MHD_Result respond(nd_request *request)
     return queued;
 }
 
+static int socket_of(struct MHD_Connection *connection)
+{
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
 /* Closing a socket that has unread data resets it, and a caller that is still sending would get
  * that instead of the reply. So read on until it has noticed. */
-static void linger(struct MHD_Connection *connection)
+static void linger(const nd_request *request)
 {
-    const union MHD_ConnectionInfo *info =
-        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD);
-    if (!info) return;
-    struct pollfd socket = {.fd = info->connect_fd, .events = POLLIN};
+    struct pollfd socket = {.fd = socket_of(request->connection), .events = POLLIN};
     shutdown(socket.fd, SHUT_WR);
     char ignored[64 * 1024];
-    const double give_up = nd_now() + LINGER_SECONDS;
+    const bool stranger = !request->caller.name[0];
+    const double give_up =
+        nd_now() + (stranger ? (double)nd_request_limits(request)->header_timeout : LINGER_SECONDS);
     while (nd_now() < give_up && poll(&socket, 1, LINGER_IDLE_MILLISECONDS) > 0)
         if (recv(socket.fd, ignored, sizeof ignored, 0) <= 0) break;
 }
@@ -233,23 +236,25 @@ void nd_connection_notify(void *context, struct MHD_Connection *connection, void
                           enum MHD_ConnectionNotificationCode event)
 {
     nd_service *service = context;
-    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
-        if (*state != &surplus) service->connections--;
-    } else if (++service->connections > service->registry->limits.max_connections) {
-        service->connections--;
-        *state = &surplus;
-        MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, SURPLUS_IDLE_SECONDS);
-    }
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED)
+        nd_watch_end(*state);
+    else
+        *state = nd_watch_begin(service->watchdog, socket_of(connection));
 }
 
 void *nd_request_create(void *context, const char *target, struct MHD_Connection *connection)
 {
+    nd_watch *watch =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    if (!watch) return NULL;
+    nd_watch_enter(watch, ND_AWAITING_HEADERS);
     if (!target) target = "";
     const size_t size = strlen(target) + 1;
     nd_request *request = calloc(1, sizeof *request + size);
     if (!request) return NULL;
     request->service = context;
     request->connection = connection;
+    request->watch = watch;
     memcpy(request->target, target, size);
     return request;
 }
@@ -268,7 +273,9 @@ enum MHD_Result nd_request_advance(void *context, struct MHD_Connection *connect
 
     if (!request->begun) {
         request->begun = true;
+        nd_watch_enter(request->watch, ND_WORKING);
         request->failure = begin(request, method);
+        nd_watch_enter(request->watch, ND_RECEIVING);
         if (!request->failure.code) return MHD_YES;
         release(request);
         request->refused_early = should_refuse_early(request);
@@ -276,6 +283,7 @@ enum MHD_Result nd_request_advance(void *context, struct MHD_Connection *connect
     }
     if (*length == 0) return respond(request);
 
+    *nd_watch_meter(request->watch) += *length;
     if (request->failure.code) {
         request->discarded += *length;
     } else {
@@ -291,13 +299,17 @@ enum MHD_Result nd_request_advance(void *context, struct MHD_Connection *connect
 void nd_request_destroy(void *context, struct MHD_Connection *connection, void **state,
                         enum MHD_RequestTerminationCode reason)
 {
+    (void)connection;
     nd_service *service = context;
     nd_request *request = *state;
     if (!request) return;
     release(request);
     nd_reply_free(&request->reply);
     if (request->replying) service->replying--;
-    if (request->refused_early && reason == MHD_REQUEST_TERMINATED_COMPLETED_OK) linger(connection);
+    const bool completed = reason == MHD_REQUEST_TERMINATED_COMPLETED_OK;
+    const bool stays = completed && !request->closes && !request->refused_early;
+    nd_watch_enter(request->watch, stays ? ND_IDLE : ND_CLOSING);
+    if (completed && request->refused_early) linger(request);
     free(request);
     *state = NULL;
 }

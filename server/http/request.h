@@ -1,9 +1,11 @@
 /* One request, from its first line to its reply, on its connection's thread. */
 #pragma once
 
+#include "server/access/access.h"
 #include "server/core/registry.h"
 #include "server/http/body.h"
 #include "server/http/reply.h"
+#include "server/http/watchdog.h"
 #include "server/ops/argument.h"
 #include "server/snapshots/snapshots.h"
 
@@ -11,9 +13,11 @@
 typedef struct {
     nd_registry *registry;
     nd_snapshots *snapshots; /* NULL without --state-dir */
+    nd_access *access;
+    nd_watchdog *watchdog;
     const char *map_socket;
+    const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
     atomic_bool stopping;
-    atomic_uint connections;
     atomic_uint answering; /* requests whose routes are at work */
     atomic_uint replying;  /* those, and the ones whose replies are being sent */
 } nd_service;
@@ -37,10 +41,12 @@ typedef struct nd_answerable {
 typedef struct {
     nd_service *service;
     struct MHD_Connection *connection;
+    nd_watch *watch; /* the connection's */
     const nd_route *route;
     nd_uri uri;
     const char *name;         /* the part of the path that the route leaves open */
-    nd_client *client;        /* held; NULL for a probe */
+    nd_caller caller;         /* all but a probe have one */
+    nd_client *client;        /* held; NULL for a route that has none */
     uint64_t length;          /* of the body, or ND_UNKNOWN_LENGTH */
     uint64_t extra_structure; /* beyond --max-structure, if the route allows its body any */
     nd_body body;
@@ -52,6 +58,7 @@ typedef struct {
     nd_status failure;
     uint64_t discarded;
     bool begun, replying, refused_early;
+    bool closes; /* its connection, after the reply */
     char target[];
 } nd_request;
 

@@ -53,7 +53,7 @@ static nd_status begin_gradients(nd_request *request)
 {
     const nd_heap *heap = &request->client->heap;
     const bool crowds = request->length > nd_account_room(&heap->account) / 2 &&
-                        request->length <= nd_account_room(&heap->memory->paged);
+                        request->length <= nd_heap_paged_room(heap);
     return begin(request, &nd_pruner_gradients_op, crowds ? ND_PAGED : ND_RESIDENT);
 }
 

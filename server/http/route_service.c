@@ -43,6 +43,9 @@ static void print_limits(nd_text *json, const nd_limits *limits)
         {"max_clients", limits->max_clients},
         {"max_connections", limits->max_connections},
         {"max_client_connections", limits->max_client_connections},
+        {"header_timeout", limits->header_timeout},
+        {"min_rate", limits->min_rate},
+        {"rate_window", limits->rate_window},
     };
     for (size_t i = 0; i < ND_COUNT(rows); i++)
         nd_text_print(json, "%s\"%s\": %" PRIu64, i ? ", " : "{", rows[i].name, rows[i].value);
@@ -59,8 +62,9 @@ static nd_status answer_info(nd_request *request)
     nd_text_quote(json, device->name);
     nd_text_print(json,
                   ", \"client\": \"%s\", \"memory_used\": %" PRIu64 ", \"memory_limit\": %" PRIu64
-                  ", \"limits\": ",
-                  request->client->name, (uint64_t)account->used, account->limit);
+                  ", \"priority\": \"%s\", \"limits\": ",
+                  request->client->name, (uint64_t)account->used, (uint64_t)account->limit,
+                  nd_priority_name(request->client->priority));
     print_limits(json, nd_request_limits(request));
     nd_text_print(json, "}");
     return nd_ok();

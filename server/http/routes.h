@@ -6,10 +6,11 @@
 
 /* How a route stands to its client's queue. */
 typedef enum {
-    ND_IN_TURN,  /* it is answered in its turn */
-    ND_QUEUED,   /* it has a place, and awaits its turn once it has prepared */
-    ND_UNQUEUED, /* it waits for nothing that is queued */
-    ND_PROBE,    /* it has no client, and is answered whatever the load */
+    ND_IN_TURN,        /* it is answered in its turn */
+    ND_QUEUED,         /* it has a place, and awaits its turn once it has prepared */
+    ND_UNQUEUED,       /* it waits for nothing that is queued */
+    ND_PROBE,          /* it has no client, and is answered whatever the load */
+    ND_ADMINISTRATIVE, /* it has no client, and is for admins */
 } nd_ordering;
 
 struct nd_route {
@@ -29,7 +30,8 @@ struct nd_route {
 
 /* Each ends with a row that has no method. */
 extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[],
-    nd_optimizer_routes[], nd_step_routes[], nd_pruner_routes[], nd_snapshot_routes[];
+    nd_optimizer_routes[], nd_step_routes[], nd_pruner_routes[], nd_snapshot_routes[],
+    nd_client_routes[];
 
 /* Sets the request's route and name. */
 nd_status nd_route_find(nd_request *request, const char *method);

@@ -10,9 +10,9 @@
 /* libmicrohttpd reads a body in pieces of half this, and clears all of it after each request: less
  * slows uploads, and more slows small calls. It also bounds the headers. */
 #define CONNECTION_MEMORY (256 * ND_KIB)
-/* Connections past the limit are accepted, to be told so and for the probes. */
-#define SPARE_CONNECTIONS 64
-#define IDLE_SECONDS 60
+/* For connections that the watchdog has cut, and whose threads have yet to end. */
+#define DYING_CONNECTIONS 256
+#define TLS_PRIORITIES "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"
 #define FAREWELL_SECONDS 10
 
 struct nd_server {
@@ -20,35 +20,60 @@ struct nd_server {
     struct MHD_Daemon *daemon;
 };
 
-nd_status nd_server_start(nd_registry *registry, nd_snapshots *snapshots, int socket,
-                          const char *map_socket, nd_server **out)
+static nd_status start_daemon(nd_server *server, int socket, const nd_tls *tls)
 {
-    nd_server *server = calloc(1, sizeof *server);
-    if (!server) return nd_no_host_memory();
     nd_service *service = &server->service;
-    service->registry = registry;
-    service->snapshots = snapshots;
-    service->map_socket = map_socket;
+    const bool secure = tls->certificate.length > 0;
+    if (secure && !MHD_is_feature_supported(MHD_FEATURE_TLS))
+        return nd_fail(ND_UNAVAILABLE, "--tls-cert: this libmicrohttpd was built without TLS");
+    const struct MHD_OptionItem tls_options[] = {
+        {secure ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, tls->certificate.data},
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, tls->key.data},
+        {MHD_OPTION_HTTPS_PRIORITIES, 0, TLS_PRIORITIES},
+        {MHD_OPTION_END},
+    };
+    const unsigned connections = (unsigned)service->registry->limits.max_connections +
+                                 ND_SPARE_CONNECTIONS + DYING_CONNECTIONS;
 
     // clang-format off
     server->daemon = MHD_start_daemon(
-        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL,
-        nd_request_advance, service,
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
+            (secure ? MHD_USE_TLS : 0),
+        0, NULL, NULL, nd_request_advance, service,
         MHD_OPTION_LISTEN_SOCKET, socket,
         MHD_OPTION_NOTIFY_CONNECTION, nd_connection_notify, service,
         MHD_OPTION_URI_LOG_CALLBACK, nd_request_create, service,
         MHD_OPTION_NOTIFY_COMPLETED, nd_request_destroy, service,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)registry->limits.max_connections + SPARE_CONNECTIONS,
-        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS,
+        MHD_OPTION_CONNECTION_LIMIT, connections,
+        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)ND_IDLE_SECONDS,
+        MHD_OPTION_ARRAY, tls_options,
         MHD_OPTION_END);
     // clang-format on
-    if (!server->daemon) {
+    if (server->daemon) return nd_ok();
+    if (!secure) return nd_fail(ND_UNAVAILABLE, "libmicrohttpd could not start");
+    return nd_fail(ND_BAD_ARGUMENT, "TLS cannot start: --tls-key is not the key of --tls-cert, is "
+                                    "encrypted, or one of the two is damaged");
+}
+
+nd_status nd_server_start(const nd_server_options *options, nd_server **out)
+{
+    nd_server *server = malloc(sizeof *server);
+    if (!server) return nd_no_host_memory();
+    *server = (nd_server){.service = {.registry = options->registry,
+                                      .snapshots = options->snapshots,
+                                      .access = options->access,
+                                      .map_socket = options->map_socket,
+                                      .loopback = options->loopback}};
+    nd_status st = nd_watchdog_start(&options->registry->limits, &server->service.watchdog);
+    if (!st.code) st = start_daemon(server, options->socket, options->tls);
+    if (st.code) {
+        nd_watchdog_stop(server->service.watchdog);
         free(server);
-        return nd_fail(ND_UNAVAILABLE, "libmicrohttpd could not start");
+        return st;
     }
     *out = server;
-    return nd_ok();
+    return st;
 }
 
 static void wait_for_none(const atomic_uint *count, double seconds)
@@ -69,5 +94,6 @@ void nd_server_stop(nd_server *server)
     wait_for_none(&service->replying, FAREWELL_SECONDS);
     MHD_quiesce_daemon(server->daemon); /* so that the listening socket stays its owner's */
     MHD_stop_daemon(server->daemon);
+    nd_watchdog_stop(service->watchdog);
     free(server);
 }

@@ -1,13 +1,24 @@
 /* The HTTP server: libmicrohttpd with a thread for each connection. */
 #pragma once
 
+#include "server/access/access.h"
+#include "server/access/files.h"
 #include "server/snapshots/snapshots.h"
 
 typedef struct nd_server nd_server;
 
-/* Borrows its arguments until nd_server_stop. */
-nd_status nd_server_start(nd_registry *registry, nd_snapshots *snapshots, int socket,
-                          const char *map_socket, nd_server **out);
+typedef struct {
+    nd_registry *registry;
+    nd_snapshots *snapshots; /* or NULL */
+    nd_access *access;
+    const nd_tls *tls;
+    int socket;
+    const char *map_socket;
+    const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
+} nd_server_options;
+
+/* Borrows what the options point to until nd_server_stop. */
+nd_status nd_server_start(const nd_server_options *options, nd_server **out);
 /* Refuses new work, lets the requests that have been received whole finish, gives their replies a
  * while to leave, and hangs up on the rest. Accepts NULL. */
 void nd_server_stop(nd_server *server);

@@ -1,0 +1,77 @@
+#include "server/http/admission.h"
+
+#include <string.h>
+#include <strings.h>
+
+#include "server/http/guard.h"
+#include "server/http/headers.h"
+#include "server/http/routes.h"
+
+nd_status nd_admission_guard(const nd_request *request)
+{
+    const nd_service *service = request->service;
+    if (nd_access_has_tokens(service->access)) return nd_ok();
+    const nd_provenance from = {.host = nd_request_header(request, MHD_HTTP_HEADER_HOST),
+                                .origin = nd_request_header(request, MHD_HTTP_HEADER_ORIGIN),
+                                .fetch_site = nd_request_header(request, "Sec-Fetch-Site")};
+    if (service->loopback) ND_TRY(nd_guard_host(&from, service->loopback));
+
+    /* Following a link to a route that has no client changes nothing, and tells the site nothing.
+     */
+    const bool link = request->route && request->route->ordering == ND_PROBE &&
+                      nd_header_lists(nd_request_header(request, "Sec-Fetch-Dest"), "document");
+    return link ? nd_ok() : nd_guard_origin(&from);
+}
+
+static const char *bearer_token(const char *authorization)
+{
+    static const char scheme[] = "Bearer ";
+    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme))) return NULL;
+    const char *token = authorization + strlen(scheme);
+    return token + strspn(token, " ");
+}
+
+nd_status nd_admission_identify(nd_request *request)
+{
+    const char *token = bearer_token(nd_request_header(request, MHD_HTTP_HEADER_AUTHORIZATION));
+    const nd_status st =
+        nd_access_identify(request->service->access, token,
+                           nd_request_header(request, "X-Numd-Client"), &request->caller);
+    if (st.code != ND_UNAUTHORIZED) return st;
+    nd_reply_free(&request->reply); /* Allow would tell which routes there are */
+    nd_reply_header(&request->reply, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer realm=\"numd\"");
+    request->closes = true;
+    return st;
+}
+
+nd_status nd_admission_authorize(const nd_request *request)
+{
+    const nd_caller *caller = &request->caller;
+    if (caller->role == ND_MONITOR)
+        return nd_fail(ND_FORBIDDEN, "the client \"%s\" is a monitor, and may not use this route",
+                       caller->name);
+    if (request->route->ordering == ND_ADMINISTRATIVE && caller->role != ND_ADMIN)
+        return nd_fail(ND_FORBIDDEN, "this route is for admins, and the client \"%s\" is not one",
+                       caller->name);
+    return nd_ok();
+}
+
+nd_status nd_admission_enter(nd_request *request)
+{
+    nd_service *service = request->service;
+    const nd_limits *limits = nd_request_limits(request);
+    const char *name = request->caller.name;
+    ND_TRY(nd_snapshots_check(service->snapshots, name));
+    ND_TRY(nd_registry_client(service->registry, name, &request->client));
+    if (++request->client->requests > limits->max_client_connections)
+        return nd_fail(ND_BUSY, "this client has %zu requests open (--max-client-connections)",
+                       (size_t)limits->max_client_connections);
+    nd_client_set_terms(request->client, &request->caller.terms);
+
+    /* Idle connections must not keep out its requests, nor the steps that wait beside those. */
+    const size_t most_extra = limits->max_client_connections + request->client->jobs.deferral_limit;
+    bool keep;
+    const nd_status st = nd_watch_claim(request->watch, name, most_extra, &keep);
+    request->closes |= !keep;
+    return st;
+}

@@ -1,0 +1,228 @@
+#include "server/http/watchdog.h"
+
+#include <linux/sockios.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include "common/clock.h"
+#include "server/core/names.h"
+
+#define PATROL_SECONDS 0.125
+/* A transfer is judged this many times a window, each time over the whole window before. */
+#define SAMPLES 8
+/* Replies are counted a piece at a time, so a reader may be this far ahead of its count. */
+#define READER_SLACK (256 * ND_KIB)
+
+struct nd_watch {
+    nd_watchdog *watchdog;
+    int socket;
+    _Atomic uint64_t moved; /* in this phase */
+
+    /* Guarded by the watchdog's lock. */
+    char client[ND_MAX_LABEL + 1]; /* empty for a stranger */
+    bool extra;                    /* beyond its client's share */
+    bool cut;
+    nd_phase phase;
+    double since, sampled_at;
+    int64_t samples[SAMPLES]; /* a ring of the latest counts */
+    uint64_t sample_count;
+    nd_watch *next, **link;
+};
+
+struct nd_watchdog {
+    const nd_limits *limits;
+    pthread_t thread;
+    pthread_cond_t wake;
+    pthread_mutex_t lock; /* guards the rest */
+    nd_watch *watches;
+    size_t open; /* those not yet cut */
+    bool stopping;
+};
+
+/* ---- With the lock held ---- */
+
+/* The connection's own thread notices, and cleans up as if the peer had left. */
+static void cut(nd_watch *watch)
+{
+    /* Or the kernel would go on holding what a stalled reader has not taken. */
+    if (watch->phase == ND_SENDING)
+        setsockopt(watch->socket, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
+                   sizeof(struct linger));
+    shutdown(watch->socket, SHUT_RDWR);
+    watch->cut = true;
+    watch->watchdog->open--;
+}
+
+/* A socket holds megabytes, which say nothing of its reader's pace. */
+static int64_t delivered(const nd_watch *watch)
+{
+    int queued = 0;
+    if (watch->phase == ND_SENDING) ioctl(watch->socket, SIOCOUTQ, &queued);
+    return (int64_t)watch->moved - queued;
+}
+
+static bool transfer_is_too_slow(nd_watch *watch, const nd_limits *limits, double now)
+{
+    if (now - watch->sampled_at < (double)limits->rate_window / SAMPLES) return false;
+    int64_t *sample = &watch->samples[++watch->sample_count % SAMPLES];
+    const int64_t window_ago = *sample;
+    *sample = delivered(watch);
+    watch->sampled_at = now;
+
+    const double slack = watch->phase == ND_SENDING ? READER_SLACK : 0;
+    const double due = (double)limits->min_rate * (double)limits->rate_window - slack;
+    return watch->sample_count >= SAMPLES && (double)(*sample - window_ago) < ND_MAX(due, 1);
+}
+
+static bool is_too_slow(nd_watch *watch, const nd_limits *limits, double now)
+{
+    const double overdue = now - watch->since - (double)limits->header_timeout;
+    switch (watch->phase) {
+    case ND_AWAITING_HEADERS: return overdue > 0;
+    case ND_IDLE: return overdue > ND_IDLE_SECONDS; /* only a trickle keeps it open that long */
+    case ND_RECEIVING:
+    case ND_SENDING: return transfer_is_too_slow(watch, limits, now);
+    default: return false;
+    }
+}
+
+static void evict_a_stranger(nd_watchdog *watchdog)
+{
+    nd_watch *oldest = NULL;
+    for (nd_watch *watch = watchdog->watches; watch; watch = watch->next)
+        if (!watch->client[0] && !watch->cut && watch->phase != ND_WORKING &&
+            (!oldest || watch->since <= oldest->since))
+            oldest = watch;
+    if (oldest) cut(oldest);
+}
+
+static nd_status change_hands(nd_watch *watch, const char *client, size_t most_extra)
+{
+    const nd_limits *limits = watch->watchdog->limits;
+    size_t all = 0, kept = 0, extra = 0;
+    watch->client[0] = '\0';
+    for (const nd_watch *other = watch->watchdog->watches; other; other = other->next) {
+        all += other->client[0] != '\0';
+        if (!strcmp(other->client, client)) *(other->extra ? &extra : &kept) += 1;
+    }
+    if (all >= limits->max_connections)
+        return nd_fail(ND_BUSY, "%zu other connections are open (--max-connections)", all);
+    if (extra >= most_extra)
+        return nd_fail(ND_BUSY, "this client has %zu connections open (--max-client-connections)",
+                       kept + extra);
+    snprintf(watch->client, sizeof watch->client, "%s", client);
+    watch->extra = kept >= limits->max_client_connections;
+    return nd_ok();
+}
+
+/* ---- The watchdog ---- */
+
+static void *patrol(void *context)
+{
+    nd_watchdog *watchdog = context;
+    pthread_mutex_lock(&watchdog->lock);
+    while (!watchdog->stopping) {
+        const double now = nd_now();
+        for (nd_watch *watch = watchdog->watches; watch; watch = watch->next)
+            if (!watch->cut && is_too_slow(watch, watchdog->limits, now)) cut(watch);
+        const struct timespec next = nd_deadline(now + PATROL_SECONDS);
+        pthread_cond_clockwait(&watchdog->wake, &watchdog->lock, CLOCK_MONOTONIC, &next);
+    }
+    pthread_mutex_unlock(&watchdog->lock);
+    return NULL;
+}
+
+nd_status nd_watchdog_start(const nd_limits *limits, nd_watchdog **out)
+{
+    nd_watchdog *watchdog = malloc(sizeof *watchdog);
+    if (!watchdog) return nd_no_host_memory();
+    *watchdog = (nd_watchdog){
+        .limits = limits, .wake = PTHREAD_COND_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
+    if (pthread_create(&watchdog->thread, NULL, patrol, watchdog)) {
+        free(watchdog);
+        return nd_fail(ND_UNAVAILABLE, "no thread can be started");
+    }
+    *out = watchdog;
+    return nd_ok();
+}
+
+void nd_watchdog_stop(nd_watchdog *watchdog)
+{
+    if (!watchdog) return;
+    pthread_mutex_lock(&watchdog->lock);
+    watchdog->stopping = true;
+    pthread_cond_signal(&watchdog->wake);
+    pthread_mutex_unlock(&watchdog->lock);
+    pthread_join(watchdog->thread, NULL);
+    pthread_cond_destroy(&watchdog->wake);
+    pthread_mutex_destroy(&watchdog->lock);
+    free(watchdog);
+}
+
+/* ---- One connection ---- */
+
+nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)
+{
+    nd_watch *watch = malloc(sizeof *watch);
+    if (!watch) {
+        shutdown(socket, SHUT_RDWR);
+        return NULL;
+    }
+    *watch = (nd_watch){.watchdog = watchdog,
+                        .socket = socket,
+                        .phase = ND_AWAITING_HEADERS,
+                        .since = nd_now(),
+                        .link = &watchdog->watches};
+    pthread_mutex_lock(&watchdog->lock);
+    if (++watchdog->open > watchdog->limits->max_connections + ND_SPARE_CONNECTIONS)
+        evict_a_stranger(watchdog);
+    watch->next = watchdog->watches;
+    if (watch->next) watch->next->link = &watch->next;
+    watchdog->watches = watch;
+    pthread_mutex_unlock(&watchdog->lock);
+    return watch;
+}
+
+void nd_watch_end(nd_watch *watch)
+{
+    if (!watch) return;
+    nd_watchdog *watchdog = watch->watchdog;
+    pthread_mutex_lock(&watchdog->lock);
+    *watch->link = watch->next;
+    if (watch->next) watch->next->link = watch->link;
+    watchdog->open -= !watch->cut;
+    pthread_mutex_unlock(&watchdog->lock);
+    free(watch);
+}
+
+void nd_watch_enter(nd_watch *watch, nd_phase phase)
+{
+    const double now = nd_now();
+    pthread_mutex_lock(&watch->watchdog->lock);
+    /* A new connection's time for headers has been running since it was accepted. */
+    if (phase != watch->phase) watch->since = watch->sampled_at = now;
+    watch->phase = phase;
+    watch->moved = watch->samples[0] = 0;
+    watch->sample_count = 0;
+    if (phase == ND_CLOSING) watch->client[0] = '\0';
+    pthread_mutex_unlock(&watch->watchdog->lock);
+}
+
+_Atomic uint64_t *nd_watch_meter(nd_watch *watch)
+{
+    return &watch->moved;
+}
+
+nd_status nd_watch_claim(nd_watch *watch, const char *client, size_t most_extra, bool *keep)
+{
+    pthread_mutex_lock(&watch->watchdog->lock);
+    const nd_status st =
+        strcmp(watch->client, client) ? change_hands(watch, client, most_extra) : nd_ok();
+    *keep = !st.code && !watch->extra;
+    pthread_mutex_unlock(&watch->watchdog->lock);
+    return st;
+}

@@ -1,0 +1,45 @@
+/* Knows every connection, shares them out among clients, and hangs up on those that are too slow.
+ *
+ * A connection is a stranger's until a request on it is admitted. Only clients' connections count
+ * against the limits; strangers have what is left and a few more, and past that the one that has
+ * waited longest makes room. So those who never say who they are keep nobody out. Thread-safe. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/status.h"
+#include "server/core/limits.h"
+
+#define ND_SPARE_CONNECTIONS 64
+/* libmicrohttpd closes a connection on which nothing has moved for this long. */
+#define ND_IDLE_SECONDS 60
+
+typedef struct nd_watchdog nd_watchdog;
+typedef struct nd_watch nd_watch;
+
+typedef enum {
+    ND_AWAITING_HEADERS,
+    ND_RECEIVING,
+    ND_WORKING, /* the wait is the daemon's, so it is never cut */
+    ND_SENDING,
+    ND_IDLE,    /* between requests, and until the next one's first line is whole */
+    ND_CLOSING, /* and no longer its client's */
+} nd_phase;
+
+/* Borrows limits. */
+nd_status nd_watchdog_start(const nd_limits *limits, nd_watchdog **out);
+/* Every watch must have ended. Accepts NULL. */
+void nd_watchdog_stop(nd_watchdog *watchdog);
+
+/* Borrows socket until nd_watch_end. Without memory it hangs up, and gives NULL. */
+nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket);
+/* Accepts NULL. */
+void nd_watch_end(nd_watch *watch);
+
+void nd_watch_enter(nd_watch *watch, nd_phase phase);
+/* For the connection's thread to add the bytes that it has received or sent. */
+_Atomic uint64_t *nd_watch_meter(nd_watch *watch);
+
+/* Makes it that client's, or is busy. *keep is false if the client has its share without this one,
+ * which should then close after its reply; it may have most_extra such connections. */
+nd_status nd_watch_claim(nd_watch *watch, const char *client, size_t most_extra, bool *keep);
