@@ -29,8 +29,11 @@ inputs: to change a buffer, store an output over it.
 # Where a family is explained at length.
 GUIDES = {
     "Linear algebra": "api.md#linear-algebra",
-    "Statistics": "statistics.md",
+    "Quantization": "quantization.md",
+    "Linear layers": "products.md#linear-layers",
     "Int8": "int8.md",
+    "Sparse products": "products.md#sparse-times-dense",
+    "Statistics": "statistics.md",
     "Sparse rows": "sparse-ops.md#sparse-rows",
     "Four-bit ranges": "sparse-ops.md#four-bit-ranges",
     "The Fisher product": "sparse-ops.md#the-fisher-product",
