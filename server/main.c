@@ -125,7 +125,8 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     if (!limits.host_memory) limits.host_memory = nd_host_memory() / 4;
     st = nd_registry_open(device, &limits, &registry);
     if (st.code) goto done;
-    if (snapshots) st = nd_snapshots_start(snapshots, registry, settings->snapshot_interval);
+    if (snapshots)
+        st = nd_snapshots_start(snapshots, registry, access, settings->snapshot_interval);
     if (st.code) goto done;
     st = nd_usher_start(&registry->memory, map_listener.socket, &usher);
     if (st.code) goto done;

@@ -212,8 +212,7 @@ static nd_status load(restoration *r, int file, nd_decoder *decoder, nd_contents
     if (st.code == ND_BAD_REQUEST || st.code == ND_BAD_ARGUMENT || st.code == ND_TOO_LARGE)
         nd_status_locate(&st, "it is damaged");
     if (st.code == ND_QUOTA_EXCEEDED)
-        st = nd_fail(st.code, "its %s do not fit the client's quota of %s",
-                     nd_size_show(contents->bytes).text,
+        st = nd_fail(st.code, "it needs more than the client's quota of %s",
                      nd_size_show(r->client->heap.account.limit).text);
     return st;
 }
@@ -260,15 +259,11 @@ static nd_status commit(restoration *r, nd_contents *contents)
     return nd_ok();
 }
 
-static void undo(const restoration *r)
+static void undo(nd_client *client)
 {
-    nd_client *client = r->client;
     while (client->optimizers)
         nd_optimizer_delete(client, (nd_optimizer *)client->optimizers);
-    for (size_t i = 0; i < r->buffers.count; i++) {
-        nd_buffer *buffer = nd_buffers_peek(&client->buffers, r->buffers.items[i].name);
-        if (buffer) nd_buffers_remove(&client->buffers, buffer);
-    }
+    nd_buffers_clear(&client->buffers);
     client->heap.expected = 0;
 }
 
@@ -299,7 +294,7 @@ nd_status nd_snapshot_read(nd_client *client, int file, nd_contents *out)
     ND_TRY(nd_decoder_open(&options, &decoder));
     nd_status st = load(&r, file, decoder, out);
     if (!st.code) st = commit(&r, out);
-    if (st.code) undo(&r);
+    if (st.code) undo(client);
     restoration_free(&r);
     nd_decoder_close(decoder);
     return st;

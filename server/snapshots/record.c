@@ -38,13 +38,14 @@ static bool same_mark(const nd_mark *a, const nd_mark *b)
            a->steps == b->steps;
 }
 
-nd_status nd_record_restore(nd_record *record)
+nd_status nd_record_restore(nd_record *record, const nd_terms *terms)
 {
     int file;
     nd_client *client = NULL;
     ND_TRY(nd_file_open(record->disk, name_of(record).text, &file));
     nd_status st = nd_registry_client(record->registry, record->client, &client);
     if (!st.code) {
+        nd_client_set_terms(client, terms);
         nd_place place;
         take_turn(&place, client);
         st = nd_snapshot_read(client, file, &record->contents);

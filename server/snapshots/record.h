@@ -22,7 +22,7 @@ typedef struct {
 } nd_record;
 
 /* After a failure the client holds nothing. */
-nd_status nd_record_restore(nd_record *record);
+nd_status nd_record_restore(nd_record *record, const nd_terms *terms);
 /* A client that holds nothing, or is no more, is saved by removing its file. After a failure the
  * file is whole, and is the old one unless only the directory's flush failed. */
 nd_status nd_record_save(nd_record *record, bool even_if_unchanged);

@@ -68,16 +68,18 @@ static entry *find_or_add(nd_snapshots *snapshots, const char *name)
     return *link = item;
 }
 
-static void free_entry(entry *item)
+static void free_entry(entry **link)
 {
-    *link_to(item->snapshots, item->record.client) = item->next;
+    entry *item = *link;
+    *link = item->next;
     pthread_mutex_destroy(&item->using);
     free(item);
 }
 
 static void drop(entry *item)
 {
-    if (--item->holders == 0 && !item->record.on_disk) free_entry(item);
+    if (--item->holders == 0 && !item->record.on_disk)
+        free_entry(link_to(item->snapshots, item->record.client));
 }
 
 /* ---- One client ---- */
@@ -291,9 +293,11 @@ static nd_status notice_file(void *context, const char *name)
     return nd_ok();
 }
 
-static void restore(entry *item)
+static void restore(entry *item, nd_access *access)
 {
-    nd_status st = naming_file(item, "cannot be restored", nd_record_restore(&item->record));
+    const nd_terms terms = nd_access_terms(access, item->record.client);
+    nd_status st =
+        naming_file(item, "cannot be restored", nd_record_restore(&item->record, &terms));
     if (!logged(st).code) return;
     set_refusal(item, nd_fail(ND_UNAVAILABLE,
                               "%.370s. It is kept until a start restores it or an admin deletes "
@@ -301,13 +305,14 @@ static void restore(entry *item)
                               st.message));
 }
 
-nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, uint64_t interval)
+nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_access *access,
+                             uint64_t interval)
 {
     snapshots->registry = registry;
     snapshots->interval = (double)interval;
     ND_TRY(nd_disk_list(&snapshots->disk, notice_file, snapshots));
     for (entry *item = snapshots->entries; item; item = item->next)
-        restore(item);
+        restore(item, access);
     if (interval == 0) return nd_ok();
     snapshots->has_timer = pthread_create(&snapshots->timer, NULL, run_timer, snapshots) == 0;
     return snapshots->has_timer ? nd_ok() : nd_fail(ND_UNAVAILABLE, "no thread can be started");
@@ -333,7 +338,7 @@ void nd_snapshots_close(nd_snapshots *snapshots)
     if (!snapshots) return;
     stop_timer(snapshots);
     while (snapshots->entries)
-        free_entry(snapshots->entries);
+        free_entry(&snapshots->entries);
     nd_disk_close(&snapshots->disk);
     pthread_cond_destroy(&snapshots->wake_timer);
     pthread_mutex_destroy(&snapshots->lock);

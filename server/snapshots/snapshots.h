@@ -4,6 +4,7 @@
  * client's turn. So their caller must have no place in a queue. */
 #pragma once
 
+#include "server/access/access.h"
 #include "server/core/registry.h"
 
 typedef struct nd_snapshots nd_snapshots;
@@ -15,9 +16,11 @@ typedef struct {
 
 /* Creates the directory if it is missing, and locks it. */
 nd_status nd_snapshots_open(const char *directory, nd_snapshots **out);
-/* Once, before any request. Restores every client that it can, and then saves those that have
- * changed every interval seconds, unless that is 0. Borrows registry until nd_snapshots_close. */
-nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, uint64_t interval);
+/* Once, before any request. Restores every client that it can, under the quota that access gives
+ * it, and then saves those that have changed every interval seconds, unless that is 0. Borrows
+ * registry until nd_snapshots_close. */
+nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_access *access,
+                             uint64_t interval);
 /* After the last request: saves every client that has changed, and fails if any one did. */
 nd_status nd_snapshots_finish(nd_snapshots *snapshots);
 
