@@ -71,7 +71,7 @@ numd_status nd_request_facts(numd_client *client, nd_request request, numd_fact_
     nd_json json = {0};
     request.json = &json;
     numd_status status = nd_request_send(client, &request);
-    if (!status) {
+    if (!status && visit) {
         walk facts = {visit, context};
         visit_facts(&facts, json.root);
         if (facts.key.failed || facts.value.failed) status = nd_error_no_memory();
@@ -88,5 +88,13 @@ numd_status numd_server_info(numd_client *client, numd_fact_visitor visit, void 
     ND_REQUIRE(visit);
     nd_request request = {.method = "GET", .accept = ND_FORMAT_JSON};
     nd_text_print(&request.target, "/v1/info");
+    return nd_request_facts(client, request, visit, context);
+}
+
+numd_status numd_snapshot(numd_client *client, numd_fact_visitor visit, void *context)
+{
+    ND_REQUIRE(client);
+    nd_request request = {.method = "POST", .accept = ND_FORMAT_JSON};
+    nd_text_print(&request.target, "/v1/snapshots");
     return nd_request_facts(client, request, visit, context);
 }

@@ -124,7 +124,8 @@ void nd_print_fact(void *context, const char *key, const char *value)
     (void)context;
     int64_t bytes = 0;
     printf("%-32s %s", key, value);
-    const bool is_size = !strncmp(key, "memory_", 7) || !strcmp(key, "state_bytes");
+    const bool is_size =
+        !strncmp(key, "memory_", 7) || !strcmp(key, "state_bytes") || !strcmp(key, "bytes");
     if (is_size && !nd_parse_integer(value, &bytes).code && bytes >= 1024)
         printf(" (%s)", nd_size_show(bytes).text);
     putchar('\n');
@@ -133,4 +134,9 @@ void nd_print_fact(void *context, const char *key, const char *value)
 nd_status nd_command_status(const nd_invocation *run)
 {
     return nd_outcome(numd_server_info(run->client, nd_print_fact, NULL));
+}
+
+nd_status nd_command_snapshot(const nd_invocation *run)
+{
+    return nd_outcome(numd_snapshot(run->client, nd_print_fact, NULL));
 }

@@ -20,6 +20,7 @@ nd_status nd_command_call(const nd_invocation *run);
 nd_status nd_command_quantize(const nd_invocation *run);
 nd_status nd_command_dequantize(const nd_invocation *run);
 nd_status nd_command_status(const nd_invocation *run);
+nd_status nd_command_snapshot(const nd_invocation *run);
 nd_status nd_command_step(const nd_invocation *run);
 nd_status nd_command_optimizer_define(const nd_invocation *run);
 nd_status nd_command_optimizer_show(const nd_invocation *run);

@@ -49,6 +49,7 @@ static const command commands[] = {
      "save its state as safetensors"},
     {"optimizer import", "NAME FILE", 2, 2, ND_TAKES_PAGED, nd_command_optimizer_import,
      "restore it, or create it, from such a file"},
+    {"snapshot", "", 0, 0, 0, nd_command_snapshot, "have the daemon save buffers and optimizers"},
     {"status", "", 0, 0, 0, nd_command_status, "show the daemon's version, device and memory"},
 };
 

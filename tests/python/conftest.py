@@ -64,11 +64,15 @@ class Daemon:
                 break
         pytest.fail(f"numd did not start (exit status {self._end(signal.SIGKILL)})")
 
-    def stop(self):
+    @property
+    def pid(self):
+        return innermost(self.process.pid)
+
+    def stop(self, expected=0):
         """Ends it in good order, which is when sanitizers report."""
         if self.process:
             status = self._end(signal.SIGTERM)
-            assert status == 0, f"numd exited with {status}"
+            assert status == expected, f"numd exited with {status}"
 
     def kill(self):
         self._end(signal.SIGKILL)
@@ -111,6 +115,12 @@ def start_daemon():
     yield start
     for each in started:
         each.stop()
+
+
+@pytest.fixture
+def keeping(start_daemon, tmp_path):
+    """keeping(*flags) gives such a Daemon, whose snapshots are in tmp_path."""
+    return lambda *flags: start_daemon("--state-dir", tmp_path, *flags)
 
 
 @pytest.fixture

@@ -235,3 +235,34 @@ def test_says_whether_it_starts_or_resumes(options, device, caplog):
         assert "starts fresh" in caplog.messages[-1]
         adamw(make_model(device), options)
         assert "resumes at step 2" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize("transport", ["map", "send"])
+def test_rerun_carries_on_from_a_snapshot(keeping, device, transport):
+    daemon = keeping()
+    options = dict(client=daemon.client(), name="run", transport=transport)
+    first = adamw(make_model(device), options).train(range(3))
+    options["client"].snapshot()
+    expected = first.train(range(3, 6)).weights
+    daemon.kill()
+    daemon.start()
+
+    as_if_in_another_process()
+    options["client"] = daemon.client(options["client"].name)
+    rerun = adamw(make_model(device, seed=1), options)
+    assert rerun.optimizer.steps == 3
+    assert_same(rerun.train(range(3, 6)).weights, expected)
+
+
+@pytest.mark.parametrize("transport", ["map", "send"])
+def test_only_a_new_optimizer_steps_a_restored_run(keeping, device, transport):
+    daemon = keeping()
+    client = daemon.client()
+    expected = adamw(make_model(device), dict(client=client, name="other")).train(range(4)).weights
+    options = dict(client=client, name="run", transport=transport)
+    old = adamw(make_model(device), options).train(range(2))
+    daemon.restart()
+    client.accept_restart()
+    with pytest.raises(numd.Changed, match="make a new one"):
+        old.train([2])
+    assert_same(adamw(old.model, options).train([2, 3]).weights, expected)

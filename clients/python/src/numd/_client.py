@@ -101,9 +101,22 @@ class Client:
         self._transport.instance = None
         self._ops = {}
 
+    def instance(self) -> str:
+        """Names the run of the daemon that this client holds on to."""
+        if self._transport.instance is None:
+            self.info()
+        return str(self._transport.instance)
+
     def info(self) -> dict[str, Any]:
         """The daemon's version, backend, device and limits, and this client's use of memory."""
         return dict(self._transport.json(Request("GET", "/v1/info")))
+
+    def snapshot(self) -> dict[str, int]:
+        """Has the daemon save this client's buffers and optimizers to its disk.
+
+        Returns, once they are there, how many `buffers`, `optimizers` and `bytes` that was.
+        """
+        return dict(self._transport.json(Request("POST", "/v1/snapshots")))
 
     # Buffers
 

@@ -178,8 +178,8 @@ def from_reply(status: int, body: bytes) -> Error:
         return BadReply(f"HTTP status {status} without an error of numd's: {excerpt!r}", status)
     if code == Restarted.code:
         message = (
-            "numd has restarted since this client first reached it, and what it held may be gone; "
-            "call Client.accept_restart(), then restore your buffers and optimizers"
+            "numd has restarted since this client first reached it, and has lost whatever was not "
+            "in a snapshot; call Client.accept_restart(), then see what it holds"
         )
     error = _CLASSES.get(code, Error)(message, status, details)
     error.code = code

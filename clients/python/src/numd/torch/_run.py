@@ -49,6 +49,7 @@ class Run:
         trainable = [member for member in members if member.param.requires_grad] or members
         check_trainable(trainable)
         self._rehearse(groups)
+        self._instance = self.client.instance()
         existing = self._find()
         connect = partial(choose_link, self.client, self._prefix, options.get("transport", "auto"))
         self.weights = Weights(connect, trainable)
@@ -67,7 +68,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        self._check_tenancy()
+        self._check_current()
         self.weights.settle(self._remote)
         return self._remote.steps
 
@@ -86,7 +87,7 @@ class Run:
 
     def join(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         """Takes on a new group: one that the run already has, or else its trainable members."""
-        self._check_tenancy()
+        self._check_current()
         if self._awaited():
             current_step(self._remote)
             self._attach([*self.weights.members, *members], groups)
@@ -208,6 +209,15 @@ class Run:
                 "use that one, or give each a name of its own"
             )
 
+    def _check_current(self) -> None:
+        """A restored run has its old id, but not the memory that this process has mapped."""
+        self._check_tenancy()
+        if self.client.instance() != self._instance:
+            raise Changed(
+                "numd has restarted since this optimizer was made; "
+                f"make a new one, which carries on from any snapshot of the run {self.name!r}"
+            )
+
     def _catch_up(self) -> None:
         """Makes sure that the state in the daemon is this run's, before it is read or replaced."""
         self._check_whole()
@@ -215,7 +225,7 @@ class Run:
         self.weights.settle(self._remote)
 
     def _check_whole(self) -> None:
-        self._check_tenancy()
+        self._check_current()
         if not self._group_indices:
             raise self._conflict(
                 f"numd has more groups, with {min(self._awaited())}; add them with add_param_group"
