@@ -1,6 +1,6 @@
 #include "kernels/device/team.h"
 #include "kernels/lowbit/lowbit.h"
-#include "kernels/sparse/cpu/clones.h"
+#include "kernels/parts/cpu/clones.h"
 
 /* ---- Linear layers ----
  *

@@ -3,7 +3,7 @@
  * Order:   no operation is fused or regrouped, so the bits do not depend on the processor. */
 #include "kernels/device/team.h"
 #include "kernels/mfac/passes.h"
-#include "kernels/sparse/cpu/clones.h"
+#include "kernels/parts/cpu/clones.h"
 
 enum { LANES = 32, ROWS_A_PIECE = 32, ROWS_AT_ONCE = 4, RUN_SIZE = 1 << 16 };
 

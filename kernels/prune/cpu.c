@@ -1,8 +1,8 @@
 #include <stdatomic.h>
 
 #include "kernels/device/team.h"
+#include "kernels/parts/cpu/lower.h"
 #include "kernels/prune/items.h"
-#include "kernels/sparse/cpu/lower.h"
 
 enum { PIECE = 1 << 16, NANOSECONDS_PER_ELEMENT = 2 };
 

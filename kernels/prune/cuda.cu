@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "kernels/device/launch.cuh"
+#include "kernels/parts/cuda/first_bad.cuh"
 #include "kernels/prune/items.h"
 
 namespace
@@ -37,9 +38,7 @@ __global__ void __launch_bounds__(threads) pass_kernel(nd_pass pass, slice part)
         const nd_item at{block, row, column, line * pass.columns + column};
         if (!nd_pass_item(Kind, &pass, at) && bad < 0) bad = pass.first_index + at.index;
     }
-    if (bad >= 0 && pass.first_bad)
-        atomicMin(reinterpret_cast<unsigned long long *>(pass.first_bad),
-                  static_cast<unsigned long long>(bad));
+    if (bad >= 0 && pass.first_bad) nd::note_bad(pass.first_bad, bad);
 }
 
 nd::launch_shape shape_of(const slice &part, int64_t depth)

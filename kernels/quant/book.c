@@ -27,13 +27,13 @@ static void fill_ranks(nd_dynamic_book *book)
     const int zero = book->code_of_zero, top = ND_BOOK_SIZE - 1 - zero;
     for (int rank = 0; rank < top; rank++) {
         const float border = (book->values[zero + rank] + book->values[zero + rank + 1]) * 0.5f;
-        const bool tie_goes_up = nd_nearest(book->values, border) > zero + rank;
+        const bool tie_goes_up = nd_nearest_code(book->values, border) > zero + rank;
         book->next_rank_from[rank] = tie_goes_up ? border : nextafterf(border, INFINITY);
     }
     book->next_rank_from[top] = INFINITY;
     for (uint32_t bucket = 0; bucket <= ND_LAST_BUCKET - ND_FIRST_BUCKET; bucket++) {
         const float least = nd_f32_from_bits((ND_FIRST_BUCKET + bucket) << ND_BUCKET_SHIFT);
-        const uint32_t rank = nd_nearest(book->values, least) - zero;
+        const uint32_t rank = nd_nearest_code(book->values, least) - zero;
         book->least_ranks[bucket / 4] |= rank << bucket % 4 * 8;
     }
 }

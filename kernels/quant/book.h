@@ -9,7 +9,7 @@ enum { ND_BOOK_SIZE = 256 };
 
 /* The index of the closest of any book's values. Borders lie halfway between neighbours, in f32,
  * and a z on a border takes the even index. */
-ND_MATH int nd_nearest(const float *values, float z)
+ND_MATH int nd_nearest_code(const float *values, float z)
 {
     int code = 0;
     for (int stride = ND_BOOK_SIZE / 2; stride; stride /= 2) {
@@ -51,7 +51,7 @@ ND_MATH int nd_least_rank(const nd_dynamic_book *book, int bucket)
 #endif
 }
 
-/* nd_nearest in two look-ups. NaN gets the code of zero. */
+/* nd_nearest_code in two look-ups. NaN gets the code of zero. */
 ND_MATH int nd_nearest_dynamic(const nd_dynamic_book *book, float z)
 {
     const float raised = fabsf(z) > 0x1p-23f ? fabsf(z) : 0x1p-23f;

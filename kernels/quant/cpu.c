@@ -1,9 +1,9 @@
 /* Work is cut into tiles of whole blocks, and each step over a tile is a loop that vectorizes. */
 #include "kernels/device/team.h"
-#include "kernels/optim/cpu/arrays.h"
+#include "kernels/parts/cpu/arrays.h"
+#include "kernels/parts/cpu/clones.h"
+#include "kernels/parts/cpu/lower.h"
 #include "kernels/quant/scale.h"
-#include "kernels/sparse/cpu/clones.h"
-#include "kernels/sparse/cpu/lower.h"
 
 enum { TILE = 1 << ND_MOST_BLOCK_SHIFT };
 
@@ -72,7 +72,7 @@ static void write_bytes(const float *values, const float *z, int length, uint8_t
     int wide[TILE]; /* look-ups vectorize only among words */
     if (values)
         for (int i = 0; i < length; i++)
-            wide[i] = nd_nearest(values, z[i]);
+            wide[i] = nd_nearest_code(values, z[i]);
     else
         for (int i = 0; i < length; i++)
             wide[i] = nd_nearest_dynamic(book, z[i]);

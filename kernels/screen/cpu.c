@@ -1,6 +1,6 @@
 #include "kernels/device/team.h"
+#include "kernels/parts/cpu/lower.h"
 #include "kernels/screen/screen.h"
-#include "kernels/sparse/cpu/lower.h"
 
 enum { PIECE = 4096, NANOSECONDS_PER_ELEMENT = 3 };
 

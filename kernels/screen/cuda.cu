@@ -3,6 +3,7 @@
  * Bound:   memory, or when narrowing indices the divisions that find a slot's block. Sparse rows
  *          are small beside their vectors, so the kernel is plain. */
 #include "kernels/device/launch.cuh"
+#include "kernels/parts/cuda/first_bad.cuh"
 #include "kernels/screen/screen.h"
 
 namespace
@@ -15,9 +16,7 @@ __global__ void screen_kernel(nd_screen_task task, int64_t begin, int64_t end)
     int64_t first_bad = -1;
     for (int64_t i = begin + nd::grid_index(); i < end; i += nd::grid_stride())
         if (!nd_screen_element(&task, i) && first_bad < 0) first_bad = i;
-    if (first_bad >= 0)
-        atomicMin(reinterpret_cast<unsigned long long *>(task.first_bad),
-                  static_cast<unsigned long long>(first_bad));
+    if (first_bad >= 0) nd::note_bad(task.first_bad, first_bad);
 }
 
 nd_status screen(nd_stream *stream, const nd_screen_task *task)

@@ -1,6 +1,6 @@
 #include "kernels/device/team.h"
-#include "kernels/sparse/cpu/clones.h"
-#include "kernels/sparse/cpu/lower.h"
+#include "kernels/parts/cpu/clones.h"
+#include "kernels/parts/cpu/lower.h"
 #include "kernels/tools/tools.h"
 
 /* ---- Quantiles ---- */

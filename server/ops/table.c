@@ -75,11 +75,10 @@ void nd_ops_describe(nd_text *out)
     nd_text_print(out, "]");
 }
 
-/* Only the int8 products depend on it, so a failure is no reason to serve nothing. */
-static void prepare_int8(nd_stream *stream)
+/* Only some products depend on these preparations, so a failure is no reason to serve nothing. */
+static void warn_unprepared(const char *products, nd_status st)
 {
-    const nd_status st = nd_int8_for(stream->device)->prepare(stream);
-    if (st.code) fprintf(stderr, "numd: int8 products may fail or start slowly: %s\n", st.message);
+    if (st.code) fprintf(stderr, "numd: %s may fail or start slowly: %s\n", products, st.message);
 }
 
 nd_status nd_ops_prepare(nd_device *device)
@@ -87,8 +86,8 @@ nd_status nd_ops_prepare(nd_device *device)
     nd_stream *stream;
     ND_TRY(device->open_stream(device, &stream));
     nd_status st = nd_cholesky_for(device)->prepare(stream);
-    if (!st.code) st = nd_lowbit_for(device)->prepare(stream);
-    if (!st.code) prepare_int8(stream);
+    if (!st.code) warn_unprepared("linear layers", nd_lowbit_for(device)->prepare(stream));
+    if (!st.code) warn_unprepared("int8 products", nd_int8_for(device)->prepare(stream));
     if (!st.code) st = nd_stream_wait(stream);
     device->close_stream(stream);
     return st;

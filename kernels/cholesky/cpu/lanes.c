@@ -7,15 +7,10 @@
  * Order:   lanes never interact, so a matrix's bits do not depend on its neighbours or place. */
 #include "common/element.h"
 #include "kernels/cholesky/cpu/routes.h"
+#include "kernels/parts/cpu/clones.h"
 
-/* The loader picks the copy that the processor can run; fma brings 256-bit vectors with it.
- * That happens before the thread sanitizer is ready, and clang cannot both flatten and clone. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
-    !defined(__SANITIZE_THREAD__)
-#define PER_PROCESSOR __attribute__((flatten, target_clones("fma", "default")))
-#else
-#define PER_PROCESSOR
-#endif
+/* fma brings 256-bit vectors with it, which a group fills. */
+#define PER_PROCESSOR ND_CLONED_FOR("fma")
 
 enum { ROWS_AT_ONCE = 4 };
 

@@ -1,8 +1,7 @@
-/* cuBLAS picks a kernel by size, alignment and orientation, and loads it at first use, which can
- * stall every stream. Rehearsing a spread of products moves that to start-up. */
 #include <algorithm>
 
 #include "kernels/cholesky/cuda/stages.cuh"
+#include "kernels/parts/cuda/rehearsal.cuh"
 
 namespace nd::cholesky
 {
@@ -56,28 +55,17 @@ struct rehearsal {
     }
 };
 
-nd_status rehearse(nd_stream *stream, char *memory)
-{
-    cublasHandle_t blas;
-    ND_TRY(nd_stream_fill(stream, memory, 0, 2 * operand_bytes));
-    ND_TRY(nd_cuda_blas(stream, memory + 2 * operand_bytes, blocked_workspace, &blas));
-    const rehearsal singles{stream->device, blas, ND_F32, memory};
-    const rehearsal doubles{stream->device, blas, ND_F64, memory};
-    ND_TRY(singles.every_size());
-    return doubles.every_size();
-}
-
 } // namespace
 
 nd_status warm_up(nd_stream *stream)
 {
-    nd_device *const device = stream->device;
-    void *memory;
-    ND_TRY(device->alloc(device, 2 * operand_bytes + blocked_workspace, &memory));
-    const nd_status st = rehearse(stream, static_cast<char *>(memory));
-    const nd_status waited = nd_stream_wait(stream);
-    device->free(device, memory);
-    return st.code ? st : waited;
+    return rehearse(stream, 2 * operand_bytes, blocked_workspace,
+                    [&](cublasHandle_t blas, char *zeros) {
+                        const rehearsal singles{stream->device, blas, ND_F32, zeros};
+                        const rehearsal doubles{stream->device, blas, ND_F64, zeros};
+                        ND_TRY(singles.every_size());
+                        return doubles.every_size();
+                    });
 }
 
 } // namespace nd::cholesky

@@ -1,9 +1,9 @@
 /* Two passes over tiles: one for the statistics, and one for the codes. */
 #include "kernels/device/team.h"
 #include "kernels/int8/cpu/stages.h"
-#include "kernels/optim/cpu/arrays.h"
-#include "kernels/sparse/cpu/clones.h"
-#include "kernels/sparse/cpu/lower.h"
+#include "kernels/parts/cpu/arrays.h"
+#include "kernels/parts/cpu/clones.h"
+#include "kernels/parts/cpu/lower.h"
 
 enum { HEIGHT = 32, WIDTH = 2048 };
 

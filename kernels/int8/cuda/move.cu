@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(threads) move_kernel(nd_int8_move task, int64_
     case 2: to_column[i] = nd_int8_column_offset(task.to, tile.column + i); break;
     default:
         from_column[i] = nd_int8_source_of_column(&task, tile.column + i);
-        if (from_column[i] == ND_INT8_BAD_PICK) report_bad(task.first_bad, tile.column + i);
+        if (from_column[i] == ND_INT8_BAD_PICK) note_bad(task.first_bad, tile.column + i);
     }
     __syncthreads();
 

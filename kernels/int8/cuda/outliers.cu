@@ -21,21 +21,21 @@ template <typename Count, typename Place>
 __device__ int64_t scan(int64_t first, int64_t items, const int64_t *before, Count count,
                         Place place)
 {
-    __shared__ int warp_sums[scan_threads / warp_lanes];
+    __shared__ int warp_sums[scan_threads / warp_size];
     int64_t total = first ? *before : 0;
     for (int64_t start = 0; start < items; start += scan_threads) {
         const int64_t i = start + threadIdx.x;
         const int own = i < items ? count(first + i) : 0;
         int through = own;
-        for (int step = 1; step < warp_lanes; step *= 2) {
+        for (int step = 1; step < warp_size; step *= 2) {
             const int lower = __shfl_up_sync(whole_warp, through, step);
             if (lane() >= step) through += lower;
         }
-        if (lane() == warp_lanes - 1) warp_sums[threadIdx.x / warp_lanes] = through;
+        if (lane() == warp_size - 1) warp_sums[threadIdx.x / warp_size] = through;
         __syncthreads();
         int64_t below = through - own;
         for (unsigned warp = 0; warp < ND_COUNT(warp_sums); warp++) {
-            if (warp == threadIdx.x / warp_lanes) below += total;
+            if (warp == threadIdx.x / warp_size) below += total;
             total += warp_sums[warp];
         }
         if (i < items) place(first + i, below);
@@ -89,7 +89,7 @@ __global__ void count_kernel(nd_int8_triples task, int64_t first, int64_t chunks
     const T *const x = static_cast<const T *>(task.x.data) + chunk * ND_INT8_CHUNK;
     const int length = chunk_length(task.x, chunk);
     int count = 0;
-    for (int i = lane() * run_length; i < length; i += warp_lanes * run_length) {
+    for (int i = lane() * run_length; i < length; i += warp_size * run_length) {
         const auto values = run<T>::load(x + i, length - i);
         for (int j = 0; j < run_length; j++)
             count += nd_int8_is_outlier(static_cast<float>(values[j]), task.x.limit);
@@ -113,7 +113,7 @@ __global__ void fill_kernel(nd_int8_triples task, int64_t first, int64_t chunks)
     const int64_t chunk = first + warp_index(), start = chunk * ND_INT8_CHUNK;
     const int64_t last = start + chunk_length(task.x, chunk) - 1, end = task.starts[chunk + 1];
     int64_t at = task.starts[chunk];
-    for (int64_t base = start; base <= last && at < end; base += warp_lanes) {
+    for (int64_t base = start; base <= last && at < end; base += warp_size) {
         const int64_t i = base + lane();
         const float value = i <= last ? nd_load_f32(task.x.dtype, task.x.data, i) : 0;
         const bool outlier = nd_int8_is_outlier(value, task.x.limit);
@@ -122,7 +122,7 @@ __global__ void fill_kernel(nd_int8_triples task, int64_t first, int64_t chunks)
         if (outlier && own < end) nd_int8_put_triple(&task, own, i, value);
         at += __popc(found);
     }
-    for (at += lane(); at < end; at += warp_lanes)
+    for (at += lane(); at < end; at += warp_size)
         nd_int8_put_triple(&task, at, last, 0);
 }
 

@@ -13,7 +13,7 @@ namespace
 
 constexpr int runs_held = 4, most_threads = 1024;
 constexpr int held_by_thread = runs_held * run_length;
-constexpr int tile_height = 32, tile_width = warp_lanes * run_length;
+constexpr int tile_height = 32, tile_width = warp_size * run_length;
 constexpr int rows_in_flight = 4;
 
 template <typename T>
@@ -38,7 +38,7 @@ __device__ int note_outliers(const nd_int8_quantization &task, const run<T> &val
         outliers |= unsigned{nd_int8_is_outlier(value, task.x.limit)} << j;
         bad |= unsigned{nd_int8_is_outlier(value, INFINITY)} << j;
     }
-    if (bad) report_bad(task.first_bad, start + __ffs(static_cast<int>(bad)) - 1);
+    if (bad) note_bad(task.first_bad, start + __ffs(static_cast<int>(bad)) - 1);
     if (task.marks) {
         /* An outlier column tends to be one in every row, and atomics on one word take turns. */
         uint32_t *const word = &task.marks[column / 32];
@@ -65,7 +65,7 @@ template <typename T>
 __global__ void __launch_bounds__(most_threads)
     rows_kernel(nd_int8_quantization task, int64_t first)
 {
-    __shared__ float warp_most[most_threads / warp_lanes];
+    __shared__ float warp_most[most_threads / warp_size];
     const int columns = static_cast<int>(task.x.extent.columns);
     const int64_t row = first + blockIdx.x, start = row * columns;
     const auto column = [](int k) {
@@ -85,9 +85,9 @@ __global__ void __launch_bounds__(most_threads)
         note_outliers(task, held[k], start + column(k), column(k));
     }
     most = warp_max(most);
-    if (lane() == 0) warp_most[threadIdx.x / warp_lanes] = most;
+    if (lane() == 0) warp_most[threadIdx.x / warp_size] = most;
     __syncthreads();
-    most = warp_max(lane() < blockDim.x / warp_lanes ? warp_most[lane()] : 0);
+    most = warp_max(lane() < blockDim.x / warp_size ? warp_most[lane()] : 0);
     if (threadIdx.x == 0) task.row_absmax[row] = most;
 
     const nd_int8_scale scale = nd_int8_scale_for(most);
@@ -102,7 +102,7 @@ nd_status by_rows(nd_stream *stream, const nd_int8_quantization &task)
 {
     const nd_int8_extent extent = task.x.extent;
     const auto threads =
-        static_cast<unsigned>(nd_round_up(nd_ceil_div(extent.columns, held_by_thread), warp_lanes));
+        static_cast<unsigned>(nd_round_up(nd_ceil_div(extent.columns, held_by_thread), warp_size));
     const int64_t share = elements_per_launch / held_by_thread / threads;
     return in_shares(extent.batches * extent.rows, share, [&](int64_t first, int64_t rows) {
         return launch<rows_kernel<T>>(stream, {static_cast<unsigned>(rows), threads}, task, first);

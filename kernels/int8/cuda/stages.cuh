@@ -1,9 +1,11 @@
 /* The entries of the CUDA table, and what they share. */
 #pragma once
 
-#include "kernels/device/launch.cuh"
 #include "kernels/int8/rules.h"
 #include "kernels/int8/tiles.h"
+#include "kernels/parts/cuda/first_bad.cuh"
+#include "kernels/parts/cuda/shares.cuh"
+#include "kernels/parts/cuda/warp.cuh"
 
 namespace nd::int8
 {
@@ -22,41 +24,19 @@ nd_status move(nd_stream *stream, const nd_int8_move *task);
 
 /* ---- Launches ---- */
 
-constexpr int warp_lanes = 32;
-constexpr unsigned whole_warp = ~0u;
 /* For kernels that memory bounds: about a millisecond's worth. */
 constexpr int64_t elements_per_launch = int64_t{1} << 28;
-
-/* Calls launch(first, count) for consecutive shares of the items. */
-template <typename Launch>
-nd_status in_shares(int64_t items, int64_t share, Launch launch)
-{
-    for (int64_t first = 0; first < items; first += share)
-        ND_TRY(launch(first, ND_MIN(share, items - first)));
-    return nd_ok();
-}
 
 /* For kernels that give item warp_index() to each warp, if there is such an item. */
 inline launch_shape by_warps(int64_t items)
 {
     constexpr int warps = 4;
-    return {static_cast<unsigned>(nd_ceil_div(items, warps)), warps * warp_lanes};
+    return {static_cast<unsigned>(nd_ceil_div(items, warps)), warps * warp_size};
 }
 
 __device__ inline int64_t warp_index()
 {
-    return grid_index() / warp_lanes;
-}
-
-__device__ inline int lane()
-{
-    return static_cast<int>(threadIdx.x % warp_lanes);
-}
-
-__device__ inline void report_bad(uint64_t *first_bad, int64_t index)
-{
-    atomicMin(reinterpret_cast<unsigned long long *>(first_bad),
-              static_cast<unsigned long long>(index));
+    return grid_index() / warp_size;
 }
 
 /* ---- Panels: the part of a result that one launch makes ---- */

@@ -1,6 +1,5 @@
-/* cuBLAS picks a kernel by size and loads it at first use, which can stall every stream.
- * Rehearsing a spread of int8 products moves that to start-up. */
 #include "kernels/int8/cuda/stages.cuh"
+#include "kernels/parts/cuda/rehearsal.cuh"
 
 namespace nd::int8
 {
@@ -22,11 +21,8 @@ nd_status rehearse_one(cublasHandle_t blas, nd_int8_extent extent, int64_t depth
 }
 
 /* A size that cuBLAS refuses says nothing about the others, so they are still tried. */
-nd_status rehearse(nd_stream *stream, char *memory)
+nd_status rehearse_all(cublasHandle_t blas, char *memory)
 {
-    cublasHandle_t blas;
-    ND_TRY(nd_stream_fill(stream, memory, 0, operand_bytes));
-    ND_TRY(nd_cuda_blas(stream, memory + operand_bytes + sum_bytes, blas_workspace, &blas));
     nd_status first = nd_ok();
     for (const int64_t batches : {1, 16})
         for (const int64_t rows : {1, 16, 45, 256, 1024, 4096})
@@ -43,13 +39,7 @@ nd_status rehearse(nd_stream *stream, char *memory)
 
 nd_status warm_up(nd_stream *stream)
 {
-    nd_device *const device = stream->device;
-    void *memory;
-    ND_TRY(device->alloc(device, operand_bytes + sum_bytes + blas_workspace, &memory));
-    const nd_status st = rehearse(stream, static_cast<char *>(memory));
-    const nd_status waited = nd_stream_wait(stream);
-    device->free(device, memory);
-    return st.code ? st : waited;
+    return rehearse(stream, operand_bytes + sum_bytes, blas_workspace, rehearse_all);
 }
 
 } // namespace nd::int8

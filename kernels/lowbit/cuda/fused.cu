@@ -24,18 +24,18 @@ constexpr int step_depth = step_groups * group_size;
 constexpr int band_outputs = 16, warp_bands = 2, strip_outputs = warp_bands * band_outputs;
 constexpr int strips = 4, tile_outputs = strips * strip_outputs;
 constexpr int warp_groups = 2, shares = step_groups / warp_groups;
-constexpr int threads = strips * shares * warp_lanes;
+constexpr int threads = strips * shares * warp_size;
 constexpr int octet_rows = 8;
 constexpr int most_stages = 4, fewest_stages = 2; /* powers of two */
 
-using pair_table = uint32_t[256][warp_lanes];
+using pair_table = uint32_t[256][warp_size];
 
 /* One step's operands, in packets of 16 bytes that are placed to spread readers over the banks. */
 template <int Octets>
 struct stage {
     uint4 codes[tile_outputs][step_groups];
     float scales[tile_outputs][step_groups];
-    uint4 x[Octets * octet_rows][warp_lanes];
+    uint4 x[Octets * octet_rows][warp_size];
 
     /* Of output first + line. first is a multiple of 8, and apart so that it folds into offsets. */
     __device__ uint4 *codes_at(int first, unsigned line, unsigned group)
@@ -48,7 +48,7 @@ struct stage {
         return &x[row][packet ^ row % 2 * 4];
     }
 };
-static_assert(step_depth * sizeof(uint16_t) == warp_lanes * sizeof(uint4), "a warp copies a row");
+static_assert(step_depth * sizeof(uint16_t) == warp_size * sizeof(uint4), "a warp copies a row");
 
 template <int Octets>
 constexpr size_t shared_bytes(int stages)
@@ -59,7 +59,7 @@ constexpr size_t shared_bytes(int stages)
 template <nd_dtype Dtype>
 __device__ void fill_table(pair_table &table, const nd_quantized &weight)
 {
-    constexpr int packets = warp_lanes / 4; /* of a line */
+    constexpr int packets = warp_size / 4; /* of a line */
 #pragma unroll
     for (int round = 0; round < 256 * packets / threads; round++) {
         const int i = round * threads + threadIdx.x, byte = i / packets;
@@ -75,8 +75,7 @@ __device__ void fill_table(pair_table &table, const nd_quantized &weight)
 __device__ __forceinline__ uint32_t look_up(const pair_table &table, uint32_t codes, int byte)
 {
     constexpr uint32_t line_bytes = sizeof table[0], word_bytes = sizeof table[0][0];
-    const uint32_t at =
-        __dp4a(codes, line_bytes << 8 * byte, threadIdx.x % warp_lanes * word_bytes);
+    const uint32_t at = __dp4a(codes, line_bytes << 8 * byte, threadIdx.x % warp_size * word_bytes);
     return *reinterpret_cast<const uint32_t *>(reinterpret_cast<const char *>(table) + at);
 }
 
@@ -84,12 +83,12 @@ __device__ __forceinline__ uint32_t look_up(const pair_table &table, uint32_t co
  * columns past the slice are zeros, and rows past the last are left out. */
 template <int Octets>
 struct copier {
-    static constexpr int lines_at_once = threads / step_groups, rows_at_once = threads / warp_lanes;
+    static constexpr int lines_at_once = threads / step_groups, rows_at_once = threads / warp_size;
     static constexpr int lines = tile_outputs / lines_at_once;
     static constexpr int x_lines = (Octets * octet_rows + rows_at_once - 1) / rows_at_once;
 
     const unsigned line = threadIdx.x / step_groups, group = threadIdx.x % step_groups;
-    const unsigned row = threadIdx.x / warp_lanes, packet = threadIdx.x % warp_lanes;
+    const unsigned row = threadIdx.x / warp_size, packet = threadIdx.x % warp_size;
     const unsigned rows;
     const int block_shift;
     int left; /* of the slice's columns */
@@ -131,7 +130,7 @@ struct copier {
         for (int i = 0; i < x_lines; i++) {
             const unsigned own_row = row + i * rows_at_once;
             if (own_row < rows) ptx::start_copy(to.x_at(own_row, packet), x[i], x_live);
-            x[i] += warp_lanes;
+            x[i] += warp_size;
         }
         left -= step_depth;
         ptx::end_batch();
@@ -145,9 +144,9 @@ struct warp_sums {
     using meeting = float[shares][Octets * octet_rows][tile_outputs + 4];
     static_assert(sizeof(meeting) <= fewest_stages * sizeof(stage<Octets>));
 
-    const unsigned g = threadIdx.x % warp_lanes / 4, t = threadIdx.x % 4;
-    const unsigned first_output = threadIdx.x / warp_lanes % strips * strip_outputs + g;
-    const unsigned share = threadIdx.x / warp_lanes / strips;
+    const unsigned g = threadIdx.x % warp_size / 4, t = threadIdx.x % 4;
+    const unsigned first_output = threadIdx.x / warp_size % strips * strip_outputs + g;
+    const unsigned share = threadIdx.x / warp_size / strips;
     float at[warp_bands][Octets][4] = {};
 
     __device__ __forceinline__ void add_band(const pair_table &table, stage<Octets> &from, int band,

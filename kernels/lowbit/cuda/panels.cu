@@ -9,6 +9,7 @@
 
 #include "kernels/device/workspace.h"
 #include "kernels/lowbit/cuda/routes.cuh"
+#include "kernels/parts/cuda/rehearsal.cuh"
 
 namespace nd::lowbit
 {
@@ -103,20 +104,21 @@ nd_status open_panel(nd_stream *stream, const nd_linear_task &task, int64_t begi
 constexpr int64_t rehearsal_side = 4096;
 constexpr size_t rehearsal_bytes = rehearsal_side * rehearsal_side * sizeof(float); /* an operand */
 
-/* Both operands are the same zeros. */
-void rehearse(nd_stream *stream, char *memory)
+/* Both operands are the same zeros. A size that cuBLAS refuses says nothing about the others. */
+nd_status rehearse_all(cublasHandle_t blas, char *zeros)
 {
-    char *const y = memory + rehearsal_bytes;
-    cublasHandle_t blas;
-    if (nd_stream_fill(stream, memory, 0, rehearsal_bytes).code) return;
-    if (nd_cuda_blas(stream, y + rehearsal_bytes, blas_bytes, &blas).code) return;
+    char *const y = zeros + rehearsal_bytes;
+    nd_status first = nd_ok();
     for (const nd_dtype dtype : {ND_F16, ND_BF16, ND_F32})
         for (const int64_t rows : {1, 8, 32, 128, 512, 2048})
             for (const int64_t outputs : {int64_t{45}, int64_t{1024}, rehearsal_side})
                 for (const int64_t depth : {int64_t{333}, int64_t{1024}, rehearsal_side})
-                    for (const bool adds : {false, true})
-                        static_cast<void>(multiply(
-                            blas, {dtype, rows, outputs, depth, outputs, memory, memory, y, adds}));
+                    for (const bool adds : {false, true}) {
+                        const nd_status st = multiply(
+                            blas, {dtype, rows, outputs, depth, outputs, zeros, zeros, y, adds});
+                        if (!first.code) first = st;
+                    }
+    return first;
 }
 
 } // namespace
@@ -159,17 +161,9 @@ nd_status run_panels(nd_stream *stream, const nd_linear_task &task, void *worksp
     return nd_ok();
 }
 
-/* cuBLAS loads each kernel at its first use, which can stall every stream; a spread of products
- * moves that to start-up. It only saves time, so nothing short of a fault counts as failure. */
 nd_status rehearse_panels(nd_stream *stream)
 {
-    nd_device *const device = stream->device;
-    void *memory;
-    if (device->alloc(device, 2 * rehearsal_bytes + blas_bytes, &memory).code) return nd_ok();
-    rehearse(stream, static_cast<char *>(memory));
-    const nd_status waited = nd_stream_wait(stream);
-    device->free(device, memory);
-    return waited;
+    return rehearse(stream, 2 * rehearsal_bytes, blas_bytes, rehearse_all);
 }
 
 } // namespace nd::lowbit

@@ -6,18 +6,15 @@
  * Traffic: the weight once for every 4 rows, and x from the caches.
  * Bound:   instructions: a look-up, a product and a multiply-add for each row, for each weight. */
 #include "kernels/lowbit/cuda/routes.cuh"
-#include "kernels/sparse/cuda/octet.cuh"
+#include "kernels/parts/cuda/octet.cuh"
 
 namespace nd::lowbit
 {
 namespace
 {
 
-using sparse::octet;
-using sparse::octet_size;
-
-constexpr int warps = 8, threads = warps * warp_lanes, blocks_per_processor = 3;
-constexpr int warp_rows = 4, warp_outputs = 4, step_depth = warp_lanes * octet_size;
+constexpr int warps = 8, threads = warps * warp_size, blocks_per_processor = 3;
+constexpr int warp_rows = 4, warp_outputs = 4, step_depth = warp_size * octet_size;
 
 /* Both kinds of reader give count elements from start, and then zeros. */
 
@@ -25,7 +22,7 @@ constexpr int warp_rows = 4, warp_outputs = 4, step_depth = warp_lanes * octet_s
 struct whole_octets {
     __device__ static octet x(const nd_linear_task &task, int64_t start, int)
     {
-        return sparse::float_array(task.dtype, task.x, start).load(0, octet_size).unpack();
+        return float_array(task.dtype, task.x, start).load(0, octet_size).unpack();
     }
 
     __device__ static octet weights(const nd_linear_task &task, const float *values, uint64_t start,
@@ -43,27 +40,19 @@ struct whole_octets {
 struct single_elements {
     __device__ static octet x(const nd_linear_task &task, int64_t start, int count)
     {
-        return sparse::collect(count,
-                               [&](int j) { return nd_load_f32(task.dtype, task.x, start + j); });
+        return collect(count, [&](int j) { return nd_load_f32(task.dtype, task.x, start + j); });
     }
 
     __device__ static octet weights(const nd_linear_task &task, const float *values, int64_t start,
                                     int count)
     {
-        return sparse::collect(count, [&](int j) {
+        return collect(count, [&](int j) {
             const int64_t i = start + j;
             if (task.dense) return nd_load_f32(task.dtype, task.dense, i);
             return values[nd_nibble_at(task.packed.codes, i)] * nd_quantized_scale(&task.packed, i);
         });
     }
 };
-
-__device__ float warp_sum(float value)
-{
-    for (int distance = warp_lanes / 2; distance > 0; distance /= 2)
-        value += __shfl_xor_sync(~0u, value, distance);
-    return value;
-}
 
 template <typename Reader>
 __global__ void __launch_bounds__(threads, blocks_per_processor) plain_kernel(tiling plan)
@@ -75,7 +64,7 @@ __global__ void __launch_bounds__(threads, blocks_per_processor) plain_kernel(ti
     __syncthreads();
 
     const tile own = plan.own_tile();
-    const int lane = threadIdx.x % warp_lanes, first = threadIdx.x / warp_lanes * warp_outputs;
+    const int lane = threadIdx.x % warp_size, first = threadIdx.x / warp_size * warp_outputs;
     const int rows = static_cast<int>(min(task.rows - own.row, int64_t{warp_rows}));
     if (own.output + first >= task.outputs) return;
     float sums[warp_rows][warp_outputs] = {};
@@ -101,7 +90,7 @@ __global__ void __launch_bounds__(threads, blocks_per_processor) plain_kernel(ti
 #pragma unroll
     for (int i = 0; i < warp_rows * warp_outputs; i++) {
         if (i / warp_outputs >= rows) break;
-        const float sum = warp_sum(sums[i / warp_outputs][i % warp_outputs]);
+        const float sum = sum_over_warp(sums[i / warp_outputs][i % warp_outputs]);
         if (lane == i) mine = sum;
     }
     if (lane < rows * warp_outputs)

@@ -4,13 +4,12 @@
 
 #include <algorithm>
 
-#include "kernels/device/launch.cuh"
 #include "kernels/lowbit/lowbit.h"
+#include "kernels/parts/cuda/shares.cuh"
+#include "kernels/parts/cuda/warp.cuh"
 
 namespace nd::lowbit
 {
-
-constexpr int warp_lanes = 32;
 
 /* ---- Independent items ---- */
 
@@ -28,11 +27,7 @@ nd_status for_each(nd_stream *stream, int64_t count, int64_t cost, Work work)
 {
     constexpr int64_t loads_per_launch = int64_t{1} << 31, least_cost = 16;
     const int64_t step = nd_ceil_div(loads_per_launch, cost + least_cost);
-    for (int64_t begin = 0; begin < count; begin += step) {
-        const int64_t end = std::min(begin + step, count);
-        ND_TRY(launch<each_kernel<Work>>(stream, strided(stream, end - begin), work, begin, end));
-    }
-    return nd_ok();
+    return launch_in_shares<each_kernel<Work>>(stream, count, step, work);
 }
 
 /* ---- Tiles ----

@@ -8,6 +8,7 @@
  * element is a sector of its own. Bound:   loads: a triple's and b's, for each multiply-add. */
 #include "kernels/device/workspace.h"
 #include "kernels/lowbit/cuda/routes.cuh"
+#include "kernels/parts/cuda/first_bad.cuh"
 
 namespace nd::lowbit
 {
@@ -19,21 +20,14 @@ constexpr int64_t search_cost = 32, sector_cost = 8; /* in loads */
 
 /* ---- Taking triples ---- */
 
-__device__ void lower(uint64_t *word, int64_t i)
-{
-    /* Half of all triples may be findings, and most need no atomic. */
-    if (static_cast<uint64_t>(i) < *word)
-        atomicMin(reinterpret_cast<unsigned long long *>(word), static_cast<unsigned long long>(i));
-}
-
 struct take_triple {
     nd_triples_task task;
 
     __device__ void operator()(int64_t i) const
     {
         const int found = nd_take_triple(&task, i);
-        if (found >> ND_BAD_ROW & 1) lower(task.findings[ND_BAD_ROW], i);
-        if (found >> ND_BAD_COLUMN & 1) lower(task.findings[ND_BAD_COLUMN], i);
+        if (found >> ND_BAD_ROW & 1) note_bad(task.findings[ND_BAD_ROW], i);
+        if (found >> ND_BAD_COLUMN & 1) note_bad(task.findings[ND_BAD_COLUMN], i);
     }
 };
 
@@ -42,7 +36,7 @@ struct check_order {
 
     __device__ void operator()(int64_t i) const
     {
-        if (nd_triple_is_out_of_order(task.triples, i)) lower(task.findings[ND_OUT_OF_ORDER], i);
+        if (nd_triple_is_out_of_order(task.triples, i)) note_bad(task.findings[ND_OUT_OF_ORDER], i);
     }
 };
 
@@ -136,7 +130,7 @@ struct sum_row : panel {
 panel lay_out(const nd_spmm_task &task, nd_workspace *room)
 {
     const int64_t chunks = task.count / chunk_size;
-    const int64_t fitting = nd_round_up(most_partials / (chunks + 1) + 1, warp_lanes);
+    const int64_t fitting = nd_round_up(most_partials / (chunks + 1) + 1, warp_size);
     panel out{task, 0, std::min(task.columns, fitting)};
     out.spare = ND_TAKE(room, nd_triple, task.ordered ? 0 : task.count);
     out.starts = ND_TAKE(room, int64_t, task.rows + 1);

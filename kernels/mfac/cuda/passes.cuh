@@ -3,14 +3,11 @@
 
 #include <algorithm>
 
-#include "kernels/device/launch.cuh"
 #include "kernels/mfac/passes.h"
+#include "kernels/parts/cuda/warp.cuh"
 
 namespace nd::mfac
 {
-
-constexpr int warp_size = 32;
-constexpr unsigned whole_warp = ~0u;
 
 /* These two write the products by panel, to [vectors, live, panels]. There is a live row. */
 nd_status multiply_dense(nd_stream *stream, const nd_mfac_products &task, double *partials);
@@ -38,14 +35,6 @@ nd_status in_launches(const nd_stream *stream, const nd_window &window, int64_t 
     for (int64_t first = 0; first < panels; first += run)
         ND_TRY(launch(first, static_cast<unsigned>(std::min(panels - first, run))));
     return nd_ok();
-}
-
-/* In a fixed order. Every lane gets the sum. */
-__device__ inline double sum_over_warp(double value)
-{
-    for (int distance = warp_size / 2; distance; distance /= 2)
-        value += __shfl_xor_sync(whole_warp, value, distance);
-    return value;
 }
 
 } // namespace nd::mfac

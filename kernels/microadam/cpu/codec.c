@@ -2,7 +2,7 @@
 
 #include "kernels/device/team.h"
 #include "kernels/microadam/cpu/stretch.h"
-#include "kernels/sparse/cpu/clones.h"
+#include "kernels/parts/cpu/clones.h"
 
 /* Rough nanoseconds for one pass over a tile. */
 #define TILE_COST (0.5 * ND_TILE)

@@ -3,7 +3,7 @@
 #include "kernels/microadam/cpu/codec.h"
 #include "kernels/microadam/cpu/stretch.h"
 #include "kernels/microadam/plan.h"
-#include "kernels/sparse/cpu/clones.h"
+#include "kernels/parts/cpu/clones.h"
 #include "kernels/sparse/cpu/largest.h"
 
 /* Rough nanoseconds for an element in one pass, and for storing a range. */

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/microadam/minmax.h"
-#include "kernels/optim/cpu/arrays.h"
-#include "kernels/sparse/cpu/lower.h"
+#include "kernels/parts/cpu/arrays.h"
+#include "kernels/parts/cpu/lower.h"
 
 /* The part of a stretch that lies in one block. */
 typedef struct {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/microadam/minmax.h"
-#include "kernels/sparse/cuda/octet.cuh"
+#include "kernels/parts/cuda/octet.cuh"
 #include "kernels/sparse/cuda/team.cuh"
 
 namespace nd::microadam

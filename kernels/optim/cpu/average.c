@@ -1,7 +1,7 @@
 #include "kernels/optim/average.h"
 
 #include "kernels/device/team.h"
-#include "kernels/optim/cpu/arrays.h"
+#include "kernels/parts/cpu/arrays.h"
 
 #define NANOSECONDS_PER_TERM 0.4
 

@@ -4,17 +4,9 @@
  * Order:   no operation is fused or regrouped, so the bits do not depend on the processor. */
 #include "kernels/optim/cpu/passes.h"
 
-#include "kernels/optim/cpu/arrays.h"
 #include "kernels/optim/tally.h"
-
-/* The loader picks the copy that the processor can run. That happens before the thread sanitizer
- * is ready, clang cannot both flatten and clone, and instrumented copies are slow to compile. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
-    !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
-#define PER_PROCESSOR __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
-#else
-#define PER_PROCESSOR
-#endif
+#include "kernels/parts/cpu/arrays.h"
+#include "kernels/parts/cpu/clones.h"
 
 typedef float block_floats[ND_STATE_BLOCK] __attribute__((aligned(64)));
 
@@ -144,7 +136,7 @@ static inline void store_codes(const nd_entry *entry, int slot, const block *b)
         codes[i] = (uint8_t)nd_encode_state(book, is_unsigned, values[i], absmax);
 }
 
-PER_PROCESSOR static void measure_chunk(const void *job, int64_t index)
+ND_PER_LEVEL static void measure_chunk(const void *job, int64_t index)
 {
     const nd_plan *plan = job;
     const nd_chunk chunk = nd_find_chunk(plan, index);
@@ -159,7 +151,7 @@ PER_PROCESSOR static void measure_chunk(const void *job, int64_t index)
     plan->grad_squares[index] = nd_total(&squares);
 }
 
-PER_PROCESSOR static void survey_chunk(const void *job, int64_t index)
+ND_PER_LEVEL static void survey_chunk(const void *job, int64_t index)
 {
     const nd_plan *plan = job;
     const nd_chunk chunk = nd_find_chunk(plan, index);
@@ -180,7 +172,7 @@ PER_PROCESSOR static void survey_chunk(const void *job, int64_t index)
     plan->findings[index] = found;
 }
 
-PER_PROCESSOR static void apply_chunk(const void *job, int64_t index)
+ND_PER_LEVEL static void apply_chunk(const void *job, int64_t index)
 {
     const nd_plan *plan = job;
     const nd_chunk chunk = nd_find_chunk(plan, index);

@@ -4,13 +4,13 @@
 
 #include "kernels/device/launch.cuh"
 #include "kernels/optim/tally.h"
+#include "kernels/parts/cuda/warp.cuh"
 
 namespace nd::optim
 {
 
-constexpr int threads = 128, warp_size = 32, warps = threads / warp_size;
+constexpr int threads = 128, warps = threads / warp_size;
 constexpr int chunk_size = 4096;
-constexpr unsigned whole_warp = ~0u;
 
 nd_status measure(nd_stream *stream, const nd_plan &plan);
 /* After a refusal, these two find the verdict and do nothing. */

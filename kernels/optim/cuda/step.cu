@@ -1,4 +1,5 @@
 #include "kernels/optim/cuda/passes.cuh"
+#include "kernels/parts/cuda/shares.cuh"
 
 namespace nd::optim
 {
@@ -10,20 +11,11 @@ size_t workspace_bytes(const nd_device *, const nd_step_task *task)
     return nd_plan_step(task, chunk_size, nullptr).bytes;
 }
 
-/* Through the stack, so that a step allocates nothing. Most models fit in one batch. */
 nd_status send_entries(nd_stream *stream, const nd_step_task *task, const nd_plan &plan)
 {
-    constexpr int64_t batch_size = 512;
-    nd_entry batch[batch_size];
-    const nd_entry *previous = nullptr;
-    for (int64_t first = 0; first < plan.count; first += batch_size) {
-        const int64_t count = ND_MIN(plan.count - first, batch_size);
-        for (int64_t i = 0; i < count; previous = &batch[i++])
-            batch[i] = nd_plan_entry(task, &plan, first + i, previous);
-        /* A copy from pageable memory has read its source by the time it returns. */
-        ND_TRY(nd_stream_copy(stream, plan.entries + first, batch, count * sizeof *batch));
-    }
-    return nd_ok();
+    return send_table(stream, plan.entries, plan.count, [&](int64_t i, const nd_entry *previous) {
+        return nd_plan_entry(task, &plan, i, previous);
+    });
 }
 
 nd_status queue_passes(nd_stream *stream, const nd_step_task *task, const nd_plan &plan)

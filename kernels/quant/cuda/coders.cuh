@@ -57,7 +57,8 @@ struct dynamic_coder {
     }
 };
 
-/* Its table is a book's values. It makes nd_nearest's comparisons, with the borders at hand. */
+/* Its table is a book's values. It makes nd_nearest_code's comparisons, with the borders at hand.
+ */
 struct book_coder {
     static constexpr int bits = 8;
     border_tree<bits> tree;

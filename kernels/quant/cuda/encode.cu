@@ -5,17 +5,14 @@
  *          written once. One scale for the whole tensor takes a pass over x beforehand.
  * Bound:   memory from f32; from 16 bits, that and about 27 instructions an element (45 with
  *          a caller's book). */
+#include "kernels/parts/cuda/first_bad.cuh"
+#include "kernels/parts/cuda/octet.cuh"
 #include "kernels/quant/cuda/coders.cuh"
-#include "kernels/sparse/cuda/octet.cuh"
-#include "kernels/tools/cuda/tools.cuh"
 
 namespace nd::quant
 {
 namespace
 {
-
-using sparse::octet;
-using sparse::octet_size;
 
 constexpr int rows_per_warp = 4, blocks_per_processor = 4;
 constexpr int octet_shift = 3, row_shift = 8, row_size = 1 << row_shift;
@@ -23,11 +20,6 @@ constexpr int rows = warps * rows_per_warp, tile_size = rows * row_size;
 static_assert(row_size == warp_size * octet_size && rows <= warp_size);
 static_assert(tile_size % (1 << ND_MOST_BLOCK_SHIFT) == 0);
 static_assert(sizeof(nd_dynamic_book) <= ND_QUANT_WORKSPACE);
-
-__device__ int lane()
-{
-    return static_cast<int>(threadIdx.x % warp_size);
-}
 
 /* The row of the tile that this warp holds as its kth. */
 __device__ int row_of(int k)
@@ -40,7 +32,7 @@ struct share {
     int first;
     octet octets[rows_per_warp];
 
-    __device__ share(const sparse::float_array &x, int count, int tile)
+    __device__ share(const float_array &x, int count, int tile)
         : first(tile + row_of(0) * row_size + lane() * octet_size)
     {
         if (tile + tile_size <= count) { /* no branch comes between these loads */
@@ -155,8 +147,7 @@ __global__ void __launch_bounds__(threads, blocks_per_processor)
             sizes[k] = mine.size(k);
             largest = max(largest, sizes[k]);
         }
-        if (!nd_size_is_finite(largest))
-            tools::note_bad(first_bad, first + mine.first_not_finite());
+        if (!nd_size_is_finite(largest)) note_bad(first_bad, first + mine.first_not_finite());
         if (blockwise) max_over_blocks(sizes, to.block_shift, row_sizes[turn]);
 #pragma unroll
         for (int k = 0; k < rows_per_warp; k++) {

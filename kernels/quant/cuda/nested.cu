@@ -16,8 +16,7 @@ static_assert(most_sums * sizeof(double) <= ND_QUANT_WORKSPACE);
 __device__ double block_total(double value)
 {
     __shared__ double warp_totals[warps];
-    for (int distance = warp_size / 2; distance; distance /= 2)
-        value += __shfl_xor_sync(whole_warp, value, distance);
+    value = sum_over_warp(value);
     if (threadIdx.x % warp_size == 0) warp_totals[threadIdx.x / warp_size] = value;
     __syncthreads();
     double total = 0;

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "kernels/device/launch.cuh"
+#include "kernels/parts/cuda/warp.cuh"
 #include "kernels/quant/scale.h"
 
 namespace nd::quant
@@ -13,8 +13,7 @@ nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const nd_quan
                  uint64_t *first_bad, void *workspace);
 nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dtype, void *y);
 
-constexpr int threads = 256, warp_size = 32, warps = threads / warp_size;
-constexpr unsigned whole_warp = ~0u;
+constexpr int threads = 256, warps = threads / warp_size;
 
 /* About 2 ms of work, and few enough that an int can index them. */
 constexpr int64_t elements_per_launch = int64_t{1} << 30;

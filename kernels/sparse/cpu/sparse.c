@@ -1,8 +1,8 @@
 /* Each piece of work is one block of one row. */
 #include "kernels/device/team.h"
-#include "kernels/optim/cpu/arrays.h"
+#include "kernels/parts/cpu/arrays.h"
+#include "kernels/parts/cpu/lower.h"
 #include "kernels/sparse/cpu/largest.h"
-#include "kernels/sparse/cpu/lower.h"
 #include "kernels/sparse/rows.h"
 
 /* Rough nanoseconds. */

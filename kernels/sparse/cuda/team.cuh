@@ -1,18 +1,12 @@
 /* The threads that work on one block of a pattern together: a warp, or a whole thread block. */
 #pragma once
 
-#include "kernels/device/launch.cuh"
+#include "kernels/parts/cuda/warp.cuh"
 
 namespace nd::sparse
 {
 
-constexpr int warp_size = 32, team_threads = 256; /* in a thread block, for teams of either size */
-constexpr unsigned whole_warp = ~0u;
-
-__device__ inline int lane()
-{
-    return static_cast<int>(threadIdx.x % warp_size);
-}
+constexpr int team_threads = 256; /* in a thread block, for teams of either size */
 
 /* How many of the lanes below this one are in a ballot. */
 __device__ inline int count_below(unsigned ballot)

@@ -3,6 +3,7 @@
  * Traffic: the entries twice, which is 24 bytes each for f32 and i32; 28 bytes for a cell.
  * Bound:   the rate of atomics in L2: one for an entry, and a second if it is far below its cell's
  *          largest. When all hit one cell there are 32 times fewer, but they take turns. */
+#include "kernels/parts/cuda/warp.cuh"
 #include "kernels/tools/cuda/tools.cuh"
 
 namespace nd::tools
@@ -10,8 +11,6 @@ namespace nd::tools
 namespace
 {
 
-constexpr int warp_size = 32;
-constexpr unsigned whole_warp = ~0u;
 constexpr int64_t entries_per_launch = int64_t{1} << 24, cells_per_launch = int64_t{1} << 27;
 
 __global__ void scale_kernel(nd_histogram_task task, int64_t begin, int64_t end)

@@ -34,7 +34,7 @@ static void check_around(const nd_dynamic_book *book, float z)
     for (size_t i = 0; i < 2 * ND_COUNT(near); i++) {
         const float x = i % 2 ? -near[i / 2] : near[i / 2];
         const int wanted = nearest_by_walking(book->values, x);
-        assert_int_equal(nd_nearest(book->values, x), wanted);
+        assert_int_equal(nd_nearest_code(book->values, x), wanted);
         assert_int_equal(nd_nearest_dynamic(book, x), wanted);
     }
 }

@@ -235,8 +235,8 @@ static void compare_weight(comparison c, int64_t i)
 
 static int code_of(bool unsigned_book, double x, double absmax)
 {
-    const int code =
-        nd_nearest(nd_dynamic_books()[unsigned_book].values, absmax > 0 ? (float)(x / absmax) : 0);
+    const int code = nd_nearest_code(nd_dynamic_books()[unsigned_book].values,
+                                     absmax > 0 ? (float)(x / absmax) : 0);
     if (unsigned_book) return code == 0 && x > 0 ? 1 : code;
     return code == 127 && x < 0 ? 126 : code;
 }

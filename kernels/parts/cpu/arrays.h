@@ -1,7 +1,9 @@
 /* Loops over short runs of elements, written for the compiler to vectorize. */
 #pragma once
 
-#include "kernels/optim/rules.h"
+#include <math.h>
+
+#include "common/element.h"
 
 /* Elements from start on as f32: where they lie if that is their type, and otherwise in room. */
 static inline const float *nd_widen(nd_dtype dtype, const void *array, int64_t start, int length,
@@ -66,12 +68,13 @@ static inline double nd_total(const nd_squares *sum)
     return total;
 }
 
-/* Magnitudes order as their bits do, and a maximum of integers vectorizes. */
+/* NaN is passed over. Magnitudes order as their bits do, and a maximum of integers vectorizes. */
 static inline float nd_absmax(const float *values, int length)
 {
     int32_t most = 0;
     for (int i = 0; i < length; i++) {
-        const int32_t bits = (int32_t)nd_f32_bits(nd_widen_absmax(0, values[i]));
+        const float size = fabsf(values[i]);
+        const int32_t bits = (int32_t)nd_f32_bits(size > 0 ? size : 0);
         most = ND_MAX(most, bits);
     }
     return nd_f32_from_bits(most);

@@ -9,7 +9,7 @@
 #include "common/element.h"
 #include "kernels/device/launch.cuh"
 
-namespace nd::sparse
+namespace nd
 {
 
 constexpr int octet_size = 8;
@@ -122,4 +122,4 @@ struct float_array {
     }
 };
 
-} // namespace nd::sparse
+} // namespace nd
