@@ -100,7 +100,7 @@ const nd_op nd_elementwise_ops[] = {
      .doc = "Multiplies element by element, in f32.",
      .inputs = (const nd_port[]){{"a", "any shape"}, {"b", "the shape of a"}, {0}},
      .arguments = (const nd_argument[]){{0}},
-     .outputs = (const nd_port[]){{"product", "f16 or bf16 if both are, and otherwise f32"}, {0}},
+     .outputs = (const nd_port[]){{"y", "f16 or bf16 if both are, and otherwise f32"}, {0}},
      .run = run_mul},
     {0},
 };

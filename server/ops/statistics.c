@@ -50,12 +50,12 @@ static nd_status run_quantiles(nd_frame *frame)
 
 /* ---- The histogram ---- */
 
-enum { HISTOGRAM, INDEX1, INDEX2, SRC };
+enum { HISTOGRAM, ROWS, COLUMNS, VALUES };
 
 /* An input of indices along one dimension of the histogram. */
 typedef struct {
     int input;
-    const char *name, *counts;
+    const char *name;
     nd_axis *axis;
     nd_block *first_bad;
 } index_input;
@@ -63,13 +63,13 @@ typedef struct {
 static nd_status take_indices(nd_frame *frame, index_input *in)
 {
     const nd_tensor *given = &frame->inputs[in->input].tensor;
-    const nd_shape *wanted = &frame->inputs[SRC].tensor.spec.shape;
+    const nd_shape *wanted = &frame->inputs[VALUES].tensor.spec.shape;
     if (!nd_shape_equal(&given->spec.shape, wanted))
-        return nd_fail(ND_BAD_ARGUMENT, "%s has shape %s, but src has %s", in->name,
+        return nd_fail(ND_BAD_ARGUMENT, "%s has shape %s, but values has %s", in->name,
                        nd_shape_show(&given->spec.shape).text, nd_shape_show(wanted).text);
     ND_TRY(nd_take_integers(frame->scratch, in->name, &frame->inputs[in->input]));
     ND_TRY(nd_first_bad_open(frame->scratch, &in->first_bad));
-    const int64_t bound = frame->inputs[HISTOGRAM].tensor.spec.shape.dims[in->input - INDEX1];
+    const int64_t bound = frame->inputs[HISTOGRAM].tensor.spec.shape.dims[in->input - ROWS];
     *in->axis = (nd_axis){given->spec.dtype, given->block->data, bound, in->first_bad->data};
     return nd_ok();
 }
@@ -77,8 +77,7 @@ static nd_status take_indices(nd_frame *frame, index_input *in)
 static nd_status refuse_stray_index(nd_frame *frame, const index_input *in)
 {
     char why[64];
-    snprintf(why, sizeof why, "outside the histogram's %" PRId64 " %s", in->axis->bound,
-             in->counts);
+    snprintf(why, sizeof why, "outside the histogram's %" PRId64 " %s", in->axis->bound, in->name);
     return nd_first_bad_refuse(frame->scratch, in->first_bad, in->name,
                                &frame->inputs[in->input].tensor, why);
 }
@@ -93,15 +92,15 @@ static nd_status zeroed_workspace(nd_scratch *scratch, uint64_t bytes, nd_block 
 static nd_status add_entries(nd_frame *frame, nd_histogram_task *task)
 {
     nd_scratch *scratch = frame->scratch;
-    const nd_tensor *src = &frame->inputs[SRC].tensor;
+    const nd_tensor *values = &frame->inputs[VALUES].tensor;
     const int64_t cells = task->rows.bound * task->columns.bound;
     nd_block *scales, *sums;
-    ND_TRY(nd_take_floats(scratch, "src", &frame->inputs[SRC]));
+    ND_TRY(nd_take_floats(scratch, "values", &frame->inputs[VALUES]));
     ND_TRY(zeroed_workspace(scratch, cells * sizeof *task->scales, &scales));
     ND_TRY(zeroed_workspace(scratch, cells * sizeof *task->sums, &sums));
     task->bits = nd_fixed_bits(task->count);
-    task->dtype = src->spec.dtype;
-    task->values = src->block->data;
+    task->dtype = values->spec.dtype;
+    task->values = values->block->data;
     task->scales = scales->data;
     task->sums = sums->data;
     task->cells = frame->outputs[0].block->data;
@@ -114,9 +113,9 @@ static nd_status run_histogram(nd_frame *frame)
     if (histogram->tensor.spec.shape.rank != 2)
         return nd_fail(ND_BAD_ARGUMENT, "histogram must be a matrix, not of shape %s",
                        nd_shape_show(&histogram->tensor.spec.shape).text);
-    nd_histogram_task task = {.count = nd_shape_count(&frame->inputs[SRC].tensor.spec.shape)};
-    index_input rows = {INDEX1, "index1", "rows", &task.rows};
-    index_input columns = {INDEX2, "index2", "columns", &task.columns};
+    nd_histogram_task task = {.count = nd_shape_count(&frame->inputs[VALUES].tensor.spec.shape)};
+    index_input rows = {ROWS, "rows", &task.rows};
+    index_input columns = {COLUMNS, "columns", &task.columns};
     ND_TRY(take_indices(frame, &rows));
     ND_TRY(take_indices(frame, &columns));
     ND_TRY(nd_take_as(frame->scratch, "histogram", histogram, ND_F32));
@@ -221,13 +220,13 @@ const nd_op nd_statistics_ops[] = {
      .outputs = (const nd_port[]){{"quantiles", "[num_quantiles], f32, ascending"}, {0}},
      .run = run_quantiles},
     {.name = "histogram_scatter_add",
-     .doc = "Adds each src[i] to histogram[index1[i], index2[i]]. The order of the entries does "
+     .doc = "Adds each values[i] to histogram[rows[i], columns[i]]. The order of the entries does "
             "not change a bit of the result.",
      .inputs = (const nd_port[]){
          {"histogram", "[rows, columns], taken as f32"},
-         {"index1", "each entry's row: integers, shaped as src", .adapts = true},
-         {"index2", "each entry's column, likewise", .adapts = true},
-         {"src", "any shape"}, {0}},
+         {"rows", "each entry's row: integers, shaped as values", .adapts = true},
+         {"columns", "each entry's column, likewise", .adapts = true},
+         {"values", "any shape"}, {0}},
      .arguments = (const nd_argument[]){{0}},
      .outputs = (const nd_port[]){{"histogram", "a copy of it in f32, with the sums added"}, {0}},
      .run = run_histogram},

@@ -64,14 +64,14 @@ def time_parts(bench, x, w, w_absmax, bias):
         )
     bench.compare(
         "product",
-        "int8_matmul?a=@q&b=@w&transpose_b=true&store.c=result",
+        "int8_matmul?a=@q&b=@w&transpose_b=true&store.y=result",
         lambda: functional.int8_linear_matmul(q, w),
         tolerance=0,
     )
     bench.compare(
         "dequantize",
         "int8_dequantize?q=@sums&row_absmax=@x_absmax&col_absmax=@w_absmax&bias=@bias"
-        "&out_dtype=f16&store.y=result",
+        "&out_dtype=f16&store.x=result",
         lambda: functional.int8_mm_dequant(sums, x_absmax, w_absmax, bias=bias),
     )
 
@@ -85,7 +85,7 @@ def time_layer(bench, x, w, w_absmax, bias, outliers):
     bench.client.put("x", x)
     bench.compare(
         f"LLM.int8, {outliers} outlier columns" if outliers else "LLM.int8, no threshold",
-        f"llm_int8?x=@x&w=@w&w_absmax=@w_absmax&bias=@bias&threshold={state.threshold}"
+        f"linear_int8?x=@x&q=@w&row_absmax=@w_absmax&bias=@bias&threshold={state.threshold}"
         "&store.y=result",
         lambda: bnb.matmul(x, w, state=state, bias=bias),
     )

@@ -49,12 +49,12 @@ def test_mul(client, count, left, right):
     a, b = torch.randn(2, count, generator=torch.Generator().manual_seed(count))
     a, b = a.to(left), b.to(right)
     expected = (a.double() * b.double()).to(torch.promote_types(left, right))
-    torch.testing.assert_close(client.call("mul", a=a, b=b)["product"], expected, rtol=0, atol=0)
+    torch.testing.assert_close(client.call("mul", a=a, b=b)["y"], expected, rtol=0, atol=0)
 
 
 def test_mul_stores_over_its_input(client):
     a = client.call("arange", out_shape=[5], store={"x": "a"})["x"]
-    client.call("mul", a=a, b=a, store={"product": "a"})
+    client.call("mul", a=a, b=a, store={"y": "a"})
     assert client.get("a").tolist() == [0, 1, 4, 9, 16]
 
 
@@ -67,7 +67,7 @@ def test_past_32_bit_indices(daemon, client):
     middle = client.call("estimate_quantiles", x=x, offset=0.5)["quantiles"]
     np.testing.assert_allclose(middle, 2**30, rtol=1e-6)
     x = client.call("fill", out_shape=[count], out_dtype="bf16", value=3, store={"x": "x"})["x"]
-    x = client.call("mul", a=x, b=x, store={"product": "x"})["product"]
+    x = client.call("mul", a=x, b=x, store={"y": "x"})["y"]
     ones = client.call("fill", out_shape=[count], out_dtype="u8", value=1, store={"x": "i"})["x"]
     start = np.float32([[0, 0], [0, -9 * 2**31]])
     total = client.call("histogram_scatter_add", histogram=start, index1=ones, index2=ones, src=x)

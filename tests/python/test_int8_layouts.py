@@ -47,7 +47,7 @@ def test_from_every_layout_to_every_other(client, layout, shape):
 def test_columns(client, layout, count):
     a, indices = codes(2, 67, 45), np.random.default_rng(0).integers(45, size=count, dtype=np.int32)
     given = dict(a=stored(a, layout), layout=layout, matrix_shape=(67, 45))
-    assert_same(client.call("int8_columns", indices=indices, **given)["columns"], a[..., indices])
+    assert_same(client.call("int8_columns", indices=indices, **given)["values"], a[..., indices])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -67,7 +67,7 @@ def test_recorded(client, data, layout):
     if layout != "col32":
         given = dict(a=case[layout], layout=layout, matrix_shape=tuple(case["a"].shape))
         ours = client.call("int8_columns", indices=case["idx"], **given)
-        assert_same(ours["columns"], case[f"extracted_{layout}"])
+        assert_same(ours["values"], case[f"extracted_{layout}"])
 
 
 @pytest.mark.parametrize(

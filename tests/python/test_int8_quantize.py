@@ -28,9 +28,9 @@ def check_every_op(client, x, threshold):
     flat = np.flatnonzero(outliers)
     rows, columns = np.divmod(flat, max(x.shape[-1], 1))
     triples = dict(
-        coo_row=rows.astype(np.int32), coo_col=columns.astype(np.int32), coo_val=x.flatten()[flat]
+        rows=rows.astype(np.int32), columns=columns.astype(np.int32), values=x.flatten()[flat]
     )
-    names = ("q", "row_absmax", "outlier_cols")
+    names = ("q", "row_absmax", "outlier_columns")
     for op, settings, expected in [
         ("int8_statistics", {}, maxima | dict(row_outliers=outliers.sum(-1))),
         ("int8_quantize", {}, dict(zip(names, vectorwise(x, threshold), strict=True))),
@@ -79,7 +79,7 @@ def test_tiny_and_huge_values_come_back(client, absmax):
     for q, name, axis in [("q", "row_absmax", 1), ("q_col", "col_absmax", 0)]:
         step = abs(x.astype(float)).max(axis, keepdims=True) / 127
         assert (abs(found[q] * step - x) <= 0.5001 * step).all()
-        y = client.call("int8_dequantize", q=found[q], **{name: found[name]})["y"]
+        y = client.call("int8_dequantize", q=found[q], **{name: found[name]})["x"]
         assert (abs(y.astype(float) - x) <= 0.5001 * step + 2.0**-143).all()
 
 
@@ -88,12 +88,12 @@ def test_tiny_and_huge_values_come_back(client, absmax):
 def test_the_first_element_that_is_not_finite_is_named(client, dtype, value, word):
     x, kept = normal(40, 50).to(dtype), client.put("kept", np.arange(3))
     x[7, 3] = x[7, 5] = x[39, 49] = value
-    layer = dict(w=np.ones((2, 50), np.int8), w_absmax=np.ones(2))
+    layer = dict(q=np.ones((2, 50), np.int8), row_absmax=np.ones(2))
     for op, given in [
         ("int8_statistics", {}),
         ("int8_quantize", {}),
         ("int8_quantize", dict(scheme="double")),
-        ("llm_int8", layer),
+        ("linear_int8", layer),
     ]:
         for threshold in (0, 6):
             with pytest.raises(numd.BadArgument, match=f"x: element 353 is {word}, but must be"):
@@ -113,7 +113,7 @@ def test_refusals(client):
 def test_a_vast_empty_input_costs_nothing(client):
     x = client.zeros("x", (0, 2**50), "f16")
     found = client.call("int8_quantize", x=x, threshold=6, store="q")
-    assert found["row_absmax"].shape == found["outlier_cols"].shape == (0,)
+    assert found["row_absmax"].shape == found["outlier_columns"].shape == (0,)
 
 
 def test_outliers_stay_in_bounds_while_a_mapped_input_changes(client):
@@ -131,10 +131,10 @@ def test_outliers_stay_in_bounds_while_a_mapped_input_changes(client):
     try:
         for _ in range(20):
             found = client.call("int8_quantize", x=x, threshold=6, scheme="double")
-            assert np.isin(found["coo_row"], range(8)).all()
-            assert np.isin(found["coo_col"], range(2500)).all()
-            assert np.isin(found["coo_val"], [-9, 0, 9]).all()
-            columns = client.call("int8_quantize", x=x, threshold=6)["outlier_cols"]
+            assert np.isin(found["rows"], range(8)).all()
+            assert np.isin(found["columns"], range(2500)).all()
+            assert np.isin(found["values"], [-9, 0, 9]).all()
+            columns = client.call("int8_quantize", x=x, threshold=6)["outlier_columns"]
             assert_same(columns, np.intersect1d(columns, range(2500)))
     finally:
         done.set()
@@ -155,14 +155,16 @@ def test_recorded_vectorwise(client, data, name, threshold):
     for ours, prefix in [(weight, "w"), (found, "x")]:
         assert_codes_agree(ours["q"], case[f"{prefix}_q"])
         assert_same(ours["row_absmax"], case[f"{prefix}_absmax"])
-    assert_same(found["outlier_cols"], case.get("outlier_cols", torch.arange(0)))
+    assert_same(found["outlier_columns"], case.get("outlier_cols", torch.arange(0)))
 
 
 def test_recorded_double(client, data):
     case = recorded(data, "int8_double_quant")
     found = client.call("int8_quantize", x=case["x"], threshold=6, scheme="double")
-    for name in ("row_absmax", "col_absmax", "coo_row", "coo_col", "coo_val"):
+    for name in ("row_absmax", "col_absmax"):
         assert_same(found[name], case[name])
+    for ours, theirs in [("rows", "coo_row"), ("columns", "coo_col"), ("values", "coo_val")]:
+        assert_same(found[ours], case[theirs])
     assert_codes_agree(found["q"], case["q_row"])
     assert_codes_agree(found["q_col"], case["q_col"] * (case["x"].abs() < 6))
 
@@ -180,11 +182,11 @@ def test_past_2_to_the_31(client, daemon):
     client.call("sparse_scatter", x=x, indices=indices, values=values, store=x, **pattern)
     expected = np.zeros((rows, 2), np.int8)
     expected[-1, 0] = 127
-    for scheme, listed in [("vectorwise", "outlier_cols"), ("double", "coo_col")]:
+    for scheme, listed in [("vectorwise", "outlier_columns"), ("double", "columns")]:
         store = {"q": "q"} | ({"q_col": "q_col"} if scheme == "double" else {})
         found = client.call("int8_quantize", x=x, threshold=6, scheme=scheme, store=store)
         assert found[listed].tolist() == [4095]
-        assert_same(client.call("int8_columns", a=found["q"], indices=picked)["columns"], expected)
-    assert found["coo_row"].tolist() == [rows - 1]
-    layer = dict(w=np.full((1, width), 127, np.int8), w_absmax=np.ones(1))
-    assert_same(client.call("llm_int8", x=x, **layer)["y"], values.sum(1, keepdims=True))
+        assert_same(client.call("int8_columns", a=found["q"], indices=picked)["values"], expected)
+    assert found["rows"].tolist() == [rows - 1]
+    layer = dict(q=np.full((1, width), 127, np.int8), row_absmax=np.ones(1))
+    assert_same(client.call("linear_int8", x=x, **layer)["y"], values.sum(1, keepdims=True))

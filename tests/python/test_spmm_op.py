@@ -60,7 +60,7 @@ def test_recorded_products(client, data):
 def test_sizes(client, height, width, columns, count, b_dtype, transpose):
     triples, rng = random_triples(height, width, count), np.random.default_rng(1)
     b = rng.uniform(-128, 128, (width, columns)).astype(b_dtype)
-    given = dict(b=b.T.copy() if transpose else b, transpose=transpose, **triples)
+    given = dict(b=b.T.copy() if transpose else b, transpose_b=transpose, **triples)
     y = client.call("spmm", out_rows=height, **given)["y"]
     assert y.dtype == np.float16
     check_product(y, triples, b.astype(np.float64))

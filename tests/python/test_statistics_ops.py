@@ -81,8 +81,8 @@ def test_quantiles_of_too_few(client, count):
 # ---- The histogram ----
 
 
-def scatter(client, histogram, index1, index2, src):
-    given = {"histogram": histogram, "index1": index1, "index2": index2, "src": src}
+def scatter(client, histogram, rows, columns, values):
+    given = {"histogram": histogram, "rows": rows, "columns": columns, "values": values}
     return np.asarray(client.call("histogram_scatter_add", **given)["histogram"])
 
 
@@ -114,12 +114,16 @@ def test_histogram(client, shape, count, index_dtype):
     random = np.random.default_rng(count)
     start = random.standard_normal(shape, np.float32)
     rows, columns = (random.integers(0, max(size, 1), count, index_dtype) for size in shape)
-    src = np.ldexp(random.standard_normal(count, np.float32), random.integers(-20, 20, count, "i1"))
-    sums = np.bincount(rows.astype(int) * shape[1] + columns, src, start.size)
-    ours = scatter(client, start, rows, columns, src)
+    values = np.ldexp(
+        random.standard_normal(count, np.float32), random.integers(-20, 20, count, "i1")
+    )
+    sums = np.bincount(rows.astype(int) * shape[1] + columns, values, start.size)
+    ours = scatter(client, start, rows, columns, values)
     assert ours.dtype == np.float32
     assert_close(ours, start + sums.reshape(shape), rtol=1e-7)
-    assert scatter(client, start, rows[::-1], columns[::-1], src[::-1]).tobytes() == ours.tobytes()
+    assert (
+        scatter(client, start, rows[::-1], columns[::-1], values[::-1]).tobytes() == ours.tobytes()
+    )
 
 
 @pytest.mark.parametrize(
@@ -137,33 +141,33 @@ def test_histogram_rounds_once(client, values):
 
 
 def test_histogram_of_what_is_not_finite(client):
-    src = np.float32([np.inf, 1, -np.inf, 1, np.inf, -np.inf, np.nan, np.inf, 3e38, 3e38, 1, 2])
-    ours = scatter(client, np.zeros((1, 6)), np.zeros(12, int), np.arange(12) // 2, src)
+    values = np.float32([np.inf, 1, -np.inf, 1, np.inf, -np.inf, np.nan, np.inf, 3e38, 3e38, 1, 2])
+    ours = scatter(client, np.zeros((1, 6)), np.zeros(12, int), np.arange(12) // 2, values)
     np.testing.assert_array_equal(ours, [[np.inf, -np.inf, np.nan, np.nan, np.inf, 3]])
 
 
 def test_histogram_from_bare_lists(client):
-    call = {"histogram": [[0, 0, 0], [0, 0, 1]], "index1": [1, 1, 0], "index2": [2, 2, 1]}
-    reply = post(client, "histogram_scatter_add", call | {"src": [0.5, 2, 4]})
+    call = {"histogram": [[0, 0, 0], [0, 0, 1]], "rows": [1, 1, 0], "columns": [2, 2, 1]}
+    reply = post(client, "histogram_scatter_add", call | {"values": [0.5, 2, 4]})
     assert reply["histogram"]["data"] == [[0, 4, 0], [0, 0, 3.5]]
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"index1": [0, 2, 2]}, "index1: element 1 is 2, outside the histogram's 2 rows"),
-        ({"index2": [0, 0, 3]}, "index2: element 2 is 3, outside the histogram's 3 columns"),
-        ({"index2": [-1, 0, 0]}, "index2: element 0 is -1"),
-        ({"index1": [0, 2**32, -(2**63)]}, "index1: element 1"),
-        ({"index1": [0.0, 1.0, 1.0]}, "index1 must be integers"),
-        ({"index2": [0, 0]}, r"index2 has shape \[2\], but src has \[3\]"),
+        ({"rows": [0, 2, 2]}, "rows: element 1 is 2, outside the histogram's 2 rows"),
+        ({"columns": [0, 0, 3]}, "columns: element 2 is 3, outside the histogram's 3 columns"),
+        ({"columns": [-1, 0, 0]}, "columns: element 0 is -1"),
+        ({"rows": [0, 2**32, -(2**63)]}, "rows: element 1"),
+        ({"rows": [0.0, 1.0, 1.0]}, "rows must be integers"),
+        ({"columns": [0, 0]}, r"columns has shape \[2\], but values has \[3\]"),
         ({"histogram": [0.0]}, "histogram must be a matrix"),
         ({"histogram": np.zeros((0, 3))}, "outside the histogram's 0 rows"),
     ],
 )
 def test_refused_histogram_changes_nothing(client, change, message):
     kept = client.put("h", np.ones((2, 3), np.float32))
-    call = {"histogram": kept, "index1": [0, 1, 1], "index2": [0, 1, 2], "src": [1.0, 2.0, 3.0]}
+    call = {"histogram": kept, "rows": [0, 1, 1], "columns": [0, 1, 2], "values": [1.0, 2.0, 3.0]}
     with pytest.raises(numd.BadArgument, match=message):
         client.call("histogram_scatter_add", **call | change, store={"histogram": "h"})
     assert (client.get("h") == 1).all()

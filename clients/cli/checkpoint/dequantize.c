@@ -206,7 +206,7 @@ static nd_status decode(numd_client *client, const packed_weight *weight, const 
     if (weight->nested)
         numd_call_tensor(call, "nested_offset", &(numd_tensor){NUMD_F32, .data = &offset});
     nd_status st = nd_outcome(numd_call_run(call));
-    if (!st.code) st = nd_outcome(numd_call_take(call, weight->format ? "x" : "y", out));
+    if (!st.code) st = nd_outcome(numd_call_take(call, "x", out));
     numd_call_free(call);
     return st;
 }

@@ -16,6 +16,6 @@ nd_status nd_run_int8_statistics(nd_frame *frame);
 nd_status nd_run_int8_quantize(nd_frame *frame);
 nd_status nd_run_int8_matmul(nd_frame *frame);
 nd_status nd_run_int8_dequantize(nd_frame *frame);
-nd_status nd_run_llm_int8(nd_frame *frame);
+nd_status nd_run_linear_int8(nd_frame *frame);
 nd_status nd_run_int8_columns(nd_frame *frame);
 nd_status nd_run_convert_layout(nd_frame *frame);

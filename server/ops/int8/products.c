@@ -127,7 +127,7 @@ nd_status nd_run_int8_dequantize(nd_frame *frame)
         ->dequantize(scratch->stream, &result, q->spec.dtype, q->block->data);
 }
 
-/* ---- llm_int8 ---- */
+/* ---- linear_int8 ---- */
 
 enum { X, W, W_ABSMAX, BIAS };
 
@@ -139,10 +139,10 @@ static nd_status take_layer(nd_frame *frame, nd_int8_extent x, nd_int8_product *
     const nd_tensor *w = &inputs[W].tensor;
     if (w->spec.shape.rank != 2 || w->spec.shape.dims[1] != x.columns)
         return nd_fail(ND_BAD_ARGUMENT,
-                       "w has shape %s, but must be [n, %" PRId64 "] to match the rows of x",
+                       "q has shape %s, but must be [n, %" PRId64 "] to match the rows of x",
                        nd_shape_show(&w->spec.shape).text, x.columns);
     ND_TRY(check_depth(x.columns));
-    ND_TRY(nd_int8_take_codes(scratch, "w", &inputs[W]));
+    ND_TRY(nd_int8_take_codes(scratch, "q", &inputs[W]));
 
     const nd_shape columns = nd_shape_prefix(&w->spec.shape, 1);
     const nd_spec *given = &inputs[X].tensor.spec;
@@ -150,8 +150,8 @@ static nd_status take_layer(nd_frame *frame, nd_int8_extent x, nd_int8_product *
                               x.columns,
                               .b = {w->block->data, ND_ROW}};
     nd_int8_result *result = &task->result;
-    ND_TRY(
-        nd_int8_take_vector(scratch, "w_absmax", &inputs[W_ABSMAX], &columns, &result->col_scale));
+    ND_TRY(nd_int8_take_vector(scratch, "row_absmax", &inputs[W_ABSMAX], &columns,
+                               &result->col_scale));
     ND_TRY(nd_int8_take_vector(scratch, "bias", &inputs[BIAS], &columns, &result->bias));
     const nd_shape shape = nd_int8_reshape(&given->shape, 1, columns.dims[0]);
     ND_TRY(nd_int8_output(scratch, result->dtype, &shape, &frame->outputs[0]));
@@ -177,7 +177,7 @@ static nd_status quantize_with_outliers(nd_scratch *scratch, nd_int8_quantizer *
     return kernels->take_out_columns(scratch->stream, &marked);
 }
 
-nd_status nd_run_llm_int8(nd_frame *frame)
+nd_status nd_run_linear_int8(nd_frame *frame)
 {
     nd_scratch *scratch = frame->scratch;
     nd_int8_quantizer quantizer;

@@ -38,7 +38,7 @@ nd_status nd_run_int8_statistics(nd_frame *frame)
     return quantize(frame->scratch, &quantizer);
 }
 
-enum { Q, ROW_ABSMAX, OUTLIER_COLS, Q_COL, COL_ABSMAX, COO_ROW, COO_COL, COO_VAL };
+enum { Q, ROW_ABSMAX, OUTLIER_COLUMNS, Q_COL, COL_ABSMAX, ROWS, COLUMNS, VALUES };
 
 static nd_status make_list(nd_scratch *scratch, nd_dtype dtype, int64_t length, nd_tensor *out)
 {
@@ -92,12 +92,12 @@ static nd_status quantize_double(nd_scratch *scratch, nd_int8_quantizer *quantiz
     nd_int8_triples task = {quantizer->task.x};
     int64_t total = 0;
     if (nd_int8_seeks_outliers(quantizer)) ND_TRY(count_triples(scratch, &task, &total));
-    ND_TRY(make_list(scratch, ND_I32, total, &outputs[COO_ROW]));
-    ND_TRY(make_list(scratch, ND_I32, total, &outputs[COO_COL]));
-    ND_TRY(make_list(scratch, task.x.dtype, total, &outputs[COO_VAL]));
-    task.rows = outputs[COO_ROW].block->data;
-    task.columns = outputs[COO_COL].block->data;
-    task.values = outputs[COO_VAL].block->data;
+    ND_TRY(make_list(scratch, ND_I32, total, &outputs[ROWS]));
+    ND_TRY(make_list(scratch, ND_I32, total, &outputs[COLUMNS]));
+    ND_TRY(make_list(scratch, task.x.dtype, total, &outputs[VALUES]));
+    task.rows = outputs[ROWS].block->data;
+    task.columns = outputs[COLUMNS].block->data;
+    task.values = outputs[VALUES].block->data;
     return total ? nd_int8_for(scratch->device)->fill_triples(scratch->stream, &task) : nd_ok();
 }
 
@@ -111,5 +111,5 @@ nd_status nd_run_int8_quantize(nd_frame *frame)
     quantizer.task.q_row = outputs[Q].block->data;
     if (frame->arguments[ND_INT8_SCHEME].choice == ND_INT8_DOUBLE)
         return quantize_double(frame->scratch, &quantizer, outputs);
-    return quantize_vectorwise(frame->scratch, &quantizer, &outputs[OUTLIER_COLS]);
+    return quantize_vectorwise(frame->scratch, &quantizer, &outputs[OUTLIER_COLUMNS]);
 }

@@ -42,14 +42,14 @@ const nd_op nd_int8_ops[] = {
      .outputs = (const nd_port[]){
          {"q", "i8, shaped like x: scaled by row_absmax"},
          ROW_ABSMAX_OUTPUT,
-         {"outlier_cols", "vectorwise: the zeroed columns, ascending; i64", .optional = true},
+         {"outlier_columns", "vectorwise: the zeroed columns, ascending; i64", .optional = true},
          {"q_col", "double: i8, shaped like x and scaled by col_absmax", .optional = true},
          {"col_absmax", "double: [..., columns], f32; as row_absmax, for each column",
           .optional = true},
-         {"coo_row", "double: each outlier's row, counted through the batch and ascending; i32",
+         {"rows", "double: each outlier's row, counted through the batch and ascending; i32",
           .optional = true},
-         {"coo_col", "double: each outlier's column, ascending within a row; i32", .optional = true},
-         {"coo_val", "double: each outlier's value, in the dtype of x", .optional = true}, {0}},
+         {"columns", "double: each outlier's column, ascending within a row; i32", .optional = true},
+         {"values", "double: each outlier's value, in the dtype of x", .optional = true}, {0}},
      .run = nd_run_int8_quantize},
 
     {.name = "int8_matmul",
@@ -67,11 +67,11 @@ const nd_op nd_int8_ops[] = {
           .doc = "i32 or i8; by default i8 with row_scale, and i32 without"},
          {0}},
      .outputs = (const nd_port[]){
-         {"c", "[..., m, n]: the sums; as i8, scaled, rounded and clamped to -128..127"}, {0}},
+         {"y", "[..., m, n]: the sums; as i8, scaled, rounded and clamped to -128..127"}, {0}},
      .run = nd_run_int8_matmul},
 
     {.name = "int8_dequantize",
-     .doc = "Gives y = q * (row_absmax / 127) * (col_absmax / 127) + bias. Codes take the one "
+     .doc = "Gives x = q * (row_absmax / 127) * (col_absmax / 127) + bias. Codes take the one "
             "absmax that made them, and a product takes one from each operand.",
      .inputs = (const nd_port[]){
          {"q", "[..., m, n], i8 or i32", .adapts = true},
@@ -82,20 +82,20 @@ const nd_op nd_int8_ops[] = {
          {"bias", "[..., n] or [n], " BIAS_DOC, .adapts = true, .optional = true}, {0}},
      .arguments = (const nd_argument[]){
          {"out_dtype", ND_ARGUMENT_DTYPE, {.dtype = ND_F32}, .doc = "f32, f16 or bf16"}, {0}},
-     .outputs = (const nd_port[]){{"y", "[..., m, n], computed in f32 and rounded once"}, {0}},
+     .outputs = (const nd_port[]){{"x", "[..., m, n], computed in f32 and rounded once"}, {0}},
      .run = nd_run_int8_dequantize},
 
-    {.name = "llm_int8",
-     .doc = "A linear layer by LLM.int8: y = x * transpose(w * w_absmax / 127) + bias. Columns of x "
-            "that hold an outlier are multiplied in f32, and the rest in i8.",
+    {.name = "linear_int8",
+     .doc = "A linear layer by LLM.int8: y = x * W^T + bias, with W = q * row_absmax / 127. Columns "
+            "of x that hold an outlier are multiplied in f32, and the rest in i8.",
      .inputs = (const nd_port[]){
          {"x", "[..., k] with k up to 131071; finite f32, f16 or bf16"},
-         {"w", "[n, k], i8: the q that int8_quantize gives for the weight", .adapts = true},
-         {"w_absmax", "[n]: the row_absmax that goes with w", .adapts = true},
+         {"q", "[n, k], i8: what int8_quantize gives for the weight", .adapts = true},
+         {"row_absmax", "[n]: the scales that go with q", .adapts = true},
          {"bias", "[n], " BIAS_DOC, .adapts = true, .optional = true}, {0}},
      .arguments = (const nd_argument[]){THRESHOLD(6), {0}},
      .outputs = (const nd_port[]){{"y", "[..., n], in the dtype of x"}, {0}},
-     .run = nd_run_llm_int8},
+     .run = nd_run_linear_int8},
 
     {.name = "int8_columns",
      .doc = "Extracts columns, such as those of outliers, from integer matrices in any layout.",
@@ -103,7 +103,7 @@ const nd_op nd_int8_ops[] = {
          STORED_INPUT,
          {"indices", "[count], integers from 0, in any order and with repeats", .adapts = true}, {0}},
      .arguments = (const nd_argument[]){LAYOUT_ARGUMENTS, {0}},
-     .outputs = (const nd_port[]){{"columns", "[..., rows, count], row-major"}, {0}},
+     .outputs = (const nd_port[]){{"values", "[..., rows, count], row-major"}, {0}},
      .run = nd_run_int8_columns},
 
     {.name = "convert_layout",

@@ -7,7 +7,7 @@
 #include "server/ops/vet.h"
 
 enum { ROWS, COLUMNS, VALUES, B, B_ABSMAX, Y };
-enum { OUT_ROWS, TRANSPOSE };
+enum { OUT_ROWS, TRANSPOSE_B };
 
 static nd_status expect_shape(const char *name, const nd_value *value, nd_shape wanted,
                               const char *why)
@@ -27,7 +27,7 @@ static nd_status take_b(nd_frame *frame, nd_spmm_task *task)
     if (given.shape.rank != 2)
         return nd_fail(ND_BAD_ARGUMENT, "b must be a matrix, and has shape %s",
                        nd_shape_show(&given.shape).text);
-    task->transposed = frame->arguments[TRANSPOSE].flag;
+    task->transposed = frame->arguments[TRANSPOSE_B].flag;
     task->depth = given.shape.dims[task->transposed];
     task->columns = given.shape.dims[!task->transposed];
 
@@ -157,7 +157,7 @@ const nd_op nd_spmm_ops[] = {
          {"rows", "[count], integers from 0 and below m", .adapts = true},
          {"columns", "[count], integers from 0 and below k", .adapts = true},
          {"values", "[count]: f32, f16 or bf16; any other dtype becomes f32"},
-         {"b", "[k, n], or with transpose [n, k]: f32, f16, bf16 or i8", .adapts = true},
+         {"b", "[k, n], or with transpose_b [n, k]: f32, f16, bf16 or i8", .adapts = true},
          {"b_absmax", "[n], for a b of i8: column j of the product is scaled by b_absmax[j] / 127",
           .adapts = true, .optional = true},
          {"y", "[m, n], to which the product is added", .adapts = true, .optional = true},
@@ -165,7 +165,7 @@ const nd_op nd_spmm_ops[] = {
      .arguments = (const nd_argument[]){
          {"out_rows", ND_ARGUMENT_INTEGER, .min = 0, .max = 0x1p53,
           .doc = "m; needed unless the input y is given", .absence = ND_INFERRED},
-         {"transpose", ND_ARGUMENT_BOOL, .doc = "multiply by the transpose of b"},
+         {"transpose_b", ND_ARGUMENT_BOOL, .doc = "multiply by the transpose of b"},
          {0}},
      .outputs = (const nd_port[]){
          {"y", "[m, n], of the dtype of the input y, or else of values"}, {0}},
