@@ -85,6 +85,7 @@ static numd_status configure(numd_client *client, const char *url, const char *n
     client->connections = DEFAULT_CONNECTIONS;
     ND_CLIENT_TRY(aim(client, url ? url : DEFAULT_URL));
     ND_CLIENT_TRY(make_header(&client->name_header, "X-Numd-Client: ", name, "client's name"));
+    ND_CLIENT_TRY(numd_set_ca_file(client, setting(NULL, "NUMD_CA_FILE")));
     return make_header(&client->token_header, "Authorization: Bearer ", token, "token");
 }
 
@@ -113,6 +114,7 @@ numd_status numd_open(const char *url, const char *name, const char *token, numd
 void numd_close(numd_client *client)
 {
     if (!client) return;
+    nd_text_free(&client->ca_file);
     for (int lane = 0; lane < ND_MAX_CONNECTIONS; lane++)
         curl_easy_cleanup(client->lanes[lane]);
     nd_text_free(&client->url);
@@ -129,6 +131,17 @@ numd_status numd_set_connections(numd_client *client, int count)
         return nd_error_raise(NUMD_INVALID, "a client has 1 to %d connections, not %d",
                               ND_MAX_CONNECTIONS, count);
     client->connections = count;
+    return NUMD_OK;
+}
+
+numd_status numd_set_ca_file(numd_client *client, const char *path)
+{
+    ND_REQUIRE(client);
+    nd_text copy = {0};
+    if (path && *path) nd_text_print(&copy, "%s", path);
+    if (copy.failed) return nd_error_no_memory();
+    nd_text_free(&client->ca_file);
+    client->ca_file = copy;
     return NUMD_OK;
 }
 

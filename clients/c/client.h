@@ -14,6 +14,7 @@ struct numd_client {
     bool local;          /* no proxy can lead to it */
     nd_text name_header; /* whole header lines, or empty */
     nd_text token_header;
+    nd_text ca_file; /* or empty, for the system's authorities */
 
     /* A lane is a connection and the thread that uses it; the caller's is lane 0. Handles are made
      * on first use, and keep their connection open between requests. */

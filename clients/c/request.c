@@ -189,6 +189,13 @@ static bool set_route(CURL *curl, const numd_client *client, const char *method,
            !curl_easy_setopt(curl, CURLOPT_PROXY, client->local ? "" : NULL);
 }
 
+static bool set_trust(CURL *curl, const numd_client *client)
+{
+    if (!client->ca_file.length) return true;
+    curl_easy_setopt(curl, CURLOPT_CAPATH, NULL);
+    return !curl_easy_setopt(curl, CURLOPT_CAINFO, client->ca_file.data);
+}
+
 static void set_body(CURL *curl, exchange *ex)
 {
     const nd_request *request = ex->request;
@@ -224,6 +231,10 @@ static numd_status explain_breakdown(const exchange *ex, CURLcode result)
     if (result == CURLE_OUT_OF_MEMORY) return nd_error_no_memory();
     if (result == CURLE_COULDNT_CONNECT)
         return nd_error_raise(NUMD_CONNECTION, "cannot connect to numd at %s; is it running?", url);
+    if (result == CURLE_PEER_FAILED_VERIFICATION)
+        return nd_error_raise(NUMD_CONNECTION,
+                              "cannot trust numd at %s: %s; NUMD_CA_FILE names a private authority",
+                              url, cause);
     if (ex->attempts == 0)
         return nd_error_raise(NUMD_CONNECTION, "cannot reach numd at %s: %s", url, cause);
     return nd_error_raise(NUMD_CONNECTION, "lost the connection to numd at %s: %s", url, cause);
@@ -251,7 +262,7 @@ static numd_status perform(numd_client *client, const nd_request *request, const
     exchange ex = {.client = client, .request = request};
     struct curl_slist *headers = list_headers(client, request);
     CURLcode result = CURLE_OUT_OF_MEMORY;
-    if (headers && set_route(curl, client, request->method, url)) {
+    if (headers && set_route(curl, client, request->method, url) && set_trust(curl, client)) {
         curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
         set_body(curl, &ex);
         set_callbacks(curl, &ex);

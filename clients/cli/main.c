@@ -143,6 +143,8 @@ static int run_command(const nd_options *options)
 
     if (options->connections)
         st = nd_outcome(numd_set_connections(run.client, (int)options->connections));
+    if (!st.code && options->ca_file)
+        st = nd_outcome(numd_set_ca_file(run.client, options->ca_file));
     nd_progress_watch(run.client);
     if (!st.code) st = found->run(&run);
     numd_close(run.client);

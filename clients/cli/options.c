@@ -8,6 +8,7 @@ typedef enum {
     URL,
     CLIENT,
     TOKEN,
+    CA_FILE,
     CONNECTIONS,
     HELP,
     VERSION,
@@ -46,6 +47,7 @@ static const struct {
     [URL] = {"url", "URL", 0, "http://HOST:PORT, https://HOST or unix:PATH (NUMD_URL)", "Options"},
     [CLIENT] = {"client", "NAME", 0, "whose buffers to use (NUMD_CLIENT)"},
     [TOKEN] = {"token", "T", 0, "bearer token (NUMD_TOKEN)"},
+    [CA_FILE] = {"ca-file", "FILE", 0, "for https, the certificates to trust (NUMD_CA_FILE)"},
     [CONNECTIONS] = {"connections", "N", 0, "connections that share a large tensor (8)"},
     [HELP] = {"help", NULL, 0, "print this help"},
     [VERSION] = {"version", NULL, 0, "print the version"},
@@ -147,6 +149,7 @@ static nd_status apply(nd_options *o, option_id id, const char *value)
     case URL: o->url = value; break;
     case CLIENT: o->client = value; break;
     case TOKEN: o->token = value; break;
+    case CA_FILE: o->ca_file = value; break;
     case CONNECTIONS: return parse_count(value, 1, 64, &o->connections);
     case HELP: o->help = true; break;
     case VERSION: o->version = true; break;

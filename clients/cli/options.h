@@ -24,7 +24,7 @@ typedef struct {
 
 /* Strings are borrowed from the command line, and NULL if they are not given. */
 typedef struct {
-    const char *url, *client, *token;
+    const char *url, *client, *token, *ca_file;
     int64_t connections; /* 0 for the library's choice */
     bool help, version;
 

@@ -97,6 +97,10 @@ NUMD_API void numd_close(numd_client *client);
 /* How many connections share a large tensor: 1 to 64, at first 8. */
 NUMD_API numd_status numd_set_connections(numd_client *client, int count);
 
+/* For https: trusts the certificates in this PEM file instead of the system's, or with NULL the
+ * system's again. At first it is NUMD_CA_FILE. Copies path, and reads the file when it connects. */
+NUMD_API numd_status numd_set_ca_file(numd_client *client, const char *path);
+
 /* Is told how many of a transfer's bytes have moved, on the thread that asked for the transfer,
  * and at least once a second while it waits. A call may make several transfers. Returning nonzero
  * cancels. It must not use the client. */

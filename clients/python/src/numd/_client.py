@@ -38,8 +38,10 @@ class Factorization(NamedTuple):
 class Client:
     """One client of a numd daemon. Threads can share it, and it survives a fork.
 
-    `url`, `client` and `token` default to NUMD_URL, NUMD_CLIENT and NUMD_TOKEN. `timeout` is the
-    longest silence in seconds, or None. A large tensor travels over `connections` at once.
+    `url`, `client` and `token` default to NUMD_URL, NUMD_CLIENT and NUMD_TOKEN; a token needs no
+    `client` beside it. For https, `ca_file` (NUMD_CA_FILE) holds the certificates to trust instead
+    of the system's. `timeout` is the longest silence in seconds, or None. A large tensor travels
+    over `connections` at once.
 
     An input is a NumPy array, a list, a torch tensor or a Buffer. Outputs are NumPy arrays, or
     torch tensors on the device of the first such input. `store` names a buffer in which to keep
@@ -52,6 +54,7 @@ class Client:
         *,
         client: str | None = None,
         token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
         timeout: float | None = 600.0,
         connections: int = 8,
     ) -> None:
@@ -60,15 +63,17 @@ class Client:
         if not isinstance(connections, int) or not 1 <= connections <= _MOST_CONNECTIONS:
             raise ValueError(f"connections must be 1 to {_MOST_CONNECTIONS}, not {connections!r}")
         url = url or os.environ.get("NUMD_URL") or _DEFAULT_URL
-        self._name = client or os.environ.get("NUMD_CLIENT") or "default"
         # A token from the environment stays out of pickles, which end up in checkpoints.
         self._settings: dict[str, Any] = {
             "token": token,
+            "ca_file": ca_file,
             "timeout": timeout,
             "connections": connections,
         }
         token = os.environ.get("NUMD_TOKEN") if token is None else token
-        self._transport = Transport(url, self._name, token, timeout, connections)
+        self._name = client or os.environ.get("NUMD_CLIENT") or (None if token else "default")
+        trusted = os.fspath(ca_file) if ca_file else os.environ.get("NUMD_CA_FILE") or None
+        self._transport = Transport(url, self._name, token, timeout, connections, trusted)
         self._ops: dict[str, Op] = {}
 
     @property
@@ -77,14 +82,18 @@ class Client:
 
     @property
     def name(self) -> str:
-        """The client name, under which the daemon keeps its buffers and optimizers."""
+        """The client name, under which the daemon keeps its buffers and optimizers.
+
+        Where only a token was given, the daemon is asked, once.
+        """
+        self._name = self._name or str(self.info()["client"])
         return self._name
 
     def __repr__(self) -> str:
-        return f"numd.Client({self.url!r}, client={self.name!r})"
+        return f"numd.Client({self.url!r}, client={self._name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), self.url, client=self.name, **self._settings), ()
+        return partial(type(self), self.url, client=self._name, **self._settings), ()
 
     def __enter__(self) -> "Client":
         return self

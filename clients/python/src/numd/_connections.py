@@ -32,6 +32,13 @@ def watch(connection: socket.socket, seconds: float) -> None:
             os.sched_yield()  # Linux tends to wake the daemon's thread on the core that wrote to it
 
 
+def _trusting(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as cause:
+        raise ValueError(f"cannot read certificates from {ca_file!r} ({cause})") from cause
+
+
 class _Idle(NamedTuple):
     connection: socket.socket
     since: float
@@ -51,7 +58,7 @@ class Pool:
     child closes its copies of the parent's sockets, which the parent does not notice.
     """
 
-    def __init__(self, url: str, timeout: float | None) -> None:
+    def __init__(self, url: str, timeout: float | None, ca_file: str | None) -> None:
         self._timeout = timeout
         self._idle: deque[_Idle] = deque()
         self._tls: ssl.SSLContext | None = None
@@ -65,7 +72,7 @@ class Pool:
         if parts.scheme not in ("http", "https") or not parts.hostname or extras:
             raise ValueError(f"{url!r} is not http://HOST:PORT, https://HOST or unix:PATH")
         if parts.scheme == "https":
-            self._tls = ssl.create_default_context()
+            self._tls = _trusting(ca_file)
         self._host = parts.hostname
         self._port = (443 if self._tls else 80) if parts.port is None else parts.port
         self.authority, self.base_path = parts.netloc, parts.path.rstrip("/")

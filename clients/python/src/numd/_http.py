@@ -2,6 +2,7 @@
 
 import json
 import socket
+import ssl
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -111,13 +112,21 @@ class Transport:
     """Sends one client's requests, from any number of threads."""
 
     def __init__(
-        self, url: str, client: str, token: str | None, timeout: float | None, connections: int
+        self,
+        url: str,
+        client: str | None,
+        token: str | None,
+        timeout: float | None,
+        connections: int,
+        ca_file: str | None,
     ) -> None:
         self.url = url
         self.connections = connections
         self.instance: str | None = None
-        self.pool = Pool(url, timeout)
-        self._headers = {"Host": self.pool.authority, "X-Numd-Client": client}
+        self.pool = Pool(url, timeout, ca_file)
+        self._headers = {"Host": self.pool.authority}
+        if client:
+            self._headers["X-Numd-Client"] = client
         if token:
             self._headers["Authorization"] = f"Bearer {token}"
         for name, value in self._headers.items():
@@ -172,6 +181,11 @@ class Transport:
     def _connect(self) -> socket.socket:
         try:
             return self.pool.connect()
+        except ssl.SSLCertVerificationError as cause:
+            raise ConnectionFailed(
+                f"cannot trust numd at {self.url} ({cause.verify_message}); "
+                "ca_file names a private authority"
+            ) from cause
         except OSError as cause:
             raise ConnectionFailed(
                 f"cannot connect to numd at {self.url} ({cause}); is it running there?"
@@ -184,7 +198,7 @@ class Transport:
             response = on_failure.enter_context(HTTPResponse(connection, method=request.method))
             head = self._head(request)
             # A refusal can close the connection under the body. Its reply is there to be read.
-            with suppress(ConnectionError):
+            with suppress(ConnectionError, ssl.SSLEOFError):
                 if _length(request) < _ASKING_BYTES:
                     _send(connection, [memoryview(head), *request.body])
                 else:
