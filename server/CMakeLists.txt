@@ -1,6 +1,6 @@
 add_library(nd_core STATIC
-  core/account.c core/block.c core/buffers.c core/client.c core/holdings.c core/jobs.c
-  core/memory.c core/names.c core/queue.c core/registry.c core/slab.c core/transfer.c
+  core/account.c core/attachments.c core/block.c core/buffers.c core/client.c core/holdings.c
+  core/jobs.c core/memory.c core/names.c core/queue.c core/registry.c core/slab.c core/transfer.c
   core/usher.c)
 target_link_libraries(nd_core PUBLIC nd_kernels)
 

@@ -7,40 +7,9 @@
 
 #include "common/clock.h"
 
-nd_attachment *nd_attachment_peek(nd_attachment *list, const char *name)
-{
-    while (list && strcmp(list->name, name))
-        list = list->next;
-    return list;
-}
-
-void nd_attachment_link(nd_attachment **list, nd_attachment *attachment)
-{
-    while (*list && strcmp((*list)->name, attachment->name) < 0)
-        list = &(*list)->next;
-    attachment->next = *list;
-    *list = attachment;
-}
-
-void nd_attachment_unlink(nd_attachment **list, nd_attachment *attachment)
-{
-    while (*list != attachment)
-        list = &(*list)->next;
-    *list = attachment->next;
-}
-
-static void destroy_attachments(nd_attachment *list)
-{
-    for (nd_attachment *next; list; list = next) {
-        next = list->next;
-        list->destroy(list);
-    }
-}
-
 void nd_client_add_pruner(nd_client *client, nd_attachment *pruner)
 {
-    nd_attachment *old = nd_attachment_peek(client->pruners, pruner->name);
-    client->pruner_count++;
+    nd_attachment *old = nd_attachment_peek(&client->pruners, pruner->name);
     if (old) nd_client_remove_pruner(client, old);
     nd_attachment_link(&client->pruners, pruner);
     client->next_pruner_expiry = fmin(client->next_pruner_expiry, pruner->expires_at);
@@ -50,13 +19,12 @@ void nd_client_remove_pruner(nd_client *client, nd_attachment *pruner)
 {
     nd_attachment_unlink(&client->pruners, pruner);
     pruner->destroy(pruner);
-    client->pruner_count--;
 }
 
 static void expire_pruners(nd_client *client, double now)
 {
     double soonest = INFINITY;
-    for (nd_attachment *pruner = client->pruners, *next; pruner; pruner = next) {
+    for (nd_attachment *pruner = client->pruners.first, *next; pruner; pruner = next) {
         next = pruner->next;
         if (pruner->expires_at <= now)
             nd_client_remove_pruner(client, pruner);
@@ -137,8 +105,8 @@ void nd_client_close(nd_client *client)
     if (!client) return;
     nd_queue_close(&client->queue);
     nd_jobs_close(&client->jobs);
-    destroy_attachments(client->optimizers);
-    destroy_attachments(client->pruners);
+    nd_attachments_clear(&client->optimizers);
+    nd_attachments_clear(&client->pruners);
     nd_buffers_close(&client->buffers);
     client->stream->device->close_stream(client->stream);
     free(client);
@@ -149,13 +117,11 @@ bool nd_client_empty(nd_client *client)
     nd_place place;
     nd_place_take(&place, &client->queue);
     nd_place_await_turn(&place);
-    const bool held = client->buffers.count || client->pruner_count || client->jobs.count;
+    const bool held = client->buffers.count || client->pruners.count || client->jobs.count;
 
-    destroy_attachments(client->optimizers);
-    client->optimizers = NULL;
+    nd_attachments_clear(&client->optimizers);
     client->optimizer_edits++;
-    while (client->pruners)
-        nd_client_remove_pruner(client, client->pruners);
+    nd_attachments_clear(&client->pruners);
     nd_buffers_clear(&client->buffers);
     nd_jobs_delete_finished(&client->jobs);
     nd_slab_retire_all(&client->heap);
@@ -178,7 +144,7 @@ bool nd_client_is_vacant(nd_client *client)
 {
     /* In this order: only a holder makes jobs, and only a holder or a job makes the rest. */
     return client->holders == 0 && client->jobs.count == 0 && client->buffers.count == 0 &&
-           client->pruner_count == 0;
+           client->pruners.count == 0;
 }
 
 void nd_client_sweep(nd_client *client)

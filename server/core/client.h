@@ -1,21 +1,9 @@
 /* A client: a namespace, a quota, and one ordered queue with its stream. */
 #pragma once
 
+#include "server/core/attachments.h"
 #include "server/core/buffers.h"
 #include "server/core/jobs.h"
-
-/* What the core needs to know of an optimizer or a pruner: enough to keep it, and to end it. */
-typedef struct nd_attachment {
-    char name[ND_MAX_LABEL + 1];
-    void (*destroy)(struct nd_attachment *attachment);
-    double expires_at; /* of a pruner; INFINITY for never */
-    struct nd_attachment *next;
-} nd_attachment;
-
-/* For lists in order of name. The first gives NULL if there is none. */
-nd_attachment *nd_attachment_peek(nd_attachment *list, const char *name);
-void nd_attachment_link(nd_attachment **list, nd_attachment *attachment);
-void nd_attachment_unlink(nd_attachment **list, nd_attachment *attachment);
 
 /* What the operator grants a client. Each size is capped by the daemon's own limit. */
 typedef struct {
@@ -34,12 +22,10 @@ typedef struct nd_client {
     /* For whoever has the turn. The stream is idle between turns. */
     nd_stream *stream;
     nd_buffers buffers;
-    nd_attachment *optimizers; /* in order of name; each has buffers bound to it */
-    nd_attachment *pruners;    /* in order of name */
-    uint64_t optimizer_edits;  /* rises when one is defined, imported into or deleted */
-    /* Anyone may read these two. */
-    atomic_size_t pruner_count;
-    _Atomic double next_pruner_expiry; /* none expires sooner */
+    nd_attachments optimizers; /* each has buffers bound to it */
+    nd_attachments pruners;
+    uint64_t optimizer_edits;          /* rises when one is defined, imported into or deleted */
+    _Atomic double next_pruner_expiry; /* none expires sooner; anyone may read it */
 
     /* Requests and replies that are using it. While there are any, it is not evicted. */
     atomic_uint holders;

@@ -1,6 +1,7 @@
 #include "server/core/jobs.h"
 
 #include <math.h>
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,7 +17,7 @@ struct nd_job {
     atomic_uint holders;
     /* Guarded by the lock of jobs. */
     bool finished, fetched, deleted;
-    nd_job *next;
+    nd_job *next, **link;
 };
 
 static void perform(nd_work *work)
@@ -53,10 +54,28 @@ static void drop_list(nd_job *first)
     }
 }
 
+static int compare_ids(const void *a, const void *b)
+{
+    return strcmp(a, b);
+}
+
+/* Needs the lock held. The caller takes over the list's hold. */
+static void unlist(nd_jobs *jobs, nd_job *job)
+{
+    tdelete(job->id.text, &jobs->index, compare_ids);
+    *job->link = job->next;
+    if (job->next)
+        job->next->link = job->link;
+    else
+        jobs->end = job->link;
+    jobs->count--;
+}
+
 void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits)
 {
     *jobs = (nd_jobs){.lock = PTHREAD_MUTEX_INITIALIZER,
                       .finished = PTHREAD_COND_INITIALIZER,
+                      .end = &jobs->first,
                       .limit = limits->max_jobs,
                       .ttl = (double)limits->job_ttl,
                       /* Each may hold a connection, and most of those are for other clients. */
@@ -68,7 +87,8 @@ void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits)
 void nd_jobs_close(nd_jobs *jobs)
 {
     nd_jobs_dismiss(jobs, nd_fail(ND_UNAVAILABLE, "the client has been closed"));
-    drop_list(jobs->first);
+    for (nd_job *job; (job = jobs->first); nd_job_drop(job))
+        unlist(jobs, job);
     pthread_cond_destroy(&jobs->finished);
     pthread_mutex_destroy(&jobs->lock);
 }
@@ -78,15 +98,12 @@ void nd_jobs_expire(nd_jobs *jobs)
     const double oldest = nd_now() - jobs->ttl;
     nd_job *gone = NULL;
     pthread_mutex_lock(&jobs->lock);
-    for (nd_job **link = &jobs->first, *job; (job = *link);) {
-        if (job->finished && (job->deleted || job->work->finished_at <= oldest)) {
-            *link = job->next;
-            job->next = gone;
-            gone = job;
-            jobs->count--;
-        } else {
-            link = &job->next;
-        }
+    for (nd_job *job = jobs->first, *next; job; job = next) {
+        next = job->next;
+        if (!job->finished || (!job->deleted && job->work->finished_at > oldest)) continue;
+        unlist(jobs, job);
+        job->next = gone;
+        gone = job;
     }
     pthread_mutex_unlock(&jobs->lock);
     drop_list(gone);
@@ -100,9 +117,10 @@ static void finish(nd_jobs *jobs, nd_work *work)
     if (job && work->deferred) jobs->deferred_jobs--;
     work->deferred = false;
     const bool unwanted = job && job->deleted;
+    if (unwanted) unlist(jobs, job);
     pthread_cond_broadcast(&jobs->finished);
     pthread_mutex_unlock(&jobs->lock);
-    if (unwanted) nd_jobs_expire(jobs);
+    if (unwanted) nd_job_drop(job);
 }
 
 static void run_job(nd_task *task)
@@ -118,13 +136,14 @@ static nd_status enlist(nd_jobs *jobs, nd_place *place, nd_job *job)
     if (jobs->count - jobs->deferred_jobs >= jobs->limit)
         return nd_fail(ND_BUSY, "this client has %zu jobs (--max-jobs); delete finished ones",
                        jobs->limit);
-    ND_TRY(nd_place_hand_over(place, &job->task));
-    nd_job **link = &jobs->first;
-    while (*link)
-        link = &(*link)->next;
-    *link = job;
+    if (!tsearch(job->id.text, &jobs->index, compare_ids)) return nd_no_host_memory();
+    job->link = jobs->end;
+    *jobs->end = job;
+    jobs->end = &job->next;
     jobs->count++;
-    return nd_ok();
+    const nd_status st = nd_place_hand_over(place, &job->task);
+    if (st.code) unlist(jobs, job);
+    return st;
 }
 
 nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *id)
@@ -152,10 +171,9 @@ nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *i
 /* Needs the lock held. */
 static nd_job *find(nd_jobs *jobs, const char *id)
 {
-    nd_job *job = jobs->first;
-    while (job && (job->deleted || strcmp(job->id.text, id)))
-        job = job->next;
-    return job;
+    char **found = tfind(id, &jobs->index, compare_ids);
+    nd_job *job = found ? (nd_job *)(*found - offsetof(nd_job, id.text)) : NULL;
+    return job && !job->deleted ? job : NULL;
 }
 
 static nd_status no_such_job(const char *id)
@@ -183,10 +201,12 @@ nd_status nd_jobs_delete(nd_jobs *jobs, const char *id)
 {
     pthread_mutex_lock(&jobs->lock);
     nd_job *job = find(jobs, id);
+    const bool finished = job && job->finished;
     if (job) job->deleted = true;
+    if (finished) unlist(jobs, job);
     pthread_mutex_unlock(&jobs->lock);
     if (!job) return no_such_job(id);
-    nd_jobs_expire(jobs);
+    if (finished) nd_job_drop(job);
     return nd_ok();
 }
 

@@ -38,7 +38,8 @@ typedef struct nd_deferral {
 typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t finished;
-    nd_job *first; /* oldest first */
+    nd_job *first, **end; /* oldest first */
+    void *index;          /* of their ids, for tsearch */
     atomic_size_t count;
     size_t limit, deferred_jobs; /* which the limit leaves out */
     double ttl;                  /* seconds from a job's end to its expiry */

@@ -20,9 +20,12 @@ static void print_client(nd_text *json, const nd_client *client, nd_terms terms)
                   client->name, nd_priority_name(terms.priority), (uint64_t)heap->account.used,
                   ND_MIN(terms.memory, (uint64_t)heap->memory->total.limit),
                   (uint64_t)heap->host.used);
-    nd_text_print(json, ", \"buffers\": %zu, \"pruners\": %zu, \"jobs\": %zu, \"requests\": %u}",
-                  (size_t)client->buffers.count, (size_t)client->pruner_count,
-                  (size_t)client->jobs.count, (unsigned)client->requests);
+    nd_text_print(json,
+                  ", \"buffers\": %zu, \"optimizers\": %zu, \"pruners\": %zu, "
+                  "\"jobs\": %zu, \"requests\": %u}",
+                  (size_t)client->buffers.count, (size_t)client->optimizers.count,
+                  (size_t)client->pruners.count, (size_t)client->jobs.count,
+                  (unsigned)client->requests);
 }
 
 /* It takes no turn, so it answers however busy the clients are. */

@@ -26,7 +26,7 @@ static nd_status list_in_turn(nd_request *request)
 {
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"optimizers\": [");
-    for (const nd_attachment *item = request->client->optimizers; item; item = item->next) {
+    for (const nd_attachment *item = request->client->optimizers.first; item; item = item->next) {
         nd_optimizer_print((const nd_optimizer *)item, json);
         if (item->next) nd_text_print(json, ", ");
     }

@@ -19,7 +19,7 @@ static nd_status list_in_turn(nd_request *request)
 {
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"pruners\": [");
-    for (const nd_attachment *item = request->client->pruners; item; item = item->next) {
+    for (const nd_attachment *item = request->client->pruners.first; item; item = item->next) {
         nd_pruner_print((const nd_pruner *)item, json);
         if (item->next) nd_text_print(json, ", ");
     }

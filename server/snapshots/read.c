@@ -261,8 +261,8 @@ static nd_status commit(restoration *r, nd_contents *contents)
 
 static void undo(nd_client *client)
 {
-    while (client->optimizers)
-        nd_optimizer_delete(client, (nd_optimizer *)client->optimizers);
+    while (client->optimizers.first)
+        nd_optimizer_delete(client, (nd_optimizer *)client->optimizers.first);
     nd_buffers_clear(&client->buffers);
     client->heap.expected = 0;
 }

@@ -26,7 +26,7 @@ static nd_mark mark_of(const nd_client *client)
     const nd_buffers *buffers = &client->buffers;
     nd_mark mark = {buffers->epoch, buffers->last_version, buffers->removals,
                     client->optimizer_edits};
-    for (const nd_attachment *item = client->optimizers; item; item = item->next)
+    for (const nd_attachment *item = client->optimizers.first; item; item = item->next)
         mark.steps += (uint64_t)((const nd_optimizer *)item)->last.number;
     return mark;
 }

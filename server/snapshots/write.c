@@ -83,7 +83,7 @@ static nd_status take_inventory(inventory *list, nd_client *client)
     for (size_t i = 0; i < list->contents.buffers && !st.code; i++)
         st = list_buffer(list, buffers[i]);
     free(buffers);
-    for (const nd_attachment *item = client->optimizers; item && !st.code; item = item->next)
+    for (const nd_attachment *item = client->optimizers.first; item && !st.code; item = item->next)
         st = list_optimizer(list, client, (const nd_optimizer *)item);
     return st.code ? st : nd_text_status(&list->metadata);
 }

@@ -10,7 +10,7 @@
 
 nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name)
 {
-    return (nd_optimizer *)nd_attachment_peek(client->optimizers, name);
+    return (nd_optimizer *)nd_attachment_peek(&client->optimizers, name);
 }
 
 nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **out)

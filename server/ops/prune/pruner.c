@@ -14,7 +14,7 @@ void nd_pruner_touch(nd_pruner *pruner)
 
 nd_status nd_pruner_find(nd_client *client, const char *name, nd_pruner **out)
 {
-    *out = (nd_pruner *)nd_attachment_peek(client->pruners, name);
+    *out = (nd_pruner *)nd_attachment_peek(&client->pruners, name);
     if (!*out) return nd_fail(ND_NOT_FOUND, "this client has no pruner named \"%s\"", name);
     nd_pruner_touch(*out);
     return nd_ok();

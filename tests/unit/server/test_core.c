@@ -183,6 +183,61 @@ static void only_a_vacant_client_gives_way(void **state)
     nd_client_drop(third);
 }
 
+static void attachments_stay_in_order_as_they_come_and_go(void **state)
+{
+    (void)state;
+    static nd_attachment items[200];
+    bool linked[ND_COUNT(items)] = {0};
+    nd_attachments list = {0};
+    for (size_t round = 0; round < 2000; round++) {
+        const size_t chosen = (round * round + round / 3) * 7919 % 1009 % ND_COUNT(items);
+        snprintf(items[chosen].name, sizeof items[chosen].name, "%03zu", chosen);
+        assert_ptr_equal(nd_attachment_peek(&list, items[chosen].name),
+                         linked[chosen] ? &items[chosen] : NULL);
+        (linked[chosen] ? nd_attachment_unlink : nd_attachment_link)(&list, &items[chosen]);
+        linked[chosen] = !linked[chosen];
+
+        const nd_attachment *next = list.first;
+        size_t count = 0;
+        for (size_t i = 0; i < ND_COUNT(items); i++) {
+            if (!linked[i]) continue;
+            assert_ptr_equal(next, &items[i]);
+            next = items[i].next;
+            count++;
+        }
+        assert_null(next);
+        assert_int_equal(list.count, count);
+    }
+}
+
+static atomic_int priority_set;
+
+static nd_status note_priority(nd_stream *stream, nd_priority priority)
+{
+    priority_set = stream == client->stream ? (int)priority : -1;
+    return nd_ok();
+}
+
+static void a_new_priority_reaches_the_stream_between_turns(void **state)
+{
+    (void)state;
+    const nd_device real = *device;
+    assert_ok(device->set_priority(client->stream, ND_HIGH));
+    assert_ok(nd_stream_wait(client->stream));
+    device->set_priority = note_priority;
+    priority_set = ND_HIGH;
+
+    nd_place busy;
+    nd_place_take(&busy, &client->queue);
+    nd_place_await_turn(&busy);
+    nd_client_set_terms(client, &(nd_terms){UINT64_MAX, UINT64_MAX, ND_LOW});
+    assert_int_equal(priority_set, ND_HIGH);
+    nd_place_leave(&busy);
+    nd_registry_drain(registry);
+    assert_int_equal(priority_set, ND_LOW);
+    device->set_priority = real.set_priority;
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -192,6 +247,8 @@ int main(void)
         cmocka_unit_test(a_request_that_came_in_time_keeps_its_buffer),
         cmocka_unit_test(bytes_cross_lanes_in_pieces_of_any_size),
         cmocka_unit_test(a_writer_keeps_the_address_and_a_reader_the_bytes),
+        cmocka_unit_test(attachments_stay_in_order_as_they_come_and_go),
+        cmocka_unit_test(a_new_priority_reaches_the_stream_between_turns),
         cmocka_unit_test(only_a_vacant_client_gives_way),
     };
     return cmocka_run_group_tests(tests, open_client, close_client);
