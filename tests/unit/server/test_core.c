@@ -1,4 +1,5 @@
 /* Accounts, the queue, blocks and transfers, on either back end. */
+#include <stdio.h>
 #include <unistd.h>
 
 #include "server/core/registry.h"
