@@ -77,11 +77,22 @@ typedef struct {
     nd_contents contents;
 } draft;
 
-/* Writes to mapped memory leave no mark, so only reading it all can tell. */
+/* Somebody may have removed it, and a stop that reports success must leave one. */
+static bool file_is_there(const nd_record *record)
+{
+    int file;
+    uint64_t bytes;
+    if (nd_file_open(record->disk, name_of(record).text, &file).code) return false;
+    const bool whole = !nd_file_size(file, &bytes).code && bytes == record->contents.bytes;
+    nd_file_close(file);
+    return whole;
+}
+
 static bool is_saved(const nd_record *record, nd_client *client, const nd_mark *mark)
 {
-    if (!same_mark(&record->mark, mark)) return false;
+    if (!same_mark(&record->mark, mark) || !file_is_there(record)) return false;
     if (!record->contents.mappable) return true;
+    /* Writes to mapped memory leave no mark, so only reading it all can tell. */
     nd_contents now;
     return !nd_snapshot_write(client, ND_NO_FILE, &now).code &&
            !strcmp(now.checksum.text, record->contents.checksum.text);

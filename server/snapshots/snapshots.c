@@ -311,6 +311,8 @@ nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_
     snapshots->registry = registry;
     snapshots->interval = (double)interval;
     ND_TRY(nd_disk_list(&snapshots->disk, notice_file, snapshots));
+    /* What is restored counts as saved, but the last daemon may have died just after a rename. */
+    ND_TRY(nd_disk_sync(&snapshots->disk));
     for (entry *item = snapshots->entries; item; item = item->next)
         restore(item, access);
     if (interval == 0) return nd_ok();

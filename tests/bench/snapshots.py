@@ -70,11 +70,10 @@ def drop_from_cache(path):
 def fill(client):
     """Gives the first parameter."""
     random = np.random.default_rng(0)
-    params = [
-        client.put(f"p{i}", random.random(shape, np.float32))
-        for i, shape in enumerate(SHAPES["distilgpt2"])
-    ]
-    client.define_optimizer("run", "adamw", params).step({param: param for param in params})
+    shapes = enumerate(SHAPES["distilgpt2"])
+    values = {f"p{i}": random.random(shape, np.float32) for i, shape in shapes}
+    client.put_many(values)
+    client.define_optimizer("run", "adamw", list(values)).step(values)
     return client.get("p0")
 
 

@@ -98,6 +98,14 @@ def test_a_write_to_mapped_memory_is_a_change(keeping):
     assert client.get("x").tolist() == [7, 7, 7]
 
 
+def test_a_file_that_has_gone_missing_is_saved_again(keeping, tmp_path):
+    daemon = keeping()
+    fill(daemon.client("lost")).snapshot()
+    path_of(tmp_path, "lost").unlink()
+    daemon.restart()
+    assert daemon.client("lost").optimizer("run").steps == 1
+
+
 def test_a_deletion_is_saved_after_its_client_has_lost_its_place(keeping, tmp_path):
     daemon = keeping("--max-clients", "1")
     first = fill(daemon.client("first"))
