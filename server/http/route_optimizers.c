@@ -1,7 +1,7 @@
 /* /v1/optimizers, all but stepping. Handlers named *_in_turn run in the client's turn. */
 #include "server/http/routes.h"
+#include "server/ops/optim/round.h"
 #include "server/ops/optim/state_file.h"
-#include "server/ops/optim/step_arguments.h"
 
 /* Ten tensors, each with the longest name, and a group of its own. */
 #define HEADER_BYTES_PER_PARAMETER (8 * ND_KIB)
@@ -43,6 +43,16 @@ static nd_status delete_in_turn(nd_request *request)
     nd_optimizer_delete(request->client, optimizer);
     request->reply.status = MHD_HTTP_NO_CONTENT;
     return nd_ok();
+}
+
+static nd_status withdraw_in_turn(nd_request *request)
+{
+    nd_scalar worker;
+    nd_optimizer *optimizer;
+    ND_TRY(nd_request_scalar(request, nd_worker_argument, &worker));
+    ND_TRY(nd_optimizer_find(request->client, request->name, &optimizer));
+    request->reply.status = MHD_HTTP_NO_CONTENT;
+    return nd_round_withdraw(optimizer, &worker);
 }
 
 static void choose_put_status(nd_request *request)
@@ -114,6 +124,7 @@ const nd_route nd_optimizer_routes[] = {
     {"PUT", "/v1/optimizers/{name}", define_in_turn, begin_define, ND_NO_KEYS},
     {"GET", "/v1/optimizers/{name}", get_in_turn, check_name, ND_NO_KEYS},
     {"DELETE", "/v1/optimizers/{name}", delete_in_turn, check_name, ND_NO_KEYS},
+    {"DELETE", "/v1/optimizers/{name}/waiting", withdraw_in_turn, check_name, ND_KEYS("worker")},
     {"GET", "/v1/optimizers/{name}/state", export_in_turn, check_name, ND_KEYS("return")},
     {"PUT", "/v1/optimizers/{name}/state", import_in_turn, begin_import, ND_KEYS("paged")},
     {0},

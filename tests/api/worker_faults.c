@@ -137,6 +137,19 @@ static void taking_the_optimizer_away_tells_those_who_wait(void)
     assert_weights(0, 0);
 }
 
+static void deleting_the_client_tells_those_who_wait(void)
+{
+    use_daemon(ON_CPU);
+    define_workers(3, "");
+    const pair two = two_wait();
+    assert_status(DELETE(text("/v1/clients/%s", current_client())), 204);
+    assert_refused(wire_reply(two.wire), "not_found", "deleted");
+    assert_refused(GET(job_path(two.job)), "not_found");
+    assert_int_equal(memory_used(), 0);
+    define_workers(3, "");
+    assert_round_can_be_redone(3);
+}
+
 static void a_client_cannot_fill_the_daemon_with_waiting_steps(void)
 {
     use_daemon(ON_CPU, "--max-connections", "12", "--max-client-connections", "2");
@@ -168,6 +181,7 @@ int main(void)
         CASE(a_request_that_is_no_part_of_the_round_leaves_it_alone),
         CASE(no_room_for_the_mean_discards_the_round),
         CASE(taking_the_optimizer_away_tells_those_who_wait),
+        CASE(deleting_the_client_tells_those_who_wait),
         CASE(a_client_cannot_fill_the_daemon_with_waiting_steps),
         CASE(stopping_the_daemon_tells_those_who_wait),
     };

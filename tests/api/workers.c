@@ -223,6 +223,22 @@ static void a_round_outlasts_a_worker_that_defines_the_optimizer_again(void)
     assert_weights(-2, -4);
 }
 
+static void a_worker_can_withdraw(void)
+{
+    define_workers(3, "");
+    const api_holdings before = holdings();
+    api_wire *wires[] = {waiting(0, share(0, 1, 100)), waiting(1, share(1, 1, 100))};
+    assert_refused(DELETE(RUN "/waiting"), "bad_argument", "worker");
+    assert_refused(DELETE(RUN "/waiting?worker=3"), "bad_argument", "worker");
+    assert_status(DELETE(RUN "/waiting?worker=2"), 204);
+    for (int worker = 0; worker < 2; worker++) {
+        assert_status(DELETE(text(RUN "/waiting?worker=%d", worker)), 204);
+        assert_refused(wire_reply(wires[worker]), "conflict", "withdrawn");
+        assert_waiting(worker ? "[]" : "[1]");
+    }
+    assert_unchanged(before);
+}
+
 static void one_worker_may_give_its_number(void)
 {
     define_workers(1, "");
@@ -280,6 +296,7 @@ int main(void)
         CASE(each_worker_gets_the_parameters_as_it_asks),
         CASE(a_share_counts_after_its_caller_has_left),
         CASE(a_round_outlasts_a_worker_that_defines_the_optimizer_again),
+        CASE(a_worker_can_withdraw),
         CASE(one_worker_may_give_its_number),
         CASE(racing_rounds_of_several_clients_stay_apart),
     };

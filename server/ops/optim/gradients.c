@@ -222,7 +222,7 @@ nd_status nd_gradients_average(const nd_optimizer *optimizer, const nd_gradient 
     for (size_t i = 0; i < count; i++)
         if (out[i].block) out[i].block = all_means;
 
-    nd_mean *on_host = calloc(1, table_bytes);
+    nd_mean *on_host = calloc(1, table_bytes + 1);
     if (!on_host) return nd_no_host_memory();
     list_terms(optimizer, each, out, on_host, (nd_term *)(on_host + count), &task);
     const nd_status sent = nd_block_send(tables, scratch->stream, 0, on_host, table_bytes);

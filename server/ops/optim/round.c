@@ -20,6 +20,16 @@ static int number_of(const nd_worker *worker)
     return (int)worker->arguments->options[ND_WORKER].integer;
 }
 
+static nd_status check_number(const nd_optimizer *optimizer, const nd_scalar *worker)
+{
+    const int workers = nd_definition_workers(&optimizer->definition);
+    if (worker->given && worker->integer < workers) return nd_ok();
+    return nd_fail(
+        ND_BAD_ARGUMENT,
+        "the optimizer is defined with workers = %d, so worker must be given, from 0 to %d",
+        workers, workers - 1);
+}
+
 /* ---- Leaving ---- */
 
 static void drop_gradients(const nd_round *round, nd_worker *worker)
@@ -27,7 +37,7 @@ static void drop_gradients(const nd_round *round, nd_worker *worker)
     for (size_t i = 0; worker->gradients && i < round->optimizer->definition.member_count; i++)
         nd_block_drop(worker->gradients[i].block);
     free(worker->gradients);
-    nd_account_refund(&round->client->heap.memory->host, worker->host_charge);
+    nd_account_refund(&round->client->heap.host, worker->host_charge);
     worker->gradients = NULL;
     worker->host_charge = 0;
 }
@@ -99,6 +109,18 @@ void nd_round_print_waiting(const nd_round *round, nd_text *out)
     nd_text_print(out, "]");
 }
 
+nd_status nd_round_withdraw(nd_optimizer *optimizer, const nd_scalar *worker)
+{
+    ND_TRY(check_number(optimizer, worker));
+    nd_round *round = optimizer->round;
+    if (!round || !round->workers[worker->integer]) return nd_ok();
+    const nd_status withdrawn =
+        nd_fail(ND_CONFLICT, "worker %" PRId64 " has withdrawn this step", worker->integer);
+    send_away(round, round->workers[worker->integer], &withdrawn);
+    if (round->present == 0) end(round, &withdrawn);
+    return nd_ok();
+}
+
 void nd_round_abandon(nd_optimizer *optimizer, nd_code code, const char *what)
 {
     if (!optimizer->round) return;
@@ -134,14 +156,9 @@ void nd_round_bequeath(nd_optimizer *old, nd_optimizer *heir)
 
 nd_status nd_round_check_worker(const nd_optimizer *optimizer, const nd_step_arguments *arguments)
 {
-    const int workers = nd_definition_workers(&optimizer->definition);
     const nd_scalar *worker = &arguments->options[ND_WORKER];
-    if (!worker->given && workers == 1) return nd_ok();
-    if (!worker->given || worker->integer >= workers)
-        return nd_fail(ND_BAD_ARGUMENT,
-                       "the optimizer is defined with workers = %d, so a step needs worker, from 0 "
-                       "to %d",
-                       workers, workers - 1);
+    if (!worker->given && nd_definition_workers(&optimizer->definition) == 1) return nd_ok();
+    ND_TRY(check_number(optimizer, worker));
     if (arguments->options[ND_STEP_NUMBER].given) return nd_ok();
     return nd_fail(ND_BAD_ARGUMENT, "a worker must give step, and the next is %" PRId64,
                    optimizer->last.number + 1);
@@ -182,7 +199,7 @@ static nd_status hold_gradients(const nd_round *round, nd_worker *worker)
     const size_t count = round->optimizer->definition.member_count;
     const uint64_t bytes =
         count * sizeof(nd_gradient) + worker->arguments->group_count * sizeof(nd_hypers);
-    ND_TRY(nd_account_charge(&round->client->heap.memory->host, bytes));
+    ND_TRY(nd_account_charge(&round->client->heap.host, bytes));
     worker->host_charge = bytes;
     worker->gradients = calloc(count, sizeof *worker->gradients);
     if (!worker->gradients) return nd_no_host_memory();

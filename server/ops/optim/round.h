@@ -31,6 +31,9 @@ nd_status nd_round_check_worker(const nd_optimizer *optimizer, const nd_step_arg
  */
 nd_status nd_round_join(nd_client *client, nd_optimizer *optimizer, nd_worker *worker);
 
+/* Takes that worker out of the optimizer's round, if it is waiting there. */
+nd_status nd_round_withdraw(nd_optimizer *optimizer, const nd_scalar *worker);
+
 /* Moves old's round, if it has one, to the redefinition that is about to replace it. */
 void nd_round_bequeath(nd_optimizer *old, nd_optimizer *heir);
 /* Ends the optimizer's round, if it has one. The failure says that the optimizer "was <what>". */

@@ -16,6 +16,7 @@ static const nd_argument options[ND_STEP_OPTIONS + 1] = {
 };
 
 const nd_argument *const nd_return_argument = &options[ND_RETURN];
+const nd_argument *const nd_worker_argument = &options[ND_WORKER];
 
 static const char *const own_keys[] = {"grads", "groups", "step",   "grad_scale", "clip_norm",
                                        "check", "return", "worker", NULL};

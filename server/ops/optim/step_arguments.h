@@ -16,6 +16,8 @@ enum {
 
 /* return=params, which the state route takes too. */
 extern const nd_argument *const nd_return_argument;
+/* worker, which withdrawing takes too. */
+extern const nd_argument *const nd_worker_argument;
 
 typedef struct {
     nd_scalar options[ND_STEP_OPTIONS];
