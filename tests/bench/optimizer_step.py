@@ -68,8 +68,8 @@ def make_parser(description):
 
 
 @contextlib.contextmanager
-def daemon(options):
-    """Starts numd and yields a client of it."""
+def daemon_process(options):
+    """Starts numd and yields the process and its URL."""
     command = [options.numd, "--listen", "127.0.0.1:0", "--backend", options.backend]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -77,10 +77,16 @@ def daemon(options):
             if not (url := re.search(r"http://\S+", ready)):
                 sys.exit(f"{options.numd} did not start")
             print(f"{ready.strip()}; torch {torch.__version__}")
-            with numd.Client(url[0], client="default") as client:
-                yield client
+            yield process, url[0]
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def daemon(options):
+    """Starts numd and yields a client of it."""
+    with daemon_process(options) as (_, url), numd.Client(url, client="default") as client:
+        yield client
 
 
 def milliseconds(work, device):
