@@ -260,7 +260,8 @@ NUMD_API void numd_step_free(numd_step *step);
 NUMD_API void numd_step_tensor(numd_step *step, const char *param, const numd_tensor *gradient);
 /* A gradient that is a buffer. */
 NUMD_API void numd_step_buffer(numd_step *step, const char *param, const char *name);
-/* An argument, such as "lr", "clip_norm" or "groups". */
+/* An argument, such as "lr", "clip_norm" or "groups". With "worker" W, a run waits for the
+ * optimizer's other workers, and the buffers are P.grad.W. */
 NUMD_API void numd_step_text(numd_step *step, const char *key, const char *value);
 NUMD_API void numd_step_number(numd_step *step, const char *key, double value);
 /* Has each run bring back the new parameters. */

@@ -90,3 +90,16 @@ class Twins:
 
     def check(self):
         assert_same(self.ours.weights, self.theirs.weights, 2e-5)
+
+
+def step_with_mean(trainer, batches):
+    """What workers with one of these batches each should do: sum in order, and then divide."""
+    params = list(trainer.model.parameters())
+    sums = None
+    for batch in batches:
+        grads = torch.autograd.grad(loss_of(trainer.model, batch), params)
+        sums = grads if sums is None else [a + b for a, b in zip(sums, grads, strict=True)]
+    for param, total in zip(params, sums, strict=True):
+        # On a GPU, torch would multiply by the reciprocal of a plain number.
+        param.grad = total / torch.full_like(total, len(batches))
+    trainer.optimizer.step()

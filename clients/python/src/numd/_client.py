@@ -157,16 +157,25 @@ class Client:
         shape: int | Iterable[int],
         dtype: Any = "f64",
         *,
+        ttl: float | None = None,
         mappable: bool = False,
+        replace: bool = True,
     ) -> Buffer:
-        """Stores zeros without sending them."""
+        """Stores zeros without sending them. Without `replace`, an older buffer raises Exists."""
         extents = list(shape) if isinstance(shape, Iterable) else [shape]
         if not all(isinstance(extent, Integral) for extent in extents):
             raise TypeError(f"a shape is made of integers, which {shape!r} is not")
         where = buffer_target(
-            name, zeros=True, dtype=dtype_name(dtype), shape=extents, mappable=mappable or None
+            name,
+            zeros=True,
+            dtype=dtype_name(dtype),
+            shape=extents,
+            ttl=ttl,
+            mappable=mappable or None,
         )
-        return buffer_from(self._transport.json(Request("PUT", where)))
+        headers = {} if replace else {"If-None-Match": "*"}
+        request = Request("PUT", where, headers=headers, once=not replace)
+        return buffer_from(self._transport.json(request))
 
     def get(self, name: str | Buffer, *, out: Array = None, widen: bool = False) -> Array:
         """One version of a buffer: as a new NumPy array, or in `out`, which is returned.

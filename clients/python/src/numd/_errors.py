@@ -108,6 +108,12 @@ class WorkersMissing(Error):
     missing: list[int]
 
 
+class Exists(Error):
+    """A buffer that was only to be created is there already."""
+
+    code = "exists"
+
+
 class Changed(Error):
     """The buffer is no longer the version that was asked for, or the optimizer was replaced."""
 

@@ -76,6 +76,9 @@ class Optimizer:
         is missing or None is skipped; without `grads`, each parameter P uses the buffer P.grad.
         The arrays and tensors of `into` receive the new values. `arguments` are hyperparameters
         for this step, `groups`, `grad_scale`, `clip_norm` and `check`.
+
+        If the optimizer has several workers, `worker` says which this is, and the call waits for
+        the others. Its buffers are then P.grad.W.
         """
         number = self.steps + 1 if step is None else step
         arguments = {k: v for k, v in arguments.items() if v is not None} | {"step": number}
@@ -102,6 +105,11 @@ class Optimizer:
         self.steps = outcome["step"]  # last, so that a repeat after a failure has the same number
         norm = outcome.get("grad_norm")
         return StepResult(self.steps, bool(applied), None if norm is None else float(norm))
+
+    def withdraw(self, worker: int) -> None:
+        """Takes back that worker's step, if it is waiting for the others."""
+        where = optimizer_target(self.name, "/waiting", {"worker": worker})
+        self._transport.json(Request("DELETE", where))
 
     def _step_request(
         self,

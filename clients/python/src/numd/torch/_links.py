@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,8 +49,11 @@ class Link(ABC):
         """Lets the daemon see whatever the trainer has written into the parameters."""
 
     @abstractmethod
-    def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult:
-        """Publishes, steps, and leaves the new weights in the parameters."""
+    def step(
+        self, remote: Optimizer, gradients: Gradients, moving: Collection[Member], **arguments: Any
+    ) -> StepResult:
+        """Publishes, steps, and leaves the new weights in the parameters, of which only `moving`
+        can have any."""
 
     @abstractmethod
     def house_gradients(self) -> None:
@@ -106,12 +109,14 @@ class MappedLink(Link):
             self._twins[member].copy_(member.param.detach())
         self._finish_device_work()
 
-    def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult:
+    def step(
+        self, remote: Optimizer, gradients: Gradients, moving: Collection[Member], **arguments: Any
+    ) -> StepResult:
         self._gather(gradients)
         # Without a list, the daemon would also use what a skipped parameter's buffer last held.
         everyone = len(gradients) == len(self._twins)
         listed = None if everyone else {m.name: self._references[m] for m in gradients}
-        torch.autograd.graph.increment_version([member.param for member in gradients])
+        torch.autograd.graph.increment_version([member.param for member in moving])
         self.publish()
         result = remote.step(listed, **arguments)
         self.adopt(self._copied)
@@ -172,14 +177,16 @@ class SentLink(Link):
     def publish(self) -> None:
         self.give([member for member in self._twins if self._was_written(member)])
 
-    def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult:
+    def step(
+        self, remote: Optimizer, gradients: Gradients, moving: Collection[Member], **arguments: Any
+    ) -> StepResult:
         self.publish()
         result = remote.step(
             {member.name: grad for member, grad in gradients.items()},
-            into={member.name: self._twins[member] for member in gradients},
+            into={member.name: self._twins[member] for member in moving},
             **arguments,
         )
-        self.adopt(gradients)
+        self.adopt(moving)
         return result
 
     def house_gradients(self) -> None:
@@ -203,8 +210,13 @@ def _blank_twin(member: Member) -> Tensor:
     return torch.empty(member.shape, dtype=member.dtype, device="cpu")
 
 
-def choose_link(client: Client, prefix: str, wanted: str, devices: set[torch.device]) -> Link:
-    """A link for parameters on these devices, and one line in the log about it."""
+def choose_link(
+    client: Client, prefix: str, suffix: str, wanted: str, devices: set[torch.device]
+) -> Link:
+    """A link for parameters on these devices, and one line in the log about it.
+
+    `suffix` keeps its names apart from other workers'.
+    """
     link: Link
     try:
         if wanted == "send":
@@ -213,7 +225,7 @@ def choose_link(client: Client, prefix: str, wanted: str, devices: set[torch.dev
             raise OSError(f"the parameters are spread over {', '.join(sorted(map(str, devices)))}")
         else:
             mapper = Mapper(client, *devices)
-            mapper.probe(f"{prefix}.probe")
+            mapper.probe(f"{prefix}.probe{suffix}")
             link = MappedLink(mapper)
     except OSError as obstacle:
         if isinstance(obstacle, ConnectionError):  # of HTTP, over which nothing can be sent either

@@ -26,10 +26,11 @@ class Member:
     position: int
     dtype: torch.dtype
     shape: torch.Size
+    grad_suffix: str = ".grad"
 
     @property
     def grad_name(self) -> str:
-        return f"{self.name}.grad"
+        return self.name + self.grad_suffix
 
     def check_unchanged(self) -> None:
         if (self.param.dtype, self.param.shape) != (self.dtype, self.shape):
@@ -40,8 +41,11 @@ class Member:
             )
 
 
-def members_of(groups: Sequence[Mapping[str, Any]], prefix: str) -> list[Member]:
-    """Each parameter that has elements, once. It goes by its own name, or else by its position."""
+def members_of(groups: Sequence[Mapping[str, Any]], prefix: str, suffix: str = "") -> list[Member]:
+    """Each parameter that has elements, once. It goes by its own name, or else by its position.
+
+    `suffix` ends the names of the gradients.
+    """
     members: dict[int, Member] = {}
     labels: set[str] = set()
     position = 0
@@ -54,7 +58,7 @@ def members_of(groups: Sequence[Mapping[str, Any]], prefix: str) -> list[Member]
                 label = f"{name}#{place}" if name in labels else name
                 labels.add(label)
                 members[id(param)] = Member(
-                    param, prefix + label, index, place, param.dtype, param.shape
+                    param, prefix + label, index, place, param.dtype, param.shape, f".grad{suffix}"
                 )
     return list(members.values())
 
@@ -89,7 +93,7 @@ def check_trainable(members: Iterable[Member]) -> None:
 def _check_name(member: Member) -> None:
     """The daemon's rule, which it could apply only once the old run had been discarded."""
     if len(member.grad_name.encode()) > _LONGEST_NAME:
-        fault = f'with ".grad" it has more than {_LONGEST_NAME} bytes'
+        fault = f'with "{member.grad_suffix}" it has more than {_LONGEST_NAME} bytes'
     elif _CONTROL_CHARACTER.search(member.name):
         fault = "it has a control character"
     elif {"", ".", ".."}.intersection(member.name.split("/")):

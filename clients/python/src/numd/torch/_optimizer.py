@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .._errors import NonFiniteGradient
+from ._links import Gradients
 from ._members import Member, members_of
 from ._options import (
     GROUP_DEFAULTS,
@@ -20,6 +22,8 @@ from ._options import (
     state_settings,
 )
 from ._run import Hyperparameters, Run, prefix_of
+from ._scaling import overflowed, report_overflow
+from ._team import team_of
 
 _FORMAT = 1  # of state_dict. Every earlier one must keep loading.
 
@@ -29,6 +33,9 @@ class Optimizer(torch.optim.Optimizer):
 
     If that run exists, constructing this overwrites the parameters with its weights, and `steps`
     says where to carry on. `state` stays empty; `state_dict` fetches it.
+
+    With `workers`, so many processes share the run, and a step waits for them all and takes the
+    mean of their gradients.
 
     `clip_norm` and `check` can be changed between steps. `grad_norm` is the last step's, before
     clipping, if either was on.
@@ -51,6 +58,7 @@ class Optimizer(torch.optim.Optimizer):
         """`own` has the algorithm's hyperparameters; `window`, its window's settings if any."""
         self._window = window or {}
         check_options(options, self._window)
+        self._team = team_of(options)
         given: Mapping[str, Any] = options
         defaults = {"lr": lr, **own, "weight_decay": weight_decay}
         if not window:
@@ -63,12 +71,12 @@ class Optimizer(torch.optim.Optimizer):
         self.clip_norm = options.get("clip_norm")
         self.check = options.get("check", True)
         self.grad_norm: float | None = None
-        self._members = members_of(self.param_groups, prefix_of(self.name))
+        self._members = self._find_members()
         if not self._members:
             raise ValueError("the optimizer got no parameter that has elements")
         self._layout = self._find_layout()
         settings = {"algorithm": algorithm, **state_settings(options, self._window)}
-        self._run = Run(settings, options, self._members, self._hyperparameters())
+        self._run = Run(settings, options, self._team, self._members, self._hyperparameters())
 
     @property
     def steps(self) -> int:
@@ -104,7 +112,13 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        try:
+            self._step()
+        except BaseException:
+            # GradScaler removes these only after a success, and would multiply the next scale in.
+            if vars(self).pop("found_inf", None) is not None:
+                vars(self).pop("grad_scale", None)
+            raise
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -113,8 +127,30 @@ class Optimizer(torch.optim.Optimizer):
         if self._find_layout() != self._layout:
             raise RuntimeError("param_groups has other parameters now; use add_param_group")
         gradients = {m: grad for m in self._members if (grad := m.param.grad) is not None}
-        if not gradients or getattr(self, "found_inf", False):
-            return
+        if self._team.size > 1:
+            self._step_together(gradients)
+        elif gradients and not getattr(self, "found_inf", False):
+            self._apply(gradients, self.check)
+
+    def _step_together(self, gradients: Gradients) -> None:
+        """A worker cannot skip a step by itself. The daemon refuses it, and then all skip it."""
+        if not gradients:
+            raise RuntimeError(
+                "no parameter has a gradient, and the other workers need this one's step; "
+                "set a .grad to zeros"
+            )
+        found_inf = getattr(self, "found_inf", None)
+        try:
+            self._apply(
+                overflowed(gradients) if found_inf else gradients,
+                self.check or found_inf is not None,
+            )
+        except NonFiniteGradient:
+            if found_inf is None:
+                raise
+            report_overflow(self)
+
+    def _apply(self, gradients: Gradients, check: bool) -> None:
         for member, grad in gradients.items():
             if grad.layout is not torch.strided:
                 raise RuntimeError(
@@ -129,7 +165,7 @@ class Optimizer(torch.optim.Optimizer):
             groups,
             grad_scale=None if scale is None else float(scale),
             clip_norm=None if self.clip_norm == math.inf else self.clip_norm,
-            check=self.check,
+            check=check,
         )
         self.grad_norm = result.grad_norm if result else None
 
@@ -152,7 +188,7 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         if not hasattr(self, "_run"):  # torch's constructor adds the first groups
             return
-        added = members_of(self.param_groups, prefix_of(self.name))[len(self._members) :]
+        added = self._find_members()[len(self._members) :]
         try:
             self._run.join(added, self._hyperparameters())
         except BaseException:
@@ -228,6 +264,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _hyperparameters(self) -> Hyperparameters:
         return [hyperparameters(group, self._hyperparameter_names) for group in self.param_groups]
+
+    def _find_members(self) -> list[Member]:
+        return members_of(self.param_groups, prefix_of(self.name), self._team.suffix)
 
     def _find_layout(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.param_groups]

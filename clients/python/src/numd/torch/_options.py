@@ -25,6 +25,12 @@ class CommonOptions(_RequiredOptions, total=False):
     paged: bool
     clip_norm: float | None
     check: bool
+    workers: int | Literal["env"]
+    """1. So many processes take each step together. "env" reads WORLD_SIZE and RANK."""
+    worker: int
+    """Which of them this is, from 0."""
+    timeout: float
+    """Seconds that a step waits for the other workers."""
 
 
 class Options(CommonOptions, total=False):

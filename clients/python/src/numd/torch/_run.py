@@ -16,6 +16,7 @@ from ._links import Gradients, choose_link
 from ._members import Member, check_trainable, difference, grouping
 from ._options import CommonOptions
 from ._state import Slots, read_state, write_state
+from ._team import Team
 from ._weights import Weights, current_step
 from ._windows import spans_groups
 
@@ -32,12 +33,14 @@ class Run:
         self,
         settings: Mapping[str, Any],
         options: CommonOptions,
+        team: Team,
         members: Sequence[Member],
         groups: Hyperparameters,
     ) -> None:
         self.client, self.name = options["client"], options["name"]
         self.settings = settings
         """The algorithm, and all else that decides which state there is."""
+        self._team = team
         self._spans_groups = spans_groups(settings["algorithm"])
         self._paged = options.get("paged", False)
         self._prefix = prefix_of(self.name)
@@ -50,21 +53,14 @@ class Run:
         check_trainable(trainable)
         self._rehearse(groups)
         self._instance = self.client.instance()
-        existing = self._find()
-        connect = partial(choose_link, self.client, self._prefix, options.get("transport", "auto"))
-        self.weights = Weights(connect, trainable)
-        if not options.get("resume", True):
-            self._start(trainable, groups)
-        elif existing:
-            self._remote = existing
-            self._resume(members, groups)
-        elif self.client.buffers(self._growing):
-            raise self._conflict(
-                "its trainer died while adding parameters or loading state, which lost the state; "
-                f"the weights are in the buffers under {self._prefix}"
-            )
-        else:
-            self._start(trainable, groups)
+        transport = options.get("transport", "auto")
+        connect = partial(choose_link, self.client, self._prefix, team.suffix, transport)
+        with team.founding(self.client, self.name, self._find):
+            self.weights = Weights(connect, trainable, team.worker)
+            if options.get("resume", True):
+                self._resume_or_start(members, trainable, groups)
+            else:
+                self._start(trainable, groups)
 
     @property
     def steps(self) -> int:
@@ -76,7 +72,8 @@ class Run:
         self, gradients: Gradients, groups: Hyperparameters, **arguments: Any
     ) -> StepResult | None:
         self._check_whole()
-        if self._spans_groups and len(gradients) < len(self.weights.members):
+        alone = self._team.size == 1
+        if alone and self._spans_groups and len(gradients) < len(self.weights.members):
             lacking = next(member for member in self.weights.members if member not in gradients)
             raise RuntimeError(
                 f"{lacking.name} has no gradient, and M-FAC needs every one at each step; "
@@ -98,6 +95,11 @@ class Run:
         """The daemon cannot add parameters to an optimizer, so a new one takes over the state."""
         if not members:
             return
+        if self._team.worker is not None:
+            raise RuntimeError(
+                f"{members[0].name} cannot join a run that has several workers; give the "
+                "optimizer every parameter that will be trained, unfrozen, from the start"
+            )
         self._catch_up()
         self._check_windows_admit(members)
         before = self._remote.export_state()
@@ -125,10 +127,11 @@ class Run:
 
     def discard(self) -> None:
         self._check_tenancy()
-        if existing := self._find():
-            existing.delete()
+        with suppress(NotFound):  # other workers may be discarding it too
+            self.client.optimizer(self.name).delete()
         for buffer in self.client.buffers(self._prefix):
-            self.client.delete(buffer)
+            with suppress(NotFound):
+                self.client.delete(buffer)
 
     def _check_windows_admit(self, members: Sequence[Member]) -> None:
         if not self._spans_groups or not self._remote.steps:
@@ -155,6 +158,20 @@ class Run:
         with suppress(NotFound, Conflict):
             self.client.define_optimizer(self.name, **self._definition(absent))
 
+    def _resume_or_start(
+        self, members: Sequence[Member], trainable: Sequence[Member], groups: Hyperparameters
+    ) -> None:
+        if existing := self._find():
+            self._remote = existing
+            self._resume(members, groups)
+        elif self.client.buffers(self._growing):
+            raise self._conflict(
+                "its trainer died while adding parameters or loading state, which lost the state; "
+                f"the weights are in the buffers under {self._prefix}"
+            )
+        else:
+            self._start(trainable, groups)
+
     def _start(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         self._take_over(members)
         self.discard()
@@ -168,10 +185,11 @@ class Run:
         _log.info("%s: starts fresh at step 0, from the model's weights", self._prefix[:-1])
 
     def _resume(self, members: Sequence[Member], groups: Hyperparameters) -> None:
-        found = self._remote.describe()
-        for key, value in self.settings.items():
+        found = {"workers": 1} | self._remote.describe()
+        for key, value in {**self.settings, "workers": self._team.size}.items():
             if found[key] != value:
                 raise self._conflict(f"it has {key}={found[key]!r}, not {value!r}")
+        self.weights.withdraw(self._remote)
         self._stored = [group["params"] for group in found.get("groups", [found])]
         self._attach(members, groups)
         self._take_over(self.weights.members)
@@ -200,7 +218,8 @@ class Run:
         return stored - {member.name for member in self.weights.members}
 
     def _take_over(self, members: Sequence[Member]) -> None:
-        self.weights.tenancy.begin(self.client, self.name, (member.param for member in members))
+        params = (member.param for member in members)
+        self.weights.tenancy.begin(self.client, self.name + self._team.suffix, params)
 
     def _check_tenancy(self) -> None:
         if self.weights.tenancy.ended:
@@ -232,9 +251,10 @@ class Run:
             )
 
     def _conflict(self, cause: str) -> Conflict:
+        other_way = ", or resume=False, which discards that run" if self._team.size == 1 else ""
         return Conflict(
             f"cannot carry on the run {self.name!r}: {cause}. "
-            "To start anew, give another name, or resume=False, which discards that run"
+            f"To start anew, give another name{other_way}"
         )
 
     def _grouping(self) -> dict[int, list[str]]:
@@ -244,7 +264,7 @@ class Run:
         return [{**groups[index], "params": names} for index, names in self._grouping().items()]
 
     def _definition(self, listed: list[dict[str, Any]]) -> dict[str, Any]:
-        return {**self.settings, "paged": self._paged, "groups": listed}
+        return {**self.settings, **self._team.settings, "paged": self._paged, "groups": listed}
 
     def _state_file(
         self, state: Mapping[str, Mapping[str, Any]], step: int, groups: Hyperparameters
@@ -261,11 +281,11 @@ class Run:
         self._bind(self.client.import_optimizer(self.name, file, paged=self._paged))
 
     def _load(self, file: bytes) -> None:
-        """An import needs room beside the old state, which only an unstepped run can give up."""
+        """An import needs room beside the old state, which a lone, unstepped run can give up."""
         try:
             self._import(file)
         except QuotaExceeded:
-            if current_step(self._remote):
+            if self._team.size > 1 or current_step(self._remote):
                 raise
             self._recreate(self._remote.export_state(), file)
 

@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import Changed, NonFiniteGradient, StepMismatch
+from .._errors import Changed, Error, NonFiniteGradient, StepMismatch, WorkersMissing
 from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, Link
 from ._members import Member, check_trainable
@@ -36,9 +37,13 @@ class Weights:
     """The members that the daemon holds. `connect` gives a link for parameters on some devices."""
 
     def __init__(
-        self, connect: Callable[[set[torch.device]], Link], members: Sequence[Member]
+        self,
+        connect: Callable[[set[torch.device]], Link],
+        members: Sequence[Member],
+        worker: int | None,
     ) -> None:
         self._connect = connect
+        self._worker = worker
         self._devices = {member.param.device for member in members}
         self.link = connect(self._devices)
         self.tenancy = Tenancy()
@@ -91,18 +96,24 @@ class Weights:
         if moved:
             self.follow()
         number = remote.steps + 1
+        # Another worker may have a gradient where this one has none.
+        moving = gradients if self._worker is None else self.members
         try:
-            result = self.link.step(remote, gradients, step=number, **arguments)
+            result = self.link.step(
+                remote, gradients, moving, step=number, worker=self._worker, **arguments
+            )
         except Changed as cause:
             raise _started_anew(remote) from cause
-        except (NonFiniteGradient, StepMismatch):  # these leave no doubt
+        except (NonFiniteGradient, StepMismatch, WorkersMissing):  # these leave no doubt
             raise
         except BaseException:
             self._attempt = _Attempt(
                 number,
                 {member: (weakref.ref(grad), grad._version) for member, grad in gradients.items()},
-                {member: member.param._version for member in gradients},
+                {member: member.param._version for member in moving},
             )
+            with suppress(Error):  # settle tries again
+                self.withdraw(remote)
             raise
         if not result.applied:
             raise StepMismatch(
@@ -117,6 +128,7 @@ class Weights:
         attempt = self._attempt
         if attempt is None or attempt.applied is not None:
             return
+        self.withdraw(remote)
         applied = current_step(remote) == attempt.number
         if applied:
             self.link.fetch(list(attempt.versions))
@@ -128,6 +140,15 @@ class Weights:
             )
             remote.steps = attempt.number
         attempt.applied = applied
+
+    def withdraw(self, remote: Optimizer) -> None:
+        """From here until this worker's next step, the daemon takes none.
+
+        A step that it left waiting could otherwise be taken at any moment: while the model reads
+        the weights, or with mapped gradients that are being written again.
+        """
+        if self._worker is not None:
+            remote.withdraw(self._worker)
 
     def forget_attempt(self) -> None:
         self._attempt = None
