@@ -23,6 +23,7 @@ DEFAULTS = {
     "sparse_mfac": SPARSE,
 }
 STORAGE = {"state": "fp32", "master": False, "paged": False, "min_8bit_size": 4096}
+STORAGE |= {"workers": 1, "timeout": 300}
 
 
 def ask(client, method, path, body=None, **headers):
