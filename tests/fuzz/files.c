@@ -7,7 +7,6 @@
 #include "clients/cli/checkpoint/rewrite.h"
 #include "tests/fuzz/fuzz.h"
 
-/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap gives these their names */
 numd_status __real_numd_tensor_alloc(numd_tensor *tensor);
 numd_status __wrap_numd_tensor_alloc(numd_tensor *tensor);
 int __wrap_fsync(int descriptor);
@@ -38,7 +37,6 @@ nd_status __wrap_nd_rewrite_run(const nd_invocation *run, const nd_converter *co
     free(job.fates);
     return st;
 }
-/* NOLINTEND(bugprone-reserved-identifier) */
 
 /* In place of that in numctl's main file. A plan makes no call. */
 nd_status nd_outcome(numd_status status)

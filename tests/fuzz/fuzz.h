@@ -67,7 +67,8 @@ static inline bool same_values(const nd_spec *spec, const void *a, const void *b
     return true;
 }
 
-/* Choices that are no part of an input's syntax come from its hash, so that seeds are real files. */
+/* Choices that are no part of an input's syntax come from its hash, so that seeds are real files.
+ */
 static inline uint64_t hash_of(const uint8_t *data, size_t size)
 {
     uint64_t hash = 0xcbf29ce484222325;

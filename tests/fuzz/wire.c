@@ -123,8 +123,8 @@ static void through_binary(nd_format format, const numd_tensor *tensor)
 {
     nd_text body = encode(format, tensor);
     nd_tensor_list back = {0};
-    REQUIRE_OK(decode((nd_decoder_options){format, nd_spec_of(tensor), body.length}, &body, 9,
-                      &back));
+    REQUIRE_OK(
+        decode((nd_decoder_options){format, nd_spec_of(tensor), body.length}, &body, 9, &back));
     REQUIRE(back.count == 1);
     require_same(tensor, &back.items[0].tensor);
     nd_tensor_list_clear(&back);

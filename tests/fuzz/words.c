@@ -1,5 +1,6 @@
-/* What is typed on one line: a request's target, a header's value, a scalar, a name, or the daemon's
- * flags. Whatever is taken is within its bounds, and reads the same once it is written out. */
+/* What is typed on one line: a request's target, a header's value, a scalar, a name, or the
+ * daemon's flags. Whatever is taken is within its bounds, and reads the same once it is written
+ * out. */
 #include <inttypes.h>
 
 #include "common/parse.h"
