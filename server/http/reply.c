@@ -286,6 +286,10 @@ struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_
         reply->content->sent = sent;
         outcome = respond_with_content(reply, max_json, &response);
     }
+    if (outcome.code == ND_OUT_OF_MEMORY && reply->took_effect) {
+        nd_reply_free(reply);
+        return NULL;
+    }
     if (outcome.code) print_error(reply, &outcome);
     if (outcome.code || format == ND_FORMAT_NONE) {
         format = reply->json.length ? ND_FORMAT_JSON : ND_FORMAT_NONE;

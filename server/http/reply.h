@@ -15,6 +15,7 @@ typedef struct {
     nd_text json;
     nd_text error_members; /* each after a comma, for details that are more than a number */
     nd_content *content;
+    bool took_effect; /* so running out of memory now must not be sent as the request's failure */
 } nd_reply;
 
 void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...) ND_PRINTF(3);

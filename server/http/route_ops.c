@@ -128,6 +128,7 @@ static nd_status answer(const nd_answerable *base, nd_reply *reply)
 {
     const op_work *work = (const op_work *)base;
     const nd_call *call = &work->call;
+    reply->took_effect = nd_call_stores(call) || !call->op->outputs[0].name;
     if (!call->op->outputs[0].name) return answer_report(&call->report, reply);
     for (size_t i = 0; i < ND_MAX_NOTES && call->notes[i].name; i++) {
         char name[32], value[ND_NUMBER_CAPACITY];

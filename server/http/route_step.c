@@ -151,6 +151,7 @@ static nd_status encode_json(const step_work *work, nd_reply *reply)
 static nd_status answer(const nd_answerable *base, nd_reply *reply)
 {
     const step_work *work = (const step_work *)base;
+    reply->took_effect = true;
     char outcome[sizeof(outcome_text) + 2];
     snprintf(outcome, sizeof outcome, "{%s}", show_outcome(work).text);
     if (!returns_parameters(work)) {
