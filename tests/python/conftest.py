@@ -41,10 +41,10 @@ def innermost(pid):
 class Daemon:
     """A numd process. Once started, it keeps its address through restarts."""
 
-    def __init__(self, *flags):
+    def __init__(self, *flags, program="numd"):
         self.flags = flags
         self.backend = BACKEND
-        self.program = BUILD / "numd"
+        self.program = BUILD / program
         self.url = None
         self.process = None
         self.start()
@@ -77,6 +77,13 @@ class Daemon:
     def kill(self):
         self._end(signal.SIGKILL)
 
+    def wait(self, seconds):
+        """Its exit status, once it has ended by itself."""
+        self.process.wait(seconds)
+        with self.process as ended:
+            self.process = None
+            return ended.returncode
+
     def restart(self):
         self.stop()
         self.start()
@@ -108,8 +115,8 @@ def start_daemon():
     """start_daemon(*flags) gives a Daemon that lasts for this test."""
     started = []
 
-    def start(*flags):
-        started.append(Daemon(*flags))
+    def start(*flags, **settings):
+        started.append(Daemon(*flags, **settings))
         return started[-1]
 
     yield start

@@ -1,0 +1,87 @@
+"""Each allocation and file operation of a request fails in turn."""
+
+import itertools
+import re
+
+import pytest
+from cases import CASES, OPS
+
+
+def test_every_route_and_op_has_a_case(start_rig):
+    watcher = start_rig().watcher
+    assert sorted(op["name"] for op in watcher.expect("GET /v1/ops").json()["ops"]) == sorted(OPS)
+    lines = [case.request.line.partition("?")[0] for case in CASES.values()]
+    routes = watcher.expect("GET /test/routes").json()
+    assert "POST /v1/ops/*" in routes
+    for route in routes:
+        pattern = route.replace("*", ".+").replace("{name}", "[^/]+")
+        assert any(re.fullmatch(pattern, line) for line in lines), f"no case calls {route}"
+
+
+class Trial:
+    """What a case does when nothing fails, and how it compares when something does."""
+
+    def __init__(self, rig, case):
+        self.rig, self.case = rig, case
+        self.idle = rig.ledger()
+        rig.begin(case)
+        self.before = rig.holdings(case)
+        self.reply, _ = self.call()
+        assert 200 <= self.reply.status < 300, self.reply
+        self.after = rig.holdings(case)
+        rig.end()
+        rig.await_ledger(self.idle)
+
+    def call(self, number=0, lasting=False):
+        for request in self.case.others:
+            self.rig.prepare(request)
+        self.rig.arm(number, lasting)
+        return self.rig.call(self.case), self.rig.arm(0)
+
+    def check_done(self, reply):
+        assert reply.comparable() == self.reply.comparable()
+        assert self.rig.holdings(self.case) == self.after
+
+    def check_refused(self, reply, failed, ledger):
+        assert reply.status in (429, 503, 507), reply
+        assert reply.json()["error"]["message"]
+        seen, files = self.rig.holdings(self.case)
+        assert seen == self.before[0]
+        # The directory is flushed last, when the file has already been replaced or removed.
+        assert files == self.before[1] or (failed == "fsync" and files == self.after[1])
+        if ledger and not self.case.others:
+            self.rig.await_ledger(ledger)
+        self.check_done(self.call()[0])
+
+    def run(self, number, lasting):
+        """Gives the function that failed, or "" if the request makes fewer calls."""
+        rig, case = self.rig, self.case
+        rig.begin(case)
+        ledger = rig.ledger() if case.setup else self.idle
+        reply, failed = self.call(number, lasting)
+        if lasting:
+            rig.remove_partial_files()
+        try:
+            if reply.status == 0:  # there was no memory to say which of the two it was
+                assert failed
+                seen, files = rig.holdings(case)
+                assert seen in (self.before[0], self.after[0])
+                assert files in (self.before[1], self.after[1])
+            elif reply.status < 300:
+                self.check_done(reply)
+            else:
+                self.check_refused(reply, failed, ledger)
+            rig.end()
+            rig.await_ledger(self.idle)
+        except AssertionError as error:
+            raise AssertionError(f"call {number}, {failed}, {lasting=}: {reply}") from error
+        return failed
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_request_takes_effect_whole_or_not_at_all(start_rig, name):
+    """The daemon's exit status shows what LeakSanitizer finds, in a build that has it."""
+    trial = Trial(start_rig(), CASES[name])
+    for lasting in (False, True):
+        failures = (trial.run(number, lasting) for number in itertools.count(1))
+        assert len(list(itertools.takewhile(bool, failures))) >= 3
