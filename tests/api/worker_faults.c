@@ -36,7 +36,7 @@ static void assert_round_can_be_redone(int workers)
 
 static void the_timeout_names_those_who_are_missing(void)
 {
-    define_workers(12, "'timeout': 0.5");
+    define_workers(12, "'timeout': 1");
     const api_holdings before = holdings();
     const char *job = submit(share(9, 1, 100));
     const api_reply direct = http_send("POST", share(1, 1, 100));

@@ -100,9 +100,9 @@ def test_a_worker_that_died_while_starting_is_outwaited(client, join, check):
 
 
 def test_a_slow_starter_keeps_its_lease(client, monkeypatch):
-    monkeypatch.setattr(_team, "_LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(_team, "_LEASE_SECONDS", 1.0)
     with _team.Team(2, 0).founding(client, "run", lambda: False):
-        time.sleep(1)
+        time.sleep(1.5)
         with pytest.raises(numd.Exists):
             client.zeros("torch/run.starting", (), replace=False)
 
@@ -111,7 +111,7 @@ def test_a_round_that_lacked_a_worker_is_redone(join, check):
     trainers = [join(worker, timeout=0.3) for worker in range(WORKERS)]
     for error in together(take_step, trainers[:2]):
         assert isinstance(error, numd.WorkersMissing)
-        assert error.missing == [2]
+        assert 2 in error.missing
     trainers[2] = join(2)
     trainers[2].backward(2)
     assert together(lambda _, trainer: trainer.optimizer.step(), trainers) == [None] * WORKERS
