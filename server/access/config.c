@@ -106,7 +106,7 @@ static nd_status read_role(const cJSON *node, nd_role role, nd_role *out)
 {
     if (!cJSON_IsBool(node))
         return nd_fail(ND_BAD_ARGUMENT, "%s must be true or false", node->string);
-    if (cJSON_IsTrue(node)) *out = ND_MAX(*out, role);
+    if (cJSON_IsTrue(node) && *out != ND_ADMIN) *out = role;
     return nd_ok();
 }
 

@@ -60,7 +60,9 @@ def test_slow_senders_are_cut_and_those_who_wait_are_not(start_box):
     silent, heading = box.connect(), box.connect()
     for connection in (heading, reused):
         connection.sendall(b"GET /healthz HTTP/1.1\r\nHost: ")
-    slow = box.begin("a", "PUT", "/v1/buffers/x?dtype=u8&shape=1000000", 1000000, {"Content-Type": RAW["Accept"]})
+    slow = box.begin(
+        "a", "PUT", "/v1/buffers/x?dtype=u8&shape=1000000", 1000000, {"Content-Type": RAW["Accept"]}
+    )
     slow.sendall(bytes(900000))  # a quick start earns nothing for later
     trickle(heading, reused, slow)
     eventually(lambda: has_ended(silent))
@@ -162,7 +164,9 @@ def test_the_usual_limits_are_refused_before_their_memory_is_taken(start_box):
     file = {"Content-Type": "application/x-safetensors"}
     for length, headers in ((256 * MIB + 1, JSON), ((64 << 30) + 1, file)):
         assert read_answer(box.begin("a", "PUT", "/v1/buffers/x", length, headers)).status == 413
-    assert read_answer(box.begin("a", "PUT", "/v1/buffers/x", 1 << 30, file)).code == "quota_exceeded"
+    assert (
+        read_answer(box.begin("a", "PUT", "/v1/buffers/x", 1 << 30, file)).code == "quota_exceeded"
+    )
 
     for body in (
         (16 * MIB + 1).to_bytes(8, "little") + b"{" + b" " * 16 * MIB,

@@ -73,7 +73,11 @@ def requests(job, state):
             (404, "p", {"size": 4, "m": 1, "mask": HIDDEN}),
             (201, "hidden", {"size": 1, "m": 1}),
         ],
-        "PUT /v1/buffers/*": [(404, "x", HIDDEN), (404, "x?move=true", HIDDEN), (201, "hidden", [1])],
+        "PUT /v1/buffers/*": [
+            (404, "x", HIDDEN),
+            (404, "x?move=true", HIDDEN),
+            (201, "hidden", [1]),
+        ],
         "POST /v1/buffers": [(200, "", save({"hidden": np.zeros(3)}))],
         "POST /v1/snapshots": [(200, "")],
     }
@@ -164,6 +168,18 @@ def test_an_admin_lists_and_deletes(start_box, tmp_path):
     box.daemon.kill()
     box.daemon.start()
     assert box.holdings() == {}
+
+
+def test_an_admin_deletes_a_snapshot_that_cannot_be_restored(start_box, tmp_path):
+    box = start_box("--state-dir", tmp_path / "state")
+    box.client("ops").put("x", WEIGHTS)
+    box.daemon.stop()
+    (file,) = (tmp_path / "state").glob("ops*")
+    file.write_bytes(file.read_bytes()[:-1])
+    box.daemon.start()
+    assert box.ask("ops", "GET", "/v1/buffers").code == "unavailable"
+    assert box.ask("ops", "DELETE", "/v1/clients/ops").status == 204
+    assert box.client("ops").buffers() == [] and not file.exists()
 
 
 def test_deleting_a_client_in_mid_flight(start_box):

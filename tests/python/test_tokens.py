@@ -203,7 +203,10 @@ def test_insecure_allows_a_proxys_host_but_no_other_site(start_box):
     box = start_box("--insecure", clients={})
     own = {"Host": "gpu.example", "Origin": "https://gpu.example"}
     assert box.ask(None, "GET", "/v1/info", headers=own).status == 200
-    assert box.ask(None, "GET", "/v1/info", headers=own | {"Origin": "https://x.example"}).status == 403
+    assert (
+        box.ask(None, "GET", "/v1/info", headers=own | {"Origin": "https://x.example"}).status
+        == 403
+    )
     link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
     assert box.ask(None, "GET", "/healthz", headers=link).status == 200
 
