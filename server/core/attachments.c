@@ -68,7 +68,7 @@ void nd_attachment_unlink(nd_attachments *list, nd_attachment *attachment)
     *link_to(list, attachment->name) = attachment->next;
 
     nd_attachment **branch = &list->root;
-    while (*branch != attachment)
+    while (*branch && *branch != attachment)
         branch =
             strcmp((*branch)->name, attachment->name) < 0 ? &(*branch)->right : &(*branch)->left;
     *branch = join(attachment->left, attachment->right);

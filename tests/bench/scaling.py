@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Shows that the daemon's time and memory grow in proportion to what it is given.
 
-Each case runs at its usual size and at ten times that, in a fresh daemon on the CPU whose limits are
-raised to suit. Time is the daemon's processor time, and memory the rise of its peak resident size.
+Each case runs at its usual size and at ten times that, in a fresh daemon on the CPU with its limits
+raised. Time is the daemon's processor time, and memory the rise of its peak resident size.
 """
 
 import argparse
