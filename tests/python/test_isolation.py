@@ -57,6 +57,7 @@ def requests(job, state):
         "GET /v1/optimizers/*": [(404, "hidden")],
         "PUT /v1/optimizers/*": [(404, "hidden", {"algorithm": "adam", "params": ["hidden"]})],
         "DELETE /v1/optimizers/*": [(404, "hidden")],
+        "DELETE /v1/optimizers/*/waiting": [(404, "hidden?worker=0")],
         "POST /v1/optimizers/*/step": [(404, "hidden", {"grads": {"hidden": HIDDEN}})],
         "GET /v1/optimizers/*/state": [(404, "hidden")],
         "PUT /v1/optimizers/*/state": [(404, "hidden", state)],
@@ -87,7 +88,8 @@ def walk(job, state):
     for route, tries in requests(job, state).items():
         method, pattern = route.split()
         for status, filling, *rest in tries:
-            path = pattern.replace("*", filling) if "*" in pattern else pattern + filling
+            name, mark, query = filling.partition("?")
+            path = pattern.replace("*", name) + mark + query
             yield status, (method, path, *rest)
 
 

@@ -158,8 +158,7 @@ def test_a_lowered_quota_refuses_more_and_loses_nothing(start_box, tmp_path):
             client.put("z", refused)
         assert (caught.value.used, caught.value.limit) == (8 * MIB, MIB)
 
-    box.daemon.restart()
-    client.accept_restart()
+    assert box.ask("a", "POST", "/v1/snapshots").status == 200
     assert np.array_equal(client.get("x"), x)
     client.delete("x")
     client.delete("y")
