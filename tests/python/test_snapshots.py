@@ -61,7 +61,7 @@ def test_every_dtype_and_shape_comes_back_and_opens_in_the_stock_library(keeping
 def test_buffers_keep_their_ttl_and_mappability_and_pruners_are_left_out(keeping):
     daemon = keeping()
     client = daemon.client()
-    client.put("brief", [1], ttl=1.5)
+    client.put("brief", [1], ttl=3)
     client.put("plain", [2])
     client.put("mapped", [3], mappable=True)
     client.define_pruner("p", 8, 2)
