@@ -1,31 +1,28 @@
 #include "kernels/device/team.h"
 #include "kernels/lowbit/lowbit.h"
+#include "kernels/parts/cpu/arrays.h"
 #include "kernels/parts/cpu/clones.h"
+#include "kernels/quant/unpack.h"
 
 /* ---- Linear layers ----
  *
  * x is widened to f32 once. A piece is a tile of y: it widens its weights a stretch at a time, and
  * runs its rows of x past each stretch while that is in the first-level cache. */
 
-enum { TILE_ROWS = 128, TILE_OUTPUTS = 8, STRETCH = 512, WIDENING_PIECE = 4096 };
+enum { TILE_ROWS = 132, TILE_OUTPUTS = 8, STRETCH = 1024, WIDENING_PIECE = 4096 };
+/* So many sums, with their operands, fill the sixteen vector registers of AVX2. */
+enum { GROUP_ROWS = 3, GROUP_OUTPUTS = 4, LANES = 8 };
 
 typedef struct {
+    nd_nibble_table table;
     nd_linear_task task;
     float *widened; /* x, unless it is f32 already */
-    float pairs[256][2];
 } linear_job;
 
-static void widen(nd_dtype dtype, const void *array, int64_t start, int count, float *restrict out)
+static void widen(nd_dtype dtype, const void *array, int64_t start, int count, float *out)
 {
-    const uint16_t *halves = (const uint16_t *)array + start;
-    if (dtype == ND_F32)
-        memcpy(out, (const float *)array + start, count * sizeof *out);
-    else if (dtype == ND_F16)
-        for (int i = 0; i < count; i++)
-            out[i] = nd_f16_to_f32(halves[i]);
-    else
-        for (int i = 0; i < count; i++)
-            out[i] = nd_bf16_to_f32(halves[i]);
+    const float *values = nd_widen(dtype, array, start, count, out);
+    if (values != out) memcpy(out, values, count * sizeof *out);
 }
 
 ND_PER_LEVEL static void widen_piece(const void *context, int64_t index)
@@ -35,38 +32,43 @@ ND_PER_LEVEL static void widen_piece(const void *context, int64_t index)
     widen(job->task.dtype, job->task.x, start, ND_MIN(left, WIDENING_PIECE), job->widened + start);
 }
 
-/* In runs that no block ends within. */
-static void unpack(const linear_job *job, int64_t start, int count, float *restrict out)
+/* Adds the dot products of a group's rows and outputs. rows is a constant, so that the loops
+ * unroll and the sums stay in registers. */
+__attribute__((always_inline)) static inline void
+add_dots(int rows, const float *x, int64_t pitch, const float *weights, int count, float *sums)
 {
-    enum { RUN = 1 << ND_LEAST_BLOCK_SHIFT };
-    const nd_quantized *weight = &job->task.packed;
-    for (int64_t i = start, end = start + count; i < end;) {
-        if (i % RUN || end - i < RUN) {
-            *out++ = nd_quantized_element(weight, i++);
-            continue;
-        }
-        const float scale = nd_quantized_scale(weight, i);
-        const uint8_t *bytes = weight->codes + i / 2;
-        for (int j = 0; j < RUN / 2; j++) {
-            const float *pair = job->pairs[bytes[j]];
-            *out++ = pair[0] * scale;
-            *out++ = pair[1] * scale;
-        }
-        i += RUN;
+    nd_eight_floats lanes[GROUP_ROWS][GROUP_OUTPUTS] = {0}, left, right;
+    const int whole = count - count % LANES;
+    for (int k = 0; k < whole; k += LANES)
+        for (int n = 0; n < GROUP_OUTPUTS; n++)
+            for (int m = 0; m < rows; m++) {
+                memcpy(&left, x + m * pitch + k, sizeof left);
+                memcpy(&right, weights + n * STRETCH + k, sizeof right);
+                lanes[m][n] += left * right;
+            }
+#pragma GCC unroll 12
+    for (int i = 0; i < rows * GROUP_OUTPUTS; i++) {
+        const int m = i / GROUP_OUTPUTS, n = i % GROUP_OUTPUTS;
+        const nd_eight_floats v = lanes[m][n];
+        sums[m * TILE_OUTPUTS + n] +=
+            ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
     }
+    for (int k = whole; k < count; k++)
+        for (int m = 0; m < rows; m++)
+            for (int n = 0; n < GROUP_OUTPUTS; n++)
+                sums[m * TILE_OUTPUTS + n] += x[m * pitch + k] * weights[n * STRETCH + k];
 }
 
-static void add_dots(const float *x, const float *weights, int count, float *sums)
+static void add_stretch(int rows, int outputs, const float *x, int64_t pitch, const float *weights,
+                        int count, float sums[][TILE_OUTPUTS])
 {
-    float a = 0, b = 0, c = 0, d = 0;
-#pragma omp simd reduction(+ : a, b, c, d)
-    for (int k = 0; k < count; k++) {
-        a += x[k] * weights[k];
-        b += x[k] * weights[STRETCH + k];
-        c += x[k] * weights[2 * STRETCH + k];
-        d += x[k] * weights[3 * STRETCH + k];
-    }
-    sums[0] += a, sums[1] += b, sums[2] += c, sums[3] += d;
+    int m = 0;
+    for (; m + GROUP_ROWS <= rows; m += GROUP_ROWS)
+        for (int n = 0; n < outputs; n += GROUP_OUTPUTS)
+            add_dots(GROUP_ROWS, x + m * pitch, pitch, weights + n * STRETCH, count, &sums[m][n]);
+    for (; m < rows; m++)
+        for (int n = 0; n < outputs; n += GROUP_OUTPUTS)
+            add_dots(1, x + m * pitch, pitch, weights + n * STRETCH, count, &sums[m][n]);
 }
 
 ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
@@ -92,12 +94,9 @@ ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
             else if (task->dense)
                 widen(task->dtype, task->dense, start, count, line);
             else
-                unpack(job, start, count, line);
+                nd_unpack(&task->packed, &job->table, start, count, line);
         }
-        for (int m = 0; m < rows; m++)
-            for (int n = 0; n < outputs; n += 4)
-                add_dots(x + (row + m) * task->depth + k, weights + n * STRETCH, count,
-                         &sums[m][n]);
+        add_stretch(rows, outputs, x + row * task->depth + k, task->depth, weights, count, sums);
     }
     for (int m = 0; m < rows; m++)
         for (int n = 0; n < outputs; n++)
@@ -112,17 +111,14 @@ static size_t linear_workspace(const nd_device *device, const nd_linear_task *ta
 
 static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
 {
-    linear_job job = {*task, workspace};
-    for (int byte = 0; byte < 256 && !task->dense; byte++) {
-        job.pairs[byte][0] = nd_quantized_value(&task->packed, byte >> 4);
-        job.pairs[byte][1] = nd_quantized_value(&task->packed, byte & 15);
-    }
+    linear_job job = {.task = *task, .widened = workspace};
+    if (!task->dense) nd_fill_nibble_table(&task->packed, &job.table);
     if (task->dtype != ND_F32)
         nd_spread(stream->device, nd_ceil_div(task->rows * task->depth, WIDENING_PIECE),
                   WIDENING_PIECE / 4.0, widen_piece, &job);
     const int64_t tiles =
         nd_ceil_div(task->rows, TILE_ROWS) * nd_ceil_div(task->outputs, TILE_OUTPUTS);
-    const double per_weight = 0.3 + 0.05 * ND_MIN(task->rows, TILE_ROWS);
+    const double per_weight = 0.1 + 0.02 * ND_MIN(task->rows, TILE_ROWS);
     nd_spread(stream->device, tiles, per_weight * TILE_OUTPUTS * (task->depth + 8), linear_piece,
               &job);
     return nd_ok();

@@ -4,6 +4,7 @@
 #include "kernels/parts/cpu/clones.h"
 #include "kernels/parts/cpu/lower.h"
 #include "kernels/quant/scale.h"
+#include "kernels/quant/unpack.h"
 
 enum { TILE = 1 << ND_MOST_BLOCK_SHIFT };
 
@@ -140,50 +141,41 @@ static nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const 
 
 /* ---- Decoding ---- */
 
-typedef float value_pair __attribute__((vector_size(2 * sizeof(float))));
-
 typedef struct {
+    nd_nibble_table table; /* for four-bit codes */
     nd_quantized from;
     nd_dtype dtype;
     void *y;
-    value_pair pairs[ND_BYTE_VALUES]; /* for four-bit codes, the values in each byte */
 } decoding;
 
-static void decode_block(const decoding *job, int64_t start, int length, float *restrict y)
+static void decode_bytes(const nd_quantized *from, int64_t start, int length, float *restrict y)
 {
-    const nd_quantized *from = &job->from;
-    const float scale = nd_quantized_scale(from, start);
-    if (from->format == ND_DYNAMIC8) {
-        for (int64_t i = 0; i < length; i++)
+    const int block = block_length(from);
+    for (int first = 0; first < length; first += block) {
+        const float scale = nd_quantized_scale(from, start + first);
+        for (int64_t i = first; i < ND_MIN(first + block, length); i++)
             y[i] = from->values[from->codes[start + i]] * scale;
-        return;
     }
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < length / 2; i++) {
-        const value_pair pair = job->pairs[from->codes[start / 2 + i]] * scale;
-        memcpy(&y[2 * i], &pair, sizeof pair);
-    }
-    if (length % 2) y[length - 1] = nd_quantized_element(from, start + length - 1);
 }
 
 ND_PER_LEVEL static void decode_tile(const void *context, int64_t tile)
 {
     const decoding *job = context;
     const int64_t start = tile * TILE;
-    const int length = tile_length(job->from.count, start), block = block_length(&job->from);
-    float room[TILE] = {0};
+    const int length = tile_length(job->from.count, start);
+    _Alignas(64) float room[TILE] = {0};
     float *y = job->dtype == ND_F32 ? (float *)job->y + start : room;
-    for (int i = 0; i < length; i += block)
-        decode_block(job, start + i, ND_MIN(block, length - i), y + i);
+    if (job->from.format == ND_DYNAMIC8)
+        decode_bytes(&job->from, start, length, y);
+    else
+        nd_unpack(&job->from, &job->table, start, length, y);
     if (y == room) nd_narrow(job->dtype, room, length, (uint16_t *)job->y + start);
 }
 
 static nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dtype, void *y)
 {
-    decoding job = {*from, dtype, y};
-    for (int byte = 0; byte < ND_BYTE_VALUES && from->format != ND_DYNAMIC8; byte++)
-        for (int half = 0; half < 2; half++)
-            job.pairs[byte][half] = nd_quantized_value(from, nd_nibble_at(&(uint8_t){byte}, half));
+    decoding job = {.from = *from, .dtype = dtype, .y = y};
+    if (from->format != ND_DYNAMIC8) nd_fill_nibble_table(from, &job.table);
     return spread_tiles(stream, from->count, decode_tile, &job);
 }
 
