@@ -174,6 +174,16 @@ nd_status nd_call_check(const nd_call *call)
     return nd_ok();
 }
 
+static nd_status leave_slots(const nd_port *ports, nd_frame *frame)
+{
+    for (int i = 0; ports[i].name; i++) {
+        const nd_block *block = frame->inputs[i].tensor.block;
+        if (ports[i].reread && block && block->placement == ND_PASSING)
+            ND_TRY(nd_value_own(&frame->inputs[i], frame->scratch));
+    }
+    return nd_ok();
+}
+
 nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
 {
     nd_frame frame = {scratch, call->subject, .arguments = call->arguments,
@@ -187,6 +197,7 @@ nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
         small &= frame.inputs[i].tensor.block->bytes <= ND_SLOT_BYTES;
     }
     if (small && results_pass && !nd_call_stores(call)) scratch->placement = ND_PASSING;
+    if (!small) ND_TRY(leave_slots(call->op->inputs, &frame));
     ND_TRY(call->op->run(&frame));
 
     memcpy(call->notes, frame.notes, sizeof call->notes);

@@ -35,6 +35,9 @@ static nd_status run_fill(nd_frame *frame)
     const nd_spec spec = wanted_spec(frame);
     const double value = frame->arguments[VALUE].real;
     uint64_t word;
+    if (spec.dtype == ND_I64 && fabs(value) >= 0x1p53)
+        return nd_fail(ND_BAD_ARGUMENT, "value is read as f64, which rounds integers past 2^53; "
+                                        "for i64 its magnitude must be below that");
     if (!repeat_in_word(spec.dtype, value, &word))
         return nd_fail(ND_BAD_ARGUMENT, "value is %.10g, which %s cannot hold", value,
                        nd_dtype_name(spec.dtype));

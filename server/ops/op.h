@@ -15,6 +15,9 @@ typedef struct {
     /* An input that may be left out, and then has no block; or an output that only some arguments
      * bring. */
     bool optional;
+    /* An input that kernels read many times over. From a slot, each reading crosses the bus, so
+     * beside a large input it is first copied to the device. */
+    bool reread;
 } nd_port;
 
 /* A figure for callers whose reply holds only the first output; it is sent as X-Numd-<name>. */

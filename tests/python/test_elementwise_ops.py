@@ -26,6 +26,14 @@ def test_fill(client, count, dtype, value):
     assert_same(x, np.full(count, value, dtype))
 
 
+def test_fill_never_rounds_an_integer(client):
+    given = dict(out_shape=[], out_dtype="i64")
+    assert client.call("fill", value=1 - 2**53, **given)["x"] == 1 - 2**53
+    for value in (2**53 + 1, -(2**53) - 1):
+        with pytest.raises(numd.BadArgument, match="rounds integers"):
+            client.call("fill", value=value, **given)
+
+
 @pytest.mark.parametrize("shape", [(), (0, 4), (3, 5), (40001,)])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int64"])
 def test_arange(client, shape, dtype):
@@ -70,7 +78,7 @@ def test_past_32_bit_indices(daemon, client):
     x = client.call("mul", a=x, b=x, store={"y": "x"})["y"]
     ones = client.call("fill", out_shape=[count], out_dtype="u8", value=1, store={"x": "i"})["x"]
     start = np.float32([[0, 0], [0, -9 * 2**31]])
-    total = client.call("histogram_scatter_add", histogram=start, index1=ones, index2=ones, src=x)
+    total = client.call("histogram_scatter_add", histogram=start, rows=ones, columns=ones, values=x)
     assert total["histogram"].tolist() == [[0, 0], [0, 9 * 65]]
 
 

@@ -58,6 +58,19 @@ def test_the_first_index_out_of_range_is_named(client, layout, index):
         client.call("int8_columns", indices=np.array([4] * 70 + [index] * 70), **given)
 
 
+@pytest.mark.parametrize("shape", [(0, 5), (0, 3, 5)])
+def test_indices_are_checked_without_rows_too(client, shape):
+    a = np.zeros(shape, np.int8)
+    assert client.call("int8_columns", a=a, indices=np.array([4]))["values"].size == 0
+    with pytest.raises(numd.BadArgument, match="indices: element 1 is 5"):
+        client.call("int8_columns", a=a, indices=np.array([4, 5]))
+
+
+def test_a_vast_batch_of_vast_empty_matrices(client):
+    given = dict(a=client.zeros("a", (2**40, 0), "i8"), layout="col32", matrix_shape=(2**40, 0))
+    assert client.call("convert_layout", out_layout="col", **given)["a"].shape == (2**40, 0)
+
+
 @pytest.mark.parametrize("layout", DIGITS)
 def test_recorded(client, data, layout):
     case = recorded(data, "layouts")

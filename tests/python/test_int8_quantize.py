@@ -72,6 +72,15 @@ def test_a_bare_vector_is_one_row_and_ties_go_to_even(client):
     assert reply["row_absmax"] == {"dtype": "f32", "shape": [], "data": 127}
 
 
+@pytest.mark.parametrize("shape", [(0,), (5,), (1, 5), (2, 0, 5)])
+def test_codes_of_any_shape_come_back(client, shape):
+    x = normal(*shape).numpy()
+    found = client.call("int8_quantize", x=x, scheme="double")
+    for q, name in [("q", "row_absmax"), ("q_col", "col_absmax")]:
+        back = client.call("int8_dequantize", q=found[q], **{name: found[name]})["x"]
+        np.testing.assert_allclose(back, x, atol=abs(x).max(initial=0) / 250, strict=True)
+
+
 @pytest.mark.parametrize("absmax", [1e-45, 1e-41, 1.2e-38, 3e-37, 1e-19, 1e30, 3.4028234e38])
 def test_tiny_and_huge_values_come_back(client, absmax):
     x = (np.linspace(-1, 1, 41) * np.array([[absmax], [absmax / 3]])).astype(np.float32)

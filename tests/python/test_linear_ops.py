@@ -26,6 +26,7 @@ SIZES = [
     (2, 3, 9024),
     (21, 11, 77),
     (131, 19, 64),
+    (136, 5, 40),
     pytest.param(1, 4099, 4128, marks=large),
     pytest.param(128, 1000, 2080, marks=large),
     pytest.param(300, 1027, 1031, marks=large),

@@ -129,6 +129,14 @@ def test_refusals(client, change, words):
 
 
 @pytest.mark.large
+def test_work_out_of_all_proportion_to_memory_is_refused(client):
+    indices, values = client.zeros("i", (2**25,), "u8"), client.zeros("v", (2**25,), "f16")
+    b = client.zeros("b", (1, 2**26), "i8")
+    with pytest.raises(numd.TooLarge, match="multiply-adds"):
+        client.call("spmm", rows=indices, columns=indices, values=values, b=b, out_rows=1)
+
+
+@pytest.mark.large
 def test_past_2_to_the_31(client, daemon):
     if daemon.backend != "cuda":
         pytest.skip("it takes 4 GiB")

@@ -5,7 +5,8 @@
  *          Each chunk of 512 triples that lies within one row is summed beforehand by threads of
  *          its own, so that one long row still fills the card.
  * Traffic: a row of b for each triple, from the caches if b is small. With b transposed each
- * element is a sector of its own. Bound:   loads: a triple's and b's, for each multiply-add. */
+ *          element is a sector of its own.
+ * Bound:   loads: a triple's and b's, for each multiply-add. */
 #include "kernels/device/workspace.h"
 #include "kernels/lowbit/cuda/routes.cuh"
 #include "kernels/parts/cuda/first_bad.cuh"

@@ -17,9 +17,17 @@ nd_status nd_int8_extent_of(const char *name, const nd_shape *shape, nd_int8_ext
     return nd_ok();
 }
 
+nd_status nd_int8_rows_of(const char *name, const nd_shape *shape, nd_int8_extent *out)
+{
+    if (shape->rank == 0)
+        return nd_fail(ND_BAD_ARGUMENT, "%s must have at least one dimension", name);
+    *out = (nd_int8_extent){1, 1, shape->dims[0]};
+    return shape->rank == 1 ? nd_ok() : nd_int8_extent_of(name, shape, out);
+}
+
 nd_shape nd_int8_reshape(const nd_shape *shape, int drop, int64_t length)
 {
-    nd_shape out = nd_shape_prefix(shape, shape->rank - drop + 1);
+    nd_shape out = nd_shape_prefix(shape, ND_MAX(shape->rank - drop, 0) + 1);
     out.dims[out.rank - 1] = length;
     return out;
 }
@@ -51,13 +59,13 @@ nd_status nd_int8_take_vector(nd_scratch *scratch, const char *name, nd_value *v
     const nd_tensor *tensor = &value->tensor;
     *out = (nd_int8_vector){ND_F32};
     if (!tensor->block) return nd_ok();
-    const int64_t length = shape->dims[shape->rank - 1];
+    const int64_t length = shape->rank ? shape->dims[shape->rank - 1] : 1;
     const bool shared = nd_shape_equal(&tensor->spec.shape, &(nd_shape){1, {length}});
     if (!shared && !nd_shape_equal(&tensor->spec.shape, shape))
         return nd_fail(ND_BAD_ARGUMENT, "%s has shape %s, but must have [%" PRId64 "]%s%s", name,
                        nd_shape_show(&tensor->spec.shape).text, length,
-                       shape->rank > 1 ? " or " : "",
-                       shape->rank > 1 ? nd_shape_show(shape).text : "");
+                       shape->rank != 1 ? " or " : "",
+                       shape->rank != 1 ? nd_shape_show(shape).text : "");
     ND_TRY(nd_take_floats(scratch, name, value));
     *out = (nd_int8_vector){tensor->spec.dtype, tensor->block->data, shared ? 0 : length};
     return nd_ok();
@@ -70,10 +78,8 @@ nd_status nd_int8_quantizer_open(nd_scratch *scratch, const char *name, nd_value
 {
     const nd_shape shape = x->tensor.spec.shape;
     *out = (nd_int8_quantizer){.name = name, .x = &x->tensor};
-    if (shape.rank == 0)
-        return nd_fail(ND_BAD_ARGUMENT, "%s must have at least one dimension", name);
-    nd_int8_extent extent = {1, 1, shape.dims[0]};
-    if (shape.rank > 1) ND_TRY(nd_int8_extent_of(name, &shape, &extent));
+    nd_int8_extent extent = {0};
+    ND_TRY(nd_int8_rows_of(name, &shape, &extent));
     ND_TRY(nd_take_floats(scratch, name, x));
 
     const nd_shape rows = nd_shape_prefix(&shape, shape.rank - 1);

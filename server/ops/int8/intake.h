@@ -6,7 +6,9 @@
 
 /* The last two dimensions are a matrix's, and the rest count batches. */
 nd_status nd_int8_extent_of(const char *name, const nd_shape *shape, nd_int8_extent *out);
-/* Replaces the last drop dimensions with one of this length. */
+/* The same, but a vector is one row. */
+nd_status nd_int8_rows_of(const char *name, const nd_shape *shape, nd_int8_extent *out);
+/* Replaces up to drop last dimensions with one of this length. */
 nd_shape nd_int8_reshape(const nd_shape *shape, int drop, int64_t length);
 /* nd_scratch_tensor, for a shape that may be too large to count. */
 nd_status nd_int8_output(nd_scratch *scratch, nd_dtype dtype, const nd_shape *shape,

@@ -72,6 +72,7 @@ static nd_status move_to(nd_frame *frame, nd_int8_move *task, const nd_shape *ba
     if (layout == ND_ROW) ND_TRY(nd_shape_append(&shape, task->to.rows));
     ND_TRY(nd_shape_append(&shape, layout == ND_ROW ? task->to.columns : size));
     ND_TRY(nd_int8_output(frame->scratch, task->dtype, &shape, &frame->outputs[0]));
+    if (nd_shape_count(&shape) == 0) return nd_ok();
     task->dst = frame->outputs[0].block->data;
     return nd_int8_for(frame->scratch->device)->move(frame->scratch->stream, task);
 }
@@ -84,6 +85,17 @@ nd_status nd_run_convert_layout(nd_frame *frame)
     if (task.transpose)
         task.extent = (nd_int8_extent){task.extent.batches, task.extent.columns, task.extent.rows};
     return move_to(frame, &task, &batch, frame->arguments[ND_INT8_OUT_LAYOUT].choice);
+}
+
+/* With no rows nothing would look at the picks, so they are tried on one row of padding. */
+static nd_status try_picks(nd_scratch *scratch, nd_int8_move task)
+{
+    nd_block *row;
+    ND_TRY(nd_scratch_block(scratch, task.extent.columns * nd_dtype_size(task.dtype), &row));
+    task.extent = (nd_int8_extent){1, 0, task.extent.columns};
+    task.to = nd_int8_storage_for(ND_ROW, 1, task.extent.columns);
+    task.dst = row->data;
+    return nd_int8_for(scratch->device)->move(scratch->stream, &task);
 }
 
 nd_status nd_run_int8_columns(nd_frame *frame)
@@ -106,6 +118,7 @@ nd_status nd_run_int8_columns(nd_frame *frame)
     task.first_bad = first_bad->data;
     task.extent.columns = listed.dims[0];
     ND_TRY(move_to(frame, &task, &batch, ND_ROW));
+    if (frame->outputs[0].block->bytes == 0) ND_TRY(try_picks(scratch, task));
 
     char why[64];
     snprintf(why, sizeof why, "but a has %" PRId64 " columns", task.source_columns);

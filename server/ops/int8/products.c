@@ -108,7 +108,7 @@ nd_status nd_run_int8_dequantize(nd_frame *frame)
     const nd_shape shape = q->spec.shape;
     nd_int8_result result = {.dtype = frame->arguments[0].dtype};
     ND_TRY(nd_check_float_dtype("out_dtype", result.dtype));
-    ND_TRY(nd_int8_extent_of("q", &shape, &result.extent));
+    ND_TRY(nd_int8_rows_of("q", &shape, &result.extent));
     if (!inputs[ROW_ABSMAX].tensor.block && !inputs[COL_ABSMAX].tensor.block)
         return nd_fail(ND_BAD_ARGUMENT, "q needs row_absmax, col_absmax or both");
 

@@ -11,8 +11,7 @@ static nd_status open_quantizer(nd_frame *frame, nd_int8_quantizer *out)
 static nd_status add_col_absmax(nd_scratch *scratch, nd_int8_quantizer *quantizer, nd_tensor *out)
 {
     const nd_shape *shape = &quantizer->x->spec.shape;
-    const nd_shape columns =
-        nd_int8_reshape(shape, ND_MIN(shape->rank, 2), quantizer->task.x.extent.columns);
+    const nd_shape columns = nd_int8_reshape(shape, 2, quantizer->task.x.extent.columns);
     ND_TRY(nd_int8_output(scratch, ND_F32, &columns, out));
     quantizer->task.col_absmax = out->block->data;
     return nd_ok();

@@ -55,8 +55,9 @@ const nd_op nd_int8_ops[] = {
     {.name = "int8_matmul",
      .doc = "Multiplies i8 matrices exactly, with an inner dimension k of up to 131071.",
      .inputs = (const nd_port[]){
-         {"a", "[..., m, k], i8", .adapts = true},
-         {"b", "[..., k, n], i8; one without batch dimensions serves every batch", .adapts = true},
+         {"a", "[..., m, k], i8", .adapts = true, .reread = true},
+         {"b", "[..., k, n], i8; one without batch dimensions serves every batch", .adapts = true,
+          .reread = true},
          {"row_scale", "[..., m] or [m], finite: multiplies the sums of an i8 result; 1 by default",
           .adapts = true, .optional = true}, {0}},
      .arguments = (const nd_argument[]){
@@ -74,7 +75,7 @@ const nd_op nd_int8_ops[] = {
      .doc = "Gives x = q * (row_absmax / 127) * (col_absmax / 127) + bias. Codes take the one "
             "absmax that made them, and a product takes one from each operand.",
      .inputs = (const nd_port[]){
-         {"q", "[..., m, n], i8 or i32", .adapts = true},
+         {"q", "[..., m, n], or one row; i8 or i32", .adapts = true},
          {"row_absmax", "[..., m] or [m]; for a product, that of the rows of a", .adapts = true,
           .optional = true},
          {"col_absmax", "[..., n] or [n]; for a product with transpose_b, that of the rows of b",
@@ -82,15 +83,16 @@ const nd_op nd_int8_ops[] = {
          {"bias", "[..., n] or [n], " BIAS_DOC, .adapts = true, .optional = true}, {0}},
      .arguments = (const nd_argument[]){
          {"out_dtype", ND_ARGUMENT_DTYPE, {.dtype = ND_F32}, .doc = "f32, f16 or bf16"}, {0}},
-     .outputs = (const nd_port[]){{"x", "[..., m, n], computed in f32 and rounded once"}, {0}},
+     .outputs = (const nd_port[]){{"x", "shaped like q; computed in f32 and rounded once"}, {0}},
      .run = nd_run_int8_dequantize},
 
     {.name = "linear_int8",
      .doc = "A linear layer by LLM.int8: y = x * W^T + bias, with W = q * row_absmax / 127. Columns "
             "of x that hold an outlier are multiplied in f32, and the rest in i8.",
      .inputs = (const nd_port[]){
-         {"x", "[..., k] with k up to 131071; finite f32, f16 or bf16"},
-         {"q", "[n, k], i8: what int8_quantize gives for the weight", .adapts = true},
+         {"x", "[..., k] with k up to 131071; finite f32, f16 or bf16", .reread = true},
+         {"q", "[n, k], i8: what int8_quantize gives for the weight", .adapts = true,
+          .reread = true},
          {"row_absmax", "[n]: the scales that go with q", .adapts = true},
          {"bias", "[n], " BIAS_DOC, .adapts = true, .optional = true}, {0}},
      .arguments = (const nd_argument[]){THRESHOLD(6), {0}},

@@ -93,8 +93,9 @@ static nd_status run_linear_4bit(nd_frame *frame)
 /* ---- The table ---- */
 
 // clang-format off
-#define X_INPUT {"x", "[..., k]: f32, f16 or bf16; any other dtype becomes f32"}
-#define BIAS_INPUT {"bias", "[n], rounded to the dtype of x", .adapts = true, .optional = true}
+#define X_INPUT {"x", "[..., k]: f32, f16 or bf16; any other dtype becomes f32", .reread = true}
+#define BIAS_INPUT \
+    {"bias", "[n], rounded to the dtype of x", .adapts = true, .optional = true, .reread = true}
 
 static const nd_port outputs[] = {{"y", "[..., n], of the dtype of x"}, {0}};
 
@@ -102,7 +103,9 @@ const nd_op nd_linear_ops[] = {
     {.name = "linear",
      .doc = "Computes x * weight^T + bias. Sums are f32, and y is rounded once.",
      .inputs = (const nd_port[]){
-         X_INPUT, {"weight", "[n, k], rounded to the dtype of x", .adapts = true}, BIAS_INPUT, {0}},
+         X_INPUT,
+         {"weight", "[n, k], rounded to the dtype of x", .adapts = true, .reread = true},
+         BIAS_INPUT, {0}},
      .arguments = (const nd_argument[]){{0}},
      .outputs = outputs,
      .run = run_linear},
@@ -112,8 +115,9 @@ const nd_op nd_linear_ops[] = {
      .inputs = (const nd_port[]){
          X_INPUT,
          {"q", "W's codes in row-major order, two to a byte, the first in the high half; any shape "
-               "and dtype is read as its bytes", .adapts = true},
-         {"absmax", "f32, the scale of each block of W; or u8, if it is nested", .adapts = true},
+               "and dtype is read as its bytes", .adapts = true, .reread = true},
+         {"absmax", "f32, the scale of each block of W; or u8, if it is nested", .adapts = true,
+          .reread = true},
          {"code", "[16], f32: what the codes stand for, in place of the format's values",
           .adapts = true, .optional = true},
          ND_NESTED_PORTS, BIAS_INPUT, {0}},

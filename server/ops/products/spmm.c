@@ -138,6 +138,7 @@ static nd_status run_spmm(nd_frame *frame)
     ND_TRY(take_lists(frame, &task));
     ND_TRY(take_b(frame, &task));
     ND_TRY(count_rows(frame, &task));
+    ND_TRY(nd_check_work("this product", (double)task.count * (double)task.columns));
     ND_TRY(take_triples(frame, &task));
     ND_TRY(make_y(frame, &task));
     if (task.rows == 0 || task.columns == 0) return nd_ok();
@@ -157,7 +158,8 @@ const nd_op nd_spmm_ops[] = {
          {"rows", "[count], integers from 0 and below m", .adapts = true},
          {"columns", "[count], integers from 0 and below k", .adapts = true},
          {"values", "[count]: f32, f16 or bf16; any other dtype becomes f32"},
-         {"b", "[k, n], or with transpose_b [n, k]: f32, f16, bf16 or i8", .adapts = true},
+         {"b", "[k, n], or with transpose_b [n, k]: f32, f16, bf16 or i8", .adapts = true,
+          .reread = true},
          {"b_absmax", "[n], for a b of i8: column j of the product is scaled by b_absmax[j] / 127",
           .adapts = true, .optional = true},
          {"y", "[m, n], to which the product is added", .adapts = true, .optional = true},
