@@ -159,14 +159,15 @@ static void sort_by_row(const spmm_job *job)
         job->order[--job->starts[task->triples[i].row]] = i;
 }
 
-static void load_factors(const nd_spmm_task *task, int64_t k, int64_t column, int count,
-                         float *restrict out)
+/* Part of a row of b: where it lies if that will do, and otherwise in room. */
+static const float *factors_of(const nd_spmm_task *task, int64_t k, int64_t column, int count,
+                               float *restrict room)
 {
     if (!task->transposed && task->b_dtype != ND_I8)
-        widen(task->b_dtype, task->b, k * task->columns + column, count, out);
-    else
-        for (int n = 0; n < count; n++)
-            out[n] = nd_spmm_factor(task, task->b_dtype, k, column + n);
+        return nd_widen(task->b_dtype, task->b, k * task->columns + column, count, room);
+    for (int n = 0; n < count; n++)
+        room[n] = nd_spmm_factor(task, task->b_dtype, k, column + n);
+    return room;
 }
 
 ND_PER_LEVEL static void spmm_piece(const void *context, int64_t index)
@@ -176,11 +177,11 @@ ND_PER_LEVEL static void spmm_piece(const void *context, int64_t index)
     const int64_t across = nd_ceil_div(task->columns, STRETCH);
     const int64_t row = index / across, column = index % across * STRETCH;
     const int count = ND_MIN(task->columns - column, STRETCH);
-    float sums[STRETCH], factors[STRETCH];
+    float sums[STRETCH], room[STRETCH];
     memset(sums, 0, count * sizeof *sums);
     for (int64_t i = job->starts[row]; i < job->starts[row + 1]; i++) {
         const nd_triple triple = task->triples[job->order[i]];
-        load_factors(task, triple.column, column, count, factors);
+        const float *factors = factors_of(task, triple.column, column, count, room);
         for (int n = 0; n < count; n++)
             sums[n] += triple.value * factors[n];
     }
