@@ -9,7 +9,7 @@
  * x is widened to f32 once. A piece is a tile of y: it widens its weights a stretch at a time, and
  * runs its rows of x past each stretch while that is in the first-level cache. */
 
-enum { TILE_ROWS = 132, TILE_OUTPUTS = 8, STRETCH = 1024, WIDENING_PIECE = 4096 };
+enum { TILE_ROWS = 132, TILE_OUTPUTS = 8, STRETCH = 512, WIDENING_PIECE = 4096 };
 /* So many sums, with their operands, fill the sixteen vector registers of AVX2. */
 enum { GROUP_ROWS = 3, GROUP_OUTPUTS = 4, LANES = 8 };
 
