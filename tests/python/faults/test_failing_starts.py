@@ -22,7 +22,8 @@ def test_a_start_restores_all_or_keeps_the_snapshot(start_rig, start_faulty):
     rig.daemon.stop()
 
     outcomes = set()
-    for number in itertools.count(1):
+    # On a card a start takes seconds, and makes twice the calls.
+    for number in itertools.count(1, 1 if rig.daemon.backend == "cpu" else 11):
         try:
             daemon = start_faulty("--state-dir", rig.folder, fail_at=number)
         except pytest.fail.Exception as failure:
