@@ -55,8 +55,10 @@ static void *reread(void *context)
     for (;;) {
         if (sem_wait(&hung_up)) continue;
         if (access->closing) return NULL;
-        const nd_status st = load(access);
-        if (st.code)
+        const nd_status st = access->path ? load(access) : nd_ok();
+        if (!access->path)
+            fprintf(stderr, "numd: SIGHUP does nothing without --config\n");
+        else if (st.code)
             fprintf(stderr, "numd: the old config stays in force: %s\n", st.message);
         else
             fprintf(stderr, "numd: reread %s\n", access->path);
@@ -78,7 +80,7 @@ nd_status nd_access_open(const char *path, nd_access **out)
     /* Or a flood of requests could keep a token from being revoked. */
     *access = (nd_access){.path = path, .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
     nd_status st = path ? load(access) : nd_ok();
-    if (!st.code && path) st = start_rereading(access);
+    if (!st.code) st = start_rereading(access);
     if (st.code)
         nd_access_close(access);
     else

@@ -6,7 +6,8 @@
 typedef struct nd_access nd_access;
 
 /* Reads the config at path, which is borrowed, and again at each SIGHUP; so a process has one at
- * the most. NULL is a daemon without a config, which leaves the signal alone. */
+ * the most. NULL is a daemon without a config, which only logs the signal: by default it would end
+ * the process with nothing saved. */
 nd_status nd_access_open(const char *path, nd_access **out);
 /* Accepts NULL. */
 void nd_access_close(nd_access *access);
