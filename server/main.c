@@ -145,11 +145,14 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     announce(&listener, settings->tls_cert, device);
     st = wait_for_stop(device);
 done:
+    /* A supervisor kills a stop that takes long, so the saves wait for as little as they can. */
+    if (snapshots && !st.code) nd_snapshots_hasten(snapshots);
+    nd_server_drain(server);
+    if (snapshots && !st.code) st = nd_snapshots_finish(snapshots);
     nd_server_stop(server);
     nd_usher_stop(usher);
     nd_listener_close(&map_listener);
     nd_listener_close(&listener);
-    if (snapshots && !st.code) st = nd_snapshots_finish(snapshots);
     nd_snapshots_close(snapshots);
     nd_registry_close(registry);
     if (device) device->close(device);

@@ -83,7 +83,7 @@ static void wait_for_none(const atomic_uint *count, double seconds)
         usleep(2000);
 }
 
-void nd_server_stop(nd_server *server)
+void nd_server_drain(nd_server *server)
 {
     if (!server) return;
     nd_service *service = &server->service;
@@ -91,6 +91,12 @@ void nd_server_stop(nd_server *server)
     /* New connections are still accepted meanwhile, so that they get a 503 rather than a wait. */
     nd_registry_drain(service->registry);
     wait_for_none(&service->answering, INFINITY);
+}
+
+void nd_server_stop(nd_server *server)
+{
+    if (!server) return;
+    nd_service *service = &server->service;
     wait_for_none(&service->replying, FAREWELL_SECONDS);
     MHD_quiesce_daemon(server->daemon); /* so that the listening socket stays its owner's */
     MHD_stop_daemon(server->daemon);

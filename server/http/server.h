@@ -19,6 +19,8 @@ typedef struct {
 
 /* Borrows what the options point to until nd_server_stop. */
 nd_status nd_server_start(const nd_server_options *options, nd_server **out);
-/* Refuses new work, lets the requests that have been received whole finish, gives their replies a
- * while to leave, and hangs up on the rest. Accepts NULL. */
+/* Refuses new work for good, and lets the requests that have been received whole finish. From then
+ * on no request changes a client. Accepts NULL. */
+void nd_server_drain(nd_server *server);
+/* After nd_server_drain. Gives replies a while to leave, and hangs up on the rest. Accepts NULL. */
 void nd_server_stop(nd_server *server);

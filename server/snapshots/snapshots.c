@@ -2,12 +2,16 @@
  * at a time, and runs the timer. */
 #include "server/snapshots/snapshots.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/clock.h"
 #include "server/snapshots/record.h"
+
+/* Most queues are finished sooner, and then a stop saves each client just once. */
+#define HASTY_INTERVAL_SECONDS 2.0
 
 typedef struct entry {
     nd_snapshots *snapshots;
@@ -24,7 +28,6 @@ typedef struct entry {
 struct nd_snapshots {
     nd_disk disk;
     nd_registry *registry;
-    double interval;
     pthread_t timer;
     bool has_timer;
     atomic_size_t refusals;
@@ -32,6 +35,7 @@ struct nd_snapshots {
     pthread_mutex_t lock; /* guards the rest; never held across a wait for the disk or a turn */
     entry *entries;       /* in order of name, so the same clients find room at each start */
     size_t savers;        /* threads that the timer has started */
+    double interval, next_save;
     bool stopping;
     pthread_cond_t wake_timer;
 };
@@ -242,18 +246,37 @@ static void *run_timer(void *context)
 {
     nd_snapshots *snapshots = context;
     pthread_mutex_lock(&snapshots->lock);
-    for (double due = nd_now() + snapshots->interval; !snapshots->stopping;) {
-        const struct timespec deadline = nd_deadline(due);
+    while (!snapshots->stopping) {
+        const struct timespec deadline = nd_deadline(snapshots->next_save);
         pthread_cond_clockwait(&snapshots->wake_timer, &snapshots->lock, CLOCK_MONOTONIC,
                                &deadline);
-        if (snapshots->stopping || nd_now() < due) continue;
+        if (snapshots->stopping || nd_now() < snapshots->next_save) continue;
         logged(start_savers(snapshots));
-        due = nd_now() + snapshots->interval;
+        snapshots->next_save = nd_now() + snapshots->interval;
     }
     while (snapshots->savers > 0)
         pthread_cond_wait(&snapshots->wake_timer, &snapshots->lock);
     pthread_mutex_unlock(&snapshots->lock);
     return NULL;
+}
+
+/* Starts the timer, or makes it faster. */
+static nd_status save_every(nd_snapshots *snapshots, double seconds)
+{
+    pthread_mutex_lock(&snapshots->lock);
+    snapshots->interval = fmin(snapshots->interval, seconds);
+    snapshots->next_save = fmin(snapshots->next_save, nd_now() + seconds);
+    pthread_cond_signal(&snapshots->wake_timer);
+    pthread_mutex_unlock(&snapshots->lock);
+    if (!snapshots->has_timer)
+        snapshots->has_timer = pthread_create(&snapshots->timer, NULL, run_timer, snapshots) == 0;
+    return snapshots->has_timer ? nd_ok() : nd_fail(ND_UNAVAILABLE, "no thread can be started");
+}
+
+void nd_snapshots_hasten(nd_snapshots *snapshots)
+{
+    /* Without a timer they are still saved, once every queue is finished. */
+    logged(save_every(snapshots, HASTY_INTERVAL_SECONDS));
 }
 
 static void stop_timer(nd_snapshots *snapshots)
@@ -309,23 +332,22 @@ nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_
                              uint64_t interval)
 {
     snapshots->registry = registry;
-    snapshots->interval = (double)interval;
     ND_TRY(nd_disk_list(&snapshots->disk, notice_file, snapshots));
     /* What is restored counts as saved, but the last daemon may have died just after a rename. */
     ND_TRY(nd_disk_sync(&snapshots->disk));
     for (entry *item = snapshots->entries; item; item = item->next)
         restore(item, access);
-    if (interval == 0) return nd_ok();
-    snapshots->has_timer = pthread_create(&snapshots->timer, NULL, run_timer, snapshots) == 0;
-    return snapshots->has_timer ? nd_ok() : nd_fail(ND_UNAVAILABLE, "no thread can be started");
+    return interval ? save_every(snapshots, (double)interval) : nd_ok();
 }
 
 nd_status nd_snapshots_open(const char *directory, nd_snapshots **out)
 {
     nd_snapshots *snapshots = malloc(sizeof *snapshots);
     if (!snapshots) return nd_no_host_memory();
-    *snapshots =
-        (nd_snapshots){.lock = PTHREAD_MUTEX_INITIALIZER, .wake_timer = PTHREAD_COND_INITIALIZER};
+    *snapshots = (nd_snapshots){.lock = PTHREAD_MUTEX_INITIALIZER,
+                                .interval = INFINITY,
+                                .next_save = INFINITY,
+                                .wake_timer = PTHREAD_COND_INITIALIZER};
     nd_status st = nd_disk_open(&snapshots->disk, directory);
     nd_status_locate(&st, "--state-dir %.200s", directory);
     if (st.code)

@@ -21,6 +21,9 @@ nd_status nd_snapshots_open(const char *directory, nd_snapshots **out);
  * registry until nd_snapshots_close. */
 nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_access *access,
                              uint64_t interval);
+/* While a stop waits for the queues: saves every few seconds from now on, so that one client's long
+ * queue does not leave the others unsaved. */
+void nd_snapshots_hasten(nd_snapshots *snapshots);
 /* After the last request: saves every client that has changed, and fails if any one did. */
 nd_status nd_snapshots_finish(nd_snapshots *snapshots);
 
