@@ -29,13 +29,17 @@ need_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Installs the packages in these requirements files into build/venv, and puts that on the PATH.
+# Modules are compiled at their first import and kept. Otherwise every script that a test starts
+# would spend most of its time compiling torch.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX=$PWD/build/pycache
+PATH=$PWD/build/venv/bin:$PATH
+
+# Installs the packages in these requirements files into build/venv. Needs python3-venv.
 need_python() {
-  need_packages python3 python3-venv
   [[ -x build/venv/bin/pip ]] || python3 -m venv build/venv
   say "Installing into build/venv with pip, unless already there:" "$(grep -hv '^#' "$@" | xargs)"
   build/venv/bin/pip install --quiet --disable-pip-version-check --no-compile "${@/#/--requirement=}"
-  PATH=$PWD/build/venv/bin:$PATH
 }
 
 # configure FOLDER [CMAKE OPTION]...
@@ -44,7 +48,8 @@ configure() {
   shift
   say "Configuring $folder"
   # shellcheck disable=SC2086 # the variable holds several options
-  cmake -S . -B "$folder" ${NUMD_CMAKE_OPTIONS:-} "$@" | { grep -E 'numd:' || true; }
+  cmake -S . -B "$folder" --no-warn-unused-cli ${NUMD_CMAKE_OPTIONS:-} "$@" |
+    { grep -E 'numd:' || true; }
 }
 
 # compile FOLDER [TARGET]...
