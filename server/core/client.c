@@ -112,11 +112,8 @@ void nd_client_close(nd_client *client)
     free(client);
 }
 
-bool nd_client_empty(nd_client *client)
+bool nd_client_empty_in_turn(nd_client *client)
 {
-    nd_place place;
-    nd_place_take(&place, &client->queue);
-    nd_place_await_turn(&place);
     const bool held = client->buffers.count || client->pruners.count || client->jobs.count;
 
     nd_attachments_clear(&client->optimizers);
@@ -125,6 +122,15 @@ bool nd_client_empty(nd_client *client)
     nd_buffers_clear(&client->buffers);
     nd_jobs_delete_finished(&client->jobs);
     nd_slab_retire_all(&client->heap);
+    return held;
+}
+
+bool nd_client_empty(nd_client *client)
+{
+    nd_place place;
+    nd_place_take(&place, &client->queue);
+    nd_place_await_turn(&place);
+    const bool held = nd_client_empty_in_turn(client);
     nd_place_leave(&place);
     return held;
 }

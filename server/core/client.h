@@ -48,8 +48,10 @@ void nd_client_close(nd_client *client);
 
 /* A quota below what is in use takes nothing away. The priority is for work queued from now on. */
 void nd_client_set_terms(nd_client *client, const nd_terms *terms);
-/* Takes a turn, and frees all that the work before it has left. Downloads keep their blocks until
- * they end. Gives whether there was anything. */
+/* Frees all that the work before this turn has left. Downloads keep their blocks until they end.
+ * Gives whether there was anything. */
+bool nd_client_empty_in_turn(nd_client *client);
+/* The same, in a turn that it takes. */
 bool nd_client_empty(nd_client *client);
 
 /* Only a holder may take another hold; the first comes from the registry. */

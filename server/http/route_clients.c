@@ -49,28 +49,21 @@ static nd_status list_clients(nd_request *request)
     return nd_ok();
 }
 
-typedef struct {
-    const nd_request *request;
-    bool held_anything;
-} deletion;
-
-static nd_status empty_client(void *context)
+static nd_status empty_client(const nd_service *service, const char *name, bool *found)
 {
-    deletion *self = context;
-    nd_client *client = nd_registry_find(self->request->service->registry, self->request->name);
-    self->held_anything = client && nd_client_empty(client);
+    if (service->snapshots) return nd_snapshots_delete_client(service->snapshots, name, found);
+    nd_client *client = nd_registry_find(service->registry, name);
+    *found = client && nd_client_empty(client);
     nd_client_drop(client);
     return nd_ok();
 }
 
 static nd_status delete_client(nd_request *request)
 {
+    bool found;
     ND_TRY(nd_check_label(request->name, "client"));
-    deletion self = {request};
-    bool had_snapshot = false;
-    ND_TRY(nd_snapshots_forget(request->service->snapshots, request->name, empty_client, &self,
-                               &had_snapshot));
-    if (!self.held_anything && !had_snapshot)
+    ND_TRY(empty_client(request->service, request->name, &found));
+    if (!found)
         return nd_fail(ND_NOT_FOUND, "no client named \"%s\" holds anything", request->name);
     request->reply.status = MHD_HTTP_NO_CONTENT;
     return nd_ok();

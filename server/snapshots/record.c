@@ -1,8 +1,25 @@
 #include "server/snapshots/record.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "server/ops/optim/optimizer.h"
+
+void nd_record_open(nd_record *record, const nd_disk *disk, nd_registry *registry,
+                    const char *client)
+{
+    *record = (nd_record){.disk = disk,
+                          .registry = registry,
+                          .saving = PTHREAD_MUTEX_INITIALIZER,
+                          .lock = PTHREAD_MUTEX_INITIALIZER};
+    snprintf(record->client, sizeof record->client, "%s", client);
+}
+
+void nd_record_close(nd_record *record)
+{
+    pthread_mutex_destroy(&record->saving);
+    pthread_mutex_destroy(&record->lock);
+}
 
 static nd_file_name name_of(const nd_record *record)
 {
@@ -18,6 +35,22 @@ static void take_turn(nd_place *place, nd_client *client)
 {
     nd_place_take(place, &client->queue);
     nd_place_await_turn(place);
+}
+
+/* Takes the client's turn and then the lock, and gives the client, held. If there is none, takes
+ * only the lock and gives NULL; one that is made later is not saved until that is let go. */
+static nd_client *take_turn_and_lock(nd_record *record, nd_place *place)
+{
+    nd_client *client = nd_registry_find(record->registry, record->client);
+    if (!client) {
+        pthread_mutex_lock(&record->lock);
+        client = nd_registry_find(record->registry, record->client);
+        if (!client) return NULL;
+        pthread_mutex_unlock(&record->lock);
+    }
+    take_turn(place, client);
+    pthread_mutex_lock(&record->lock);
+    return client;
 }
 
 /* In the client's turn. A step without gradients changes no buffer, hence the count of steps. */
@@ -57,7 +90,7 @@ nd_status nd_record_restore(nd_record *record, const nd_terms *terms)
     return st;
 }
 
-nd_status nd_record_remove(nd_record *record)
+static nd_status remove_file(nd_record *record)
 {
     if (!record->on_disk) return nd_ok();
     record->mark = (nd_mark){0};
@@ -66,6 +99,19 @@ nd_status nd_record_remove(nd_record *record)
     record->on_disk = false;
     record->contents = (nd_contents){0};
     return nd_ok();
+}
+
+nd_status nd_record_delete_client(nd_record *record, bool *found)
+{
+    nd_place place = {0};
+    nd_client *client = take_turn_and_lock(record, &place);
+    *found = record->on_disk;
+    const nd_status st = remove_file(record);
+    if (!st.code && client) *found |= nd_client_empty_in_turn(client);
+    pthread_mutex_unlock(&record->lock);
+    nd_place_leave(&place);
+    nd_client_drop(client);
+    return st;
 }
 
 /* ---- Saving ---- */
@@ -138,24 +184,26 @@ static nd_status publish(nd_record *record, draft *fresh)
 {
     if (fresh->outcome == REPLACE) return replace(record, fresh);
     ND_TRY(check_device(record));
-    return fresh->outcome == REMOVE ? nd_record_remove(record) : nd_ok();
+    return fresh->outcome == REMOVE ? remove_file(record) : nd_ok();
 }
 
-nd_status nd_record_save(nd_record *record, bool even_if_unchanged)
+nd_status nd_record_save(nd_record *record, bool even_if_unchanged, nd_contents *out)
 {
     draft fresh = {REMOVE, ND_NO_FILE};
-    nd_status st = nd_ok();
-    nd_client *client = nd_registry_find(record->registry, record->client);
-    if (client) {
-        nd_place place;
-        take_turn(&place, client);
-        st = write_draft(record, client, even_if_unchanged, &fresh);
-        nd_place_leave(&place);
-        nd_client_drop(client);
-    }
+    nd_place place = {0};
+    /* Or it would wait for an earlier save's flush with the turn, and hold up the client. */
+    pthread_mutex_lock(&record->saving);
+    nd_client *client = take_turn_and_lock(record, &place);
+    nd_status st = client ? write_draft(record, client, even_if_unchanged, &fresh) : nd_ok();
+    nd_place_leave(&place);
+    nd_client_drop(client);
+
     if (!st.code) st = publish(record, &fresh);
     nd_file_close(fresh.file);
     if (st.code && fresh.outcome == REPLACE)
         nd_disk_remove(record->disk, partial_name_of(record).text);
+    *out = record->contents;
+    pthread_mutex_unlock(&record->lock);
+    pthread_mutex_unlock(&record->saving);
     return st;
 }

@@ -1,5 +1,5 @@
 /* One client's snapshot: what is known of its file, and each way in which that file changes.
- * The caller of any function here has the record to itself, and no place in a queue. */
+ * Thread-safe once it is restored. The caller of any function here has no place in a queue. */
 #pragma once
 
 #include "server/core/registry.h"
@@ -16,14 +16,25 @@ typedef struct {
     const nd_disk *disk;
     nd_registry *registry;
     char client[ND_MAX_LABEL + 1];
+    pthread_mutex_t saving; /* held for the whole of a save, from before it takes its place */
+
+    /* Guards the file and the rest. Its holder never waits for the client's turn, so whoever has
+     * the turn may wait for it. */
+    pthread_mutex_t lock;
     bool on_disk; /* there is a file, or could be after a loss of power */
     nd_mark mark; /* the client's when it held what the file does; {0} if that is in doubt */
     nd_contents contents;
 } nd_record;
 
+void nd_record_open(nd_record *record, const nd_disk *disk, nd_registry *registry,
+                    const char *client);
+void nd_record_close(nd_record *record);
+
 /* After a failure the client holds nothing. */
 nd_status nd_record_restore(nd_record *record, const nd_terms *terms);
 /* A client that holds nothing, or is no more, is saved by removing its file. After a failure the
  * file is whole, and is the old one unless only the directory's flush failed. */
-nd_status nd_record_save(nd_record *record, bool even_if_unchanged);
-nd_status nd_record_remove(nd_record *record);
+nd_status nd_record_save(nd_record *record, bool even_if_unchanged, nd_contents *out);
+/* Removes the file and then empties the client, in one turn. After a failure the client holds what
+ * it did. *found is whether there was a file or anything to free. */
+nd_status nd_record_delete_client(nd_record *record, bool *found);

@@ -1,5 +1,4 @@
-/* Keeps a record for each client that has a file or is being saved, gives each record to one user
- * at a time, and runs the timer. */
+/* Keeps a record for each client that has a file or is being saved, and runs the timer. */
 #include "server/snapshots/snapshots.h"
 
 #include <math.h>
@@ -15,10 +14,9 @@
 
 typedef struct entry {
     nd_snapshots *snapshots;
-    pthread_mutex_t using; /* guards the record, for the whole of a save */
     nd_record record;
 
-    /* Guarded by the snapshots' lock. The first is set only with `using` held as well. */
+    /* Guarded by the snapshots' lock. */
     nd_status refusal; /* why the file could not be restored; while there is one, it is left be */
     unsigned holders;
     bool due; /* the timer has asked for a save, which has yet to end */
@@ -64,11 +62,8 @@ static entry *find_or_add(nd_snapshots *snapshots, const char *name)
     if (item) return item;
     item = malloc(sizeof *item);
     if (!item) return NULL;
-    *item = (entry){snapshots,
-                    PTHREAD_MUTEX_INITIALIZER,
-                    {&snapshots->disk, snapshots->registry},
-                    .next = *link};
-    snprintf(item->record.client, sizeof item->record.client, "%s", name);
+    *item = (entry){.snapshots = snapshots, .next = *link};
+    nd_record_open(&item->record, &snapshots->disk, snapshots->registry, name);
     return *link = item;
 }
 
@@ -76,7 +71,7 @@ static void free_entry(entry **link)
 {
     entry *item = *link;
     *link = item->next;
-    pthread_mutex_destroy(&item->using);
+    nd_record_close(&item->record);
     free(item);
 }
 
@@ -88,22 +83,19 @@ static void drop(entry *item)
 
 /* ---- One client ---- */
 
-/* Waits until the caller has the entry to itself, which lasts until release. */
+/* The entry lasts until release. */
 static nd_status acquire(nd_snapshots *snapshots, const char *name, entry **out)
 {
     pthread_mutex_lock(&snapshots->lock);
     entry *item = *out = find_or_add(snapshots, name);
     if (item) item->holders++;
     pthread_mutex_unlock(&snapshots->lock);
-    if (!item) return nd_no_host_memory();
-    pthread_mutex_lock(&item->using);
-    return nd_ok();
+    return item ? nd_ok() : nd_no_host_memory();
 }
 
 static void release(entry *item)
 {
     nd_snapshots *snapshots = item->snapshots;
-    pthread_mutex_unlock(&item->using);
     pthread_mutex_lock(&snapshots->lock);
     drop(item);
     pthread_mutex_unlock(&snapshots->lock);
@@ -126,9 +118,10 @@ static nd_status naming_file(const entry *item, const char *what, nd_status st)
     return st;
 }
 
-static nd_status save(entry *item, bool even_if_unchanged)
+static nd_status save(entry *item, bool even_if_unchanged, nd_contents *out)
 {
-    return naming_file(item, "was not saved", nd_record_save(&item->record, even_if_unchanged));
+    const nd_status st = nd_record_save(&item->record, even_if_unchanged, out);
+    return naming_file(item, "was not saved", st);
 }
 
 nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name)
@@ -146,28 +139,22 @@ nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_saved
     if (!snapshots)
         return nd_fail(ND_CONFLICT, "this daemon keeps no snapshots; start it with --state-dir");
     entry *item;
+    nd_contents contents;
+    ND_TRY(nd_snapshots_check(snapshots, client->name));
     ND_TRY(acquire(snapshots, client->name, &item));
-    const nd_status st = item->refusal.code ? item->refusal : save(item, true);
-    const nd_contents *contents = &item->record.contents;
-    *out = (nd_saved){contents->bytes, contents->buffers, contents->optimizers};
+    const nd_status st = save(item, true, &contents);
+    *out = (nd_saved){contents.bytes, contents.buffers, contents.optimizers};
     release(item);
     return st;
 }
 
-nd_status nd_snapshots_forget(nd_snapshots *snapshots, const char *name,
-                              nd_status (*empty)(void *context), void *context, bool *found)
+nd_status nd_snapshots_delete_client(nd_snapshots *snapshots, const char *name, bool *found)
 {
-    *found = false;
-    if (!snapshots) return empty(context);
     entry *item;
-    ND_TRY(nd_check_label(name, "client"));
     ND_TRY(acquire(snapshots, name, &item));
-    *found = item->record.on_disk;
-    nd_status st = naming_file(item, "was not removed", nd_record_remove(&item->record));
-    if (!st.code) {
-        set_refusal(item, nd_ok());
-        st = empty(context);
-    }
+    const nd_status st =
+        naming_file(item, "was not removed", nd_record_delete_client(&item->record, found));
+    if (!st.code) set_refusal(item, nd_ok());
     release(item);
     return st;
 }
@@ -185,9 +172,7 @@ static nd_status save_if_changed(entry *item)
 {
     nd_snapshots *snapshots = item->snapshots;
     pthread_mutex_unlock(&snapshots->lock);
-    pthread_mutex_lock(&item->using);
-    const nd_status st = logged(save(item, false));
-    pthread_mutex_unlock(&item->using);
+    const nd_status st = logged(save(item, false, &(nd_contents){0}));
     pthread_mutex_lock(&snapshots->lock);
     return st;
 }

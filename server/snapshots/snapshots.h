@@ -1,7 +1,6 @@
 /* The snapshots under --state-dir: a file for each client that holds anything. Thread-safe.
  *
- * Saving and forgetting wait for the client's earlier snapshot, which may be waiting for the
- * client's turn. So their caller must have no place in a queue. */
+ * Saving and deleting take the client's turn, so their caller must have no place in a queue. */
 #pragma once
 
 #include "server/access/access.h"
@@ -24,6 +23,9 @@ nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_
 /* While a stop waits for the queues: saves every few seconds from now on, so that one client's long
  * queue does not leave the others unsaved. */
 void nd_snapshots_hasten(nd_snapshots *snapshots);
+/* In that client's turn, removes its snapshot, restorable or not, and unless that fails, frees all
+ * that it holds. *found is whether there was anything. name must be a valid one. */
+nd_status nd_snapshots_delete_client(nd_snapshots *snapshots, const char *name, bool *found);
 /* After the last request: saves every client that has changed, and fails if any one did. */
 nd_status nd_snapshots_finish(nd_snapshots *snapshots);
 
@@ -36,9 +38,3 @@ nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name);
 
 /* Saves all that the client's queued work leaves. It is on the disk when this returns. */
 nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_saved *out);
-
-/* Removes that client's snapshot, restorable or not, and sets *found if it had one. Unless that
- * fails, calls empty, during which none is saved: it may take the client's turn, to free what the
- * client holds. Returns the first failure. */
-nd_status nd_snapshots_forget(nd_snapshots *snapshots, const char *name,
-                              nd_status (*empty)(void *context), void *context, bool *found);

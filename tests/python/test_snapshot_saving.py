@@ -4,7 +4,7 @@ import os
 import stat
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -131,6 +131,31 @@ def test_deleting_a_client_deletes_its_snapshot(keeping, tmp_path):
     assert os.listdir(tmp_path) == []
     daemon.stop()
     assert os.listdir(tmp_path) == []
+
+
+def test_a_deletion_keeps_its_place_while_a_save_waits(keeping):
+    daemon = keeping()
+    client = daemon.client("default")
+    client.put("a", np.eye(1500))
+    factor = (daemon, "POST", "/v1/ops/cholesky?a=@a&store.factor=factor")
+    give_up, count = time.monotonic() + 0.5, 0
+    while time.monotonic() < give_up:
+        assert status_of(*factor) == 200
+        count += 1
+    for _ in range(min(4 * count, 1000)):  # two seconds of work
+        assert status_of(*factor, {"Prefer": "respond-async"}) == 202
+
+    with ThreadPoolExecutor() as pool:
+        requests = []
+        for request in (("POST", "/v1/snapshots"), ("DELETE", "/v1/clients/default")):
+            requests.append(pool.submit(status_of, daemon, *request))
+            wait(requests, 0.4)  # nothing shows that it has taken its place
+        client.put("later", [1])
+        client.snapshot()
+    assert [each.result() for each in requests] == [200, 204]
+    assert [each.name for each in client.buffers()] == ["later"]
+    crash(daemon, client)
+    assert [each.name for each in client.buffers()] == ["later"]
 
 
 def test_snapshots_of_one_client_never_overtake_each_other(keeping, tmp_path):
