@@ -46,7 +46,7 @@ static nd_status start_daemon(nd_server *server, int socket, const nd_tls *tls)
         MHD_OPTION_NOTIFY_COMPLETED, nd_request_destroy, service,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
         MHD_OPTION_CONNECTION_LIMIT, connections,
-        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)ND_IDLE_SECONDS,
+        MHD_OPTION_CONNECTION_TIMEOUT, 0u, /* any other would overrule the watchdog's limits */
         MHD_OPTION_ARRAY, tls_options,
         MHD_OPTION_END);
     // clang-format on

@@ -12,6 +12,7 @@
 #include "server/core/names.h"
 
 #define PATROL_SECONDS 0.125
+#define IDLE_SECONDS 60
 /* A transfer is judged this many times a window, each time over the whole window before. */
 #define SAMPLES 8
 /* Replies are counted a piece at a time, so a reader may be this far ahead of its count. */
@@ -67,23 +68,26 @@ static int64_t delivered(const nd_watch *watch)
 
 static bool transfer_is_too_slow(nd_watch *watch, const nd_limits *limits, double now)
 {
-    if (now - watch->sampled_at < (double)limits->rate_window / SAMPLES) return false;
-    int64_t *sample = &watch->samples[++watch->sample_count % SAMPLES];
+    /* The first count is taken too: the socket may still hold the end of an earlier reply. */
+    const double spacing = watch->sample_count ? (double)limits->rate_window / SAMPLES : 0;
+    if (now - watch->sampled_at < spacing) return false;
+    int64_t *sample = &watch->samples[watch->sample_count++ % SAMPLES];
     const int64_t window_ago = *sample;
     *sample = delivered(watch);
     watch->sampled_at = now;
 
     const double slack = watch->phase == ND_SENDING ? READER_SLACK : 0;
     const double due = (double)limits->min_rate * (double)limits->rate_window - slack;
-    return watch->sample_count >= SAMPLES && (double)(*sample - window_ago) < ND_MAX(due, 1);
+    return watch->sample_count > SAMPLES && (double)(*sample - window_ago) < ND_MAX(due, 1);
 }
 
 static bool is_too_slow(nd_watch *watch, const nd_limits *limits, double now)
 {
-    const double overdue = now - watch->since - (double)limits->header_timeout;
+    const double waited = now - watch->since;
     switch (watch->phase) {
-    case ND_AWAITING_HEADERS: return overdue > 0;
-    case ND_IDLE: return overdue > ND_IDLE_SECONDS; /* only a trickle keeps it open that long */
+    case ND_AWAITING_HEADERS: return waited > (double)limits->header_timeout;
+    case ND_IDLE:
+    case ND_CLOSING: return waited > IDLE_SECONDS;
     case ND_RECEIVING:
     case ND_SENDING: return transfer_is_too_slow(watch, limits, now);
     default: return false;
@@ -204,9 +208,9 @@ void nd_watch_enter(nd_watch *watch, nd_phase phase)
     const double now = nd_now();
     pthread_mutex_lock(&watch->watchdog->lock);
     /* A new connection's time for headers has been running since it was accepted. */
-    if (phase != watch->phase) watch->since = watch->sampled_at = now;
+    if (phase != watch->phase) watch->since = now;
     watch->phase = phase;
-    watch->moved = watch->samples[0] = 0;
+    watch->moved = 0;
     watch->sample_count = 0;
     if (phase == ND_CLOSING) watch->client[0] = '\0';
     pthread_mutex_unlock(&watch->watchdog->lock);

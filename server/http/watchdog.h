@@ -11,8 +11,6 @@
 #include "server/core/limits.h"
 
 #define ND_SPARE_CONNECTIONS 64
-/* libmicrohttpd closes a connection on which nothing has moved for this long. */
-#define ND_IDLE_SECONDS 60
 
 typedef struct nd_watchdog nd_watchdog;
 typedef struct nd_watch nd_watch;

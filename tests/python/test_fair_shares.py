@@ -99,6 +99,33 @@ def test_a_stalled_download_is_cut_and_a_steady_one_is_not(start_box):
             stalled.read()
 
 
+def test_a_reader_gets_credit_for_the_end_of_the_reply_before(start_box):
+    box = start_box("--rate-window", "2", "--min-rate", "768KiB")
+    box.client("a").zeros("x", [4 * MIB], dtype="u8")
+    connection = box.connect()
+    for _ in range(3):
+        box.begin("a", "GET", "/v1/buffers/x", headers=RAW, connection=connection)
+    began, received = time.monotonic(), 0
+    while received < 9 * MIB:
+        piece = connection.recv(64 * KIB)
+        assert piece
+        received += len(piece)
+        time.sleep(max(0, began + received / (1.5 * MIB) - time.monotonic()))
+
+
+@pytest.mark.large
+def test_limits_of_over_a_minute_are_kept_and_idle_connections_still_end(start_box):
+    box = start_box("--header-timeout", "600", "--rate-window", "600")
+    silent, pausing = box.connect(), box.begin("a", "PUT", "/v1/buffers/x", 3, JSON)
+    idle = box.begin("a", "GET", "/v1/info")
+    assert read_answer(idle).status == 200
+    assert idle.recv(1) == b""
+    time.sleep(2)
+    pausing.sendall(b"[1]")
+    assert read_answer(pausing).status == 201
+    assert read_answer(box.begin("a", "GET", "/v1/info", connection=silent)).status == 200
+
+
 def test_a_long_list_arrives_whole(client):
     names = [f"{i:0200}" for i in range(2000)]
     client.put_many(dict.fromkeys(names, np.zeros(1)))
