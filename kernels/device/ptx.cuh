@@ -29,6 +29,15 @@ __device__ __forceinline__ void multiply_add(float (&sum)[4], uint4 a, uint2 b)
             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
+/* Asks for memory to be brought into the L2 cache. The calling threads have ranks below count. */
+__device__ __forceinline__ void prefetch(const void *global, int bytes, int rank, int count)
+{
+    constexpr int line = 128;
+#pragma unroll 1
+    for (int at = rank * line; at < bytes; at += count * line)
+        asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(global) + at));
+}
+
 /* Starts a copy from global to shared memory. Unless live, it writes zeros and reads nothing.
  * Copies of 16 bytes pass the L1 cache by. */
 template <typename T>

@@ -102,6 +102,7 @@ class Tenant:
     """One client's process. Its counts are shared without a lock, which a kill could leave held."""
 
     def __init__(self, work, index, url, backend):
+        self.work = work
         self.client = numd.Client(url, client=f"{work.__name__}-{index}", token="")
         # CUDA does not survive a fork, which otherwise saves importing torch each time.
         self._context = multiprocessing.get_context("spawn" if backend == "cuda" else "fork")
@@ -171,7 +172,8 @@ def restart(trainer):
 
 def same_alone(tenant, shared):
     rounds = tenant.done.value
-    tenant.start(rounds)
+    # A factorizing client has compared every later round with these.
+    tenant.start(rounds if tenant.work is train else WARM_UP_ROUNDS)
     alone = tenant.result()
     print(f"{tenant.client.name:<12} {rounds:>7} rounds: {shared} shared, {alone} alone")
     return alone == shared

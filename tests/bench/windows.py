@@ -3,20 +3,17 @@
 
 Columns are median milliseconds of wall time, from an idle device to an idle device:
   peer     M-FAC's closed form in plain torch; for MicroAdam, torch's fused AdamW
-  daemon   the part of a request that numd reports in Server-Timing
   request  one request on resident gradients, with check off and a full window
+  shared   the same straight after another process's kernel, so that the card changes context
 The ratio is request to peer. The pruner is in f32, like its peer: "setup" gives the terms of the
 inverse, and "prune" goes from the gradients to weights that are 80% zeros. Exits with 1 if numd's
 result is not the closed form's. On the CPU every size is cut down.
 """
 
-import json
 import math
-import re
 import statistics
 import sys
 import time
-import urllib.request
 from functools import partial
 
 import torch
@@ -180,20 +177,23 @@ def difference(ours, theirs):
 
 
 def timed(work, options, prepare=lambda: None):
-    """The median time of `work`, and what it returned each time. `prepare` is not timed."""
+    """The median time of `work`. `prepare` is not timed."""
     time.sleep(SETTLE_SECONDS)
     runs = []
     for _ in range(WARM_UP_STEPS + options.runs):
         prepare()
-        runs.append(milliseconds(work, options.backend))
-    times, results = zip(*runs[WARM_UP_STEPS:], strict=True)
-    return statistics.median(times), results
+        runs.append(milliseconds(work, options.backend)[0])
+    return statistics.median(runs[WARM_UP_STEPS:])
 
 
-def time_in_daemon(client, path, body):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(client.url + path, json.dumps(body).encode()) as reply:
-        return float(re.search(r"device;dur=([\d.]+)", reply.headers["Server-Timing"])[1])
+def time_request(request, client, options, prepare):
+    """Its time when the daemon was the last to use the device, and when `prepare` was."""
+
+    def prepare_and_hand_over():
+        milliseconds(prepare, options.backend)
+        client.cholesky([[1.0]])
+
+    return timed(request, options, prepare_and_hand_over), timed(request, options, prepare)
 
 
 def mapped(kind, client, params, **settings):
@@ -205,15 +205,13 @@ def mapped(kind, client, params, **settings):
 
 
 def time_steps(client, optimizer, options):
-    """Returns the time in the daemon, that of the request, and the bytes of state a parameter."""
+    """Returns the two times of a request, and the bytes of state a parameter."""
     remote, params = client.optimizer("bench"), optimizer.param_groups[0]["params"]
     fresh = partial(draw_gradients, params)
-    request, _ = timed(lambda: remote.step(check=False), options, fresh)
-    step = partial(time_in_daemon, client, "/v1/optimizers/bench/step", {"check": False})
-    inside = statistics.median(timed(step, options, fresh)[1])
+    times = time_request(lambda: remote.step(check=False), client, options, fresh)
     state_bytes = remote.describe()["state_bytes"]
     optimizer.discard()
-    return inside, request, state_bytes / sum(param.numel() for param in params)
+    return *times, state_bytes / sum(param.numel() for param in params)
 
 
 def draw_gradients(params):
@@ -224,7 +222,7 @@ def draw_gradients(params):
 
 def microadam(shapes, client, options):
     params = make_params(shapes, torch.bfloat16, options.backend)
-    peer, _ = timed(torch.optim.AdamW(params, RATE, fused=True).step, options)
+    peer = timed(torch.optim.AdamW(params, RATE, fused=True).step, options)
     optimizer = mapped(numd.torch.MicroAdam, client, params, m=10)
     for _ in range(10):
         draw_gradients(params)
@@ -246,7 +244,7 @@ def mfac(kind, peer_kind, m, count, client, options):
     optimizer.step()
     peer.step(param.grad)
     error = difference(param, peer.param)
-    peer_time, _ = timed(lambda: peer.step(param.grad), options, partial(draw_gradients, [param]))
+    peer_time = timed(lambda: peer.step(param.grad), options, partial(draw_gradients, [param]))
     return peer_time, *time_steps(client, optimizer, options), error
 
 
@@ -266,12 +264,9 @@ def pruner(route, m, count, block, client, options):
     else:
         body = {"store": {name: name for name in numd.Pruned._fields}}
         request = partial(handle.prune, client.put("dense", weights), SPARSITY, **body)
-        body |= {"weights": {"buffer": "dense"}, "sparsity": SPARSITY}
         peer = partial(peer_prune, gradients, block, weights)
-    peer_time, _ = timed(lambda: len(peer()), options)
-    request_time, _ = timed(request, options)
-    call = partial(time_in_daemon, client, f"/v1/pruners/bench/{route}", body)
-    inside = statistics.median(timed(call, options)[1])
+    peer_time = timed(lambda: len(peer()), options)
+    times = time_request(request, client, options, weights.sum)
 
     ours = {name: torch.from_numpy(client.get(name)).to(options.backend) for name in body["store"]}
     theirs = peer(ours["mask"].bool()) if "mask" in ours else peer()
@@ -283,7 +278,7 @@ def pruner(route, m, count, block, client, options):
     handle.delete()
     for buffer in client.buffers():
         client.delete(buffer)
-    return peer_time, inside, request_time, window_bytes / count, error
+    return peer_time, *times, window_bytes / count, error
 
 
 dense = partial(mfac, numd.torch.MFAC, DensePeer)
@@ -309,11 +304,11 @@ def run_case(name, client, options):
     case, full, small = CASES[name]
     torch.manual_seed(0)
     sizes = full if options.backend == "cuda" else small
-    peer, inside, request, state_bytes, error = case(*sizes, client, options)
+    peer, request, shared, state_bytes, error = case(*sizes, client, options)
     torch.cuda.empty_cache()
     print(
         f"{name:17}"
-        + "".join(f"{each:9.2f}" for each in (peer, inside, request, request / peer))
+        + "".join(f"{each:9.2f}" for each in (peer, request, shared, request / peer))
         + f"{state_bytes:14.3f}{'-' if error is None else f'{error:.1e}':>12}"
     )
     return error is None or error < TOLERANCE
@@ -330,7 +325,7 @@ def main():
     names = [name for name in CASES if name.startswith(tuple(options.cases or CASES))]
     sys.stdout.reconfigure(line_buffering=True)
     with daemon(options) as client:
-        titles = "".join(f"{title:>9}" for title in ("peer", "daemon", "request", "ratio"))
+        titles = "".join(f"{title:>9}" for title in ("peer", "request", "shared", "ratio"))
         print(f"{'case':17}{titles}{'bytes/weight':>14}{'difference':>12}")
         outcomes = [run_case(name, client, options) for name in names]
     sys.exit(0 if all(outcomes) else "numd's results differ from the closed form's")

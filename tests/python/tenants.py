@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import numd
 import pytest
-from conftest import PATIENCE_SECONDS, innermost
+from daemons import PATIENCE_SECONDS, innermost
 
 TOKENS = {name: secrets.token_hex(16) for name in ("a", "b", "ops", "watcher")}
 CLIENTS = {

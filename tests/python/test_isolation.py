@@ -8,7 +8,7 @@ from http.client import HTTPResponse
 import numd
 import numpy as np
 import pytest
-from conftest import ROOT
+from daemons import ROOT
 from safetensors.numpy import save
 from tenants import CLIENTS, eventually, read_answer, start_box_fixture  # noqa: F401
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from conftest import PATIENCE_SECONDS
+from daemons import PATIENCE_SECONDS
 from snapshot_files import crash, path_of, status_of, wait_until
 from tenants import read_answer
 

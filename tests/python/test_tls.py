@@ -10,7 +10,7 @@ from contextlib import closing
 import numd
 import numpy as np
 import pytest
-from conftest import BUILD
+from daemons import BUILD
 from tenants import TOKENS, bearer, eventually, has_ended, start_box_fixture  # noqa: F401
 
 

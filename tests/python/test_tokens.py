@@ -8,7 +8,7 @@ import subprocess
 import numd
 import numpy as np
 import pytest
-from conftest import BUILD
+from daemons import BUILD
 from tenants import (
     CLIENTS,
     TOKENS,

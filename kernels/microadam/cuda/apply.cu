@@ -106,14 +106,27 @@ __device__ void descend(const nd_microadam_entry &entry, nd_stretch tile, Update
     });
 }
 
+/* It travels while the window is summed. */
+__device__ void prefetch_parameter(const nd_target &target, nd_stretch tile)
+{
+    const auto prefetch = [&](nd_dtype dtype, const void *array) {
+        ptx::prefetch(float_array(dtype, array, tile.start).data,
+                      tile.length * static_cast<int>(nd_dtype_size(dtype)),
+                      static_cast<int>(threadIdx.x), apply_threads);
+    };
+    prefetch(target.dtype, target.param);
+    if (target.master) prefetch(ND_F32, target.master);
+}
+
 __global__ void __launch_bounds__(apply_threads, applies_per_processor)
     apply_kernel(nd_microadam_plan plan)
 {
     moments &sum = *dynamic_shared<moments>();
-    for (unsigned k = threadIdx.x; k < sizeof sum / sizeof(float4); k += apply_threads)
-        dynamic_shared<float4>()[k] = {};
     const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
     const nd_stretch tile = nd_tile_in(&entry, blockIdx.x);
+    prefetch_parameter(entry.target, tile);
+    for (unsigned k = threadIdx.x; k < sizeof sum / sizeof(float4); k += apply_threads)
+        dynamic_shared<float4>()[k] = {};
     sum_window(entry, tile, sum);
 
     const decoder errors(entry.error, tile.start);

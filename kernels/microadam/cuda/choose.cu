@@ -1,7 +1,7 @@
 /* Writes the window's new row.
  * Mapping: a team for each top-k block of each tensor (sparse/cuda/largest.cuh).
  * Traffic: a bf16 gradient and its codes are 2.5 bytes an element; a twelfth is read again.
- * Bound:   instructions, for decoding and adding. */
+ * Bound:   instructions, half of them for the two searches. */
 #include "kernels/microadam/cuda/passes.cuh"
 #include "kernels/sparse/cuda/largest.cuh"
 
@@ -30,16 +30,19 @@ struct topk_block {
     }
 };
 
+/* A fourth block on each multiprocessor hides more latency than its few spills cost. */
 template <typename Team>
-__global__ void __launch_bounds__(team_threads, 3)
+__global__ void __launch_bounds__(team_threads, 4)
     choose_kernel(int64_t first, nd_microadam_plan plan, int room_words)
 {
     const int64_t piece = first + Team::number();
     if (piece >= plan.pieces[ND_BY_TOPK_BLOCK]) return;
     const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TOPK_BLOCK, piece);
     const nd_span span = nd_span_in(&entry, piece);
-    find_largest<Team>(topk_block(entry, plan.factors, span.start), span.length, span.kept,
-                       room_words, entry.indices + span.first_slot, [&](int slot, float value) {
+    const topk_block block(entry, plan.factors, span.start);
+    block.all.prefetch(span.length, Team::rank(), Team::size);
+    find_largest<Team>(block, span.length, span.kept, room_words, entry.indices + span.first_slot,
+                       [&](int slot, float value) {
                            entry.values[span.first_slot + slot] = nd_bf16_from_f32(value);
                        });
 }

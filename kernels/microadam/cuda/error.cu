@@ -2,7 +2,7 @@
  * Mapping: a thread block for each tile of each tensor (tile.cuh), and a warp to commit its ranges.
  * Traffic: with a bf16 gradient, 2.5 bytes an element for the ranges and 3 for the codes; 44 more
  *          for each block of codes.
- * Bound:   instructions: both passes decode, and the second divides exactly. */
+ * Bound:   instructions: both passes decode and add. */
 #include "kernels/microadam/cuda/passes.cuh"
 
 namespace nd::microadam
@@ -46,8 +46,9 @@ __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
     __shared__ unsigned chosen[ND_TILE / 32];
     const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
     const nd_stretch tile = nd_tile_in(&entry, blockIdx.x);
-    mark_chosen(entry, tile, chosen);
     const sums all(entry, plan.factors, tile.start);
+    all.prefetch(tile.length, static_cast<int>(threadIdx.x), tile_threads);
+    mark_chosen(entry, tile, chosen);
     take_pass<Pass>(entry, tile, all.errors.ruler, [&](int i, int count) {
         octet values = all.load(i, count);
         const unsigned bits = reinterpret_cast<const uint8_t *>(chosen)[i >> 3];

@@ -5,6 +5,7 @@
  * count is from 1 to 8, and what lies beyond it is ignored. */
 #pragma once
 
+#include "kernels/device/ptx.cuh"
 #include "kernels/microadam/minmax.h"
 #include "kernels/parts/cuda/octet.cuh"
 #include "kernels/sparse/cuda/team.cuh"
@@ -65,11 +66,29 @@ __device__ inline octet operator+(octet left, const octet &right)
     return left;
 }
 
+/* Something that takes a division to work out for a block, kept while a thread stays in it. */
+template <typename T>
+struct held_for_block {
+    int from = 0, to = 0;
+    T value{};
+
+    template <typename Make>
+    __device__ void move_to(nd_ruler ruler, int i, Make make)
+    {
+        if (from <= i && i < to) return;
+        const int block = nd_block_at(ruler, i);
+        from = nd_block_start(ruler, block);
+        to = from + ruler.period;
+        value = make(block);
+    }
+};
+
 /* Codes from a start that is a multiple of 8. Only scaled rounds what they stand for. */
 struct decoder {
     nd_ruler ruler;
     const uint8_t *codes;
     const uint16_t *lo, *hi;
+    mutable held_for_block<nd_levels> held;
 
     __device__ decoder(const nd_minmax4 &from, int64_t start)
         : ruler(nd_ruler_from(from.block, start)), codes(from.codes + start / 2),
@@ -91,14 +110,19 @@ struct decoder {
 
     __device__ octet load(int i, int count) const
     {
-        const int block = nd_block_at(ruler, i);
-        if (count < octet_size || !in_one_block(ruler, block, i, count))
+        const bool whole = count == octet_size;
+        const uint32_t word =
+            whole ? __ldca(reinterpret_cast<const uint32_t *>(codes + (i >> 1))) : 0;
+        held.move_to(ruler, i, [&](int block) { return levels(block); });
+        if (!whole || i + octet_size > held.to)
             return collect(count, [&](int j) { return at(i + j); });
-        const uint32_t word = __ldca(reinterpret_cast<const uint32_t *>(codes + (i >> 1)));
-        const nd_levels of_block = levels(block);
+        /* nd_value_of, with one instruction to pick a code and make a float of it. */
+        const uint32_t halves[] = {word >> 4 & 0x0f0f0f0f, word & 0x0f0f0f0f};
         octet out;
-        for (int j = 0; j < octet_size; j++)
-            out.at[j] = nd_value_of(of_block, word >> shift_of(j) & ND_TOP_CODE);
+        for (int j = 0; j < octet_size; j++) {
+            const uint32_t bits = __byte_perm(halves[j % 2], nd_f32_bits(0x1p23f), 0x7440 + j / 2);
+            out.at[j] = fmaf(nd_f32_from_bits(bits) - 0x1p23f, held.value.step, held.value.lo);
+        }
         return out;
     }
 
@@ -182,33 +206,67 @@ __device__ void widen_ranges(nd_ruler ruler, nd_range *all_ranges, int length, V
     held.publish_as_warp(ranges);
 }
 
+/* nd_code_of without a division for each value. A product with the rounded reciprocal, corrected
+ * once by its remainder, is the rounded quotient (Brisebarre, Muller and Raina, 2004). That needs a
+ * remainder that cannot underflow, so tiny steps are scaled up. */
+struct coder {
+    float scale, origin, step, inverse;
+
+    __device__ static coder of(nd_levels levels)
+    {
+        const bool tiny = levels.step > 0 && levels.step < 0x1p-60f;
+        const float scale = tiny ? 0x1p64f : levels.shrink, step = levels.step * scale;
+        return {scale, -levels.lo * scale, step, step > 0 ? __frcp_rn(step) : 0};
+    }
+
+    __device__ uint32_t word_of(const octet &values) const
+    {
+        uint32_t word = 0;
+        for (int j = 0; j < octet_size; j++) {
+            const float offset = fmaf(nd_codable(values.at[j ^ 1]), scale, origin);
+            const float rough = offset * inverse;
+            const float place = fmaf(fmaf(-rough, step, offset), inverse, rough) + 0.5f;
+            /* Rounding down to a multiple of 1 leaves the code in the lowest bits. */
+            word = __funnelshift_r(word, nd_f32_bits(__fadd_rd(place, 0x1p23f)), 4);
+        }
+        return word;
+    }
+};
+
+/* The bits of a word that hold the codes of its first count elements, for a count below 8. */
+__device__ inline uint32_t first_codes(int count)
+{
+    const int whole_bytes = count / 2 * 8;
+    return ((1u << whole_bytes) - 1) | (count % 2 ? 0xf0u << whole_bytes : 0);
+}
+
 /* values_at may decode the very codes that are replaced: a word is read and written by one thread.
  */
 template <typename Values>
 __device__ void write_codes(nd_ruler ruler, const nd_range *all_ranges, uint8_t *codes, int length,
                             Values values_at)
 {
-    const uint2 *ranges = reinterpret_cast<const uint2 *>(all_ranges + ruler.first);
+    const auto coder_of = [&](int block) {
+        const uint2 range =
+            __ldca(reinterpret_cast<const uint2 *>(all_ranges + ruler.first) + block);
+        return coder::of(nd_levels_of_range({range.x, range.y}));
+    };
+    held_for_block<coder> held;
     for_each_octet(length, [&](int i, int count) {
         if (count <= 0) return;
-        int block = nd_block_at(ruler, i);
-        uint2 range = __ldca(ranges + block);
         const octet values = values_at(i, count);
-        uint32_t word = 0;
         /* The octet is coded whole for each block that it touches, later ones overwriting. */
-        for (int from = 0;;) {
-            const nd_levels levels = nd_levels_of_range({range.x, range.y});
-            uint32_t coded = 0;
-            for (int j = 0; j < octet_size; j++)
-                coded |= nd_code_of(levels, nd_codable(values.at[j])) << 4 * (octet_size - 1 - j);
-            word ^= (word ^ coded) & ~0u >> 4 * from;
-            from = nd_block_start(ruler, ++block) - i;
-            if (from >= count) break;
-            range = __ldca(ranges + block);
+        uint32_t word = 0, done = 0;
+        for (int from = i;;) {
+            held.move_to(ruler, from, coder_of);
+            word = (word & done) | (held.value.word_of(values) & ~done);
+            if (held.to >= i + count) break;
+            from = held.to;
+            done = first_codes(held.to - i);
         }
-        word = __byte_perm(word & ~0u << 4 * (octet_size - count), 0, 0x0123);
         if (count == octet_size)
             return __stcs(reinterpret_cast<uint32_t *>(codes + (i >> 1)), word);
+        word &= first_codes(count);
 #pragma unroll 1
         for (int k = 0; 2 * k < count; k++)
             codes[(i >> 1) + k] = static_cast<uint8_t>(word >> 8 * k);

@@ -106,6 +106,29 @@ static void codes_are_exact_for_constant_and_subnormal_blocks(void **state)
     }
 }
 
+/* Here a quotient that is off in its last place gives another code. */
+static void codes_are_exact_on_and_beside_their_borders(void **state)
+{
+    (void)state;
+    enum { BORDERS = 15, AROUND = 5, BLOCK = 2 + BORDERS * AROUND, BLOCKS = 2400 };
+    test_random random = {3};
+    sample s = sample_open(ND_F32, (int64_t)BLOCKS * BLOCK, BLOCK);
+    for (int64_t block = 0, k = 0; block < BLOCKS; block++) {
+        const double size = ldexp(1, (int)(block % 240) - 125);
+        const float lo = nd_round_to(ND_BF16, (float)(-size * fabs(random_normal(&random))));
+        const float hi = nd_round_to(ND_BF16, (float)(size * fabs(random_normal(&random))));
+        set(&s.x, k++, lo);
+        set(&s.x, k++, hi);
+        for (int i = 0; i < BORDERS * AROUND; i++) {
+            const int border = i / AROUND, aside = i % AROUND - AROUND / 2;
+            const double offset = (border + 0.5) * ((hi - lo) / BORDERS);
+            set(&s.x, k++, lo + offset * (1 + aside * 0x1p-24));
+        }
+    }
+    compare_both_ways(&s, ND_F32, &random);
+    sample_close(&s);
+}
+
 static void a_range_may_be_wider_than_f32_holds(void **state)
 {
     (void)state;
@@ -143,6 +166,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(codes_are_exact_for_any_block),
         cmocka_unit_test(codes_are_exact_for_constant_and_subnormal_blocks),
+        cmocka_unit_test(codes_are_exact_on_and_beside_their_borders),
         cmocka_unit_test(a_range_may_be_wider_than_f32_holds),
         cmocka_unit_test(names_the_first_value_that_bf16_cannot_bound),
     };

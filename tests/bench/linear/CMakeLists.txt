@@ -1,0 +1,1 @@
+numd_benchmark(bench_linear SOURCES kernels.c LIBRARIES nd_kernels)
