@@ -13,7 +13,7 @@
 
 /* Waking a blocked thread takes tens of microseconds, so waits shorter than this spin. */
 #define SPIN_SECONDS 1e-3
-#define URGENT_SPIN_SECONDS 5e-3
+#define URGENT_SPIN_SECONDS 20e-3
 
 /* Freed memory stays in the pool, so that repeated calls do not regrow it: up to an eighth of the
  * card while it is in demand, and this little after a lull, for the sake of other processes. */

@@ -3,6 +3,7 @@
 
 Columns are median milliseconds of wall time, from an idle device to an idle device:
   peer     M-FAC's closed form in plain torch; for MicroAdam, torch's fused AdamW
+  daemon   the part of a request that numd reports in Server-Timing
   request  one request on resident gradients, with check off and a full window
   shared   the same straight after another process's kernel, so that the card changes context
 The ratio is request to peer. The pruner is in f32, like its peer: "setup" gives the terms of the
@@ -10,10 +11,12 @@ inverse, and "prune" goes from the gradients to weights that are 80% zeros. Exit
 result is not the closed form's. On the CPU every size is cut down.
 """
 
+import http.client
 import math
 import statistics
 import sys
 import time
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -28,6 +31,7 @@ from optimizer_step import (
     milliseconds,
     numd,
 )
+from solves import time_numd
 
 DAMP = 1e-6
 DENSITY, TOPK_BLOCK = 0.01, 25344
@@ -186,14 +190,21 @@ def timed(work, options, prepare=lambda: None):
     return statistics.median(runs[WARM_UP_STEPS:])
 
 
-def time_request(request, client, options, prepare):
-    """Its time when the daemon was the last to use the device, and when `prepare` was."""
+def time_request(client, path, options, prepare):
+    """The three times. For the first two, the daemon was the last to use the device."""
+    connection = http.client.HTTPConnection(client.url.removeprefix("http://"))
+    inside = []
 
     def prepare_and_hand_over():
         milliseconds(prepare, options.backend)
-        client.cholesky([[1.0]])
+        time_numd(connection, "/v1/ops/arange?out_shape=1&store.x=handed_over")
 
-    return timed(request, options, prepare_and_hand_over), timed(request, options, prepare)
+    def request():
+        inside.append(time_numd(connection, path) / 1e3)
+
+    with closing(connection):
+        alone = timed(request, options, prepare_and_hand_over)
+        return statistics.median(inside[WARM_UP_STEPS:]), alone, timed(request, options, prepare)
 
 
 def mapped(kind, client, params, **settings):
@@ -205,10 +216,10 @@ def mapped(kind, client, params, **settings):
 
 
 def time_steps(client, optimizer, options):
-    """Returns the two times of a request, and the bytes of state a parameter."""
+    """Returns the times of a request, and the bytes of state a parameter."""
     remote, params = client.optimizer("bench"), optimizer.param_groups[0]["params"]
     fresh = partial(draw_gradients, params)
-    times = time_request(lambda: remote.step(check=False), client, options, fresh)
+    times = time_request(client, "/v1/optimizers/bench/step?check=false", options, fresh)
     state_bytes = remote.describe()["state_bytes"]
     optimizer.discard()
     return *times, state_bytes / sum(param.numel() for param in params)
@@ -257,18 +268,20 @@ def pruner(route, m, count, block, client, options):
     for row in gradients:
         handle.add(row)
 
+    path = f"/v1/pruners/bench/{route}?"
     if route == "terms":
-        body = {"store": {"v": "v", "q": "q"}}
-        request = partial(handle.terms, **body)
+        outputs = ("v", "q")
         peer = partial(peer_terms, gradients, block)
     else:
-        body = {"store": {name: name for name in numd.Pruned._fields}}
-        request = partial(handle.prune, client.put("dense", weights), SPARSITY, **body)
+        outputs = numd.Pruned._fields
+        client.put("dense", weights)
+        path += f"weights=@dense&sparsity={SPARSITY}&"
         peer = partial(peer_prune, gradients, block, weights)
+    path += "&".join(f"store.{name}={name}" for name in outputs)
     peer_time = timed(lambda: len(peer()), options)
-    times = time_request(request, client, options, weights.sum)
+    times = time_request(client, path, options, weights.sum)
 
-    ours = {name: torch.from_numpy(client.get(name)).to(options.backend) for name in body["store"]}
+    ours = {name: torch.from_numpy(client.get(name)).to(options.backend) for name in outputs}
     theirs = peer(ours["mask"].bool()) if "mask" in ours else peer()
     errors = [difference(ours[name], theirs[name]) for name in theirs]
     if "mask" in ours:
@@ -304,11 +317,11 @@ def run_case(name, client, options):
     case, full, small = CASES[name]
     torch.manual_seed(0)
     sizes = full if options.backend == "cuda" else small
-    peer, request, shared, state_bytes, error = case(*sizes, client, options)
+    peer, inside, request, shared, state_bytes, error = case(*sizes, client, options)
     torch.cuda.empty_cache()
     print(
         f"{name:17}"
-        + "".join(f"{each:9.2f}" for each in (peer, request, shared, request / peer))
+        + "".join(f"{each:9.2f}" for each in (peer, inside, request, shared, request / peer))
         + f"{state_bytes:14.3f}{'-' if error is None else f'{error:.1e}':>12}"
     )
     return error is None or error < TOLERANCE
@@ -325,7 +338,9 @@ def main():
     names = [name for name in CASES if name.startswith(tuple(options.cases or CASES))]
     sys.stdout.reconfigure(line_buffering=True)
     with daemon(options) as client:
-        titles = "".join(f"{title:>9}" for title in ("peer", "request", "shared", "ratio"))
+        titles = "".join(
+            f"{title:>9}" for title in ("peer", "daemon", "request", "shared", "ratio")
+        )
         print(f"{'case':17}{titles}{'bytes/weight':>14}{'difference':>12}")
         outcomes = [run_case(name, client, options) for name in names]
     sys.exit(0 if all(outcomes) else "numd's results differ from the closed form's")

@@ -98,6 +98,9 @@ def test_recorded_checkpoint(client, data):
 
 # ---- The library itself ----
 
+# Beside a GPU it loads its CUDA build, whose CPU code rounds f16 ties up, unlike its other kernels.
+THEIR_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 @pytest.fixture(autouse=True)
 def uncompiled():
@@ -107,19 +110,24 @@ def uncompiled():
 
 
 def their_quantize(x, format, block, nested):
+    x = x.to(THEIR_DEVICE)
     if format == "dynamic8":
         return bnb.quantize_blockwise(x, blocksize=block, nested=nested)
     return bnb.quantize_4bit(x, blocksize=block, compress_statistics=nested, quant_type=format)
 
 
 def their_dequantize(q, state):
-    return bnb.dequantize_4bit(q, state) if state.quant_type else bnb.dequantize_blockwise(q, state)
+    decode = bnb.dequantize_4bit if state.quant_type else bnb.dequantize_blockwise
+    return decode(q.to(THEIR_DEVICE), state).cpu()
 
 
 def their_state(parts, x, format, block):
     """The library's description of what numd made of x."""
-    book = torch.from_numpy(rules.DYNAMIC)
-    state = dict(code=torch.from_numpy(rules.VALUES[format]), blocksize=block, dtype=x.dtype)
+    parts = {name: part.to(THEIR_DEVICE) for name, part in parts.items()}
+    book, code = (
+        torch.tensor(v, device=THEIR_DEVICE) for v in (rules.DYNAMIC, rules.VALUES[format])
+    )
+    state = dict(code=code, blocksize=block, dtype=x.dtype)
     if format != "dynamic8":
         state |= dict(quant_type=format, shape=x.shape)
     if "nested_absmax" in parts:
@@ -151,4 +159,4 @@ def test_weights_move_both_ways(client, format, name, nested, shape, block):
         given |= dict(
             nested_absmax=inner.absmax, nested_code=inner.code, nested_offset=state.offset
         )
-    assert_same(dequantize(client, **given), their_dequantize(q, state))
+    assert_same(dequantize(client, **given).cpu(), their_dequantize(q, state))

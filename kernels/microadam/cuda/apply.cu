@@ -13,25 +13,60 @@ namespace
 {
 
 constexpr int apply_threads = 256, applies_per_processor = 3;
-/* A thread asks for its slot in so many rows before it waits for any. */
-constexpr int rows_at_once = 12;
+/* A thread asks for so many slots in each of so many rows before it waits for any. */
+constexpr int slots_at_once = 2, rows_at_once = 10;
 
 struct moments {
     float first[ND_TILE], second[ND_TILE];
 };
 
-/* Indices that repeat within a row make threads race here, which can spoil only these sums. */
+struct weighted_row {
+    int64_t start;
+    float first, second;
+};
+
+/* Adds the thread's slots of count rows, with a barrier after each. Indices that repeat within a
+ * row make threads race here, which can spoil only these sums. */
+__device__ void add_slots(const nd_microadam_entry &entry, const nd_overlap &overlap, int slot,
+                          const weighted_row *rows, int count, moments &sum)
+{
+    const uint16_t *indices = entry.indices + overlap.first_slot + slot;
+    const uint16_t *values = entry.values + overlap.first_slot + slot;
+    int origin[slots_at_once];
+    unsigned reach[slots_at_once]; /* indices below this may be in the tile */
+    for (int k = 0; k < slots_at_once; k++) {
+        const int own = slot + k * apply_threads;
+        origin[k] = nd_origin_of(&overlap, own);
+        reach[k] = own < overlap.slots ? ND_MIN(overlap.block, overlap.length - origin[k]) : 0;
+    }
+    uint16_t index[rows_at_once][slots_at_once] = {}, value[rows_at_once][slots_at_once] = {};
+#pragma unroll
+    for (int r = 0; r < rows_at_once; r++) {
+        const int64_t start = rows[ND_MIN(r, count - 1)].start;
+        for (int k = 0; k < slots_at_once; k++) {
+            if (!reach[k]) continue;
+            index[r][k] = __ldca(&indices[start] + k * apply_threads);
+            value[r][k] = __ldca(&values[start] + k * apply_threads);
+        }
+    }
+#pragma unroll
+    for (int r = 0; r < rows_at_once; r++) {
+        if (r >= count) break;
+        for (int k = 0; k < slots_at_once; k++) {
+            const int place = origin[k] + index[r][k];
+            if (index[r][k] < reach[k] && place >= 0)
+                nd_add_to_moments(&sum.first[place], &sum.second[place], rows[r].first,
+                                  rows[r].second, value[r][k]);
+        }
+        __syncthreads();
+    }
+}
+
 __device__ void sum_window(const nd_microadam_entry &entry, nd_stretch tile, moments &sum)
 {
+    __shared__ weighted_row rows[rows_at_once];
     const nd_overlap overlap = nd_overlap_of(&entry, tile);
     const int64_t live_rows = entry.live_rows, slots = entry.slots;
-    const uint16_t *indices = entry.indices + overlap.first_slot;
-    const uint16_t *values = entry.values + overlap.first_slot;
-    __shared__ struct {
-        int64_t start;
-        float first, second;
-    } rows[rows_at_once];
-
     nd_row_walk walk = nd_newest_row(&entry);
     for (int64_t age = 0; age < live_rows; age += rows_at_once) {
         const int count = static_cast<int>(ND_MIN(live_rows - age, rows_at_once));
@@ -40,27 +75,8 @@ __device__ void sum_window(const nd_microadam_entry &entry, nd_stretch tile, mom
                 rows[r] = {walk.row * slots, static_cast<float>(walk.weights.first),
                            static_cast<float>(walk.weights.second)};
         __syncthreads();
-        for (int first_slot = 0; first_slot < overlap.slots; first_slot += apply_threads) {
-            const int slot = first_slot + static_cast<int>(threadIdx.x);
-            const int mine = slot < overlap.slots ? count : 0;
-            const int origin = nd_origin_of(&overlap, slot);
-            uint16_t index[rows_at_once], value[rows_at_once];
-#pragma unroll
-            for (int r = 0; r < rows_at_once; r++) {
-                if (r >= mine) break;
-                index[r] = __ldca(indices + slot + rows[r].start);
-                value[r] = __ldca(values + slot + rows[r].start);
-            }
-#pragma unroll
-            for (int r = 0; r < rows_at_once; r++) {
-                if (r >= count) break;
-                const int place = mine ? nd_place_of(&overlap, origin, index[r]) : -1;
-                if (place >= 0)
-                    nd_add_to_moments(&sum.first[place], &sum.second[place], rows[r].first,
-                                      rows[r].second, value[r]);
-                __syncthreads();
-            }
-        }
+        for (int slot = 0; slot < overlap.slots; slot += slots_at_once * apply_threads)
+            add_slots(entry, overlap, slot + static_cast<int>(threadIdx.x), rows, count, sum);
     }
 }
 
