@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "common/parse.h"
 #include "server/snapshots/record.h"
 
 /* Most queues are finished sooner, and then a stop saves each client just once. */
@@ -304,9 +305,14 @@ static nd_status notice_file(void *context, const char *name)
 static void restore(entry *item, nd_access *access)
 {
     const nd_terms terms = nd_access_terms(access, item->record.client);
+    const double start = nd_now();
     nd_status st =
         naming_file(item, "cannot be restored", nd_record_restore(&item->record, &terms));
-    if (!logged(st).code) return;
+    if (!logged(st).code) {
+        fprintf(stderr, "numd: restored the client %s (%s) in %.3f s\n", item->record.client,
+                nd_size_show(item->record.contents.bytes).text, nd_now() - start);
+        return;
+    }
     set_refusal(item, nd_fail(ND_UNAVAILABLE,
                               "%.370s. It is kept until a start restores it or an admin deletes "
                               "the client",

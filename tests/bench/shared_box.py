@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Has trainers and factorizing clients share a daemon of its own, each as a process and a client.
 
-Halfway through, one trainer is killed with SIGKILL and started again. Afterwards each client does
-its work again with the daemon to itself, which takes up to as long again, and must get the same
-bits. Once all have left, the daemon's memory must be back at its baseline. That is taken after a
-short shared run, because the daemon keeps the pinned memory and handles that it has needed.
+Halfway through, one trainer is killed with SIGKILL and started again. Once all have left, the
+daemon's memory must be back at its baseline. That is taken after a short shared run, because the
+daemon keeps the pinned memory and handles that it has needed. Then each client does its work again
+with the daemon to itself, which takes up to as long again, and must get the same bits.
 The model is GPT-2 small on CUDA, and a tiny one on the CPU. Exits with 1 on any failure.
 """
 
@@ -95,6 +95,7 @@ def live(work, client, index, backend, done, limit, pipe):
             yield done.value
             done.value += 1
 
+    pipe.recv()
     pipe.send(work(client, index, backend, rounds))
 
 
@@ -109,13 +110,21 @@ class Tenant:
         self.done, self._limit = (self._context.RawValue("q") for _ in range(2))
         self._arguments = (work, self.client, index, backend, self.done, self._limit)
         self._process = self._pipe = None
+        self._understudy = self._prepare()
+
+    def _prepare(self):
+        """A process that does its slow imports now, and then waits to be started."""
+        ours, theirs = self._context.Pipe()
+        process = self._context.Process(target=live, args=(*self._arguments, theirs), daemon=True)
+        process.start()
+        theirs.close()
+        return process, ours
 
     def start(self, rounds=sys.maxsize):
         self.done.value, self._limit.value = 0, rounds
-        self._pipe, theirs = self._context.Pipe()
-        self._process = self._context.Process(target=live, args=(*self._arguments, theirs))
-        self._process.start()
-        theirs.close()
+        self._process, self._pipe = self._understudy
+        self._pipe.send("start")
+        self._understudy = self._prepare()
 
     def kill(self):
         if self._process:
@@ -151,6 +160,7 @@ def share(tenants, seconds):
     for tenant in tenants:
         tenant.reach(WARM_UP_ROUNDS)
     if seconds:
+        print(f"{len(tenants)} clients are under way, and share it for {seconds:g} s")
         end = time.monotonic() + seconds
         time.sleep(seconds / 2)
         restart(tenants[0])
@@ -232,10 +242,8 @@ def main():
         baseline = memory(process.pid, options.backend)
 
         results = share(tenants, options.seconds)
-        verdicts = [same_alone(*pair) for pair in zip(tenants, results, strict=True)]
-        verdicts.append(
-            memory_returns(tenants, lambda: memory(process.pid, options.backend), baseline)
-        )
+        verdicts = [memory_returns(tenants, lambda: memory(process.pid, options.backend), baseline)]
+        verdicts += [same_alone(*pair) for pair in zip(tenants, results, strict=True)]
     passed = all(verdicts) and process.returncode == 0
     print("passed" if passed else f"FAILED; numd exited with {process.returncode}")
     return 0 if passed else 1

@@ -3,13 +3,14 @@
 
 The client holds DistilGPT2's parameters with AdamW's state. Figures are medians, in GB/s:
   save      POST /v1/snapshots, beside write() and fsync() of a new file
-  restore   the daemon's start, less a start with nothing to restore, beside read()
+  restore   the time that the daemon logs at its start, beside read()
 A restore is timed with the file dropped from the page cache, and again with it there. The last line
 is for how long a save holds up the client's other requests. Exits with 1 if the weights differ.
 """
 
 import contextlib
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 from optimizer_step import SHAPES, make_parser, numd
@@ -33,16 +35,15 @@ def seconds(function, *arguments):
 
 @contextlib.contextmanager
 def daemon(options, folder):
-    """Yields a client of it, and the seconds that it took to be ready."""
+    """Yields a client of it, and its log."""
     command = [options.numd, "--listen", "127.0.0.1:0", "--backend", options.backend]
-    start = time.perf_counter()
-    with subprocess.Popen([*command, "--state-dir", folder], stdout=subprocess.PIPE) as process:
+    command += ["--state-dir", folder]
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True) as process:
         try:
-            if not (ready := process.stdout.readline().decode()):
-                sys.exit(f"{options.numd} did not start")
-            elapsed = time.perf_counter() - start
+            if not (ready := process.stdout.readline()):
+                sys.exit(f"{options.numd} did not start: {process.stderr.read()}")
             with numd.Client(ready.split()[3], client="bench") as client:
-                yield client, elapsed
+                yield client, process.stderr
         finally:
             process.terminate()
 
@@ -103,17 +104,15 @@ def time_saves(options, folder, times):
 def time_restores(options, folder, times, weights):
     (file,) = (folder / "state").iterdir()
     for _ in range(options.runs):
-        with daemon(options, folder / "empty") as (_, bare):
-            pass
         for case in ("restore", "restore, cached"):
             prepare = drop_from_cache if case == "restore" else read_plainly
             prepare(file)
             times[case, "disk"].append(seconds(read_plainly, file))
             prepare(file)
-            with daemon(options, file.parent) as (client, elapsed):
-                times[case, "numd"].append(elapsed - bare)
+            with daemon(options, file.parent) as (client, log):
                 if not np.array_equal(client.get("p0"), weights):
                     sys.exit("the restored weights differ")
+                times[case, "numd"].append(float(re.search(r"in ([\d.]+) s", log.readline())[1]))
 
 
 def main():

@@ -1,5 +1,6 @@
-/* Mapping: a run is the elements that fill 16 bytes of y. Thread t of a block takes runs t,
- *          t+256... of a tile, and loads all their codes and scales before it decodes any.
+/* Mapping: a run is the elements that fill 16 bytes of y. A block has one short tile, since
+ *          writes are quickest when they advance through y together. Thread t takes runs t and
+ *          t+256, and loads their codes and scales before it decodes either.
  * Traffic: the codes are read once, and y is written once, 512 adjacent bytes by each warp.
  * Bound:   memory. The values are in shared memory, where sixteen never conflict and 256 cost at
  *          most about three turns a warp. */
@@ -13,7 +14,7 @@ namespace nd::quant
 namespace
 {
 
-constexpr int runs_per_thread = 4, runs_per_tile = threads * runs_per_thread;
+constexpr int runs_per_thread = 2, runs_per_tile = threads * runs_per_thread;
 
 template <nd_dtype Dtype>
 constexpr int run_size = Dtype == ND_F32 ? 4 : 8;
@@ -78,9 +79,8 @@ __global__ void __launch_bounds__(threads) decode_kernel(nd_quantized from, void
     __syncthreads();
 
     const auto runs = static_cast<unsigned>(from.count) / run_size<Dtype>;
-    for (unsigned first = blockIdx.x * runs_per_tile + thread; first < runs;
-         first += gridDim.x * runs_per_tile)
-        decode_runs<Dtype, Bits>(from, values, first, runs, static_cast<uint4 *>(y));
+    const unsigned first = blockIdx.x * runs_per_tile + thread;
+    if (first < runs) decode_runs<Dtype, Bits>(from, values, first, runs, static_cast<uint4 *>(y));
     const int64_t left_over = int64_t{runs} * run_size<Dtype> + grid_index();
     if (left_over < from.count)
         nd_store_f32(Dtype, y, left_over, nd_quantized_element(&from, left_over));
@@ -90,7 +90,8 @@ template <nd_dtype Dtype>
 nd_status decode_to(nd_stream *stream, const nd_quantized &from, void *y)
 {
     return for_each_part(from, [&](const nd_quantized &part, int64_t first) {
-        const launch_shape shape = over_tiles(stream, part.count, runs_per_tile * run_size<Dtype>);
+        const int64_t tiles = nd_ceil_div(part.count, int64_t{runs_per_tile} * run_size<Dtype>);
+        const launch_shape shape{static_cast<unsigned>(tiles), threads};
         void *out = static_cast<char *>(y) + first * nd_dtype_size(Dtype);
         return part.format == ND_DYNAMIC8
                    ? launch<decode_kernel<Dtype, 8>>(stream, shape, part, out)

@@ -178,13 +178,22 @@ __global__ void __launch_bounds__(threads)
     if (lane() == 0 && largest > __ldcg(known)) atomicMax(known, largest);
 }
 
+/* Block b of B takes tiles b, b+B... Once the card is full each has a few, which pays for filling
+ * its table and still leaves many short blocks to even out the end. */
+launch_shape over_tiles(const nd_stream *stream, int64_t count)
+{
+    constexpr int tiles_per_block = 4, blocks_to_fill_a_processor = 8;
+    const int64_t tiles = nd_ceil_div(count, tile_size);
+    const int64_t full = ND_MIN(tiles, stream->device->processors * blocks_to_fill_a_processor);
+    return {static_cast<unsigned>(ND_MAX(nd_ceil_div(tiles, tiles_per_block), full)), threads};
+}
+
 template <auto Kernel, typename... Arguments>
 nd_status launch_over(nd_stream *stream, const void *x, const nd_quantized &to,
                       Arguments... arguments)
 {
     return for_each_part(to, [&](const nd_quantized &part, int64_t first) {
-        return launch<Kernel>(stream, over_tiles(stream, part.count, tile_size), x, first, part,
-                              arguments...);
+        return launch<Kernel>(stream, over_tiles(stream, part.count), x, first, part, arguments...);
     });
 }
 

@@ -1,4 +1,4 @@
-/* How a tensor is shared among launches, and a launch's part among thread blocks. */
+/* How a tensor is shared among launches. */
 #pragma once
 
 #include <type_traits>
@@ -30,16 +30,6 @@ nd_status for_each_part(const nd_quantized &whole, Visit visit)
         ND_TRY(visit(part, first));
     }
     return nd_ok();
-}
-
-/* Block b of B takes tiles b, b+B... Once the card is full each has a few, which pays for filling
- * its table and still leaves many short blocks to even out the end. */
-inline launch_shape over_tiles(const nd_stream *stream, int64_t count, int tile_size)
-{
-    constexpr int tiles_per_block = 4, blocks_to_fill_a_processor = 8;
-    const int64_t tiles = nd_ceil_div(count, tile_size);
-    const int64_t full = ND_MIN(tiles, stream->device->processors * blocks_to_fill_a_processor);
-    return {static_cast<unsigned>(ND_MAX(nd_ceil_div(tiles, tiles_per_block), full)), threads};
 }
 
 /* Calls visit with the dtype as a constant. */
