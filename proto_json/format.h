@@ -9,6 +9,7 @@ typedef enum {
     ND_FORMAT_NPY,
     ND_FORMAT_SAFETENSORS,
     ND_FORMAT_RAW,
+    ND_FORMAT_INFERENCE, /* inference.h; a route declares it, and no media type does */
 } nd_format;
 
 /* A tensor as a body describes it. Its shape has passed nd_shape_check. */

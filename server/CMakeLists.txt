@@ -27,6 +27,16 @@ add_library(nd_http STATIC
   http/route_step.c http/routes.c http/server.c http/uri.c http/watchdog.c)
 target_link_libraries(nd_http PUBLIC nd_access nd_ops nd_snapshots PkgConfig::MHD)
 
+# Lets a source of nd_http compile a file in, with http/embed.h.
+function(numd_embed source file)
+  cmake_path(ABSOLUTE_PATH file)
+  cmake_path(GET file PARENT_PATH folder)
+  set_source_files_properties(${source} TARGET_DIRECTORY nd_http PROPERTIES
+    OBJECT_DEPENDS ${file} COMPILE_DEFINITIONS "ND_EMBED_FOLDER=\"${folder}\"")
+endfunction()
+
+add_subdirectory(http/interop)
+
 add_executable(numd main.c settings.c)
 target_link_libraries(numd PRIVATE nd_http)
 set_target_properties(numd PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

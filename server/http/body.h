@@ -14,10 +14,11 @@ typedef struct {
     const nd_limits *limits;
     uint64_t structure; /* in place of the limits' own */
     nd_placement placement;
-    uint64_t length;    /* from the headers, or ND_UNKNOWN_LENGTH */
-    nd_format declared; /* by Content-Type */
-    const nd_uri *uri;  /* for dtype and shape */
-    bool plain;         /* just bytes, with no format at all */
+    uint64_t length;        /* from the headers, or ND_UNKNOWN_LENGTH */
+    nd_format declared;     /* by Content-Type */
+    const nd_uri *uri;      /* for dtype and shape */
+    uint64_t header_length; /* of an INFERENCE body */
+    bool plain;             /* just bytes, with no format at all */
 } nd_body_options;
 
 /* Start it at {0}; a body that is never opened ignores what it is fed. */

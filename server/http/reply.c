@@ -253,13 +253,17 @@ static void print_error(nd_reply *reply, const nd_status *error)
 {
     nd_text *json = &reply->json;
     nd_text_free(json);
-    nd_text_print(json, "{\"error\": {\"code\": \"%s\", \"message\": ", nd_code_name(error->code));
+    reply->media_type = NULL;
+    nd_text_print(json,
+                  reply->flat_error ? "{\"code\": \"%s\", \"error\": "
+                                    : "{\"error\": {\"code\": \"%s\", \"message\": ",
+                  nd_code_name(error->code));
     nd_text_quote(json, error->message);
     for (size_t i = 0; i < ND_COUNT(error->details) && error->details[i].key; i++)
         nd_text_print(json, ", \"%s\": %" PRId64, error->details[i].key, error->details[i].value);
     if (reply->error_members.length && !reply->error_members.failed)
         nd_text_print(json, "%s", reply->error_members.data);
-    nd_text_print(json, "}}");
+    nd_text_print(json, reply->flat_error ? "}" : "}}");
     reply->status = nd_code_http_status(error->code);
     if (error->code == ND_BUSY || error->code == ND_UNAVAILABLE)
         nd_reply_header(reply, MHD_HTTP_HEADER_RETRY_AFTER, "1");
@@ -293,13 +297,14 @@ struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_
     if (outcome.code) print_error(reply, &outcome);
     if (outcome.code || format == ND_FORMAT_NONE) {
         format = reply->json.length ? ND_FORMAT_JSON : ND_FORMAT_NONE;
-        if (reply->json.length) nd_text_append(&reply->json, "\n", 1);
+        if (reply->json.length && !reply->media_type) nd_text_append(&reply->json, "\n", 1);
         response = reply->json.length > PIECE_BYTES ? respond_with_long_text(&reply->json, sent)
                                                     : respond_with_text(&reply->json);
     }
 
     if (format != ND_FORMAT_NONE)
-        nd_reply_header(reply, MHD_HTTP_HEADER_CONTENT_TYPE, "%s", nd_format_media_type(format));
+        nd_reply_header(reply, MHD_HTTP_HEADER_CONTENT_TYPE, "%s",
+                        reply->media_type ? reply->media_type : nd_format_media_type(format));
     if (response && !add_headers(response, &reply->headers)) {
         MHD_destroy_response(response);
         response = NULL;

@@ -13,8 +13,10 @@ typedef struct {
     unsigned status;
     nd_text headers; /* name, NUL, value, NUL, ... */
     nd_text json;
-    nd_text error_members; /* each after a comma, for details that are more than a number */
+    const char *media_type; /* of that text, if it is not JSON after all */
+    nd_text error_members;  /* each after a comma, for details that are more than a number */
     nd_content *content;
+    bool flat_error;  /* a failure is {"error": message}, as the Open Inference Protocol has it */
     bool took_effect; /* so running out of memory now must not be sent as the request's failure */
 } nd_reply;
 

@@ -38,34 +38,41 @@ const nd_limits *nd_request_limits(const nd_request *request)
     return &request->service->registry->limits;
 }
 
-static nd_status expect_body(nd_request *request, nd_placement placement, bool plain)
+/* options has what the route decides, and gets the rest from the request. */
+static nd_status expect_body(nd_request *request, nd_body_options options)
 {
     const char *encoding = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_ENCODING);
     if (encoding && strcasecmp(encoding, "identity"))
         return nd_fail(ND_BAD_REQUEST, "the body is encoded as %.40s; send it as it is", encoding);
     const char *type = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_TYPE);
-    const nd_body_options options = {.heap = &request->client->heap,
-                                     .limits = nd_request_limits(request),
-                                     .structure = nd_request_limits(request)->max_structure +
-                                                  request->extra_structure,
-                                     .placement = placement,
-                                     .length = request->length,
-                                     .declared = nd_format_from_media_type(type),
-                                     .uri = &request->uri,
-                                     .plain = plain};
-    if (plain && options.declared != ND_FORMAT_NONE && options.declared != ND_FORMAT_RAW)
+    options.heap = &request->client->heap;
+    options.limits = nd_request_limits(request);
+    options.structure = options.limits->max_structure + request->extra_structure;
+    options.length = request->length;
+    options.uri = &request->uri;
+    if (options.declared == ND_FORMAT_NONE) options.declared = nd_format_from_media_type(type);
+    if (options.plain && options.declared != ND_FORMAT_NONE && options.declared != ND_FORMAT_RAW)
         return nd_fail(ND_BAD_REQUEST, "this route takes raw bytes, not %.60s", type);
     return nd_body_open(&request->body, &options);
 }
 
 nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement)
 {
-    return expect_body(request, placement, false);
+    return expect_body(request, (nd_body_options){.placement = placement});
 }
 
 nd_status nd_request_expect_bytes(nd_request *request)
 {
-    return expect_body(request, ND_RESIDENT, true);
+    return expect_body(request, (nd_body_options){.placement = ND_RESIDENT, .plain = true});
+}
+
+nd_status nd_request_expect_inference(nd_request *request, nd_placement placement,
+                                      uint64_t header_length)
+{
+    const nd_format format = header_length ? ND_FORMAT_INFERENCE : ND_FORMAT_JSON;
+    return expect_body(request, (nd_body_options){.placement = placement,
+                                                  .declared = format,
+                                                  .header_length = header_length});
 }
 
 nd_status nd_request_accept(const nd_request *request, nd_format otherwise, nd_format *out)
@@ -195,6 +202,7 @@ static enum MHD_Result respond(nd_request *request)
     const nd_status outcome = request->failure.code ? request->failure : answer(request);
     release(request);
 
+    request->reply.flat_error = nd_is_inference_target(request->target);
     if (service->stopping || request->closes)
         nd_reply_header(&request->reply, MHD_HTTP_HEADER_CONNECTION, "close");
     nd_reply_header(&request->reply, "X-Numd-Instance", "%s", service->registry->instance.text);

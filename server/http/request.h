@@ -71,6 +71,9 @@ const nd_limits *nd_request_limits(const nd_request *request);
 /* For a route's begin. Without this its body is ignored. */
 nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement);
 nd_status nd_request_expect_bytes(nd_request *request);
+/* JSON of header_length bytes and then tensors; with 0, JSON alone. */
+nd_status nd_request_expect_inference(nd_request *request, nd_placement placement,
+                                      uint64_t header_length);
 
 /* The format that Accept asks for, or else otherwise. */
 nd_status nd_request_accept(const nd_request *request, nd_format otherwise, nd_format *out);

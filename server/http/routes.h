@@ -31,7 +31,10 @@ struct nd_route {
 /* Each ends with a row that has no method. */
 extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[],
     nd_optimizer_routes[], nd_step_routes[], nd_pruner_routes[], nd_snapshot_routes[],
-    nd_client_routes[];
+    nd_client_routes[], nd_inference_routes[], nd_openapi_routes[];
+
+/* Whether a request is for /v2, whose errors have a shape of their own. */
+bool nd_is_inference_target(const char *target);
 
 /* Sets the request's route and name. */
 nd_status nd_route_find(nd_request *request, const char *method);

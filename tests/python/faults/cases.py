@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 from faulty import SAFETENSORS, Request
+from interop_requests import INTEROP
 
 STATES = Path(__file__).parents[2] / "fixtures/format1"
 AS_JOB = {"Prefer": "respond-async"}
@@ -194,6 +195,8 @@ CASES |= {
         "terms": {},
     }.items()
 }
+
+CASES |= {name: Case(request) for name, request in INTEROP.items()}
 
 # ---- Snapshots and clients ----
 

@@ -1,0 +1,3 @@
+#include "server/http/routes.h"
+
+const nd_route nd_openapi_routes[] = {{0}};

@@ -1,0 +1,3 @@
+"""A call of each route that follows someone else's standard."""
+
+INTEROP = {}
