@@ -1,0 +1,274 @@
+"""For each page, what it takes for granted, and what its examples must have done.
+
+A walk is given a Reader, and what it leaves unread is run after it. Not every page needs one.
+"""
+
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from daemons import BUILD
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+MATRIX = np.array([[4.0, 2.0], [2.0, 3.0]])
+VECTOR = np.array([1.0, 2.0])
+SOLUTION = np.linalg.solve(MATRIX, VECTOR)
+CURL_REFUSED = 22
+
+# Around clients.md's fragment. Its gradient is that of a parabola whose lowest point is 0.25.
+TRAINING_PROGRAM = """\
+#include <numd.h>
+
+static numd_client *client;
+
+static void compute(numd_tensor *gradient)
+{
+    if (!numd_get_into(client, "w", gradient)) *(float *)gradient->data -= 0.25f;
+}
+
+int main(void)
+{
+    float value = 0;
+    numd_tensor gradient = {NUMD_F32, 1, {1}, &value};
+    if (numd_open(NULL, NULL, NULL, &client) || numd_put(client, "w", &gradient)) return 1;
+    FRAGMENT
+    numd_close(client);
+    return status;
+}
+"""
+
+
+def small_model():
+    return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 4))
+
+
+def small_batches(count):
+    return [(torch.randn(4, 8), torch.randint(4, (4,))) for _ in range(count)]
+
+
+def loss_of(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def small_gpt2(layers):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(n_layer=layers, n_head=2, n_embd=64, n_positions=8, vocab_size=32)
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def assert_near(ours, exact, share):
+    """As near as quantization leaves it."""
+    assert (ours.float() - exact).norm() <= share * exact.norm()
+
+
+def assert_optimizer_trains(page):
+    model, optimizer, [batch] = page.names["model"], page.names["optimizer"], small_batches(1)
+    before = loss_of(model, batch)
+    before.backward()
+    optimizer.step()
+    assert loss_of(model, batch) < before
+
+
+def readme(page):
+    page.names["model"] = small_model()
+    save_file(small_model().state_dict(), "model.safetensors")
+    page.run()
+    assert_close(np.load("factor.npy"), np.linalg.cholesky(MATRIX))
+    assert load_file("model-nf4.safetensors")["0.weight"].dtype == torch.uint8
+    assert_optimizer_trains(page)
+
+
+def api(page):
+    forms = page.take('{"buffer": "kernel"}').text.splitlines()
+    with page.daemon.client("default") as client:
+        client.put("kernel", MATRIX)
+        for form in forms:
+            url = f"{page.daemon.url}/v1/buffers/copy"
+            subprocess.run(["curl", "-X", "PUT", url, "-d", form], check=True)
+            assert client.get("copy").tolist() == MATRIX.tolist()
+
+    np.save("b.npy", VECTOR)
+    page.run_block(page.take("not_positive_definite"), status=CURL_REFUSED)
+    assert np.load("x.npy") == pytest.approx(SOLUTION, rel=1e-5)
+
+
+def clients(page):
+    np.savetxt("covariance.csv", MATRIX, delimiter=",")
+    np.save("kernel.npy", MATRIX)
+    Path("stiffness.mtx").write_text("%%MatrixMarket matrix array real symmetric\n2 2\n4\n2\n3\n")
+    np.savetxt("load.csv", VECTOR)
+    np.savetxt("b.csv", VECTOR)
+    page.run(before="numctl put net")
+    assert_close(np.load("factor.npy"), np.linalg.cholesky(MATRIX))
+    assert page.printed.count("-0.12") == 2
+
+    weights = small_model().state_dict()
+    save_file(weights, "model.safetensors")
+    save_file({name: torch.ones_like(w) for name, w in weights.items()}, "grads.safetensors")
+    page.run(before="numctl quantize")
+    assert_close(load_file("run.safetensors")["net/0.bias"], weights["0.bias"] - 1e-3)
+
+    four_bit_checkpoint(page)
+
+    fragment = page.take("numd_definition_new")
+    page.run_block(fragment._replace(text=TRAINING_PROGRAM.replace("FRAGMENT", fragment.text)))
+    assert page.client.optimizer("train").steps == 1000
+    assert page.client.get("w") == pytest.approx([0.25], abs=0.01)
+
+
+def four_bit_checkpoint(page):
+    pytest.importorskip("bitsandbytes")
+    model = small_gpt2(layers=6)
+    model.save_pretrained("distilgpt2")
+    page.swaps["58: from 336.5 MiB to 195.4 MiB"] = "…"  # ours is far narrower
+    addition = json.loads("{" + page.take("quantization_config").text + "}")
+    assert_near(
+        load_file("floats.safetensors")["transformer.h.0.mlp.c_fc.weight"],
+        model.transformer.h[0].mlp.c_fc.weight,
+        0.12,
+    )
+
+    config = json.loads(Path("distilgpt2/config.json").read_text())
+    Path("nf4/config.json").write_text(json.dumps(config | addition))
+    loaded = type(model).from_pretrained("nf4", device_map="cpu")
+    tokens = torch.arange(8)[None]
+    assert_near(loaded(tokens).logits, model(tokens).logits, 0.25)
+
+
+def int8(page):
+    weight, x = torch.randn(16, 64), torch.randn(4, 64)
+    page.names.update(weight=weight, x=x)
+    page.run()
+    assert_near(page.names["y"], x @ weight.T, 0.02)
+
+
+def low_memory(page):
+    page.names["model"] = small_model()
+    page.run()
+    assert_optimizer_trains(page)
+
+
+def operations(page):
+    page.swaps["/var/lib/numd"] = "state"
+    page.swaps["/usr/local/bin"] = str(BUILD.resolve())
+    unit = page.text_of(page.take("[Service]"))
+    snapshot = Path("state/alice.snapshot.safetensors")
+    whole = snapshot.read_bytes()
+
+    page.daemon.stop()
+    snapshot.write_bytes(whole[:-1] + b"\xff")
+    page.daemon.line = next(
+        line.removeprefix("ExecStart=") for line in unit.splitlines() if "ExecStart=" in line
+    )
+    page.daemon.start()
+    page.run(before="load_file", status=1)
+
+    snapshot.write_bytes(whole)
+    page.run()
+    assert page.names["weights"].tolist() == [1, 2, 3]
+
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("all ran, but the unit's other lines need systemd-analyze")
+    Path("numd.service").write_text(unit)
+    verdict = subprocess.run(
+        ["systemd-analyze", "verify", "./numd.service"], capture_output=True, text=True, check=True
+    )
+    assert "numd.service" not in verdict.stderr  # an unknown key is only a warning
+
+
+def products(page):
+    weight, x = torch.randn(16, 64), torch.randn(4, 64)
+    page.names.update(weight=weight, x=x)
+    page.run()
+    assert_near(page.names["y"], x @ weight.T, 0.15)
+
+
+def pruning(page):
+    model = small_model()
+    w, gradients = np.float32(torch.randn(100)), np.float32(torch.randn(256, 100))
+    page.names.update(model=model, loader=small_batches(64), w=w, gradients=gradients)
+    page.run(before="mul_(mask)")
+    torch.nn.init.ones_(model[0].weight)  # as if training had moved them
+    page.run()
+    alive = torch.cat([model[i].weight.flatten() != 0 for i in (0, 2)])
+    assert alive.float().mean().item() == pytest.approx(0.2, abs=0.01)
+    assert np.count_nonzero(page.names["weights"]) == page.names["mask"].sum() == 50
+
+
+def python(page):
+    page.names["model"] = model = small_model()
+    page.run(before="except numd.Restarted")
+    assert_close(page.client.get("best/0.bias"), model[0].bias.detach().numpy())
+    page.daemon.restart()
+    page.run()
+    assert page.names["run"].steps == 1
+    assert_close(page.names["c"].get("w"), page.names["weights"])
+
+
+def quantization(page):
+    pytest.importorskip("bitsandbytes")
+    page.names["weight"] = weight = torch.randn(16, 64)
+    page.run(before="import bitsandbytes")
+    assert_near(page.names["y"], weight, 0.12)
+    page.run()
+    assert_near(page.names["y"], weight, 0.12)
+
+
+def security(page):
+    page.swaps["gpu1"] = "localhost"
+
+
+def statistics(page):
+    np.save("weights.npy", np.float32(torch.randn(4096)))
+    grads = [torch.ones(4), torch.full((4,), 10.0)]
+    page.names.update(rows=[1, 1], columns=[2, 2], values=[3, 4], grads=grads)
+    page.run()
+    assert page.client.get("h")[1, 2] == 7
+    assert_close(grads[1], torch.ones(4))
+
+
+def torch_(page):
+    batches = small_batches(8)
+    page.names.update(model=small_model(), batches=batches, loss_of=loss_of)
+    block = page.take("workers=4")
+    assert page.names["optimizer"].steps == 8
+
+    workers = [page.names | {"model": small_model(), "rank": rank} for rank in range(4)]
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(lambda names: page.run_python(block, names), workers))
+    for names in workers:
+        assert names["optimizer"].steps == 2
+        assert_close(names["model"].state_dict(), workers[0]["model"].state_dict(), rtol=0, atol=0)
+
+    pytest.importorskip("accelerate")
+    arguments = pytest.importorskip("transformers").TrainingArguments(
+        "tuned", max_steps=2, use_cpu=True, save_strategy="no", report_to=[]
+    )
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))]
+    page.names.update(client=page.client, model=small_gpt2(1), arguments=arguments, data=data)
+    page.run()
+    assert page.client.optimizer("tune").steps == 2
+
+
+WALKS = {
+    "README.md": readme,
+    "docs/api.md": api,
+    "docs/clients.md": clients,
+    "docs/int8.md": int8,
+    "docs/low-memory.md": low_memory,
+    "docs/operations.md": operations,
+    "docs/products.md": products,
+    "docs/pruning.md": pruning,
+    "docs/python.md": python,
+    "docs/quantization.md": quantization,
+    "docs/security.md": security,
+    "docs/statistics.md": statistics,
+    "docs/torch.md": torch_,
+}
