@@ -1,5 +1,6 @@
 /* A body is a lead (.npy only), the header's length, the header, and the data; a raw one is just
- * data. Each stage before the data is gathered whole and then read. */
+ * data, and an inference request starts at its header. Each stage before the data is gathered whole
+ * and then read. */
 #include "proto_json/decoder.h"
 
 #include <inttypes.h>
@@ -7,6 +8,7 @@
 #include <string.h>
 
 #include "common/parse.h"
+#include "proto_json/inference.h"
 #include "proto_json/npy.h"
 #include "proto_json/safetensors.h"
 
@@ -25,7 +27,8 @@ struct nd_decoder {
 
     nd_wire_tensor single;
     nd_safetensors_header safetensors;
-    const nd_wire_tensor *tensors; /* in one of those two */
+    nd_inference_header inference;
+    const nd_wire_tensor *tensors; /* in one of those three */
     size_t current;
     uint64_t delivered; /* of the current tensor */
 
@@ -36,6 +39,7 @@ struct nd_decoder {
 
 static const char *format_name(const nd_decoder *decoder)
 {
+    if (decoder->options.format == ND_FORMAT_INFERENCE) return "inference";
     return decoder->options.format == ND_FORMAT_NPY ? ".npy" : "safetensors";
 }
 
@@ -62,19 +66,21 @@ static nd_status truncated_header(const nd_decoder *decoder, uint64_t length)
                    format_name(decoder), length);
 }
 
-static nd_status begin_data(nd_decoder *decoder, const nd_wire_tensor *tensors, size_t count)
+static nd_status begin_data(nd_decoder *decoder, const nd_wire_tensor *tensors, size_t count,
+                            const cJSON *metadata)
 {
     const nd_decoder_options *options = &decoder->options;
     decoder->stage = STAGE_DATA;
     decoder->tensors = tensors;
     decoder->data_start = decoder->received;
     for (size_t i = 0; i < count; i++)
-        decoder->data_bytes += nd_spec_bytes(&tensors[i].spec);
+        if (__builtin_add_overflow(decoder->data_bytes, nd_spec_bytes(&tensors[i].spec),
+                                   &decoder->data_bytes))
+            return nd_fail(ND_TOO_LARGE, "the tensors' bytes cannot be counted in 64 bits");
     if (options->length != ND_UNKNOWN_LENGTH &&
         options->length - decoder->data_start != decoder->data_bytes)
         return wrong_data_length(decoder, options->length - decoder->data_start, false);
-    return options->sink.declare(options->sink.context, tensors, count,
-                                 decoder->safetensors.metadata);
+    return options->sink.declare(options->sink.context, tensors, count, metadata);
 }
 
 static void begin_stage(nd_decoder *decoder, stage next, uint64_t wanted)
@@ -109,22 +115,34 @@ static nd_status read_length(nd_decoder *decoder)
     return nd_ok();
 }
 
+static nd_status parse_header(nd_decoder *decoder, bool *big_endian)
+{
+    nd_text *text = &decoder->gathered;
+    const nd_wire_limits limits = decoder->options.limits;
+    switch (decoder->options.format) {
+    case ND_FORMAT_NPY: return nd_npy_read_header(text, &decoder->single, big_endian);
+    case ND_FORMAT_INFERENCE: return nd_inference_read_header(text, limits, &decoder->inference);
+    default: return nd_safetensors_read_header(text, limits, &decoder->safetensors);
+    }
+}
+
 static nd_status read_header(nd_decoder *decoder)
 {
-    nd_safetensors_header *file = &decoder->safetensors;
-    const bool is_npy = decoder->options.format == ND_FORMAT_NPY;
+    const nd_safetensors_header *file = &decoder->safetensors;
+    const nd_inference_header *request = &decoder->inference;
     bool big_endian = false;
-    nd_status st =
-        is_npy ? nd_npy_read_header(&decoder->gathered, &decoder->single, &big_endian)
-               : nd_safetensors_read_header(&decoder->gathered, decoder->options.limits, file);
+    nd_status st = parse_header(decoder, &big_endian);
     nd_text_free(&decoder->gathered);
     nd_status_locate(&st, "%s header", format_name(decoder));
     if (st.code) return st;
-    if (!is_npy) return begin_data(decoder, file->tensors, file->count);
+    if (decoder->options.format == ND_FORMAT_SAFETENSORS)
+        return begin_data(decoder, file->tensors, file->count, file->metadata);
+    if (decoder->options.format == ND_FORMAT_INFERENCE)
+        return begin_data(decoder, request->tensors, request->count, request->json.root);
 
     const size_t size = nd_dtype_size(decoder->single.spec.dtype);
     decoder->swap_size = big_endian && size > 1 ? size : 0;
-    return begin_data(decoder, &decoder->single, 1);
+    return begin_data(decoder, &decoder->single, 1, NULL);
 }
 
 /* Takes no more than the stage still wants. */
@@ -231,7 +249,12 @@ static nd_status begin_body(nd_decoder *decoder)
     case ND_FORMAT_RAW:
         decoder->single.spec = decoder->options.raw_spec;
         ND_TRY(nd_shape_check(&decoder->single.spec.shape));
-        return begin_data(decoder, &decoder->single, 1);
+        return begin_data(decoder, &decoder->single, 1, NULL);
+    case ND_FORMAT_INFERENCE:
+        if (decoder->options.length < decoder->options.header_length)
+            return truncated_header(decoder, decoder->options.length);
+        begin_stage(decoder, STAGE_HEADER, decoder->options.header_length);
+        return nd_ok();
     default: return nd_fail(ND_INTERNAL, "only binary formats are decoded as they arrive");
     }
 }
@@ -255,5 +278,6 @@ void nd_decoder_close(nd_decoder *decoder)
     if (!decoder) return;
     nd_text_free(&decoder->gathered);
     nd_safetensors_free(&decoder->safetensors);
+    nd_inference_free(&decoder->inference);
     free(decoder);
 }

@@ -1,4 +1,4 @@
-/* Reads .npy, safetensors and raw bodies as they arrive, in pieces of any size. Only a header is
+/* Reads binary bodies as they arrive, in pieces of any size. Only a header is
  * ever held; the tensors' bytes pass straight through to a sink. */
 #pragma once
 
@@ -10,8 +10,8 @@ struct cJSON;
 typedef struct {
     void *context;
     /* Once, before any data: all the body's tensors, in the order in which their bytes follow.
-     * metadata is a safetensors file's object of strings, or NULL. Both last as long as the
-     * decoder. */
+     * metadata is a safetensors file's object of strings, an inference request's JSON, or NULL.
+     * Both last as long as the decoder. */
     nd_status (*declare)(void *context, const nd_wire_tensor *tensors, size_t count,
                          const struct cJSON *metadata);
     /* The next little-endian bytes of tensors[index]: never none, never past its end, and neither
@@ -22,8 +22,9 @@ typedef struct {
 #define ND_UNKNOWN_LENGTH UINT64_MAX
 
 typedef struct {
-    nd_format format; /* NPY, SAFETENSORS or RAW */
-    nd_spec raw_spec; /* what a RAW body holds */
+    nd_format format;       /* any but JSON */
+    nd_spec raw_spec;       /* what a RAW body holds */
+    uint64_t header_length; /* of an INFERENCE body; above 0, and within the caller's limits */
     /* The whole body's, or ND_UNKNOWN_LENGTH. A header that disagrees with it is refused before
      * anything is declared. */
     uint64_t length;

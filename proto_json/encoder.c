@@ -112,6 +112,12 @@ void nd_encoder_add_tensor(nd_encoder *encoder, nd_format format, const nd_encod
     nd_encoder_add_bytes(encoder, tensor->handle, 0, nd_spec_bytes(spec));
 }
 
+void nd_encoder_add_list(nd_encoder *encoder, const nd_encoder_tensor *tensor)
+{
+    const nd_spec flat = {tensor->spec.dtype, {1, {nd_shape_count(&tensor->spec.shape)}}};
+    add_insert(encoder, (insert){.handle = tensor->handle, .as_json = true, .spec = flat});
+}
+
 void nd_encoder_add_safetensors(nd_encoder *encoder, const nd_encoder_tensor *tensors, size_t count,
                                 const char *const *metadata)
 {

@@ -35,6 +35,8 @@ void nd_encoder_add_bytes(nd_encoder *encoder, const void *handle, uint64_t offs
 /* One tensor as JSON ({"dtype", "shape", "data"}, nested), NPY or RAW. bf16 as NPY is
  * not_acceptable. */
 void nd_encoder_add_tensor(nd_encoder *encoder, nd_format format, const nd_encoder_tensor *tensor);
+/* Its values alone, as a flat JSON list. */
+void nd_encoder_add_list(nd_encoder *encoder, const nd_encoder_tensor *tensor);
 /* A whole safetensors file. metadata is key, value, key, value, ..., NULL; or NULL for none. */
 void nd_encoder_add_safetensors(nd_encoder *encoder, const nd_encoder_tensor *tensors, size_t count,
                                 const char *const *metadata);

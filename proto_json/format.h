@@ -1,4 +1,4 @@
-/* The four wire formats, and how one is chosen. */
+/* The wire formats, and how one is chosen. */
 #pragma once
 
 #include "common/shape.h"

@@ -76,6 +76,13 @@ static nd_status check_fills(const nd_shape *data, const nd_shape *shape)
                    nd_shape_show(data).text, nd_shape_show(shape).text);
 }
 
+nd_status nd_json_tensor_check_data(const nd_json_tensor *tensor)
+{
+    nd_shape nesting;
+    ND_TRY(measure_data(tensor->data, &nesting));
+    return check_fills(&nesting, &tensor->spec.shape);
+}
+
 static nd_status check_keys(const cJSON *object, bool is_buffer)
 {
     const char *const valid[] = {"dtype", "shape", "buffer", is_buffer ? "bytes" : "data"};

@@ -16,6 +16,8 @@ typedef struct {
  * dtype is for a tensor that states none. "dtype", "shape" and "bytes" beside "buffer" are
  * ignored, so that a stored output can be passed on as it came. */
 nd_status nd_json_tensor_describe(const cJSON *node, nd_dtype dtype, nd_json_tensor *out);
+/* The same checks, for a tensor whose spec and data were found some other way. */
+nd_status nd_json_tensor_check_data(const nd_json_tensor *tensor);
 
 /* Converts the values and hands them to write in order, some kilobytes at a time. A value that the
  * dtype cannot hold (see nd_store_real) is bad_argument, with its position. */

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "common/parse.h"
-#include "proto_json/json_tensor.h"
 
 /* A plain body of unknown length is staged in pieces that double in size between these. */
 #define SMALLEST_PIECE (4 * ND_KIB)
@@ -109,7 +108,8 @@ static nd_status check_quota(const nd_body *body)
 {
     const nd_body_options *options = &body->options;
     nd_account *account = &options->heap->account;
-    const uint64_t longest_header = options->structure + ND_SNIFF_BYTES;
+    const uint64_t longest_header =
+        ND_MAX(options->structure, options->header_length) + ND_SNIFF_BYTES;
     const uint64_t used = account->used, limit = account->limit;
     if (options->length == ND_UNKNOWN_LENGTH || options->placement == ND_PAGED ||
         options->length <= longest_header + limit - ND_MIN(used, limit))
@@ -121,10 +121,15 @@ static nd_status check_quota(const nd_body *body)
 
 static nd_status start_decoder(nd_body *body)
 {
+    const uint64_t max_json = body->options.limits->max_json;
+    if (body->options.header_length > max_json)
+        return nd_fail(ND_TOO_LARGE, "the JSON before the tensors may be at most %s (--max-json)",
+                       nd_size_show(max_json).text);
     if (body->format == ND_FORMAT_RAW && !body->has_dtype)
         return nd_fail(ND_BAD_ARGUMENT, "a raw body needs dtype in the query, beside shape");
     const nd_decoder_options options = {.format = body->format,
                                         .raw_spec = body->described,
+                                        .header_length = body->options.header_length,
                                         .length = body->options.length,
                                         .limits = wire_limits(body),
                                         .sink = {body, declare_tensors, write_tensor}};
@@ -145,6 +150,16 @@ static nd_status write_json_values(void *context, const void *bytes, size_t leng
     return nd_writer_append(to->writer, to->block, bytes, length);
 }
 
+nd_status nd_body_take_values(nd_body *body, const nd_json_tensor *tensor, nd_operand *out)
+{
+    ND_TRY(stage(body, &tensor->spec, &out->tensor));
+    json_destination to = {&body->writer, out->tensor.block};
+    nd_status st = nd_json_tensor_read(tensor, write_json_values, &to);
+    if (!st.code) st = nd_writer_finish(&body->writer);
+    nd_writer_close(&body->writer);
+    return st;
+}
+
 nd_status nd_body_take_json(nd_body *body, const cJSON *node, bool adapts, nd_operand *out)
 {
     nd_json_tensor tensor;
@@ -155,12 +170,7 @@ nd_status nd_body_take_json(nd_body *body, const cJSON *node, bool adapts, nd_op
     if (tensor.buffer) return nd_operand_name_buffer(out, tensor.buffer);
 
     out->untyped = adapts && !tensor.typed;
-    ND_TRY(stage(body, &tensor.spec, &out->tensor));
-    json_destination to = {&body->writer, out->tensor.block};
-    nd_status st = nd_json_tensor_read(&tensor, write_json_values, &to);
-    if (!st.code) st = nd_writer_finish(&body->writer);
-    nd_writer_close(&body->writer);
-    return st;
+    return nd_body_take_values(body, &tensor, out);
 }
 
 /* ---- Plain bytes ---- */

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "proto_json/decoder.h"
-#include "proto_json/json.h"
+#include "proto_json/json_tensor.h"
 #include "server/core/transfer.h"
 #include "server/http/uri.h"
 #include "server/ops/store.h"
@@ -37,7 +37,7 @@ typedef struct {
     nd_text text;
     nd_json json;
 
-    /* The binary formats. Only safetensors gives names. Callers may take the operands. */
+    /* The binary formats. Those for one tensor give no name. Callers may take the operands. */
     nd_decoder *decoder;
     nd_operands tensors;
     const cJSON *metadata; /* the decoder's, or NULL */
@@ -68,3 +68,5 @@ nd_status nd_body_take_only(nd_body *body, bool adapts, nd_operand *out);
 /* The same for a member of a JSON body, and for tensors[index]. */
 nd_status nd_body_take_json(nd_body *body, const cJSON *node, bool adapts, nd_operand *out);
 void nd_body_take_binary(nd_body *body, size_t index, nd_operand *out);
+/* And for a tensor whose data is somewhere in its JSON. */
+nd_status nd_body_take_values(nd_body *body, const nd_json_tensor *tensor, nd_operand *out);

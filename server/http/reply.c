@@ -140,10 +140,11 @@ nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_oper
 
 static nd_status refuse_json(uint64_t max_json)
 {
-    return nd_fail(ND_TOO_LARGE,
-                   "as JSON the reply is too long for the limit of %s (--max-json); ask for "
-                   "application/x-npy or application/x-safetensors with Accept",
-                   nd_size_show(max_json).text);
+    return nd_fail(
+        ND_TOO_LARGE,
+        "as JSON the reply is too long for the limit of %s (--max-json); ask for "
+        "application/x-npy or application/x-safetensors with Accept, or under /v2 for binary_data",
+        nd_size_show(max_json).text);
 }
 
 nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json, uint64_t *planned)
@@ -156,6 +157,12 @@ nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json,
     if (data > max_json || *planned + data + key > max_json) return refuse_json(max_json);
     *planned += data + key;
     return nd_ok();
+}
+
+nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *length)
+{
+    ND_TRY(nd_encoder_measure(reply->content->encoder, max_json, length));
+    return *length > max_json ? refuse_json(max_json) : nd_ok();
 }
 
 /* ---- Making the response ---- */

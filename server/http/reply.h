@@ -42,6 +42,9 @@ nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_oper
  * Call it for each tensor, with *planned 0 at first. JSON is judged by its longest length. */
 nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json, uint64_t *planned);
 
+/* The length of the content so far, which is JSON and must be within its limit. */
+nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *length);
+
 /* Appends "dtype": ..., "shape": ... */
 void nd_print_spec(nd_text *out, const nd_spec *spec);
 

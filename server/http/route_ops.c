@@ -1,57 +1,53 @@
 /* /v1/ops: from a request to a call, and from the call's results to a reply. */
+#include "server/http/route_ops.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "proto_json/number.h"
-#include "server/http/routes.h"
-#include "server/ops/call.h"
-
-typedef struct {
-    nd_answerable base;
-    nd_call call;
-    bool produced[ND_MAX_OUTPUTS];
-} op_work;
-
-/* A one-tensor reply is the first output, stored or not. The others hold all that are not stored.
- */
-static bool is_sent(const op_work *work, int output)
-{
-    if (nd_format_holds_one(work->base.format)) return output == 0;
-    return work->produced[output] && !work->call.store[output];
-}
 
 /* ---- In the client's turn ---- */
 
-static nd_status compute_and_commit(op_work *work, nd_scratch *scratch)
+/* A one-tensor reply is the first output, stored or not. The others hold all that are not stored.
+ */
+static nd_status choose_outputs(nd_call_work *work)
+{
+    const nd_call *call = &work->call;
+    const nd_format format = work->base.format;
+    for (int i = 0; call->op->outputs[i].name; i++)
+        if (nd_format_holds_one(format) ? i == 0 : call->outputs[i].block && !call->store[i])
+            work->sent_as[i] = format;
+    return nd_ok();
+}
+
+static nd_status compute_and_commit(nd_call_work *work, nd_scratch *scratch)
 {
     nd_call *call = &work->call;
     ND_TRY(nd_call_compute(call, scratch, !work->base.is_job));
+    ND_TRY(work->choose_outputs(work));
 
     uint64_t planned = 0;
-    for (int i = 0; call->op->outputs[i].name; i++) {
-        work->produced[i] = call->outputs[i].block != NULL;
-        if (is_sent(work, i) && nd_call_stores(call))
-            ND_TRY(nd_reply_vet(work->base.format, &call->outputs[i].spec, work->base.max_json,
-                                &planned));
-    }
+    for (int i = 0; call->op->outputs[i].name && nd_call_stores(call); i++)
+        ND_TRY(
+            nd_reply_vet(work->sent_as[i], &call->outputs[i].spec, work->base.max_json, &planned));
     return nd_call_commit(call, scratch);
 }
 
 static nd_status perform(nd_work *base)
 {
-    op_work *work = (op_work *)base;
+    nd_call_work *work = (nd_call_work *)base;
     nd_scratch scratch = nd_scratch_begin(work->base.client);
     const nd_status st = nd_scratch_end(&scratch, compute_and_commit(work, &scratch));
     nd_call_drop_inputs(&work->call);
     for (int i = 0; work->call.op->outputs[i].name; i++)
-        if (st.code || !is_sent(work, i)) nd_call_drop_output(&work->call, i);
+        if (st.code || !work->sent_as[i]) nd_call_drop_output(&work->call, i);
     return st;
 }
 
 static void destroy(nd_work *base)
 {
-    nd_call_close(&((op_work *)base)->call);
+    nd_call_close(&((nd_call_work *)base)->call);
     free(base);
 }
 
@@ -67,13 +63,13 @@ static void print_stored(const nd_call *call, int output, nd_text *json)
     nd_text_print(json, "}");
 }
 
-static nd_status encode_json(const op_work *work, nd_reply *reply)
+static nd_status encode_json(const nd_call_work *work, nd_reply *reply)
 {
     const nd_call *call = &work->call;
     nd_encoder *encoder;
     ND_TRY(nd_reply_content(reply, work->base.client, ND_FORMAT_JSON, &encoder));
     for (int i = 0; call->op->outputs[i].name; i++) {
-        if (!work->produced[i]) continue;
+        if (!work->sent_as[i] && !call->store[i]) continue;
         nd_encoder_print(encoder, i ? ", " : "{");
         if (call->store[i]) {
             nd_text stored = {0};
@@ -93,14 +89,14 @@ static nd_status encode_json(const op_work *work, nd_reply *reply)
     return nd_ok();
 }
 
-static nd_status encode_safetensors(const op_work *work, nd_reply *reply)
+static nd_status encode_safetensors(const nd_call_work *work, nd_reply *reply)
 {
     const nd_call *call = &work->call;
     nd_operands sent = {0};
     nd_text stored = {0};
     nd_status st = nd_ok();
     for (int i = 0; call->op->outputs[i].name && !st.code; i++) {
-        if (is_sent(work, i))
+        if (work->sent_as[i])
             st = nd_operands_hold(&sent, call->op->outputs[i].name, &call->outputs[i]);
         if (!call->store[i]) continue;
         nd_text_print(&stored, stored.length ? ", " : "{");
@@ -126,7 +122,7 @@ static nd_status answer_report(const nd_report *report, nd_reply *reply)
 
 static nd_status answer(const nd_answerable *base, nd_reply *reply)
 {
-    const op_work *work = (const op_work *)base;
+    const nd_call_work *work = (const nd_call_work *)base;
     const nd_call *call = &work->call;
     reply->took_effect = nd_call_stores(call) || !call->op->outputs[0].name;
     if (!call->op->outputs[0].name) return answer_report(&call->report, reply);
@@ -145,14 +141,21 @@ static nd_status answer(const nd_answerable *base, nd_reply *reply)
 
 /* ---- The request ---- */
 
+nd_status nd_begin_call_work(nd_request *request, nd_call_work *work, const nd_op *op)
+{
+    work->base.work = (nd_work){perform, destroy};
+    nd_call_open(&work->call, op);
+    return nd_begin_work(request, &work->base);
+}
+
 nd_status nd_begin_call(nd_request *request, const nd_op *op, const char *subject)
 {
-    op_work *work = calloc(1, sizeof *work);
+    nd_call_work *work = calloc(1, sizeof *work);
     if (!work) return nd_no_host_memory();
-    work->base = (nd_answerable){{perform, destroy}, answer};
-    nd_call_open(&work->call, op);
+    work->base.answer = answer;
+    work->choose_outputs = choose_outputs;
+    ND_TRY(nd_begin_call_work(request, work, op));
     snprintf(work->call.subject, sizeof work->call.subject, "%s", subject);
-    ND_TRY(nd_begin_work(request, &work->base));
 
     for (size_t i = 0; i < request->uri.query_count; i++) {
         const nd_query_item *item = &request->uri.query[i];
@@ -205,7 +208,7 @@ static nd_status take_inputs(nd_body *body, nd_call *call)
 
 nd_status nd_answer_call(nd_request *request)
 {
-    op_work *work = (op_work *)request->work;
+    nd_call_work *work = (nd_call_work *)request->work;
     ND_TRY(take_inputs(&request->body, &work->call));
     ND_TRY(nd_call_check(&work->call));
     return nd_dispatch(request, work->call.store[0] ? ND_FORMAT_JSON : request->body.format);

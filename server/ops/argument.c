@@ -177,6 +177,19 @@ static bool is_numeric(nd_argument_kind kind)
     return kind == ND_ARGUMENT_INTEGER || kind == ND_ARGUMENT_REAL || kind == ND_ARGUMENT_REALS;
 }
 
+static void describe_values(const nd_argument *argument, const char *choices_key, nd_text *out)
+{
+    if (argument->kind == ND_ARGUMENT_CHOICE) {
+        nd_text_print(out, ", \"%s\": [", choices_key);
+        for (size_t i = 0; argument->choices[i]; i++)
+            nd_text_print(out, "%s\"%s\"", i ? ", " : "", argument->choices[i]);
+        nd_text_print(out, "]");
+    } else if (is_numeric(argument->kind)) {
+        describe_bound("minimum", argument->min, out);
+        describe_bound("maximum", argument->max, out);
+    }
+}
+
 void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback, nd_text *out)
 {
     nd_text_print(out, "{\"name\": \"%s\", \"type\": \"%s\", \"default\": ", argument->name,
@@ -185,16 +198,40 @@ void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback
         nd_argument_print(argument, fallback, out);
     else
         nd_text_print(out, "null");
-    if (argument->kind == ND_ARGUMENT_CHOICE) {
-        for (size_t i = 0; argument->choices[i]; i++)
-            nd_text_print(out, "%s\"%s\"", i ? ", " : ", \"choices\": [", argument->choices[i]);
-        nd_text_print(out, "]");
-    } else if (is_numeric(argument->kind)) {
-        describe_bound("minimum", argument->min, out);
-        describe_bound("maximum", argument->max, out);
-    }
+    describe_values(argument, "choices", out);
     if (argument->absence == ND_REQUIRED) nd_text_print(out, ", \"required\": true");
     nd_text_print(out, ", \"doc\": ");
     nd_text_quote(out, argument->doc);
+    nd_text_print(out, "}");
+}
+
+void nd_print_description(const char *doc, nd_text *out)
+{
+    if (!doc) return;
+    nd_text_print(out, ", \"description\": ");
+    nd_text_quote(out, doc);
+}
+
+void nd_argument_schema(const nd_argument *argument, const nd_scalar *fallback, bool in_query,
+                        nd_text *out)
+{
+    const nd_argument_kind kind = argument->kind;
+    const bool is_list = kind == ND_ARGUMENT_REALS || kind == ND_ARGUMENT_SHAPE;
+    nd_text_print(out, "{\"type\": \"%s\"", is_list && in_query ? "string" : type_names[kind]);
+    if (!is_list) describe_values(argument, "enum", out);
+    for (nd_dtype dtype = 0; kind == ND_ARGUMENT_DTYPE && dtype < ND_DTYPE_COUNT; dtype++)
+        nd_text_print(out, "%s\"%s\"%s", dtype ? ", " : ", \"enum\": [", nd_dtype_name(dtype),
+                      dtype + 1 < ND_DTYPE_COUNT ? "" : "]");
+    if (is_list && !in_query) {
+        nd_text_print(out, ", \"items\": {\"type\": \"%s\"",
+                      kind == ND_ARGUMENT_SHAPE ? "integer" : "number");
+        describe_values(argument, "enum", out);
+        nd_text_print(out, "}");
+    }
+    if (fallback && !(is_list && in_query)) {
+        nd_text_print(out, ", \"default\": ");
+        nd_argument_print(argument, fallback, out);
+    }
+    nd_print_description(argument->doc, out);
     nd_text_print(out, "}");
 }

@@ -59,6 +59,11 @@ nd_status nd_argument_from_json(const nd_argument *argument, const cJSON *node, 
 /* Appends a value, or the whole row with a default (NULL if it has none), as JSON. */
 void nd_argument_print(const nd_argument *argument, const nd_scalar *value, nd_text *out);
 void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback, nd_text *out);
+/* Appends the JSON Schema of its value in a body, or in a query, where a list is a string. */
+void nd_argument_schema(const nd_argument *argument, const nd_scalar *fallback, bool in_query,
+                        nd_text *out);
+/* Appends `, "description": doc`, unless doc is NULL. */
+void nd_print_description(const char *doc, nd_text *out);
 
 /* For JSON that arrives inside something else, such as a query. */
 nd_status nd_parse_json_text(const char *text, nd_json *out);

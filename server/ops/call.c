@@ -88,6 +88,14 @@ nd_status nd_call_vacant_input(const nd_call *call, const char *name, int *index
     return nd_ok();
 }
 
+nd_status nd_call_find_output(const nd_call *call, const char *name, int *index)
+{
+    *index = find_port(call->op->outputs, name);
+    if (*index >= 0) return nd_ok();
+    const nd_nearest nearest = nearest_port(call->op->outputs, name);
+    return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "output");
+}
+
 static nd_status set_store(nd_call *call, const char *output, const char *buffer)
 {
     const int index = find_port(call->op->outputs, output);

@@ -25,6 +25,8 @@ void nd_call_close(nd_call *call);
 
 /* The input of that name, or -1. */
 int nd_call_find_input(const nd_call *call, const char *name);
+/* The output of that name. */
+nd_status nd_call_find_output(const nd_call *call, const char *name, int *index);
 /* An input that is still to be given: that of this name, or with NULL the first there is. */
 nd_status nd_call_vacant_input(const nd_call *call, const char *name, int *index);
 

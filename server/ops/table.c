@@ -62,16 +62,21 @@ static void describe_op(const nd_op *op, const char *family, nd_text *out)
     nd_text_print(out, "}");
 }
 
-void nd_ops_describe(nd_text *out)
+void nd_ops_print_each(void (*print)(const nd_op *op, const char *family, nd_text *out),
+                       nd_text *out)
 {
-    const char *separator = "[";
     for (size_t i = 0; i < ND_COUNT(families); i++) {
         for (const nd_op *op = families[i].ops; op->name; op++) {
-            nd_text_print(out, "%s", separator);
-            describe_op(op, families[i].name, out);
-            separator = ", ";
+            if (op != families[0].ops) nd_text_print(out, ", ");
+            print(op, families[i].name, out);
         }
     }
+}
+
+void nd_ops_describe(nd_text *out)
+{
+    nd_text_print(out, "[");
+    nd_ops_print_each(describe_op, out);
     nd_text_print(out, "]");
 }
 

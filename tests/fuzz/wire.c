@@ -1,4 +1,4 @@
-/* Bodies in the four wire formats. However a body is cut into pieces, it gives the same tensors or
+/* Bodies in the wire formats. However a body is cut into pieces, it gives the same tensors or
  * the same refusal; and whatever is read survives being written and read again in every format. */
 #include "clients/c/tensor_list.h"
 #include "proto_json/json_tensor.h"
@@ -47,14 +47,18 @@ static void require_same(const numd_tensor *a, const numd_tensor *b)
                                   : !memcmp(a->data, b->data, nd_spec_bytes(&spec)));
 }
 
+static void require_same_items(const nd_named_tensor *a, const nd_named_tensor *b)
+{
+    REQUIRE(b && !strcmp(a->name, b->name) && a->column_major == b->column_major);
+    require_same(&a->tensor, &b->tensor);
+}
+
+/* In any order. */
 static void require_same_lists(const nd_tensor_list *a, const nd_tensor_list *b)
 {
     REQUIRE(a->count == b->count);
-    for (size_t i = 0; i < a->count; i++) {
-        const nd_named_tensor *twin = nd_tensor_list_find(b, a->items[i].name);
-        REQUIRE(twin && twin->column_major == a->items[i].column_major);
-        require_same(&a->items[i].tensor, &twin->tensor);
-    }
+    for (size_t i = 0; i < a->count; i++)
+        require_same_items(&a->items[i], nd_tensor_list_find(b, a->items[i].name));
 }
 
 /* Closes the encoder. What it writes is as long as it said. */
@@ -168,10 +172,12 @@ static void try_binary(nd_decoder_options options, const nd_text *body)
     options.length = ND_UNKNOWN_LENGTH;
     REQUIRE(accepted(decode(options, body, 100, &unsized)) == accepted(st));
     if (!st.code) {
-        require_same_lists(&whole, &cut);
-        require_same_lists(&whole, &unsized);
-        for (size_t i = 0; i < whole.count; i++)
+        REQUIRE(cut.count == whole.count && unsized.count == whole.count);
+        for (size_t i = 0; i < whole.count; i++) {
+            require_same_items(&whole.items[i], &cut.items[i]);
+            require_same_items(&whole.items[i], &unsized.items[i]);
             through_each_format(&whole.items[i].tensor);
+        }
         if (options.format == ND_FORMAT_SAFETENSORS) through_safetensors(&whole);
     }
     nd_tensor_list_clear(&whole);
@@ -211,6 +217,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     nd_format_sniff(data, ND_MIN(size, ND_SNIFF_BYTES));
     try_binary((nd_decoder_options){ND_FORMAT_NPY}, &body);
     try_binary((nd_decoder_options){ND_FORMAT_SAFETENSORS}, &body);
+    const uint8_t *line_end = memchr(data, '\n', size); /* stands for the header that says so */
+    if (line_end)
+        try_binary((nd_decoder_options){ND_FORMAT_INFERENCE,
+                                        .header_length = (uint64_t)(line_end + 1 - data)},
+                   &body);
     if (size <= 64) { /* any bytes are a raw body, so longer ones would only cost time */
         const nd_dtype dtype = (nd_dtype)choose(&choices, ND_DTYPE_COUNT);
         const nd_spec spec = {dtype, {1, {(int64_t)(size / nd_dtype_size(dtype))}}};

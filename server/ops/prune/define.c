@@ -128,6 +128,7 @@ static nd_status define(nd_frame *frame)
 
 // clang-format off
 const nd_op nd_pruner_define_op = {
+    .doc = "Creates a pruner, or replaces it with an empty one.",
     .inputs = (const nd_port[]){{"mask", "0 where a weight is gone", .optional = true}, {0}},
     .arguments = (const nd_argument[]){
         [SIZE] = {"size", ND_ARGUMENT_INTEGER, .min = 1, .max = ND_MOST_WORK,

@@ -169,6 +169,7 @@ static nd_status add_gradients(nd_frame *frame)
 
 // clang-format off
 const nd_op nd_pruner_gradients_op = {
+    .doc = "Adds gradients to the window, all or none.",
     .inputs = (const nd_port[]){[GRADIENTS] = {"gradients", .optional = true},
                                 [INDICES] = {"indices", .adapts = true, .optional = true},
                                 [VALUES] = {"values", .optional = true}, {0}},

@@ -172,6 +172,7 @@ static nd_status terms(nd_frame *frame)
 #define DAMP_ARGUMENT [DAMP] = {ND_DAMP_ROW, .absence = ND_INFERRED}
 
 const nd_op nd_pruner_prune_op = {
+    .doc = "Drops the weights of least saliency, and corrects the rest.",
     .inputs = (const nd_port[]){{"weights"}, {0}},
     .arguments = (const nd_argument[]){
         DAMP_ARGUMENT,
@@ -184,6 +185,7 @@ const nd_op nd_pruner_prune_op = {
 };
 
 const nd_op nd_pruner_solve_op = {
+    .doc = "Multiplies by the inverse of the Fisher matrix.",
     .inputs = (const nd_port[]){{"b"}, {0}},
     .arguments = (const nd_argument[]){DAMP_ARGUMENT, {0}},
     .outputs = (const nd_port[]){{"x"}, {0}},
@@ -191,6 +193,7 @@ const nd_op nd_pruner_solve_op = {
 };
 
 const nd_op nd_pruner_terms_op = {
+    .doc = "Gives the rank-one terms of that inverse.",
     .inputs = (const nd_port[]){{0}},
     .arguments = (const nd_argument[]){DAMP_ARGUMENT, {0}},
     .outputs = (const nd_port[]){{"v"}, {"q"}, {0}},
