@@ -4,7 +4,8 @@ The names listed here, and those of `numd.torch`, are the whole public interface
 """
 
 from ._buffers import Buffer, MapInfo
-from ._client import Client, Factorization
+from ._client import Client
+from ._cluster import Cluster
 from ._errors import (
     BadArgument,
     BadReply,
@@ -31,8 +32,10 @@ from ._errors import (
     Unavailable,
     WorkersMissing,
 )
+from ._linalg import Factorization
 from ._optimizer import Optimizer, StepResult
 from ._pruner import Pruned, Pruner
+from ._shards import ShardedBuffer
 
 __version__ = "0.1.0"
 
@@ -44,6 +47,7 @@ __all__ = [
     "Busy",
     "Changed",
     "Client",
+    "Cluster",
     "Conflict",
     "ConnectionFailed",
     "DeviceError",
@@ -62,6 +66,7 @@ __all__ = [
     "Pruner",
     "QuotaExceeded",
     "Restarted",
+    "ShardedBuffer",
     "StepMismatch",
     "StepResult",
     "StorageError",
