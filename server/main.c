@@ -138,6 +138,7 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
                                               .tls = tls,
                                               .socket = listener.socket,
                                               .map_socket = map_socket,
+                                              .log_requests = settings->log_requests,
                                               .loopback = checks_host ? settings->listen : NULL},
                          &server);
     if (st.code) goto done;

@@ -33,6 +33,7 @@ static const setting settings[] = {
      "clients' tokens, roles, quotas and priorities; reread at SIGHUP"},
     {"--tls-cert", "FILE", TEXT, AT(tls_cert), NULL, "serve HTTPS with this PEM certificate chain"},
     {"--tls-key", "FILE", TEXT, AT(tls_key), NULL, "and this unencrypted PEM key"},
+    {"--log-requests", "", SWITCH, AT(log_requests), NULL, "write a line for each request to stderr"},
     {"--map-socket", "PATH", TEXT, AT(map_socket), NULL,
      "where processes get buffers to map (a new abstract name)"},
     {"--backend", "NAME", TEXT, AT(backend), "auto",

@@ -13,7 +13,7 @@ typedef struct {
     const char *state_dir;                   /* or NULL */
     const char *config, *tls_cert, *tls_key; /* or NULL */
     uint64_t device, snapshot_interval;
-    bool insecure, help, version;
+    bool insecure, log_requests, help, version;
     nd_limits limits; /* memory and host_memory are 0 until the machine is known */
 } nd_settings;
 

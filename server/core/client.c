@@ -67,12 +67,14 @@ void nd_client_set_terms(nd_client *client, const nd_terms *terms)
 }
 
 nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,
-                         nd_client **out)
+                         nd_usage *usage, nd_client **out)
 {
     nd_client *client = calloc(1, sizeof *client);
     if (!client) return nd_no_host_memory();
-    const nd_status st = memory->device->open_stream(memory->device, &client->stream);
+    nd_status st = nd_tab_hold(usage, name, &client->tab);
+    if (!st.code) st = memory->device->open_stream(memory->device, &client->stream);
     if (st.code) {
+        nd_tab_drop(client->tab);
         free(client);
         return st;
     }
@@ -94,7 +96,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     client->expiry.run = expire;
     client->next_pruner_expiry = INFINITY;
     nd_queue_open(&client->queue);
-    nd_jobs_open(&client->jobs, limits);
+    nd_jobs_open(&client->jobs, limits, client->tab);
     nd_buffers_open(&client->buffers, limits->max_buffers);
     *out = client;
     return st;
@@ -109,6 +111,7 @@ void nd_client_close(nd_client *client)
     nd_attachments_clear(&client->pruners);
     nd_buffers_close(&client->buffers);
     client->stream->device->close_stream(client->stream);
+    nd_tab_drop(client->tab);
     free(client);
 }
 

@@ -18,6 +18,7 @@ typedef struct nd_client {
     nd_heap heap;
     nd_queue queue;
     nd_jobs jobs;
+    nd_tab *tab; /* held */
 
     /* For whoever has the turn. The stream is idle between turns. */
     nd_stream *stream;
@@ -42,7 +43,7 @@ typedef struct nd_client {
 } nd_client;
 
 nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,
-                         nd_client **out);
+                         nd_usage *usage, nd_client **out);
 /* Finishes its jobs and frees all it has. It must have no holders. Accepts NULL. */
 void nd_client_close(nd_client *client);
 

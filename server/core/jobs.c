@@ -20,18 +20,25 @@ struct nd_job {
     nd_job *next, **link;
 };
 
-static void perform(nd_work *work)
+static void count(nd_jobs *jobs, const nd_work *work)
+{
+    nd_tab_add_work(jobs->tab, work->started_at - work->queued_at,
+                    work->finished_at - work->started_at);
+}
+
+static void perform(nd_jobs *jobs, nd_work *work)
 {
     work->started_at = nd_now();
     work->outcome = work->perform(work);
     work->finished_at = nd_now();
+    if (!work->deferred) count(jobs, work);
 }
 
-void nd_work_run(nd_work *work, nd_place *place)
+void nd_work_run(nd_jobs *jobs, nd_work *work, nd_place *place)
 {
     work->queued_at = nd_now();
     nd_place_await_turn(place);
-    perform(work);
+    perform(jobs, work);
 }
 
 const nd_work *nd_job_work(const nd_job *job)
@@ -71,9 +78,10 @@ static void unlist(nd_jobs *jobs, nd_job *job)
     jobs->count--;
 }
 
-void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits)
+void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_tab *tab)
 {
-    *jobs = (nd_jobs){.lock = PTHREAD_MUTEX_INITIALIZER,
+    *jobs = (nd_jobs){.tab = tab,
+                      .lock = PTHREAD_MUTEX_INITIALIZER,
                       .finished = PTHREAD_COND_INITIALIZER,
                       .end = &jobs->first,
                       .limit = limits->max_jobs,
@@ -126,7 +134,7 @@ static void finish(nd_jobs *jobs, nd_work *work)
 static void run_job(nd_task *task)
 {
     nd_job *job = (nd_job *)task;
-    perform(job->work);
+    perform(job->jobs, job->work);
     if (!job->work->deferred) finish(job->jobs, job->work);
 }
 
@@ -265,6 +273,7 @@ void nd_jobs_conclude(nd_jobs *jobs, nd_deferral *deferral, const nd_status *out
     const double busy = work->finished_at - work->started_at;
     work->finished_at = nd_now();
     work->started_at = work->finished_at - busy;
+    count(jobs, work);
     finish(jobs, work);
 }
 

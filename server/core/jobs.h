@@ -8,6 +8,7 @@
 #include "server/core/limits.h"
 #include "server/core/names.h"
 #include "server/core/queue.h"
+#include "server/core/usage.h"
 
 typedef struct nd_job nd_job;
 
@@ -23,9 +24,6 @@ typedef struct nd_work {
     bool deferred; /* changed in a turn, with the lock of the jobs held */
 } nd_work;
 
-/* Waits for the turn and performs work on the calling thread, which then still has the turn. */
-void nd_work_run(nd_work *work, nd_place *place);
-
 /* Whoever defers work sets all but the last. */
 typedef struct nd_deferral {
     nd_work *work;
@@ -36,6 +34,7 @@ typedef struct nd_deferral {
 } nd_deferral;
 
 typedef struct {
+    nd_tab *tab; /* borrowed; gets the times of each piece of work once, when it has an outcome */
     pthread_mutex_t lock;
     pthread_cond_t finished;
     nd_job *first, **end; /* oldest first */
@@ -51,9 +50,12 @@ typedef struct {
     _Atomic double next_deadline; /* none comes sooner */
 } nd_jobs;
 
-void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits);
+void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_tab *tab);
 /* The queue must have been closed. */
 void nd_jobs_close(nd_jobs *jobs);
+
+/* Waits for the turn and performs work on the calling thread, which then still has the turn. */
+void nd_work_run(nd_jobs *jobs, nd_work *work, nd_place *place);
 
 /* Puts work at the caller's place in the queue. Takes it over, even if that fails. */
 nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *id);

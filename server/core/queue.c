@@ -8,6 +8,7 @@ static void append(nd_queue *queue, nd_task *task, pthread_cond_t *wake)
     task->next = NULL;
     *(queue->first ? &queue->last->next : &queue->first) = task;
     queue->last = task;
+    queue->waiting++;
 }
 
 /* Takes task out of the line, and puts heir there unless that is NULL. */
@@ -21,6 +22,7 @@ static void replace(nd_queue *queue, const nd_task *task, nd_task *heir)
     if (heir) heir->next = task->next;
     *link = heir ? heir : task->next;
     if (queue->last == task) queue->last = heir ? heir : ahead;
+    if (!heir) queue->waiting--;
 }
 
 static bool is_due(const nd_queue *queue, const pthread_cond_t *wake)
@@ -75,6 +77,14 @@ void nd_queue_close(nd_queue *queue)
     if (queue->has_thread) pthread_join(queue->thread, NULL);
     pthread_cond_destroy(&queue->wake_thread);
     pthread_mutex_destroy(&queue->lock);
+}
+
+size_t nd_queue_depth(nd_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    const size_t depth = queue->waiting + queue->taken;
+    pthread_mutex_unlock(&queue->lock);
+    return depth;
 }
 
 nd_status nd_queue_post(nd_queue *queue, nd_task *task)

@@ -18,7 +18,8 @@ typedef struct nd_task {
 typedef struct {
     pthread_mutex_t lock;
     nd_task *first, *last; /* those waiting */
-    bool taken;            /* somebody has the turn */
+    size_t waiting;
+    bool taken; /* somebody has the turn */
     bool closing;
     bool has_thread; /* started for the first task */
     pthread_t thread;
@@ -28,6 +29,9 @@ typedef struct {
 void nd_queue_open(nd_queue *queue);
 /* Runs the remaining tasks first. Nobody may have a place. */
 void nd_queue_close(nd_queue *queue);
+
+/* How many have the turn or wait for it. */
+size_t nd_queue_depth(nd_queue *queue);
 
 /* Borrows task until it has run. After a failure it never will. */
 nd_status nd_queue_post(nd_queue *queue, nd_task *task);

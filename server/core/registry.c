@@ -62,9 +62,11 @@ nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_regist
                               .lock = PTHREAD_MUTEX_INITIALIZER,
                               .wake_sweeper = PTHREAD_COND_INITIALIZER};
     nd_status st = nd_memory_open(&registry->memory, device, limits);
+    if (!st.code) st = nd_usage_open(limits->max_clients, &registry->usage);
     if (!st.code && pthread_create(&registry->sweeper, NULL, sweep, registry))
         st = nd_fail(ND_UNAVAILABLE, "no thread can be started");
     if (st.code) {
+        nd_usage_close(registry->usage);
         nd_memory_close(&registry->memory);
         free(registry);
         return st;
@@ -86,6 +88,7 @@ void nd_registry_close(nd_registry *registry)
         next = client->next;
         nd_client_close(client);
     }
+    nd_usage_close(registry->usage);
     nd_memory_close(&registry->memory);
     pthread_cond_destroy(&registry->wake_sweeper);
     pthread_mutex_destroy(&registry->lock);
@@ -138,7 +141,7 @@ nd_status nd_registry_client(nd_registry *registry, const char *name, nd_client 
 
     /* Making and closing a client call the driver, so neither happens under the lock. */
     nd_client *fresh, *spare;
-    ND_TRY(nd_client_open(name, &registry->memory, &registry->limits, &fresh));
+    ND_TRY(nd_client_open(name, &registry->memory, &registry->limits, registry->usage, &fresh));
     pthread_mutex_lock(&registry->lock);
     *out = admit(registry, fresh, &spare);
     pthread_mutex_unlock(&registry->lock);

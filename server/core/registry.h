@@ -6,6 +6,7 @@
 typedef struct {
     nd_limits limits;
     nd_memory memory;
+    nd_usage *usage;
     nd_id instance;
 
     pthread_mutex_t lock; /* guards the rest */

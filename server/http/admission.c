@@ -47,7 +47,7 @@ nd_status nd_admission_identify(nd_request *request)
 nd_status nd_admission_authorize(const nd_request *request)
 {
     const nd_caller *caller = &request->caller;
-    if (caller->role == ND_MONITOR)
+    if (caller->role == ND_MONITOR && request->route->ordering != ND_MONITORING)
         return nd_fail(ND_FORBIDDEN, "the client \"%s\" is a monitor, and may not use this route",
                        caller->name);
     if (request->route->ordering == ND_ADMINISTRATIVE && caller->role != ND_ADMIN)

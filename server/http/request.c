@@ -122,6 +122,12 @@ static nd_status check_instance(const nd_request *request)
                    expected);
 }
 
+/* An operator wants to see a daemon most when it is stopping or has faulted. */
+static nd_status check_ready(const nd_request *request)
+{
+    return request->route->ordering == ND_MONITORING ? nd_ok() : nd_service_ready(request->service);
+}
+
 static nd_status find_route(nd_request *request, const char *method)
 {
     ND_TRY(nd_uri_parse(request->target, &request->uri));
@@ -140,8 +146,9 @@ static nd_status begin(nd_request *request, const char *method)
     if (!route) return found;
     ND_TRY(nd_admission_authorize(request));
     ND_TRY(check_instance(request));
-    ND_TRY(nd_service_ready(request->service));
-    if (route->ordering != ND_ADMINISTRATIVE) ND_TRY(nd_admission_enter(request));
+    ND_TRY(check_ready(request));
+    if (route->ordering != ND_ADMINISTRATIVE && route->ordering != ND_MONITORING)
+        ND_TRY(nd_admission_enter(request));
     if (route->keys) ND_TRY(nd_uri_check_keys(&request->uri, route->keys));
     return route->begin ? route->begin(request) : nd_ok();
 }
@@ -152,6 +159,33 @@ static bool should_refuse_early(const nd_request *request)
         nd_header_lists(nd_request_header(request, MHD_HTTP_HEADER_EXPECT), "100-continue");
     const bool unwanted = asks_first || request->closes || request->failure.code == ND_TOO_LARGE;
     return request->length > (unwanted ? 0 : WORTH_DISCARDING);
+}
+
+/* ---- Counting ---- */
+
+/* Watching the daemon is no client's work, or each scraper would show as a busy client. */
+static const char *counted_client(const nd_request *request)
+{
+    return request->route && request->route->ordering == ND_MONITORING ? "" : request->caller.name;
+}
+
+/* By the route's row, since a caller can make up any number of methods and paths. */
+static void count(nd_request *request, unsigned status, uint64_t sent)
+{
+    static const nd_route unknown = {"other", "other"};
+    const nd_route *route = request->route ? request->route : &unknown;
+    nd_trace_count(&request->trace, counted_client(request),
+                   (nd_request_kind){route->method, route->path, status}, sent);
+}
+
+static void end_trace(nd_request *request, bool completed)
+{
+    nd_trace *trace = &request->trace;
+    if (trace->counted)
+        nd_trace_add_streamed(trace, counted_client(request), *nd_watch_meter(request->watch));
+    else
+        count(request, 0, 0);
+    nd_trace_log(trace, request->caller.name, request->connection, completed);
 }
 
 /* ---- The end ---- */
@@ -171,7 +205,7 @@ static void release(nd_request *request)
 /* A body can take long enough for the daemon to begin stopping, or for a token to be withdrawn. */
 static nd_status readmit(nd_request *request)
 {
-    ND_TRY(nd_service_ready(request->service));
+    ND_TRY(check_ready(request));
     if (request->length == 0) return nd_ok();
     const nd_caller admitted = request->caller;
     ND_TRY(nd_admission_identify(request));
@@ -210,6 +244,7 @@ static enum MHD_Result respond(nd_request *request)
     struct MHD_Response *response =
         nd_reply_finish(&request->reply, outcome, nd_request_limits(request)->max_json,
                         nd_watch_meter(request->watch), &http_status);
+    count(request, response ? http_status : 0, *nd_watch_meter(request->watch));
     nd_watch_enter(request->watch, ND_SENDING);
     service->answering--;
     if (!response) return MHD_NO;
@@ -260,10 +295,11 @@ void *nd_request_create(void *context, const char *target, struct MHD_Connection
     const size_t size = strlen(target) + 1;
     nd_request *request = calloc(1, sizeof *request + size);
     if (!request) return NULL;
-    request->service = context;
+    nd_service *service = request->service = context;
     request->connection = connection;
     request->watch = watch;
     memcpy(request->target, target, size);
+    nd_trace_begin(&request->trace, service->registry->usage, service->log_requests, target);
     return request;
 }
 
@@ -281,6 +317,7 @@ enum MHD_Result nd_request_advance(void *context, struct MHD_Connection *connect
 
     if (!request->begun) {
         request->begun = true;
+        nd_trace_set_method(&request->trace, method);
         nd_watch_enter(request->watch, ND_WORKING);
         request->failure = begin(request, method);
         nd_watch_enter(request->watch, ND_RECEIVING);
@@ -292,6 +329,7 @@ enum MHD_Result nd_request_advance(void *context, struct MHD_Connection *connect
     if (*length == 0) return respond(request);
 
     *nd_watch_meter(request->watch) += *length;
+    request->trace.received += *length;
     if (request->failure.code) {
         request->discarded += *length;
     } else {
@@ -315,6 +353,7 @@ void nd_request_destroy(void *context, struct MHD_Connection *connection, void *
     nd_reply_free(&request->reply);
     if (request->replying) service->replying--;
     const bool completed = reason == MHD_REQUEST_TERMINATED_COMPLETED_OK;
+    end_trace(request, completed);
     const bool stays = completed && !request->closes && !request->refused_early;
     nd_watch_enter(request->watch, stays ? ND_IDLE : ND_CLOSING);
     if (completed && request->refused_early) linger(request);

@@ -4,6 +4,7 @@
 #include "server/access/access.h"
 #include "server/core/registry.h"
 #include "server/http/body.h"
+#include "server/http/monitoring/trace.h"
 #include "server/http/reply.h"
 #include "server/http/watchdog.h"
 #include "server/ops/argument.h"
@@ -17,6 +18,8 @@ typedef struct {
     nd_watchdog *watchdog;
     const char *map_socket;
     const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
+    bool log_requests;
+    time_t started_at;
     atomic_bool stopping;
     atomic_uint answering; /* requests whose routes are at work */
     atomic_uint replying;  /* those, and the ones whose replies are being sent */
@@ -55,6 +58,7 @@ typedef struct {
     nd_reply reply;
 
     /* The request's own progress. */
+    nd_trace trace;
     nd_status failure;
     uint64_t discarded;
     bool begun, replying, refused_early;

@@ -55,7 +55,7 @@ nd_status nd_dispatch(nd_request *request, nd_format natural)
     nd_work *work = &request->work->work;
     nd_body_close(&request->body);
     if (!request->work->is_job) {
-        nd_work_run(work, &request->place);
+        nd_work_run(&request->client->jobs, work, &request->place);
         if (work->deferred) wait_aside(request);
         return answer_work(work, &request->reply);
     }

@@ -11,6 +11,7 @@ typedef enum {
     ND_UNQUEUED,       /* it waits for nothing that is queued */
     ND_PROBE,          /* it has no client, and is answered whatever the load */
     ND_ADMINISTRATIVE, /* it has no client, and is for admins */
+    ND_MONITORING,     /* it has no client, is for every role, and is answered during a stop too */
 } nd_ordering;
 
 struct nd_route {
@@ -31,7 +32,8 @@ struct nd_route {
 /* Each ends with a row that has no method. */
 extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[],
     nd_optimizer_routes[], nd_step_routes[], nd_pruner_routes[], nd_snapshot_routes[],
-    nd_client_routes[], nd_inference_routes[], nd_openapi_routes[];
+    nd_client_routes[], nd_inference_routes[], nd_openapi_routes[], nd_metrics_routes[],
+    nd_status_routes[];
 
 /* Whether a request is for /v2, whose errors have a shape of their own. */
 bool nd_is_inference_target(const char *target);

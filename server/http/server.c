@@ -64,7 +64,9 @@ nd_status nd_server_start(const nd_server_options *options, nd_server **out)
                                       .snapshots = options->snapshots,
                                       .access = options->access,
                                       .map_socket = options->map_socket,
-                                      .loopback = options->loopback}};
+                                      .loopback = options->loopback,
+                                      .log_requests = options->log_requests,
+                                      .started_at = time(NULL)}};
     nd_status st = nd_watchdog_start(&options->registry->limits, &server->service.watchdog);
     if (!st.code) st = start_daemon(server, options->socket, options->tls);
     if (st.code) {

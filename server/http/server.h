@@ -15,6 +15,7 @@ typedef struct {
     int socket;
     const char *map_socket;
     const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
+    bool log_requests;
 } nd_server_options;
 
 /* Borrows what the options point to until nd_server_stop. */

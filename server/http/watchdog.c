@@ -167,6 +167,14 @@ void nd_watchdog_stop(nd_watchdog *watchdog)
     free(watchdog);
 }
 
+size_t nd_watchdog_count(nd_watchdog *watchdog)
+{
+    pthread_mutex_lock(&watchdog->lock);
+    const size_t open = watchdog->open;
+    pthread_mutex_unlock(&watchdog->lock);
+    return open;
+}
+
 /* ---- One connection ---- */
 
 nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)

@@ -29,6 +29,9 @@ nd_status nd_watchdog_start(const nd_limits *limits, nd_watchdog **out);
 /* Every watch must have ended. Accepts NULL. */
 void nd_watchdog_stop(nd_watchdog *watchdog);
 
+/* Of the connections that are open. */
+size_t nd_watchdog_count(nd_watchdog *watchdog);
+
 /* Borrows socket until nd_watch_end. Without memory it hangs up, and gives NULL. */
 nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket);
 /* Accepts NULL. */

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/clock.h"
 #include "server/ops/optim/optimizer.h"
 
 void nd_record_open(nd_record *record, const nd_disk *disk, nd_registry *registry,
@@ -83,6 +84,7 @@ nd_status nd_record_restore(nd_record *record, const nd_terms *terms)
         take_turn(&place, client);
         st = nd_snapshot_read(client, file, &record->contents);
         record->mark = mark_of(client);
+        if (!st.code) record->matched_at = nd_now();
         nd_place_leave(&place);
     }
     nd_client_drop(client);
@@ -97,6 +99,7 @@ static nd_status remove_file(nd_record *record)
     ND_TRY(nd_disk_remove(record->disk, name_of(record).text));
     ND_TRY(nd_disk_sync(record->disk));
     record->on_disk = false;
+    record->matched_at = 0;
     record->contents = (nd_contents){0};
     return nd_ok();
 }
@@ -194,11 +197,13 @@ nd_status nd_record_save(nd_record *record, bool even_if_unchanged, nd_contents 
     /* Or it would wait for an earlier save's flush with the turn, and hold up the client. */
     pthread_mutex_lock(&record->saving);
     nd_client *client = take_turn_and_lock(record, &place);
+    const double drafted_at = nd_now();
     nd_status st = client ? write_draft(record, client, even_if_unchanged, &fresh) : nd_ok();
     nd_place_leave(&place);
     nd_client_drop(client);
 
     if (!st.code) st = publish(record, &fresh);
+    if (!st.code && fresh.outcome != REMOVE) record->matched_at = drafted_at;
     nd_file_close(fresh.file);
     if (st.code && fresh.outcome == REPLACE)
         nd_disk_remove(record->disk, partial_name_of(record).text);

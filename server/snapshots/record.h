@@ -24,6 +24,8 @@ typedef struct {
     bool on_disk; /* there is a file, or could be after a loss of power */
     nd_mark mark; /* the client's when it held what the file does; {0} if that is in doubt */
     nd_contents contents;
+    /* When the client was last known to hold what the file does, or 0. Anyone may read it. */
+    _Atomic double matched_at;
 } nd_record;
 
 void nd_record_open(nd_record *record, const nd_disk *disk, nd_registry *registry,

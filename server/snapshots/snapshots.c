@@ -122,6 +122,9 @@ static nd_status naming_file(const entry *item, const char *what, nd_status st)
 static nd_status save(entry *item, bool even_if_unchanged, nd_contents *out)
 {
     const nd_status st = nd_record_save(&item->record, even_if_unchanged, out);
+    if (st.code)
+        nd_usage_add(item->snapshots->registry->usage, item->record.client,
+                     (nd_use){.failed_saves = 1});
     return naming_file(item, "was not saved", st);
 }
 
@@ -161,6 +164,21 @@ nd_status nd_snapshots_delete_client(nd_snapshots *snapshots, const char *name, 
 }
 
 /* ---- Every client ---- */
+
+void nd_snapshots_each(nd_snapshots *snapshots, const char *only,
+                       void (*visit)(void *context, const nd_snapshot_state *state), void *context)
+{
+    if (!snapshots) return;
+    pthread_mutex_lock(&snapshots->lock);
+    for (const entry *item = snapshots->entries; item; item = item->next) {
+        const char *client = item->record.client;
+        const double matched_at = item->record.matched_at;
+        const bool unrestored = item->refusal.code != ND_OK;
+        if ((unrestored || matched_at > 0) && (!only || !strcmp(only, client)))
+            visit(context, &(nd_snapshot_state){client, unrestored, nd_now() - matched_at});
+    }
+    pthread_mutex_unlock(&snapshots->lock);
+}
 
 static nd_status logged(nd_status st)
 {

@@ -36,5 +36,16 @@ void nd_snapshots_close(nd_snapshots *snapshots);
 /* unavailable, naming the file and the cause, if that client's snapshot could not be restored. */
 nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name);
 
+typedef struct {
+    const char *client;
+    bool unrestored;
+    double age; /* otherwise: seconds since it was written, found unchanged or restored */
+} nd_snapshot_state;
+
+/* Visits each snapshot, or unless only is NULL, that client's. Waits for no turn and no disk.
+ * visit must not use snapshots. */
+void nd_snapshots_each(nd_snapshots *snapshots, const char *only,
+                       void (*visit)(void *context, const nd_snapshot_state *state), void *context);
+
 /* Saves all that the client's queued work leaves. It is on the disk when this returns. */
 nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_saved *out);

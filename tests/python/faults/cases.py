@@ -89,6 +89,8 @@ FINISHED = (SUBMIT, Request("POST /v1/sync"))
 CASES |= {
     "health": Case(Request("GET /healthz")),
     "readiness": Case(Request("GET /readyz")),
+    "metrics": Case(Request("GET /metrics"), (W, Request("POST /v1/snapshots"))),
+    "status_page": Case(Request("GET /")),
     "info": Case(Request("GET /v1/info")),
     "list_ops": Case(Request("GET /v1/ops")),
     "call_npy": Case(Request("POST /v1/ops/cholesky", npy(np.asfortranarray(SPD, ">f4")))),

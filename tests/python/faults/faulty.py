@@ -38,6 +38,8 @@ class Reply:
         return json.loads(self.body)
 
     def comparable(self):
+        if self.body.startswith(b"# HELP"):  # of metrics, only the families stay the same
+            return self.status, re.findall(rb"^# TYPE .*", self.body, re.MULTILINE)
         return self.status, without_ids(self.body)
 
 

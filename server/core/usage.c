@@ -1,0 +1,250 @@
+#include "server/core/usage.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+const double nd_bucket_bounds[] = {1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 60};
+
+struct nd_tab {
+    nd_usage *usage;
+    nd_counts counts;
+    unsigned holders;
+    uint64_t last_use;
+};
+
+struct nd_usage {
+    pthread_mutex_t lock; /* guards all here and in the tabs, but for the histograms */
+    nd_counts totals;
+    nd_tab **tabs; /* in order of name */
+    size_t count, limit;
+    uint64_t uses;
+};
+
+/* ---- Tabs. Those in this section need the lock held. ---- */
+
+/* Where the tab of that name is, or would be. */
+static size_t position_of(const nd_usage *usage, const char *name)
+{
+    size_t low = 0, high = usage->count;
+    while (low < high) {
+        const size_t middle = low + (high - low) / 2;
+        if (strcmp(usage->tabs[middle]->counts.name, name) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static nd_tab *find(const nd_usage *usage, const char *name)
+{
+    const size_t at = position_of(usage, name);
+    return at < usage->count && !strcmp(usage->tabs[at]->counts.name, name) ? usage->tabs[at]
+                                                                            : NULL;
+}
+
+static void forget(nd_usage *usage, size_t at)
+{
+    free(usage->tabs[at]->counts.requests);
+    free(usage->tabs[at]);
+    usage->count--;
+    memmove(usage->tabs + at, usage->tabs + at + 1, (usage->count - at) * sizeof(nd_tab *));
+}
+
+/* False if all are held. */
+static bool forget_stalest(nd_usage *usage)
+{
+    size_t stalest = usage->count;
+    uint64_t oldest = UINT64_MAX;
+    for (size_t i = 0; i < usage->count; i++) {
+        const nd_tab *tab = usage->tabs[i];
+        if (tab->holders || tab->last_use >= oldest) continue;
+        stalest = i;
+        oldest = tab->last_use;
+    }
+    if (stalest == usage->count) return false;
+    forget(usage, stalest);
+    return true;
+}
+
+static nd_status add(nd_usage *usage, const char *name, nd_tab **out)
+{
+    if (usage->count == usage->limit && !forget_stalest(usage))
+        return nd_fail(ND_BUSY, "too many new clients are arriving at once");
+    nd_tab *tab = *out = calloc(1, sizeof *tab);
+    if (!tab) return nd_no_host_memory();
+    tab->usage = usage;
+    snprintf(tab->counts.name, sizeof tab->counts.name, "%s", name);
+    const size_t at = position_of(usage, name);
+    memmove(usage->tabs + at + 1, usage->tabs + at, (usage->count - at) * sizeof(nd_tab *));
+    usage->tabs[at] = tab;
+    usage->count++;
+    return nd_ok();
+}
+
+nd_status nd_usage_open(size_t max_clients, nd_usage **out)
+{
+    const size_t limit = max_clients + ND_SPARE_NAMES;
+    nd_usage *usage = malloc(sizeof *usage);
+    nd_tab **tabs = calloc(limit, sizeof(nd_tab *));
+    if (!usage || !tabs) {
+        free(usage);
+        free(tabs);
+        return nd_no_host_memory();
+    }
+    *usage = (nd_usage){.lock = PTHREAD_MUTEX_INITIALIZER, .tabs = tabs, .limit = limit};
+    *out = usage;
+    return nd_ok();
+}
+
+void nd_usage_close(nd_usage *usage)
+{
+    if (!usage) return;
+    while (usage->count)
+        forget(usage, usage->count - 1);
+    free(usage->tabs);
+    free(usage->totals.requests);
+    pthread_mutex_destroy(&usage->lock);
+    free(usage);
+}
+
+nd_status nd_tab_hold(nd_usage *usage, const char *name, nd_tab **out)
+{
+    pthread_mutex_lock(&usage->lock);
+    *out = find(usage, name);
+    const nd_status st = *out ? nd_ok() : add(usage, name, out);
+    if (*out) (*out)->holders++;
+    pthread_mutex_unlock(&usage->lock);
+    return st;
+}
+
+void nd_tab_drop(nd_tab *tab)
+{
+    if (!tab) return;
+    nd_usage *usage = tab->usage;
+    pthread_mutex_lock(&usage->lock);
+    tab->holders--;
+    tab->last_use = ++usage->uses;
+    pthread_mutex_unlock(&usage->lock);
+}
+
+/* ---- Counting ---- */
+
+static void observe(nd_histogram *histogram, double seconds)
+{
+    size_t bucket = 0;
+    while (bucket < ND_BUCKETS - 1 && seconds > nd_bucket_bounds[bucket])
+        bucket++;
+    histogram->counts[bucket]++;
+    histogram->microseconds += (uint64_t)(1e6 * seconds + 0.5);
+}
+
+void nd_tab_add_work(nd_tab *tab, double queue_seconds, double device_seconds)
+{
+    observe(&tab->counts.queue, queue_seconds);
+    observe(&tab->counts.device, device_seconds);
+    observe(&tab->usage->totals.queue, queue_seconds);
+    observe(&tab->usage->totals.device, device_seconds);
+}
+
+static void count_request(nd_counts *counts, const nd_request_kind *kind)
+{
+    for (size_t i = 0; i < counts->kinds; i++) {
+        const nd_request_kind *known = &counts->requests[i].kind;
+        if (known->route == kind->route && known->method == kind->method &&
+            known->status == kind->status) {
+            counts->requests[i].count++;
+            return;
+        }
+    }
+    nd_request_count *grown = reallocarray(counts->requests, counts->kinds + 1, sizeof *grown);
+    if (!grown) return;
+    counts->requests = grown;
+    counts->requests[counts->kinds++] = (nd_request_count){*kind, 1};
+}
+
+static void count_use(nd_counts *counts, const nd_use *use)
+{
+    if (use->request) count_request(counts, use->request);
+    counts->received += use->received;
+    counts->sent += use->sent;
+    counts->failed_saves += use->failed_saves;
+}
+
+void nd_usage_add(nd_usage *usage, const char *name, nd_use use)
+{
+    pthread_mutex_lock(&usage->lock);
+    count_use(&usage->totals, &use);
+    nd_tab *tab = find(usage, name);
+    if (!tab && name[0]) (void)add(usage, name, &tab);
+    if (tab) {
+        count_use(&tab->counts, &use);
+        tab->last_use = ++usage->uses;
+    }
+    pthread_mutex_unlock(&usage->lock);
+}
+
+/* ---- Reading ---- */
+
+static void copy_histogram(nd_histogram *dst, const nd_histogram *src)
+{
+    for (size_t i = 0; i < ND_BUCKETS; i++)
+        atomic_init(&dst->counts[i], src->counts[i]);
+    atomic_init(&dst->microseconds, src->microseconds);
+}
+
+/* dst starts as zeros. */
+static nd_status copy_counts(nd_counts *dst, const nd_counts *src)
+{
+    memcpy(dst->name, src->name, sizeof dst->name);
+    dst->received = src->received;
+    dst->sent = src->sent;
+    dst->failed_saves = src->failed_saves;
+    copy_histogram(&dst->queue, &src->queue);
+    copy_histogram(&dst->device, &src->device);
+    if (src->kinds == 0) return nd_ok();
+    dst->requests = calloc(src->kinds, sizeof *dst->requests);
+    if (!dst->requests) return nd_no_host_memory();
+    dst->kinds = src->kinds;
+    memcpy(dst->requests, src->requests, src->kinds * sizeof *dst->requests);
+    return nd_ok();
+}
+
+static nd_status copy_one(const nd_usage *usage, const char *name, nd_statement *out)
+{
+    nd_counts *counts = out->clients = calloc(1, sizeof *counts);
+    if (!counts) return nd_no_host_memory();
+    out->count = 1;
+    snprintf(counts->name, sizeof counts->name, "%s", name);
+    const nd_tab *tab = find(usage, name);
+    return tab ? copy_counts(counts, &tab->counts) : nd_ok();
+}
+
+static nd_status copy_all(const nd_usage *usage, nd_statement *out)
+{
+    out->clients = calloc(usage->count + 1, sizeof *out->clients);
+    if (!out->clients) return nd_no_host_memory();
+    out->count = usage->count;
+    for (size_t i = 0; i < usage->count; i++)
+        ND_TRY(copy_counts(&out->clients[i], &usage->tabs[i]->counts));
+    return copy_counts(&out->totals, &usage->totals);
+}
+
+nd_status nd_usage_read(nd_usage *usage, const char *only, nd_statement *out)
+{
+    *out = (nd_statement){0};
+    pthread_mutex_lock(&usage->lock);
+    const nd_status st = only ? copy_one(usage, only, out) : copy_all(usage, out);
+    pthread_mutex_unlock(&usage->lock);
+    return st;
+}
+
+void nd_statement_free(nd_statement *statement)
+{
+    for (size_t i = 0; i < statement->count; i++)
+        free(statement->clients[i].requests);
+    free(statement->clients);
+    free(statement->totals.requests);
+}
