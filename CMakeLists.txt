@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
-project(numd VERSION 0.1.0 LANGUAGES C)
+project(numd VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Daemon that keeps tensors on a GPU and computes on them for HTTP clients")
 
 set(NUMD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if a toolkit is found), ON or OFF")
 set(NUMD_SANITIZE "" CACHE STRING "Sanitizers for the C code, such as address,undefined")
@@ -11,6 +12,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
+include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Cuda.cmake)
 
@@ -30,6 +32,9 @@ add_subdirectory(server)
 add_subdirectory(clients/c)
 add_subdirectory(clients/c/examples)
 add_subdirectory(clients/cli)
+
+include(cmake/Install.cmake)
+include(cmake/Package.cmake)
 
 if(NUMD_TESTS)
   pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)

@@ -14,4 +14,3 @@ target_link_libraries(numctl PRIVATE numctl_files)
 set_target_properties(numctl PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                         BUILD_WITH_INSTALL_RPATH ON
                                         INSTALL_RPATH "$ORIGIN;$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
-install(TARGETS numctl)
