@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import shutil
 import signal
 import socket
 import struct
@@ -15,13 +14,13 @@ from http.client import HTTPConnection
 
 import numpy as np
 import pytest
-from daemons import BUILD, PATIENCE_SECONDS, ROOT, numd
-from scaling_page import example, free_port
+from daemons import PATIENCE_SECONDS, ROOT, numd
+from programs import ENVIRONMENT, free_port, needs
+from scaling_page import example
 from tenants import answer_of, eventually, read_answer
 
-PATH = os.pathsep.join([str(BUILD.resolve()), os.environ["PATH"], "/usr/sbin"])
 COMMAND = "exec haproxy -f docker/haproxy.cfg"
-pytestmark = pytest.mark.skipif(not shutil.which("haproxy", path=PATH), reason="needs haproxy")
+pytestmark = needs("haproxy")
 
 # With a spread of 2. A change here would part every user's clients from their state.
 HOMES = {"default": 1, "lab-a": 1, "lab-b": 0, "lab-c": 1, "rank-0": 1, "rank-1": 0, "Alice": 0}
@@ -30,7 +29,7 @@ ON_0, ON_1 = "lab-b", "lab-a"
 
 def environment(settings):
     named = {f"NUMD_PROXY_{key.upper()}": str(value) for key, value in settings.items()}
-    return os.environ | {"PATH": PATH} | named
+    return ENVIRONMENT | named
 
 
 class Proxy:

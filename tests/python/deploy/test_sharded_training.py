@@ -9,7 +9,8 @@ import sys
 
 import pytest
 from daemons import PATIENCE_SECONDS, ROOT, numd
-from scaling_page import example, free_port
+from programs import free_port
+from scaling_page import example
 from tenants import eventually
 
 torch = pytest.importorskip("torch")

@@ -33,6 +33,12 @@ def blocks_of(page):
     ]
 
 
+def example(page, words):
+    """The text of the one block of the page that holds these words."""
+    (text,) = (block.text for block in blocks_of(page) if words in block.text)
+    return text
+
+
 def split_session(text):
     """The commands of a console block, and the output that it shows."""
     parts = PROMPTED.split(text)

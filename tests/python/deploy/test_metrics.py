@@ -1,0 +1,243 @@
+"""/metrics says what happened, and only to those who may know. Prometheus's own tools read it."""
+
+import json
+import re
+import subprocess
+from contextlib import suppress
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import pytest
+from daemons import ROOT, numd
+from manual_blocks import example
+from programs import ENVIRONMENT, free_port, needs, run
+from tenants import CLIENTS, TOKENS, eventually, start_box_fixture  # noqa: F401
+
+parser = pytest.importorskip("prometheus_client.parser")
+
+PAGE = "docs/monitoring.md"
+MATRIX = {"a": [[4, 2], [2, 3]]}
+RAW = dict.fromkeys(("Content-Type", "Accept"), "application/octet-stream")
+SPARE_NAMES = 256
+
+
+class Scrape:
+    def __init__(self, box, who="watcher"):
+        answer = box.ask(who, "GET", "/metrics")
+        assert answer.status == 200
+        self.text = answer.body.decode()
+        self.families = list(parser.text_string_to_metric_families(self.text))
+        self.samples = [sample for family in self.families for sample in family.samples]
+
+    def values(self, name, **labels):
+        return [
+            sample.value
+            for sample in self.samples
+            if sample.name == f"numd_{name}" and labels.items() <= sample.labels.items()
+        ]
+
+    def __call__(self, name, **labels):
+        (value,) = self.values(name, **labels)
+        return value
+
+    def labels(self, key):
+        return {sample.labels[key] for sample in self.samples if key in sample.labels}
+
+
+@pytest.fixture
+def box(start_box, tmp_path):
+    clients = CLIENTS | {"a": CLIENTS["a"] | {"memory": "8MiB"}}
+    return start_box("--state-dir", tmp_path / "state", clients=clients)
+
+
+@pytest.fixture
+def used(box):
+    """Every family has a sample."""
+    for who in "ab":
+        client = box.client(who)
+        client.cholesky(client.put("k", MATRIX["a"]))
+        client.snapshot()
+    return box
+
+
+def test_requests_and_their_bytes_are_counted(box):
+    body = json.dumps(MATRIX).encode()
+    replies = [box.ask("a", "POST", "/v1/ops/cholesky", body) for _ in range(3)]
+    replies.append(box.ask("a", "GET", "/v1/buffers/none"))
+    box.ask(None, "GET", "/v1/info")
+
+    sent = sum(len(reply.body) for reply in replies)
+    eventually(lambda: Scrape(box)("sent_bytes_total", client="a") == sent)
+    scrape = Scrape(box)
+    assert scrape("received_bytes_total", client="a") == 3 * len(body)
+    assert scrape("requests_total", client="a", method="POST", status="200") == 3
+    assert scrape("requests_total", client="a", method="GET", status="404") == 1
+    assert scrape("daemon_requests_total", status="401") == 1
+    assert scrape.labels("client") == {"a"}
+
+
+def test_streamed_bodies_are_counted(box):
+    size = 3 << 20
+    box.ask("a", "PUT", f"/v1/buffers/x?dtype=u8&shape={size}", bytes(size), RAW)
+    before = Scrape(box)
+    assert before("received_bytes_total", client="a") == size
+    assert len(box.ask("a", "GET", "/v1/buffers/x", headers=RAW).body) == size
+    sent = before("sent_bytes_total", client="a") + size
+    eventually(lambda: Scrape(box)("sent_bytes_total", client="a") == sent)
+
+
+def test_a_request_that_is_cut_off_has_no_status(box):
+    box.begin("a", "PUT", "/v1/buffers/x", 100).close()
+    eventually(lambda: Scrape(box).values("requests_total", client="a", status="none") == [1])
+
+
+def test_histograms_hold_the_times_that_replies_gave(box):
+    replies = [box.ask("a", "POST", "/v1/ops/cholesky", MATRIX) for _ in range(4)]
+    job = box.ask("a", "POST", "/v1/ops/cholesky", MATRIX, {"Prefer": "respond-async"}).json["job"]
+    replies.append(box.ask("a", "GET", f"/v1/jobs/{job}?wait=60"))
+    box.ask("a", "GET", f"/v1/jobs/{job}")  # which is no more work
+
+    scrape = Scrape(box)
+    for name in ("queue", "device"):
+        timings = (re.search(rf"{name};dur=([\d.]+)", r.headers["Server-Timing"]) for r in replies)
+        seconds = sum(float(found[1]) for found in timings) / 1000
+        assert scrape(f"{name}_seconds_sum", client="a") == pytest.approx(seconds, abs=1e-5)
+        buckets = scrape.values(f"{name}_seconds_bucket", client="a")
+        assert buckets == sorted(buckets)
+        assert buckets[-1] == scrape(f"{name}_seconds_count", client="a") == 5
+        assert scrape(f"daemon_{name}_seconds_count") == 5
+
+
+def test_memory_is_what_each_client_is_told(box):
+    a, b = box.client("a"), box.client("b")
+    a.define_optimizer("run", "adamw", [a.zeros("w", 1 << 18, dtype="f32")], lr=1)
+    b.put("x", np.zeros(1000))
+    used = {who: client.info()["memory_used"] for who, client in (("a", a), ("b", b))}
+
+    scrape = Scrape(box)
+    assert {who: scrape("memory_used_bytes", client=who) for who in used} == used
+    assert scrape("daemon_memory_used_bytes") == sum(used.values())
+    assert scrape("memory_limit_bytes", client="a") == 8 << 20
+    assert [scrape("optimizers", client=who) for who in "ab"] == [1, 0]
+
+    box.ask("ops", "DELETE", "/v1/clients/a")
+    assert Scrape(box)("memory_used_bytes", client="a") == 0
+
+
+def test_the_queue_shows_while_a_client_is_busy(box):
+    b = box.client("b")
+    b.put("k", np.eye(1024))
+    call = {"a": {"buffer": "k"}, "store": {"factor": "l"}}
+
+    def shows_a_queue():
+        for _ in range(20):
+            box.ask("b", "POST", "/v1/ops/cholesky", call, {"Prefer": "respond-async"})
+        return Scrape(box)("queue_depth", client="b") > 0
+
+    eventually(shows_a_queue)
+    box.ask("b", "POST", "/v1/sync")
+    assert Scrape(box)("queue_depth", client="b") == 0
+
+
+def test_snapshots_have_an_age_and_their_failures_show(box, tmp_path):
+    a = box.client("a")
+    a.put("x", [1])
+    assert Scrape(box).values("snapshot_age_seconds") == []
+    a.snapshot()
+    eventually(lambda: Scrape(box)("snapshot_age_seconds", client="a") > 0.5)
+    older = Scrape(box)("snapshot_age_seconds", client="a")
+    a.snapshot()
+    assert Scrape(box)("snapshot_age_seconds", client="a") < older
+
+    obstacle = tmp_path / "state/a.snapshot.partial"
+    obstacle.mkdir()
+    with pytest.raises(numd.Error):
+        a.snapshot()
+    assert Scrape(box)("snapshot_failures_total", client="a") == 1
+    obstacle.rmdir()
+
+    box.daemon.stop()
+    (tmp_path / "state/a.snapshot.safetensors").write_bytes(b"damaged")
+    box.daemon.start()
+    for who in ("a", "watcher"):
+        scrape = Scrape(box, who)
+        assert scrape("snapshot_unrestored", client="a") == 1
+        assert scrape.values("snapshot_age_seconds") == []
+
+
+def test_a_tenant_sees_only_itself(used):
+    own = Scrape(used, "a")
+    assert own.labels("client") == {"a"}
+    assert "numd_daemon_" not in own.text
+    assert own("buffers") == 1
+    for who in ("ops", "watcher"):
+        assert Scrape(used, who).labels("client") == {"a", "b"}
+    assert used.ask(None, "GET", "/metrics").status == 401
+    assert used.ask("watcher", "GET", "/v1/info").status == 403
+
+
+def test_callers_cannot_make_up_series(start_box):
+    box = start_box("--max-clients", "4", clients={})
+    name = "%22%7D%5C%3Cb%3Emine"
+    box.ask(None, "PUT", f"/v1/buffers/{name}", [1], {"X-Numd-Client": "holder"})
+    box.ask(None, "MINE", f"/{name}")
+    box.ask(None, "GET", "/v1/info", headers={"X-Numd-Client": 'mine"}'})
+    visitors = SPARE_NAMES + 20
+    for number in range(visitors):
+        assert box.ask(None, "GET", "/v1/info", None, {"X-Numd-Client": f"n{number}"}).status == 200
+
+    scrape = Scrape(box, None)
+    assert "mine" not in scrape.text.lower()
+    assert len(scrape.labels("client")) == 4 + SPARE_NAMES
+    assert scrape("buffers", client="holder") == 1
+    assert scrape("daemon_requests_total", route="/v1/info", status="200") == visitors
+
+
+def test_the_manual_lists_every_family(used):
+    page = (ROOT / PAGE).read_text()
+    names = re.findall(r"^# TYPE numd_(\w+)", Scrape(used).text, re.MULTILINE)
+    rows = "".join(re.findall(r"^\| (`numd_.*?) \|", page, re.MULTILINE))
+    listed = {name.removeprefix("daemon_") for name in re.findall(r"`numd_(\w+)`", rows)}
+    assert {name.removeprefix("daemon_") for name in names} == listed
+
+
+@needs("promtool")
+@pytest.mark.parametrize("who", ["a", "watcher"])
+def test_promtool_finds_nothing(used, who):
+    assert run("promtool", "check", "metrics", input=Scrape(used, who).text) == ""
+
+
+@needs("prometheus")
+def test_prometheus_scrapes_and_alerts_as_the_manual_says(used, tmp_path):
+    config = example(PAGE, "scrape_configs").replace("7878", str(used.address[1]))
+    (tmp_path / "prometheus.yml").write_text(re.sub(r"\b15s", "200ms", config))
+    (tmp_path / "numd-alerts.yml").write_text(example(PAGE, "groups:"))
+    (tmp_path / "monitor.token").write_text(TOKENS["watcher"] + "\n")
+    address = f"127.0.0.1:{free_port()}"
+
+    def query(expression):
+        url = f"http://{address}/api/v1/query?{urlencode({'query': expression})}"
+        with suppress(OSError), build_opener(ProxyHandler({})).open(url) as reply:
+            results = json.load(reply)["data"]["result"]
+            return {each["metric"].get("client"): float(each["value"][1]) for each in results}
+
+    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    command.append(f"--web.listen-address={address}")
+    with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT) as prometheus:
+        try:
+            used.client("a").zeros("most", 15 << 19, dtype="u8")
+            eventually(lambda: query('ALERTS{alertname="NumdQuotaNearlyFull"}') == {"a": 1})
+            assert query('up{job="numd"}') == {None: 1}
+            assert query("numd_buffers") == {"a": 2, "b": 1}
+
+            def has_a_quantile():
+                used.ask("b", "POST", "/v1/ops/cholesky", MATRIX)
+                return query(example(PAGE, "histogram_quantile")).get("b", 0) > 0
+
+            eventually(has_a_quantile)
+            rules = example(PAGE, "groups:")
+            for name in set(re.findall(r"\bnumd_\w+", rules)):
+                assert query(name), f"an alert watches {name}, which has no samples"
+        finally:
+            prometheus.terminate()
