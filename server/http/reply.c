@@ -215,13 +215,16 @@ static struct MHD_Response *respond_with_long_text(nd_text *text, _Atomic uint64
 }
 
 /* Takes over the text. */
-static struct MHD_Response *respond_with_text(nd_text *text)
+static struct MHD_Response *respond_with_text(nd_text *text, _Atomic uint64_t *sent)
 {
     struct MHD_Response *response =
         text->failed
             ? NULL
             : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
-    if (response) *text = (nd_text){0};
+    if (response) {
+        *sent += text->length;
+        *text = (nd_text){0};
+    }
     nd_text_free(text);
     return response;
 }
@@ -243,7 +246,7 @@ static nd_status respond_with_content(nd_reply *reply, uint64_t max_json, struct
         nd_status st = nd_text_reserve(&text, length.most)
                            ? nd_encoder_read(content->encoder, text.data, length.most, &text.length)
                            : nd_no_host_memory();
-        if (!st.code) *out = respond_with_text(&text);
+        if (!st.code) *out = respond_with_text(&text, content->sent);
         nd_text_free(&text);
         return st;
     }
@@ -306,7 +309,7 @@ struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_
         format = reply->json.length ? ND_FORMAT_JSON : ND_FORMAT_NONE;
         if (reply->json.length && !reply->media_type) nd_text_append(&reply->json, "\n", 1);
         response = reply->json.length > PIECE_BYTES ? respond_with_long_text(&reply->json, sent)
-                                                    : respond_with_text(&reply->json);
+                                                    : respond_with_text(&reply->json, sent);
     }
 
     if (format != ND_FORMAT_NONE)

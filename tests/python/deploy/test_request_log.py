@@ -27,11 +27,11 @@ def next_line(box):
     return fields_of(line)
 
 
-@pytest.fixture
-def box(start_box):
-    started = start_box("--log-requests")
-    started.log.readouterr()
-    return started
+def start_logging(start_box):
+    """Not a fixture, since pytest gives a test another stderr than it gave the fixtures."""
+    box = start_box("--log-requests")
+    box.log.readouterr()
+    return box
 
 
 def test_nothing_is_logged_unasked(start_box):
@@ -41,7 +41,8 @@ def test_nothing_is_logged_unasked(start_box):
     assert "/v1/info" not in box.log.readouterr().err
 
 
-def test_a_line_says_who_asked_what_and_how_it_went(box):
+def test_a_line_says_who_asked_what_and_how_it_went(start_box):
+    box = start_logging(start_box)
     body = json.dumps({"a": [[4, 2], [2, 3]]}).encode()
     answer = box.ask("a", "POST", "/v1/ops/cholesky?upper=true", body)
     fields = next_line(box)
@@ -61,7 +62,8 @@ def test_a_line_says_who_asked_what_and_how_it_went(box):
     }
 
 
-def test_refusals_and_requests_that_break_off(box):
+def test_refusals_and_requests_that_break_off(start_box):
+    box = start_logging(start_box)
     box.ask(None, "GET", f"/v1/info?token={TOKENS['a']}")
     assert {"client": "", "status": "401"}.items() <= next_line(box).items()
     box.begin("a", "PUT", "/v1/buffers/x", 100).close()
@@ -79,7 +81,8 @@ def test_refusals_and_requests_that_break_off(box):
     ],
     ids=["line-end", "escapes", "unicode", "long", "password"],
 )
-def test_a_path_stays_one_field(box, target, logged):
+def test_a_path_stays_one_field(start_box, target, logged):
+    box = start_logging(start_box)
     read_answer(box.begin("a", "GET", target))
     fields = next_line(box)
     assert (fields["client"], fields["path"]) == ("a", logged)
