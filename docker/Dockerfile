@@ -4,12 +4,11 @@
 #   docker build -f docker/Dockerfile --target cuda -t numd:cuda .
 
 # Debian or Ubuntu. Both targets are compiled on it and run on it.
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BASE=debian:bookworm-slim
 # Any image with a toolkit in /usr/local/cuda. Nothing else of it is used.
-ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu22.04
+ARG CUDA_BASE=nvidia/cuda:13.0.1-devel-ubuntu22.04
 
 FROM ${BASE} AS tools
-SHELL ["/bin/bash", "-o", "pipefail", "-c"]
 # A distribution keeps only the newest version of each package, so pins would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -29,6 +28,7 @@ RUN cmake -S . -B build -DNUMD_TESTS=OFF -DNUMD_CUDA=OFF \
 FROM ${CUDA_BASE} AS toolkit
 
 FROM tools AS cuda-build
+SHELL ["/bin/bash", "-o", "pipefail", "-c"]
 ARG JOBS
 ARG CUDA_ARCHITECTURES="80-real;90"
 ARG CUDA_FLAGS

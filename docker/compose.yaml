@@ -40,7 +40,7 @@ services:
 
   trainer:
     profiles: [train]
-    image: ${TRAINER_IMAGE:-docker.io/pytorch/pytorch:2.6.0-cuda12.6-cudnn9-runtime}
+    image: ${TRAINER_IMAGE:-pytorch/pytorch:2.6.0-cuda12.6-cudnn9-runtime}
     deploy: *gpu
     depends_on:
       numd: {condition: service_healthy}

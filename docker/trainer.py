@@ -6,10 +6,9 @@ Usage: trainer.py TOKEN_FILE. Each run carries on from the one before.
 import sys
 from pathlib import Path
 
-import torch
-
 import numd
 import numd.torch
+import torch
 
 client = numd.Client(token=Path(sys.argv[1]).read_text().strip())
 device = "cuda" if client.info()["backend"] == "cuda" else "cpu"

@@ -29,6 +29,27 @@ need_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Unpacks Debian packages, with whatever they need that is missing, into build/tools. To install a
+# server would be to start it. apt's lists are kept there too, so this needs no root.
+need_unpacked() {
+  local tools=$PWD/build/tools package missing=()
+  command -v apt-get >/dev/null || return 0
+  for package in "$@"; do
+    [[ -d $tools/usr/share/doc/$package ]] || command -v "$package" >/dev/null ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  say "Unpacking into build/tools with apt-get: ${missing[*]}"
+  mkdir -p "$tools"/apt/{lists,archives}/partial
+  local apt=(apt-get -qq -o Dir::State::lists="$tools/apt/lists" -o Dir::Cache="$tools/apt"
+             -o Debug::NoLocking=true -o APT::Sandbox::User="$(id -un)")
+  "${apt[@]}" update
+  "${apt[@]}" install --download-only --no-install-recommends "${missing[@]}" >/dev/null
+  for package in "$tools"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$tools"; done
+  rm -r "$tools/apt"
+}
+
 # Modules are compiled at their first import and kept. Otherwise every script that a test starts
 # would spend most of its time compiling torch.
 unset PYTHONDONTWRITEBYTECODE

@@ -25,7 +25,9 @@ class Page:
 
     def rows(self):
         """Each client's cells by their headings. Read at one go, since the page redraws them."""
-        cells = "[...document.querySelectorAll('tr')].map(r => [...r.cells].map(c => c.textContent))"
+        cells = (
+            "[...document.querySelectorAll('tr')].map(r => [...r.cells].map(c => c.textContent))"
+        )
         headings, *rows = self.evaluate(cells)
         return {row[0]: dict(zip(headings, row, strict=True)) for row in rows}
 

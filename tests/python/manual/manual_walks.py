@@ -4,7 +4,6 @@ A walk is given a Reader, and what it leaves unread is run after it. Not every p
 """
 
 import json
-import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from daemons import BUILD
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -149,6 +147,12 @@ def int8(page):
     assert_near(page.names["y"], x @ weight.T, 0.02)
 
 
+def interop(page):
+    pytest.importorskip("tritonclient.http")
+    page.run()
+    assert "/v1/ops/cholesky" in json.loads(Path("numd.json").read_text())["paths"]
+
+
 def low_memory(page):
     page.names["model"] = small_model()
     page.run()
@@ -156,31 +160,18 @@ def low_memory(page):
 
 
 def operations(page):
-    page.swaps["/var/lib/numd"] = "state"
-    page.swaps["/usr/local/bin"] = str(BUILD.resolve())
-    unit = page.text_of(page.take("[Service]"))
+    page.run(before="alice ls")
     snapshot = Path("state/alice.snapshot.safetensors")
     whole = snapshot.read_bytes()
 
     page.daemon.stop()
     snapshot.write_bytes(whole[:-1] + b"\xff")
-    page.daemon.line = next(
-        line.removeprefix("ExecStart=") for line in unit.splitlines() if "ExecStart=" in line
-    )
     page.daemon.start()
     page.run(before="load_file", status=1)
 
     snapshot.write_bytes(whole)
     page.run()
     assert page.names["weights"].tolist() == [1, 2, 3]
-
-    if not shutil.which("systemd-analyze"):
-        pytest.skip("all ran, but the unit's other lines need systemd-analyze")
-    Path("numd.service").write_text(unit)
-    verdict = subprocess.run(
-        ["systemd-analyze", "verify", "./numd.service"], capture_output=True, text=True, check=True
-    )
-    assert "numd.service" not in verdict.stderr  # an unknown key is only a warning
 
 
 def products(page):
@@ -262,6 +253,7 @@ WALKS = {
     "docs/api.md": api,
     "docs/clients.md": clients,
     "docs/int8.md": int8,
+    "docs/interop.md": interop,
     "docs/low-memory.md": low_memory,
     "docs/operations.md": operations,
     "docs/products.md": products,

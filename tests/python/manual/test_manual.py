@@ -12,25 +12,48 @@ pytest.register_assert_rewrite("manual_walks")
 
 from manual_walks import WALKS  # noqa: E402
 
-# For each page, words that only one of its blocks holds, and why that block is not run here.
+# For each page, words that only one of its blocks holds, and the test that runs that block, or why
+# none here does.
 LISTED = {
     "README.md": {
         "scripts/demo": "both rebuild the programs under test, and scripts/test runs this suite",
         "cmake -S . -B build": "scripts/test builds so",
     },
     "docs/python.md": {
-        "pip install ./clients/python": "pip needs a package index",
+        "pip install": "deploy/test_packages.py",
+    },
+    "docs/install.md": dict.fromkeys(
+        [
+            *("cpack", "cmake --install", "systemctl enable", "NUMD_LISTEN"),
+            *("pkg-config", "find_package", "git+file", "pip wheel"),
+        ],
+        "deploy/test_packages.py",
+    ),
+    "docs/containers.md": {
+        "docker build": "scripts/test-images does the same with buildah",
+        "openssl rand": "deploy/test_container_files.py",
+        "docker compose": "it needs an engine",
+        "kubectl": "it needs a cluster",
+    },
+    "docs/monitoring.md": {
+        "scrape_configs": "deploy/test_metrics.py",
+        "groups:": "deploy/test_metrics.py",
+        "histogram_quantile": "deploy/test_metrics.py",
+        "peer=": "deploy/test_request_log.py",
+    },
+    "docs/scaling.md": {
+        "--device": "deploy/test_haproxy.py",
+        "haproxy -f": "deploy/test_haproxy.py",
+        "# client": "deploy/test_haproxy.py",
+        "cluster.local": "deploy/test_haproxy.py",
+        "numd.Cluster": "deploy/test_cluster.py",
+        "torchrun": "deploy/test_sharded_training.py",
     },
     "docs/testing.md": {
         "compute-sanitizer --tool": "it needs a GPU and many minutes, so it is run by hand",
         "pytest tests/python/faults": "scripts/test runs it",
         "-max_total_time=600": "scripts/test runs each fuzzer, for seconds",
     },
-}
-
-# These have tests of their own.
-LEFT_OUT = {
-    f"docs/{name}.md" for name in ("install", "containers", "scaling", "monitoring", "interop")
 }
 
 
@@ -53,7 +76,7 @@ def read(tmp_path, monkeypatch):
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p not in LEFT_OUT and blocks_to_run(p)])
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks_to_run(p)])
 def test_page(page, read):
     with read(blocks_to_run(page)) as reader:
         if page in WALKS:
@@ -63,8 +86,11 @@ def test_page(page, read):
 
 def test_each_listing_excuses_one_block():
     for page, listed in LISTED.items():
-        for words in listed:
+        for words, reason in listed.items():
             assert sum(words in block.text for block in blocks_of(page)) == 1, (page, words)
+            if reason.endswith(".py"):
+                source = (ROOT / "tests/python" / reason).read_text()
+                assert f'"{words}"' in source, f"{reason} does not ask for {words}"
 
 
 def test_no_fence_is_overlooked():
