@@ -59,7 +59,7 @@ def main():
             try:
                 pairs = zip(QUOTAS, works, strict=True)
                 running = [pool.submit(work, daemon, *pair, done) for pair in pairs]
-                size = {"width": 1120, "height": 500, "deviceScaleFactor": 1.5, "mobile": False}
+                size = {"width": 1120, "height": 540, "deviceScaleFactor": 1.5, "mobile": False}
                 browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
                 browser.get(daemon.url)
                 time.sleep(SECONDS)
