@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from daemons import PATIENCE_SECONDS, Daemon, numd
 from scaling_page import example
+from tenants import eventually
 
 N = 5
 BATCHES = [(), (0,), (1,), (2,), (7,), (2, 4), (1, 1), (3, 0)]
@@ -48,6 +49,10 @@ def spoiled(batch, *indices):
 
 def holdings(cluster):
     return [[buffer.name for buffer in each.buffers()] for each in cluster.clients]
+
+
+def shards(stored):
+    return [[f"{stored.name}/{stored.version}/{rank}of3"] for rank in range(3)]
 
 
 def assert_same(ours, theirs):
@@ -180,8 +185,8 @@ def test_daemons_work_at_once_on_even_shards(urls):
 def test_stored_results_are_inputs(cluster, client, batch):
     a, b = matrices(*batch), normal(*batch, N)
     factor = pickle.loads(pickle.dumps(cluster.cholesky(a, store="L")))
-    assert factor == numd.ShardedBuffer("L", "f64", a.shape, batch)
-    assert holdings(cluster) == [["L/0of3"], ["L/1of3"], ["L/2of3"]]
+    assert factor == numd.ShardedBuffer("L", "f64", a.shape, batch, factor.version)
+    assert holdings(cluster) == shards(factor)
     assert_same(cluster.get(factor), client.cholesky(a))
     half = cluster.triangular_solve(factor, b, store="y")
     assert_same(cluster.triangular_solve(factor, half, transpose=True), client.spd_solve(a, b))
@@ -200,24 +205,67 @@ def test_a_stored_matrix_serves_a_batch_of_b(cluster, client):
 def test_a_call_that_fails_on_one_daemon_stores_on_none(cluster, client):
     factor = cluster.cholesky(matrices(7), store="L")
     assert_same_error(cluster, client, "cholesky", a=2 * spoiled((7,), 6), store="L")
-    assert holdings(cluster) == [["L/0of3"], ["L/1of3"], ["L/2of3"]]
+    assert holdings(cluster) == shards(factor)
     assert_same(cluster.get(factor), client.cholesky(matrices(7)))
 
 
-def test_old_and_new_shards_are_never_mixed(cluster):
-    factor = cluster.cholesky(matrices(7), store="L")
-    cluster.clients[1].zeros("L/1of3", 1, mappable=True)  # which no other shape can replace
-    with pytest.raises(numd.InUse):
+def test_a_store_that_fails_at_its_last_step_leaves_the_older_result(cluster, client, monkeypatch):
+    factor, move = cluster.cholesky(matrices(7), store="L"), numd._upload.copy
+
+    def move_but_for_one(transport, name, *rest):
+        if name.endswith("/2of3"):
+            raise numd.ConnectionFailed("lost")
+        return move(transport, name, *rest)
+
+    monkeypatch.setattr(numd._upload, "copy", move_but_for_one)
+    with pytest.raises(numd.ConnectionFailed):
         cluster.cholesky(2 * matrices(7), store="L")
-    assert holdings(cluster) == [[], [], []]
-    with pytest.raises(numd.NotFound):
-        cluster.get(factor)
+    assert holdings(cluster) == shards(factor)
+    assert_same(cluster.get(factor), client.cholesky(matrices(7)))
+
+
+def test_shards_from_an_older_snapshot_are_not_mixed_with_newer(client, keeping):
+    other = keeping()
+    with numd.Cluster([client, other.client()]) as cluster:
+        old = cluster.cholesky(matrices(4), store="L")
+        cluster.clients[1].snapshot()
+        new = cluster.cholesky(2 * matrices(4), store="L")
+        other.kill()
+        other.start()
+        cluster.accept_restart()
+        for handle in (old, new):
+            with pytest.raises(numd.NotFound, match="lost with a restart"):
+                cluster.get(handle)
+            with pytest.raises(numd.NotFound, match="lost with a restart"):
+                cluster.cholesky_logdet(handle)
+        cluster.delete("L")
+        assert holdings(cluster) == [[], []]
+
+
+def test_other_buffers_under_a_results_name_are_left_alone(cluster):
+    cluster.clients[0].put("L/notes", [1])
+    inner = cluster.cholesky(matrices(3), store="L/inner")
+    cluster.cholesky(matrices(3), store="L")
+    cluster.delete("L")
+    assert holdings(cluster) == [[*shards(inner)[0], "L/notes"], *shards(inner)[1:]]
+
+
+def test_stored_results_expire_when_asked_to(cluster):
+    cluster.call("cholesky", a=matrices(3), store="brief", ttl=0.05)
+    kept = cluster.cholesky(matrices(3), store="L")
+    eventually(lambda: holdings(cluster) == shards(kept))
+
+
+def test_two_outputs_cannot_have_one_name(cluster, client):
+    store = {"factor": "L", "info": "L"}
+    assert_same_error(cluster, client, "cholesky", a=matrices(3), check=False, store=store)
 
 
 def test_a_handle_fits_only_what_it_was_made_for(cluster):
-    old = cluster.cholesky(matrices(1), store="L")
+    old = cluster.cholesky(matrices(2), store="L")
     new = cluster.cholesky(matrices(2), store="L")
-    with pytest.raises(numd.Changed):
+    assert holdings(cluster) == shards(new)
+    with pytest.raises(numd.NotFound, match="replaced"):
         cluster.cholesky_logdet(old)
     with pytest.raises(numd.NotFound):
         numd.Cluster(reversed(cluster.clients)).get(new)

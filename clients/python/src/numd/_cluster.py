@@ -1,8 +1,8 @@
 """A client of several daemons, which share the work on a batch of matrices."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from . import _shards, _stripes, _upload
 from ._buffers import Buffer, name_of
 from ._client import Client
-from ._errors import BadArgument, BadRequest, Changed, Error, NotFound, NotPositiveDefinite
+from ._errors import BadArgument, BadRequest, Error, NotFound, NotPositiveDefinite
 from ._linalg import LinearAlgebra
 from ._shards import Shape, ShardedBuffer
 from ._tensors import Array, is_torch
@@ -69,24 +69,30 @@ class Cluster(LinearAlgebra):
         if not isinstance(buffer, ShardedBuffer):
             raise TypeError("get takes the ShardedBuffer that a call with store gave")
         shards = self._split(buffer, buffer.batch)
-        fetched = self._each(lambda rank: self.clients[rank].get(shards[rank]), buffer.batch)
+        with _reading_shards():
+            fetched = self._each(lambda rank: self.clients[rank].get(shards[rank]), buffer.batch)
         return _shards.join(fetched, buffer.batch)
 
     def delete(self, name: str | ShardedBuffer) -> None:
         """Frees a stored result on every daemon that answers, and then raises for any other."""
         label = name.name if isinstance(name, ShardedBuffer) else name_of(name)
 
-        def free(rank: int) -> Error | None:
+        def free(rank: int) -> int | Error:
             try:
-                self.clients[rank].delete(self._shard_name(label, rank))
+                shards = self._held(label, rank)
+                for shard in shards:
+                    with suppress(NotFound):  # it has just expired
+                        self.clients[rank].delete(shard)
             except Error as error:
                 return self._located(error, rank)
-            return None
+            return len(shards)
 
-        errors = [error for error in self._each(free) if error]
-        for error in errors:
-            if not isinstance(error, NotFound) or len(errors) == len(self.clients):
-                raise error
+        outcomes = self._each(free)
+        for outcome in outcomes:
+            if isinstance(outcome, Error):
+                raise outcome
+        if not any(outcomes):
+            raise NotFound(f"none of these daemons has its shard of {label!r}", 404)
 
     def call(
         self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
@@ -99,8 +105,8 @@ class Cluster(LinearAlgebra):
         matrices, first_output = _OPS[op]
         if given.get(matrices) is None:
             raise TypeError(f"{op} needs the input {matrices!r}")
-        wanted = store if isinstance(store, Mapping) else {first_output: store}
-        names = {output: name_of(name) for output, name in wanted.items() if name is not None}
+        names = _store_names(store if isinstance(store, Mapping) else {first_output: store})
+        version = _shards.new_version()
 
         tensors = {key: given.pop(key) for key in (matrices, "b") if given.get(key) is not None}
         device = next((value.device for value in tensors.values() if is_torch(value)), None)
@@ -119,17 +125,19 @@ class Cluster(LinearAlgebra):
             except NotPositiveDefinite as failure:  # the other shards' failures count too
                 return failure
 
-        if names:
-            replies = self._run_and_store(run, names, own_batch)
-        else:
-            replies = self._successes(self._each(run, batch), own_batch)
+        with _reading_shards():
+            if names:
+                ttl = given.pop("ttl", None)
+                replies = self._run_and_store(run, names, version, own_batch, ttl)
+            else:
+                replies = self._successes(self._each(run, batch), own_batch)
 
         def whole(output: str) -> Any:
             parts = [reply[output] for reply in replies]
             leading = own_batch if output in _VERDICTS else batch
             if output in names:
                 shape = _shards.whole_shape(parts[0], leading)
-                return ShardedBuffer(names[output], parts[0].dtype, shape, leading)
+                return ShardedBuffer(names[output], parts[0].dtype, shape, leading, version)
             joined = _shards.join(parts, leading)
             return joined if device is None else joined.to(device)
 
@@ -145,43 +153,65 @@ class Cluster(LinearAlgebra):
                 f"and this call needs one of {list(batch)}; fetch it with get() first",
                 400,
             )
-        shards = _shards.stored_shards(whole, len(self.clients))
-        # A batch of another size is cut elsewhere, and its shards would meet the wrong ones of b.
-        if self._each(lambda rank: self.clients[rank].buffer(shards[rank])) != shards:
-            raise Changed(f"{whole.name!r} has another dtype or shape now; use the newer handle")
-        return shards
+        return _shards.stored_shards(whole, len(self.clients))
 
     def _run_and_store(
-        self, run: Callable[..., Any], names: Mapping[str, str], batch: Shape
+        self,
+        run: Callable[..., Any],
+        names: Mapping[str, str],
+        version: str,
+        batch: Shape,
+        ttl: float | None,
     ) -> list[dict[str, Any]]:
         """Outputs wait as temporaries until all daemons have theirs, so a failure stores none.
 
-        Every daemon takes part, if only with an empty shard, so that none keeps an older one.
+        Older results go only once the new one is whole. Every daemon takes part, if only with an
+        empty shard, so that none keeps an older one.
         """
         transports = [client._transport for client in self.clients]
         with ExitStack() as cleanup:
             held = [cleanup.enter_context(_upload.Temporaries(each)) for each in transports]
             drafts = [{output: each.new_name() for output in names} for each in held]
+            older: dict[int, dict[str, list[Buffer]]] = {}
 
             def draft(rank: int) -> Any:
+                older[rank] = {output: self._held(name, rank) for output, name in names.items()}
                 return run(rank, store=drafts[rank], ttl=_upload.TEMPORARY_SECONDS)
 
+            replies = self._successes(self._each(draft), batch)
+            stored = [output for output in names if output in replies[0]]  # jitter may be absent
+
+            def newer(output: str, rank: int) -> str:
+                return _shards.shard_name(names[output], version, rank, len(self.clients))
+
             def commit(rank: int) -> None:
-                for output, temporary in drafts[rank].items():
-                    if output in replies[rank]:  # jitter is there only when asked for
-                        name = self._shard_name(names[output], rank)
-                        _upload.copy(transports[rank], name, temporary, {"move": True})
+                for output in stored:
+                    temporary, options = drafts[rank][output], {"move": True, "ttl": ttl}
+                    _upload.copy(transports[rank], newer(output, rank), temporary, options)
                     held[rank].forget(temporary)
 
-            replies = self._successes(self._each(draft), batch)
             try:
                 self._each(commit)
             except BaseException:
-                for name in names.values():  # old and new shards must not pass for one result
-                    with suppress(Error):
-                        self.delete(name)
+                self._discard(lambda rank: [newer(output, rank) for output in stored])
                 raise
+        self._discard(lambda rank: [shard for output in stored for shard in older[rank][output]])
         return replies
+
+    def _held(self, name: str, rank: int) -> list[Buffer]:
+        """That daemon's shard of each version of a result."""
+        listed = self.clients[rank].buffers(f"{name}/")
+        return [each for each in listed if _shards.is_shard(each, name, rank, len(self.clients))]
+
+    def _discard(self, shards_of: Callable[[int], Iterable[str | Buffer]]) -> None:
+        """A shard that cannot be deleted now goes with the next store or delete of its name."""
+
+        def discard(rank: int) -> None:
+            for shard in shards_of(rank):
+                with suppress(Error):
+                    self.clients[rank].delete(shard)
+
+        self._each(discard)
 
     def _successes(self, replies: Sequence[Any], batch: Shape) -> list[dict[str, Any]]:
         failures = {rank: r for rank, r in enumerate(replies) if isinstance(r, NotPositiveDefinite)}
@@ -213,8 +243,30 @@ class Cluster(LinearAlgebra):
             error.args = (f"{url}: {error}",)
         return error
 
-    def _shard_name(self, name: str, rank: int) -> str:
-        return _shards.shard_name(name, rank, len(self.clients))
+
+def _store_names(wanted: Mapping[str, str | None]) -> dict[str, str]:
+    """A daemon sees only the temporaries' names, so its rule is kept here, in its words."""
+    names: dict[str, str] = {}
+    for output, name in wanted.items():
+        if name is None:
+            continue
+        if name_of(name) in names.values():
+            raise BadArgument(f'two outputs are to be stored as "{name_of(name)}"', 400)
+        names[output] = name_of(name)
+    return names
+
+
+@contextmanager
+def _reading_shards() -> Iterator[None]:
+    """A shard's name means little to the caller, so this adds why one can be missing."""
+    try:
+        yield
+    except NotFound as error:
+        error.args = (
+            f"{error}; since this handle was made, the result has been replaced, deleted or lost "
+            "with a restart, or else these are other daemons or in another order",
+        )
+        raise
 
 
 def _on_host(value: Array) -> Array:

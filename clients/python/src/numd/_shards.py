@@ -6,6 +6,7 @@ is the same on every daemon.
 
 import math
 import re
+import secrets
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,13 +27,15 @@ class ShardedBuffer:
     """Names a tensor that a Cluster has stored, cut along `batch`, its leading dimensions.
 
     It stands for that tensor wherever one is an input of a Cluster over the same daemons, in the
-    same order. Dropping the handle deletes nothing.
+    same order. `version` tells it from whatever else has been stored under its name. Dropping
+    the handle deletes nothing.
     """
 
     name: str
     dtype: str
     shape: Shape
     batch: Shape
+    version: str
 
     @property
     def nbytes(self) -> int:
@@ -46,9 +49,22 @@ def spans(batch: Shape, daemons: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(starts)]
 
 
-def shard_name(name: str, rank: int, daemons: int) -> str:
-    """Says which shard it is, so that other daemons, or another order, find nothing."""
-    return f"{name}/{rank}of{daemons}"
+def new_version() -> str:
+    return secrets.token_hex(8)
+
+
+def shard_name(name: str, version: str, rank: int, daemons: int) -> str:
+    """Says which shard of which result it is, so that no other can be taken for it.
+
+    Daemons take their snapshots apart, so one can come back with an older result than the rest.
+    """
+    return f"{name}/{version}/{rank}of{daemons}"
+
+
+def is_shard(buffer: Buffer, name: str, rank: int, daemons: int) -> bool:
+    """Whether it is that shard of any version."""
+    pattern = shard_name(re.escape(name), "[0-9a-f]{16}", rank, daemons)
+    return re.fullmatch(pattern, buffer.name) is not None
 
 
 def batches(name: str, matrices: Shape, b: Shape | None) -> tuple[Shape, Shape]:
@@ -85,7 +101,7 @@ def stored_shards(whole: ShardedBuffer, daemons: int) -> list[Buffer]:
     item = whole.shape[len(whole.batch) :]
     return [
         Buffer(
-            shard_name(whole.name, rank, daemons),
+            shard_name(whole.name, whole.version, rank, daemons),
             whole.dtype,
             (span.stop - span.start, *item) if whole.batch else item,
         )
