@@ -71,12 +71,25 @@ class ShardedAdamW:
         self.client, self.name = client, f"{name}-{dist.get_rank()}"
         self.ready = f"torch/{self.name}/.ready"  # the step whose gradients the daemon holds
         self.device = next(model.parameters()).device
+        self.check_order(name)
         self.catch_up()
         self.optimizer = numd.torch.AdamW(self.own.items(), lr=LR, client=client, name=self.name)
         for param in self.own.values():
             param.grad = torch.zeros_like(param)
         self.zero_grad()
         self.share_weights()
+
+    def check_order(self, name):
+        """With the URLs swapped, no rank would find its shard, and all would start afresh."""
+        shards = {f"{name}-{rank}" for rank in range(len(self.shards))}
+        held = shards & {run.name for run in self.client.optimizers()}
+        misplaced = torch.tensor(int(bool(held) and self.name not in held), device=self.device)
+        dist.all_reduce(misplaced)
+        if misplaced:
+            raise SystemExit(
+                "a daemon holds another rank's shard and not its own; "
+                "give the URLs in their earlier order, or another --name"
+            )
 
     def catch_up(self):
         try:

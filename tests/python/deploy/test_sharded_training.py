@@ -109,6 +109,12 @@ def test_a_shard_that_was_lost_stops_the_job(clients):
         clients[1].optimizer("sharded-1")
 
 
+def test_swapped_daemons_stop_the_job(clients):
+    assert run_job(clients, 3) == [0, 0]
+    assert run_job(clients[::-1], 6) == [1, 1]
+    assert [len(client.optimizers()) for client in clients] == [1, 1]
+
+
 def test_torchrun_carries_on_as_the_manual_says(clients):
     assert run_job(clients, 3) == [0, 0]
     text = example("torchrun", *(client.url for client in clients))
