@@ -167,6 +167,17 @@ def test_a_daemon_that_is_down_fails_only_its_own_clients(proxy, pair):
     assert stranded.get("x") == [1]
 
 
+def test_errors_under_v2_are_in_that_protocols_form(start_proxy, start_daemon):
+    gone = start_daemon()
+    gone.stop()
+    proxy = start_proxy(gone, spread=1)
+    down = proxy.ask(ON_0, "/v2/models/cholesky").json
+    assert (down["code"], down["error"][:9]) == ("unavailable", "daemon 0,")
+    unnamed = proxy.ask(None, "/v2", {"Authorization": "Bearer plain"}).json
+    assert (unnamed["code"], unnamed["error"][:10]) == ("bad_request", "this proxy")
+    assert_unavailable(proxy.ask(ON_0, "/v2x"))
+
+
 def test_nobody_moves_once_the_health_checks_have_noticed(start_proxy, pair, capfd):
     for down in (0, 1):
         pair[down].stop()
