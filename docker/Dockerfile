@@ -25,22 +25,6 @@ RUN cmake -S . -B build -DNUMD_TESTS=OFF -DNUMD_CUDA=OFF \
  && cmake --build build --parallel "${JOBS:-$(nproc)}" \
  && cmake --install build --component Runtime --strip --prefix /staged
 
-FROM ${CUDA_BASE} AS toolkit
-
-FROM tools AS cuda-build
-SHELL ["/bin/bash", "-o", "pipefail", "-c"]
-ARG JOBS
-ARG CUDA_ARCHITECTURES="80-real;90"
-ARG CUDA_FLAGS
-COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
-COPY . .
-# Of the toolkit's gigabytes, the image gets the libraries that the loader lists for numd.
-RUN cmake -S . -B build -DNUMD_TESTS=OFF -DNUMD_CUDA=ON \
-      -DCMAKE_CUDA_ARCHITECTURES="${CUDA_ARCHITECTURES}" -DCMAKE_CUDA_FLAGS="${CUDA_FLAGS}" \
- && cmake --build build --parallel "${JOBS:-$(nproc)}" \
- && cmake --install build --component Runtime --strip --prefix /staged \
- && ldd /staged/bin/numd | grep -o '/usr/local/cuda/[^ ]*' | xargs cp --dereference -t /staged/lib
-
 FROM ${BASE} AS runtime
 # curl is the health check's, and shares its library with numctl.
 # hadolint ignore=DL3008
@@ -61,6 +45,27 @@ EXPOSE 7878
 # Nothing answers until the snapshots are restored.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m CMD ["numd-healthcheck"]
 
+FROM runtime AS cpu
+COPY --from=cpu-build /staged/ /usr/local/
+ENTRYPOINT ["numd", "--backend", "cpu"]
+
+# The CUDA stages come last, since some builders run every stage that precedes their target.
+FROM ${CUDA_BASE} AS toolkit
+
+FROM tools AS cuda-build
+SHELL ["/bin/bash", "-o", "pipefail", "-c"]
+ARG JOBS
+ARG CUDA_ARCHITECTURES="80-real;90"
+ARG CUDA_FLAGS
+COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
+COPY . .
+# Of the toolkit's gigabytes, the image gets the libraries that the loader lists for numd.
+RUN cmake -S . -B build -DNUMD_TESTS=OFF -DNUMD_CUDA=ON \
+      -DCMAKE_CUDA_ARCHITECTURES="${CUDA_ARCHITECTURES}" -DCMAKE_CUDA_FLAGS="${CUDA_FLAGS}" \
+ && cmake --build build --parallel "${JOBS:-$(nproc)}" \
+ && cmake --install build --component Runtime --strip --prefix /staged \
+ && ldd /staged/bin/numd | grep -o '/usr/local/cuda/[^ ]*' | xargs cp --dereference -t /staged/lib
+
 FROM runtime AS cuda
 COPY --from=cuda-build /staged/ /usr/local/
 # The host supplies the driver, on some clusters under /usr/local/nvidia. Cards after Hopper
@@ -69,7 +74,3 @@ ENV LD_LIBRARY_PATH=/usr/local/lib:/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     CUDA_CACHE_PATH=/var/lib/numd/cuda-cache
 ENTRYPOINT ["numd", "--backend", "cuda"]
-
-FROM runtime AS cpu
-COPY --from=cpu-build /staged/ /usr/local/
-ENTRYPOINT ["numd", "--backend", "cpu"]

@@ -59,6 +59,7 @@ secrets:
   clients: {file: secrets/clients.json}
   token: {file: secrets/token}
 
+# Named outright, or they would be called after this folder, like any other project's docker/.
 volumes:
-  state:
-  map:
+  state: {name: numd-state}
+  map: {name: numd-map}
