@@ -58,6 +58,8 @@ static nd_status read_parameter(const cJSON *parameter, inference *work)
     nd_call *call = &work->base.call;
     const char *key = parameter->string;
     if (!strcmp(key, "binary_data_output")) return read_binary_flag(parameter, &work->usual);
+    /* Triton's client sends these for a batcher, and a server without one passes over them. */
+    if (!strcmp(key, "timeout") || !strcmp(key, "priority")) return nd_ok();
     if (cJSON_IsString(parameter)) return nd_call_set_text(call, key, parameter->valuestring);
     if (nd_call_find_input(call, key) < 0) return nd_call_set_json(call, parameter);
     return nd_fail(ND_BAD_ARGUMENT, "as a parameter, %s names a buffer, like \"@NAME\"", key);

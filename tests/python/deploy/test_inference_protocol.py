@@ -88,6 +88,11 @@ def test_json_and_bytes_mix(stock, client, binary_a, binary_x):
     assert result.as_numpy("x").tolist() == client.call("spd_solve", a=a, b=b)["x"].tolist()
 
 
+def test_settings_for_a_batcher_are_passed_over(stock):
+    result = stock.infer("cholesky", [tensor("a", np.array([[4.0]]))], priority=1, timeout=10**6)
+    assert result.as_numpy("factor").tolist() == [[2]]
+
+
 def test_parameters_are_arguments_buffers_and_stores(stock, client):
     as_client = {"X-Numd-Client": client.name}
     a, b = spd(6, dtype=np.float64), np.ones(6)
