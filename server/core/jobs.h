@@ -43,9 +43,10 @@ typedef struct {
     size_t limit, deferred_jobs; /* which the limit leaves out */
     double ttl;                  /* seconds from a job's end to its expiry */
 
-    /* For whoever has the turn, though anyone may read the last. */
+    /* For whoever has the turn, though anyone may read what is atomic. */
     nd_deferral *deferrals;
-    size_t deferral_count, deferral_limit;
+    atomic_size_t deferral_count;
+    size_t deferral_limit;
     nd_status dismissal;          /* once it is a failure, no work is deferred */
     _Atomic double next_deadline; /* none comes sooner */
 } nd_jobs;

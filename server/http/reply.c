@@ -23,7 +23,7 @@ struct nd_content {
     nd_reader reader;
     bool streaming;  /* and so counted among the client's open requests */
     uint64_t unsent; /* or MHD_SIZE_UNKNOWN */
-    _Atomic uint64_t *sent;
+    nd_meter sent;
 };
 
 void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...)
@@ -174,7 +174,7 @@ static ssize_t stream_content(void *context, uint64_t position, char *dst, size_
     size_t length = 0;
     if (content->encoder && nd_encoder_read(content->encoder, dst, capacity, &length).code)
         return MHD_CONTENT_READER_END_WITH_ERROR;
-    if (length) *content->sent += length;
+    if (length) content->sent.add(content->sent.context, length);
     if (content->unsent != MHD_SIZE_UNKNOWN) content->unsent -= length;
     /* Before the last bytes leave, so that the caller's next request finds the memory free. */
     if (length < capacity || content->unsent == 0) release_content(content);
@@ -183,7 +183,7 @@ static ssize_t stream_content(void *context, uint64_t position, char *dst, size_
 
 typedef struct {
     nd_text text;
-    _Atomic uint64_t *sent;
+    nd_meter sent;
 } long_text;
 
 static ssize_t stream_text(void *context, uint64_t position, char *dst, size_t capacity)
@@ -191,7 +191,7 @@ static ssize_t stream_text(void *context, uint64_t position, char *dst, size_t c
     const long_text *self = context;
     const size_t length = ND_MIN(capacity, self->text.length - position);
     memcpy(dst, self->text.data + position, length);
-    *self->sent += length;
+    self->sent.add(self->sent.context, length);
     return (ssize_t)length;
 }
 
@@ -202,7 +202,7 @@ static void free_long_text(void *context)
 }
 
 /* In pieces, only so that the reader's pace shows. Takes over the text. */
-static struct MHD_Response *respond_with_long_text(nd_text *text, _Atomic uint64_t *sent)
+static struct MHD_Response *respond_with_long_text(nd_text *text, nd_meter sent)
 {
     long_text *self = text->failed ? NULL : malloc(sizeof *self);
     if (!self) return NULL;
@@ -215,14 +215,14 @@ static struct MHD_Response *respond_with_long_text(nd_text *text, _Atomic uint64
 }
 
 /* Takes over the text. */
-static struct MHD_Response *respond_with_text(nd_text *text, _Atomic uint64_t *sent)
+static struct MHD_Response *respond_with_text(nd_text *text, nd_meter sent)
 {
     struct MHD_Response *response =
         text->failed
             ? NULL
             : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
     if (response) {
-        *sent += text->length;
+        sent.add(sent.context, text->length);
         *text = (nd_text){0};
     }
     nd_text_free(text);
@@ -291,7 +291,7 @@ static bool add_headers(struct MHD_Response *response, const nd_text *headers)
 }
 
 struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_t max_json,
-                                     _Atomic uint64_t *sent, unsigned *http_status)
+                                     nd_meter sent, unsigned *http_status)
 {
     struct MHD_Response *response = NULL;
     nd_format format = ND_FORMAT_NONE;

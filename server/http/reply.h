@@ -48,9 +48,14 @@ nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *le
 /* Appends "dtype": ..., "shape": ... */
 void nd_print_spec(nd_text *out, const nd_spec *spec);
 
+/* Is told the length of a short body at once, and of a long one piece by piece as it leaves. */
+typedef struct {
+    void (*add)(void *context, uint64_t bytes);
+    void *context;
+} nd_meter;
+
 /* Makes the response: the reply, or if outcome is a failure, the error with the reply's headers.
- * Leaves reply freed. NULL if the host is out of memory. A short one adds its length to *sent at
- * once, and a long one as it leaves. */
+ * Leaves reply freed. NULL if the host is out of memory. */
 struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_t max_json,
-                                     _Atomic uint64_t *sent, unsigned *http_status);
+                                     nd_meter sent, unsigned *http_status);
 void nd_reply_free(nd_reply *reply);

@@ -170,21 +170,32 @@ static const char *counted_client(const nd_request *request)
 }
 
 /* By the route's row, since a caller can make up any number of methods and paths. */
-static void count(nd_request *request, unsigned status, uint64_t sent)
+static void count(nd_request *request, unsigned status)
 {
     static const nd_route unknown = {"other", "other"};
     const nd_route *route = request->route ? request->route : &unknown;
     nd_trace_count(&request->trace, counted_client(request),
-                   (nd_request_kind){route->method, route->path, status}, sent);
+                   (nd_request_kind){route->method, route->path, status});
+}
+
+static void count_bytes(nd_request *request, uint64_t received, uint64_t sent)
+{
+    *nd_watch_meter(request->watch) += received + sent;
+    nd_trace_add_bytes(&request->trace, counted_client(request), received, sent);
+}
+
+static void count_sent(void *request, uint64_t bytes)
+{
+    count_bytes(request, 0, bytes);
 }
 
 static void end_trace(nd_request *request, bool completed)
 {
     nd_trace *trace = &request->trace;
     if (trace->counted)
-        nd_trace_add_streamed(trace, counted_client(request), *nd_watch_meter(request->watch));
+        nd_trace_flush(trace, counted_client(request));
     else
-        count(request, 0, 0);
+        count(request, 0);
     nd_trace_log(trace, request->caller.name, request->connection, completed);
 }
 
@@ -243,8 +254,8 @@ static enum MHD_Result respond(nd_request *request)
     unsigned http_status;
     struct MHD_Response *response =
         nd_reply_finish(&request->reply, outcome, nd_request_limits(request)->max_json,
-                        nd_watch_meter(request->watch), &http_status);
-    count(request, response ? http_status : 0, *nd_watch_meter(request->watch));
+                        (nd_meter){count_sent, request}, &http_status);
+    count(request, response ? http_status : 0);
     nd_watch_enter(request->watch, ND_SENDING);
     service->answering--;
     if (!response) return MHD_NO;
@@ -328,8 +339,7 @@ enum MHD_Result nd_request_advance(void *context, struct MHD_Connection *connect
     }
     if (*length == 0) return respond(request);
 
-    *nd_watch_meter(request->watch) += *length;
-    request->trace.received += *length;
+    count_bytes(request, *length, 0);
     if (request->failure.code) {
         request->discarded += *length;
     } else {

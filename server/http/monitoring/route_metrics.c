@@ -79,7 +79,19 @@ static void print_counters(nd_text *text, const char *prefix, const nd_counts *r
 
 /* ---- What clients hold ---- */
 
-enum { MEMORY, QUOTA, HOST_MEMORY, BUFFERS, OPTIMIZERS, PRUNERS, JOBS, REQUESTS, DEPTH, GAUGES };
+enum {
+    MEMORY,
+    QUOTA,
+    HOST_MEMORY,
+    BUFFERS,
+    OPTIMIZERS,
+    PRUNERS,
+    JOBS,
+    REQUESTS,
+    DEPTH,
+    WAITING,
+    GAUGES
+};
 typedef uint64_t gauge_values[GAUGES];
 
 static const struct {
@@ -94,6 +106,7 @@ static const struct {
     [JOBS] = {"jobs", "Jobs that the client holds, pending or finished."},
     [REQUESTS] = {"open_requests", "Requests that the client has open."},
     [DEPTH] = {"queue_depth", "Work that has the client's turn or waits for it."},
+    [WAITING] = {"waiting_steps", "Workers' steps that wait for the rest of their round."},
 };
 
 static void read_gauges(nd_client *client, gauge_values out)
@@ -106,6 +119,7 @@ static void read_gauges(nd_client *client, gauge_values out)
     out[JOBS] = client->jobs.count;
     out[REQUESTS] = client->requests;
     out[DEPTH] = nd_queue_depth(&client->queue);
+    out[WAITING] = client->jobs.deferral_count;
 }
 
 static int compare_name(const void *name, const void *counts)

@@ -7,6 +7,9 @@
 
 #include "common/clock.h"
 
+/* All connections share one lock on usage, so they do not take it for every piece. */
+#define MOST_PENDING ND_MIB
+
 /* What does not fit is left off, and "..." says so. */
 static void encode(char *out, size_t capacity, const char *text, size_t length)
 {
@@ -36,18 +39,30 @@ void nd_trace_set_method(nd_trace *trace, const char *method)
     encode(trace->method, sizeof trace->method, method, strlen(method));
 }
 
-void nd_trace_count(nd_trace *trace, const char *client, nd_request_kind kind, uint64_t sent)
+void nd_trace_flush(nd_trace *trace, const char *client)
+{
+    const nd_use use = trace->pending;
+    trace->pending = (nd_use){0};
+    if (use.request || use.received || use.sent) nd_usage_add(trace->usage, client, use);
+}
+
+void nd_trace_add_bytes(nd_trace *trace, const char *client, uint64_t received, uint64_t sent)
+{
+    if (!strcmp(trace->method, MHD_HTTP_METHOD_HEAD)) sent = 0; /* its body is made, but stays */
+    trace->received += received;
+    trace->sent += sent;
+    trace->pending.received += received;
+    trace->pending.sent += sent;
+    if (trace->pending.received + trace->pending.sent >= MOST_PENDING)
+        nd_trace_flush(trace, client);
+}
+
+void nd_trace_count(nd_trace *trace, const char *client, nd_request_kind kind)
 {
     trace->counted = true;
     trace->status = kind.status;
-    trace->sent = strcmp(trace->method, MHD_HTTP_METHOD_HEAD) ? sent : 0;
-    nd_usage_add(trace->usage, client, (nd_use){&kind, trace->received, trace->sent});
-}
-
-void nd_trace_add_streamed(nd_trace *trace, const char *client, uint64_t bytes)
-{
-    trace->sent += bytes;
-    if (bytes) nd_usage_add(trace->usage, client, (nd_use){.sent = bytes});
+    trace->pending.request = &kind;
+    nd_trace_flush(trace, client);
 }
 
 /* Empty for a Unix socket. */

@@ -12,6 +12,7 @@ typedef struct {
     double started_at;
     char method[16], path[512]; /* the path only if it logs */
     uint64_t received, sent;    /* bytes of body */
+    nd_use pending;             /* those of them that usage has yet to get */
     unsigned status;
     bool counted;
 } nd_trace;
@@ -19,10 +20,12 @@ typedef struct {
 /* target is as it was sent. Its query is not kept, in case a caller has put a token there. */
 void nd_trace_begin(nd_trace *trace, nd_usage *usage, bool logs, const char *target);
 void nd_trace_set_method(nd_trace *trace, const char *method);
-/* Once: before the reply leaves, so that the caller's next scrape shows it, or else at the end.
- * client may be empty. sent is the length of a reply that is not streamed. */
-void nd_trace_count(nd_trace *trace, const char *client, nd_request_kind kind, uint64_t sent);
-void nd_trace_add_streamed(nd_trace *trace, const char *client, uint64_t bytes);
+/* Bytes of body as they pass, so that a long transfer shows while it lasts. client may be empty. */
+void nd_trace_add_bytes(nd_trace *trace, const char *client, uint64_t received, uint64_t sent);
+/* Once: before the reply leaves, so that the caller's next scrape shows it, or else at the end. */
+void nd_trace_count(nd_trace *trace, const char *client, nd_request_kind kind);
+/* At the end, for the last bytes of a streamed reply. */
+void nd_trace_flush(nd_trace *trace, const char *client);
 /* One line on stderr, if it logs. whole is whether all of a reply has left. */
 void nd_trace_log(const nd_trace *trace, const char *client, struct MHD_Connection *connection,
                   bool whole);

@@ -12,7 +12,7 @@ import pytest
 from daemons import ROOT, numd
 from manual_blocks import example
 from programs import ENVIRONMENT, free_port, needs, run
-from tenants import CLIENTS, TOKENS, eventually, start_box_fixture  # noqa: F401
+from tenants import CLIENTS, TOKENS, eventually, read_answer, start_box_fixture  # noqa: F401
 
 parser = pytest.importorskip("prometheus_client.parser")
 
@@ -87,6 +87,21 @@ def test_streamed_bodies_are_counted(box):
     eventually(lambda: Scrape(box)("sent_bytes_total", client="a") == sent)
 
 
+def test_a_long_transfer_shows_while_it_lasts(box):
+    size, part = 64 << 20, 3 << 20
+    upload = box.begin("b", "PUT", f"/v1/buffers/x?dtype=u8&shape={size}", size, RAW)
+    upload.sendall(bytes(part))
+    eventually(lambda: sum(Scrape(box).values("received_bytes_total", client="b")) > part / 2)
+    upload.sendall(bytes(size - part))
+    before = len(read_answer(upload).body)
+
+    download = box.begin("b", "GET", "/v1/buffers/x", headers=RAW)
+    begun = download.makefile("rb").read(part)
+    assert len(begun) == part
+    assert part / 2 < Scrape(box)("sent_bytes_total", client="b") - before < size
+    assert Scrape(box)("received_bytes_total", client="b") == size
+
+
 def test_a_request_that_is_cut_off_has_no_status(box):
     box.begin("a", "PUT", "/v1/buffers/x", 100).close()
     eventually(lambda: Scrape(box).values("requests_total", client="a", status="none") == [1])
@@ -138,6 +153,20 @@ def test_the_queue_shows_while_a_client_is_busy(box):
     eventually(shows_a_queue)
     box.ask("b", "POST", "/v1/sync")
     assert Scrape(box)("queue_depth", client="b") == 0
+
+
+def test_steps_that_wait_for_other_workers_show(box):
+    b = box.client("b")
+    b.define_optimizer("run", "sgd", [b.zeros("w", 1, dtype="f32")], lr=1, workers=2)
+
+    def step(worker, headers=None):
+        body = {"grads": {"w": [1]}, "worker": worker, "step": 1}
+        return box.ask("b", "POST", "/v1/optimizers/run/step", body, headers).status
+
+    assert step(0, {"Prefer": "respond-async"}) == 202
+    eventually(lambda: Scrape(box)("waiting_steps", client="b") == 1)
+    assert step(1) == 200
+    assert Scrape(box)("waiting_steps", client="b") == 0
 
 
 def test_snapshots_have_an_age_and_their_failures_show(box, tmp_path):
