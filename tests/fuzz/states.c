@@ -102,8 +102,10 @@ static nd_status fill(void *context, size_t index, const void *bytes, size_t len
 static bool import_state(const uint8_t *data, size_t size)
 {
     state_file state = {0};
-    const nd_decoder_options options = {
-        ND_FORMAT_SAFETENSORS, .length = size, ND_DEFAULT_WIRE_LIMITS, {&state, declare, fill}};
+    const nd_decoder_options options = {.format = ND_FORMAT_SAFETENSORS,
+                                        .length = size,
+                                        .limits = ND_DEFAULT_WIRE_LIMITS,
+                                        .sink = {&state, declare, fill}};
     nd_decoder *decoder;
     nd_status st = nd_decoder_open(&options, &decoder);
     if (!st.code) st = nd_decoder_feed(decoder, data, size);

@@ -127,8 +127,9 @@ static void through_binary(nd_format format, const numd_tensor *tensor)
 {
     nd_text body = encode(format, tensor);
     nd_tensor_list back = {0};
-    REQUIRE_OK(
-        decode((nd_decoder_options){format, nd_spec_of(tensor), body.length}, &body, 9, &back));
+    const nd_decoder_options options = {
+        .format = format, .raw_spec = nd_spec_of(tensor), .length = body.length};
+    REQUIRE_OK(decode(options, &body, 9, &back));
     REQUIRE(back.count == 1);
     require_same(tensor, &back.items[0].tensor);
     nd_tensor_list_clear(&back);
@@ -225,7 +226,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (size <= 64) { /* any bytes are a raw body, so longer ones would only cost time */
         const nd_dtype dtype = (nd_dtype)choose(&choices, ND_DTYPE_COUNT);
         const nd_spec spec = {dtype, {1, {(int64_t)(size / nd_dtype_size(dtype))}}};
-        try_binary((nd_decoder_options){ND_FORMAT_RAW, spec}, &body);
+        try_binary((nd_decoder_options){ND_FORMAT_RAW, .raw_spec = spec}, &body);
     }
     nd_json json;
     if (accepted(nd_json_parse(&body, ND_DEFAULT_WIRE_LIMITS, &json))) try_node(json.root);
