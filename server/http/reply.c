@@ -159,8 +159,16 @@ nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json,
     return nd_ok();
 }
 
+/* It is too late to refuse work that took effect. Its tensors were vetted beforehand, so only the
+ * names and shapes around them can pass the limit. */
+static uint64_t json_limit(const nd_reply *reply, uint64_t max_json)
+{
+    return reply->took_effect ? UINT64_MAX : max_json;
+}
+
 nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *length)
 {
+    max_json = json_limit(reply, max_json);
     ND_TRY(nd_encoder_measure(reply->content->encoder, max_json, length));
     return *length > max_json ? refuse_json(max_json) : nd_ok();
 }
@@ -298,7 +306,7 @@ struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_
     if (!outcome.code && reply->content) {
         format = reply->content->format;
         reply->content->sent = sent;
-        outcome = respond_with_content(reply, max_json, &response);
+        outcome = respond_with_content(reply, json_limit(reply, max_json), &response);
     }
     if (outcome.code == ND_OUT_OF_MEMORY && reply->took_effect) {
         nd_reply_free(reply);

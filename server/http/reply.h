@@ -17,7 +17,7 @@ typedef struct {
     nd_text error_members;  /* each after a comma, for details that are more than a number */
     nd_content *content;
     bool flat_error;  /* a failure is {"error": message}, as the Open Inference Protocol has it */
-    bool took_effect; /* so running out of memory now must not be sent as the request's failure */
+    bool took_effect; /* so no trouble with the reply may be sent as the request's failure */
 } nd_reply;
 
 void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...) ND_PRINTF(3);

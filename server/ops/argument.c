@@ -212,6 +212,22 @@ void nd_print_description(const char *doc, nd_text *out)
     nd_text_quote(out, doc);
 }
 
+/* In words, and not as the keyword "default", which generated clients send with every call. They
+ * would give an argument twice, in the query and the body, or beside one that excludes it. */
+static void describe_with_default(const nd_argument *argument, const nd_scalar *fallback,
+                                  nd_text *out)
+{
+    nd_text words = {0};
+    if (argument->doc) nd_text_print(&words, "%s; ", argument->doc);
+    nd_text_print(&words, "by default ");
+    nd_argument_print(argument, fallback, &words);
+    if (words.failed)
+        out->failed = true;
+    else
+        nd_print_description(words.data, out);
+    nd_text_free(&words);
+}
+
 void nd_argument_schema(const nd_argument *argument, const nd_scalar *fallback, bool in_query,
                         nd_text *out)
 {
@@ -228,10 +244,9 @@ void nd_argument_schema(const nd_argument *argument, const nd_scalar *fallback, 
         describe_values(argument, "enum", out);
         nd_text_print(out, "}");
     }
-    if (fallback && !(is_list && in_query)) {
-        nd_text_print(out, ", \"default\": ");
-        nd_argument_print(argument, fallback, out);
-    }
-    nd_print_description(argument->doc, out);
+    if (fallback)
+        describe_with_default(argument, fallback, out);
+    else
+        nd_print_description(argument->doc, out);
     nd_text_print(out, "}");
 }

@@ -168,7 +168,7 @@ nd_status nd_call_check(const nd_call *call)
         if (!nd_operand_is_given(&call->inputs[i]) && !call->op->inputs[i].optional)
             return nd_fail(ND_BAD_ARGUMENT,
                            "the input %s is missing; send it in the body, or name a buffer with "
-                           "?%s=@NAME",
+                           "%s=@NAME in the query (under /v2, among the parameters)",
                            name, name);
     }
     for (int i = 0; call->op->arguments[i].name; i++) {

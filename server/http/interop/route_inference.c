@@ -60,9 +60,10 @@ static nd_status read_parameter(const cJSON *parameter, inference *work)
     if (!strcmp(key, "binary_data_output")) return read_binary_flag(parameter, &work->usual);
     /* Triton's client sends these for a batcher, and a server without one passes over them. */
     if (!strcmp(key, "timeout") || !strcmp(key, "priority")) return nd_ok();
-    if (cJSON_IsString(parameter)) return nd_call_set_text(call, key, parameter->valuestring);
-    if (nd_call_find_input(call, key) < 0) return nd_call_set_json(call, parameter);
-    return nd_fail(ND_BAD_ARGUMENT, "as a parameter, %s names a buffer, like \"@NAME\"", key);
+    const char *text = cJSON_GetStringValue(parameter);
+    if (nd_call_find_input(call, key) >= 0 && !(text && text[0] == '@'))
+        return nd_fail(ND_BAD_ARGUMENT, "as a parameter, %s names a buffer, like \"@NAME\"", key);
+    return text ? nd_call_set_text(call, key, text) : nd_call_set_json(call, parameter);
 }
 
 static nd_status read_output(const cJSON *output, inference *work)
@@ -106,7 +107,8 @@ static nd_status take_inputs(nd_body *body, const cJSON *input, nd_call *call)
 
 static nd_status infer(nd_request *request)
 {
-    static const char *const keys[] = {"id", "parameters", "inputs", "outputs", NULL};
+    /* KServe's client sends a model_name besides the one in the path, which is what counts. */
+    static const char *const keys[] = {"id", "model_name", "parameters", "inputs", "outputs", NULL};
     inference *work = (inference *)request->work;
     nd_body *body = &request->body;
     const cJSON *root = body->format == ND_FORMAT_JSON ? body->json.root : body->metadata;
@@ -253,7 +255,7 @@ static nd_status describe_model(nd_request *request)
     return nd_ok();
 }
 
-/* A daemon that is not ready admits no request, so these have only to say so. */
+/* A daemon that is not ready admits no request, so this has only to say so. */
 static nd_status confirm_model(nd_request *request)
 {
     const nd_op *op;
@@ -262,9 +264,16 @@ static nd_status confirm_model(nd_request *request)
     return nd_ok();
 }
 
-static nd_status confirm_server(nd_request *request)
+static nd_status confirm_live(nd_request *request)
 {
-    nd_text_print(&request->reply.json, "{\"live\": true, \"ready\": true}");
+    nd_text_print(&request->reply.json, "{\"live\": true}");
+    return nd_ok();
+}
+
+static nd_status confirm_ready(nd_request *request)
+{
+    ND_TRY(nd_service_ready(request->service));
+    nd_text_print(&request->reply.json, "{\"ready\": true}");
     return nd_ok();
 }
 
@@ -275,8 +284,8 @@ const nd_route nd_inference_routes[] = {
     {"GET", "/v2/models/{name}/versions/1", describe_model, ND_NO_KEYS, ND_UNQUEUED},
     {"GET", "/v2/models/{name}/ready", confirm_model, ND_NO_KEYS, ND_UNQUEUED},
     {"GET", "/v2/models/{name}/versions/1/ready", confirm_model, ND_NO_KEYS, ND_UNQUEUED},
-    {"GET", "/v2/health/live", confirm_server, ND_NO_KEYS, ND_UNQUEUED},
-    {"GET", "/v2/health/ready", confirm_server, ND_NO_KEYS, ND_UNQUEUED},
+    {"GET", "/v2/health/live", confirm_live, ND_NO_KEYS, ND_MONITORING},
+    {"GET", "/v2/health/ready", confirm_ready, ND_NO_KEYS, ND_MONITORING},
     {"GET", "/v2", describe_server, ND_NO_KEYS, ND_UNQUEUED},
     {0},
 };

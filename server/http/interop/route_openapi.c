@@ -11,9 +11,8 @@
 ND_EMBED(nd_openapi_template, "openapi.json");
 
 #define REF(kind, name) "\"$ref\": \"#/components/" kind "/" name "\""
-#define BINARY_MEDIA                                                                               \
-    "\"application/x-npy\": {}, \"application/octet-stream\": {}, \"application/x-safetensors\": " \
-    "{}"
+#define BYTES_AS(type) "\"application/" type "\": {\"schema\": {" REF("schemas", "Bytes") "}}"
+#define BINARY_MEDIA BYTES_AS("x-npy") ", " BYTES_AS("octet-stream") ", " BYTES_AS("x-safetensors")
 
 /* A route that calls an op. */
 typedef struct {

@@ -131,6 +131,32 @@ def test_tokens_guard_it(start_box):
         assert stock.is_server_ready(headers={"Authorization": f"Bearer {TOKENS['a']}"})
 
 
+@pytest.mark.parametrize("state", ["live", "ready"])
+def test_health_is_the_daemons_and_not_a_clients(start_box, state):
+    box = start_box("--max-clients", "1")
+    box.client("a").put("x", [1])
+    assert box.ask("b", "GET", "/v2").status == 429
+    for who in ("b", "watcher"):
+        assert box.ask(who, "GET", f"/v2/health/{state}").json == {state: True}
+
+
+def test_a_request_as_kserve_sends_it(post):
+    status, reply = post({"id": "1", "model_name": "cholesky", "inputs": [INLINE]})
+    assert (status, reply["outputs"][0]["data"][:3]) == (200, [2, 0, 1])
+
+
+def test_a_call_that_has_stored_is_not_refused_for_its_long_id(start_box):
+    box = start_box("--max-json", "2000")
+    request = {
+        "id": "\x01" * 255,
+        "parameters": {"out_shape": "60", "out_dtype": "f32", "value": 1 / 3, "store.x": "x"},
+        "outputs": [{"name": "x"}],
+    }
+    answer = box.ask("a", "POST", "/v2/models/fill/infer", request)
+    assert answer.status == 200 and len(answer.body) > 2000
+    assert box.client("a").get("x").shape == (60,)
+
+
 STORING = {"store.factor": "L"}
 HUGE = {"datatype": "UINT8", "shape": [2**62], "parameters": {"binary_data_size": 2**62}}
 
@@ -160,6 +186,7 @@ HUGE = {"datatype": "UINT8", "shape": [2**62], "parameters": {"binary_data_size"
         ({"inputs": [INLINE], "id": 7}, None, 400, '"id"'),
         ({"inputs": [INLINE], "parameters": {"uper": True}}, None, 400, '"upper"'),
         ({"parameters": {"a": [[4]]}}, None, 400, "@NAME"),
+        ({"parameters": {"a": "L"}}, None, 400, "as a parameter"),
         ({"parameters": {"a": "@absent"}}, None, 404, "absent"),
         ({"inputs": [INLINE], "outputs": [{"name": "facter"}]}, None, 400, '"factor"'),
         ({"inputs": [INLINE], "outputs": [{"name": "info"}] * 2}, None, 400, "twice"),

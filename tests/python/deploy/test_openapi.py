@@ -1,5 +1,6 @@
 """/openapi.json is valid, and the daemon keeps to it whatever schemathesis sends."""
 
+import io
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+from programs import run
 from tenants import CLIENTS, TOKENS, start_box_fixture  # noqa: F401
 
 # Whether a request is sound depends on shapes and buffers, of which a schema knows nothing. So the
@@ -32,8 +34,39 @@ def test_it_is_valid_and_follows_the_tables(daemon):
         keys = call["requestBody"]["content"]["application/json"]["schema"]["properties"]
         wanted = {each["name"] for each in op["inputs"] + op["arguments"]}
         assert set(keys) == wanted | {"store", "ttl"}
+        if "upper" in keys:
+            assert keys["upper"]["description"].endswith("; by default false")
     algorithms = [each["name"] for each in fetch(daemon, "/v1/optimizers")["algorithms"]]
     assert description["components"]["schemas"]["Algorithm"]["enum"] == algorithms
+
+
+@pytest.mark.large
+def test_a_generated_client_has_every_op_and_calls_them(client, daemon, tmp_path, monkeypatch):
+    pytest.importorskip("openapi_python_client")
+    (tmp_path / "numd.json").write_text(json.dumps(fetch(daemon, "/openapi.json")))
+    (tmp_path / "unformatted.yaml").write_text("post_hooks: []")
+    command = [sys.executable, "-m", "openapi_python_client", "generate", "--path", "numd.json"]
+    run(*command, "--meta", "none", "--config", "unformatted.yaml", cwd=tmp_path)
+    methods = {path.stem for path in tmp_path.glob("numd_client/api/*/*.py")}
+    ops = {op["name"].replace("_", "") for op in fetch(daemon, "/v1/ops")["ops"]}
+    assert ops | {"putbuffer", "step", "infer"} <= {name.replace("_", "") for name in methods}
+
+    monkeypatch.syspath_prepend(tmp_path)
+    from numd_client import Client, models, types
+    from numd_client.api.buffers import put_buffer
+    from numd_client.api.linear_algebra import cholesky
+    from numd_client.api.sparse_rows import block_topk
+
+    with Client(daemon.url, httpx_args={"trust_env": False}) as generated:
+        calling = {"client": generated, "x_numd_client": client.name}
+        raw = types.File(io.BytesIO(bytes([1, 2, 3])))
+        put_buffer.sync("raw", **calling, body=raw, dtype=models.Dtype.U8, shape="3")
+        matrix = models.CholeskyJsonBody(a=[[4, 2], [2, 5]])
+        assert cholesky.sync(**calling, body=matrix, upper=True).factor.data == [[2, 1], [0, 2]]
+        # k excludes density, whose default must therefore not be sent.
+        values = models.BlockTopkJsonBody(x=[1, -7, 2], topk_block=3, k=1)
+        assert block_topk.sync(**calling, body=values).indices.data == [1]
+    assert client.get("raw").tolist() == [1, 2, 3]
 
 
 @pytest.mark.large

@@ -118,3 +118,17 @@ def test_markup_in_a_name_stays_text(start_box, visit):
     eventually(lambda: list(page.rows()) == [MARKUP])
     assert page.text("#about").startswith(MARKUP)
     assert page.evaluate("[document.images.length, document.title]") == [0, "numd"]
+
+
+def test_refused_strangers_count_as_failing(start_box, visit):
+    box = start_box()
+    page = visit(box)
+    page.enter(TOKENS["watcher"])
+    page.awaits("Ready")
+
+    def shows_refusals():
+        assert box.ask(None, "GET", "/v1/info").status == 401
+        return page.text("#requests .note").endswith("refused or failed")
+
+    eventually(shows_refusals)
+    eventually(lambda: page.text("#requests .note") == "none failing")
