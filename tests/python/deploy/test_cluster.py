@@ -158,6 +158,8 @@ def test_bad_input_is_refused_in_the_daemons_words(cluster, client, given):
 def test_misuse_is_named(cluster, client):
     with pytest.raises(TypeError, match="list of URLs"):
         numd.Cluster(client.url)
+    with pytest.raises(TypeError, match="token would apply to URLs"):
+        numd.Cluster([client], token="unused")
     for none in ([], [client.url, ""]):
         with pytest.raises(ValueError, match="needs a URL"):
             numd.Cluster(none)
@@ -268,10 +270,24 @@ def test_a_handle_fits_only_what_it_was_made_for(cluster):
     with pytest.raises(numd.NotFound, match="replaced"):
         cluster.cholesky_logdet(old)
     with pytest.raises(numd.NotFound):
+        cluster.delete(old)
+    assert holdings(cluster) == shards(new)
+    with pytest.raises(numd.NotFound):
         numd.Cluster(reversed(cluster.clients)).get(new)
     vectors = cluster.spd_solve(matrices(N), normal(N, N), store="x")
     with pytest.raises(numd.BadArgument, match="stored as a batch of"):
         cluster.spd_solve(matrices(), vectors)
+
+
+def test_a_name_is_freed_however_its_result_was_cut(cluster):
+    cluster.cholesky(matrices(6), store="L")
+    numd.Cluster(reversed(cluster.clients)).delete("L")
+    assert holdings(cluster) == [[], [], []]
+
+    cluster.cholesky(matrices(6), store="L")
+    fewer = numd.Cluster(cluster.clients[:2])
+    factor = fewer.cholesky(matrices(6), store="L")
+    assert holdings(fewer) == [[f"L/{factor.version}/{rank}of2"] for rank in range(2)]
 
 
 def test_a_daemon_that_is_down_fails_the_calls_that_need_it(client, start_daemon):

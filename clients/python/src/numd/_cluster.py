@@ -43,6 +43,8 @@ class Cluster(LinearAlgebra):
         given = list(daemons)
         if not given or not all(given):  # for an empty URL, Client would take the default
             raise ValueError(f"a Cluster needs a URL for each of one or more daemons, not {given}")
+        if settings and all(isinstance(each, Client) for each in given):
+            raise TypeError(f"{', '.join(settings)} would apply to URLs, and these are all Clients")
         self.clients = tuple(d if isinstance(d, Client) else Client(d, **settings) for d in given)
 
     def __repr__(self) -> str:
@@ -74,12 +76,17 @@ class Cluster(LinearAlgebra):
         return _shards.join(fetched, buffer.batch)
 
     def delete(self, name: str | ShardedBuffer) -> None:
-        """Frees a stored result on every daemon that answers, and then raises for any other."""
-        label = name.name if isinstance(name, ShardedBuffer) else name_of(name)
+        """Frees a stored result on every daemon that answers, and then raises for any other.
+
+        A handle frees only its own result, and a name whatever has been stored under it.
+        """
+        label, version = (
+            (name.name, name.version) if isinstance(name, ShardedBuffer) else (name_of(name), None)
+        )
 
         def free(rank: int) -> int | Error:
             try:
-                shards = self._held(label, rank)
+                shards = self._held(label, rank, version)
                 for shard in shards:
                     with suppress(NotFound):  # it has just expired
                         self.clients[rank].delete(shard)
@@ -92,7 +99,7 @@ class Cluster(LinearAlgebra):
             if isinstance(outcome, Error):
                 raise outcome
         if not any(outcomes):
-            raise NotFound(f"none of these daemons has its shard of {label!r}", 404)
+            raise NotFound(f"none of these daemons has a shard of {label!r}", 404)
 
     def call(
         self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
@@ -198,10 +205,10 @@ class Cluster(LinearAlgebra):
         self._discard(lambda rank: [shard for output in stored for shard in older[rank][output]])
         return replies
 
-    def _held(self, name: str, rank: int) -> list[Buffer]:
-        """That daemon's shard of each version of a result."""
+    def _held(self, name: str, rank: int, version: str | None = None) -> list[Buffer]:
+        """That daemon's shards of a result: of one version, or of all."""
         listed = self.clients[rank].buffers(f"{name}/")
-        return [each for each in listed if _shards.is_shard(each, name, rank, len(self.clients))]
+        return [each for each in listed if _shards.is_shard(each, name, version)]
 
     def _discard(self, shards_of: Callable[[int], Iterable[str | Buffer]]) -> None:
         """A shard that cannot be deleted now goes with the next store or delete of its name."""

@@ -61,10 +61,10 @@ def shard_name(name: str, version: str, rank: int, daemons: int) -> str:
     return f"{name}/{version}/{rank}of{daemons}"
 
 
-def is_shard(buffer: Buffer, name: str, rank: int, daemons: int) -> bool:
-    """Whether it is that shard of any version."""
-    pattern = shard_name(re.escape(name), "[0-9a-f]{16}", rank, daemons)
-    return re.fullmatch(pattern, buffer.name) is not None
+def is_shard(buffer: Buffer, name: str, version: str | None) -> bool:
+    """Whether it belongs to that version or, with None, to any; however that was cut."""
+    versions = re.escape(version) if version else "[0-9a-f]{16}"
+    return re.fullmatch(rf"{re.escape(name)}/{versions}/\d+of\d+", buffer.name) is not None
 
 
 def batches(name: str, matrices: Shape, b: Shape | None) -> tuple[Shape, Shape]:
