@@ -4,11 +4,14 @@
     torchrun --nproc-per-node 2 train_sharded.py http://127.0.0.1:7900 http://127.0.0.1:7901
 
 DDP averages the gradients. Each rank has its daemon step the parameters that it owns, and sends
-their new values to the others. Kill it at any moment and run it again: it carries on.
+their new values to the others. Kill it at any moment and run it again: it carries on. With
+--checkpoints it also outlasts the crash of a daemon.
 """
 
 import argparse
 import os
+import re
+from pathlib import Path
 
 import numd
 import numd.torch
@@ -29,6 +32,8 @@ def make_parser():
     parser.add_argument("--name", default="sharded", help="of the run in numd")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the daemon's")
+    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="default: none")
+    parser.add_argument("--every", type=int, default=50, metavar="STEPS", help="for --checkpoints")
     return parser
 
 
@@ -57,6 +62,48 @@ def deal(model, ranks):
     return shards
 
 
+class Checkpoints:
+    """A rank's files, one for each saved step. Other ranks may have their folders elsewhere.
+
+    Snapshots cannot serve for this: a daemon keeps only its latest, taken at a time of its own.
+    """
+
+    def __init__(self, folder, name):
+        self.folder, self.name = folder, f"{name}-{dist.get_rank()}"
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def path(self, step):
+        return self.folder / f"{self.name}.{step}.pt"
+
+    def steps(self):
+        pattern = rf"{re.escape(self.name)}\.(\d+)\.pt"
+        return {int(m[1]) for name in os.listdir(self.folder) if (m := re.fullmatch(pattern, name))}
+
+    def newest(self):
+        """The last step that every rank has, or 0."""
+        everyone = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, self.steps())
+        return max(set.intersection(*everyone), default=0)
+
+    def save(self, step, content):
+        """Older files go only once every rank has this one on its disk."""
+        draft = self.path("draft")
+        with draft.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path(step))
+        folder = os.open(self.folder, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
+        dist.barrier()
+        for other in self.steps() - {step}:
+            self.path(other).unlink()
+
+    def load(self, step):
+        return torch.load(self.path(step), weights_only=True)
+
+
 class ShardedAdamW:
     """Steps all the shards, as one.
 
@@ -65,19 +112,38 @@ class ShardedAdamW:
     rank steps until every daemon holds its gradients, and a rerun has those behind catch up.
     """
 
-    def __init__(self, model, client, name):
+    def __init__(self, model, client, name, checkpoints):
         self.shards = deal(model, dist.get_world_size())
         self.own = self.shards[dist.get_rank()]
         self.client, self.name = client, f"{name}-{dist.get_rank()}"
         self.ready = f"torch/{self.name}/.ready"  # the step whose gradients the daemon holds
         self.device = next(model.parameters()).device
         self.check_order(name)
-        self.catch_up()
-        self.optimizer = numd.torch.AdamW(self.own.items(), lr=LR, client=client, name=self.name)
+        saved = checkpoints.newest() if checkpoints else 0
+        if self.catch_up(saved):
+            self.optimizer = self.make_optimizer(resume=True)
+        else:
+            self.load_state_dict(checkpoints.load(saved))
         for param in self.own.values():
             param.grad = torch.zeros_like(param)
         self.zero_grad()
         self.share_weights()
+
+    def make_optimizer(self, resume):
+        return numd.torch.AdamW(
+            self.own.items(), lr=LR, client=self.client, name=self.name, resume=resume
+        )
+
+    def state_dict(self):
+        weights = {name: param.detach().cpu().clone() for name, param in self.own.items()}
+        return {"weights": weights, "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, saved):
+        """The shard is at step 0 until it is whole, so a rerun would load it again."""
+        for name, param in self.own.items():
+            param.data.copy_(saved["weights"][name])
+        self.optimizer = self.make_optimizer(resume=False)
+        self.optimizer.load_state_dict(saved["optimizer"])
 
     def check_order(self, name):
         """With the URLs swapped, no rank would find its shard, and all would start afresh."""
@@ -91,7 +157,8 @@ class ShardedAdamW:
                 "give the URLs in their earlier order, or another --name"
             )
 
-    def catch_up(self):
+    def catch_up(self, saved):
+        """Brings all shards to one step. False if the checkpoint of step `saved` must do that."""
         try:
             run = self.client.optimizer(self.name)
         except numd.NotFound:
@@ -102,13 +169,17 @@ class ShardedAdamW:
         dist.all_gather(everyone, torch.tensor([steps, ready], device=self.device))
         counts, readies = torch.stack(everyone).T.tolist()
         goal = max(counts)
-        if not all(n == goal or n + 1 == r == goal for n, r in zip(counts, readies, strict=True)):
+        agree = all(n == goal or n + 1 == r == goal for n, r in zip(counts, readies, strict=True))
+        if saved and (goal < saved or not agree):
+            return False
+        if not agree:
             raise SystemExit(
                 f"the shards are at steps {counts}, so a daemon has lost work or the URLs have "
-                "changed; restore snapshots of one step, or give another --name"
+                "changed; give the --checkpoints of this run, or another --name"
             )
         if steps < goal:
             run.step()
+        return True
 
     def step(self):
         # Mapped gradients are in the daemon already.
@@ -138,7 +209,8 @@ class ShardedAdamW:
 def train(options, client, device):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     model = make_model().to(device)
-    sharded = ShardedAdamW(model, client, options.name)
+    checkpoints = options.checkpoints and Checkpoints(options.checkpoints, options.name)
+    sharded = ShardedAdamW(model, client, options.name, checkpoints)
     replica = nn.parallel.DistributedDataParallel(model)
     optimizer = sharded.optimizer
     print(f"rank {rank} from step {optimizer.steps}; {optimizer.transport}\n", end="", flush=True)
@@ -147,6 +219,8 @@ def train(options, client, device):
         loss.backward()
         sharded.step()
         sharded.zero_grad()
+        if checkpoints and (step + 1) % options.every == 0:
+            checkpoints.save(step + 1, sharded.state_dict())
         if rank == 0:
             print(f"step {step + 1} loss {loss.item():.4f}", flush=True)
 
@@ -158,6 +232,8 @@ def main(arguments=None):
         parser.error(
             f"start this with torchrun, and a rank for each of the {len(options.urls)} URLs"
         )
+    if options.every < 1:
+        parser.error("--every must be at least 1")
     client = numd.Client(options.urls[int(os.environ["RANK"])])
     if (options.device or client.info()["backend"]) == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

@@ -32,7 +32,7 @@ def clients(start_daemon, monkeypatch):
         yield first, second
 
 
-def rank_main(rank, urls, port, steps, victim, transport):
+def rank_main(rank, urls, flags, port, steps, victim, transport):
     """A rank as torchrun starts it. The victim dies just when only the other has taken `steps`."""
     import numd.torch
 
@@ -51,12 +51,12 @@ def rank_main(rank, urls, port, steps, victim, transport):
     os.environ.update(
         RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
     )
-    runpy.run_path(SCRIPT)["main"]([*urls, "--steps", str(steps), "--device", "cpu"])
+    runpy.run_path(SCRIPT)["main"]([*urls, *flags, "--steps", str(steps), "--device", "cpu"])
 
 
-def run_job(clients, steps, victim=None, transport="auto"):
+def run_job(clients, steps, *flags, victim=None, transport="auto"):
     """Gives the ranks' exit statuses."""
-    arguments = ([client.url for client in clients], free_port(), steps, victim, transport)
+    arguments = ([client.url for client in clients], flags, free_port(), steps, victim, transport)
     ranks = [processes.Process(target=rank_main, args=(rank, *arguments)) for rank in (0, 1)]
     try:
         for rank in ranks:
@@ -107,6 +107,39 @@ def test_a_shard_that_was_lost_stops_the_job(clients):
     assert steps_of(clients[:1]) == [3]
     with pytest.raises(numd.NotFound):
         clients[1].optimizer("sharded-1")
+
+
+@pytest.mark.parametrize("transport", ["auto", "send"])
+def test_checkpoints_outlast_the_loss_of_shards(clients, tmp_path, transport):
+    flags = ("--checkpoints", str(tmp_path), "--every", "3")
+    assert run_job(clients, 8, *flags, transport=transport) == [0, 0]
+    assert sorted(os.listdir(tmp_path)) == ["sharded-0.6.pt", "sharded-1.6.pt"]
+    (tmp_path / "sharded-0.9.pt").touch()  # as if only one rank had got that far
+
+    for lost in (clients[1:], clients):
+        for client in lost:
+            client.optimizers()[0].delete()
+        assert run_job(clients, 0, *flags, transport=transport) == [0, 0]
+        assert_matches_one_process(clients, 6)
+    assert run_job(clients, 10, *flags, transport=transport) == [0, 0]
+    assert_matches_one_process(clients, 10)
+    assert sorted(os.listdir(tmp_path)) == ["sharded-0.9.pt", "sharded-1.9.pt"]
+
+
+def test_a_daemon_that_comes_back_from_an_older_snapshot(clients, keeping, tmp_path):
+    flags = ("--checkpoints", str(tmp_path / "checkpoints"), "--every", "3")
+    crashing = keeping()
+    with crashing.client("default") as second:
+        pair = (clients[0], second)
+        assert run_job(pair, 2, *flags) == [0, 0]
+        second.snapshot()
+        assert run_job(pair, 5, *flags) == [0, 0]
+        crashing.kill()
+        crashing.start()
+        second.accept_restart()
+        assert steps_of(pair) == [5, 2]
+        assert run_job(pair, 7, *flags) == [0, 0]
+        assert_matches_one_process(pair, 7)
 
 
 def test_swapped_daemons_stop_the_job(clients):
