@@ -33,5 +33,10 @@ install(FILES ${PROJECT_BINARY_DIR}/numd.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/
 
 # systemd looks under lib/, whatever the libraries' folder is called.
 install(FILES packaging/numd.sysusers DESTINATION lib/sysusers.d RENAME numd.conf)
+if(NUMD_HAVE_CUDA)
+  set(service_backend cuda)
+else()
+  set(service_backend cpu)
+endif()
 configure_file(cmake/InstallGenerated.cmake.in InstallGenerated.cmake @ONLY)
 install(SCRIPT ${PROJECT_BINARY_DIR}/InstallGenerated.cmake)

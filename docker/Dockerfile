@@ -42,6 +42,8 @@ ENV NUMD_LISTEN=0.0.0.0:7878 NUMD_STATE_DIR=/var/lib/numd NUMD_SNAPSHOT_INTERVAL
 USER 10001:10001
 VOLUME /var/lib/numd
 EXPOSE 7878
+# The default, but without it Docker takes any signal for a stop, and then restarts nothing.
+STOPSIGNAL SIGTERM
 # Nothing answers until the snapshots are restored.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m CMD ["numd-healthcheck"]
 

@@ -22,14 +22,16 @@ spec:
   serviceName: numd
   replicas: 2
   podManagementPolicy: Parallel # no daemon knows of another
+  updateStrategy: {type: OnDelete} # a restart interrupts every trainer, so you choose its time
   selector:
     matchLabels: {app.kubernetes.io/name: numd}
   template:
     metadata:
       labels: {app.kubernetes.io/name: numd}
     spec:
-      # A stop finishes the queues and writes every client's snapshot.
-      terminationGracePeriodSeconds: 600
+      # A stop finishes the queues and writes every client's snapshot. A full card takes eleven
+      # minutes at 125 MiB/s.
+      terminationGracePeriodSeconds: 1800
       automountServiceAccountToken: false
       enableServiceLinks: false # they would be NUMD_ variables, which are settings
       securityContext:
@@ -52,12 +54,12 @@ spec:
             requests: {cpu: "2", memory: 16Gi}
             # numd takes a quarter of the memory limit as --host-memory.
             limits: {memory: 16Gi, nvidia.com/gpu: 1}
-          # Nothing answers until the snapshots are restored: this allows ten minutes.
+          # Nothing answers until the snapshots are restored: this allows an hour.
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5
             timeoutSeconds: 4
-            failureThreshold: 120
+            failureThreshold: 720
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5

@@ -91,6 +91,8 @@ def test_a_pod_has_tokens_and_its_probes_need_none(project, start_daemon, monkey
         monkeypatch.setenv(each["name"], value)
     daemon = start_daemon()
     assert status_of(daemon, "/v1/info") == 401
+    with daemon.client("ops", token=(project / "secrets/ops.token").read_text().strip()) as admin:
+        assert admin.info()["client"] == "ops"
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert status_of(daemon, container[probe]["httpGet"]["path"]) == 200
 

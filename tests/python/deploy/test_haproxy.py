@@ -305,7 +305,10 @@ def test_the_commands_in_the_manual(shell, start_proxy, tmp_path):
 
 
 def serve_names(server, addresses):
-    """Stands in for a cluster's DNS, until an empty datagram. `addresses` is by first label."""
+    """Stands in for a cluster's DNS, until an empty datagram. `addresses` is by first label.
+
+    Each of those names also has an IPv6 address, ::1, on which no daemon listens.
+    """
     while True:
         query, asker = server.recvfrom(512)
         if not query:
@@ -315,6 +318,8 @@ def serve_names(server, addresses):
         record = b""
         if address and question.endswith(struct.pack("!HH", 1, 1)):  # type A
             record = struct.pack("!HHHIH", 0xC00C, 1, 1, 1, 4) + socket.inet_aton(address)
+        elif address:
+            record = struct.pack("!HHHIH", 0xC00C, 28, 1, 1, 16) + (1).to_bytes(16, "big")
         counts = struct.pack("!5H", 0x8180 if address else 0x8183, 1, bool(record), 0, 0)
         server.sendto(query[:2] + counts + question + record, asker)
 

@@ -79,6 +79,11 @@ class TestInstalled:
         # An unknown key is only a warning.
         assert "numd.service" not in run("systemd-analyze", "verify", "--man=no", unit)
 
+    def test_the_service_does_not_fall_back_to_the_cpu(self, prefix):
+        backend = "cuda" if "cublas" in run("ldd", prefix / "bin/numd") else "cpu"
+        unit = prefix / "lib/systemd/system/numd.service"
+        assert f"Environment=NUMD_BACKEND={backend}" in unit.read_text().splitlines()
+
     @needs("systemctl", "systemd-sysusers")
     @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to own the files of users")
     def test_enabling_the_service(self, prefix):
@@ -133,7 +138,7 @@ def test_pip(page, words, clone, daemon, tmp_path):
     site = tmp_path / "site"
     # No index is asked: hatchling and NumPy are this environment's. To pip, 0 turns isolation off.
     offline = {"PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "0"}
-    variables = offline | {"PIP_TARGET": site, "PIP_NO_CACHE_DIR": "1", "PYTHONPATH": site}
+    variables = offline | {"PIP_TARGET": site, "PIP_NO_CACHE_DIR": "1"}
     text = example(f"docs/{page}.md", words).replace("/srv/numd", str(clone))
     run(*SHELL, text, variables=variables, cwd=clone)
     shutil.rmtree(clone)

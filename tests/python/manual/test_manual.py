@@ -16,7 +16,7 @@ from manual_walks import WALKS  # noqa: E402
 # none here does.
 LISTED = {
     "README.md": {
-        "scripts/demo": "both rebuild the programs under test, and scripts/test runs this suite",
+        "scripts/demo": "scripts/test runs that, and this suite",
         "cmake -S . -B build": "scripts/test builds so",
     },
     "docs/python.md": {
