@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from daemons import BUILD, ROOT
 from manual_blocks import example
-from programs import needs, run
+from programs import before, needs, run
 from tenants import TOKENS, start_box_fixture  # noqa: F401
 
 ROOT_OF_TWO = "1.41421"  # the last element of the factor
@@ -51,7 +51,8 @@ class TestInstalled:
         (library,) = prefix.glob("lib*/**/libnumd.so")
         variables = {"PKG_CONFIG_PATH": library.parent / "pkgconfig"}
         run(*SHELL, commands("pkg-config"), variables=variables, cwd=tmp_path)
-        variables = {"LD_LIBRARY_PATH": library.parent, "NUMD_URL": daemon.url}
+        libraries = before("LD_LIBRARY_PATH", library.parent)
+        variables = {"LD_LIBRARY_PATH": libraries, "NUMD_URL": daemon.url}
         assert run(tmp_path / "factorize", variables=variables).strip() == ROOT_OF_TWO
 
     def test_find_package(self, prefix, daemon, tmp_path):
