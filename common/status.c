@@ -29,6 +29,7 @@ static const struct {
     [ND_TOO_LARGE] = {"too_large", 413},
     [ND_BAD_RANGE] = {"bad_range", 416},
     [ND_NOT_POSITIVE_DEFINITE] = {"not_positive_definite", 422},
+    [ND_SINGULAR] = {"singular", 422},
     [ND_NON_FINITE_GRADIENT] = {"non_finite_gradient", 422},
     [ND_BUSY] = {"busy", 429},
     [ND_UNAVAILABLE] = {"unavailable", 503},

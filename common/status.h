@@ -27,6 +27,7 @@ typedef enum {
     ND_TOO_LARGE, /* past a stated limit */
     ND_BAD_RANGE,
     ND_NOT_POSITIVE_DEFINITE,
+    ND_SINGULAR,
     ND_NON_FINITE_GRADIENT,
     ND_BUSY,
     ND_UNAVAILABLE,

@@ -28,7 +28,7 @@ inputs: to change a buffer, store an output over it.
 
 # Where a family is explained at length.
 GUIDES = {
-    "Linear algebra": "api.md#linear-algebra",
+    "Linear algebra": "linear-algebra.md",
     "Quantization": "quantization.md",
     "Linear layers": "products.md#linear-layers",
     "Int8": "int8.md",

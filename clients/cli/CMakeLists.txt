@@ -6,8 +6,7 @@ target_link_libraries(numctl_files PUBLIC libnumd nd_proto)
 
 add_executable(numctl buffers.c call.c linalg.c main.c operands.c optimizers.c options.c
                       progress.c step.c)
-target_sources(numctl PRIVATE checkpoint/checkpoint.c checkpoint/dequantize.c checkpoint/layers.c
-                              checkpoint/quantize.c checkpoint/rewrite.c)
+add_subdirectory(checkpoint)
 target_link_libraries(numctl PRIVATE numctl_files)
 # One search path serves the build and the installed program. CMake would otherwise pad the
 # build's with empty entries, which stand for the working folder.

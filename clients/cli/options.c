@@ -69,7 +69,7 @@ static const struct {
     [NESTED] = {"nested", NULL, ND_TAKES_PACKING, "quantize the scales too"},
     [ONLY] = {"only", "PATTERN", ND_TAKES_PACKING, "quantize just these matrices, as in '*.mlp.*'"},
     [KEEP] = {"keep", "PATTERN", ND_TAKES_PACKING, "leave these as they are; both may be repeated"},
-    [CONV1D] = {"conv1d", "yes|no", ND_TAKES_CONV1D,
+    [CONV1D] = {"conv1d", "yes|no", ND_TAKES_MODEL,
                 "whether GPT-2's layers are transposed; dequantize too"},
     [SEPARATOR] = {"separator", "S", ND_TAKES_FILES, "comma, semicolon, tab, space or bar",
                    "For text files, where detection is not enough"},
@@ -111,15 +111,6 @@ static nd_status parse_count(const char *text, int64_t least, int64_t most, int6
     return nd_fail(ND_BAD_ARGUMENT, "%.60s is out of range", text);
 }
 
-static nd_status parse_output(const char *path, const char **out)
-{
-    *out = strcmp(path, "-") ? path : NULL;
-    if (!*out || nd_file_kind_of(path) != ND_FILE_UNKNOWN) return nd_ok();
-    return nd_fail(ND_BAD_ARGUMENT,
-                   "\"%.200s\" does not end in .npy, .safetensors, .json, .mtx, .csv, .tsv or .txt",
-                   path);
-}
-
 static nd_status parse_format(const char *text, const char **out)
 {
     *out = text;
@@ -153,7 +144,7 @@ static nd_status apply(nd_options *o, option_id id, const char *value)
     case CONNECTIONS: return parse_count(value, 1, 64, &o->connections);
     case HELP: o->help = true; break;
     case VERSION: o->version = true; break;
-    case OUTPUT: return parse_output(value, &o->output);
+    case OUTPUT: o->output = strcmp(value, "-") ? value : NULL; break;
     case DTYPE: return nd_dtype_parse(value, &o->dtype);
     case UPPER: o->upper = true; break;
     case NO_CHECK: o->unchecked = true; break;
@@ -218,7 +209,12 @@ nd_status nd_options_check(const nd_options *options, const char *command, unsig
     for (int id = 0; id < OPTION_COUNT; id++)
         if (options->given >> id & 1 && table[id].group & ~groups)
             return nd_fail(ND_BAD_REQUEST, "%s does not take --%s", command, table[id].name);
-    return nd_ok();
+    const char *output = options->output;
+    if (!output || groups & ND_TAKES_MODEL || nd_file_kind_of(output)) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT,
+                   "--output: \"%.200s\" does not end in .npy, .safetensors, .json, .mtx, .csv, "
+                   ".tsv or .txt",
+                   output);
 }
 
 void nd_options_print_help(FILE *out)

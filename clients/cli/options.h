@@ -13,7 +13,7 @@ enum {
     ND_TAKES_PARAMS = 32,
     ND_TAKES_PAGED = 64,
     ND_TAKES_PACKING = 128,
-    ND_TAKES_CONV1D = 256
+    ND_TAKES_MODEL = 256
 };
 
 /* The values of an option that may be repeated. */

@@ -110,10 +110,8 @@ def clients(page):
     weights = small_model().state_dict()
     save_file(weights, "model.safetensors")
     save_file({name: torch.ones_like(w) for name, w in weights.items()}, "grads.safetensors")
-    page.run(before="numctl quantize")
+    page.run(before="numd_open")
     assert_close(load_file("run.safetensors")["net/0.bias"], weights["0.bias"] - 1e-3)
-
-    four_bit_checkpoint(page)
 
     fragment = page.take("numd_definition_new")
     page.run_block(fragment._replace(text=TRAINING_PROGRAM.replace("FRAGMENT", fragment.text)))
@@ -121,7 +119,7 @@ def clients(page):
     assert page.client.get("w") == pytest.approx([0.25], abs=0.01)
 
 
-def four_bit_checkpoint(page):
+def checkpoints(page):
     pytest.importorskip("bitsandbytes")
     model = small_gpt2(layers=6)
     model.save_pretrained("distilgpt2")
@@ -251,6 +249,7 @@ def torch_(page):
 WALKS = {
     "README.md": readme,
     "docs/api.md": api,
+    "docs/checkpoints.md": checkpoints,
     "docs/clients.md": clients,
     "docs/int8.md": int8,
     "docs/interop.md": interop,
