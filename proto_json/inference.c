@@ -99,7 +99,7 @@ static nd_status check_size(const cJSON *size, const nd_spec *spec)
 static nd_status read_input(const cJSON *input, nd_json_tensor *out)
 {
     static const char *const keys[] = {"name", "datatype", "shape", "data", "parameters", NULL};
-    static const char *const parameter_keys[] = {"binary_data_size", NULL};
+    static const char *const parameter_keys[] = {"binary_data_size", ND_MLSERVER_PARAMETERS, NULL};
     const cJSON *parameters;
     *out = (nd_json_tensor){.typed = true, .data = member(input, "data")};
     ND_TRY(nd_inference_check_keys(input, keys, "key"));

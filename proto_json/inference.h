@@ -12,6 +12,9 @@ const char *nd_inference_type_name(nd_dtype dtype);
 nd_status nd_inference_list(const cJSON *request, const char *key, const cJSON **first);
 /* The "parameters" of a request, an input or an output; NULL if it has none. */
 nd_status nd_inference_parameters(const cJSON *object, const cJSON **out);
+/* The parameters that MLServer's codecs put on a request, an input or an output. They say which
+ * Python type a tensor came from, which changes none of its values, so they are passed over. */
+#define ND_MLSERVER_PARAMETERS "content_type", "headers"
 /* Refuses an object that has any other key than these, which end with NULL. Accepts NULL. */
 nd_status nd_inference_check_keys(const cJSON *object, const char *const *keys, const char *what);
 

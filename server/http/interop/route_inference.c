@@ -55,11 +55,13 @@ static nd_status read_binary_flag(const cJSON *flag, nd_format *out)
 /* The protocol has no lists among parameters, so a string is read as it would be in a query. */
 static nd_status read_parameter(const cJSON *parameter, inference *work)
 {
+    /* Triton's client sends the first two for a batcher, which numd does not have. */
+    static const char *const passed_over[] = {"timeout", "priority", ND_MLSERVER_PARAMETERS};
     nd_call *call = &work->base.call;
     const char *key = parameter->string;
     if (!strcmp(key, "binary_data_output")) return read_binary_flag(parameter, &work->usual);
-    /* Triton's client sends these for a batcher, and a server without one passes over them. */
-    if (!strcmp(key, "timeout") || !strcmp(key, "priority")) return nd_ok();
+    for (size_t i = 0; i < ND_COUNT(passed_over); i++)
+        if (!strcmp(key, passed_over[i])) return nd_ok();
     const char *text = cJSON_GetStringValue(parameter);
     if (nd_call_find_input(call, key) >= 0 && !(text && text[0] == '@'))
         return nd_fail(ND_BAD_ARGUMENT, "as a parameter, %s names a buffer, like \"@NAME\"", key);
@@ -69,7 +71,7 @@ static nd_status read_parameter(const cJSON *parameter, inference *work)
 static nd_status read_output(const cJSON *output, inference *work)
 {
     static const char *const keys[] = {"name", "parameters", NULL};
-    static const char *const parameter_keys[] = {"binary_data", NULL};
+    static const char *const parameter_keys[] = {"binary_data", ND_MLSERVER_PARAMETERS, NULL};
     const char *name = member(output, "name")->valuestring;
     const cJSON *parameters;
     int index;

@@ -145,6 +145,21 @@ def test_a_request_as_kserve_sends_it(post):
     assert (status, reply["outputs"][0]["data"][:3]) == (200, [2, 0, 1])
 
 
+@pytest.mark.parametrize("more", [{}, {"headers": None}])
+@pytest.mark.parametrize("content_type", ["np", "pd"])
+def test_a_request_as_mlserver_sends_it(post, content_type, more):
+    hint = {"content_type": content_type} | more
+    request = {
+        "parameters": hint | {"upper": True},
+        "inputs": [INLINE | {"parameters": hint}],
+        "outputs": [{"name": "factor", "parameters": hint}],
+    }
+    status, reply = post(request)
+    assert (status, reply["outputs"][0]["data"][:3]) == (200, [2, 1, 0])
+    request["inputs"] = [A | {"parameters": hint | BINARY["parameters"]}]
+    assert post(request, BYTES) == (status, reply)
+
+
 def test_a_call_that_has_stored_is_not_refused_for_its_long_id(start_box):
     box = start_box("--max-json", "2000")
     request = {
