@@ -17,9 +17,52 @@ bool nd_header_lists(const char *header, const char *word)
     return false;
 }
 
+typedef struct {
+    const char *text; /* "*", or a tag in its quotes */
+    size_t length;
+    bool weak;
+} listed_tag;
+
+/* Moves *list past its next item. False at the end, where **list is NUL, or at a malformed item. */
+static bool read_tag(const char **list, listed_tag *out)
+{
+    *list += strspn(*list, " \t,");
+    const bool weak = !strncmp(*list, "W/\"", 3);
+    const char *first = weak ? *list + 2 : *list;
+    const char *last = *first == '"' ? strchr(first + 1, '"') : *first == '*' ? first : NULL;
+    if (!last) return false;
+    const char *rest = last + 1 + strspn(last + 1, " \t");
+    if (*rest && *rest != ',') return false;
+    *out = (listed_tag){first, (size_t)(last + 1 - first), weak};
+    *list = rest;
+    return true;
+}
+
+bool nd_header_is_tag_list(const char *header)
+{
+    bool any = false;
+    for (listed_tag item; read_tag(&header, &item);)
+        any = true;
+    return any && !*header;
+}
+
+static bool has_tag(const char *header, const char *tag, bool weakly)
+{
+    for (listed_tag item; read_tag(&header, &item);) {
+        const bool same = item.length == strlen(tag) && !strncmp(item.text, tag, item.length);
+        if (*item.text == '*' || (same && (weakly || !item.weak))) return true;
+    }
+    return false;
+}
+
 bool nd_header_matches(const char *header, const char *tag)
 {
-    return nd_header_lists(header, "*") || nd_header_lists(header, tag);
+    return has_tag(header, tag, false);
+}
+
+bool nd_header_matches_weakly(const char *header, const char *tag)
+{
+    return has_tag(header, tag, true);
 }
 
 /* Reads digits if there are any; too many of them saturate. */

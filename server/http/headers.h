@@ -5,8 +5,13 @@
 
 /* Whether a comma-separated header lists word, as Prefer lists respond-async. */
 bool nd_header_lists(const char *header, const char *word);
-/* Whether an If-Match or If-None-Match header names the entity tag, or is "*". */
+
+/* Whether an If-Match or If-None-Match header holds "*" or entity tags, and nothing else. */
+bool nd_header_is_tag_list(const char *header);
+/* Whether such a header has "*" or the tag, which is in its quotes, or is empty for none. Only the
+ * second counts the header's weak tags. */
 bool nd_header_matches(const char *header, const char *tag);
+bool nd_header_matches_weakly(const char *header, const char *tag);
 
 typedef struct {
     bool partial;

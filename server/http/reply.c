@@ -37,6 +37,12 @@ void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...)
     nd_text_append(&reply->headers, value, strlen(value) + 1);
 }
 
+void nd_reply_tag(nd_reply *reply, nd_tag tag)
+{
+    nd_reply_header(reply, MHD_HTTP_HEADER_ETAG, "%s", tag.text);
+    nd_reply_header(reply, MHD_HTTP_HEADER_VARY, MHD_HTTP_HEADER_ACCEPT);
+}
+
 void nd_print_spec(nd_text *out, const nd_spec *spec)
 {
     nd_text_print(out, "\"dtype\": \"%s\", \"shape\": %s", nd_dtype_name(spec->dtype),

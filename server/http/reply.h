@@ -21,6 +21,8 @@ typedef struct {
 } nd_reply;
 
 void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...) ND_PRINTF(3);
+/* Adds the ETag. A buffer has one tag in all formats, so caches are told to keep those apart. */
+void nd_reply_tag(nd_reply *reply, nd_tag tag);
 
 /* Starts content in place of text. The encoder is the reply's, and so is a hold on client. */
 nd_status nd_reply_content(nd_reply *reply, nd_client *client, nd_format format, nd_encoder **out);

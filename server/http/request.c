@@ -44,6 +44,9 @@ static nd_status expect_body(nd_request *request, nd_body_options options)
     const char *encoding = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_ENCODING);
     if (encoding && strcasecmp(encoding, "identity"))
         return nd_fail(ND_BAD_REQUEST, "the body is encoded as %.40s; send it as it is", encoding);
+    if (nd_request_header(request, MHD_HTTP_HEADER_CONTENT_RANGE))
+        return nd_fail(ND_BAD_REQUEST, "a body cannot have a Content-Range; to write a part of a "
+                                       "buffer, PATCH it with ?offset=BYTES");
     const char *type = nd_request_header(request, MHD_HTTP_HEADER_CONTENT_TYPE);
     options.heap = &request->client->heap;
     options.limits = nd_request_limits(request);
@@ -134,13 +137,27 @@ static nd_status find_route(nd_request *request, const char *method)
     return nd_route_find(request, method);
 }
 
+static nd_status read_preconditions(nd_request *request)
+{
+    const nd_route *route = request->route;
+    request->preconditions = (nd_preconditions){
+        .subject = route->subject,
+        .reads = !strcmp(route->method, "GET"),
+        .creates = !strcmp(route->method, "PUT") || route->subject == ND_ABOUT_STORED,
+        .is_view = nd_uri_get(&request->uri, "view") != NULL};
+    return nd_preconditions_read(&request->preconditions, request->connection);
+}
+
 static nd_status begin(nd_request *request, const char *method)
 {
     ND_TRY(read_length(request));
     const nd_status found = find_route(request, method);
     const nd_route *route = request->route;
     ND_TRY(nd_admission_guard(request));
-    if (route && route->ordering == ND_PROBE) return check_instance(request);
+    if (route && route->ordering == ND_PROBE) {
+        ND_TRY(check_instance(request));
+        return read_preconditions(request);
+    }
     /* First, so that a stranger gets the same refusal whatever it asks. */
     ND_TRY(nd_admission_identify(request));
     if (!route) return found;
@@ -150,6 +167,7 @@ static nd_status begin(nd_request *request, const char *method)
     if (route->ordering != ND_ADMINISTRATIVE && route->ordering != ND_MONITORING)
         ND_TRY(nd_admission_enter(request));
     if (route->keys) ND_TRY(nd_uri_check_keys(&request->uri, route->keys));
+    ND_TRY(read_preconditions(request));
     return route->begin ? route->begin(request) : nd_ok();
 }
 
@@ -205,6 +223,7 @@ static void end_trace(nd_request *request, bool completed)
 static void release(nd_request *request)
 {
     nd_body_close(&request->body);
+    nd_preconditions_free(&request->preconditions);
     if (request->work) request->work->work.destroy(&request->work->work);
     request->work = NULL;
     nd_place_leave(&request->place); /* only now, or the next turn would find its blocks shared */
@@ -225,6 +244,28 @@ static nd_status readmit(nd_request *request)
     return nd_admission_authorize(request);
 }
 
+/* A read without a subject is answered first, since only that shows whether it has a reply. */
+static nd_status answer_conditionally(nd_request *request)
+{
+    const nd_route *route = request->route;
+    const nd_preconditions *preconditions = &request->preconditions;
+    if (!nd_preconditions_given(preconditions) || route->ordering == ND_QUEUED ||
+        route->subject == ND_ABOUT_STORED)
+        return route->answer(request);
+
+    const bool named = route->subject != ND_ABOUT_NOTHING;
+    if (!named) ND_TRY(route->answer(request));
+    nd_tag tag;
+    const nd_status st = nd_preconditions_check(preconditions, request->client,
+                                                named ? request->name : request->uri.path, &tag);
+    if (!st.code) return named ? route->answer(request) : st;
+    nd_reply_free(&request->reply);
+    if (st.code != ND_EXISTS || !preconditions->reads) return st;
+    request->reply.status = MHD_HTTP_NOT_MODIFIED;
+    if (tag.text[0]) nd_reply_tag(&request->reply, tag);
+    return nd_ok();
+}
+
 static nd_status answer(nd_request *request)
 {
     const nd_ordering ordering = request->route->ordering;
@@ -234,7 +275,7 @@ static nd_status answer(nd_request *request)
         nd_place_take(&request->place, &request->client->queue);
     ND_TRY(nd_body_finish(&request->body));
     if (ordering == ND_IN_TURN) nd_place_await_turn(&request->place);
-    return request->route->answer(request);
+    return answer_conditionally(request);
 }
 
 static enum MHD_Result respond(nd_request *request)

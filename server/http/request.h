@@ -5,6 +5,7 @@
 #include "server/core/registry.h"
 #include "server/http/body.h"
 #include "server/http/monitoring/trace.h"
+#include "server/http/preconditions.h"
 #include "server/http/reply.h"
 #include "server/http/watchdog.h"
 #include "server/ops/argument.h"
@@ -39,6 +40,7 @@ typedef struct nd_answerable {
     bool is_job;
     nd_format format; /* for the tensors in its reply */
     uint64_t max_json;
+    nd_preconditions preconditions; /* its perform checks them, and its destroy frees them */
 } nd_answerable;
 
 typedef struct {
@@ -52,6 +54,7 @@ typedef struct {
     nd_client *client;        /* held; NULL for a route that has none */
     uint64_t length;          /* of the body, or ND_UNKNOWN_LENGTH */
     uint64_t extra_structure; /* beyond --max-structure, if the route allows its body any */
+    nd_preconditions preconditions;
     nd_body body;
     nd_place place;      /* in the client's queue, from the body's last byte */
     nd_answerable *work; /* owned, until it is dispatched */

@@ -33,27 +33,14 @@ static void print_list_item(nd_text *json, const nd_buffer *buffer, size_t index
 
 static nd_status answer_info(nd_request *request, const nd_buffer *buffer)
 {
-    nd_reply_header(&request->reply, MHD_HTTP_HEADER_ETAG, "%s",
-                    nd_buffer_tag(&request->client->buffers, buffer).text);
+    nd_reply_tag(&request->reply, nd_buffer_tag(&request->client->buffers, buffer));
     print_list_item(&request->reply.json, buffer, 0);
     return nd_ok();
 }
 
-/* buffer may be NULL, which matches nothing. */
-static nd_status check_match(const nd_request *request, const nd_buffer *buffer)
-{
-    const char *wanted = nd_request_header(request, MHD_HTTP_HEADER_IF_MATCH);
-    const nd_buffers *buffers = &request->client->buffers;
-    if (!wanted || (buffer && nd_header_matches(wanted, nd_buffer_tag(buffers, buffer).text)))
-        return nd_ok();
-    return nd_fail(ND_CHANGED, "the buffer \"%s\" has changed since it had the ETag in If-Match",
-                   request->name);
-}
-
 static nd_status find_buffer(const nd_request *request, nd_buffer **out)
 {
-    ND_TRY(nd_buffers_use(&request->client->buffers, request->name, out));
-    return check_match(request, *out);
+    return nd_buffers_use(&request->client->buffers, request->name, out);
 }
 
 static nd_status check_name(nd_request *request)
@@ -81,13 +68,7 @@ static nd_status read_put_options(const nd_request *request, put_options *out)
     ND_TRY(nd_request_scalar(request, &nd_ttl_argument, &ttl));
     ND_TRY(nd_request_scalar(request, &(nd_argument){"zeros", ND_ARGUMENT_BOOL}, &zeros));
     ND_TRY(nd_request_scalar(request, &(nd_argument){"move", ND_ARGUMENT_BOOL}, &move));
-    const char *absent = nd_request_header(request, MHD_HTTP_HEADER_IF_NONE_MATCH);
-    if (absent && strcmp(absent, "*"))
-        return nd_fail(ND_BAD_REQUEST, "when storing, If-None-Match can only be *");
-    *out =
-        (put_options){{.ttl = ttl.real, .create_only = absent != NULL, .mappable = mappable.flag},
-                      zeros.flag,
-                      move.flag};
+    *out = (put_options){{.ttl = ttl.real, .mappable = mappable.flag}, zeros.flag, move.flag};
     return nd_ok();
 }
 
@@ -116,8 +97,8 @@ static nd_status put_in_turn(nd_request *request, const put_options *options,
                              nd_named_operand *item)
 {
     nd_client *client = request->client;
+    ND_TRY(nd_preconditions_check(&request->preconditions, client, request->name, NULL));
     const nd_buffer *old = nd_buffers_peek(&client->buffers, request->name);
-    ND_TRY(check_match(request, old));
     request->reply.status = old ? MHD_HTTP_OK : MHD_HTTP_CREATED;
     ND_TRY(options->move ? nd_store_move(client, item->name, item->operand.buffer, options->store)
                          : nd_store_put(client, item, 1, options->store));
@@ -167,8 +148,11 @@ static nd_status checkpoint_in_turn(nd_request *request)
     if (body->format != ND_FORMAT_SAFETENSORS)
         return nd_fail(ND_BAD_REQUEST, "this route takes a safetensors file; PUT /v1/buffers/NAME "
                                        "stores one tensor in any format");
-    for (size_t i = 0; i < body->tensors.count; i++)
-        ND_TRY(add_prefix(prefix_of(request), &body->tensors.items[i].name));
+    for (size_t i = 0; i < body->tensors.count; i++) {
+        char **name = &body->tensors.items[i].name;
+        ND_TRY(add_prefix(prefix_of(request), name));
+        ND_TRY(nd_preconditions_check(&request->preconditions, request->client, *name, NULL));
+    }
 
     ND_TRY(nd_store_put(request->client, body->tensors.items, body->tensors.count, options.store));
 
@@ -283,7 +267,7 @@ static nd_status get_in_turn(nd_request *request)
     nd_format format;
     ND_TRY(nd_request_accept(request, ND_FORMAT_JSON, &format));
     const nd_tag tag = nd_buffer_tag(&request->client->buffers, buffer);
-    nd_reply_header(&request->reply, MHD_HTTP_HEADER_ETAG, "%s", tag.text);
+    nd_reply_tag(&request->reply, tag);
     if (format == ND_FORMAT_RAW) return answer_raw(request, &buffer->tensor, tag.text);
     return nd_reply_tensor(&request->reply, request->client, format, buffer->name, &buffer->tensor);
 }
@@ -336,13 +320,15 @@ static nd_status list_in_turn(nd_request *request)
 }
 
 const nd_route nd_buffer_routes[] = {
-    {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_KEYS("view")},
+    {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_KEYS("view"), .subject = ND_ABOUT_BUFFER},
     {"PUT", "/v1/buffers/*", put_buffer, begin_put,
-     ND_KEYS("dtype", "shape", "zeros", "ttl", "mappable", "move"), ND_QUEUED},
-    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_KEYS("offset")},
-    {"DELETE", "/v1/buffers/*", delete_in_turn, check_name, ND_NO_KEYS},
+     ND_KEYS("dtype", "shape", "zeros", "ttl", "mappable", "move"), ND_QUEUED,
+     .subject = ND_ABOUT_BUFFER},
+    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_KEYS("offset"),
+     .subject = ND_ABOUT_BUFFER},
+    {"DELETE", "/v1/buffers/*", delete_in_turn, check_name, ND_NO_KEYS, .subject = ND_ABOUT_BUFFER},
     {"GET", "/v1/buffers", list_in_turn, ND_KEYS("prefix")},
     {"POST", "/v1/buffers", checkpoint_in_turn, begin_checkpoint,
-     ND_KEYS("prefix", "dtype", "ttl", "mappable")},
+     ND_KEYS("prefix", "dtype", "ttl", "mappable"), .subject = ND_ABOUT_STORED},
     {0},
 };

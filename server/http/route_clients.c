@@ -71,6 +71,7 @@ static nd_status delete_client(nd_request *request)
 
 const nd_route nd_client_routes[] = {
     {"GET", "/v1/clients", list_clients, ND_NO_KEYS, ND_ADMINISTRATIVE},
-    {"DELETE", "/v1/clients/{name}", delete_client, ND_NO_KEYS, ND_ADMINISTRATIVE},
+    {"DELETE", "/v1/clients/{name}", delete_client, ND_NO_KEYS, ND_ADMINISTRATIVE,
+     .subject = ND_ABOUT_CLIENT},
     {0},
 };

@@ -43,6 +43,8 @@ nd_status nd_begin_work(nd_request *request, nd_answerable *work)
 {
     request->work = work;
     work->client = request->client;
+    work->preconditions = request->preconditions;
+    request->preconditions = (nd_preconditions){0};
     work->is_job = nd_header_lists(nd_request_header(request, "Prefer"), "respond-async");
     work->max_json = nd_request_limits(request)->max_json;
     /* Only to refuse an impossible Accept early: the body has a say in the format too. */
@@ -106,7 +108,7 @@ static nd_status synchronize(nd_request *request)
 
 const nd_route nd_job_routes[] = {
     {"GET", "/v1/jobs/*", get_job, ND_KEYS("wait"), ND_UNQUEUED},
-    {"DELETE", "/v1/jobs/*", delete_job, ND_NO_KEYS, ND_UNQUEUED},
+    {"DELETE", "/v1/jobs/*", delete_job, ND_NO_KEYS, ND_UNQUEUED, .subject = ND_ABOUT_JOB},
     {"POST", "/v1/sync", synchronize, ND_NO_KEYS},
     {0},
 };

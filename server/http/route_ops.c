@@ -21,9 +21,23 @@ static nd_status choose_outputs(nd_call_work *work)
     return nd_ok();
 }
 
+static nd_status check_preconditions(const nd_call_work *work)
+{
+    const nd_preconditions *preconditions = &work->base.preconditions;
+    const nd_call *call = &work->call;
+    nd_client *client = work->base.client;
+    if (preconditions->subject != ND_ABOUT_STORED)
+        return nd_preconditions_check(preconditions, client, call->subject, NULL);
+    for (int i = 0; call->op->outputs[i].name; i++)
+        if (call->store[i])
+            ND_TRY(nd_preconditions_check(preconditions, client, call->store[i], NULL));
+    return nd_call_stores(call) ? nd_ok() : nd_preconditions_refuse(preconditions);
+}
+
 static nd_status compute_and_commit(nd_call_work *work, nd_scratch *scratch)
 {
     nd_call *call = &work->call;
+    ND_TRY(check_preconditions(work));
     ND_TRY(nd_call_compute(call, scratch, !work->base.is_job));
     ND_TRY(work->choose_outputs(work));
 
@@ -47,8 +61,10 @@ static nd_status perform(nd_work *base)
 
 static void destroy(nd_work *base)
 {
-    nd_call_close(&((nd_call_work *)base)->call);
-    free(base);
+    nd_call_work *work = (nd_call_work *)base;
+    nd_call_close(&work->call);
+    nd_preconditions_free(&work->base.preconditions);
+    free(work);
 }
 
 /* ---- The reply ---- */
@@ -223,7 +239,8 @@ static nd_status list_ops(nd_request *request)
 }
 
 const nd_route nd_op_routes[] = {
-    {"POST", "/v1/ops/*", nd_answer_call, begin_call, .ordering = ND_QUEUED},
+    {"POST", "/v1/ops/*", nd_answer_call, begin_call, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_STORED},
     {"GET", "/v1/ops", list_ops, ND_NO_KEYS, ND_UNQUEUED},
     {0},
 };

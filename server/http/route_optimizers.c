@@ -17,7 +17,7 @@ static nd_status get_in_turn(nd_request *request)
 {
     nd_optimizer *optimizer;
     ND_TRY(nd_optimizer_find(request->client, request->name, &optimizer));
-    nd_reply_header(&request->reply, MHD_HTTP_HEADER_ETAG, "\"%s\"", optimizer->id.text);
+    nd_reply_tag(&request->reply, nd_optimizer_tag(&optimizer->id));
     nd_optimizer_print(optimizer, &request->reply.json);
     return nd_ok();
 }
@@ -121,11 +121,17 @@ static nd_status import_in_turn(nd_request *request)
 
 const nd_route nd_optimizer_routes[] = {
     {"GET", "/v1/optimizers", list_in_turn, ND_NO_KEYS},
-    {"PUT", "/v1/optimizers/{name}", define_in_turn, begin_define, ND_NO_KEYS},
-    {"GET", "/v1/optimizers/{name}", get_in_turn, check_name, ND_NO_KEYS},
-    {"DELETE", "/v1/optimizers/{name}", delete_in_turn, check_name, ND_NO_KEYS},
-    {"DELETE", "/v1/optimizers/{name}/waiting", withdraw_in_turn, check_name, ND_KEYS("worker")},
-    {"GET", "/v1/optimizers/{name}/state", export_in_turn, check_name, ND_KEYS("return")},
-    {"PUT", "/v1/optimizers/{name}/state", import_in_turn, begin_import, ND_KEYS("paged")},
+    {"PUT", "/v1/optimizers/{name}", define_in_turn, begin_define, ND_NO_KEYS,
+     .subject = ND_ABOUT_OPTIMIZER},
+    {"GET", "/v1/optimizers/{name}", get_in_turn, check_name, ND_NO_KEYS,
+     .subject = ND_ABOUT_OPTIMIZER},
+    {"DELETE", "/v1/optimizers/{name}", delete_in_turn, check_name, ND_NO_KEYS,
+     .subject = ND_ABOUT_OPTIMIZER},
+    {"DELETE", "/v1/optimizers/{name}/waiting", withdraw_in_turn, check_name, ND_KEYS("worker"),
+     .subject = ND_ABOUT_OPTIMIZER},
+    {"GET", "/v1/optimizers/{name}/state", export_in_turn, check_name, ND_KEYS("return"),
+     .subject = ND_ABOUT_OPTIMIZER},
+    {"PUT", "/v1/optimizers/{name}/state", import_in_turn, begin_import, ND_KEYS("paged"),
+     .subject = ND_ABOUT_OPTIMIZER},
     {0},
 };

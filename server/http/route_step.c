@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "proto_json/number.h"
-#include "server/http/headers.h"
 #include "server/http/routes.h"
 #include "server/ops/optim/round.h"
 #include "server/ops/optim/step.h"
@@ -14,7 +13,6 @@
 typedef struct {
     nd_answerable base;
     char optimizer[ND_MAX_LABEL + 1];
-    char expected[2 * sizeof(nd_id)]; /* its If-Match, or empty */
     nd_step_arguments arguments;
     nd_worker worker;
 
@@ -48,17 +46,6 @@ static nd_status prepare_parameters(step_work *work, const nd_optimizer *optimiz
     return nd_ok();
 }
 
-static nd_status check_identity(const step_work *work, const nd_optimizer *optimizer)
-{
-    char tag[sizeof(nd_id) + 2];
-    snprintf(tag, sizeof tag, "\"%s\"", optimizer->id.text);
-    if (!work->expected[0] || nd_header_matches(work->expected, tag)) return nd_ok();
-    return nd_fail(ND_CHANGED,
-                   "the optimizer \"%s\" has been deleted and created anew since it had the id in "
-                   "If-Match",
-                   work->optimizer);
-}
-
 static void collect(nd_work *base, const nd_optimizer *optimizer)
 {
     step_work *work = (step_work *)base;
@@ -82,8 +69,9 @@ static nd_status take_next_step(step_work *work, nd_optimizer *optimizer)
 static nd_status take_step(step_work *work)
 {
     nd_optimizer *optimizer;
+    ND_TRY(nd_preconditions_check(&work->base.preconditions, work->base.client, work->optimizer,
+                                  NULL));
     ND_TRY(nd_optimizer_find(work->base.client, work->optimizer, &optimizer));
-    ND_TRY(check_identity(work, optimizer));
     if (returns_parameters(work)) ND_TRY(prepare_parameters(work, optimizer));
     ND_TRY(nd_round_check_worker(optimizer, &work->arguments));
     ND_TRY(nd_step_check_number(optimizer, &work->arguments, &work->applied));
@@ -105,6 +93,7 @@ static void destroy(nd_work *base)
     step_work *work = (step_work *)base;
     nd_step_arguments_close(&work->arguments);
     nd_operands_free(&work->parameters);
+    nd_preconditions_free(&work->base.preconditions);
     free(work);
 }
 
@@ -183,8 +172,6 @@ static nd_status begin_step(nd_request *request)
     if (!work) return nd_no_host_memory();
     work->base = (nd_answerable){{perform, destroy}, answer, explain};
     snprintf(work->optimizer, sizeof work->optimizer, "%s", request->name);
-    const char *expected = nd_request_header(request, MHD_HTTP_HEADER_IF_MATCH);
-    if (expected) snprintf(work->expected, sizeof work->expected, "%s", expected);
     nd_step_arguments_open(&work->arguments);
     ND_TRY(nd_begin_work(request, &work->base));
 
@@ -248,6 +235,7 @@ static nd_status step(nd_request *request)
 }
 
 const nd_route nd_step_routes[] = {
-    {"POST", "/v1/optimizers/{name}/step", step, begin_step, .ordering = ND_QUEUED},
+    {"POST", "/v1/optimizers/{name}/step", step, begin_step, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_OPTIMIZER},
     {0},
 };

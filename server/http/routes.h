@@ -24,6 +24,9 @@ struct nd_route {
     /* The query's, ending with NULL; or NULL if begin checks them. */
     const char *const *keys;
     nd_ordering ordering;
+    /* What its preconditions are about. They are checked before answer, unless the route is queued
+     * or they are about what it stores: then it checks them itself, once it has the turn. */
+    nd_subject subject;
 };
 
 #define ND_KEYS(...) .keys = ((const char *const[]){__VA_ARGS__, NULL})
@@ -44,7 +47,8 @@ nd_status nd_route_find(nd_request *request, const char *method);
 /* unavailable if the daemon is stopping or its device has failed. */
 nd_status nd_service_ready(const nd_service *service);
 
-/* In a route's begin: gives the request its work, whose three functions are set. */
+/* In a route's begin: gives the request its work, whose three functions are set. The work
+ * takes over the request's preconditions. */
 nd_status nd_begin_work(nd_request *request, nd_answerable *work);
 /* Runs the request's work and answers, or makes it a job if the caller prefers. natural is the
  * format to use unless Accept names one. The body is closed first, so work must have all it needs.

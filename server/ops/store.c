@@ -4,13 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static nd_status check_absent(nd_client *client, const char *name, nd_store_options options)
-{
-    if (!options.create_only || !nd_buffers_peek(&client->buffers, name)) return nd_ok();
-    return nd_fail(ND_EXISTS, "the buffer \"%s\" exists, and If-None-Match forbids replacing it",
-                   name);
-}
-
 static nd_status refuse_bound(const nd_buffer *buffer)
 {
     if (!buffer->bound_to) return nd_ok();
@@ -105,8 +98,6 @@ static nd_status make_contents(const nd_named_operand *item, bool mappable, nd_s
 nd_status nd_store_put(nd_client *client, const nd_named_operand *items, size_t count,
                        nd_store_options options)
 {
-    for (size_t i = 0; i < count; i++)
-        ND_TRY(check_absent(client, items[i].name, options));
     nd_entry *entries = calloc(count + 1, sizeof *entries);
     if (!entries) return nd_no_host_memory();
 
@@ -131,7 +122,6 @@ nd_status nd_store_move(nd_client *client, const char *to, const char *from,
 {
     nd_buffer *source;
     ND_TRY(nd_buffers_use(&client->buffers, from, &source));
-    ND_TRY(check_absent(client, to, options));
     if (strcmp(to, from)) {
         ND_TRY(refuse_bound(source));
         options.leaving = source;

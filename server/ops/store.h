@@ -5,8 +5,7 @@
 #include "server/ops/operand.h"
 
 typedef struct {
-    double ttl;       /* 0 for none */
-    bool create_only; /* an existing buffer is a failure */
+    double ttl; /* 0 for none */
     bool mappable;
     nd_buffer *leaving; /* NULL, or a buffer that goes as the entries come */
 } nd_store_options;

@@ -7,7 +7,7 @@ target_link_libraries(api_harness
   PRIVATE PkgConfig::CURL)
 
 foreach(topic buffers calls cholesky clients formats jobs json limits mapping memory optimizers
-              refusals service solves startup states steps transfers whole_steps)
+              preconditions refusals service solves startup states steps transfers whole_steps)
   numd_test(api_${topic} SOURCES ${topic}.c LIBRARIES api_harness NEEDS numd)
 endforeach()
 

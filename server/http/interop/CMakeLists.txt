@@ -1,2 +1,3 @@
 target_sources(nd_http PRIVATE route_inference.c route_openapi.c)
+target_sources(nd_http PRIVATE ../preconditions.c)
 numd_embed(route_openapi.c openapi.json)

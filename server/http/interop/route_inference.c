@@ -280,8 +280,10 @@ static nd_status confirm_ready(nd_request *request)
 }
 
 const nd_route nd_inference_routes[] = {
-    {"POST", "/v2/models/{name}/infer", infer, begin_inference, ND_NO_KEYS, ND_QUEUED},
-    {"POST", "/v2/models/{name}/versions/1/infer", infer, begin_inference, ND_NO_KEYS, ND_QUEUED},
+    {"POST", "/v2/models/{name}/infer", infer, begin_inference, ND_NO_KEYS, ND_QUEUED,
+     .subject = ND_ABOUT_STORED},
+    {"POST", "/v2/models/{name}/versions/1/infer", infer, begin_inference, ND_NO_KEYS, ND_QUEUED,
+     .subject = ND_ABOUT_STORED},
     {"GET", "/v2/models/{name}", describe_model, ND_NO_KEYS, ND_UNQUEUED},
     {"GET", "/v2/models/{name}/versions/1", describe_model, ND_NO_KEYS, ND_UNQUEUED},
     {"GET", "/v2/models/{name}/ready", confirm_model, ND_NO_KEYS, ND_UNQUEUED},

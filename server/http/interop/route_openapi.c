@@ -46,6 +46,8 @@ static void print_query(const nd_op *op, nd_text *out)
 {
     nd_text_print(out, "\"parameters\": [{" REF("parameters", "prefer") "}, {" REF(
                            "parameters", "dtype") "}, {" REF("parameters", "shape") "}");
+    nd_text_print(out,
+                  ", {" REF("parameters", "ifMatch") "}, {" REF("parameters", "ifNoneMatch") "}");
     for (const nd_argument *argument = op->arguments; argument->name; argument++)
         print_in_query(argument, default_of(argument), out);
     if (takes_store_ttl(op)) print_in_query(&nd_ttl_argument, NULL, out);

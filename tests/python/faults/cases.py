@@ -84,6 +84,7 @@ CASES = {
 MAPPED = Request("PUT /v1/buffers/w?mappable=true", X)
 STREAMED = Request("PUT /v1/buffers/w?zeros=true&dtype=u8&shape=300001")
 CHECKPOINT = safetensors.numpy.save({"w": np.ones((3, 7), "f4"), "b": np.arange(3)})
+CONDITIONS = {"If-Match": "*", "If-None-Match": '"other"'}
 SUBMIT = Request("POST /v1/ops/cholesky", {"a": SPD}, AS_JOB)
 FINISHED = (SUBMIT, Request("POST /v1/sync"))
 CASES |= {
@@ -107,6 +108,7 @@ CASES |= {
     "get_streamed": Case(Request("GET /v1/buffers/w", None, AS_RAW), (STREAMED,)),
     "map": Case(Request("GET /v1/buffers/w?view=map"), (MAPPED,)),
     "delete": Case(Request("DELETE /v1/buffers/w"), (W,)),
+    "delete_if": Case(Request("DELETE /v1/buffers/w", None, CONDITIONS), (W,)),
     "list": Case(Request("GET /v1/buffers"), (W,)),
     "get_checkpoint": Case(Request("GET /v1/buffers", None, SAFETENSORS), (W,)),
     "post_checkpoint": Case(Request("POST /v1/buffers", CHECKPOINT), (W,)),
