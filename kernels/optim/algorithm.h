@@ -17,12 +17,17 @@ typedef enum {
     ND_ADEMAMIX,
 } nd_algorithm;
 
+/* How weights decay: in the algorithm's own way, through the gradient, or apart from it and before
+ * the step. */
+typedef enum { ND_DECAY_USUAL, ND_DECAY_L2, ND_DECAY_DECOUPLED } nd_decay;
+
 /* Checked by the caller. What an algorithm does not have is zero. */
 typedef struct {
     double lr, betas[3], eps, weight_decay;
     double momentum, dampening, alpha, lr_decay;
     int64_t t_alpha, t_beta3;
     bool nesterov, amsgrad, centered;
+    nd_decay decay;
     double damp; /* M-FAC's; no rule here reads it */
 
     bool maximize, skip_zeros;

@@ -82,6 +82,7 @@ static void set_rule(nd_coefficients *c, nd_rule rule, const nd_step_tensor *ten
 static void set_decay(nd_coefficients *c, nd_algorithm algorithm, const nd_hyper *h)
 {
     const float keep = (float)(1 - h->lr * h->weight_decay);
+    if (h->decay != ND_DECAY_USUAL) algorithm = h->decay == ND_DECAY_L2 ? ND_ADAM : ND_ADAMW;
     switch (algorithm) {
     case ND_ADAMW:
     case ND_LION: c->keep_before = keep; break;

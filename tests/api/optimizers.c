@@ -3,6 +3,7 @@
 
 #define ADAM "'algorithm': 'adam', "
 #define W "'params': ['w'], "
+#define DECOUPLED ", 'decoupled_weight_decay': "
 #define EIGHT_BIT "'state': 'blockwise8'"
 
 static void a_definition_comes_back_with_its_defaults(void)
@@ -58,6 +59,36 @@ static void redefining_keeps_the_state_and_replaces_the_hyperparameters(void)
     assert_json(assert_status(again, 200), "{'step': 1, 'lr': 2, 'maximize': false}");
     assert_applied(STEP("{'grads': {'w': [1]}}"), 2);
     assert_same(get_buffer("w"), TENSOR(F32, "1", 8 - 2 - 2 * (0.5 * 2 + 1)));
+}
+
+/* With a gradient of 0, decoupled decay gives 1 - lr * weight_decay. L2 decay is then the whole
+ * gradient, and Adam's first step is lr long. */
+static void adams_decay_is_decoupled_as_the_definition_the_group_or_the_step_says(void)
+{
+    const struct {
+        const char *algorithm, *definition, *group, *step;
+        double expected;
+    } cases[] = {
+        {"adam", "", "", "", 0.9},
+        {"adam", DECOUPLED "true", "", "", 0.99},
+        {"adam", "", DECOUPLED "true", "", 0.99},
+        {"adam", "", "", DECOUPLED "true", 0.99},
+        {"adam", DECOUPLED "true", DECOUPLED "false", "", 0.9},
+        {"adamw", "", "", "", 0.99},
+        {"adamw", "", DECOUPLED "false", "", 0.9},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        put_buffer("w", TENSOR(F32, "1", 1));
+        assert_status(DEFINE("{'algorithm': '%s', 'lr': 0.1, 'weight_decay': 0.1%s, "
+                             "'groups': [{'params': ['w']%s}]}",
+                             cases[i].algorithm, cases[i].definition, cases[i].group),
+                      201);
+        assert_applied(STEP("{'grads': {'w': [0]}%s}", cases[i].step), 1);
+        assert_close(get_buffer("w"), TENSOR(F32, "1", cases[i].expected), 1e-6);
+        assert_status(DELETE(RUN), 204);
+    }
+    assert_refused(DEFINE("{'algorithm': 'sgd', 'params': ['w']" DECOUPLED "true}"), "bad_request",
+                   "decoupled_weight_decay");
 }
 
 static void regrouping_keeps_each_parameters_state(void)
@@ -309,6 +340,7 @@ int main(void)
         CASE(deleting_keeps_the_parameters_and_frees_them_for_another),
         CASE(every_algorithm_is_listed_and_can_step),
         CASE(redefining_keeps_the_state_and_replaces_the_hyperparameters),
+        CASE(adams_decay_is_decoupled_as_the_definition_the_group_or_the_step_says),
         CASE(regrouping_keeps_each_parameters_state),
         CASE(a_definition_that_the_state_would_not_fit_is_a_conflict),
         CASE(a_parameter_belongs_to_one_optimizer),

@@ -20,6 +20,8 @@ const nd_argument nd_hyper_arguments[ND_HYPER_COUNT + 1] = {
     [ND_DAMPENING] = {"dampening", AMOUNT, .doc = "the buffer takes 1 - dampening of the gradient"},
     [ND_NESTEROV] = {"nesterov", ND_ARGUMENT_BOOL, .doc = "needs momentum and no dampening"},
     [ND_AMSGRAD] = {"amsgrad", ND_ARGUMENT_BOOL, .doc = "divide by the largest second moment yet"},
+    [ND_DECOUPLED_WEIGHT_DECAY] = {"decoupled_weight_decay", ND_ARGUMENT_BOOL,
+        .doc = "decay the weights before the step, rather than through the gradient"},
     [ND_ALPHA] = {"alpha", AMOUNT,
                   .doc = "rmsprop's decay rate; ademamix's slow average's weight; the share of "
                          "microadam's error that a step applies"},
@@ -43,6 +45,7 @@ const nd_argument nd_hyper_arguments[ND_HYPER_COUNT + 1] = {
 #define WHOLE(value) {true, .integer = (value)}
 #define BETAS(n, ...) {true, .list = {n, {__VA_ARGS__}}}
 #define OFF {true}
+#define ON {true, .flag = true}
 #define SHARED(lr, weight_decay, max_unorm) \
     [ND_LR] = REAL(lr), [ND_WEIGHT_DECAY] = REAL(weight_decay), [ND_MAX_UNORM] = REAL(max_unorm), \
     [ND_MAXIMIZE] = OFF, [ND_SKIP_ZEROS] = OFF, [ND_PERCENTILE_CLIPPING] = WHOLE(100)
@@ -61,10 +64,10 @@ const nd_argument nd_hyper_arguments[ND_HYPER_COUNT + 1] = {
 static const nd_algorithm_row algorithms[] = {
     {"sgd", "Gradient descent, with momentum if asked; L2 weight decay.", FIRST_ORDER(ND_SGD),
      {{SHARED(1e-3, 0, 0), SGD_OWN}}},
-    {"adam", "Adam; L2 weight decay.", FIRST_ORDER(ND_ADAM),
-     {{SHARED(1e-3, 0, 0), ADAM_OWN}}},
+    {"adam", "Adam; L2 weight decay unless decoupled.", FIRST_ORDER(ND_ADAM),
+     {{SHARED(1e-3, 0, 0), ADAM_OWN, [ND_DECOUPLED_WEIGHT_DECAY] = OFF}}},
     {"adamw", "Adam; weights decay before the step.", FIRST_ORDER(ND_ADAMW),
-     {{SHARED(1e-3, 1e-2, 0), ADAM_OWN}}},
+     {{SHARED(1e-3, 1e-2, 0), ADAM_OWN, [ND_DECOUPLED_WEIGHT_DECAY] = ON}}},
     {"rmsprop", "RMSprop; L2 weight decay.", FIRST_ORDER(ND_RMSPROP),
      {{SHARED(1e-2, 0, 0), [ND_ALPHA] = REAL(0.99), [ND_EPS] = REAL(1e-8), [ND_MOMENTUM] = OFF,
        [ND_CENTERED] = OFF}}},
@@ -201,6 +204,8 @@ nd_status nd_hypers_settle(const nd_hypers *values, const nd_algorithm_row *algo
                       .skip_zeros = at[ND_SKIP_ZEROS].flag,
                       .max_unorm = at[ND_MAX_UNORM].real,
                       .percentile_clipping = (int)at[ND_PERCENTILE_CLIPPING].integer};
+    if (at[ND_DECOUPLED_WEIGHT_DECAY].given)
+        out->decay = at[ND_DECOUPLED_WEIGHT_DECAY].flag ? ND_DECAY_DECOUPLED : ND_DECAY_L2;
     for (int i = 0; i < at[ND_BETAS].list.count; i++)
         out->betas[i] = at[ND_BETAS].list.reals[i];
     const char *fault = contradiction(algorithm, out);

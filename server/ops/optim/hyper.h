@@ -13,6 +13,7 @@ typedef enum {
     ND_DAMPENING,
     ND_NESTEROV,
     ND_AMSGRAD,
+    ND_DECOUPLED_WEIGHT_DECAY,
     ND_ALPHA,
     ND_CENTERED,
     ND_LR_DECAY,
