@@ -103,3 +103,13 @@ def step_with_mean(trainer, batches):
         # On a GPU, torch would multiply by the reciprocal of a plain number.
         param.grad = total / torch.full_like(total, len(batches))
     trainer.optimizer.step()
+
+
+def step_by(optimizer, *grads):
+    """One step for each number, with that as every gradient. Ends without gradients."""
+    for grad in grads:
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = torch.full_like(param, grad)
+        optimizer.step()
+        optimizer.zero_grad()

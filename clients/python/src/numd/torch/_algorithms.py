@@ -12,18 +12,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ._optimizer import Optimizer
-from ._options import Options
+from ._options import Options, check_possible
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Scalar = float | Tensor
-
-
-def _refuse(**unsupported: bool) -> None:
-    for option, wanted in unsupported.items():
-        if wanted:
-            raise ValueError(f"{option}=True is not possible: numd steps in another process")
 
 
 class SGD(Optimizer):
@@ -44,7 +38,7 @@ class SGD(Optimizer):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        _refuse(differentiable=differentiable)
+        check_possible(differentiable=differentiable)
         own = dict(momentum=momentum, dampening=dampening, nesterov=nesterov)
         super().__init__("sgd", params, lr, weight_decay, maximize, own, options)
 
@@ -69,14 +63,18 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        _refuse(capturable=capturable, differentiable=differentiable)
+        check_possible(capturable=capturable, differentiable=differentiable)
         algorithm = "adamw" if decoupled_weight_decay else "adam"
-        own = dict(betas=betas, eps=eps, amsgrad=amsgrad)
+        own = dict(
+            betas=betas, eps=eps, amsgrad=amsgrad, decoupled_weight_decay=decoupled_weight_decay
+        )
         super().__init__(algorithm, params, lr, weight_decay, maximize, own, options)
 
 
 class AdamW(Optimizer):
     """torch.optim.AdamW, in numd."""
+
+    _keeps_decoupled = True
 
     def __init__(
         self,
@@ -94,8 +92,8 @@ class AdamW(Optimizer):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        _refuse(capturable=capturable, differentiable=differentiable)
-        own = dict(betas=betas, eps=eps, amsgrad=amsgrad)
+        check_possible(capturable=capturable, differentiable=differentiable)
+        own = dict(betas=betas, eps=eps, amsgrad=amsgrad, decoupled_weight_decay=True)
         super().__init__("adamw", params, lr, weight_decay, maximize, own, options)
 
 
@@ -117,7 +115,7 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        _refuse(capturable=capturable, differentiable=differentiable)
+        check_possible(capturable=capturable, differentiable=differentiable)
         own = dict(alpha=alpha, eps=eps, momentum=momentum, centered=centered)
         super().__init__("rmsprop", params, lr, weight_decay, maximize, own, options)
 
@@ -140,7 +138,7 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        _refuse(differentiable=differentiable)
+        check_possible(differentiable=differentiable)
         own = dict(lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value, eps=eps)
         super().__init__("adagrad", params, lr, weight_decay, maximize, own, options)
 

@@ -1,7 +1,9 @@
 """The torch.optim.Optimizer that all the algorithms are."""
 
+import logging
 import math
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping
 from itertools import chain
 from typing import Any, NoReturn, overload
 
@@ -9,30 +11,34 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._errors import NonFiniteGradient
+from .._errors import Changed, NonFiniteGradient, NotFound
+from . import _dcp
 from ._links import Gradients
 from ._members import Member, members_of
 from ._options import (
     GROUP_DEFAULTS,
     CommonOptions,
+    GroupReader,
     Transport,
-    check_group,
     check_options,
-    hyperparameters,
     state_settings,
 )
 from ._run import Hyperparameters, Run, prefix_of
 from ._scaling import overflowed, report_overflow
+from ._state import Slots, blank_slots
+from ._state_copy import Entries, StateCopy
+from ._state_dict import header_of, saved_groups, saved_state, without_numpy
+from ._state_view import Mirror, Source
 from ._team import team_of
 
-_FORMAT = 1  # of state_dict. Every earlier one must keep loading.
+_log = logging.getLogger("numd")
 
 
 class Optimizer(torch.optim.Optimizer):
     """Trains through a numd daemon, which holds the weights and the state under `name`.
 
     If that run exists, constructing this overwrites the parameters with its weights, and `steps`
-    says where to carry on. `state` stays empty; `state_dict` fetches it.
+    says where to carry on. `state` is fetched when it is used, and writes to it are sent back.
 
     With `workers`, so many processes share the run, and a step waits for them all and takes the
     mean of their gradients.
@@ -43,6 +49,8 @@ class Optimizer(torch.optim.Optimizer):
 
     # GradScaler then leaves the gradients alone, and sets grad_scale and found_inf for a step.
     _step_supports_amp_scaling = True
+    _keeps_decoupled = False  # See saved_groups.
+    _warned_of_held_state = False
 
     def __init__(
         self,
@@ -56,15 +64,15 @@ class Optimizer(torch.optim.Optimizer):
         window: Mapping[str, Any] | None = None,
     ) -> None:
         """`own` has the algorithm's hyperparameters; `window`, its window's settings if any."""
-        self._window = window or {}
-        check_options(options, self._window)
+        window = window or {}
+        check_options(options, window)
         self._team = team_of(options)
         given: Mapping[str, Any] = options
         defaults = {"lr": lr, **own, "weight_decay": weight_decay}
         if not window:
             defaults["maximize"] = maximize
             defaults |= {key: given.get(key, value) for key, value in GROUP_DEFAULTS.items()}
-        self._hyperparameter_names = tuple(defaults)
+        self._reader = GroupReader(algorithm, defaults, window)
         super().__init__(params, defaults)
 
         self.name = options["name"]
@@ -75,8 +83,27 @@ class Optimizer(torch.optim.Optimizer):
         if not self._members:
             raise ValueError("the optimizer got no parameter that has elements")
         self._layout = self._find_layout()
-        settings = {"algorithm": algorithm, **state_settings(options, self._window)}
+        settings = {"algorithm": algorithm, **state_settings(options, window)}
         self._run = Run(settings, options, self._team, self._members, self._hyperparameters())
+        this = weakref.proxy(self)  # A cycle would keep mapped memory until garbage is collected.
+        self._mirror = Mirror(
+            Source(
+                has=lambda param: any(id(param) in group for group in this._layout),
+                fetch=lambda: this._fetch_state(),
+                store=lambda entries: this._store_state(entries),
+                for_dcp=lambda copy: this._state_for_dcp(copy),
+            )
+        )
+
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[Tensor, Any]:
+        """As torch's. Writes reach the daemon before the next step, or raise."""
+        return self._mirror.view
+
+    @state.setter
+    def state(self, entries: Mapping[Tensor, Any]) -> None:
+        if hasattr(self, "_mirror"):  # torch's constructor sets an empty one
+            self._mirror.replace(entries)
 
     @property
     def steps(self) -> int:
@@ -127,10 +154,20 @@ class Optimizer(torch.optim.Optimizer):
         if self._find_layout() != self._layout:
             raise RuntimeError("param_groups has other parameters now; use add_param_group")
         gradients = {m: grad for m in self._members if (grad := m.param.grad) is not None}
-        if self._team.size > 1:
-            self._step_together(gradients)
-        elif gradients and not getattr(self, "found_inf", False):
-            self._apply(gradients, self.check)
+        self._mirror.flush()
+        try:
+            if self._team.size > 1:
+                self._step_together(gradients)
+            elif gradients and not getattr(self, "found_inf", False):
+                self._apply(gradients, self.check)
+        finally:
+            if self._mirror.refresh() and not self._warned_of_held_state:
+                self._warned_of_held_state = True
+                _log.warning(
+                    "%s: each step fetches the whole state while you hold a tensor of "
+                    "optimizer.state; keep a clone() of it instead",
+                    prefix_of(self.name)[:-1],
+                )
 
     def _step_together(self, gradients: Gradients) -> None:
         """A worker cannot skip a step by itself. The daemon refuses it, and then all skip it."""
@@ -184,7 +221,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As torch's. The state of the whole run travels here and back."""
-        check_group(param_group, self._window)
+        self._reader.check(param_group)
         super().add_param_group(param_group)
         if not hasattr(self, "_run"):  # torch's constructor adds the first groups
             return
@@ -199,6 +236,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's layout, with tensors on the CPU, and the run's step and settings under "numd"."""
+        self._mirror.flush()
+        self._mirror.refresh()
         with self.register_state_dict_post_hook(lambda _, saved: self._fill(saved), prepend=True):
             return super().state_dict()
 
@@ -210,51 +249,69 @@ class Optimizer(torch.optim.Optimizer):
     def discard(self) -> None:
         """Frees all that numd holds for this run. The model keeps its weights."""
         self._run.discard()
+        self._mirror.forget()
 
     def _fill(self, saved: dict[str, Any]) -> dict[str, Any]:
-        state, step = self._run.export()
-        for member, key in self._keys(saved).items():
-            if member.name in state:
-                saved["state"][key] = state[member.name]
-        return saved | {"numd": {"format": _FORMAT, "step": step, **self._run.settings}}
+        copy = self._mirror.take()
+        self._run.catch_up()  # A run that is gone must not pass for one without state.
+        state = self._state_for_dcp(copy) if _dcp.is_running() else copy.fetched
+        keys = self._keys(saved)
+        groups = [{k: without_numpy(v) for k, v in g.items()} for g in saved["param_groups"]]
+        return {
+            "state": {keys[param]: slots for param, slots in state.items()},
+            "param_groups": groups,
+            "numd": header_of(self._run.settings, copy.step),
+        }
 
     def _restore(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Hands the state to the daemon, and returns the rest, which is torch's to load."""
         keys = self._keys(saved)
-        state = {member: saved["state"][k] for member, k in keys.items() if saved["state"].get(k)}
-        step = self._saved_step(saved)
-        pairs = zip(self.param_groups, saved["param_groups"], strict=True)
-        groups = [{**ours, **theirs} for ours, theirs in pairs]
-        self._hold(state, self._hyperparameters())
-        self._run.restore(
-            {member.name: slots for member, slots in state.items()},
-            step,
-            [hyperparameters(group, self._hyperparameter_names) for group in groups],
-        )
+        state, step = saved_state(saved, self._run.settings)
+        groups = saved_groups(saved, self.param_groups, self._keeps_decoupled)
+        hyperparameters = [self._reader.read(group) for group in groups]
+        named = self._admit({param: state.get(key, {}) for param, key in keys.items()})
+        self._run.restore(named, step, hyperparameters)
+        self._mirror.forget()
         return {"state": {}, "param_groups": groups}
 
-    def _saved_step(self, saved: Mapping[str, Any]) -> int:
-        """Checks that the state is of this optimizer's kind."""
-        header = saved.get("numd")
-        if header is None:
-            counts = [int(slots.get("step", 1)) for slots in saved["state"].values() if slots]
-            header = {"format": _FORMAT, "step": max(counts, default=0), "state": "fp32"}
-        if header["format"] > _FORMAT:
-            raise ValueError(f"the state has format {header['format']}, which needs a later numd")
-        for key, value in self._run.settings.items():
-            if header.get(key, value) != value:
-                raise ValueError(f"the state was saved with {key}={header[key]!r}, not {value!r}")
-        return int(header["step"])
+    def _fetch_state(self) -> StateCopy:
+        try:
+            state, step = self._run.export()
+        except (Changed, NotFound):  # Lightning walks `state` as it ends, even if the run is gone.
+            return StateCopy({}, 0)
+        return StateCopy({m.param: state[m.name] for m in self._members if m.name in state}, step)
 
-    def _keys(self, saved: Mapping[str, Any]) -> dict[Member, Any]:
-        """What each member is called in a state_dict."""
+    def _store_state(self, entries: Entries) -> None:
+        self._run.rewrite(self._admit(entries), self._hyperparameters())
+
+    def _admit(self, entries: Entries) -> dict[str, dict[str, Any]]:
+        """The entries that have slots, by name. Their parameters are brought into the run."""
+        state = {member: slots for member in self._members if (slots := entries.get(member.param))}
+        self._hold(state, self._hyperparameters())
+        return {member.name: slots for member, slots in state.items()}
+
+    def _state_for_dcp(self, copy: StateCopy) -> dict[Tensor, Slots]:
+        groups, settings = self._hyperparameters(), self._run.settings
+        header = header_of(settings, copy.step)
+        members = [m for m in self._members if m.param.requires_grad or m.param in copy.fetched]
+        known = {m.name: copy.fetched[m.param] for m in members if m.param in copy.fetched}
+        whole = self._run.completed(known, copy.step, members, groups)
+        # DCP wants state for every trainable parameter, even one without elements.
+        params = chain(*(group["params"] for group in self.param_groups))
+        state = {param: _dcp.stamped(header, {}, {}) for param in params if param.requires_grad}
+        for member in members:
+            blanks = blank_slots(member, settings, groups[member.group])
+            state[member.param] = _dcp.stamped(header, whole[member.name], blanks)
+        return state
+
+    def _keys(self, saved: Mapping[str, Any]) -> dict[Tensor, Any]:
+        """What each parameter is called in a state_dict."""
         ours, theirs = (
             [g["params"] for g in gs] for gs in (self.param_groups, saved["param_groups"])
         )
         if (sizes := list(map(len, theirs))) != (wanted := list(map(len, ours))):
             raise ValueError(f"the state has groups of {sizes} parameters, not of {wanted}")
-        keys = dict(zip(map(id, chain(*ours)), chain(*theirs), strict=True))
-        return {member: keys[id(member.param)] for member in self._members}
+        return dict(zip(chain(*ours), chain(*theirs), strict=True))
 
     def _hold(self, needed: Mapping[Member, object], groups: Hyperparameters) -> None:
         """Brings in those that were frozen until now."""
@@ -263,7 +320,7 @@ class Optimizer(torch.optim.Optimizer):
             self._run.grow([member for member in needed if member in thawed], groups)
 
     def _hyperparameters(self) -> Hyperparameters:
-        return [hyperparameters(group, self._hyperparameter_names) for group in self.param_groups]
+        return [self._reader.read(group) for group in self.param_groups]
 
     def _find_members(self) -> list[Member]:
         return members_of(self.param_groups, prefix_of(self.name), self._team.suffix)

@@ -1,6 +1,6 @@
 """What the optimizers take besides torch's arguments, and how groups are put to the daemon."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from .._client import Client
@@ -49,6 +49,11 @@ STATE_DEFAULTS = {"state": "fp32", "min_8bit_size": 4096, "master": True}
 
 _COMMON_KEYS = CommonOptions.__required_keys__ | CommonOptions.__optional_keys__
 _KEYS = _COMMON_KEYS | Options.__optional_keys__
+DECOUPLED = "decoupled_weight_decay"
+_ALWAYS_DECOUPLED = {"lion", "lamb", "ademamix"}  # and those with a window
+_SWITCHES = {"amsgrad", "centered", "maximize", "nesterov", "skip_zeros", DECOUPLED}
+_WARM_UPS = {"t_alpha", "t_beta3"}
+_IMPOSSIBLE = {"capturable", "differentiable"}
 _NOT_FOR_GROUPS = _KEYS - GROUP_DEFAULTS.keys() - {"name"}  # trainers label groups with "name"
 
 
@@ -63,11 +68,43 @@ def check_options(options: CommonOptions, window: Mapping[str, Any]) -> None:
         raise ValueError(f"transport must be 'auto', 'map' or 'send', not {transport!r}")
 
 
-def check_group(group: Mapping[str, Any], window: Mapping[str, Any]) -> None:
-    if misplaced := group.keys() & (_NOT_FOR_GROUPS | window.keys()):
-        raise ValueError(f"{min(misplaced)} is an option of the whole optimizer, not of a group")
-    if window and (unknown := group.keys() & {"maximize", *GROUP_DEFAULTS}):
-        raise ValueError(f"an optimizer with a window has no {min(unknown)}")
+def check_possible(**options: object) -> None:
+    for option, wanted in options.items():
+        if wanted:
+            raise ValueError(f"{option}=True is not possible: numd steps in another process")
+
+
+class GroupReader:
+    """Reads the hyperparameters `names` from a group, and refuses what would go unheeded.
+
+    Any other key passes: schedulers and trainers keep their own in a group.
+    """
+
+    def __init__(self, algorithm: str, names: Iterable[str], window: Mapping[str, Any]) -> None:
+        self._algorithm = algorithm
+        self._converters = {name: _converter(name) for name in names}
+        self._misplaced = _NOT_FOR_GROUPS | window.keys()
+        fixed = dict.fromkeys(_SWITCHES, False) | GROUP_DEFAULTS
+        fixed[DECOUPLED] = bool(window) or algorithm in _ALWAYS_DECOUPLED
+        self._fixed = {key: value for key, value in fixed.items() if key not in self._converters}
+        """Hyperparameters that the algorithm lacks, with the values that describe what it does."""
+        self._watched = self._misplaced | self._fixed.keys() | _IMPOSSIBLE
+
+    def check(self, group: Mapping[str, Any]) -> None:
+        for key in sorted(self._watched.intersection(group)):
+            if key in self._misplaced:
+                raise ValueError(f"{key} is an option of the whole optimizer, not of a group")
+            if key in _IMPOSSIBLE:
+                check_possible(**{key: group[key]})
+            elif _converter(key)(group[key]) != self._fixed[key]:
+                raise ValueError(f"{self._algorithm} has no {key}, so it cannot be {group[key]}")
+
+    def read(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        self.check(group)
+        values = {name: convert(group[name]) for name, convert in self._converters.items()}
+        if None in values.values():  # The daemon would take it for the value that it had before.
+            raise ValueError(f"{min(k for k in values if values[k] is None)} cannot be None")
+        return values
 
 
 def state_settings(options: Mapping[str, Any], window: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,12 +112,14 @@ def state_settings(options: Mapping[str, Any], window: Mapping[str, Any]) -> dic
     return {key: _plain(options.get(key, value)) for key, value in defaults.items()}
 
 
-def hyperparameters(group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """As plain numbers. Schedulers and trainers keep keys of their own in a group."""
-    return {name: _plain(group[name]) for name in names}
+def _converter(name: str) -> Callable[[Any], Any]:
+    if name in _SWITCHES:
+        return bool
+    if name in _WARM_UPS:
+        return lambda steps: _plain(steps) or 0
+    return (lambda betas: [_plain(each) for each in betas]) if name == "betas" else _plain
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return [_plain(each) for each in value]
+    """NumPy's scalars and torch's as Python's."""
     return value.item() if hasattr(value, "item") else value

@@ -5,17 +5,17 @@ the ones that its state belongs to, and if it does not, they are leftovers.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .._errors import Changed, Conflict, Error, NotFound, QuotaExceeded
+from .._errors import Changed, Conflict, Error, NotFound, QuotaExceeded, StepMismatch
 from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, choose_link
 from ._members import Member, check_trainable, difference, grouping
 from ._options import CommonOptions
-from ._state import Slots, read_state, write_state
+from ._state import Slots, read_state, whole_state, write_state
 from ._team import Team
 from ._weights import Weights, current_step
 from ._windows import spans_groups
@@ -48,6 +48,8 @@ class Run:
         self._stored: list[list[str]] = []
         """The daemon's groups. Unless the script has yet to add some, they are `members`."""
         self._group_indices: list[int] = []
+        self._given_state = False
+        """Whether the run may have state although it has taken no step."""
 
         trainable = [member for member in members if member.param.requires_grad] or members
         check_trainable(trainable)
@@ -100,7 +102,7 @@ class Run:
                 f"{members[0].name} cannot join a run that has several workers; give the "
                 "optimizer every parameter that will be trained, unfrozen, from the start"
             )
-        self._catch_up()
+        self.catch_up()
         self._check_windows_admit(members)
         before = self._remote.export_state()
         self.weights.add(members, from_daemon=False)
@@ -110,20 +112,53 @@ class Run:
             self.weights.remove(members)
             raise
 
+    def catch_up(self) -> None:
+        """Makes sure that the state in the daemon is this run's, before it is read or replaced."""
+        self._check_whole()
+        current_step(self._remote)
+        self.weights.settle(self._remote)
+
     def export(self) -> tuple[dict[str, Slots], int]:
-        self._catch_up()
-        return read_state(self._remote.export_state()) if self.steps else ({}, 0)
+        self.catch_up()
+        if not self.steps and not self._given_state:
+            return {}, 0
+        return read_state(self._remote.export_state())
+
+    def completed(
+        self,
+        state: Mapping[str, Slots],
+        step: int,
+        members: Iterable[Member],
+        groups: Hyperparameters,
+    ) -> dict[str, Slots]:
+        """What `export` gave, with starting state for the other parameters, `members` included."""
+        named = {member.name: member for member in [*self.weights.members, *members]}
+        listed = _listed(groups, named.values())
+        return whole_state(self._definition(listed), named, state, step)
 
     def restore(
         self, state: Mapping[str, Mapping[str, Any]], step: int, groups: Hyperparameters
     ) -> None:
         """Replaces the state. Weights loaded just before it reach the daemon together with it."""
-        self._catch_up()
+        self.catch_up()
         self.weights.follow()
         self.weights.link.publish()
-        if state or step or self._remote.steps:
+        if state or step or self._remote.steps or self.export()[0]:
             self._load(self._state_file(state, step, groups))
+        else:  # An import would end a round in which other workers wait.
+            self._define(groups)
         self.weights.forget_attempt()
+
+    def rewrite(self, state: Mapping[str, Mapping[str, Any]], groups: Hyperparameters) -> None:
+        """Replaces the state, and leaves the count of steps."""
+        if self._team.size > 1:
+            raise ValueError("the run has several workers, and none can change its state alone")
+        self.catch_up()
+        if (step := current_step(self._remote)) != self._remote.steps:
+            raise StepMismatch(
+                f"another trainer has taken {self.name!r} to step {step}", details={"step": step}
+            )
+        self._load(self._state_file(state, step, groups))
 
     def discard(self) -> None:
         self._check_tenancy()
@@ -162,7 +197,7 @@ class Run:
         self, members: Sequence[Member], trainable: Sequence[Member], groups: Hyperparameters
     ) -> None:
         if existing := self._find():
-            self._remote = existing
+            self._remote, self._given_state = existing, True
             self._resume(members, groups)
         elif self.client.buffers(self._growing):
             raise self._conflict(
@@ -237,12 +272,6 @@ class Run:
                 f"make a new one, which carries on from any snapshot of the run {self.name!r}"
             )
 
-    def _catch_up(self) -> None:
-        """Makes sure that the state in the daemon is this run's, before it is read or replaced."""
-        self._check_whole()
-        current_step(self._remote)
-        self.weights.settle(self._remote)
-
     def _check_whole(self) -> None:
         self._check_current()
         if not self._group_indices:
@@ -257,12 +286,6 @@ class Run:
             f"To start anew, give another name{other_way}"
         )
 
-    def _grouping(self) -> dict[int, list[str]]:
-        return grouping(self.weights.members)
-
-    def _listed(self, groups: Hyperparameters) -> list[dict[str, Any]]:
-        return [{**groups[index], "params": names} for index, names in self._grouping().items()]
-
     def _definition(self, listed: list[dict[str, Any]]) -> dict[str, Any]:
         return {**self.settings, **self._team.settings, "paged": self._paged, "groups": listed}
 
@@ -270,14 +293,16 @@ class Run:
         self, state: Mapping[str, Mapping[str, Any]], step: int, groups: Hyperparameters
     ) -> bytes:
         members = {member.name: member for member in self.weights.members}
-        return write_state(self._definition(self._listed(groups)), members, state, step)
-
-    def _define(self, groups: Hyperparameters) -> None:
-        self._bind(
-            self.client.define_optimizer(self.name, **self._definition(self._listed(groups)))
+        return write_state(
+            self._definition(_listed(groups, members.values())), members, state, step
         )
 
+    def _define(self, groups: Hyperparameters) -> None:
+        listed = _listed(groups, self.weights.members)
+        self._bind(self.client.define_optimizer(self.name, **self._definition(listed)))
+
     def _import(self, file: bytes) -> None:
+        self._given_state = True
         self._bind(self.client.import_optimizer(self.name, file, paged=self._paged))
 
     def _load(self, file: bytes) -> None:
@@ -304,7 +329,11 @@ class Run:
 
     def _bind(self, remote: Optimizer) -> None:
         self._remote = remote
-        self._group_indices = list(self._grouping())
+        self._group_indices = list(grouping(self.weights.members))
+
+
+def _listed(groups: Hyperparameters, members: Iterable[Member]) -> list[dict[str, Any]]:
+    return [{**groups[index], "params": names} for index, names in grouping(members).items()]
 
 
 def prefix_of(name: str) -> str:

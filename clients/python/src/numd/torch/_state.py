@@ -15,6 +15,8 @@ from ._windows import empty_window, group_name, spans_groups, split_group
 Slots = dict[str, Tensor]
 
 _BLOCK_SIZE = 256
+_HISTORY = "grad_norm_history"
+_HISTORY_LENGTH = 100
 _CODE_OF_ONE = 255
 _ADAM_SLOTS = {"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"}
 # What a parameter has before its first step: each slot, and the hyperparameter that calls for it.
@@ -32,17 +34,20 @@ _FIRST_SLOTS: dict[str, Mapping[str, str | None]] = {
 
 
 def read_state(file: bytes) -> tuple[dict[str, Slots], int]:
-    """The slots of each parameter that has been stepped, by buffer name; and the step."""
+    """The slots of each parameter that has been stepped or given state, by name; and the step."""
     tensors, metadata = _safetensors.loads(file, device="cpu")
-    state: dict[str, Slots] = defaultdict(dict)
+    owners: dict[str, Slots] = defaultdict(dict)
     for key, tensor in tensors.items():
         name, _, slot = key.rpartition(":")
-        # torch.optim counts in floats, and this way can load what is saved here.
-        state[name][slot] = tensor.double() if slot == "step" else tensor
-    for index, group in enumerate(json.loads(metadata["definition"]).get("groups", ())):
-        if window := state.pop(group_name(index), None):
-            state[group["params"][0]] |= window
-    return {name: slots for name, slots in state.items() if slots["step"]}, int(metadata["step"])
+        owners[name][slot] = tensor
+    definition = json.loads(metadata["definition"])
+    state = _by_parameter(definition, owners)
+    return {
+        name: state[name]
+        for group in definition.get("groups", [definition])
+        for name in group["params"]
+        if not _is_unstepped(state[name], definition, group)
+    }, int(metadata["step"])
 
 
 def write_state(
@@ -52,26 +57,77 @@ def write_state(
     step: int,
 ) -> bytes:
     """A state file. A parameter that has nothing in `state` is as before its first step."""
-    tensors: Slots = {}
+    owners = _by_owner(definition, members, state, step)
+    tensors = {f"{name}:{slot}": own[slot] for name, own in owners.items() for slot in own}
+    metadata = {"format": 1, "definition": definition, "step": step, "block_size": _BLOCK_SIZE}
+    return _safetensors.dumps(tensors, {key: json.dumps(value) for key, value in metadata.items()})
+
+
+def whole_state(
+    definition: Mapping[str, Any],
+    members: Mapping[str, Member],
+    state: Mapping[str, Mapping[str, Any]],
+    step: int,
+) -> dict[str, Slots]:
+    """`state`, in which a parameter that has nothing gets the slots that it starts with."""
+    return _by_parameter(definition, _by_owner(definition, members, state, step))
+
+
+def blank_slots(member: Member, settings: Mapping[str, Any], group: Mapping[str, Any]) -> Slots:
+    """Zeros in the form of the slots that are absent until a step sets them."""
+    slots = {}
+    if settings["algorithm"] in ("sgd", "lars") and group["momentum"]:
+        slots = _filled("momentum_buffer", member, settings, 0)
+    if group.get("percentile_clipping", 100) < 100:
+        slots[_HISTORY] = _full((_HISTORY_LENGTH,), 0, torch.float32)
+    return {slot: tensor.zero_() for slot, tensor in slots.items()}
+
+
+def _by_owner(
+    definition: Mapping[str, Any],
+    members: Mapping[str, Member],
+    state: Mapping[str, Mapping[str, Any]],
+    step: int,
+) -> dict[str, Slots]:
+    """The slots of each parameter and each group, as a state file has them."""
+    owners = {}
     for index, group in enumerate(definition["groups"]):
         own = state
         if spans_groups(definition["algorithm"]):
             counts = {name: members[name].shape.numel() for name in group["params"]}
             window, own = split_group(definition, counts, state, step)
-            tensors |= _named(group_name(index), _converted(window, definition, step))
+            owners[group_name(index)] = _converted(window, definition, step)
         for name in group["params"]:
             member = members[name]
             saved = own.get(name) or _unstepped(member, definition, group)
-            slots = _converted(saved, definition, step)
+            slots = owners[name] = _converted(saved, definition, step)
+            # A switch that was turned on after the parameter's last step has no slot yet.
+            for slot, switch in _FIRST_SLOTS.get(definition["algorithm"], {}).items():
+                if switch and group[switch] and slot not in slots:
+                    slots |= _filled(slot, member, definition, 0)
             if definition["master"] and member.dtype != torch.float32 and "master" not in slots:
-                slots["master"] = member.param.detach().float()
-            tensors |= _named(name, slots)
-    metadata = {"format": 1, "definition": definition, "step": step, "block_size": _BLOCK_SIZE}
-    return _safetensors.dumps(tensors, {key: json.dumps(value) for key, value in metadata.items()})
+                slots["master"] = member.param.detach().to("cpu", torch.float32).contiguous()
+    return owners
 
 
-def _named(owner: str, slots: Slots) -> Slots:
-    return {f"{owner}:{slot}": tensor for slot, tensor in slots.items()}
+def _by_parameter(definition: Mapping[str, Any], owners: dict[str, Slots]) -> dict[str, Slots]:
+    for index, group in enumerate(definition.get("groups", ())):
+        if window := owners.pop(group_name(index), None):
+            owners[group["params"][0]] |= window
+    # torch.optim counts in floats, and this way can load what is saved here.
+    return {name: slots | {"step": slots["step"].double()} for name, slots in owners.items()}
+
+
+def _is_unstepped(slots: Slots, definition: Mapping[str, Any], group: Mapping[str, Any]) -> bool:
+    """A count of 0 is not enough, since the trainer can give a parameter state to start from."""
+    if slots["step"] or (definition["algorithm"] in ("sgd", "lars") and "momentum_buffer" in slots):
+        return False
+    value = group.get("initial_accumulator_value", 0)
+    return all(
+        (tensor == value).all()
+        for slot, tensor in slots.items()
+        if slot not in ("step", "master") and tensor.is_floating_point()
+    )
 
 
 def _converted(saved: Mapping[str, Any], definition: Mapping[str, Any], step: int) -> Slots:
@@ -79,32 +135,42 @@ def _converted(saved: Mapping[str, Any], definition: Mapping[str, Any], step: in
 
     Windows come from numd alone, and have dtypes of their own.
     """
+    for slot, value in saved.items():
+        dense = isinstance(value, Tensor) and value.layout == torch.strided
+        if not dense and slot != "step" and value is not None:
+            raise ValueError(f"the slot {slot!r} must be a dense tensor")
+    count = saved.get("step", step)
+    if count is None or count != int(count):
+        raise ValueError(f"step must be a whole number, not {count!r}")
     widen = definition["algorithm"] in _FIRST_SLOTS
     slots = {
         slot: value.float() if widen and value.is_floating_point() else value
         for slot, value in saved.items()
         if slot != "step" and value is not None
     }
-    return slots | {"step": torch.tensor(int(saved.get("step", step)))}
+    return slots | {"step": torch.tensor(int(count), device="cpu")}
 
 
 def _unstepped(member: Member, definition: Mapping[str, Any], group: Mapping[str, Any]) -> Slots:
-    count = member.shape.numel()
     slots = {"step": torch.tensor(0)}
     if definition["algorithm"] not in _FIRST_SLOTS:
-        return slots | empty_window(definition, count)
-    quantized = definition["state"] != "fp32" and count >= definition["min_8bit_size"]
-    scales = 1 if definition["state"] == "static8" else -(-count // _BLOCK_SIZE)
-    value = group.get("initial_accumulator_value", 0)
+        return slots | empty_window(definition, member.shape.numel())
     for slot, switch in _FIRST_SLOTS[definition["algorithm"]].items():
-        if switch and not group[switch]:
-            continue
-        if quantized:
-            slots[slot] = _full(member.shape, _CODE_OF_ONE, torch.uint8)
-            slots[f"{slot}.absmax"] = _full((scales,), value, torch.float32)
-        else:
-            slots[slot] = _full(member.shape, value, torch.float32)
+        if not switch or group[switch]:
+            slots |= _filled(slot, member, definition, group.get("initial_accumulator_value", 0))
     return slots
+
+
+def _filled(slot: str, member: Member, settings: Mapping[str, Any], value: float) -> Slots:
+    """The slot with `value` everywhere, and its scales if it has 8 bits."""
+    count = member.shape.numel()
+    if settings["state"] == "fp32" or count < settings["min_8bit_size"]:
+        return {slot: _full(member.shape, value, torch.float32)}
+    scales = 1 if settings["state"] == "static8" else -(-count // _BLOCK_SIZE)
+    return {
+        slot: _full(member.shape, _CODE_OF_ONE, torch.uint8),
+        f"{slot}.absmax": _full((scales,), value, torch.float32),
+    }
 
 
 def _full(shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Tensor:

@@ -67,8 +67,8 @@ def _sparse_rows(settings: Mapping[str, Any], count: int, dtype: torch.dtype) ->
     block, m = settings["topk_block"], settings["m"]
     kept, kept_last = (math.ceil(size * settings["density"]) for size in (block, count % block))
     slots = count // block * kept + kept_last
-    indices = (torch.arange(slots, device="cpu") % kept).to(torch.int16)
-    return {"window": _zeros(dtype, m, slots), "window.indices": indices.expand(m, slots)}
+    indices = (torch.arange(slots, device="cpu") % kept).to(torch.int16).repeat(m, 1)
+    return {"window": _zeros(dtype, m, slots), "window.indices": indices}
 
 
 def _zeros(dtype: torch.dtype, *shape: int) -> Tensor:

@@ -1,0 +1,62 @@
+"""What torch.distributed.checkpoint (DCP) needs from an optimizer, beyond torch.optim's interface.
+
+DCP steps an optimizer whose `state` is empty, loads only the slots that the optimizer already has,
+and keeps nothing of a state_dict but `state` and `param_groups`. So DCP is shown every slot, even
+before the first step, and the header travels as one more slot of each parameter: the stamp.
+
+DCP does not announce itself, and so it is looked for among the callers.
+"""
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PACKAGE = "torch.distributed.checkpoint."
+_STAMP = "numd"
+_STAMP_BYTES = 512  # DCP loads into tensors of the same shape, so every stamp is padded to this.
+
+
+def is_calling() -> bool:
+    """Whether DCP itself called the function that asks."""
+    return next(name for name in _callers() if not name.startswith("numd.")).startswith(_PACKAGE)
+
+
+def is_running() -> bool:
+    """Whether DCP is any of the callers, as it is through a trainer's wrapper."""
+    return any(name.startswith(_PACKAGE) for name in _callers())
+
+
+def _callers() -> Iterator[str]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame.f_globals.get("__name__", "")
+
+
+def stamped(
+    header: Mapping[str, Any], slots: Mapping[str, Tensor], placeholders: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """A parameter's state for DCP. `placeholders` are zeros for slots that it may yet get."""
+    text = json.dumps({**header, "slots": list(slots)}).encode().ljust(_STAMP_BYTES)
+    stamp = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+    return {**placeholders, **slots, _STAMP: stamp}
+
+
+def unstamped(saved: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """Undoes `stamped`. The header is None for state that did not come that way."""
+    slots = dict(saved)
+    stamp = slots.pop(_STAMP, None)
+    # A torch.optim optimizer that loads a stamp converts it to floats, and then steps on.
+    if stamp is None or stamp.dtype != torch.uint8:
+        return None, slots
+    header = json.loads(bytes(stamp.tolist()))
+    real = header.pop("slots")
+    if lacking := [slot for slot in real if slot not in slots]:
+        raise ValueError(
+            f"the checkpoint has {lacking[0]}, which torch.distributed.checkpoint left out because "
+            "this optimizer keeps none; make it with the arguments that the saved one had"
+        )
+    return header, {slot: value for slot, value in slots.items() if slot in real or value.any()}

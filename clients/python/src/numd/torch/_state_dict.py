@@ -1,0 +1,63 @@
+"""The header and the groups of a state_dict, whether numd, torch.optim or DCP gives it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _dcp
+from ._options import DECOUPLED
+
+_FORMAT = 1  # Every earlier one must keep loading.
+_ADAMS = {"adam", "adamw"}  # They differ only in their defaults.
+
+
+def header_of(settings: Mapping[str, Any], step: int) -> dict[str, Any]:
+    return {"format": _FORMAT, "step": step, **settings}
+
+
+def without_numpy(value: Any) -> Any:
+    """torch.load refuses NumPy's arrays and scalars under weights_only=True."""
+    if isinstance(value, np.ndarray | np.generic):
+        return tuple(value.tolist()) if value.ndim else value.item()
+    return type(value)(map(without_numpy, value)) if type(value) in (tuple, list) else value
+
+
+def saved_state(
+    saved: Mapping[str, Any], settings: Mapping[str, Any]
+) -> tuple[dict[Any, dict[str, Any]], int]:
+    """The slots by key, and the run's step. Refuses state of another kind than `settings`."""
+    stamp, state = None, {}
+    for key, slots in saved["state"].items():
+        found, state[key] = _dcp.unstamped(slots)
+        stamp = stamp or found
+    header = saved.get("numd")
+    if header is None:
+        counts = [int(slots.get("step", 1)) for slots in state.values() if slots]
+        coded = any(slot.endswith(".absmax") for slots in state.values() for slot in slots)
+        header = stamp or header_of({} if coded else {"state": "fp32"}, 0)
+        # The stamp is the loading optimizer's own if the checkpoint is torch.optim's.
+        header["step"] = max([header["step"], *counts])
+    if header["format"] > _FORMAT:
+        raise ValueError(f"the state has format {header['format']}, which needs a later numd")
+    for key, value in settings.items():
+        if header.get(key, value) != value and {header[key], value} != _ADAMS:
+            raise ValueError(f"the state was saved with {key}={header[key]!r}, not {value!r}")
+    return state, int(header["step"])
+
+
+def saved_groups(
+    saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], keeps_decoupled: bool
+) -> list[dict[str, Any]]:
+    """`groups` with the saved values in place of their own.
+
+    `keeps_decoupled` is for AdamW, in which loading never turns decoupled decay off, as in torch.
+    """
+    algorithm = saved.get("numd", {}).get("algorithm")
+    # In format 1, a group without the key decays as its algorithm does by default.
+    implied = {DECOUPLED: algorithm == "adamw"} if algorithm in _ADAMS else {}
+    return [
+        {**ours, **implied, **theirs}
+        | ({DECOUPLED: True} if keeps_decoupled and ours[DECOUPLED] else {})
+        for ours, theirs in zip(groups, saved["param_groups"], strict=True)
+    ]

@@ -1,0 +1,247 @@
+"""`optimizer.state`: a mapping like torch's, over state that lies in the daemon.
+
+The first use fetches a copy, and the next step sends it back if it has been written. A trainer that
+leaves `state` alone pays nothing.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from .._errors import Error, QuotaExceeded
+from . import _dcp
+from ._state import Slots
+from ._state_copy import Entries, StateCopy, same
+
+_Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the state needs from its optimizer."""
+
+    has: Callable[[object], bool]
+    """Whether that is one of its parameters."""
+    fetch: Callable[[], StateCopy]
+    store: Callable[[Entries], None]
+    for_dcp: Callable[[StateCopy], Mapping[Tensor, Slots]]
+
+
+class Mirror:
+    """Keeps the trainer's copy of the state, if there is one, in step with the daemon."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.view = State(self)
+        self._copy: StateCopy | None = None
+        self._dcp_slots: dict[Tensor, list[str]] | None = None
+        self._held: list[tuple[Tensor, str, Tensor, Tensor]] = []
+        """Tensors that await the next copy: the parameter, the slot, the tensor and its values."""
+
+    def current(self) -> StateCopy:
+        if self._copy is None:
+            self._copy = self.source.fetch()
+            self._update_held(self._copy)
+        return self._copy
+
+    def dcp_slots(self, param: Tensor) -> list[str]:
+        if self._dcp_slots is None:
+            state = self.source.for_dcp(self.current())
+            self._dcp_slots = {param: list(slots) for param, slots in state.items()}
+        return self._dcp_slots.get(param, [])
+
+    def flush(self) -> bool:
+        """Sends the copy if it has been written, and says whether it had. `refresh` must follow.
+
+        Writes that are refused are undone. After any other failure they are sent again.
+        """
+        if self._copy is None and not self._held:
+            return False
+        copy = self.current()
+        if not copy.is_written():
+            return False
+        try:
+            copy.check_writes()
+            self.source.store(copy.entries)
+        except QuotaExceeded:
+            self.forget()
+            raise
+        except ValueError as cause:
+            self.forget()
+            raise ValueError(f"the writes to optimizer.state are undone: {cause}") from cause
+        return True
+
+    def refresh(self) -> bool:
+        """Drops the copy. Tensors that the trainer holds get the daemon's values, as they would
+        be the state itself in torch. Says whether there were any."""
+        if self._copy is None:
+            return False
+        held = self._copy.give_up()
+        self.forget()
+        for param, slots in held.items():
+            self._held += [(param, k, tensor, tensor.clone()) for k, tensor in slots.items()]
+        if held:
+            with suppress(Error):  # A step that was taken must not raise. `flush` tries again.
+                self.current()
+        return bool(held)
+
+    def commit(self) -> None:
+        if self.flush():
+            self.refresh()
+
+    def take(self) -> StateCopy:
+        """The daemon's state with every write in it, for the caller to keep."""
+        self.commit()
+        copy = self.current()
+        self.refresh()
+        return copy
+
+    def replace(self, entries: Mapping[Tensor, Mapping[str, Any]]) -> None:
+        """The old view keeps its entries and becomes a plain mapping, as torch's dict would."""
+        if entries is self.view:
+            return
+        checked = {param: self.entry(param, slots) for param, slots in entries.items()}
+        old = self.current()
+        self.view.detach(old)
+        self.view, self._copy = State(self), StateCopy(old.fetched, old.step)
+        self._copy.entries = checked
+        self.commit()
+
+    def forget(self) -> None:
+        self._copy, self._dcp_slots, self._held = None, None, []
+
+    def entry(self, param: object, slots: object) -> dict[str, Any]:
+        """A dict is kept rather than copied, since the trainer may go on to fill it."""
+        if not self.source.has(param):
+            raise KeyError("the keys of optimizer.state are the optimizer's parameters")
+        if not isinstance(slots, Mapping):
+            raise TypeError(f"a parameter's state is a dict, not a {type(slots).__name__}")
+        return slots if isinstance(slots, dict) else dict(slots)
+
+    def _update_held(self, copy: StateCopy) -> None:
+        held, self._held = self._held, []
+        if not all(same(tensor, values) for _, _, tensor, values in held):
+            raise RuntimeError(
+                "a tensor of optimizer.state was written while numd was out of reach, and may have "
+                "been out of date; that write is undone, so read optimizer.state again"
+            )
+        for param, slot, tensor, _ in held:
+            if slot in copy.fetched.get(param, ()):
+                with torch.no_grad():
+                    copy.slots(param)[slot] = tensor.copy_(copy.fetched[param][slot])
+
+
+class _View(MutableMapping[_Key, Any]):
+    """Prints, copies and pickles as the dict that it stands for."""
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+    def copy(self) -> dict[_Key, Any]:
+        return dict(self)
+
+
+class ParameterState(_View[str]):
+    """One parameter's slots. It holds none of them, so keeping it costs a step nothing."""
+
+    def __init__(
+        self, slots: Callable[[], dict[str, Any]], dcp_slots: Callable[[], list[str]]
+    ) -> None:
+        self._slots = slots
+        self._dcp_slots = dcp_slots
+
+    def detach(self) -> None:
+        slots = self._slots()
+        self._slots = lambda: slots
+
+    def __getitem__(self, slot: str) -> Any:
+        return self._slots()[slot]
+
+    def __setitem__(self, slot: str, value: Any) -> None:
+        self._slots()[slot] = value
+
+    def __delitem__(self, slot: str) -> None:
+        del self._slots()[slot]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._dcp_slots() if _dcp.is_calling() else list(self._slots()))
+
+    def __len__(self) -> int:
+        return len(self._slots())
+
+
+class State(_View[Tensor]):
+    """Slots by parameter. As in torch's defaultdict, a parameter without state has no slots."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._current: Callable[[], StateCopy] = mirror.current
+        self._views: WeakValueDictionary[Tensor, ParameterState] = WeakValueDictionary()
+
+    def detach(self, copy: StateCopy) -> None:
+        self._current = lambda: copy
+
+    def __getitem__(self, param: Tensor) -> ParameterState:
+        if param not in self:
+            self._current().entries[param] = self._mirror.entry(param, {})
+        view = ParameterState(
+            lambda: self._current().slots(param), lambda: self._mirror.dcp_slots(param)
+        )
+        return self._views.setdefault(param, view)
+
+    def __setitem__(self, param: Tensor, slots: Mapping[str, Any]) -> None:
+        if slots is not self._views.get(param, self):
+            entry = self._mirror.entry(param, slots)
+            self._detach_view(param)
+            self._current().entries[param] = entry
+
+    def __delitem__(self, param: Tensor) -> None:
+        self._detach_view(param)
+        del self._current().entries[param]
+
+    def __contains__(self, param: object) -> bool:
+        return param in self._current().entries
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(list(self._current().entries))
+
+    def __len__(self) -> int:
+        return len(self._current().entries)
+
+    def __bool__(self) -> bool:
+        return _dcp.is_calling() or len(self) > 0
+
+    # The inherited methods would find an entry for any parameter, since reading one makes it.
+
+    def get(self, param: Tensor, default: Any = None) -> Any:
+        return super().get(param) if param in self else default
+
+    def setdefault(self, param: Tensor, default: Any = None) -> Any:
+        if param not in self:
+            self[param] = default
+        return self[param]
+
+    def pop(self, param: Tensor, *default: Any) -> Any:
+        if param in self:
+            return super().pop(param)
+        if not default:
+            raise KeyError(param)
+        return default[0]
+
+    def clear(self) -> None:
+        for param in self:
+            del self[param]
+        self._mirror.commit()
+
+    def _detach_view(self, param: Tensor) -> None:
+        """An entry that is replaced or removed stays whole for whoever holds it."""
+        if (view := self._views.pop(param, None)) is not None:
+            view.detach()
