@@ -116,9 +116,20 @@ static size_t edit_distance(const char *a, const char *b)
     return row[b_length];
 }
 
+/* These flags are spelled alike, but whoever mended the one into the other would get the opposite
+ * of what they meant. */
+static bool are_opposites(const char *wanted, const char *name)
+{
+    static const char *const pairs[][2] = {{"lower", "upper"}, {"minimize", "maximize"}};
+    for (size_t i = 0; i < ND_COUNT(pairs); i++)
+        if (!strcasecmp(wanted, pairs[i][0]) && !strcmp(name, pairs[i][1])) return true;
+    return false;
+}
+
 void nd_nearest_offer(nd_nearest *nearest, const char *name)
 {
-    const size_t distance = edit_distance(nearest->wanted, name);
+    const char *wanted = nearest->wanted;
+    const size_t distance = are_opposites(wanted, name) ? 0 : edit_distance(wanted, name);
     if (nearest->best && distance >= nearest->distance) return;
     nearest->best = name;
     nearest->distance = distance;
@@ -128,6 +139,9 @@ nd_status nd_nearest_refuse(const nd_nearest *nearest, nd_code code, const char 
 {
     if (!nearest->best)
         return nd_fail(code, "unknown %s \"%.100s\"; none is valid here", what, nearest->wanted);
+    if (are_opposites(nearest->wanted, nearest->best))
+        return nd_fail(code, "unknown %s \"%s\"; for %s=true, say %s=false", what, nearest->wanted,
+                       nearest->wanted, nearest->best);
     return nd_fail(code, "unknown %s \"%.100s\"; the nearest valid one is \"%s\"", what,
                    nearest->wanted, nearest->best);
 }

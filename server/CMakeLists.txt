@@ -5,12 +5,12 @@ add_library(nd_core STATIC
 target_link_libraries(nd_core PUBLIC nd_kernels)
 
 add_library(nd_ops STATIC
-  ops/argument.c ops/call.c ops/factorize.c ops/linalg.c ops/operand.c ops/scratch.c ops/store.c
-  ops/table.c)
+  ops/argument.c ops/call.c ops/operand.c ops/scratch.c ops/store.c ops/table.c)
 target_sources(nd_ops PRIVATE ops/fisher.c ops/minmax4.c ops/sparse.c ops/sparse_rows.c ops/vet.c)
 target_sources(nd_ops PRIVATE ops/elementwise.c ops/statistics.c)
 target_link_libraries(nd_ops PUBLIC nd_core nd_proto)
 add_subdirectory(ops/int8)
+add_subdirectory(ops/linalg)
 add_subdirectory(ops/optim)
 add_subdirectory(ops/products)
 add_subdirectory(ops/prune)

@@ -59,12 +59,54 @@ typedef struct {
     void *c; /* overlaps neither */
 } nd_product_task;
 
+/* What the elements of a matrix may be asked to satisfy. properties.h has the exact rules. */
+typedef enum {
+    ND_FINITE,     /* in the triangle that is read */
+    ND_SYMMETRIC,  /* the two triangles agree, but for rounding */
+    ND_ZERO_ABOVE, /* the diagonal */
+    ND_UNMIRRORED, /* no element above the diagonal equals its mirror image, zeros aside */
+} nd_property;
+
+/* Looks for elements that violate a property. Each of the last four may be NULL, and an output is
+ * written only where there is a violation. */
+typedef struct {
+    nd_matrices matrices;
+    nd_property property;
+    const void *data;
+    const uint8_t *only; /* [batch]: a matrix with a 0 here is passed over */
+    uint8_t *alarm;      /* set to 1, by few enough stores that it can be pinned memory */
+    uint8_t *marks;      /* [batch]: set to 1 */
+    uint64_t *first;     /* lowered to the element's index in the whole batch */
+} nd_inspect_task;
+
+/* An info that no factorization gives: the matrix is singular to working precision. */
+enum { ND_SINGULAR_INFO = -1 };
+
+typedef struct {
+    uint8_t singular; /* some matrix is */
+    uint8_t doubtful; /* some matrix needs another round */
+} nd_probe_alarms;
+
+/* Finds the factors whose A, scaled to a unit diagonal, has an eigenvalue under a limit. After
+ * start_probe, a round is a solve of A x = b and then judge_probe; probe.h has the method. A factor
+ * that holds a NaN is not singular unless a pivot shows it. All sizes are above 0. */
+typedef struct {
+    nd_matrices matrices;
+    const void *factor;
+    double limit;
+    void *scales, *b, *x;    /* [batch, n] each */
+    int32_t *info;           /* [batch]: a singular matrix gets ND_SINGULAR_INFO */
+    nd_probe_alarms *alarms; /* starts as zeros, and can be pinned memory */
+} nd_probe_task;
+
 /* The *_workspace functions give the bytes of scratch memory that a task needs, from its sizes
  * alone. With 0, workspace may be NULL. */
 typedef struct {
     /* Once, before any other: takes the costs that would otherwise fall on the first request. */
     nd_status (*prepare)(nd_stream *stream);
 
+    /* Whether fast makes any difference. */
+    bool (*has_fast_route)(const nd_matrices *matrices);
     /* Whether factor is much slower when it overwrites a. */
     bool (*prefers_apart)(const nd_matrices *matrices);
     size_t (*factor_workspace)(const nd_device *device, const nd_factor_task *task);
@@ -85,6 +127,11 @@ typedef struct {
     /* Adds shift to every diagonal element, in place. */
     nd_status (*shift_diagonal)(nd_stream *stream, const nd_matrices *matrices, void *a,
                                 double shift);
+
+    /* Sizes are above 0. */
+    nd_status (*inspect)(nd_stream *stream, const nd_inspect_task *task);
+    nd_status (*start_probe)(nd_stream *stream, const nd_probe_task *task);
+    nd_status (*judge_probe)(nd_stream *stream, const nd_probe_task *task);
 
     size_t (*product_workspace)(const nd_device *device);
     nd_status (*subtract_product)(nd_stream *stream, const nd_product_task *task, void *workspace);

@@ -109,6 +109,7 @@ nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_entry *entries, si
 void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer)
 {
     buffer->version = ++buffers->last_version;
+    buffer->proofs = 0;
     nd_buffer_touch(buffer);
 }
 

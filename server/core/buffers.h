@@ -9,6 +9,7 @@ typedef struct {
     const char *name; /* first, so that the tree can be searched with a pointer to a name */
     nd_tensor tensor;
     uint64_t version; /* new whenever the contents change */
+    uint32_t proofs;  /* a bit for each check that this version has passed; ops define them */
     double ttl;       /* seconds unused after which it goes; 0 for never */
     double used_at;
     const char *bound_to; /* the name of its optimizer, which owns the text; or NULL */

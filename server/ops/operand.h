@@ -41,6 +41,9 @@ typedef struct {
     nd_tensor tensor;
     bool untyped;
     bool disposable; /* nobody else can see it, so it may be overwritten or kept */
+    /* Those of the buffer that it came from. NULL if there is none, or if that is mappable, since
+     * a write through a mapping makes no new version. */
+    uint32_t *proofs;
 } nd_value;
 
 /* In the client's turn, because that decides what a name means. */

@@ -1,5 +1,7 @@
 #include "server/ops/scratch.h"
 
+#include <string.h>
+
 nd_scratch nd_scratch_begin(nd_client *client)
 {
     return (nd_scratch){.client = client,
@@ -33,6 +35,14 @@ nd_status nd_scratch_tensor(nd_scratch *scratch, const nd_spec *spec, nd_tensor 
 {
     out->spec = *spec;
     return nd_scratch_block(scratch, nd_spec_bytes(spec), &out->block);
+}
+
+nd_status nd_scratch_alarms(nd_scratch *scratch, size_t bytes, nd_block **out)
+{
+    ND_TRY(nd_scratch_place(scratch, bytes, ND_PASSING, out));
+    if (!(*out)->on_host) return nd_stream_fill(scratch->stream, (*out)->data, 0, bytes);
+    memset((*out)->data, 0, bytes);
+    return nd_ok();
 }
 
 size_t nd_scratch_mark(const nd_scratch *scratch)

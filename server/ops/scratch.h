@@ -23,6 +23,9 @@ nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out);
 nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
                            nd_block **out);
 nd_status nd_scratch_tensor(nd_scratch *scratch, const nd_spec *spec, nd_tensor *out);
+/* Cleared bytes for kernels to set and the host to fetch. Where a slot is idle they lie in it, so
+ * that neither clearing nor fetching them puts any work on the stream. */
+nd_status nd_scratch_alarms(nd_scratch *scratch, size_t bytes, nd_block **out);
 
 /* For loops: waits for the stream, then drops the blocks lent since the mark was taken. */
 size_t nd_scratch_mark(const nd_scratch *scratch);

@@ -40,7 +40,7 @@ static void only_one_triangle_is_read(void)
 {
     for (const char *const *shape = WORDS("3,7,7", "2,150,150"); *shape; shape++) {
         const api_tensor a = random_spd(F64, *shape, 2), half = with_upper_triangle(a, NAN);
-        assert_computed(output(cholesky("", half), "factor"), F64, reference_factor(a));
+        assert_computed(output(cholesky("?upper=false", half), "factor"), F64, reference_factor(a));
         const api_tensor upper = output(cholesky("?upper=true", transposed(half)), "factor");
         assert_computed(transposed(upper), F64, reference_factor(a));
         assert_upper_triangle_is_zero(transposed(upper));

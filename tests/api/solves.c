@@ -24,12 +24,12 @@ static void assert_every_solve_finds(api_tensor x, api_dtype dtype, const char *
     const api_tensor a = random_spd(dtype, matrix_shape, 1), l = reference_factor(a);
     const api_tensor lower = with_upper_triangle(l, NAN), upper = transposed(lower);
     const api_tensor half = with_upper_triangle(a, NAN);
-    assert_finds(x, "cholesky_solve", dtype, lower, a);
+    assert_finds(x, "cholesky_solve?upper=false", dtype, lower, a);
     assert_finds(x, "cholesky_solve?upper=true", dtype, upper, a);
-    assert_finds(x, "spd_solve", dtype, half, a);
+    assert_finds(x, "spd_solve?upper=false", dtype, half, a);
     assert_finds(x, "spd_solve?upper=true", dtype, transposed(half), a);
-    assert_finds(x, "triangular_solve", dtype, lower, l);
-    assert_finds(x, "triangular_solve?transpose=true", dtype, lower, transposed(l));
+    assert_finds(x, "triangular_solve?upper=false", dtype, lower, l);
+    assert_finds(x, "triangular_solve?upper=false&transpose=true", dtype, lower, transposed(l));
     assert_finds(x, "triangular_solve?upper=true", dtype, upper, transposed(l));
     assert_finds(x, "triangular_solve?upper=true&transpose=true", dtype, upper, l);
 }
@@ -168,7 +168,7 @@ static void the_inverse_undoes_the_matrix(void)
         for (api_dtype dtype = F64; dtype <= F32; dtype++) {
             const api_tensor a = random_spd(dtype, *shape, 9);
             const api_tensor lower = with_upper_triangle(reference_factor(a), NAN);
-            assert_inverts("", dtype, lower, a);
+            assert_inverts("?upper=false", dtype, lower, a);
             assert_inverts("?upper=true", dtype, transposed(lower), a);
         }
     }

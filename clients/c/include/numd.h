@@ -170,10 +170,12 @@ NUMD_API const numd_tensor *numd_call_output(const numd_call *call, const char *
 /* Moves an output out of the call. The caller ends *out with numd_tensor_free. */
 NUMD_API numd_status numd_call_take(numd_call *call, const char *name, numd_tensor *out);
 
-/* The lower factor of each matrix of a, which is [..., n, n]; only its lower triangle is read.
+/* The lower factor of each matrix of a, which is [..., n, n] and symmetric or zero above the
+ * diagonal. To name the triangle to read, call "cholesky" with the argument "upper".
  * The caller ends *factor with numd_tensor_free; on failure its data is NULL. */
 NUMD_API numd_status numd_cholesky(numd_client *client, const numd_tensor *a, numd_tensor *factor);
-/* Solves a x = b for a positive definite a, with b [..., n, k] or [..., n]. x is as factor is. */
+/* Solves a x = b for a positive definite a, with b [..., n, k] or [..., n]. A matrix that is
+ * singular to working precision is refused. x is as factor is. */
 NUMD_API numd_status numd_solve(numd_client *client, const numd_tensor *a, const numd_tensor *b,
                                 numd_tensor *x);
 

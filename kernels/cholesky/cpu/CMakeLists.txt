@@ -1,1 +1,2 @@
-target_sources(nd_kernels PRIVATE blas.c cholesky.c factor.c lanes.c product.c solve.c)
+target_sources(nd_kernels PRIVATE blas.c cholesky.c factor.c inspect.c lanes.c probe.c product.c
+                                  solve.c)

@@ -15,7 +15,7 @@ static nd_status prepare(nd_stream *stream)
     return nd_ok();
 }
 
-static bool prefers_apart(const nd_matrices *matrices)
+static bool never(const nd_matrices *matrices)
 {
     (void)matrices;
     return false;
@@ -78,7 +78,8 @@ static nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, 
 
 const nd_cholesky_kernels nd_cholesky_cpu = {
     .prepare = prepare,
-    .prefers_apart = prefers_apart,
+    .has_fast_route = never,
+    .prefers_apart = never,
     .factor_workspace = factor_workspace,
     .factor = nd_cpu_factor,
     .solve_workspace = solve_workspace,
@@ -87,6 +88,9 @@ const nd_cholesky_kernels nd_cholesky_cpu = {
     .invert = nd_cpu_invert,
     .logdet = log_determinants,
     .shift_diagonal = shift_diagonal,
+    .inspect = nd_cpu_inspect,
+    .start_probe = nd_cpu_start_probe,
+    .judge_probe = nd_cpu_judge_probe,
     .product_workspace = product_workspace,
     .subtract_product = nd_cpu_subtract_product,
 };

@@ -3,7 +3,9 @@ target_sources(nd_kernels PRIVATE
   diagonal.cu
   factor_block.cu
   factor_small.cu
+  inspect.cu
   packed_product.cu
+  probe.cu
   product.cu
   routes.cu
   solve_flow.cu

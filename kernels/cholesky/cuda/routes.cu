@@ -19,7 +19,8 @@ bool fits_a_block(const nd_matrices &matrices)
     return matrices.n <= (matrices.dtype == ND_F32 ? block_order32 : block_order);
 }
 
-bool prefers_apart(const nd_matrices *matrices)
+/* Their products start in fp16, and a later attempt reads the input again. */
+bool takes_f32_tiles(const nd_matrices *matrices)
 {
     return matrices->dtype == ND_F32 && !fits_a_block(*matrices);
 }
@@ -129,7 +130,8 @@ nd_status invert(nd_stream *stream, const nd_matrices *matrices, const void *fac
 
 const nd_cholesky_kernels nd_cholesky_cuda = {
     nd::cholesky::warm_up,
-    nd::cholesky::prefers_apart,
+    nd::cholesky::takes_f32_tiles,
+    nd::cholesky::takes_f32_tiles,
     nd::cholesky::factor_workspace,
     nd::cholesky::factor,
     nd::cholesky::solve_workspace,
@@ -138,6 +140,9 @@ const nd_cholesky_kernels nd_cholesky_cuda = {
     nd::cholesky::invert,
     nd::cholesky::logdet,
     nd::cholesky::shift_diagonal,
+    nd::cholesky::inspect,
+    nd::cholesky::start_probe,
+    nd::cholesky::judge_probe,
     nd::cholesky::product_workspace,
     nd::cholesky::subtract_packed_product,
 };

@@ -56,6 +56,11 @@ nd_status mirror_upper(nd_stream *stream, const nd_matrices &matrices, void *a);
 nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *factor, void *out);
 nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double shift);
 
+/* inspect.cu and probe.cu: as in nd_cholesky_kernels. */
+nd_status inspect(nd_stream *stream, const nd_inspect_task *task);
+nd_status start_probe(nd_stream *stream, const nd_probe_task *task);
+nd_status judge_probe(nd_stream *stream, const nd_probe_task *task);
+
 /* tiled.cu: any n. An f32 factor must not be a itself, which later attempts read again. */
 size_t tiled_workspace(const nd_device *device, const nd_matrices &matrices);
 nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *workspace);

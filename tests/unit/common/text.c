@@ -101,6 +101,16 @@ static void the_nearest_name_is_suggested(void **state)
     }
 }
 
+static void an_opposite_is_not_offered_as_a_spelling(void **state)
+{
+    (void)state;
+    nd_nearest nearest = {.wanted = "lower"};
+    nd_nearest_offer(&nearest, "power");
+    nd_nearest_offer(&nearest, "upper");
+    assert_fails(nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "key"), ND_BAD_REQUEST,
+                 "for lower=true, say upper=false");
+}
+
 static void a_refusal_survives_a_very_long_name(void **state)
 {
     (void)state;
@@ -122,6 +132,7 @@ int main(void)
         cmocka_unit_test(only_the_shortest_form_of_a_scalar_value_decodes),
         cmocka_unit_test(stray_bytes_do_not_decode),
         cmocka_unit_test(the_nearest_name_is_suggested),
+        cmocka_unit_test(an_opposite_is_not_offered_as_a_spelling),
         cmocka_unit_test(a_refusal_survives_a_very_long_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,4 +1,4 @@
-#include "server/ops/factorize.h"
+#include "server/ops/linalg/factorize.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -6,9 +6,14 @@
 
 #include "common/element.h"
 #include "kernels/layout/layout.h"
+#include "server/ops/linalg/singular.h"
 
 /* Verdicts are read this many matrices at a time, which bounds the host memory they take. */
 enum { SLICE = 1 << 17 };
+
+/* A fast factor is that of a matrix up to 1e-3 away, so it cannot tell a smaller eigenvalue from 0.
+ */
+#define FAST_SINGULAR_LIMIT 2e-3
 
 /* The host's view of one slice of the batch. */
 typedef struct {
@@ -19,13 +24,24 @@ typedef struct {
     void *jitter; /* in the plan's dtype */
 } slice;
 
-static nd_status attempt(nd_scratch *scratch, const nd_factor_task *task)
+static nd_status attempt(nd_scratch *scratch, const nd_factor_task *task, double singular_limit)
 {
     if (task->matrices.batch == 0) return nd_ok();
     const nd_cholesky_kernels *kernels = nd_cholesky_for(scratch->device);
     nd_block *workspace;
     ND_TRY(nd_scratch_block(scratch, kernels->factor_workspace(scratch->device, task), &workspace));
-    return kernels->factor(scratch->stream, task, workspace->data);
+    ND_TRY(kernels->factor(scratch->stream, task, workspace->data));
+    if (singular_limit == 0) return nd_ok();
+
+    nd_probe probe;
+    ND_TRY(nd_probe_begin(scratch, &task->matrices, task->factor,
+                          task->fast ? FAST_SINGULAR_LIMIT : singular_limit, task->info, &probe));
+    return nd_probe_finish(&probe, &(bool){false});
+}
+
+static bool needs_confirming(const nd_factor_plan *plan)
+{
+    return plan->fast && plan->singular_limit > 0;
 }
 
 static nd_status find_failures(nd_scratch *scratch, const nd_tensor *info, slice *part)
@@ -57,10 +73,12 @@ static nd_status scatter(nd_scratch *scratch, const nd_block *rows, const nd_blo
     return nd_layout_for(scratch->device)->move_rows(scratch->stream, &task);
 }
 
-/* Factors the slice's failed matrices again, with their diagonals shifted. */
+/* Factors the slice's failed matrices again, with their diagonals shifted, and finds those that
+ * still fail. */
 static nd_status retry(nd_scratch *scratch, const nd_factor_plan *plan, const nd_tensor *a,
-                       const slice *part, double shift, const nd_factorization *result)
+                       slice *part, double shift, const nd_factorization *result)
 {
+    const size_t mark = nd_scratch_mark(scratch);
     const int64_t count = part->failure_count;
     nd_block *rows, *matrices, *info;
     ND_TRY(nd_scratch_block(scratch, count * sizeof(int64_t), &rows));
@@ -72,14 +90,17 @@ static nd_status retry(nd_scratch *scratch, const nd_factor_plan *plan, const nd
     if (nd_cholesky_for(scratch->device)->prefers_apart(&plan->matrices))
         ND_TRY(nd_scratch_block(scratch, matrices->bytes, &factors));
 
-    nd_factor_task task = {plan->matrices, plan->fast, matrices->data, factors->data, info->data};
+    nd_factor_task task = {plan->matrices, plan->fast && !needs_confirming(plan), matrices->data,
+                           factors->data, info->data};
     task.matrices.batch = count;
     ND_TRY(gather(scratch, rows, matrices, a->block));
     ND_TRY(nd_cholesky_for(scratch->device)
                ->shift_diagonal(scratch->stream, &task.matrices, matrices->data, shift));
-    ND_TRY(attempt(scratch, &task));
+    ND_TRY(attempt(scratch, &task, plan->singular_limit));
     ND_TRY(scatter(scratch, rows, factors, result->factor.block));
-    return scatter(scratch, rows, info, result->info.block);
+    ND_TRY(scatter(scratch, rows, info, result->info.block));
+    ND_TRY(nd_scratch_rewind(scratch, mark));
+    return find_failures(scratch, &result->info, part);
 }
 
 static nd_status apply_jitter(nd_scratch *scratch, const nd_factor_plan *plan, const nd_tensor *a,
@@ -93,11 +114,7 @@ static nd_status apply_jitter(nd_scratch *scratch, const nd_factor_plan *plan, c
         for (int64_t i = 0; i < part->failure_count; i++)
             nd_store_real(dtype, part->jitter, part->failures[i] - part->start, shift);
         result->largest_jitter = fmax(result->largest_jitter, shift);
-
-        const size_t mark = nd_scratch_mark(scratch);
         ND_TRY(retry(scratch, plan, a, part, shift, result));
-        ND_TRY(nd_scratch_rewind(scratch, mark));
-        ND_TRY(find_failures(scratch, &result->info, part));
     }
     return nd_block_send(result->jitter.block, scratch->stream, part->start * size, part->jitter,
                          part->count * size);
@@ -109,12 +126,17 @@ static nd_status judge_slices(nd_scratch *scratch, const nd_factor_plan *plan, c
     for (part->start = 0; part->start < plan->matrices.batch; part->start += SLICE) {
         part->count = ND_MIN(SLICE, plan->matrices.batch - part->start);
         ND_TRY(find_failures(scratch, &result->info, part));
+        result->stumbled |= part->failure_count > 0;
+        if (part->failure_count > 0 && needs_confirming(plan))
+            ND_TRY(retry(scratch, plan, a, part, 0, result));
         if (plan->jitter > 0) ND_TRY(apply_jitter(scratch, plan, a, part, result));
-        if (part->failure_count > 0 && result->failed == 0) {
-            result->first_failed = part->failures[0];
-            result->minor = part->info[part->failures[0] - part->start];
+
+        nd_failures *failures = &result->failures;
+        if (part->failure_count > 0 && failures->count == 0) {
+            failures->first = part->failures[0];
+            failures->info = part->info[part->failures[0] - part->start];
         }
-        result->failed += part->failure_count;
+        failures->count += part->failure_count;
     }
     return nd_ok();
 }
@@ -135,15 +157,30 @@ static nd_status judge(nd_scratch *scratch, const nd_factor_plan *plan, const nd
     return st;
 }
 
+nd_status nd_count_failures(nd_scratch *scratch, const nd_matrices *matrices, const nd_tensor *info,
+                            nd_failures *out)
+{
+    nd_factorization result = {.info = *info};
+    const nd_status st = judge(scratch, &(nd_factor_plan){*matrices}, NULL, &result);
+    *out = result.failures;
+    return st;
+}
+
+bool nd_can_factor_in_place(const nd_scratch *scratch, const nd_factor_plan *plan,
+                            const nd_value *a)
+{
+    const bool may_retry = plan->jitter > 0 || needs_confirming(plan);
+    return !may_retry && nd_value_is_reusable(a, scratch) &&
+           !nd_cholesky_for(scratch->device)->prefers_apart(&plan->matrices);
+}
+
 nd_status nd_factorize(nd_scratch *scratch, const nd_factor_plan *plan, const nd_value *a,
                        nd_factorization *out)
 {
     const nd_spec *spec = &a->tensor.spec;
     const nd_shape batch = nd_shape_prefix(&spec->shape, spec->shape.rank - 2);
     *out = (nd_factorization){.factor = a->tensor};
-    const bool in_place = plan->jitter == 0 && nd_value_is_reusable(a, scratch) &&
-                          !nd_cholesky_for(scratch->device)->prefers_apart(&plan->matrices);
-    if (!in_place) ND_TRY(nd_scratch_tensor(scratch, spec, &out->factor));
+    if (!plan->in_place) ND_TRY(nd_scratch_tensor(scratch, spec, &out->factor));
     ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){ND_I32, batch}, &out->info));
     if (plan->jitter > 0)
         ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){spec->dtype, batch}, &out->jitter));
@@ -151,7 +188,7 @@ nd_status nd_factorize(nd_scratch *scratch, const nd_factor_plan *plan, const nd
     const size_t mark = nd_scratch_mark(scratch);
     const nd_factor_task task = {plan->matrices, plan->fast, a->tensor.block->data,
                                  out->factor.block->data, out->info.block->data};
-    ND_TRY(attempt(scratch, &task));
+    ND_TRY(attempt(scratch, &task, plan->singular_limit));
     ND_TRY(nd_scratch_rewind(scratch, mark));
     return judge(scratch, plan, &a->tensor, out);
 }
