@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import random
 import signal
 import subprocess
 
@@ -160,30 +161,6 @@ def test_recorded_checkpoint(convert, data):
         torch.testing.assert_close(ours[key], theirs[key], rtol=1e-6, atol=0)
 
 
-@pytest.mark.large
-def test_transformers_loads_a_quantized_gpt2(numctl, bnb, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=99, n_embd=64, n_layer=2, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "plain")
-    config.save_pretrained(tmp_path / "back")
-    config.quantization_config = {
-        "quant_method": "bitsandbytes",
-        "load_in_4bit": True,
-        "bnb_4bit_quant_type": "nf4",
-    }
-    config.save_pretrained(tmp_path / "nf4")
-    plain, nf4, back = (tmp_path / f"{name}/model.safetensors" for name in ("plain", "nf4", "back"))
-    numctl("quantize", plain, "-o", nf4)
-    numctl("dequantize", nf4, "-o", back)
-
-    load = transformers.GPT2LMHeadModel.from_pretrained
-    packed, unpacked = load(nf4.parent, device_map="cpu"), load(back.parent)
-    assert isinstance(packed.transformer.h[0].attn.c_proj, bnb.nn.Linear4bit)
-    tokens = torch.arange(9)[None]
-    torch.testing.assert_close(packed(tokens).logits, unpacked(tokens).logits, rtol=0, atol=5e-3)
-
-
 # ---- Which tensors ----
 
 LINEAR = ["m.layers.0.q_proj.weight", "m.layers.0.mlp.0.weight", "m.embedding_projection.weight"]
@@ -249,6 +226,50 @@ def test_conv1d_weights_are_transposed(convert, attention, options, transposed):
     back = convert("dequantize", packed, *options)
     for name, weight in plain.items():
         assert_near(back[name], weight)
+
+
+def test_part_of_a_block_does_not_show_which_way_its_weights_lie(convert, refusal):
+    plain = random_tensors({"h.0.attn.c_proj.weight": (8, 8), "h.0.mlp.c_fc.weight": (8, 32)})
+    assert "say --conv1d" in refusal("quantize", plain)
+    packed = convert("quantize", plain, "--conv1d", "yes")
+    assert "say --conv1d" in refusal("dequantize", packed)
+    convert("quantize", plain | random_tensors({"h.0.attn.q_proj.weight": (8, 8)}))
+    assert "transposed" not in convert.printed
+
+
+FOREIGN_BITS = {"F8_E4M3": 8, "F8_E5M2": 8, "F8_E8M0": 8, "C64": 64, "F4": 4, "F6_E2M3": 6}
+FOREIGN_BITS |= {"U16": 16, "U32": 32, "U64": 64}
+
+
+def raw_file(entries):
+    """Of {name: (dtype, shape, bytes)}."""
+    header, data = {}, b""
+    for name, (dtype, shape, content) in entries.items():
+        span = [len(data), len(data) + len(content)]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": span}
+        data += content
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def test_dtypes_that_numd_lacks_are_copied(numctl, refusal, tmp_path):
+    source, packed, back = (tmp_path / f"{name}.safetensors" for name in "abc")
+    draw = random.Random(0).randbytes
+    foreign = {f"{k}.weight": (k, [3, 4], draw(12 * n // 8)) for k, n in FOREIGN_BITS.items()}
+    source.write_bytes(raw_file(foreign | {"fc.weight": ("F32", [1, 2], bytes(8))}))
+    numctl("quantize", source, "-o", packed)
+    numctl("dequantize", packed, "-o", back)
+    for path in (packed, back):
+        whole = path.read_bytes()
+        start = 8 + int.from_bytes(whole[:8], "little")
+        header = json.loads(whole[8:start])
+        for name, (dtype, shape, content) in foreign.items():
+            begin, end = (start + offset for offset in header[name]["data_offsets"])
+            assert (header[name]["dtype"], header[name]["shape"]) == (dtype, shape)
+            assert whole[begin:end] == content
+            assert begin % max(1, FOREIGN_BITS[dtype] // 8) == 0
+    assert "they span 3 bytes" in refusal("quantize", raw_file({"x": ("U16", [2], b"abc")}))
+    assert "F12 is not supported" in refusal("quantize", raw_file({"x": ("F12", [2], b"abc")}))
 
 
 @pytest.mark.large

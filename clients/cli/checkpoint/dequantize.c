@@ -1,9 +1,9 @@
-/* dequantize FILE -o FILE: the four-bit and int8 layers that bitsandbytes saves, back to floats. */
+/* dequantize MODEL -o OUT: the four-bit and int8 layers that bitsandbytes saves, back to floats. */
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
-#include "clients/cli/checkpoint/rewrite.h"
+#include "clients/cli/checkpoint/config.h"
 
 enum { MOST_PARTS = 5, MOST_STATE_BYTES = 1 << 16 };
 
@@ -34,14 +34,10 @@ static nd_status add_part(const nd_checkpoint *in, nd_key key, const char *input
 
 /* ---- Four bits ---- */
 
-static const cJSON *field(const cJSON *state, const char *key)
-{
-    return cJSON_GetObjectItemCaseSensitive(state, key);
-}
-
 static nd_status read_nesting(const cJSON *state, packed_weight *out)
 {
-    const cJSON *offset = field(state, "nested_offset"), *block = field(state, "nested_blocksize");
+    const cJSON *offset = nd_member(state, "nested_offset");
+    const cJSON *block = nd_member(state, "nested_blocksize");
     out->nested = offset || block;
     if (!out->nested) return nd_ok();
     out->nested_offset = cJSON_GetNumberValue(offset);
@@ -53,9 +49,9 @@ static nd_status read_nesting(const cJSON *state, packed_weight *out)
 
 static nd_status read_fields(const cJSON *state, packed_weight *out)
 {
-    const char *format = cJSON_GetStringValue(field(state, "quant_type"));
-    const char *dtype = cJSON_GetStringValue(field(state, "dtype"));
-    const cJSON *block_size = field(state, "blocksize"), *shape = field(state, "shape");
+    const char *format = cJSON_GetStringValue(nd_member(state, "quant_type"));
+    const char *dtype = cJSON_GetStringValue(nd_member(state, "dtype"));
+    const cJSON *block_size = nd_member(state, "blocksize"), *shape = nd_member(state, "shape");
     if (!format || strcmp(format, out->format) || !dtype || !block_size || !shape)
         return nd_fail(ND_BAD_ARGUMENT, "expected quant_type \"%s\", blocksize, dtype and shape",
                        out->format);
@@ -70,7 +66,7 @@ static nd_status read_state(const nd_checkpoint *in, packed_weight *out)
     const uint64_t bytes = nd_spec_bytes(&out->description->spec);
     char raw[MOST_STATE_BYTES];
     if (bytes > sizeof raw) return nd_fail(ND_TOO_LARGE, "it has %" PRIu64 " bytes", bytes);
-    ND_TRY(nd_checkpoint_read(in, out->description->offset, raw, bytes));
+    ND_TRY(nd_checkpoint_read(in, out->description, 0, raw, bytes));
     nd_text text = {0};
     nd_json json;
     nd_text_append(&text, raw, bytes);
@@ -121,7 +117,7 @@ static nd_status take_int8(const nd_checkpoint *in, const nd_stored *weight, pac
     out->decoded = (nd_spec){ND_F16, weight->spec.shape};
     out->description = nd_checkpoint_find(in, sibling_key(name, ND_WEIGHT_KEY, ND_LAYOUT_KEY));
     if (out->description && nd_spec_bytes(&out->description->spec))
-        ND_TRY(nd_checkpoint_read(in, out->description->offset, &layout, sizeof layout));
+        ND_TRY(nd_checkpoint_read(in, out->description, 0, &layout, sizeof layout));
     if (layout)
         return nd_fail(ND_BAD_ARGUMENT, "its weight_format is %d, and only 0 (rows) can be read",
                        layout);
@@ -157,7 +153,7 @@ static nd_status settle_fates(nd_rewrite *job, const nd_stored *tensor)
     ND_TRY(describe(job, tensor, &weight));
     const nd_shape shape =
         weight.part_count ? nd_transposed(&weight.decoded.shape) : tensor->spec.shape;
-    job->conv1d |= nd_marks_conv1d(&job->in, tensor->name, &shape);
+    nd_rewrite_note_weight(job, tensor->name, &shape);
     if (!weight.part_count) return nd_ok();
     for (int i = 0; i < weight.part_count; i++)
         *nd_fate_of(job, weight.parts[i].tensor) = ND_ABSORBED;
@@ -177,12 +173,13 @@ static nd_status declare(nd_rewrite *job, const nd_stored *tensor)
     ND_TRY(describe(job, tensor, &weight));
     if (nd_rewrite_transposes(job, tensor->name))
         weight.decoded.shape = nd_transposed(&weight.decoded.shape);
-    return nd_checkpoint_declare(&job->out, nd_key_of(tensor->name, ""), weight.decoded);
+    return nd_checkpoint_declare(&job->out, tensor, "", weight.decoded);
 }
 
 static nd_status plan(nd_rewrite *job)
 {
     ND_TRY(nd_rewrite_each(job, settle_fates));
+    ND_TRY(nd_rewrite_settle_conv1d(job));
     ND_TRY(nd_rewrite_each(job, declare));
     return job->out.count ? nd_ok() : nd_fail(ND_BAD_ARGUMENT, "nothing in it is quantized");
 }
@@ -229,5 +226,6 @@ static nd_status convert(nd_rewrite *job, const nd_stored *tensor)
 
 nd_status nd_command_dequantize(const nd_invocation *run)
 {
-    return nd_rewrite_run(run, &(nd_converter){"dequantized", plan, convert});
+    return nd_rewrite_run(
+        run, &(nd_converter){"dequantized", plan, convert, nd_config_drop_quantization});
 }

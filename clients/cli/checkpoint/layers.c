@@ -59,11 +59,17 @@ bool nd_has_conv1d_name(const char *name)
     return is_layer_among(name, (const char *const[]){"c_attn", "q_attn", "c_fc", "c_proj", NULL});
 }
 
-/* Query, key and value side by side, in a block whose perceptron is named as GPT-2's is. */
-bool nd_marks_conv1d(const nd_checkpoint *checkpoint, const char *name, const nd_shape *shape)
+/* GPT-2 has query, key and value side by side, in a block whose perceptron has its names too. Its
+ * blocks have no linear layer with another name. */
+nd_conv1d_sign nd_conv1d_sign_of(const nd_checkpoint *checkpoint, const char *name,
+                                 const nd_shape *shape)
 {
     static const char attention[] = "attn.c_attn.weight";
-    if (!nd_name_ends_in(name, attention) || shape->rank != 2) return false;
+    if (shape->rank != 2 || !nd_name_ends_in(name, "weight") || nd_why_left_alone(name))
+        return ND_NO_SIGN;
+    if (!nd_has_conv1d_name(name)) return ND_LINEAR;
+    if (!nd_name_ends_in(name, attention)) return ND_EITHER;
     const nd_key perceptron = {name, strlen(name) - strlen(attention), "mlp.c_fc.weight"};
-    return shape->dims[1] == 3 * shape->dims[0] && nd_checkpoint_find(checkpoint, perceptron);
+    if (!nd_checkpoint_find(checkpoint, perceptron)) return ND_EITHER;
+    return shape->dims[1] == 3 * shape->dims[0] ? ND_CONV1D : ND_LINEAR;
 }

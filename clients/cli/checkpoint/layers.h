@@ -1,5 +1,5 @@
 /* What Hugging Face's checkpoints call things. A file does not say which kind of layer a weight
- * belongs to, so that is told from its name. */
+ * belongs to, so without a config that is told from its name. */
 #pragma once
 
 #include "clients/cli/checkpoint/checkpoint.h"
@@ -31,8 +31,19 @@ const char *nd_why_left_alone(const char *name);
 /* GPT-2 and its kin keep some layers as Conv1D, whose weight is [inputs, outputs] but is quantized
  * as a linear layer's, [outputs, inputs]. Other models give the same names to linear layers. */
 bool nd_has_conv1d_name(const char *name);
-/* Whether a weight, of that shape when it is a Conv1D's, marks the checkpoint as GPT-2's kind. */
-bool nd_marks_conv1d(const nd_checkpoint *checkpoint, const char *name, const nd_shape *shape);
+
+/* What a checkpoint shows of its layers with those names, from the weakest sign to the strongest.
+ */
+typedef enum { ND_NO_SIGN, ND_EITHER, ND_LINEAR, ND_CONV1D } nd_conv1d_sign;
+/* The sign that one weight gives, which has that shape when it is a Conv1D's. */
+nd_conv1d_sign nd_conv1d_sign_of(const nd_checkpoint *checkpoint, const char *name,
+                                 const nd_shape *shape);
+
+/* What the quant_state and the config call the dtype that a weight is decoded to. */
+static inline const char *nd_torch_dtype(nd_dtype dtype)
+{
+    return dtype == ND_F16 ? "float16" : dtype == ND_BF16 ? "bfloat16" : "float32";
+}
 
 static inline nd_shape nd_transposed(const nd_shape *matrix)
 {

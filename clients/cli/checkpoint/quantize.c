@@ -1,7 +1,7 @@
-/* quantize FILE -o FILE: a checkpoint's linear layers to four bits, as bitsandbytes saves them. */
+/* quantize MODEL -o OUT: a model's linear layers to four bits, as bitsandbytes saves them. */
 #include <inttypes.h>
 
-#include "clients/cli/checkpoint/rewrite.h"
+#include "clients/cli/checkpoint/config.h"
 #include "proto_json/number.h"
 
 enum { NIBBLE_VALUES = 16, BYTE_VALUES = 256 };
@@ -27,17 +27,29 @@ static bool matches_any(const char *name, const nd_patterns *patterns)
 }
 
 /* For a matrix of floats; NULL if it is quantized. */
-static const char *why_kept(const nd_options *options, const char *name)
+static const char *why_kept(const nd_rewrite *job, const char *name)
 {
+    const nd_options *options = job->run->options;
     if (matches_any(name, &options->keep)) return "by --keep";
     if (options->only.count) return matches_any(name, &options->only) ? NULL : "by --only";
-    return nd_name_ends_in(name, "weight") ? nd_why_left_alone(name) : "not a layer's weight";
+    if (!nd_name_ends_in(name, "weight")) return "not a layer's weight";
+    if (job->kind && nd_kind_quantizes(job->kind, name)) return NULL;
+    const char *why = nd_why_left_alone(name);
+    return why || !job->kind ? why : "not among the layers that its kind quantizes";
+}
+
+/* Only --only can choose a weight that would not. A tied head is an embedding too. */
+static bool runs_quantized(const nd_rewrite *job, const char *name)
+{
+    return !job->kind || nd_kind_quantizes(job->kind, name) ||
+           (!strcmp(name, "lm_head" ND_WEIGHT_KEY) &&
+            cJSON_IsFalse(nd_member(job->config, "tie_word_embeddings")));
 }
 
 static void explain(const nd_rewrite *job, const nd_stored *tensor)
 {
     if (is_float_matrix(tensor))
-        printf("kept %s (%s)\n", tensor->name, why_kept(job->run->options, tensor->name));
+        printf("kept %s (%s)\n", tensor->name, why_kept(job, tensor->name));
 }
 
 /* A slip in one would quantize what was to be kept. */
@@ -64,7 +76,6 @@ static nd_status check_patterns(const nd_checkpoint *in, const char *option,
 static nd_text print_state(const nd_rewrite *job, const nd_stored *tensor, double offset)
 {
     const nd_options *options = job->run->options;
-    const nd_dtype dtype = tensor->spec.dtype;
     const nd_shape shape = nd_rewrite_transposes(job, tensor->name)
                                ? nd_transposed(&tensor->spec.shape)
                                : tensor->spec.shape;
@@ -72,10 +83,7 @@ static nd_text print_state(const nd_rewrite *job, const nd_stored *tensor, doubl
     nd_text_print(&json,
                   "{\"quant_type\": \"%s\", \"blocksize\": %" PRId64
                   ", \"dtype\": \"%s\", \"shape\": %s",
-                  options->format, options->block_size,
-                  dtype == ND_F16    ? "float16"
-                  : dtype == ND_BF16 ? "bfloat16"
-                                     : "float32",
+                  options->format, options->block_size, nd_torch_dtype(tensor->spec.dtype),
                   nd_shape_show(&shape).text);
     char digits[ND_NUMBER_CAPACITY];
     nd_number_print(ND_F64, &offset, 0, digits);
@@ -91,8 +99,7 @@ static nd_text print_state(const nd_rewrite *job, const nd_stored *tensor, doubl
 static nd_status declare_vector(nd_rewrite *job, const nd_stored *tensor, const char *ending,
                                 nd_dtype dtype, int64_t length)
 {
-    return nd_checkpoint_declare(&job->out, nd_key_of(tensor->name, ending),
-                                 (nd_spec){dtype, {1, {length}}});
+    return nd_checkpoint_declare(&job->out, tensor, ending, (nd_spec){dtype, {1, {length}}});
 }
 
 static nd_status declare_parts(nd_rewrite *job, const nd_stored *tensor)
@@ -106,7 +113,7 @@ static nd_status declare_parts(nd_rewrite *job, const nd_stored *tensor)
     if (!st.code) st = declare_vector(job, tensor, own->state_key, ND_U8, (int64_t)state.length);
     nd_text_free(&state);
     ND_TRY(st);
-    ND_TRY(nd_checkpoint_declare(&job->out, nd_key_of(tensor->name, ""),
+    ND_TRY(nd_checkpoint_declare(&job->out, tensor, "",
                                  (nd_spec){ND_U8, {2, {nd_ceil_div(count, 2), 1}}}));
     ND_TRY(declare_vector(job, tensor, ND_ABSMAX_KEY, nested ? ND_U8 : ND_F32, blocks));
     ND_TRY(declare_vector(job, tensor, ND_QUANT_MAP_KEY, ND_F32, NIBBLE_VALUES));
@@ -118,24 +125,35 @@ static nd_status declare_parts(nd_rewrite *job, const nd_stored *tensor)
 
 static nd_status settle_fate(nd_rewrite *job, const nd_stored *tensor)
 {
-    if (!is_float_matrix(tensor) || why_kept(job->run->options, tensor->name)) return nd_ok();
+    if (!is_float_matrix(tensor) || why_kept(job, tensor->name)) return nd_ok();
+    if (!runs_quantized(job, tensor->name))
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "--only chooses it, but a %s model is not known to run with it in four bits",
+                       nd_model_type(job->config));
     *nd_fate_of(job, tensor) = ND_CONVERTED;
     return declare_parts(job, tensor);
 }
 
 static nd_status plan(nd_rewrite *job)
 {
+    if (job->config) ND_TRY(nd_config_check(job->config));
     for (size_t i = 0; i < job->in.count; i++) {
         const nd_stored *tensor = &job->in.tensors[i];
         if (nd_marks_quantized(tensor->name))
             return nd_fail(ND_BAD_ARGUMENT, "this is already quantized: it has \"%.200s\"",
                            tensor->name);
-        job->conv1d |= nd_marks_conv1d(&job->in, tensor->name, &tensor->spec.shape);
+        nd_rewrite_note_weight(job, tensor->name, &tensor->spec.shape);
     }
+    ND_TRY(nd_rewrite_settle_conv1d(job));
     ND_TRY(check_patterns(&job->in, "--only", &job->run->options->only));
     ND_TRY(check_patterns(&job->in, "--keep", &job->run->options->keep));
     ND_TRY(nd_rewrite_each(job, settle_fate));
     if (job->out.count) return nd_ok();
+    if (job->kind)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "there is no linear layer of a %s model to quantize, which is the kind that "
+                       "its " ND_CONFIG_FILE " names",
+                       nd_model_type(job->config));
     return nd_fail(ND_BAD_ARGUMENT, "there is no linear layer's weight to quantize; --only PATTERN "
                                     "chooses other matrices");
 }
@@ -218,8 +236,17 @@ nd_status nd_command_quantize(const nd_invocation *run)
 {
     quantizer own = {0};
     snprintf(own.state_key, sizeof own.state_key, ND_STATE_KEY "%s", run->options->format);
-    const nd_status st =
-        nd_rewrite_run(run, &(nd_converter){"quantized", plan, convert, explain, &own});
+    const nd_converter converter = {"quantized",
+                                    plan,
+                                    convert,
+                                    nd_config_add_quantization,
+                                    explain,
+                                    &own,
+                                    .without_config =
+                                        "no model's " ND_CONFIG_FILE
+                                        " is beside the input, so layers were chosen by their "
+                                        "names, and transformers may not run the result"};
+    const nd_status st = nd_rewrite_run(run, &converter);
     numd_tensor_free(&own.quant_map);
     numd_tensor_free(&own.nested_quant_map);
     return st;

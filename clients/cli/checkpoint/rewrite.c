@@ -7,13 +7,6 @@
 
 #define COPY_BYTES (4 * ND_MIB)
 
-nd_status nd_command_rewrite_check(const nd_invocation *run)
-{
-    const char *output = run->options->output;
-    if (output && nd_file_kind_of(output) == ND_FILE_SAFETENSORS) return nd_ok();
-    return nd_fail(ND_BAD_REQUEST, "%s needs -o FILE.safetensors", run->options->words[0]);
-}
-
 nd_status nd_rewrite_each(nd_rewrite *job, nd_rewrite_visitor *visit)
 {
     for (size_t i = 0; i < job->in.count; i++) {
@@ -24,10 +17,29 @@ nd_status nd_rewrite_each(nd_rewrite *job, nd_rewrite_visitor *visit)
     return nd_ok();
 }
 
-bool nd_rewrite_transposes(const nd_rewrite *job, const char *name)
+void nd_rewrite_note_weight(nd_rewrite *job, const char *name, const nd_shape *shape)
+{
+    const nd_conv1d_sign sign = nd_conv1d_sign_of(&job->in, name, shape);
+    job->sign = ND_MAX(job->sign, sign);
+}
+
+nd_status nd_rewrite_settle_conv1d(nd_rewrite *job)
 {
     const nd_choice told = job->run->options->conv1d;
-    return (told == ND_DETECT ? job->conv1d : told == ND_YES) && nd_has_conv1d_name(name);
+    job->conv1d = told != ND_DETECT ? told == ND_YES
+                  : job->kind       ? job->kind->conv1d
+                                    : job->sign == ND_CONV1D;
+    if (job->kind && job->conv1d != job->kind->conv1d)
+        return nd_fail(ND_BAD_ARGUMENT, "--conv1d is wrong for a %s model; leave it out",
+                       nd_model_type(job->config));
+    if (job->kind || told != ND_DETECT || job->sign != ND_EITHER) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "without a whole block, nothing shows whether its layers are "
+                                    "GPT-2's transposed Conv1D; say --conv1d yes or no");
+}
+
+bool nd_rewrite_transposes(const nd_rewrite *job, const char *name)
+{
+    return job->conv1d && nd_has_conv1d_name(name);
 }
 
 nd_status nd_transpose(numd_tensor *matrix)
@@ -38,7 +50,7 @@ nd_status nd_transpose(numd_tensor *matrix)
     return nd_ok();
 }
 
-static nd_status writing(const nd_rewrite *job, nd_status st)
+nd_status nd_rewrite_writing(const nd_rewrite *job, nd_status st)
 {
     nd_status_locate(&st, "cannot write %s", job->run->options->output);
     return st;
@@ -51,35 +63,21 @@ nd_status nd_rewrite_save(nd_rewrite *job, nd_key key, const numd_tensor *tensor
     if (!tensor || (nd_dtype)tensor->dtype != place->spec.dtype ||
         numd_tensor_bytes(tensor) != bytes)
         return nd_fail(ND_INTERNAL, "the daemon's reply does not fit \"%.200s\"", place->name);
-    return writing(job, nd_checkpoint_write(&job->out, place->offset, tensor->data, bytes));
+    return nd_rewrite_writing(job,
+                              nd_checkpoint_write(&job->out, place->offset, tensor->data, bytes));
 }
 
 /* ---- The steps ---- */
 
-/* Quantizing loses bits, and the input may be the only copy that has them. */
-static nd_status refuse_same_file(const nd_rewrite *job)
+nd_status nd_rewrite_plan(nd_rewrite *job)
 {
-    const struct stat *in = &job->in.identity;
-    struct stat out;
-    if (stat(job->run->options->output, &out) || out.st_dev != in->st_dev ||
-        out.st_ino != in->st_ino)
-        return nd_ok();
-    return nd_fail(ND_BAD_ARGUMENT, "-o names this same file; give the output another name");
-}
-
-static nd_status plan(nd_rewrite *job)
-{
-    ND_TRY(nd_checkpoint_open(job->run->operands[0], &job->in));
-    ND_TRY(refuse_same_file(job));
     job->fates = calloc(job->in.count + 1, sizeof *job->fates);
     if (!job->fates) return nd_no_host_memory();
     ND_TRY(job->converter->plan(job));
-    for (size_t i = 0; i < job->in.count; i++) {
-        const nd_stored *tensor = &job->in.tensors[i];
+    for (size_t i = 0; i < job->in.count; i++)
         if (job->fates[i] == ND_COPIED)
-            ND_TRY(nd_checkpoint_declare(&job->out, nd_key_of(tensor->name, ""), tensor->spec));
-    }
-    return nd_ok();
+            ND_TRY(nd_checkpoint_declare_copy(&job->out, &job->in.tensors[i]));
+    return nd_checkpoint_sort(&job->out);
 }
 
 static nd_status copy(nd_rewrite *job, const nd_stored *from)
@@ -89,8 +87,9 @@ static nd_status copy(nd_rewrite *job, const nd_stored *from)
     const uint64_t bytes = nd_spec_bytes(&from->spec);
     for (uint64_t at = 0; at < bytes; at += sizeof piece) {
         const size_t length = ND_MIN(bytes - at, sizeof piece);
-        ND_TRY(nd_checkpoint_read(&job->in, from->offset + at, piece, length));
-        ND_TRY(writing(job, nd_checkpoint_write(&job->out, to->offset + at, piece, length)));
+        ND_TRY(nd_checkpoint_read(&job->in, from, at, piece, length));
+        ND_TRY(nd_rewrite_writing(job,
+                                  nd_checkpoint_write(&job->out, to->offset + at, piece, length)));
         ND_TRY(nd_progress_advance(length));
     }
     return nd_ok();
@@ -99,28 +98,22 @@ static nd_status copy(nd_rewrite *job, const nd_stored *from)
 static nd_status carry_over(nd_rewrite *job, const nd_stored *tensor)
 {
     const nd_fate fate = *nd_fate_of(job, tensor);
+    if (tensor->shard != job->shard) return nd_ok();
     if (fate == ND_COPIED) return copy(job, tensor);
     if (fate == ND_CONVERTED) ND_TRY(job->converter->convert(job, tensor));
     return nd_progress_advance(nd_spec_bytes(&tensor->spec));
 }
 
-static nd_status write_all(nd_rewrite *job)
+nd_status nd_rewrite_shard(nd_rewrite *job, size_t shard, const char *path)
 {
-    const char *path = job->run->options->output;
-    ND_TRY(writing(job, nd_checkpoint_begin(&job->out, path, job->in.header.metadata)));
+    const cJSON *metadata = job->in.shards[shard].header.metadata;
+    job->shard = shard;
+    ND_TRY(nd_rewrite_writing(job, nd_checkpoint_begin(&job->out, shard, path, metadata)));
     ND_TRY(nd_rewrite_each(job, carry_over));
-    return writing(job, nd_checkpoint_commit(&job->out));
+    return nd_rewrite_writing(job, nd_checkpoint_commit(&job->out));
 }
 
-static uint64_t total_bytes(const nd_checkpoint *checkpoint)
-{
-    uint64_t total = 0;
-    for (size_t i = 0; i < checkpoint->count; i++)
-        total += nd_spec_bytes(&checkpoint->tensors[i].spec);
-    return total;
-}
-
-static void report(const nd_rewrite *job)
+void nd_rewrite_report(const nd_rewrite *job)
 {
     size_t counts[ND_ABSORBED + 1] = {0}, transposed = 0;
     for (size_t i = 0; i < job->in.count; i++) {
@@ -132,24 +125,6 @@ static void report(const nd_rewrite *job)
     }
     if (transposed) printf("transposed %zu, as GPT-2's Conv1D weights (--conv1d)\n", transposed);
     printf("%s %zu and copied %zu: from %s to %s\n", job->converter->done, counts[ND_CONVERTED],
-           counts[ND_COPIED], nd_size_show(total_bytes(&job->in)).text,
-           nd_size_show(total_bytes(&job->out)).text);
-}
-
-nd_status nd_rewrite_run(const nd_invocation *run, const nd_converter *converter)
-{
-    nd_rewrite job = {run, converter};
-    nd_status st = plan(&job);
-    nd_status_locate(&st, "%s", run->operands[0]);
-    if (!st.code) {
-        nd_progress_begin_task(total_bytes(&job.in));
-        st = write_all(&job);
-        nd_progress_erase();
-    }
-    if (!st.code) report(&job);
-    nd_checkpoint_close(&job.in);
-    nd_checkpoint_close(&job.out);
-    free(job.fates);
-    nd_progress_end_task();
-    return st;
+           counts[ND_COPIED], nd_size_show(nd_checkpoint_bytes(&job->in)).text,
+           nd_size_show(nd_checkpoint_bytes(&job->out)).text);
 }

@@ -121,21 +121,20 @@ def clients(page):
 
 def checkpoints(page):
     pytest.importorskip("bitsandbytes")
+    pytest.importorskip("accelerate")
     model = small_gpt2(layers=6)
     model.save_pretrained("distilgpt2")
     page.swaps["58: from 336.5 MiB to 195.4 MiB"] = "…"  # ours is far narrower
-    addition = json.loads("{" + page.take("quantization_config").text + "}")
+    page.run()
     assert_near(
-        load_file("floats.safetensors")["transformer.h.0.mlp.c_fc.weight"],
+        load_file("floats/model.safetensors")["transformer.h.0.mlp.c_fc.weight"],
         model.transformer.h[0].mlp.c_fc.weight,
         0.12,
     )
-
-    config = json.loads(Path("distilgpt2/config.json").read_text())
-    Path("nf4/config.json").write_text(json.dumps(config | addition))
-    loaded = type(model).from_pretrained("nf4", device_map="cpu")
+    assert Path("single/config.json").exists()
+    loaded = page.names["model"]
     tokens = torch.arange(8)[None]
-    assert_near(loaded(tokens).logits, model(tokens).logits, 0.25)
+    assert_near(loaded(tokens.to(loaded.device)).logits.cpu(), model(tokens).logits, 0.25)
 
 
 def int8(page):
