@@ -1,5 +1,6 @@
 """Every algorithm that torch.optim has, beside it for 100 steps."""
 
+import numd
 import pytest
 import torch
 
@@ -101,4 +102,15 @@ def test_scaled_and_clipped_gradients(client, algorithm):
         size = 1000 * (0.2 + step % 4)  # norms of about 8, 48, 88 and 128 once unscaled
         grads = {name: grad * size for name, grad in twins.draw().items()}
         twins.step(grads, grad_scale=1000, clip_norm=60)
+    twins.compare()
+
+
+def test_a_handle_that_is_one_step_behind_does_not_drop_its_gradient(client):
+    twins = Twins(client, "sgd", [{"params": list(SHAPES)}], {"lr": 0.1})
+    twins.ours, behind = client.optimizer("run"), twins.ours
+    twins.step(twins.draw())
+    for _ in range(2):
+        with pytest.raises(numd.StepMismatch, match="another handle") as caught:
+            behind.step(twins.draw())
+        assert (caught.value.step, behind.steps) == (1, 0)
     twins.compare()

@@ -109,7 +109,7 @@ def test_a_destination_that_does_not_fit(client, out, error, words):
     assert client.get("x").tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("x", [[1j], ["a"], None, np.uint32([1]), torch.tensor([1j])])
+@pytest.mark.parametrize("x", [[1j], ["a"], None, np.datetime64("2020"), torch.tensor([1j])])
 def test_a_dtype_that_numd_lacks(client, x):
     with pytest.raises(TypeError, match="numd has no dtype"):
         client.put("x", x)

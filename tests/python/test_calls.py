@@ -1,6 +1,7 @@
 """Ops, against NumPy in float64."""
 
 import pickle
+from functools import partial
 
 import numd
 import numpy as np
@@ -42,7 +43,7 @@ def test_every_op_with_every_kind_of_input(client, method, inputs, options, expe
     check(op(*inputs, **options), np.ndarray)
     check(op(*(x.tolist() for x in inputs), **options), np.ndarray)
     check(op(*resident, **options), np.ndarray)
-    check(op(*resident[:-1], torch.tensor(inputs[-1], requires_grad=True), **options), torch.Tensor)
+    check(op(*resident[:-1], torch.tensor(inputs[-1]), **options), torch.Tensor)
     check(op(*inputs, store="result", **options), numd.Buffer)
 
 
@@ -70,6 +71,46 @@ def test_info_and_jitter(client):
     assert (info.tolist(), jitter.tolist()) == ([0, 0], [0, 5])
     with pytest.raises(numd.NotPositiveDefinite):
         client.cholesky(INDEFINITE, jitter=0.5, tries=1)
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_a_triangle_is_read_only_when_there_is_no_doubt(client, kind):
+    a, b = kind([[4.0, 100], [2, 3]]), [1, 2]
+    upper = kind([[2, 1], [0, 2**0.5]])
+    for call in (
+        partial(client.cholesky, a),
+        partial(client.cholesky_ex, a),
+        partial(client.spd_solve, a, b),
+        partial(client.cholesky_solve, upper, b),
+        partial(client.triangular_solve, upper, b),
+        partial(client.cholesky_inverse, upper),
+    ):
+        with pytest.raises(numd.BadArgument, match="upper"):
+            call()
+        torch.testing.assert_close(call(check=False), call(upper=False))
+    assert_allclose(client.spd_solve(a, b, upper=False).tolist(), [-0.125, 0.75], rtol=1e-6)
+    assert_allclose(client.cholesky_solve(upper, b, upper=True).tolist(), [-0.125, 0.75], rtol=1e-6)
+
+
+def test_cholesky_ex_reports_all_but_an_ambiguous_triangle(client):
+    lost, ambiguous = [[1, np.nan], [np.nan, 1]], [[4, 100], [2, 3]]
+    assert client.cholesky_ex([*INDEFINITE, lost]).info.tolist() == [0, 2, 2]
+    assert client.cholesky_ex(INDEFINITE, upper=True).info.tolist() == [0, 2]
+    with pytest.raises(numd.NotPositiveDefinite):
+        client.cholesky_ex(INDEFINITE, check=True)
+    for failing in (INDEFINITE[1], lost):
+        with pytest.raises(numd.BadArgument, match="upper"):
+            client.cholesky_ex([failing, ambiguous])
+
+
+def test_a_singular_system_is_numpys_failure_too(client):
+    with pytest.raises(np.linalg.LinAlgError, match="singular") as caught:
+        client.spd_solve([np.eye(2), [[2, 2], [2, 2]]], [[1, 2], [1, 2]])
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (type(error), error.status, error.index, error.failed) == (numd.Singular, 422, 1, 1)
+    with pytest.raises(numd.Singular):
+        client.triangular_solve([[0.0]], [1])
+    assert client.triangular_solve([[0.0]], [1], check=False) == np.inf
 
 
 def test_call_gives_outputs_in_the_ops_order(client):

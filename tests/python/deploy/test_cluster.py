@@ -2,12 +2,16 @@
 
 import pickle
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from daemons import PATIENCE_SECONDS, Daemon, numd
+from gradient_cases import REFERENCES, gradients, inputs_for, leaves
 from scaling_page import example
 from tenants import eventually
+from torch.testing import assert_close
 
 N = 5
 BATCHES = [(), (0,), (1,), (2,), (7,), (2, 4), (1, 1), (3, 0)]
@@ -109,7 +113,6 @@ def test_takes_lists_layouts_and_mixed_dtypes(cluster, client):
 
 
 def test_torch_tensors_come_back_on_their_device(cluster, client, daemon):
-    torch = pytest.importorskip("torch")
     a = torch.tensor(matrices(2, 4), device=daemon.backend).bfloat16().requires_grad_()
     torch.testing.assert_close(cluster.cholesky_ex(a, jitter=1), client.cholesky_ex(a, jitter=1))
     b = torch.ones(2, 4, N, device=daemon.backend)
@@ -134,6 +137,61 @@ def test_failures_are_placed_and_counted_in_the_whole_batch(cluster, client, bat
     assert_same(ours.info, theirs.info)
     assert np.isnan(ours.factor[ours.info != 0]).all()
     assert_same(ours.factor[ours.info == 0], theirs.factor[theirs.info == 0])
+
+
+@pytest.mark.parametrize(
+    ("batch", "bad"), [((7,), [4, 5, 6]), ((2, 4), [7]), ((2,), [1]), ((1,), [0]), ((), [0])]
+)
+@pytest.mark.parametrize(
+    ("op", "element", "value", "kind"),
+    [
+        ("spd_solve", (0, 1), 100, numd.BadArgument),
+        ("spd_solve", (1, 0), np.nan, numd.BadArgument),
+        ("spd_solve", (slice(2), slice(2)), 2, numd.Singular),
+        ("cholesky_solve", (0, 1), 1, numd.BadArgument),
+        ("triangular_solve", (2, 2), 0, numd.Singular),
+    ],
+)
+def test_a_refused_matrix_is_placed_in_the_whole_batch(
+    cluster, client, batch, bad, op, element, value, kind
+):
+    a = np.tile(np.eye(N), (*batch, 1, 1))
+    a.reshape(-1, N, N)[(bad, *element)] = value
+    given = {"a" if op == "spd_solve" else "factor": a, "b": normal(*batch, N)}
+    error = assert_same_error(cluster, client, op, **given)
+    assert (type(error), error.index) == (kind, bad[0])
+
+
+def test_of_several_kinds_of_failure_the_one_that_a_daemon_checks_first_is_raised(cluster, client):
+    a, b = np.tile(np.eye(N), (4, 1, 1)), normal(4, N)
+    for index, element, value in [
+        (0, (slice(2), slice(2)), 2),
+        (2, (0, 0), -1),
+        (3, (0, 1), 100),
+    ]:
+        a[index][element] = value
+        assert assert_same_error(cluster, client, "spd_solve", a=a, b=b).index == index
+    with pytest.raises(numd.BadArgument, match="upper"):
+        cluster.cholesky_ex(a)
+
+
+@pytest.mark.parametrize("op", REFERENCES)
+def test_gradients_are_those_of_torch(cluster, op):
+    inputs = inputs_for(op, 2, 2)
+    assert_close(gradients(getattr(cluster, op), *inputs), gradients(REFERENCES[op], *inputs))
+    assert_close(getattr(cluster, op)(*leaves(*inputs)).mul_(2), 2 * REFERENCES[op](*inputs))
+
+
+def test_a_stored_factor_gives_gradients_until_it_is_replaced(cluster):
+    a, b = inputs_for("spd_solve", 4)
+    with pytest.raises(RuntimeError, match="requires a gradient"):
+        cluster.cholesky(*leaves(a), store="L")
+    solve = partial(cluster.cholesky_solve, cluster.cholesky(a, store="L"))
+    assert_close(gradients(solve, b)[0], gradients(REFERENCES["spd_solve"], a, b)[1])
+    x = solve(*leaves(b))
+    cluster.cholesky(2 * a, store="L")
+    with pytest.raises(numd.NotFound, match="replaced"):
+        x.sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,12 @@ def describe(transport: Transport, buffer: str | Buffer) -> Buffer:
     return buffer_from(transport.json(Request("GET", buffer_target(buffer, view="info"))))
 
 
+def version_of(transport: Transport, buffer: Buffer) -> str | None:
+    """Its ETag, or None if it is mappable: the daemon does not see a write through a mapping."""
+    with transport.open(Request("GET", buffer_target(buffer, view="info"))) as reply:
+        return None if reply.json().get("mappable") else str(reply.headers["ETag"])
+
+
 def list_buffers(transport: Transport, prefix: str) -> list[Buffer]:
     reply = transport.json(Request("GET", target("/v1/buffers", {"prefix": prefix})))
     return [buffer_from(info) for info in reply["buffers"]]

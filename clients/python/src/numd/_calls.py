@@ -12,8 +12,9 @@ from typing import Any
 from . import _download, _safetensors
 from ._buffers import Buffer, buffer_from, name_of
 from ._http import Request, Transport, escape, target
+from ._inputs import check_labels
 from ._stripes import worth_striping
-from ._tensors import Sink, is_torch, to_host
+from ._tensors import Sink, is_torch, needs_gradient, to_host
 from ._upload import TEMPORARY_SECONDS, Temporaries, tensors_request
 
 
@@ -41,6 +42,18 @@ def list_ops(transport: Transport) -> dict[str, Op]:
     return {row["name"]: op_from(row) for row in transport.json(Request("GET", "/v1/ops"))["ops"]}
 
 
+def vet(op: str, given: Mapping[str, Any], store: object) -> bool:
+    """Checks what concerns a call as a whole, and says whether autograd has to follow it."""
+    check_labels(given.values())
+    followed = [key for key, value in given.items() if needs_gradient(value)]
+    if followed and store:
+        raise RuntimeError(
+            f"{followed[0]} requires a gradient, and none passes through a stored result; call "
+            f"{op} without store or, if no gradient is needed, use detach() or torch.no_grad()"
+        )
+    return bool(followed)
+
+
 class Call:
     """One use of an op. `given` holds its inputs and its arguments, which the op tells apart."""
 
@@ -54,7 +67,8 @@ class Call:
             if isinstance(value, Buffer):
                 self._query[key] = f"@{value.name}"
             elif op.takes_as_tensor(key, value):
-                self._tensors[key] = to_host(value)
+                # Packed codes are read as their bytes, which widening would change.
+                self._tensors[key] = to_host(value, widen=key != "q")
                 if self._device is None and is_torch(value):
                     self._device = value.device
             else:

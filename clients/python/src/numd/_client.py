@@ -22,7 +22,7 @@ from ._http import Request, Transport, target
 from ._linalg import LinearAlgebra
 from ._optimizer import Optimizer, optimizer_target
 from ._pruner import Pruner, pruner_path, send
-from ._tensors import Array, Sink, dtype_name, to_host
+from ._tensors import Array, Sink, dtype_name, refuse_computed, to_host
 
 _DEFAULT_URL = "http://127.0.0.1:7878"
 _MOST_CONNECTIONS = 64
@@ -38,7 +38,7 @@ class Client(LinearAlgebra):
 
     An input is a NumPy array, a list, a torch tensor or a Buffer. Outputs are NumPy arrays, or
     torch tensors on the device of the first such input. `store` names a buffer in which to keep
-    the result, and its Buffer is then returned.
+    the result, and its Buffer is then returned. The linear-algebra ops have a backward pass.
     """
 
     def __init__(
@@ -142,6 +142,7 @@ class Client(LinearAlgebra):
         }
         if isinstance(x, Buffer):
             return _upload.copy(self._transport, name_of(name), x.name, options)
+        refuse_computed(x, "the tensor")
         return _upload.put(self._transport, name_of(name), to_host(x), options)
 
     def zeros(
@@ -183,6 +184,8 @@ class Client(LinearAlgebra):
         self, tensors: Mapping[str, Array], *, prefix: str = "", mappable: bool = False
     ) -> dict[str, Buffer]:
         """Stores each tensor as `prefix` + its key, all or none."""
+        for key, value in tensors.items():
+            refuse_computed(value, repr(key))
         hosted = {key: to_host(value) for key, value in tensors.items()}
         if hosted:
             where = target("/v1/buffers", {"prefix": prefix, "mappable": mappable or None})
@@ -223,13 +226,9 @@ class Client(LinearAlgebra):
 
     # Ops
 
-    def call(
-        self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
+    def _call(
+        self, op: str, given: Mapping[str, Any], store: str | Mapping[str, str] | None = None
     ) -> dict[str, Any]:
-        """Calls any op with its inputs and arguments, and gives its outputs by name.
-
-        `store` maps outputs to the buffers that keep them; a plain name is for the first output.
-        """
         if not self._ops:
             self._ops = list_ops(self._transport)
         known = self._ops.get(op, Op(op))  # the daemon words the refusal of an unknown one

@@ -5,25 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-import numpy as np
-
 from . import _shards, _stripes, _upload
 from ._buffers import Buffer, name_of
 from ._client import Client
-from ._errors import BadArgument, BadRequest, Error, NotFound, NotPositiveDefinite
-from ._linalg import LinearAlgebra
+from ._errors import BadArgument, BadRequest, Error, NotFound
+from ._linalg import OPS, LinearAlgebra
 from ._shards import Shape, ShardedBuffer
-from ._tensors import Array, is_torch
+from ._tensors import Array, host_array, is_torch
 
-# The ops that treat each matrix of a batch by itself: their input of matrices, and first output.
-_OPS = {
-    "cholesky": ("a", "factor"),
-    "spd_solve": ("a", "x"),
-    "cholesky_solve": ("factor", "x"),
-    "triangular_solve": ("factor", "x"),
-    "cholesky_inverse": ("factor", "inverse"),
-    "cholesky_logdet": ("factor", "logdet"),
-}
 _VERDICTS = ("info", "jitter")  # one for each matrix, even where one matrix serves a batch of b
 
 Result = TypeVar("Result")
@@ -101,15 +90,15 @@ class Cluster(LinearAlgebra):
         if not any(outcomes):
             raise NotFound(f"none of these daemons has a shard of {label!r}", 404)
 
-    def call(
-        self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
+    def _call(
+        self, op: str, given: Mapping[str, Any], store: str | Mapping[str, str] | None = None
     ) -> dict[str, Any]:
-        """As `Client.call`, for Cholesky and the ops that use its factor."""
-        if op not in _OPS:
+        if op not in OPS:
             raise ValueError(
-                f"a Cluster splits {', '.join(_OPS)}; call {op!r} on one of its clients"
+                f"a Cluster splits {', '.join(OPS)}; call {op!r} on one of its clients"
             )
-        matrices, first_output = _OPS[op]
+        matrices, first_output = OPS[op]
+        given = dict(given)
         if given.get(matrices) is None:
             raise TypeError(f"{op} needs the input {matrices!r}")
         names = _store_names(store if isinstance(store, Mapping) else {first_output: store})
@@ -125,12 +114,14 @@ class Cluster(LinearAlgebra):
             for key, value in inputs.items()
         }
 
-        def run(rank: int, **storing: Any) -> dict[str, Any] | NotPositiveDefinite:
+        def run(rank: int, **storing: Any) -> dict[str, Any] | Error:
             mine = {key: each[rank] for key, each in shards.items()}
             try:
                 return self.clients[rank].call(op, **mine, **given, **storing)
-            except NotPositiveDefinite as failure:  # the other shards' failures count too
-                return failure
+            except Error as failure:
+                if "index" not in failure.details:
+                    raise
+                return failure  # it is about one matrix, and the other shards' failures count too
 
         with _reading_shards():
             if names:
@@ -221,7 +212,7 @@ class Cluster(LinearAlgebra):
         self._each(discard)
 
     def _successes(self, replies: Sequence[Any], batch: Shape) -> list[dict[str, Any]]:
-        failures = {rank: r for rank, r in enumerate(replies) if isinstance(r, NotPositiveDefinite)}
+        failures = {rank: r for rank, r in enumerate(replies) if isinstance(r, Error)}
         if failures:
             raise _shards.join_failures(failures, batch, len(self.clients))
         return list(replies)
@@ -280,6 +271,4 @@ def _on_host(value: Array) -> Array:
     """Leaves the GPU on the caller's thread, whose stream may still be writing the tensor."""
     if isinstance(value, Buffer):
         raise TypeError(f"the Buffer {value.name!r} is in one daemon; use that daemon's Client")
-    if is_torch(value):
-        return value.detach().to_dense().cpu()
-    return value if isinstance(value, ShardedBuffer) else np.asarray(value)
+    return value if isinstance(value, ShardedBuffer) else host_array(value)

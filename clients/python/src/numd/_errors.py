@@ -44,7 +44,7 @@ class BadRequest(Error, ValueError):
 
 
 class BadArgument(Error, ValueError):
-    """A value, dtype or shape is wrong."""
+    """A value, dtype or shape is wrong. Where one matrix is at fault, `details` has its `index`."""
 
     code = "bad_argument"
 
@@ -132,6 +132,14 @@ class NotPositiveDefinite(Error, LinAlgError):
     code = "not_positive_definite"
     index: int
     minor: int
+    failed: int
+
+
+class Singular(Error, LinAlgError):
+    """`failed` matrices are singular to working precision. The first is at flat `index`."""
+
+    code = "singular"
+    index: int
     failed: int
 
 

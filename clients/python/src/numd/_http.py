@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from ._connections import Pool, is_readable, watch
 from ._errors import BadReply, ConnectionFailed, from_reply
+from ._inputs import refuse_masked
 
 JSON = "application/json"
 RAW = "application/octet-stream"
@@ -27,6 +28,7 @@ def to_json(value: object) -> str:
 
 
 def _plain(value: Any) -> Any:
+    refuse_masked(value)  # tolist would give None, which stands for the default
     if hasattr(value, "tolist"):  # scalars and arrays of NumPy's and torch's
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} cannot be sent to numd as an argument")

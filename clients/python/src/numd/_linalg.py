@@ -2,10 +2,29 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from ._buffers import Buffer
+from ._calls import vet
+from ._errors import BadArgument, NotPositiveDefinite
 from ._tensors import Array
+
+
+class Ports(NamedTuple):
+    matrices: str
+    first_output: str
+
+
+# These ops treat each matrix of a batch by itself, and have a backward pass.
+OPS = {
+    "cholesky": Ports("a", "factor"),
+    "spd_solve": Ports("a", "x"),
+    "cholesky_solve": Ports("factor", "x"),
+    "triangular_solve": Ports("factor", "x"),
+    "cholesky_inverse": Ports("factor", "inverse"),
+    "cholesky_logdet": Ports("factor", "logdet"),
+}
 
 
 class Factorization(NamedTuple):
@@ -18,16 +37,31 @@ class Factorization(NamedTuple):
 
 class LinearAlgebra(ABC):
     @abstractmethod
+    def _call(
+        self, op: str, given: Mapping[str, Any], store: str | Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        """As `call`, outside autograd."""
+
     def call(
         self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
     ) -> dict[str, Any]:
-        """The op's outputs by name."""
+        """Calls an op with its inputs and arguments, and gives its outputs by name.
+
+        `store` maps outputs to the buffers that keep them; a plain name is for the first output.
+        """
+        if not vet(op, given, store):
+            return self._call(op, given, store)
+        from . import _autograd
+
+        if op in OPS:
+            return _autograd.call_with_backward(self, op, given)
+        return _autograd.call_without_backward(op, partial(self._call, op), given)
 
     def cholesky(
         self,
         a: Array | Buffer,
         *,
-        upper: bool = False,
+        upper: bool | None = None,
         check: bool = True,
         jitter: float = 0.0,
         tries: int | None = None,
@@ -36,6 +70,9 @@ class LinearAlgebra(ABC):
     ) -> Array | Buffer:
         """The factor of each matrix of `a`, which is [..., n, n].
 
+        With `upper`, true or false, only that triangle is read. Without it the factor is lower,
+        and `check` refuses a matrix that is neither symmetric nor zero above the diagonal.
+
         A matrix that fails is retried `tries` times, with `jitter` on its diagonal and then ten
         times more each time. After that it raises NotPositiveDefinite, or without `check` is NaN.
         """
@@ -43,10 +80,22 @@ class LinearAlgebra(ABC):
         return self.call("cholesky", a=a, check=check, store=store, **options)["factor"]
 
     def cholesky_ex(
-        self, a: Array | Buffer, *, check: bool = False, **options: Any
+        self, a: Array | Buffer, *, check: bool | None = None, **options: Any
     ) -> Factorization:
-        """As `cholesky`, but says how each matrix fared instead of raising."""
-        outputs = self.call("cholesky", a=a, check=check, **options)
+        """As `cholesky`, but says how each matrix fared instead of raising.
+
+        Unless `check` is given, an ambiguous triangle is all that it refuses.
+        """
+        outputs = None
+        if check is None and options.get("upper") is None:
+            # The daemon's check covers the triangles and the failures alike, so only a batch
+            # with a failure is factored again without it.
+            try:
+                outputs = self.call("cholesky", a=a, check=True, **options)
+            except (NotPositiveDefinite, BadArgument) as error:
+                if isinstance(error, BadArgument) and "upper" in str(error):
+                    raise
+        outputs = outputs or self.call("cholesky", a=a, check=check or False, **options)
         return Factorization(outputs["factor"], outputs["info"], outputs.get("jitter"))
 
     def spd_solve(
@@ -60,30 +109,43 @@ class LinearAlgebra(ABC):
         factor: Array | Buffer,
         b: Array | Buffer,
         *,
-        upper: bool = False,
+        upper: bool | None = None,
+        check: bool = True,
         store: str | None = None,
     ) -> Array | Buffer:
-        """The x of A x = b, given the factor of A."""
-        return self.call("cholesky_solve", factor=factor, b=b, upper=upper, store=store)["x"]
+        """The x of A x = b, given the factor of A.
+
+        `check` raises Singular for a singular A and, without `upper`, refuses a factor that is
+        not zero above the diagonal.
+        """
+        options = {"upper": upper, "check": check}
+        return self.call("cholesky_solve", factor=factor, b=b, store=store, **options)["x"]
 
     def triangular_solve(
         self,
         factor: Array | Buffer,
         b: Array | Buffer,
         *,
-        upper: bool = False,
+        upper: bool | None = None,
         transpose: bool = False,
+        check: bool = True,
         store: str | None = None,
     ) -> Array | Buffer:
         """The x of T x = b for a triangular T, or with `transpose` of Tᵀ x = b."""
-        options = {"upper": upper, "transpose": transpose}
+        options = {"upper": upper, "transpose": transpose, "check": check}
         return self.call("triangular_solve", factor=factor, b=b, store=store, **options)["x"]
 
     def cholesky_inverse(
-        self, factor: Array | Buffer, *, upper: bool = False, store: str | None = None
+        self,
+        factor: Array | Buffer,
+        *,
+        upper: bool | None = None,
+        check: bool = True,
+        store: str | None = None,
     ) -> Array | Buffer:
         """The inverse of A, given its factor."""
-        return self.call("cholesky_inverse", factor=factor, upper=upper, store=store)["inverse"]
+        options = {"upper": upper, "check": check}
+        return self.call("cholesky_inverse", factor=factor, store=store, **options)["inverse"]
 
     def cholesky_logdet(
         self, factor: Array | Buffer, *, store: str | None = None

@@ -10,7 +10,9 @@ import numpy as np
 
 from . import _download, _files, _safetensors
 from ._buffers import Buffer, list_buffers, name_of
+from ._errors import StepMismatch
 from ._http import Request, Transport, escape, target, to_json
+from ._inputs import to_numpy
 from ._stripes import worth_striping
 from ._tensors import Array, HostTensor, Sink, Spec, to_host
 from ._upload import Temporaries, tensors_request
@@ -47,6 +49,7 @@ class Optimizer:
         self._transport = transport
         self.id: str = described["id"]
         self._was_brief = False
+        self._in_doubt = False  # the last step failed, perhaps after the daemon had taken it
         self._specs: dict[str, Spec] = {}
         self.name: str = described["name"]
         self.steps: int = described["step"]
@@ -91,6 +94,7 @@ class Optimizer:
             if in_reply:
                 request.accept = _safetensors.MEDIA_TYPE
             request.spin_seconds = _BRIEF_STEP_SECONDS if self._was_brief else 0
+            is_repeat, self._in_doubt = self._in_doubt or step is not None, True
             sent_at = time.monotonic()
             with self._transport.open(request) as reply:
                 self._was_brief = time.monotonic() - sent_at < _BRIEF_STEP_SECONDS
@@ -98,11 +102,19 @@ class Optimizer:
                     outcome = json.loads(_safetensors.read(reply, sinks.__getitem__)[1]["numd"])
                 else:
                     outcome = reply.json()
+        if not (outcome["applied"] or reply.resent or is_repeat):
+            self._in_doubt = False
+            raise StepMismatch(
+                f"{self.name!r} had already taken step {number}, so these gradients were not "
+                "applied; is another handle stepping it?",
+                details={"step": outcome["step"]},
+            )
         if sinks and not in_reply:
             _download.get_each(self._transport, sinks, self._specs)
         # If the request went out twice, the second copy finds the work of the first.
         applied = outcome["applied"] or (reply.resent and number > self.steps)
         self.steps = outcome["step"]  # last, so that a repeat after a failure has the same number
+        self._in_doubt = False
         norm = outcome.get("grad_norm")
         return StepResult(self.steps, bool(applied), None if norm is None else float(norm))
 
@@ -186,4 +198,6 @@ class Optimizer:
 
 def _gradient(value: Array) -> HostTensor:
     """Plain numbers are floats here, even if they are written without a point."""
-    return to_host(value if hasattr(value, "dtype") else np.asarray(value, np.float64))
+    if not hasattr(value, "dtype"):
+        value = to_numpy(value).astype(np.float64, casting="same_kind", copy=False)
+    return to_host(value)

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ._buffers import Buffer
-from ._calls import Call, Op
+from ._calls import Call, Op, vet
 from ._errors import Error, StepMismatch
 from ._http import Reply, Request, Transport, escape, target
+from ._inputs import check_labels
 from ._stripes import worth_striping
 from ._tensors import Array, to_host
 from ._upload import Temporaries, tensors_request
@@ -37,6 +38,7 @@ def send(
     arguments: Mapping[str, Any],
 ) -> Iterator[Reply]:
     """A request with tensors, to which the reply is JSON. An input of None is left out."""
+    check_labels(inputs.values())
     names = {key: x.name for key, x in inputs.items() if isinstance(x, Buffer)}
     tensors = {key: to_host(x) for key, x in inputs.items() if x is not None and key not in names}
     with Temporaries(transport) as temporaries:
@@ -149,4 +151,13 @@ class Pruner:
         op = Op(name, inputs, ("sparsity", "damp"), outputs, path=path)
         if isinstance(store, str | Buffer):
             store = {outputs[0]: store}
-        return Call(op, given, store or {}).run(self._transport)
+        stored = store or {}
+
+        def run(given: Mapping[str, Any]) -> dict[str, Any]:
+            return Call(op, given, stored).run(self._transport)
+
+        if not vet(name, given, stored):
+            return run(given)
+        from . import _autograd
+
+        return _autograd.call_without_backward(name, run, given)

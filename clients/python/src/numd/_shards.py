@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ._buffers import Buffer
-from ._errors import BadArgument, NotPositiveDefinite
+from ._errors import BadArgument, Error, NotPositiveDefinite, Singular
 from ._tensors import Array, Spec, is_torch
 
 Shape: TypeAlias = tuple[int, ...]
@@ -120,17 +120,18 @@ def join(shards: Sequence[Array], batch: Shape) -> Array:
     return concatenate(shards).reshape(whole_shape(shards[0], batch))
 
 
-def join_failures(
-    failures: Mapping[int, NotPositiveDefinite], batch: Shape, daemons: int
-) -> NotPositiveDefinite:
+def join_failures(failures: Mapping[int, Error], batch: Shape, daemons: int) -> Error:
     """What one daemon would have said of the whole batch, from what each rank said of its shard."""
-    rank, first = min(failures.items())
+    kinds = [BadArgument, NotPositiveDefinite, Singular]  # in the order of the daemon's checks
+    rank, first = min(failures.items(), key=lambda item: (kinds.index(type(item[1])), item[0]))
     if math.prod(batch) == 1:
         return first
-    index = spans(batch, daemons)[rank].start + first.index
-    failed = sum(failure.failed for failure in failures.values())
-    which = f"matrix {index} of {math.prod(batch)}"
-    message = re.sub(r"^(the matrix|matrix \d+ of \d+)", which, str(first))
-    message = re.sub(r"\d+(?= failed in all)", str(failed), message)
-    details = first.details | {"index": index, "failed": failed}
-    return NotPositiveDefinite(message, first.status, details)
+    details = dict(first.details)
+    details["index"] += spans(batch, daemons)[rank].start
+    which = f"matrix {details['index']} of {math.prod(batch)}"
+    message = re.sub(r"the matrix|matrix \d+ of \d+", which, str(first), count=1)
+    if "failed" in details:
+        alike = [each for each in failures.values() if type(each) is type(first)]
+        details["failed"] = sum(each.details["failed"] for each in alike)
+        message = re.sub(r"\d+(?= failed in all)", str(details["failed"]), message)
+    return type(first)(message, first.status, details)

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ._inputs import refuse_masked, to_numpy
+
 Array: TypeAlias = Any
 """A NumPy array or a torch tensor; as an input, also whatever `numpy.asarray` takes."""
 
@@ -30,11 +32,31 @@ DTYPES = {
     "bool": ("bool", 1),
 }
 _SHORT_NAMES = {name: short for short, (long, _) in DTYPES.items() for name in (short, long)}
+_SIGNED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def needs_gradient(value: Any) -> bool:
+    """Whether autograd is following this value, in reverse mode or in forward mode."""
+    if not is_torch(value):
+        return False
+    torch = sys.modules["torch"]
+    if value.requires_grad and torch.is_grad_enabled():
+        return True
+    return torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+
+
+def refuse_computed(value: Array, label: str) -> None:
+    """A transfer cuts autograd's graph. That loses nothing at a parameter, or at a view of one."""
+    if needs_gradient(value) and not (value if value._base is None else value._base).is_leaf:
+        raise RuntimeError(
+            f"{label} was computed from a tensor that requires a gradient, and no gradient passes "
+            "through a buffer; if none is needed, detach() it or use torch.no_grad()"
+        )
 
 
 def dtype_name(dtype: Any) -> str:
@@ -73,16 +95,38 @@ class HostTensor:
     data: Bytes
 
 
-def to_host(value: Array) -> HostTensor:
-    if is_torch(value):
-        spec = spec_of(value)
-        dense = value.detach().to_dense().resolve_neg().contiguous().cpu()
-        return HostTensor(spec, _torch_bytes(dense))
-    array = np.asarray(value)
-    spec = spec_of(array)
+def host_array(value: Array) -> Array:
+    """A plain NumPy array, or a dense torch tensor on the CPU and outside autograd."""
+    if not is_torch(value):
+        return to_numpy(value)
+    refuse_masked(value)
+    dense = value.detach().to_dense().resolve_neg().contiguous().cpu()
+    if not dense.data_ptr() and dense.numel():  # torch would hand over uninitialized memory
+        raise RuntimeError("numd needs a tensor's values, and this one is only being traced")
+    return dense
+
+
+def to_host(value: Array, *, widen: bool = True) -> HostTensor:
+    """With `widen`, unsigned integers that numd lacks become signed ones of the same values."""
+    array = host_array(value)
+    try:
+        spec = spec_of(array)
+    except TypeError:
+        name = str(array.dtype).removeprefix("torch.") if is_torch(array) else array.dtype.name
+        if not (widen and name in _SIGNED):
+            raise
+        return to_host(_signed(np.asarray(array), _SIGNED[name]))
+    if is_torch(array):
+        return HostTensor(spec, _torch_bytes(array))
     if not _is_little_endian(array):
         array = array.astype(array.dtype.newbyteorder("<"), order="C")
     return HostTensor(spec, _numpy_bytes(np.ascontiguousarray(array)))
+
+
+def _signed(unsigned: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if (largest := int(unsigned.max(initial=0))) > np.iinfo(dtype).max:
+        raise ValueError(f"{largest} does not fit i64, which is numd's widest integer")
+    return unsigned.astype(dtype)
 
 
 def _is_little_endian(array: NDArray[Any]) -> bool:
@@ -110,6 +154,9 @@ class Sink:
     def __init__(
         self, label: str, out: Array = None, *, device: Any = None, widen: bool = False
     ) -> None:
+        if out is not None:
+            refuse_masked(out)
+            refuse_computed(out, f"the destination of {label}")
         if out is not None and not is_torch(out):
             if not isinstance(out, np.ndarray):
                 raise TypeError(f"the destination of {label} must be a NumPy array or a tensor")
