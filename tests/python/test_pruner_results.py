@@ -194,10 +194,30 @@ def test_another_damp_needs_no_new_gradients(client):
     assert_same(pruner.prune(weights, 0.5), first)
 
 
+@pytest.mark.parametrize("m", [32, 256])
+def test_by_default_gradients_of_ordinary_size_lose_nothing(client, m):
+    """They lie in a few directions, as real ones do. In f32, results are wrong by a tenth."""
+    random = np.random.default_rng(m)
+    grads = np.float32(random.standard_normal((m, 8)) @ random.standard_normal((8, 128)) / 3)
+    weights, pruner = problem(128, m)[0], filled(client, grads)
+    reference = Reference(grads)
+    reference.check(pruner.prune(weights, 0.5), weights, 0.5, 1e-6)
+    matrix = 1e-5 * np.eye(128) + reference.grads.T @ reference.grads / m
+    assert error(pruner.solve(grads[0]), np.linalg.solve(matrix, reference.grads[0])) <= 1e-6
+
+
+def test_a_sparsity_in_percent_drops_that_many_of_a_hundred(client):
+    weights, grads = problem(100, 2)
+    pruner = filled(client, grads)
+    for percent in range(101):
+        assert np.count_nonzero(~pruner.prune(weights, percent / 100).mask) == percent
+    assert np.count_nonzero(~pruner.prune(weights, 0.2999).mask) == 29
+
+
 def test_what_f32_loses_is_an_error_and_compensation_recovers_it(client):
     weights, grads = problem(256, 4, scale=1e-4)
     grads[2, 200] = 100
-    plain = filled(client, grads)
+    plain = filled(client, grads, compensated=False)
     with pytest.raises(numd.NotPositiveDefinite, match=r"block 1,.*raise damp.*compensated"):
         plain.prune(weights, 0.5)
     assert (plain.prune(weights, 0.5, damp=10.0).diagonal > 0).all()
@@ -218,7 +238,7 @@ def test_a_solve_that_rounding_would_cancel_is_an_error(client, compensated, kep
 
 @pytest.mark.parametrize("block", [2, 64])
 def test_squares_that_overflow_are_an_error(client, block):
-    pruner = filled(client, np.full((4, 64), 1e30, np.float32), block=block)
+    pruner = filled(client, np.full((4, 64), 1e30, np.float32), block=block, compensated=False)
     ones = np.ones(64)
     for ask in (lambda: pruner.prune(ones, 0.5), lambda: pruner.solve(ones), pruner.terms):
         with pytest.raises(numd.NotPositiveDefinite, match="overflow"):

@@ -34,10 +34,16 @@ def sample(count, name="f32"):
     return torch.from_numpy(rng.standard_normal(count) * scales).to(DTYPES[name])
 
 
+def without_code(parts, format):
+    if format != "dynamic8":
+        assert_same(parts.pop("code"), rules.VALUES[format])
+    return parts
+
+
 def check_both_ways(client, x, format, block, **given):
     flat, book = x.float().flatten().numpy(), given.get("code")
     q, absmax = rules.quantize(flat, format, block, rules.DYNAMIC if book is None else book)
-    parts = client.call("quantize", x=x, format=format, **given)
+    parts = without_code(client.call("quantize", x=x, format=format, **given), format)
     shape = x.shape if format == "dynamic8" else -1
     assert_same(parts.pop("q"), torch.from_numpy(q).view(shape))
     assert_same(parts.pop("absmax"), absmax)
@@ -109,7 +115,7 @@ def test_every_border_without_scaling(client, format, book, borders):
     given = dict(format=format, scaling="none", code=book)
     parts = client.call("quantize", x=x, **given)
     q = rules.encode(x, format, rules.DYNAMIC if book is None else book)
-    assert list(parts) == ["q"]
+    assert list(without_code(parts, format)) == ["q"]
     assert_same(parts["q"], q)
     y = dequantize(client, q=q, out_shape=x.shape, **given)
     assert_same(y, rules.dequantize(q, np.float32([1]), format, len(x), len(x), book))
@@ -141,7 +147,7 @@ def test_nested(client, format, block, count):
     q, absmax = rules.quantize(x, format, block)
     offset = np.float32(absmax.mean(dtype=np.float64))
     codes, scales = rules.quantize(absmax - offset, "dynamic8", inner)
-    assert list(parts) == ["q", "absmax", "nested_absmax", "nested_offset"]
+    assert list(without_code(parts, format)) == ["q", "absmax", "nested_absmax", "nested_offset"]
     for ours, expected in zip(parts.values(), (q, codes, scales, offset), strict=True):
         assert_same(ours, expected)
     for book in (None, BOOK):
@@ -171,7 +177,15 @@ def test_empty(client, format, given):
         parts = client.call("quantize", x=np.zeros((3, 0)), format=format, nested=nested, **given)
         assert dequantize(client, **parts, format=format, out_shape=(3, 0), **given).shape == (3, 0)
         assert parts.pop("nested_offset", 0) == 0
-        assert not any(part.size for part in parts.values())
+        assert not any(part.size for part in without_code(parts, format).values())
+
+
+@each_format
+@pytest.mark.parametrize("count", [8, 1000])
+def test_the_parts_decode_without_their_format(client, format, count):
+    x, block = sample(count).numpy(), 4096 if format == "dynamic8" else 64
+    expected = rules.dequantize(*rules.quantize(x, format, block), format, block, count)
+    assert_same(dequantize(client, **client.call("quantize", x=x, format=format)), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])

@@ -138,7 +138,7 @@ const nd_op nd_pruner_define_op = {
         [BLOCK] = {"block", ND_ARGUMENT_INTEGER, {.integer = 128}, .min = 1, .max = INFINITY},
         [DAMP] = {ND_DAMP_ROW},
         [GRAD_TOPK] = {"grad_topk", ND_ARGUMENT_INTEGER, .max = INFINITY},
-        [COMPENSATED] = {"compensated", ND_ARGUMENT_BOOL},
+        [COMPENSATED] = {"compensated", ND_ARGUMENT_BOOL, {.flag = true}},
         [PAGED] = {"paged", ND_ARGUMENT_BOOL, .absence = ND_INFERRED},
         [WORKSPACE] = {"workspace", ND_ARGUMENT_INTEGER, .min = LEAST_WORKSPACE,
                        .max = MOST_WORKSPACE, .absence = ND_INFERRED},

@@ -109,13 +109,21 @@ static nd_status prepare_surgery(const query *q, nd_frame *frame, nd_surgery_pas
     return nd_ok();
 }
 
+/* The most weights whose share is within sparsity. Rounding the product down would not do, since in
+ * f64 0.29 * 100 is below 29. */
+static int64_t count_gone(double sparsity, int64_t size)
+{
+    const int64_t nearest = llround(sparsity * (double)size);
+    return nearest - ((double)nearest / (double)size > sparsity);
+}
+
 static nd_status drop_least_salient(const query *q, double sparsity, nd_surgery_pass *surgery)
 {
     const int64_t size = q->pruner->window.size;
     nd_block *counts;
     ND_TRY(nd_scratch_block(q->scratch, ND_DIGITS * sizeof(uint64_t), &counts));
     const nd_choice choice = {size, surgery->saliency, surgery->mask,
-                              size - (int64_t)floor(sparsity * (double)size), counts->data};
+                              size - count_gone(sparsity, size), counts->data};
     ND_TRY(nd_choose(q->scratch->stream, &choice, &surgery->cut));
     return nd_pass_run(q->scratch->stream,
                        &(nd_pass){ND_PASS_DROP, 1, 1, size, .surgery = *surgery});

@@ -5,7 +5,7 @@
 /* Both ops start with the same three arguments. */
 enum { FORMAT, BLOCK_SIZE, SCALING, NESTED, OUT_SHAPE = NESTED, OUT_DTYPE };
 enum { X, CODE };
-enum { Q, ABSMAX, NESTED_ABSMAX, NESTED_OFFSET };
+enum { Q, ABSMAX, NESTED_ABSMAX, NESTED_OFFSET, VALUES };
 
 static nd_packing packing_of(const nd_frame *frame)
 {
@@ -65,6 +65,17 @@ static nd_status nest(const quantizer *job, const nd_quantized *tensor, nd_dtype
     return job->kernels->cap(scratch->stream, &nested, dtype);
 }
 
+/* The codes of fp4 and nf4 look alike, so the parts include what they stand for. */
+static nd_status add_values(const quantizer *job, nd_quant_format format)
+{
+    float values[ND_NIBBLE_VALUES];
+    for (int code = 0; code < ND_NIBBLE_VALUES; code++)
+        values[code] = nd_quantized_value(&(nd_quantized){format}, code);
+    ND_TRY(add_output(job, VALUES, vector_of(ND_F32, ND_NIBBLE_VALUES)));
+    return nd_block_send(job->frame->outputs[VALUES].block, job->frame->scratch->stream, 0, values,
+                         sizeof values);
+}
+
 /* Checks the call. *out has no codes or absmax yet. */
 static nd_status plan_quantize(nd_frame *frame, nd_quantized *out)
 {
@@ -88,6 +99,7 @@ static nd_status run_quantize(nd_frame *frame)
     ND_TRY(plan_quantize(frame, &to));
 
     quantizer job = {frame, nd_quant_for(scratch->device)};
+    if (to.format != ND_DYNAMIC8) ND_TRY(add_values(&job, to.format));
     ND_TRY(nd_first_bad_open(scratch, &job.first_bad));
     ND_TRY(nd_scratch_place(scratch, ND_QUANT_WORKSPACE, ND_RESIDENT, &job.workspace));
     ND_TRY(add_output(&job, Q,
@@ -106,11 +118,22 @@ static nd_status run_quantize(nd_frame *frame)
 
 /* ---- dequantize ---- */
 
-static nd_shape decoded_shape(const nd_frame *frame)
+/* Sixteen values are those of four-bit codes, and beside them fp4 and nf4 decode alike. */
+static nd_packing decoded_packing(const nd_frame *frame)
+{
+    const nd_tensor *code = &frame->inputs[ND_PACKED_CODE].tensor;
+    nd_packing packing = packing_of(frame);
+    if (!frame->arguments[FORMAT].given && code->block &&
+        nd_shape_count(&code->spec.shape) == ND_NIBBLE_VALUES)
+        packing.format = ND_NF4;
+    return packing;
+}
+
+static nd_shape decoded_shape(const nd_frame *frame, nd_quant_format format)
 {
     const nd_value *q = &frame->inputs[ND_PACKED_Q];
     if (frame->arguments[OUT_SHAPE].given) return frame->arguments[OUT_SHAPE].shape;
-    if (frame->arguments[FORMAT].choice == ND_DYNAMIC8) return q->tensor.spec.shape;
+    if (format == ND_DYNAMIC8) return q->tensor.spec.shape;
     const int64_t bytes =
         q->untyped ? nd_shape_count(&q->tensor.spec.shape) : (int64_t)q->tensor.block->bytes;
     return (nd_shape){1, {2 * bytes}};
@@ -119,11 +142,11 @@ static nd_shape decoded_shape(const nd_frame *frame)
 static nd_status run_dequantize(nd_frame *frame)
 {
     nd_scratch *scratch = frame->scratch;
-    const nd_spec spec = {frame->arguments[OUT_DTYPE].dtype, decoded_shape(frame)};
+    const nd_packing packing = decoded_packing(frame);
+    const nd_spec spec = {frame->arguments[OUT_DTYPE].dtype, decoded_shape(frame, packing.format)};
     nd_quantized from;
     ND_TRY(nd_check_float_dtype("out_dtype", spec.dtype));
-    ND_TRY(nd_packed_take(scratch, frame->inputs, packing_of(frame), nd_shape_count(&spec.shape),
-                          &from));
+    ND_TRY(nd_packed_take(scratch, frame->inputs, packing, nd_shape_count(&spec.shape), &from));
     ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
     if (from.count == 0) return nd_ok();
     return nd_quant_for(scratch->device)
@@ -136,9 +159,8 @@ static const char *const formats[] = {
 static const char *const scalings[] = {
     [ND_SCALE_BLOCKS] = "block", [ND_SCALE_TENSOR] = "tensor", [ND_SCALE_NOTHING] = "none", NULL};
 
-#define PACKING_ARGUMENTS \
-    {"format", ND_ARGUMENT_CHOICE, {.choice = ND_DYNAMIC8}, .choices = formats, \
-     .doc = "dynamic8 takes a byte for each element; fp4 and nf4 take four bits"}, \
+#define FORMAT_ROW "format", ND_ARGUMENT_CHOICE, {.choice = ND_DYNAMIC8}, .choices = formats
+#define BLOCK_ARGUMENTS \
     {"block_size", ND_ARGUMENT_INTEGER, .min = 1 << ND_LEAST_BLOCK_SHIFT, \
      .max = 1 << ND_MOST_BLOCK_SHIFT, .absence = ND_INFERRED, \
      .doc = "how many consecutive elements share a scale: a power of two, from 64 for dynamic8; " \
@@ -156,7 +178,8 @@ const nd_op nd_blockwise_ops[] = {
                   "dynamic book", .optional = true},
          {0}},
      .arguments = (const nd_argument[]){
-         PACKING_ARGUMENTS,
+         {FORMAT_ROW, .doc = "dynamic8 takes a byte for each element; fp4 and nf4 take four bits"},
+         BLOCK_ARGUMENTS,
          {"nested", ND_ARGUMENT_BOOL, .doc = "quantizes absmax too, to a byte for each block"},
          {0}},
      .outputs = (const nd_port[]){
@@ -168,6 +191,7 @@ const nd_op nd_blockwise_ops[] = {
                            "dynamic8 of every block_size", .optional = true},
          {"nested_offset", "[], f32, with nested: the mean of the blocks' largest magnitudes",
           .optional = true},
+         {"code", "[16], f32, for fp4 and nf4: what each code stands for", .optional = true},
          {0}},
      .run = run_quantize},
     {.name = "dequantize",
@@ -184,7 +208,10 @@ const nd_op nd_blockwise_ops[] = {
          ND_NESTED_PORTS,
          {0}},
      .arguments = (const nd_argument[]){
-         PACKING_ARGUMENTS,
+         {FORMAT_ROW, .absence = ND_INFERRED,
+          .doc = "as it was quantized; by default four bits if code has 16 values, and otherwise "
+                 "dynamic8"},
+         BLOCK_ARGUMENTS,
          {"out_shape", ND_ARGUMENT_SHAPE, .absence = ND_INFERRED,
           .doc = "the shape that was quantized; by default that of q for dynamic8, and otherwise "
                  "a vector of two elements for each byte"},

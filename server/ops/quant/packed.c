@@ -62,26 +62,47 @@ static nd_status check_values(const char *name, const float *values, int count)
     return nd_ok();
 }
 
+static bool are_values_of(nd_quant_format format, const float *values)
+{
+    for (int code = 0; code < ND_NIBBLE_VALUES; code++)
+        if (nd_f32_bits(values[code]) !=
+            nd_f32_bits(nd_quantized_value(&(nd_quantized){format}, code)))
+            return false;
+    return true;
+}
+
+static nd_status place_values(nd_scratch *scratch, const float *values, int count,
+                              nd_quantized *tensor)
+{
+    nd_block *copy;
+    ND_TRY(nd_scratch_place(scratch, count * sizeof *values, ND_RESIDENT, &copy));
+    tensor->values = copy->data;
+    /* A copy from pageable memory has read its source by the time it returns. */
+    return nd_stream_copy(scratch->stream, copy->data, values, copy->bytes);
+}
+
 nd_status nd_values_take(nd_scratch *scratch, const char *name, nd_value *code,
                          nd_quantized *tensor)
 {
     const bool bytes = tensor->format == ND_DYNAMIC8;
-    if (!bytes && !is_given(code)) return nd_ok();
     const int count = bytes ? ND_BYTE_VALUES : ND_NIBBLE_VALUES;
-    nd_block *copy;
-    ND_TRY(nd_scratch_place(scratch, count * sizeof(float), ND_RESIDENT, &copy));
-    tensor->values = copy->data;
     if (!is_given(code))
-        return nd_stream_copy(scratch->stream, copy->data, nd_dynamic8_values(), copy->bytes);
+        return bytes ? place_values(scratch, nd_dynamic8_values(), count, tensor) : nd_ok();
 
     if (count_of(code) != count)
         return nd_fail(ND_BAD_ARGUMENT, "%s has %" PRId64 " values, and %d-bit codes need %d", name,
                        count_of(code), bytes ? 8 : 4, count);
     float values[ND_BYTE_VALUES];
     ND_TRY(nd_take_as(scratch, name, code, ND_F32));
-    ND_TRY(nd_block_fetch(code->tensor.block, scratch->stream, 0, values, copy->bytes));
+    ND_TRY(nd_block_fetch(code->tensor.block, scratch->stream, 0, values, count * sizeof *values));
     ND_TRY(check_values(name, values, count));
-    return nd_block_send(copy, scratch->stream, 0, values, copy->bytes);
+    /* The kernels have the formats' own values, which are the ones that quantize gives. */
+    for (nd_quant_format format = ND_FP4; !bytes && format <= ND_NF4; format++) {
+        if (!are_values_of(format, values)) continue;
+        tensor->format = format;
+        return nd_ok();
+    }
+    return place_values(scratch, values, count, tensor);
 }
 
 /* ---- Codes and scales ---- */

@@ -46,6 +46,7 @@ nd_status nd_packed_take(nd_scratch *scratch, nd_value inputs[ND_PACKED_INPUTS],
 nd_status nd_packing_plan(nd_packing packing, int64_t count, nd_quantized *out);
 /* The same, for the tensor's absmax when that is nested. */
 nd_quantized nd_nested_plan(const nd_quantized *tensor);
-/* Sets tensor's values to a checked copy of code, or to the format's own if code has no block. */
+/* Sets tensor's values to a checked copy of code, or to the format's own if code has no block.
+ * A code that holds the values of fp4 or nf4 sets the tensor's format instead. */
 nd_status nd_values_take(nd_scratch *scratch, const char *name, nd_value *code,
                          nd_quantized *tensor);

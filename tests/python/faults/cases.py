@@ -50,7 +50,7 @@ OPS = {
     "quantize": ("q", {"x": tensor("f16", 131), "format": "nf4", "nested": True}),
     "dequantize": ("x", NIBBLES | {"format": "fp4", "out_shape": [21]}),
     "linear": ("y", {"x": X, "weight": X, "bias": [1, 2, 3]}),
-    "linear_4bit": ("y", NIBBLES | {"x": X, "out_features": 3}),
+    "linear_4bit": ("y", NIBBLES | {"x": X, "out_features": 3, "format": "nf4"}),
     "int8_statistics": ("row_absmax", {"x": X, "threshold": 6}),
     "int8_quantize": ("q", {"x": X, "threshold": 6, "scheme": "double"}),
     "int8_matmul": ("y", {"a": X8, "b": X8, "transpose_a": True}),
