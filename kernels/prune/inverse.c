@@ -107,11 +107,14 @@ static nd_status factor(const range *r)
     const nd_inverse_plan *plan = r->plan;
     const nd_panel square = {r->first_block, 0, 0, r->blocks, plan->order, plan->order};
     const nd_pass damp = panel_pass(r, ND_PASS_DAMP, &square, NULL, plan->gram);
+    nd_pass pivots = panel_pass(r, ND_PASS_PIVOTS, &square, plan->factor, plan->gram);
+    pivots.rows = 1;
     const nd_factor_task factoring = nd_inverse_factoring(plan, r->blocks);
     ND_TRY(clear(r, plan->gram, plan->order * plan->order));
     ND_TRY(sweep(r, true, subtract_gram));
     ND_TRY(nd_pass_run(r->stream, &damp));
-    return r->cholesky->factor(r->stream, &factoring, plan->workspace);
+    ND_TRY(r->cholesky->factor(r->stream, &factoring, plan->workspace));
+    return nd_pass_run(r->stream, &pivots);
 }
 
 /* ---- The diagonal, and the terms ---- */

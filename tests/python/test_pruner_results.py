@@ -236,6 +236,22 @@ def test_a_solve_that_rounding_would_cancel_is_an_error(client, compensated, kep
         pruner.solve(grads[0], damp=lost)
 
 
+@pytest.mark.parametrize(("size", "m"), [(2, 4), (5, 32), (128, 256)])
+def test_a_block_that_is_singular_to_working_precision_is_an_error(client, size, m):
+    """Two weights have equal gradients, beside which damp is lost. A factorization often passes."""
+    random = np.random.default_rng(size)
+    for _ in range(10):
+        grads = np.float32(1e6 * random.standard_normal((m, size)))
+        grads[:, -1] = grads[:, 0]
+        pruner = filled(client, grads)
+        with pytest.raises(numd.NotPositiveDefinite, match="raise damp"):
+            pruner.solve(np.ones(size))
+        with pytest.raises(numd.NotPositiveDefinite, match="raise damp"):
+            pruner.prune(np.ones(size), 0.5)
+        found = pruner.prune(np.ones(size), 0.5, damp=1e6).diagonal
+        assert error(found, Reference(grads, damp=1e6).diagonal) <= 1e-6
+
+
 @pytest.mark.parametrize("block", [2, 64])
 def test_squares_that_overflow_are_an_error(client, block):
     pruner = filled(client, np.full((4, 64), 1e30, np.float32), block=block, compensated=False)
