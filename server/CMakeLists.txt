@@ -21,10 +21,10 @@ add_library(nd_access STATIC access/access.c access/config.c access/files.c)
 target_link_libraries(nd_access PUBLIC nd_core nd_proto)
 
 add_library(nd_http STATIC
-  http/admission.c http/body.c http/guard.c http/headers.c http/listener.c http/reply.c
-  http/request.c http/route_buffers.c http/route_clients.c http/route_jobs.c http/route_ops.c
-  http/route_optimizers.c http/route_pruners.c http/route_service.c http/route_snapshots.c
-  http/route_step.c http/routes.c http/server.c http/uri.c http/watchdog.c)
+  http/admission.c http/body.c http/guard.c http/headers.c http/listener.c http/preconditions.c
+  http/reply.c http/request.c http/route_buffers.c http/route_clients.c http/route_jobs.c
+  http/route_ops.c http/route_optimizers.c http/route_pruners.c http/route_service.c
+  http/route_snapshots.c http/route_step.c http/routes.c http/server.c http/uri.c http/watchdog.c)
 target_link_libraries(nd_http PUBLIC nd_access nd_ops nd_snapshots PkgConfig::MHD)
 
 # Lets a source of nd_http compile a file in, with http/embed.h.

@@ -1,3 +1,2 @@
 target_sources(nd_http PRIVATE route_inference.c route_openapi.c)
-target_sources(nd_http PRIVATE ../preconditions.c)
 numd_embed(route_openapi.c openapi.json)
