@@ -11,8 +11,9 @@
 #include "proto_json/inference.h"
 #include "proto_json/npy.h"
 #include "proto_json/safetensors.h"
+#include "proto_json/widen.h"
 
-#define SWAP_BYTES 16384
+#define BLOCK_BYTES 16384
 
 typedef enum { STAGE_LEAD, STAGE_LENGTH, STAGE_HEADER, STAGE_DATA } stage;
 
@@ -30,10 +31,10 @@ struct nd_decoder {
     nd_inference_header inference;
     const nd_wire_tensor *tensors; /* in one of those three */
     size_t current;
-    uint64_t delivered; /* of the current tensor */
+    uint64_t consumed; /* of the current tensor's bytes in the body */
 
-    size_t swap_size; /* of a big-endian element, else 0 */
-    uint8_t split[8]; /* the start of one that the last piece cut */
+    bool big_endian;
+    uint8_t split[8]; /* the start of an element to convert that the last piece cut */
     size_t split_bytes;
 };
 
@@ -74,7 +75,7 @@ static nd_status begin_data(nd_decoder *decoder, const nd_wire_tensor *tensors, 
     decoder->tensors = tensors;
     decoder->data_start = decoder->received;
     for (size_t i = 0; i < count; i++)
-        if (__builtin_add_overflow(decoder->data_bytes, nd_spec_bytes(&tensors[i].spec),
+        if (__builtin_add_overflow(decoder->data_bytes, nd_wire_bytes(&tensors[i]),
                                    &decoder->data_bytes))
             return nd_fail(ND_TOO_LARGE, "the tensors' bytes cannot be counted in 64 bits");
     if (options->length != ND_UNKNOWN_LENGTH &&
@@ -115,12 +116,12 @@ static nd_status read_length(nd_decoder *decoder)
     return nd_ok();
 }
 
-static nd_status parse_header(nd_decoder *decoder, bool *big_endian)
+static nd_status parse_header(nd_decoder *decoder)
 {
     nd_text *text = &decoder->gathered;
     const nd_wire_limits limits = decoder->options.limits;
     switch (decoder->options.format) {
-    case ND_FORMAT_NPY: return nd_npy_read_header(text, &decoder->single, big_endian);
+    case ND_FORMAT_NPY: return nd_npy_read_header(text, &decoder->single, &decoder->big_endian);
     case ND_FORMAT_INFERENCE: return nd_inference_read_header(text, limits, &decoder->inference);
     default: return nd_safetensors_read_header(text, limits, &decoder->safetensors);
     }
@@ -130,8 +131,7 @@ static nd_status read_header(nd_decoder *decoder)
 {
     const nd_safetensors_header *file = &decoder->safetensors;
     const nd_inference_header *request = &decoder->inference;
-    bool big_endian = false;
-    nd_status st = parse_header(decoder, &big_endian);
+    nd_status st = parse_header(decoder);
     nd_text_free(&decoder->gathered);
     nd_status_locate(&st, "%s header", format_name(decoder));
     if (st.code) return st;
@@ -139,9 +139,6 @@ static nd_status read_header(nd_decoder *decoder)
         return begin_data(decoder, file->tensors, file->count, file->metadata);
     if (decoder->options.format == ND_FORMAT_INFERENCE)
         return begin_data(decoder, request->tensors, request->count, request->json.root);
-
-    const size_t size = nd_dtype_size(decoder->single.spec.dtype);
-    decoder->swap_size = big_endian && size > 1 ? size : 0;
     return begin_data(decoder, &decoder->single, 1, NULL);
 }
 
@@ -158,33 +155,14 @@ static nd_status gather(nd_decoder *decoder, const uint8_t *bytes, size_t length
     return decoder->stage == STAGE_LENGTH ? read_length(decoder) : read_header(decoder);
 }
 
-/* Data must not go past the last tensor. */
-static nd_status deliver(nd_decoder *decoder, const uint8_t *bytes, size_t length)
-{
-    const nd_tensor_sink *sink = &decoder->options.sink;
-    while (length) {
-        const uint64_t size = nd_spec_bytes(&decoder->tensors[decoder->current].spec);
-        const size_t part = ND_MIN(length, size - decoder->delivered);
-        if (part) ND_TRY(sink->write(sink->context, decoder->current, bytes, part));
-        bytes += part;
-        length -= part;
-        decoder->delivered += part;
-        if (decoder->delivered == size) {
-            decoder->current++;
-            decoder->delivered = 0;
-        }
-    }
-    return nd_ok();
-}
-
 typedef union {
-    uint8_t bytes[SWAP_BYTES];
-    uint16_t of2[SWAP_BYTES / 2];
-    uint32_t of4[SWAP_BYTES / 4];
-    uint64_t of8[SWAP_BYTES / 8];
-} swap_block;
+    uint8_t bytes[BLOCK_BYTES];
+    uint16_t of2[BLOCK_BYTES / 2];
+    uint32_t of4[BLOCK_BYTES / 4];
+    uint64_t of8[BLOCK_BYTES / 8];
+} element_block;
 
-static void swap_elements(swap_block *block, size_t count, size_t size)
+static void swap_elements(element_block *block, size_t count, size_t size)
 {
     for (size_t i = 0; i < count; i++) {
         switch (size) {
@@ -195,22 +173,52 @@ static void swap_elements(swap_block *block, size_t count, size_t size)
     }
 }
 
-static nd_status deliver_swapped(nd_decoder *decoder, const uint8_t *bytes, size_t length)
+/* Passes on the next bytes of the current tensor. */
+static nd_status write_plain(nd_decoder *decoder, const void *bytes, size_t length)
 {
-    swap_block block;
-    const size_t size = decoder->swap_size;
+    const nd_tensor_sink *sink = &decoder->options.sink;
+    return length ? sink->write(sink->context, decoder->current, bytes, length) : nd_ok();
+}
+
+/* The same for big-endian or unsigned elements. length is at most half a block, which leaves room
+ * to widen them. */
+static nd_status write_converted(nd_decoder *decoder, const uint8_t *bytes, size_t length)
+{
+    const nd_wire_tensor *tensor = &decoder->tensors[decoder->current];
+    const size_t size = nd_wire_element_size(tensor), held = decoder->split_bytes + length;
+    const size_t count = held / size;
+    element_block block, wide;
+    memcpy(mempcpy(block.bytes, decoder->split, decoder->split_bytes), bytes, length);
+    decoder->split_bytes = held % size;
+    memcpy(decoder->split, block.bytes + count * size, decoder->split_bytes);
+
+    if (decoder->big_endian) swap_elements(&block, count, size);
+    if (!tensor->unsigned_size) return write_plain(decoder, &block, count * size);
+    nd_status st = nd_widen(size, &block, count, decoder->consumed / size, &wide);
+    if (tensor->name) nd_status_locate(&st, "%.100s", tensor->name);
+    return st.code ? st : write_plain(decoder, &wide, count * nd_dtype_size(tensor->spec.dtype));
+}
+
+/* Data must not go past the last tensor. */
+static nd_status deliver(nd_decoder *decoder, const uint8_t *bytes, size_t length)
+{
     while (length) {
-        const size_t part = ND_MIN(length, sizeof block - decoder->split_bytes);
-        const size_t held = decoder->split_bytes + part;
-        memcpy(mempcpy(block.bytes, decoder->split, decoder->split_bytes), bytes, part);
+        const nd_wire_tensor *tensor = &decoder->tensors[decoder->current];
+        const uint64_t size = nd_wire_bytes(tensor);
+        size_t part = ND_MIN(length, size - decoder->consumed);
+        if (tensor->unsigned_size || (decoder->big_endian && nd_wire_element_size(tensor) > 1)) {
+            part = ND_MIN(part, BLOCK_BYTES / 2);
+            ND_TRY(write_converted(decoder, bytes, part));
+        } else {
+            ND_TRY(write_plain(decoder, bytes, part));
+        }
         bytes += part;
         length -= part;
-
-        const size_t count = held / size;
-        decoder->split_bytes = held % size;
-        memcpy(decoder->split, block.bytes + count * size, decoder->split_bytes);
-        swap_elements(&block, count, size);
-        ND_TRY(deliver(decoder, block.bytes, count * size));
+        decoder->consumed += part;
+        if (decoder->consumed == size) {
+            decoder->current++;
+            decoder->consumed = 0;
+        }
     }
     return nd_ok();
 }
@@ -229,7 +237,7 @@ nd_status nd_decoder_feed(nd_decoder *decoder, const void *bytes, size_t length)
     decoder->received += length;
     const uint64_t data = decoder->received - decoder->data_start;
     if (data > decoder->data_bytes) return wrong_data_length(decoder, data, true);
-    return decoder->swap_size ? deliver_swapped(decoder, at, length) : deliver(decoder, at, length);
+    return deliver(decoder, at, length);
 }
 
 nd_status nd_decoder_finish(nd_decoder *decoder)

@@ -1,5 +1,5 @@
 /* Reads binary bodies as they arrive, in pieces of any size. Only a header is ever held; the
- * tensors' bytes pass straight through to a sink. */
+ * tensors' bytes pass through to a sink, little-endian and in the dtype that was declared. */
 #pragma once
 
 #include "proto_json/format.h"

@@ -17,7 +17,21 @@ typedef struct {
     const char *name; /* NULL in the formats that hold one tensor */
     nd_spec spec;
     bool column_major; /* the bytes are those of the tensor with all its axes reversed */
+    /* If this is not 0, the body holds unsigned elements of this size, which a decoder widens to
+     * spec.dtype. See widen.h. */
+    size_t unsigned_size;
 } nd_wire_tensor;
+
+static inline size_t nd_wire_element_size(const nd_wire_tensor *tensor)
+{
+    return tensor->unsigned_size ? tensor->unsigned_size : nd_dtype_size(tensor->spec.dtype);
+}
+
+/* How many bytes of the body it takes. */
+static inline uint64_t nd_wire_bytes(const nd_wire_tensor *tensor)
+{
+    return (uint64_t)nd_shape_count(&tensor->spec.shape) * nd_wire_element_size(tensor);
+}
 
 /* Past one of these, reading fails with too_large. */
 typedef struct {

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto_json/widen.h"
+
 /* Far more than any op has. */
 #define MOST_ITEMS 64
 
@@ -71,29 +73,39 @@ nd_status nd_inference_check_keys(const cJSON *object, const char *const *keys, 
     return nd_ok();
 }
 
-static nd_status read_spec(const cJSON *input, nd_spec *out)
+static nd_status read_spec(const cJSON *input, nd_json_tensor *out)
 {
     const cJSON *type = member(input, "datatype"), *shape = member(input, "shape");
     if (!cJSON_IsString(type) || !shape)
         return nd_fail(ND_BAD_REQUEST, "an input needs a \"datatype\" and a \"shape\"");
-    for (out->dtype = 0; out->dtype < ND_DTYPE_COUNT; out->dtype++)
-        if (!strcmp(type->valuestring, type_names[out->dtype]))
-            return nd_json_shape(shape, &out->shape);
+    nd_spec *spec = &out->spec;
+    for (spec->dtype = 0; spec->dtype < ND_DTYPE_COUNT; spec->dtype++)
+        if (!strcmp(type->valuestring, type_names[spec->dtype]))
+            return nd_json_shape(shape, &spec->shape);
+    out->unsigned_size = nd_unsigned_size(type->valuestring, "UINT");
+    spec->dtype = nd_widened_dtype(out->unsigned_size);
+    if (out->unsigned_size) return nd_json_shape(shape, &spec->shape);
     return nd_fail(ND_BAD_ARGUMENT,
                    "the datatype %.40s is not supported; use FP64, FP32, FP16, BF16, INT64, INT32, "
-                   "INT16, INT8, UINT8 or BOOL",
+                   "INT16, INT8, UINT64, UINT32, UINT16, UINT8 or BOOL",
                    type->valuestring);
 }
 
-static nd_status check_size(const cJSON *size, const nd_spec *spec)
+static nd_wire_tensor on_the_wire(const cJSON *input, const nd_json_tensor *tensor)
+{
+    return (nd_wire_tensor){member(input, "name")->valuestring, tensor->spec,
+                            .unsigned_size = tensor->unsigned_size};
+}
+
+static nd_status check_size(const cJSON *input, const cJSON *size, nd_wire_tensor tensor)
 {
     int64_t bytes = -1;
     if (!cJSON_IsNumber(size) || nd_json_integer(size, &bytes).code)
         return nd_fail(ND_BAD_REQUEST, "binary_data_size must be a whole number");
-    if ((uint64_t)bytes == nd_spec_bytes(spec)) return nd_ok();
+    if ((uint64_t)bytes == nd_wire_bytes(&tensor)) return nd_ok();
     return nd_fail(ND_BAD_REQUEST, "binary_data_size is %" PRId64 ", but %s %s takes %" PRIu64,
-                   bytes, type_names[spec->dtype], nd_shape_show(&spec->shape).text,
-                   nd_spec_bytes(spec));
+                   bytes, member(input, "datatype")->valuestring,
+                   nd_shape_show(&tensor.spec.shape).text, nd_wire_bytes(&tensor));
 }
 
 static nd_status read_input(const cJSON *input, nd_json_tensor *out)
@@ -105,13 +117,13 @@ static nd_status read_input(const cJSON *input, nd_json_tensor *out)
     ND_TRY(nd_inference_check_keys(input, keys, "key"));
     ND_TRY(nd_inference_parameters(input, &parameters));
     ND_TRY(nd_inference_check_keys(parameters, parameter_keys, "parameter"));
-    ND_TRY(read_spec(input, &out->spec));
+    ND_TRY(read_spec(input, out));
 
     const cJSON *size = member(parameters, parameter_keys[0]);
     if (!size == !out->data)
         return nd_fail(ND_BAD_REQUEST,
                        "an input has either \"data\" or the parameter binary_data_size");
-    return size ? check_size(size, &out->spec) : nd_json_tensor_check_data(out);
+    return size ? check_size(input, size, on_the_wire(input, out)) : nd_json_tensor_check_data(out);
 }
 
 nd_status nd_inference_read_input(const cJSON *input, nd_json_tensor *out)
@@ -132,9 +144,7 @@ nd_status nd_inference_read_header(nd_text *text, nd_wire_limits limits, nd_infe
     for (; input; input = input->next) {
         nd_json_tensor tensor;
         ND_TRY(nd_inference_read_input(input, &tensor));
-        if (!tensor.data)
-            out->tensors[out->count++] =
-                (nd_wire_tensor){member(input, "name")->valuestring, tensor.spec};
+        if (!tensor.data) out->tensors[out->count++] = on_the_wire(input, &tensor);
     }
     return nd_ok();
 }

@@ -6,6 +6,7 @@
 #include "common/element.h"
 #include "proto_json/bulk.h"
 #include "proto_json/number.h"
+#include "proto_json/widen.h"
 
 #define BLOCK_BYTES 16384
 
@@ -113,7 +114,9 @@ static nd_status describe_inline(const cJSON *dtype, const cJSON *shape, nd_json
     if (dtype) {
         const char *name = "";
         ND_TRY(read_string(dtype, &name));
-        ND_TRY(nd_dtype_parse(name, &out->spec.dtype));
+        out->unsigned_size = nd_unsigned_size(name, "u") + nd_unsigned_size(name, "uint");
+        out->spec.dtype = nd_widened_dtype(out->unsigned_size);
+        if (!out->unsigned_size) ND_TRY(nd_dtype_parse(name, &out->spec.dtype));
         out->typed = true;
     }
     ND_TRY(measure_data(out->data, &out->spec.shape));
@@ -140,26 +143,32 @@ nd_status nd_json_tensor_describe(const cJSON *node, nd_dtype dtype, nd_json_ten
     return describe_inline(member(node, "dtype"), member(node, "shape"), out);
 }
 
-static bool store(const nd_numeral *numeral, nd_dtype dtype, void *block, int64_t i)
+static bool store(const nd_numeral *numeral, const nd_json_tensor *tensor, void *block, int64_t i)
 {
+    const nd_dtype dtype = tensor->spec.dtype;
     if (nd_dtype_is_float(dtype)) {
         double real;
         return nd_numeral_real(numeral, &real) && nd_store_real(dtype, block, i, real);
     }
     int64_t integer;
     return nd_numeral_integer(numeral, &integer) == ND_WHOLE &&
+           (!tensor->unsigned_size || nd_unsigned_holds(tensor->unsigned_size, integer)) &&
            nd_store_integer(dtype, block, i, integer);
 }
 
-static nd_status refuse_value(const nd_numeral *numeral, const nd_spec *spec, int64_t index)
+static nd_status refuse_value(const nd_numeral *numeral, const nd_json_tensor *tensor,
+                              int64_t index)
 {
+    const nd_spec *spec = &tensor->spec;
     nd_shape position = spec->shape;
     for (int axis = position.rank - 1; axis >= 0; axis--) {
         position.dims[axis] = index % spec->shape.dims[axis];
         index /= spec->shape.dims[axis];
     }
-    nd_status st = nd_fail(ND_BAD_ARGUMENT, "%.*s does not fit %s", ND_NUMERAL_TEXT(numeral),
-                           nd_dtype_name(spec->dtype));
+    char type[40];
+    snprintf(type, sizeof type, "u%zu read as ", 8 * tensor->unsigned_size);
+    nd_status st = nd_fail(ND_BAD_ARGUMENT, "%.*s does not fit %s%s", ND_NUMERAL_TEXT(numeral),
+                           tensor->unsigned_size ? type : "", nd_dtype_name(spec->dtype));
     if (position.rank) nd_status_locate(&st, "item %s", nd_shape_show(&position).text);
     return st;
 }
@@ -187,8 +196,7 @@ nd_status nd_json_tensor_read(const nd_json_tensor *tensor,
         const int64_t count = ND_MIN(total - done, BLOCK_BYTES / size);
         for (int64_t i = 0; i < count; i++, done++) {
             nd_bulk_next(numeral.end, &numeral);
-            if (!store(&numeral, dtype, &block, i))
-                return refuse_value(&numeral, &tensor->spec, done);
+            if (!store(&numeral, tensor, &block, i)) return refuse_value(&numeral, tensor, done);
         }
         ND_TRY(write(context, &block, (size_t)(count * size)));
     }

@@ -10,6 +10,7 @@ typedef struct {
     nd_spec spec;
     bool typed; /* the document gave the dtype */
     const cJSON *data;
+    size_t unsigned_size; /* as in nd_wire_tensor; the values must fit that type too */
 } nd_json_tensor;
 
 /* Checks all but the values: ragged lists, unknown keys, and data that does not fill its shape.

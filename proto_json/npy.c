@@ -6,6 +6,7 @@
 
 #include "proto_json/numeral.h"
 #include "proto_json/scanner.h"
+#include "proto_json/widen.h"
 
 #define DATA_ALIGNMENT 64
 
@@ -22,9 +23,8 @@ static const struct {
     {"c", "complex", "send the real and imaginary parts as float arrays"},
     {"O", "Python objects", "convert it with astype(float)"},
     {"V2", "opaque bytes, as bfloat16 is saved", "send bf16 as safetensors or raw bytes"},
-    {"u", "unsigned, wider than uint8", "convert it with astype('int64')"},
     {"f", "extended precision", "convert it with astype('float64')"},
-    {"", "not a plain number", "convert it to a float, signed integer, uint8 or bool array"},
+    {"", "not a plain number", "convert it to a float, integer or bool array"},
 };
 
 typedef struct {
@@ -92,6 +92,11 @@ static nd_status read_descr(dict_reader *reader)
     for (nd_dtype dtype = 0; dtype < ND_DTYPE_COUNT; dtype++) {
         if (!type_codes[dtype] || strcmp(code, type_codes[dtype])) continue;
         reader->tensor->spec.dtype = dtype;
+        return nd_ok();
+    }
+    if (!strcmp(code, "u2") || !strcmp(code, "u4") || !strcmp(code, "u8")) {
+        reader->tensor->unsigned_size = (size_t)(code[1] - '0');
+        reader->tensor->spec.dtype = nd_widened_dtype(reader->tensor->unsigned_size);
         return nd_ok();
     }
     size_t i = 0;

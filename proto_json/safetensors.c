@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "proto_json/unicode.h"
+#include "proto_json/widen.h"
 
 #define METADATA_KEY "__metadata__"
 #define DATA_ALIGNMENT 8
@@ -16,6 +17,7 @@ static const char *const type_names[ND_DTYPE_COUNT] = {
 
 typedef struct {
     nd_wire_tensor tensor;
+    const char *type_name;
     int64_t begin, end;
     size_t rank; /* among the keys; orders empty tensors that share an offset */
 } entry;
@@ -24,11 +26,15 @@ static nd_status read_dtype(const cJSON *node, entry *out)
 {
     if (!cJSON_IsString(node))
         return nd_fail(ND_BAD_REQUEST, "expected a string, not %s", nd_json_kind(node));
+    out->type_name = node->valuestring;
     for (nd_dtype dtype = 0; dtype < ND_DTYPE_COUNT; dtype++) {
         if (strcmp(node->valuestring, type_names[dtype])) continue;
         out->tensor.spec.dtype = dtype;
         return nd_ok();
     }
+    out->tensor.unsigned_size = nd_unsigned_size(node->valuestring, "U");
+    out->tensor.spec.dtype = nd_widened_dtype(out->tensor.unsigned_size);
+    if (out->tensor.unsigned_size) return nd_ok();
     return nd_fail(ND_BAD_ARGUMENT,
                    "%.40s is not supported; convert it to F64, F32, F16, BF16, I64, I32, I16, I8, "
                    "U8 or BOOL",
@@ -58,11 +64,11 @@ static nd_status read_offsets(const cJSON *node, entry *out)
     if (count != 2 || out->begin < 0 || out->end < out->begin)
         return nd_fail(ND_BAD_REQUEST, "expected [begin, end] with 0 <= begin <= end");
 
-    const nd_spec *spec = &out->tensor.spec;
-    if ((uint64_t)(out->end - out->begin) == nd_spec_bytes(spec)) return nd_ok();
+    const uint64_t bytes = nd_wire_bytes(&out->tensor);
+    if ((uint64_t)(out->end - out->begin) == bytes) return nd_ok();
     return nd_fail(ND_BAD_REQUEST, "they span %" PRId64 " bytes, but %s %s takes %" PRIu64,
-                   out->end - out->begin, type_names[spec->dtype], nd_shape_show(&spec->shape).text,
-                   nd_spec_bytes(spec));
+                   out->end - out->begin, out->type_name,
+                   nd_shape_show(&out->tensor.spec.shape).text, bytes);
 }
 
 static nd_status read_entry(const cJSON *node, entry *out)

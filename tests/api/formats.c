@@ -90,6 +90,46 @@ static void fortran_order_is_column_major(void)
     assert_stores(columns, "?dtype=i16", TENSOR(I16, "2,3", 1, 2, 3, 4, 5, 6));
 }
 
+static void unsigned_integers_are_widened(void)
+{
+    const api_body bits = raw(TENSOR(I16, "4", 1, 0, -1, -1));
+    const char *dict = "{'shape': (%d,), 'fortran_order': False, 'descr': '<u%d'}";
+    const api_tensor from_u16 = TENSOR(I32, "4", 1, 0, 65535, 65535),
+                     from_u32 = TENSOR(I64, "2", 1, 4294967295.0);
+    assert_stores(npy_file(1, text(dict, 4, 2), bits), "", from_u16);
+    assert_stores(npy_file(1, text(dict, 2, 4), bits), "?dtype=f64",
+                  TENSOR(F64, "2", 1, 4294967295.0));
+    assert_stores(
+        safetensors_file("{'x': {'dtype': 'U32', 'shape': [2], 'data_offsets': [0, 8]}}", bits), "",
+        from_u32);
+    assert_stores(json("{'dtype': 'uint16', 'data': [1, 0, 65535, 65535]}"), "", from_u16);
+    assert_stores(json("{'dtype': 'u64', 'data': [1, 4294967295]}"), "", from_u32);
+
+    assert_refused(PUT("/v1/buffers/x", npy_file(1, text(dict, 1, 8), bits)), "bad_argument",
+                   "element 0 is 18446744069414584321");
+    assert_refused(PUT("/v1/buffers/x", json("{'dtype': 'u16', 'data': [1, 65536]}")),
+                   "bad_argument", "item [1]: 65536 does not fit u16");
+    assert_refused(PUT("/v1/buffers/x", json("{'dtype': 'u64', 'data': [-1]}")), "bad_argument",
+                   "-1 does not fit u64");
+    assert_string_equal(buffer_names(), "");
+}
+
+static void an_inference_request_may_be_unsigned(void)
+{
+    const char *request = "{'inputs': [{'name': 'a', 'datatype': 'UINT16', 'shape': [1, 1], %s}]}";
+    const char *path = "/v2/models/cholesky/infer";
+    const api_body head = json(request, "'parameters': {'binary_data_size': 2}");
+    const api_reply replies[] = {
+        POST(path, json(request, "'data': [40000]")),
+        POST(path, joined(head, raw(TENSOR(I16, "1", 40000 - 65536))),
+             .headers = {text("Inference-Header-Content-Length: %zu", head.length)})};
+    for (size_t i = 0; i < ND_COUNT(replies); i++) {
+        const cJSON *outputs =
+            cJSON_GetObjectItem(parse_json(assert_status(replies[i], 200).body), "outputs");
+        assert_true(cJSON_GetObjectItem(outputs->child, "data")->child->valuedouble == 200);
+    }
+}
+
 static void a_large_foreign_npy_is_put_in_order(void)
 {
     this_case_is_large();
@@ -230,6 +270,8 @@ int main(void)
         CASE(a_shape_in_the_query_may_be_json),
         CASE(npy_comes_in_any_version_byte_order_and_memory_order),
         CASE(fortran_order_is_column_major),
+        CASE(unsigned_integers_are_widened),
+        CASE(an_inference_request_may_be_unsigned),
         CASE(a_large_foreign_npy_is_put_in_order),
         CASE(safetensors_may_be_unaligned_and_in_any_order),
         CASE(an_unlabelled_body_is_known_by_its_first_bytes),

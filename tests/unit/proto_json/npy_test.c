@@ -66,13 +66,44 @@ static void big_endian_elements_are_swapped_across_pieces(void **state)
     }
 }
 
+static void unsigned_elements_are_widened_across_pieces(void **state)
+{
+    (void)state;
+    enum { COUNT = 9000 };
+    static uint8_t narrow[8 * COUNT], wide[8 * COUNT];
+    static const size_t pieces[] = {1, 7, 8191, 8193, 100000};
+    for (size_t round = 0; round < 6; round++) {
+        const size_t size = 2u << round / 2, wide_size = size == 2 ? 4 : 8;
+        const bool big_endian = round % 2;
+        const uint64_t largest = size == 8 ? INT64_MAX : (1ull << 8 * size) - 1;
+        for (size_t i = 0; i < COUNT; i++) {
+            const uint64_t value = (largest - i * 0x9e3779b97f4a7c15) & largest;
+            memcpy(wide + i * wide_size, &value, wide_size);
+            for (size_t byte = 0; byte < size; byte++)
+                narrow[i * size + (big_endian ? size - 1 - byte : byte)] = value >> 8 * byte;
+        }
+        char dict[100];
+        snprintf(dict, sizeof dict, "{'descr':'%cu%zu','fortran_order':False,'shape':(%d,)}",
+                 "<>"[big_endian], size, COUNT);
+        make_file(1, dict, narrow, COUNT * size);
+        for (size_t i = 0; i < ND_COUNT(pieces); i++) {
+            assert_ok(decode(ND_FORMAT_NPY, &body, pieces[i], &got));
+            assert_spec(&got.tensors[0].spec, size == 2 ? ND_I32 : ND_I64, "[9000]");
+            assert_bytes(&got.data, wide, COUNT * wide_size);
+        }
+    }
+    memcpy(body.data + body.length - 8, "\x80\0\0\0\0\0\0", 8);
+    for (size_t i = 0; i < ND_COUNT(pieces); i++)
+        assert_fails(decode(ND_FORMAT_NPY, &body, pieces[i], &got), ND_BAD_ARGUMENT,
+                     "element 8999 is 9223372036854775808");
+}
+
 static void unsupported_dtypes_get_a_remedy(void **state)
 {
     (void)state;
     assert_fails(read_fields("'<c8'", "()"), ND_BAD_ARGUMENT, "'<c8' (complex)");
     assert_fails(read_fields("'|O'", "()"), ND_BAD_ARGUMENT, "astype(float)");
     assert_fails(read_fields("'<V2'", "()"), ND_BAD_ARGUMENT, "bf16 as safetensors");
-    assert_fails(read_fields("'<u4'", "()"), ND_BAD_ARGUMENT, "astype('int64')");
     assert_fails(read_fields("'<U3'", "()"), ND_BAD_ARGUMENT, "'<U3'");
     assert_fails(read_fields("[('x', '<f4')]", "()"), ND_BAD_ARGUMENT, "structured");
 }
@@ -145,6 +176,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_version_and_spelling_is_read),
         cmocka_unit_test(big_endian_elements_are_swapped_across_pieces),
+        cmocka_unit_test(unsigned_elements_are_widened_across_pieces),
         cmocka_unit_test(unsupported_dtypes_get_a_remedy),
         cmocka_unit_test(malformed_headers_are_refused),
         cmocka_unit_test(a_wrong_length_is_refused_before_anything_is_declared),

@@ -42,6 +42,24 @@ static void tensors_come_in_the_order_of_their_bytes(void **state)
     assert_int_equal(got.count, 0);
 }
 
+static void unsigned_tensors_are_widened_among_others(void **state)
+{
+    (void)state;
+    /* clang-format off */
+    assert_ok(read_header("{" ENTRY("a", "U16", "[2]", "[0,4]") "," BYTES_AT("b", "[4,8]") ","
+                          ENTRY("none", "U64", "[0]", "[8,8]") ","
+                          ENTRY("c", "U32", "[]", "[8,12]") "}", "\xff\xffghijklmno\xff"));
+    /* clang-format on */
+    assert_spec(&got.tensors[0].spec, ND_I32, "[2]");
+    assert_spec(&got.tensors[3].spec, ND_I64, "[]");
+    assert_bytes(&got.data, "\xff\xff\0\0gh\0\0ijklmno\xff\0\0\0\0", 20);
+
+    assert_fails(read_header("{" ENTRY("ids", "U64", "[1]", "[0,8]") "}", "ghijklm\xff"),
+                 ND_BAD_ARGUMENT, "ids: element 0 is 184");
+    assert_fails(read_header("{" ENTRY("a", "U16", "[2]", "[0,8]") "}", "abcdefgh"), ND_BAD_REQUEST,
+                 "span 8 bytes, but U16 [2] takes 4");
+}
+
 static void faulty_headers_declare_nothing(void **state)
 {
     (void)state;
@@ -125,6 +143,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tensors_come_in_the_order_of_their_bytes),
+        cmocka_unit_test(unsigned_tensors_are_widened_among_others),
         cmocka_unit_test(faulty_headers_declare_nothing),
         cmocka_unit_test(a_hundred_thousand_tensors_are_read),
         cmocka_unit_test(written_files_are_aligned),
