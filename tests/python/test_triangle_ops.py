@@ -97,8 +97,8 @@ def test_a_matrix_is_not_taken_for_its_factor(client):
     for op, b in [("cholesky_logdet", {}), ("cholesky_solve", {"b": B})]:
         assert "to cholesky first" in str(refusal(client, op, factor=A, **b))
     for factor in (U, U.T, U + np.tril(A, -1)):
-        assert client.call("cholesky_logdet", factor=factor)["logdet"] == pytest.approx(np.log(8))
-    named = client.call("cholesky_logdet", factor=A, upper=False)["logdet"]
+        assert client.cholesky_logdet(factor) == pytest.approx(np.log(8))
+    named = client.cholesky_logdet(A, upper=False)
     assert named == pytest.approx(2 * np.log(12))
 
 

@@ -150,6 +150,11 @@ def interop(page):
     assert "/v1/ops/cholesky" in json.loads(Path("numd.json").read_text())["paths"]
 
 
+def linear_algebra(page):
+    for code in ("bad_argument", '"singular"'):
+        page.run_block(page.take(code), status=CURL_REFUSED)
+
+
 def low_memory(page):
     page.names["model"] = small_model()
     page.run()
@@ -252,6 +257,7 @@ WALKS = {
     "docs/clients.md": clients,
     "docs/int8.md": int8,
     "docs/interop.md": interop,
+    "docs/linear-algebra.md": linear_algebra,
     "docs/low-memory.md": low_memory,
     "docs/operations.md": operations,
     "docs/products.md": products,

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from ._buffers import Buffer
 from ._calls import vet
-from ._errors import BadArgument, NotPositiveDefinite
+from ._errors import NotPositiveDefinite
 from ._tensors import Array
 
 
@@ -90,11 +91,8 @@ class LinearAlgebra(ABC):
         if check is None and options.get("upper") is None:
             # The daemon's check covers the triangles and the failures alike, so only a batch
             # with a failure is factored again without it.
-            try:
+            with suppress(NotPositiveDefinite):
                 outputs = self.call("cholesky", a=a, check=True, **options)
-            except (NotPositiveDefinite, BadArgument) as error:
-                if isinstance(error, BadArgument) and "upper" in str(error):
-                    raise
         outputs = outputs or self.call("cholesky", a=a, check=check or False, **options)
         return Factorization(outputs["factor"], outputs["info"], outputs.get("jitter"))
 
@@ -148,7 +146,16 @@ class LinearAlgebra(ABC):
         return self.call("cholesky_inverse", factor=factor, store=store, **options)["inverse"]
 
     def cholesky_logdet(
-        self, factor: Array | Buffer, *, store: str | None = None
+        self,
+        factor: Array | Buffer,
+        *,
+        upper: bool | None = None,
+        check: bool = True,
+        store: str | None = None,
     ) -> Array | Buffer:
-        """The natural logarithm of the determinant of A, given its factor."""
-        return self.call("cholesky_logdet", factor=factor, store=store)["logdet"]
+        """The natural logarithm of the determinant of A, given its lower or upper factor.
+
+        Without `upper`, `check` refuses a symmetric matrix that was given in place of its factor.
+        """
+        options = {"upper": upper, "check": check}
+        return self.call("cholesky_logdet", factor=factor, store=store, **options)["logdet"]
