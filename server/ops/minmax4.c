@@ -10,8 +10,6 @@
 enum { CODES, LO, HI, ADDEND };
 enum { QUANT_BLOCK, ALPHA, OUT_SHAPE, OUT_DTYPE };
 
-enum { USUAL_BLOCK = 100000 };
-
 static const char *const part_names[] = {"codes", "lo", "hi"};
 
 /* A block longer than the tensor is the tensor, which keeps its arithmetic from overflowing. */
@@ -81,22 +79,10 @@ static nd_status take_part(nd_frame *frame, const nd_minmax4 *coded, int part)
                        "%s has shape %s and must have %s, for %" PRId64 " elements in blocks of "
                        "%" PRId64 "; out_shape and quant_block must be those that were quantized",
                        part_names[part], nd_shape_show(&value->tensor.spec.shape).text,
-                       nd_shape_show(&wanted.shape).text, coded->count, coded->block);
+                       nd_shape_show(&wanted.shape).text, coded->count,
+                       frame->arguments[QUANT_BLOCK].integer);
     if (part == CODES) ND_TRY(nd_take_integers(frame->scratch, part_names[part], value));
     return nd_take_as(frame->scratch, part_names[part], value, wanted.dtype);
-}
-
-/* Blocks of many lengths make the same number of ranges, unless that number is one. */
-static nd_status infer_block(const nd_frame *frame, nd_minmax4 *coded)
-{
-    if (frame->arguments[QUANT_BLOCK].given) return nd_ok();
-    const int64_t ranges = nd_shape_count(&frame->inputs[LO].tensor.spec.shape);
-    coded->block = ND_MAX(coded->count, 1);
-    if (ranges <= 1) return nd_ok();
-    return nd_fail(ND_BAD_ARGUMENT,
-                   "lo has %" PRId64 " blocks and does not show their length; give the quant_block "
-                   "that was quantized, which by default is %d",
-                   ranges, USUAL_BLOCK);
 }
 
 static nd_status run_dequantize(nd_frame *frame)
@@ -105,7 +91,6 @@ static nd_status run_dequantize(nd_frame *frame)
     nd_spec spec;
     ND_TRY(take_addend(frame, &spec));
     nd_minmax4 coded = sized(frame, nd_shape_count(&spec.shape));
-    ND_TRY(infer_block(frame, &coded));
     for (int part = CODES; part <= HI; part++)
         ND_TRY(take_part(frame, &coded, part));
     ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
@@ -125,15 +110,15 @@ static nd_status run_dequantize(nd_frame *frame)
     {"codes", "[ceil(n / 2)], u8: two to a byte, the first in the high half", __VA_ARGS__}, \
     {"lo", "[blocks], bf16: each block's minimum, rounded down", __VA_ARGS__}, \
     {"hi", "[blocks], bf16: each block's maximum, rounded up", __VA_ARGS__}
-#define QUANT_BLOCK_ROW \
-    "quant_block", ND_ARGUMENT_INTEGER, {.integer = USUAL_BLOCK}, .min = 1, .max = INFINITY
+#define QUANT_BLOCK_ARGUMENT \
+    {"quant_block", ND_ARGUMENT_INTEGER, {.integer = 100000}, .min = 1, .max = INFINITY, \
+     .doc = "how many consecutive elements share a range"}
 
 const nd_op nd_minmax4_ops[] = {
     {.name = "minmax4_quantize",
      .doc = "Rounds each element to one of 16 even steps from its block's minimum to its maximum.",
      .inputs = (const nd_port[]){{"x", "n elements, of any shape"}, {0}},
-     .arguments = (const nd_argument[]){
-         {QUANT_BLOCK_ROW, .doc = "how many consecutive elements share a range"}, {0}},
+     .arguments = (const nd_argument[]){QUANT_BLOCK_ARGUMENT, {0}},
      .outputs = (const nd_port[]){PARTS(.adapts = false), {0}},
      .run = run_quantize},
     {.name = "minmax4_dequantize",
@@ -141,8 +126,7 @@ const nd_op nd_minmax4_ops[] = {
      .inputs = (const nd_port[]){
          PARTS(.adapts = true), {"addend", "n elements; zeros by default", .optional = true}, {0}},
      .arguments = (const nd_argument[]){
-         {QUANT_BLOCK_ROW, .absence = ND_INFERRED,
-          .doc = "as it was quantized; needed if there is more than one block"},
+         QUANT_BLOCK_ARGUMENT,
          {"alpha", ND_ARGUMENT_REAL, {.real = 1}, .min = -FLT_MAX, .max = FLT_MAX,
           .doc = "multiplies the decoded values"},
          {"out_shape", ND_ARGUMENT_SHAPE, .absence = ND_INFERRED,

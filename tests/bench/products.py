@@ -107,7 +107,7 @@ class Layer:
         x = torch.randn(rows, self.depth, device=self.device).bfloat16()
         self.client.put("x", x)
         quantized, exact = ((x.float() @ w.float().T).cpu() for w in (self.decoded, self.weight))
-        packed = [f"{inputs}&format=nf4&out_features={self.outputs}" for inputs in self.packed]
+        packed = [f"{inputs}&out_features={self.outputs}" for inputs in self.packed]
         dense = [f"weight=@weight{i}" for i in range(len(self.dense))]
         packed_kernel, dense_kernel = self.time_kernels(rows)
         return (

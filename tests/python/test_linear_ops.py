@@ -47,7 +47,6 @@ def random_weight(outputs, depth, block_size=64):
         absmax=np.exp2(rng.uniform(-6, 0, -(-count // block_size))).astype(np.float32),
         out_features=outputs,
         block_size=block_size,
-        format="nf4",
     )
 
 
@@ -87,7 +86,7 @@ def test_recorded_products(client, data, name):
 def test_four_bit_sizes(client, rows, outputs, depth, dtype):
     x, bias = normal(rows, depth, dtype=dtype), normal(outputs, dtype=dtype, seed=1)
     weight = random_weight(outputs, depth)
-    y = client.call("linear_4bit", x=x, bias=bias, **weight | {"format": "fp4"})["y"]
+    y = client.call("linear_4bit", x=x, bias=bias, format="fp4", **weight)["y"]
     check_product(y, x, decoded(weight, np.r_[FP4, -FP4], depth), bias, rounded=True)
 
 
@@ -128,13 +127,11 @@ def test_nested_scales_from_quantize(client, rows):
 
 
 @pytest.mark.parametrize("format", ["fp4", "nf4"])
-def test_one_format_is_never_read_as_the_other(client, format):
+def test_the_parts_of_one_format_are_not_read_as_the_other(client, format):
     x, parts = normal(3, 64), client.call("quantize", x=normal(5, 64, seed=1), format=format)
     w = rules.dequantize(parts["q"].numpy(), parts["absmax"].numpy(), format, 64, 5 * 64)
     y = client.call("linear_4bit", x=x, out_features=5, **parts)["y"]
     check_product(y, x, np.float64(w).reshape(5, 64))
-    with pytest.raises(numd.BadArgument, match="fp4 or nf4; give format"):
-        client.call("linear_4bit", x=x, out_features=5, q=parts["q"], absmax=parts["absmax"])
 
 
 @pytest.mark.parametrize("rows", [1, 130])
@@ -142,7 +139,7 @@ def test_sums_are_wider_than_f16(client, rows):
     """They pass f16's largest on the way to a result that it holds."""
     x = torch.tensor([1000.0] * 512 + [-1000.0] * 511 + [0.5]).half().repeat(rows, 1)
     ones = dict(q=np.full(1024, 0xFF, np.uint8), absmax=np.ones(32, np.float32), out_features=2)
-    assert (client.call("linear_4bit", x=x, format="nf4", **ones)["y"] == 1000.5).all()
+    assert (client.call("linear_4bit", x=x, **ones)["y"] == 1000.5).all()
     assert (client.call("linear", x=x, weight=torch.ones(2, 1024))["y"] == 1000.5).all()
 
 
@@ -167,7 +164,7 @@ def test_empty_sizes(client, rows, outputs, depth):
 def test_bare_lists(client):
     y = post(client, "linear", {"x": [1, 2], "weight": [[3, 4], [5, 6]], "bias": [0.5, 0]})["y"]
     assert (y["dtype"], y["data"]) == ("f32", [11.5, 17])
-    call = {"x": [1, 2], "q": [0xF0, 0x7F], "absmax": [3], "out_features": 2, "format": "nf4"}
+    call = {"x": [1, 2], "q": [0xF0, 0x7F], "absmax": [3], "out_features": 2}
     assert post(client, "linear_4bit", call)["y"]["data"] == [-3, 6]
 
 
@@ -218,7 +215,7 @@ def test_panels_that_start_within_a_block(client, daemon):
     if daemon.backend != "cuda":
         pytest.skip("only CUDA has panels")
     x, bias, weight = normal(9, 32771), normal(1100), random_weight(1100, 32771, 4096)
-    y = client.call("linear_4bit", x=x, bias=bias, **weight | {"format": "fp4"})["y"]
+    y = client.call("linear_4bit", x=x, bias=bias, format="fp4", **weight)["y"]
     check_product(y, x, decoded(weight, np.r_[FP4, -FP4], 32771), bias)
 
 

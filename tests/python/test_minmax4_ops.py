@@ -92,16 +92,6 @@ def test_adding_into_a_buffer(client):
     assert dequantize(client, **parts, addend=y, out_dtype="f16").dtype == np.float16
 
 
-def test_the_length_of_several_blocks_is_not_assumed(client):
-    """Blocks of 65,536 and of 100,000 both cut this vector in two."""
-    x = torch.tensor([1.0, 5.0]).repeat_interleave(65536)
-    parts = quantize(client, x, quant_block=65536)
-    with pytest.raises(numd.BadArgument, match=r"2 blocks .* give the quant_block"):
-        dequantize(client, **parts)
-    assert_same(dequantize(client, **parts, quant_block=65536), x)
-    assert_same(dequantize(client, **quantize(client, x, quant_block=len(x))), x)
-
-
 def test_plain_json(client):
     parts = post(client, "minmax4_quantize", {"x": [[0, 15, 4.4]]})
     assert parts["codes"] == {"dtype": "u8", "shape": [2], "data": [0x0F, 0x40]}
@@ -122,7 +112,7 @@ def test_the_table_says_what_may_be_left_out(client):
     op = ops["minmax4_dequantize"]
     assert [port["name"] for port in op["inputs"] if port["optional"]] == ["addend"]
     assert [(row["type"], row["default"], row.get("required")) for row in op["arguments"]] == [
-        ("integer", None, None),
+        ("integer", 100000, None),
         ("number", 1, None),
         ("array", None, None),
         ("string", None, None),

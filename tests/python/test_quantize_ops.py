@@ -35,7 +35,7 @@ def sample(count, name="f32"):
 
 
 def without_code(parts, format):
-    if format != "dynamic8":
+    if format == "fp4":
         assert_same(parts.pop("code"), rules.VALUES[format])
     return parts
 
@@ -180,12 +180,17 @@ def test_empty(client, format, given):
         assert not any(part.size for part in without_code(parts, format).values())
 
 
-@each_format
+@pytest.mark.parametrize("format", ["dynamic8", "fp4"])
 @pytest.mark.parametrize("count", [8, 1000])
 def test_the_parts_decode_without_their_format(client, format, count):
     x, block = sample(count).numpy(), 4096 if format == "dynamic8" else 64
     expected = rules.dequantize(*rules.quantize(x, format, block), format, block, count)
     assert_same(dequantize(client, **client.call("quantize", x=x, format=format)), expected)
+
+
+def test_nf4_is_not_decoded_as_dynamic8(client):
+    with pytest.raises(numd.BadArgument, match="must be those that were quantized"):
+        dequantize(client, **client.call("quantize", x=sample(1000), format="nf4"))
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])

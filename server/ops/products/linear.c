@@ -77,10 +77,6 @@ static nd_status run_linear_4bit(nd_frame *frame)
 {
     const nd_scalar *arguments = frame->arguments;
     nd_linear_task task;
-    if (!arguments[FORMAT].given && !frame->inputs[WEIGHT + ND_PACKED_CODE].tensor.block)
-        return nd_fail(
-            ND_BAD_ARGUMENT,
-            "q does not show whether it is fp4 or nf4; give format, or the code that came with q");
     ND_TRY(take_x(frame, &task));
     task.outputs = arguments[OUT_FEATURES].integer;
     const nd_shape shape = {2, {task.outputs, task.depth}};
@@ -128,9 +124,9 @@ const nd_op nd_linear_ops[] = {
      .arguments = (const nd_argument[]){
          {"out_features", ND_ARGUMENT_INTEGER, .min = 0, .max = 0x1p53,
           .doc = "n, the number of rows of W", .absence = ND_REQUIRED},
-         {"format", ND_ARGUMENT_CHOICE, .absence = ND_INFERRED,
+         {"format", ND_ARGUMENT_CHOICE, {.choice = ND_NF4 - ND_FP4},
           .choices = (const char *const[]){"fp4", "nf4", NULL},
-          .doc = "as W was quantized; needed unless code is given"},
+          .doc = "as W was quantized"},
          {"block_size", ND_ARGUMENT_INTEGER, {.integer = 64}, 1 << ND_LEAST_BLOCK_SHIFT,
           1 << ND_MOST_BLOCK_SHIFT, .doc = "as W was quantized: a power of two"},
          {0}},

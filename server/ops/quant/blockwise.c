@@ -65,12 +65,13 @@ static nd_status nest(const quantizer *job, const nd_quantized *tensor, nd_dtype
     return job->kernels->cap(scratch->stream, &nested, dtype);
 }
 
-/* The codes of fp4 and nf4 look alike, so the parts include what they stand for. */
-static nd_status add_values(const quantizer *job, nd_quant_format format)
+/* The parts of fp4 look like those of nf4, which linear_4bit assumes, so they include what their
+ * codes stand for. */
+static nd_status add_fp4_values(const quantizer *job)
 {
     float values[ND_NIBBLE_VALUES];
     for (int code = 0; code < ND_NIBBLE_VALUES; code++)
-        values[code] = nd_quantized_value(&(nd_quantized){format}, code);
+        values[code] = nd_quantized_value(&(nd_quantized){ND_FP4}, code);
     ND_TRY(add_output(job, VALUES, vector_of(ND_F32, ND_NIBBLE_VALUES)));
     return nd_block_send(job->frame->outputs[VALUES].block, job->frame->scratch->stream, 0, values,
                          sizeof values);
@@ -99,7 +100,7 @@ static nd_status run_quantize(nd_frame *frame)
     ND_TRY(plan_quantize(frame, &to));
 
     quantizer job = {frame, nd_quant_for(scratch->device)};
-    if (to.format != ND_DYNAMIC8) ND_TRY(add_values(&job, to.format));
+    if (to.format == ND_FP4) ND_TRY(add_fp4_values(&job));
     ND_TRY(nd_first_bad_open(scratch, &job.first_bad));
     ND_TRY(nd_scratch_place(scratch, ND_QUANT_WORKSPACE, ND_RESIDENT, &job.workspace));
     ND_TRY(add_output(&job, Q,
@@ -191,7 +192,7 @@ const nd_op nd_blockwise_ops[] = {
                            "dynamic8 of every block_size", .optional = true},
          {"nested_offset", "[], f32, with nested: the mean of the blocks' largest magnitudes",
           .optional = true},
-         {"code", "[16], f32, for fp4 and nf4: what each code stands for", .optional = true},
+         {"code", "[16], f32, for fp4: what each code stands for", .optional = true},
          {0}},
      .run = run_quantize},
     {.name = "dequantize",

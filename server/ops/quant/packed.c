@@ -96,7 +96,7 @@ nd_status nd_values_take(nd_scratch *scratch, const char *name, nd_value *code,
     ND_TRY(nd_take_as(scratch, name, code, ND_F32));
     ND_TRY(nd_block_fetch(code->tensor.block, scratch->stream, 0, values, count * sizeof *values));
     ND_TRY(check_values(name, values, count));
-    /* The kernels have the formats' own values, which are the ones that quantize gives. */
+    /* The kernels hold the formats' own values, so those need no copy. */
     for (nd_quant_format format = ND_FP4; !bytes && format <= ND_NF4; format++) {
         if (!are_values_of(format, values)) continue;
         tensor->format = format;
