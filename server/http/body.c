@@ -198,6 +198,27 @@ static nd_status feed_plain(nd_body *body, const char *bytes, size_t length)
     return nd_ok();
 }
 
+/* Raw bytes can start anyhow, so this asks for more than nd_format_sniff does. */
+static bool starts_like_a_tensor_file(const nd_body *body)
+{
+    const size_t length = ND_MIN(body->received, ND_SNIFF_BYTES);
+    const nd_format format = nd_format_sniff(body->head, length);
+    if (format == ND_FORMAT_SAFETENSORS) return !memcmp(body->head + 4, "\0\0\0", 4);
+    if (format != ND_FORMAT_JSON) return format == ND_FORMAT_NPY;
+    for (size_t i = 0; i < length; i++)
+        if (body->head[i] >= 0x80) return false;
+    return length >= strlen("[0]") && (body->head[0] == '[' || body->head[0] == '{');
+}
+
+/* Other routes read such a body as a tensor, and here its text or header would become elements. */
+static nd_status check_plain(const nd_body *body)
+{
+    if (body->options.declared == ND_FORMAT_RAW || !starts_like_a_tensor_file(body)) return nd_ok();
+    return nd_fail(ND_BAD_REQUEST,
+                   "this route takes raw bytes, and the body starts like JSON, .npy or "
+                   "safetensors; if it is raw, send Content-Type: application/octet-stream");
+}
+
 /* ---- From the first byte to the last ---- */
 
 static nd_status start_format(nd_body *body, nd_format format)
@@ -265,11 +286,12 @@ nd_status nd_body_feed(nd_body *body, const void *bytes, size_t length)
     const uint64_t before = body->received;
     body->received += length;
     ND_TRY(check_length(body, body->received));
-    if (body->options.plain) return feed_plain(body, bytes, length);
     if (body->format != ND_FORMAT_NONE) return feed_format(body, bytes, length);
 
-    const size_t taken = ND_MIN(length, ND_SNIFF_BYTES - before);
-    memcpy(body->head + before, bytes, taken);
+    const size_t held = ND_MIN(before, ND_SNIFF_BYTES);
+    const size_t taken = ND_MIN(length, ND_SNIFF_BYTES - held);
+    memcpy(body->head + held, bytes, taken);
+    if (body->options.plain) return feed_plain(body, bytes, length);
     if (body->received < ND_SNIFF_BYTES) return nd_ok();
     ND_TRY(sniff(body, ND_SNIFF_BYTES));
     return feed_format(body, (const char *)bytes + taken, length - taken);
@@ -277,8 +299,8 @@ nd_status nd_body_feed(nd_body *body, const void *bytes, size_t length)
 
 nd_status nd_body_finish(nd_body *body)
 {
-    if (body->format == ND_FORMAT_NONE && body->received > 0 && !body->options.plain)
-        ND_TRY(sniff(body, body->received));
+    if (body->format == ND_FORMAT_NONE && body->received > 0)
+        ND_TRY(body->options.plain ? check_plain(body) : sniff(body, body->received));
     if (body->format == ND_FORMAT_JSON)
         return nd_json_parse(&body->text, wire_limits(body), &body->json);
     if (body->decoder) ND_TRY(nd_decoder_finish(body->decoder));

@@ -91,6 +91,26 @@ static void patch_overwrites_a_range(void)
     assert_same(get_buffer("x"), TENSOR(I16, "4", 1, 8, 9, 4 + 256));
 }
 
+/* curl sends a file, or what follows -d, as a form. */
+static void a_patch_does_not_take_a_tensor_file_for_its_elements(void)
+{
+    const char *form = "application/x-www-form-urlencoded", *path = "/v1/buffers/x?offset=0";
+    const api_tensor two = TENSOR(F64, "2", 1, 2);
+    const api_body files[] = {json("[1.0, 2]"), json("{'dtype': 'f64', 'data': [1, 2]}"), npy(two),
+                              SAFETENSORS({"x", two})};
+    put_zeros("x", F64, "64");
+    const api_holdings before = holdings();
+    for (size_t i = 0; i < 2 * ND_COUNT(files); i++)
+        assert_refused(PATCH(path, labelled(files[i / 2], form), .chunked = i % 2), "bad_request",
+                       "takes raw bytes");
+    assert_unchanged(before);
+
+    assert_status(PATCH(path, labelled(files[2], "application/octet-stream")), 200);
+    for (unsigned seed = 0; seed < 200; seed++)
+        assert_status(PATCH(path, labelled(raw(noise(24, seed)), form)), 200);
+    assert_status(PATCH(path, labelled(raw(TENSOR(U8, "1", '[')), form)), 200);
+}
+
 static void a_patch_that_does_not_fit_changes_nothing(void)
 {
     put_zeros("x", U8, "8");
@@ -205,6 +225,7 @@ int main(void)
         CASE(if_match_keeps_ranges_of_two_versions_apart),
         CASE(head_gives_the_headers_of_get),
         CASE(patch_overwrites_a_range),
+        CASE(a_patch_does_not_take_a_tensor_file_for_its_elements),
         CASE(a_patch_that_does_not_fit_changes_nothing),
         CASE(a_patch_is_judged_against_the_buffer_it_finds_at_its_end),
         CASE(several_connections_fill_one_buffer),
