@@ -46,6 +46,115 @@ static void a_refusal_has_its_code_and_details(void **state)
     assert_null(out.data);
 }
 
+static const numd_tensor system_matrix = {NUMD_F64, 2, {2, 2}, (double[]){4, 2, 2, 3}};
+static const numd_tensor right = {NUMD_F64, 1, {2}, (double[]){1, 2}};
+static const numd_tensor solution = {NUMD_F64, 1, {2}, (double[]){-0.125, 0.75}};
+
+#define SQUARE(...) (&(numd_tensor){NUMD_F64, 2, {2, 2}, (double[]){__VA_ARGS__}})
+
+/* A call of one of the solves for right. */
+static numd_call *new_solve(numd_client *client, const char *op, const numd_tensor *square)
+{
+    numd_call *call = new_call(client, op);
+    numd_call_tensor(call, strcmp(op, "spd_solve") ? "factor" : "a", square);
+    numd_call_tensor(call, "b", &right);
+    return call;
+}
+
+/* Runs the call with one more argument, and gives its x. */
+static const numd_tensor *solve_with(numd_call *call, const char *key, const char *value)
+{
+    numd_call_text(call, key, value);
+    assert_done(numd_call_run(call));
+    return numd_call_output(call, "x");
+}
+
+static void an_upper_factor_needs_upper(void **state)
+{
+    numd_call *call = new_call(*state, "cholesky");
+    numd_call_tensor(call, "a", &system_matrix);
+    numd_call_text(call, "upper", "true");
+    assert_done(numd_call_run(call));
+    const numd_tensor *upper = numd_call_output(call, "factor");
+    assert_close(upper, SQUARE(2, 1, 0, sqrt(2)));
+
+    const numd_tensor of_the_diagonal = {NUMD_F64, 1, {2}, (double[]){0.25, 1}};
+    const char *const ways[][2] = {{"upper", "true"}, {"upper", "false"}, {"check", "false"}};
+    for (size_t i = 0; i < ND_COUNT(ways); i++) {
+        numd_call *solve = new_solve(*state, "cholesky_solve", upper);
+        assert_error(numd_call_run(solve), NUMD_REFUSED, "bad_argument", "upper=true");
+        assert_holds(numd_error_message(), "[0, 1]");
+        assert_close(solve_with(solve, ways[i][0], ways[i][1]), i ? &of_the_diagonal : &solution);
+        numd_call_free(solve);
+    }
+    numd_call_free(call);
+}
+
+/* Were the two shorthands to send upper, the daemon would not look at the other triangle. */
+static void an_asymmetric_matrix_needs_upper(void **state)
+{
+    numd_tensor out;
+    const numd_tensor *in_lower = SQUARE(4, 100, 2, 3), *in_upper = SQUARE(4, 2, 100, 3);
+    assert_error(numd_cholesky(*state, in_lower, &out), NUMD_REFUSED, "bad_argument", "upper");
+    assert_error(numd_solve(*state, in_lower, &right, &out), NUMD_REFUSED, "bad_argument",
+                 "[0, 1] is 100");
+    assert_null(out.data);
+    assert_done(numd_solve(*state, SQUARE(4, 0, 2, 3), &right, &out));
+    assert_close(&out, &solution);
+    numd_tensor_free(&out);
+
+    const char *const ways[][2] = {{"upper", "true"}, {"upper", "false"}, {"check", "false"}};
+    for (size_t i = 0; i < ND_COUNT(ways); i++) {
+        numd_call *call = new_solve(*state, "spd_solve", i ? in_lower : in_upper);
+        assert_error(numd_call_run(call), NUMD_REFUSED, "bad_argument", "not symmetric");
+        assert_close(solve_with(call, ways[i][0], ways[i][1]), &solution);
+        numd_call_free(call);
+    }
+}
+
+static void a_singular_matrix_is_refused_unless_check_is_off(void **state)
+{
+    const numd_tensor batch = {
+        NUMD_F64, 3, {3, 2, 2}, (double[]){4, 2, 2, 3, 2, 2, 2, 2, 2, 2, 2, 2}};
+    const numd_tensor rights = {NUMD_F64, 2, {3, 2}, (double[]){1, 2, 1, 2, 1, 2}};
+    numd_tensor out;
+    assert_error(numd_solve(*state, &batch, &rights, &out), NUMD_REFUSED, "singular",
+                 "singular to working precision");
+    assert_int_equal(numd_error_detail("index", -1), 1);
+    assert_int_equal(numd_error_detail("failed", -1), 2);
+    assert_null(out.data);
+
+    numd_call *call = new_solve(*state, "spd_solve", SQUARE(2, 2, 2, 2));
+    numd_call_text(call, "upper", "true");
+    assert_error(numd_call_run(call), NUMD_REFUSED, "singular", "jitter");
+    assert_true(fabs(*(double *)solve_with(call, "check", "false")->data) > 1e14);
+    numd_call_free(call);
+
+    call = new_solve(*state, "spd_solve", SQUARE(2, 2, 2, 2));
+    assert_close(solve_with(call, "jitter", "1"),
+                 &(numd_tensor){NUMD_F64, 1, {2}, (double[]){-0.2, 0.8}});
+    numd_call_free(call);
+}
+
+static void a_zero_pivot_is_refused_unless_check_is_off(void **state)
+{
+    const char *const ops[] = {"cholesky_solve", "triangular_solve"};
+    for (size_t i = 0; i < 2 * ND_COUNT(ops); i++) {
+        const bool upper = i % 2;
+        numd_call *call = new_solve(*state, ops[i / 2], SQUARE(2, upper, !upper, 0));
+        if (upper) numd_call_text(call, "upper", "true");
+        assert_error(numd_call_run(call), NUMD_REFUSED, "singular", "check=false");
+        assert_int_equal(numd_error_detail("index", -1), 0);
+        assert_true(isinf(((double *)solve_with(call, "check", "false")->data)[1]));
+        numd_call_free(call);
+    }
+
+    numd_call *call = new_call(*state, "cholesky_inverse");
+    numd_call_tensor(call, "factor", SQUARE(2, 0, 1, 0));
+    assert_error(numd_call_run(call), NUMD_REFUSED, "singular", "check=false");
+    numd_call_free(call);
+}
+
 static void arguments_arrive_and_outputs_are_named(void **state)
 {
     numd_call *call = new_call(*state, "cholesky");
@@ -136,6 +245,10 @@ int main(void)
     const struct CMUnitTest tests[] = {
         client_test(factors_and_solves),
         client_test(a_refusal_has_its_code_and_details),
+        client_test(an_upper_factor_needs_upper),
+        client_test(an_asymmetric_matrix_needs_upper),
+        client_test(a_singular_matrix_is_refused_unless_check_is_off),
+        client_test(a_zero_pivot_is_refused_unless_check_is_off),
         client_test(arguments_arrive_and_outputs_are_named),
         client_test(a_stored_factor_serves_later_calls),
         client_test(large_calls_leave_no_temporaries),

@@ -174,8 +174,9 @@ NUMD_API numd_status numd_call_take(numd_call *call, const char *name, numd_tens
  * diagonal. To name the triangle to read, call "cholesky" with the argument "upper".
  * The caller ends *factor with numd_tensor_free; on failure its data is NULL. */
 NUMD_API numd_status numd_cholesky(numd_client *client, const numd_tensor *a, numd_tensor *factor);
-/* Solves a x = b for a positive definite a, with b [..., n, k] or [..., n]. A matrix that is
- * singular to working precision is refused. x is as factor is. */
+/* Solves a x = b for a positive definite a, given as above, with b [..., n, k] or [..., n]. A
+ * matrix that is singular to working precision is refused with the code "singular" and the details
+ * "index" and "failed". x is as factor is. */
 NUMD_API numd_status numd_solve(numd_client *client, const numd_tensor *a, const numd_tensor *b,
                                 numd_tensor *x);
 

@@ -121,6 +121,13 @@ def test_a_failure_reaches_the_stock_client_as_its_message(stock):
     assert np.isnan(lenient.as_numpy("factor")).all()
 
 
+def test_a_singular_matrix_is_refused_with_its_index(post):
+    a = {"name": "a", "datatype": "FP64", "shape": [2, 2, 2], "data": [4, 2, 2, 3, 2, 2, 2, 2]}
+    b = {"name": "b", "datatype": "UINT32", "shape": [2, 2], "data": [1, 2, 1, 2]}
+    status, reply = post({"inputs": [a, b]}, model="spd_solve")
+    assert (status, reply["code"], reply["index"], reply["failed"]) == (422, "singular", 1, 1)
+
+
 def test_tokens_guard_it(start_box):
     box = start_box()
     refusal = box.ask(None, "GET", "/v2")

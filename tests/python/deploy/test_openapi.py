@@ -35,7 +35,8 @@ def test_it_is_valid_and_follows_the_tables(daemon):
         wanted = {each["name"] for each in op["inputs"] + op["arguments"]}
         assert set(keys) == wanted | {"store", "ttl"}
         if "upper" in keys:
-            assert keys["upper"]["description"].endswith("; by default false")
+            assert keys["check"]["description"].endswith("; by default true")
+            assert "default" not in str(keys["upper"])
     algorithms = [each["name"] for each in fetch(daemon, "/v1/optimizers")["algorithms"]]
     assert description["components"]["schemas"]["Algorithm"]["enum"] == algorithms
 
@@ -54,7 +55,7 @@ def test_a_generated_client_has_every_op_and_calls_them(client, daemon, tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     from numd_client import Client, models, types
     from numd_client.api.buffers import put_buffer
-    from numd_client.api.linear_algebra import cholesky
+    from numd_client.api.linear_algebra import cholesky, spd_solve
     from numd_client.api.sparse_rows import block_topk
 
     with Client(daemon.url, httpx_args={"trust_env": False}) as generated:
@@ -63,6 +64,9 @@ def test_a_generated_client_has_every_op_and_calls_them(client, daemon, tmp_path
         put_buffer.sync("raw", **calling, body=raw, dtype=models.Dtype.U8, shape="3")
         matrix = models.CholeskyJsonBody(a=[[4, 2], [2, 5]])
         assert cholesky.sync(**calling, body=matrix, upper=True).factor.data == [[2, 1], [0, 2]]
+        singular = models.SpdSolveJsonBody(a=[[2, 2], [2, 2]], b=[1, 2])
+        error = spd_solve.sync(**calling, body=singular).error
+        assert (error.code, error.index, error.failed) == ("singular", 0, 1)
         # k excludes density, whose default must therefore not be sent.
         values = models.BlockTopkJsonBody(x=[1, -7, 2], topk_block=3, k=1)
         assert block_topk.sync(**calling, body=values).indices.data == [1]

@@ -36,21 +36,22 @@ def tensor(dtype, *shape):
 # ---- Ops. Each stores its first output over a buffer that exists. ----
 
 SPD = [[4, 2, 0], [2, 3, 1], [0, 1, 5]]
+LOWER = [[2, 0, 0], [1, 3, 0], [0, 1, 4]]
 X, X8 = tensor("f32", 3, 7), tensor("i8", 3, 7)
 SPARSE = {"x": tensor("f32", 7), "topk_block": 4, "k": 1}
 PICKED = SPARSE | {"indices": [2, 1]}
 NIBBLES = {"q": tensor("u8", 11), "absmax": [2]}
 OPS = {
     "cholesky": ("factor", {"a": [SPD, np.zeros((3, 3)).tolist()], "jitter": 0.1}),
-    "cholesky_solve": ("x", {"factor": SPD, "b": X}),
+    "cholesky_solve": ("x", {"factor": LOWER, "b": X}),
     "spd_solve": ("x", {"a": SPD, "b": [1, 2, 3]}),
-    "triangular_solve": ("x", {"factor": SPD, "b": X, "transpose": True}),
-    "cholesky_inverse": ("inverse", {"factor": SPD}),
-    "cholesky_logdet": ("logdet", {"factor": SPD}),
+    "triangular_solve": ("x", {"factor": LOWER, "b": X, "transpose": True}),
+    "cholesky_inverse": ("inverse", {"factor": LOWER}),
+    "cholesky_logdet": ("logdet", {"factor": LOWER}),
     "quantize": ("q", {"x": tensor("f16", 131), "format": "nf4", "nested": True}),
     "dequantize": ("x", NIBBLES | {"format": "fp4", "out_shape": [21]}),
     "linear": ("y", {"x": X, "weight": X, "bias": [1, 2, 3]}),
-    "linear_4bit": ("y", NIBBLES | {"x": X, "out_features": 3, "format": "nf4"}),
+    "linear_4bit": ("y", NIBBLES | {"x": X, "out_features": 3}),
     "int8_statistics": ("row_absmax", {"x": X, "threshold": 6}),
     "int8_quantize": ("q", {"x": X, "threshold": 6, "scheme": "double"}),
     "int8_matmul": ("y", {"a": X8, "b": X8, "transpose_a": True}),
@@ -79,6 +80,20 @@ CASES = {
     for op, (output, call) in OPS.items()
 }
 
+# The paths through an op that its row above does not take.
+STORED = (Request("PUT /v1/buffers/a", SPD), Request("PUT /v1/buffers/l", LOWER))
+CASES |= {
+    name: Case(Request(f"POST /v1/ops/{line}", call), STORED)
+    for name, (line, call) in {
+        "factor_stored": ("cholesky?a=@a&store.factor=l", None),
+        "solve_stored": ("cholesky_solve?factor=@l", {"b": X}),
+        "solve_unchecked": ("cholesky_solve?factor=@a&upper=true&check=false", {"b": X}),
+        "solve_singular": ("spd_solve?jitter=0.1", {"a": [[2, 2], [2, 2]], "b": [1, 2]}),
+        "quantize_fp4": ("quantize?format=fp4", {"x": X}),
+        "dequantize_own_code": ("dequantize", NIBBLES | {"code": tensor("f32", 16)}),
+    }.items()
+}
+
 # ---- Formats, buffers and jobs ----
 
 MAPPED = Request("PUT /v1/buffers/w?mappable=true", X)
@@ -98,6 +113,7 @@ CASES |= {
     "call_safetensors": Case(Request("POST /v1/ops/int8_statistics?x=@w", None, SAFETENSORS), (W,)),
     "call_utf16": Case(Request("POST /v1/ops/cholesky", f'{{"a": {SPD}}}'.encode("utf-16"))),
     "put_new": Case(Request("PUT /v1/buffers/w?dtype=f16&ttl=900", npy(np.ones(3)))),
+    "put_unsigned": Case(Request("PUT /v1/buffers/w", npy(np.arange(5, dtype="u2"))), (W,)),
     "put_zeros": Case(STREAMED, (W,)),
     "put_mappable": Case(MAPPED),
     "put_over_mappable": Case(Request("PUT /v1/buffers/w?dtype=f32&shape=3,7", bytes(84),
