@@ -124,9 +124,9 @@ typedef struct {
     nd_status (*logdet)(nd_stream *stream, const nd_matrices *matrices, const void *factor,
                         void *logdet);
 
-    /* Adds shift to every diagonal element, in place. */
+    /* Multiplies every diagonal element by scale and then adds shift, in place. */
     nd_status (*shift_diagonal)(nd_stream *stream, const nd_matrices *matrices, void *a,
-                                double shift);
+                                double scale, double shift);
 
     /* Sizes are above 0. */
     nd_status (*inspect)(nd_stream *stream, const nd_inspect_task *task);

@@ -37,6 +37,8 @@ class Served:
         self.client.cholesky(self.client.put("a", a), check=False, store="factor")
 
     def time(self, call):
+        """A small call goes first, to take the cost of turning the card over from the peer."""
+        self.client.cholesky([[1.0]])
         return time_numd(self.connection, f"/v1/ops/{call}")
 
     def time_first(self, call):

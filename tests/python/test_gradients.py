@@ -274,7 +274,7 @@ def test_a_buffer_cannot_cut_the_graph_unnoticed(client):
             cut()
     assert_close(client.get("L", out=torch.empty_like(a)), torch.linalg.cholesky(a))
     with pytest.raises(RuntimeError, match="requires grad"):
-        client.cholesky_logdet([a, a])
+        client.cholesky_logdet([a.cpu()] * 2)
 
 
 def test_torch_is_not_imported_for_numpy(client):

@@ -6,19 +6,14 @@ from daemons import numd
 
 DTYPES = [np.float32, np.float64]
 TWOS, B = np.full((2, 2), 2.0), np.array([1.0, 2.0])
-
-
-def refusal(client, op, **given):
-    with pytest.raises(numd.Error) as caught:
-        client.call(op, **given)
-    assert caught.value.status == 422
-    return caught.value
+BARELY = np.array([[1, 1], [1, 1 + 2**-51]])  # whose last pivot is positive however it is rounded
 
 
 def assert_singular(client, op, index=0, **given):
-    error = refusal(client, op, **given)
-    assert (error.code, error.details["index"]) == ("singular", index)
-    return error
+    with pytest.raises(numd.Singular, match="singular to working precision") as caught:
+        client.call(op, **given)
+    assert (caught.value.status, caught.value.index) == (422, index)
+    return caught.value
 
 
 def least_eigenvalue(a):
@@ -31,10 +26,10 @@ def hilbert(n):
     return 1 / (np.arange(n)[:, None] + np.arange(n) + 1)
 
 
-def rbf(n, noise, dimensions=2, length=0.3):
+def rbf(n, noise, dimensions=2, length=0.3, dtype=np.float32):
     points = np.random.default_rng(0).random((n, dimensions))
     distances = ((points[:, None] - points) ** 2).sum(-1)
-    return (np.exp(-distances / (2 * length**2)) + noise * np.eye(n)).astype(np.float32)
+    return (np.exp(-distances / (2 * length**2)) + noise * np.eye(n)).astype(dtype)
 
 
 def factor_with_spectrum(values, dtype, seed):
@@ -45,14 +40,26 @@ def factor_with_spectrum(values, dtype, seed):
     return (r.T * np.sign(np.diagonal(r))).astype(dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_singular_is_told_from_indefinite_whatever_the_last_pivot(client, dtype):
+    x = np.random.default_rng(0).standard_normal((300, 10))
+    kernel = rbf(300, 0, dtype=dtype)
+    for a in (TWOS, TWOS / 2, np.diag([1, 0]), np.zeros((2, 2)), x @ x.T, kernel):
+        batch = np.array([np.eye(len(a)), a], dtype)
+        assert_singular(client, "spd_solve", 1, a=batch, b=batch[:, 0])
+    for a in ([[1, 2], [2, 1]], [[0, 1], [1, 0]], np.diag([1e20, -1e-20]), [[1, 1], [1, 0.999]]):
+        with pytest.raises(numd.NotPositiveDefinite, match="not positive definite"):
+            client.spd_solve(np.array(a, dtype), B)
+
+
 def test_two_equal_rows_are_refused_by_every_solve_but_still_factored(client):
-    assert "singular to working precision" in str(assert_singular(client, "spd_solve", a=TWOS, b=B))
-    factored = client.call("cholesky", a=TWOS)
+    assert_singular(client, "spd_solve", a=BARELY, b=B)
+    factored = client.call("cholesky", a=BARELY)
     assert factored["info"] == 0
     assert_singular(client, "cholesky_solve", factor=factored["factor"], b=B)
     assert_singular(client, "cholesky_solve", factor=factored["factor"].T, b=B, upper=True)
     assert_singular(client, "cholesky_inverse", factor=factored["factor"])
-    assert abs(client.call("spd_solve", a=TWOS, b=B, check=False)["x"][0]) > 1e15
+    assert abs(client.call("spd_solve", a=BARELY, b=B, check=False)["x"][0]) > 1e15
 
 
 @pytest.mark.parametrize("place", [0, 2, 4])
@@ -61,7 +68,7 @@ def test_no_covariance_of_assets_and_their_mean_is_solved(client, dtype, place):
     returns = np.random.default_rng(place).standard_normal((200, 250, 4)) * [0.01, 0.02, 0.3, 1e-3]
     returns = np.insert(returns, place, returns.mean(-1), -1)
     a = np.array([np.cov(each.T) for each in returns], dtype)
-    assert refusal(client, "spd_solve", a=a, b=np.ones((200, 5), dtype)).details["failed"] == 200
+    assert assert_singular(client, "spd_solve", a=a, b=np.ones((200, 5), dtype)).failed == 200
 
 
 @pytest.mark.parametrize("n", [30, 100, 200, pytest.param(1000, marks=pytest.mark.large)])
@@ -72,7 +79,7 @@ def test_no_gram_matrix_that_lacks_one_rank_is_solved(client, dtype, precision, 
     x[:6] -= x[:6].mean(1, keepdims=True)
     x[6:, n // 2] = x[6:, 0] - x[6:, 1]
     given = {"a": (x @ x.mT).astype(dtype), "b": np.ones((12, n), dtype), "precision": precision}
-    assert refusal(client, "spd_solve", **given).details["failed"] == 12
+    assert assert_singular(client, "spd_solve", **given).failed == 12
 
 
 @pytest.mark.parametrize("n", [5, 40, 129, 300])
@@ -171,7 +178,7 @@ def test_jitter_retries_a_singular_matrix(client):
 
 
 def test_a_buffer_proves_only_what_was_checked(client):
-    a = client.put("a", TWOS)
+    a = client.put("a", BARELY)
     factor = client.call("cholesky", a=a, store={"factor": "L"})["factor"]
     client.call("spd_solve", a=a, b=B, jitter=1e-6)
     client.call("cholesky_solve", factor=factor, b=B, check=False)

@@ -28,15 +28,18 @@ __global__ void logdet_kernel(const T *factor, int64_t batch, int64_t n, T *out,
     if (matrix < batch && threadIdx.x == 0) out[matrix] = static_cast<T>(2 * sum);
 }
 
-/* Adds shift to the diagonals.
+/* Scales and shifts the diagonals.
  * Mapping: a thread an element.
  * Traffic: one sector read and written for each.
  * Bound:   memory bandwidth. */
 template <typename T>
-__global__ void shift_kernel(T *a, int64_t rows, int64_t n, double shift, int64_t first_block)
+__global__ void shift_kernel(T *a, int64_t rows, int64_t n, double scale, double shift,
+                             int64_t first_block)
 {
     const int64_t row = first_block * threads + grid_index();
-    if (row < rows) a[row * n + row % n] += shift;
+    if (row >= rows) return;
+    T &element = a[row * n + row % n];
+    element = static_cast<T>(element * scale + shift);
 }
 
 } // namespace
@@ -57,14 +60,15 @@ nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *fac
                      });
 }
 
-nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double shift)
+nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double scale,
+                         double shift)
 {
     const int64_t rows = matrices->batch * matrices->n, blocks = nd_ceil_div(rows, threads);
     return in_slices(stream, blocks, threads * sector, [&](int64_t first, unsigned count) {
         return with_real(matrices->dtype, [&](auto real) {
             using T = decltype(real);
             return launch<shift_kernel<T>>(stream, {count, threads}, static_cast<T *>(a), rows,
-                                           matrices->n, shift, first);
+                                           matrices->n, scale, shift, first);
         });
     });
 }

@@ -54,7 +54,8 @@ nd_status mirror_upper(nd_stream *stream, const nd_matrices &matrices, void *a);
 
 /* diagonal.cu: as in nd_cholesky_kernels. These two take empty sizes. */
 nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *factor, void *out);
-nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double shift);
+nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double scale,
+                         double shift);
 
 /* inspect.cu and probe.cu: as in nd_cholesky_kernels. */
 nd_status inspect(nd_stream *stream, const nd_inspect_task *task);

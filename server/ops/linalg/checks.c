@@ -15,19 +15,20 @@ static nd_status refuse_singular(const nd_matrices *matrices, const nd_failures 
                 "but for rounding, so the result would be noise (%" PRId64 " failed in all); %s",
                 nd_name_matrix(matrices, failures->first).text, failures->count, remedy);
     nd_status_add_detail(&st, "index", failures->first);
+    if (failures->info > 0) nd_status_add_detail(&st, "minor", failures->info);
     nd_status_add_detail(&st, "failed", failures->count);
     return st;
 }
 
 /* non_finite is the input's first such element. */
 static nd_status refuse_failure(const nd_matrices *matrices, const nd_factorization *result,
-                                nd_element non_finite)
+                                bool singular, nd_element non_finite)
 {
     const nd_failures *failures = &result->failures;
     char remedy[96] = "jitter may help one that is singular or nearly so";
     if (result->largest_jitter > 0)
         snprintf(remedy, sizeof remedy, "a jitter of %g did not help", result->largest_jitter);
-    if (failures->info == ND_SINGULAR_INFO) return refuse_singular(matrices, failures, remedy);
+    if (singular) return refuse_singular(matrices, failures, remedy);
 
     const nd_matrix_name which = nd_name_matrix(matrices, failures->first);
     nd_status st =
@@ -64,8 +65,15 @@ static nd_status factorize_or_refuse(nd_scratch *scratch, const nd_matrix_input 
     ND_TRY(nd_factorize(scratch, plan, a->value, out));
     if (!plan->in_place) ND_TRY(nd_triangle_check_finish(&triangle));
     if (out->failures.count == 0) return nd_ok();
-    if (!plan->in_place) ND_TRY(nd_find_non_finite(scratch, a->value, &a->matrices, &non_finite));
-    return refuse_failure(&a->matrices, out, non_finite);
+
+    bool singular = out->failures.info == ND_SINGULAR_INFO;
+    if (!plan->in_place && !singular) {
+        ND_TRY(nd_find_non_finite(scratch, a->value, &a->matrices, &non_finite));
+        /* Whether a singular matrix's last pivot comes out above zero is luck. */
+        if (plan->singular_limit > 0)
+            ND_TRY(nd_is_semidefinite(scratch, plan, a->value, out, &singular));
+    }
+    return refuse_failure(&a->matrices, out, singular, non_finite);
 }
 
 nd_status nd_factorize_checked(nd_scratch *scratch, const nd_matrix_input *a, nd_factor_plan plan,
@@ -78,8 +86,9 @@ nd_status nd_factorize_checked(nd_scratch *scratch, const nd_matrix_input *a, nd
     plan.in_place = nd_can_factor_in_place(scratch, &plan, a->value);
     if (!a->check) return nd_factorize(scratch, &plan, a->value, out);
 
-    /* To check an input before it is overwritten takes a wait, which a small one does not repay. */
-    plan.in_place &= a->value->tensor.block->bytes > ND_SLOT_BYTES;
+    /* To check an input before it is overwritten takes a wait, which a small one does not repay.
+     * A solve keeps all but a large one, to tell a singular matrix from an indefinite one. */
+    plan.in_place &= a->value->tensor.block->bytes > (probes ? 64 * ND_MIB : ND_SLOT_BYTES);
     ND_TRY(factorize_or_refuse(scratch, a, &plan, out));
     if (probes && !out->stumbled) nd_record_proof(a->value, regularity, &a->matrices);
     return nd_ok();

@@ -1,5 +1,6 @@
 #include "server/ops/linalg/factorize.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -95,7 +96,7 @@ static nd_status retry(nd_scratch *scratch, const nd_factor_plan *plan, const nd
     task.matrices.batch = count;
     ND_TRY(gather(scratch, rows, matrices, a->block));
     ND_TRY(nd_cholesky_for(scratch->device)
-               ->shift_diagonal(scratch->stream, &task.matrices, matrices->data, shift));
+               ->shift_diagonal(scratch->stream, &task.matrices, matrices->data, 1, shift));
     ND_TRY(attempt(scratch, &task, plan->singular_limit));
     ND_TRY(scatter(scratch, rows, factors, result->factor.block));
     ND_TRY(scatter(scratch, rows, info, result->info.block));
@@ -164,6 +165,29 @@ nd_status nd_count_failures(nd_scratch *scratch, const nd_matrices *matrices, co
     const nd_status st = judge(scratch, &(nd_factor_plan){*matrices}, NULL, &result);
     *out = result.failures;
     return st;
+}
+
+nd_status nd_is_semidefinite(nd_scratch *scratch, const nd_factor_plan *plan, const nd_value *a,
+                             const nd_factorization *failed, bool *out)
+{
+    const nd_block *whole = a->tensor.block;
+    const size_t bytes = whole->bytes / plan->matrices.batch;
+    void *const copy = failed->factor.block->data;
+    nd_factor_task task = {plan->matrices, .a = copy, .factor = copy, failed->info.block->data};
+    task.matrices.batch = 1;
+    ND_TRY(nd_stream_copy(scratch->stream, copy,
+                          (const char *)whole->data + failed->failures.first * bytes, bytes));
+
+    /* Rounding errors add up as the root of n. The shift is for a row of zeros. */
+    const double scale = 1 + plan->singular_limit * sqrt((double)plan->matrices.n);
+    const double shift = plan->matrices.dtype == ND_F32 ? FLT_MIN : DBL_MIN;
+    ND_TRY(nd_cholesky_for(scratch->device)
+               ->shift_diagonal(scratch->stream, &task.matrices, copy, scale, shift));
+    ND_TRY(attempt(scratch, &task, 0));
+    int32_t info;
+    ND_TRY(nd_block_fetch(failed->info.block, scratch->stream, 0, &info, sizeof info));
+    *out = info == 0;
+    return nd_ok();
 }
 
 bool nd_can_factor_in_place(const nd_scratch *scratch, const nd_factor_plan *plan,

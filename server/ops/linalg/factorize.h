@@ -35,6 +35,11 @@ bool nd_can_factor_in_place(const nd_scratch *scratch, const nd_factor_plan *pla
 nd_status nd_factorize(nd_scratch *scratch, const nd_factor_plan *plan, const nd_value *a,
                        nd_factorization *out);
 
+/* Whether the first matrix that failed is positive semidefinite but for rounding. It overwrites the
+ * factorization's tensors, which must not be a's own. Waits for the stream. */
+nd_status nd_is_semidefinite(nd_scratch *scratch, const nd_factor_plan *plan, const nd_value *a,
+                             const nd_factorization *failed, bool *out);
+
 /* Counts the matrices whose info is not 0. Waits for the stream. */
 nd_status nd_count_failures(nd_scratch *scratch, const nd_matrices *matrices, const nd_tensor *info,
                             nd_failures *out);

@@ -146,7 +146,7 @@ def test_failures_are_placed_and_counted_in_the_whole_batch(cluster, client, bat
     ("op", "element", "value", "kind"),
     [
         ("spd_solve", (0, 1), 100, numd.BadArgument),
-        ("spd_solve", (1, 0), np.nan, numd.BadArgument),
+        ("spd_solve", (1, 0), np.nan, numd.NotPositiveDefinite),
         ("spd_solve", (slice(2), slice(2)), 2, numd.Singular),
         ("cholesky_solve", (0, 1), 1, numd.BadArgument),
         ("triangular_solve", (2, 2), 0, numd.Singular),
@@ -165,8 +165,8 @@ def test_a_refused_matrix_is_placed_in_the_whole_batch(
 def test_of_several_kinds_of_failure_the_one_that_a_daemon_checks_first_is_raised(cluster, client):
     a, b = np.tile(np.eye(N), (4, 1, 1)), normal(4, N)
     for index, element, value in [
-        (0, (slice(2), slice(2)), 2),
         (2, (0, 0), -1),
+        (0, (slice(2), slice(2)), 2),
         (3, (0, 1), 100),
     ]:
         a[index][element] = value

@@ -295,6 +295,6 @@ double *run_logdet(rig *r, const double *factor)
 double *run_shift(rig *r, const double *a, double shift)
 {
     array shifted = input(r, "a", a, r->matrices.batch * r->matrices.n, r->matrices.n, false);
-    rig_require(r, kernels->shift_diagonal(r->stream, &r->matrices, shifted.data, shift));
+    rig_require(r, kernels->shift_diagonal(r->stream, &r->matrices, shifted.data, 1, shift));
     return end_output(r, &shifted);
 }

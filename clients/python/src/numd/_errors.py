@@ -135,12 +135,10 @@ class NotPositiveDefinite(Error, LinAlgError):
     failed: int
 
 
-class Singular(Error, LinAlgError):
-    """`failed` matrices are singular to working precision. The first is at flat `index`."""
+class Singular(NotPositiveDefinite):
+    """The matrix at `index` is singular to working precision. It need have no failed `minor`."""
 
     code = "singular"
-    index: int
-    failed: int
 
 
 class NonFiniteGradient(Error):
@@ -179,7 +177,7 @@ class StorageError(Error):
     code = "storage_error"
 
 
-_CLASSES = {kind.code: kind for kind in Error.__subclasses__()}
+_CLASSES = {kind.code: kind for kind in [*Error.__subclasses__(), Singular]}
 
 
 def from_reply(status: int, body: bytes) -> Error:

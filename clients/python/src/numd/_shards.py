@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ._buffers import Buffer
-from ._errors import BadArgument, Error, NotPositiveDefinite, Singular
+from ._errors import BadArgument, Error
 from ._tensors import Array, Spec, is_torch
 
 Shape: TypeAlias = tuple[int, ...]
@@ -122,8 +122,9 @@ def join(shards: Sequence[Array], batch: Shape) -> Array:
 
 def join_failures(failures: Mapping[int, Error], batch: Shape, daemons: int) -> Error:
     """What one daemon would have said of the whole batch, from what each rank said of its shard."""
-    kinds = [BadArgument, NotPositiveDefinite, Singular]  # in the order of the daemon's checks
-    rank, first = min(failures.items(), key=lambda item: (kinds.index(type(item[1])), item[0]))
+    # A daemon looks at every triangle before it factors any matrix.
+    rank = min([k for k, error in failures.items() if isinstance(error, BadArgument)] or failures)
+    first = failures[rank]
     if math.prod(batch) == 1:
         return first
     details = dict(first.details)
@@ -131,7 +132,6 @@ def join_failures(failures: Mapping[int, Error], batch: Shape, daemons: int) -> 
     which = f"matrix {details['index']} of {math.prod(batch)}"
     message = re.sub(r"the matrix|matrix \d+ of \d+", which, str(first), count=1)
     if "failed" in details:
-        alike = [each for each in failures.values() if type(each) is type(first)]
-        details["failed"] = sum(each.details["failed"] for each in alike)
+        details["failed"] = sum(each.details["failed"] for each in failures.values())
         message = re.sub(r"\d+(?= failed in all)", str(details["failed"]), message)
     return type(first)(message, first.status, details)
