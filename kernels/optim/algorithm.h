@@ -35,8 +35,8 @@ typedef struct {
     int percentile_clipping; /* 100 is off */
 } nd_hyper;
 
-/* An element of 8-bit state is one byte c, worth book[c] * absmax. There is one f32 absmax for
- * each ND_STATE_BLOCK elements, or with STATIC8 one for the whole array. */
+/* An element of 8-bit state is one byte c, which codes.h explains. There is one f32 scale, named
+ * absmax, for each ND_STATE_BLOCK elements, or with STATIC8 one for the whole array. */
 typedef enum { ND_STATE_FP32, ND_STATE_BLOCKWISE8, ND_STATE_STATIC8 } nd_state_kind;
 
 enum {

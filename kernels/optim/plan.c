@@ -134,6 +134,7 @@ nd_entry nd_plan_entry(const nd_step_task *task, const nd_plan *plan, int64_t in
                       .max_unorm = tensor->hyper->max_unorm,
                       .percentile = tensor->hyper->percentile_clipping,
                       .surveyed = is_surveyed(task, tensor)};
+    entry.coding = nd_coding_of(&entry.coefficients, tensor->step);
 
     const unsigned in_use = nd_slots_in_use(task->algorithm, tensor->hyper);
     for (int i = 0; i < ND_MAX_SLOTS; i++) {

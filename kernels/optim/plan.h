@@ -5,15 +5,15 @@
  *   measure  sums each chunk's squared gradients, for check, clip_norm and percentile clipping.
  *            The sums give the verdict, and then each tensor's clipping.
  *   survey   tries the step without writing it, on tensors with max_unorm or static 8-bit state.
- *            Their norms and maxima settle the rate and the new scales.
+ *            Their norms and extremes settle the rate and the new scales.
  *   apply    takes the step.
  *
  * Sums are f64, which no square of an f32 overflows, and are added in an order that the task alone
  * fixes. Only the workspace is written before the verdict. */
 #pragma once
 
+#include "kernels/optim/codes.h"
 #include "kernels/optim/optim.h"
-#include "kernels/optim/rules.h"
 
 ND_BEGIN_C
 
@@ -22,6 +22,7 @@ typedef struct {
     int64_t first_chunk, chunks;
     nd_step_tensor tensor; /* slots not in use are NULL, and so is a history not in use */
     nd_coefficients coefficients;
+    nd_coding coding;
     double max_unorm;
     int percentile;
     bool surveyed, is_unsigned[ND_MAX_SLOTS];
@@ -35,6 +36,7 @@ typedef struct {
 typedef struct {
     double weight_squares, direction_squares;
     float absmax[ND_MAX_SLOTS];
+    uint32_t smallness; /* the greatest among the squares */
 } nd_survey;
 
 typedef struct {

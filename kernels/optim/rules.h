@@ -4,8 +4,8 @@
 
 #include <float.h>
 
+#include "common/element.h"
 #include "kernels/optim/algorithm.h"
-#include "kernels/quant/book.h"
 
 /* Algorithms that differ only in their weight decay and their defaults share a rule. */
 typedef enum {
@@ -16,6 +16,39 @@ typedef enum {
     ND_RULE_LION,
     ND_RULE_ADEMAMIX,
 } nd_rule;
+
+/* What a slot holds, which decides how it is kept in 8 bits. A mean is divided by the root of a
+ * square; a momentum is not. */
+typedef enum { ND_ROLE_MOMENTUM, ND_ROLE_MEAN, ND_ROLE_SLOW_MEAN, ND_ROLE_SQUARE } nd_role;
+
+ND_MATH nd_role nd_role_of(nd_rule rule, int slot)
+{
+    switch (rule) {
+    case ND_RULE_ADAM: return slot == 0 ? ND_ROLE_MEAN : ND_ROLE_SQUARE;
+    case ND_RULE_ADEMAMIX:
+        return slot == 0 ? ND_ROLE_MEAN : slot == 1 ? ND_ROLE_SQUARE : ND_ROLE_SLOW_MEAN;
+    case ND_RULE_RMSPROP:
+        return slot == 0 ? ND_ROLE_SQUARE : slot == 1 ? ND_ROLE_SLOW_MEAN : ND_ROLE_MOMENTUM;
+    case ND_RULE_ADAGRAD: return slot == 0 ? ND_ROLE_SQUARE : ND_ROLE_MOMENTUM;
+    default: return ND_ROLE_MOMENTUM;
+    }
+}
+
+ND_MATH bool nd_is_mean(nd_role role)
+{
+    return role == ND_ROLE_MEAN || role == ND_ROLE_SLOW_MEAN;
+}
+
+/* The slot of the square, or second moment, if the rule has one. */
+ND_MATH int nd_slot_of_square(nd_rule rule)
+{
+    return nd_role_of(rule, 0) == ND_ROLE_SQUARE ? 0 : 1;
+}
+
+ND_MATH bool nd_has_square(nd_rule rule)
+{
+    return nd_role_of(rule, nd_slot_of_square(rule)) == ND_ROLE_SQUARE;
+}
 
 /* A running average: x becomes keep * x + mix * sample. */
 typedef struct {
@@ -95,8 +128,8 @@ ND_MATH float nd_rmsprop_rule(const nd_coefficients *c, bool coded, float g, nd_
     const float mean = s->slot[1] = nd_blended(c->blends[1], s->slot[1], g);
     const float spread = v - mean * mean;
     /* Rounded to 8 bits each, the two cannot tell a spread below this from none, or from less; and
-     * with none, the step would be g / eps. */
-    const float least = (spread < 0 ? mean * mean : v) / 64;
+     * with none, the step would be g / eps. With this much, it is at most twice too long. */
+    const float least = (spread < 0 ? mean * mean : v) / 4;
     const float scaled = nd_over_root(c, g, (coded & (spread < least)) ? least : spread);
     return s->slot[2] = nd_blended(c->blends[2], s->slot[2], scaled);
 }
@@ -132,18 +165,31 @@ typedef struct {
     nd_state state;
 } nd_stepped;
 
+/* Divided by eps alone, a mean whose square was rounded to zero would throw the weight far away. So
+ * such an element starts afresh. */
+ND_MATH nd_state nd_without_orphaned_means(nd_rule rule, nd_state state)
+{
+    for (int i = 0; i < ND_MAX_SLOTS; i++)
+        if (nd_is_mean(nd_role_of(rule, i)))
+            state.slot[i] = state.slot[nd_slot_of_square(rule)] == 0 ? 0 : state.slot[i];
+    return state;
+}
+
 /* coded says that the state is kept in 8 bits. There a non-finite gradient would spoil the scale
- * that its neighbours share, so its element stands still and forgets its state. */
+ * that its neighbours share, so its element stands still and forgets its state. A finite one whose
+ * square overflows would too, so it is skipped; with f32 state its weight would not move either. */
 ND_MATH nd_stepped nd_step_element(nd_rule rule, const nd_coefficients *c, bool coded, float grad,
                                    float weight, nd_state state)
 {
     const float g = grad * c->unscale * c->clip;
-    const bool skipped = grad == c->skipped_grad;
-    const bool spoiled = coded & !(fabsf(g) <= FLT_MAX);
-
-    nd_state next = state;
+    nd_state next = coded ? nd_without_orphaned_means(rule, state) : state;
     const float u = nd_follow_rule(rule, c, coded, c->l2 != 0 ? g + c->l2 * weight : g, &next);
     const float moved = (weight * c->keep_before - c->rate * u) * c->keep_after;
+
+    const bool spoiled = coded & !(fabsf(g) <= FLT_MAX);
+    const float square = nd_has_square(rule) ? next.slot[nd_slot_of_square(rule)] : 0;
+    const bool overflows = coded & (square > FLT_MAX);
+    const bool skipped = (grad == c->skipped_grad) | (overflows & !spoiled);
 
     nd_stepped out;
     out.weight = (skipped | spoiled) ? weight : moved;
@@ -163,25 +209,4 @@ ND_MATH float nd_weight_of(float param, float master, float rounded_master)
 ND_MATH float nd_widen_absmax(float absmax, float x)
 {
     return fabsf(x) > absmax ? fabsf(x) : absmax;
-}
-
-/* State that has overflowed must not turn the zeros that share its scale into NaN. */
-ND_MATH float nd_finite_absmax(float absmax)
-{
-    return ND_MIN(absmax, FLT_MAX);
-}
-
-ND_MATH float nd_decode_state(const nd_dynamic_book *book, int code, float absmax)
-{
-    return book->values[code] * absmax;
-}
-
-/* A negative mean keeps its sign, and a mean square stays above zero: divided by eps alone, the
- * mean that outlives it would throw the weight far away. */
-ND_MATH int nd_encode_state(const nd_dynamic_book *book, bool is_unsigned, float x, float absmax)
-{
-    /* Rounds as x / absmax does, and a block shares the one division. */
-    const int code = nd_nearest_dynamic(book, (float)(x * (1.0 / absmax)));
-    if (is_unsigned) return x > 0 ? ND_MAX(code, ND_UNSIGNED_CODE_OF_ZERO + 1) : code;
-    return x < 0 ? ND_MIN(code, ND_SIGNED_CODE_OF_ZERO - 1) : code;
 }

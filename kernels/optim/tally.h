@@ -55,6 +55,17 @@ ND_MATH float nd_history_at_rank(const float *history, int rank)
     return nd_f32_from_bits(found);
 }
 
+/* A norm of zero says nothing of how large gradients are, and as a limit would stop them all. So
+ * the percentile is taken among the others. If there are none, it is zero. */
+ND_MATH float nd_history_percentile(const float *history, int percentile)
+{
+    int zeros = 0;
+    for (int i = 0; i < ND_HISTORY_LENGTH; i++)
+        zeros += history[i] == 0;
+    const int rank = zeros + percentile * (ND_HISTORY_LENGTH - zeros) / ND_HISTORY_LENGTH;
+    return nd_history_at_rank(history, ND_MIN(rank, ND_HISTORY_LENGTH - 1));
+}
+
 /* Records the gradient as it was supplied, and returns its factor. */
 ND_MATH double nd_clip_to_percentile(const nd_entry *entry)
 {
@@ -64,7 +75,7 @@ ND_MATH double nd_clip_to_percentile(const nd_entry *entry)
     for (int i = 0; i < ND_HISTORY_LENGTH; i++)
         if (tensor->first_history || i == tensor->step % ND_HISTORY_LENGTH)
             tensor->history[i] = (float)squares;
-    const float limit = nd_history_at_rank(tensor->history, entry->percentile);
+    const float limit = nd_history_percentile(tensor->history, entry->percentile);
     return (float)squares > limit ? sqrt(limit / squares) : 1;
 }
 
@@ -89,11 +100,12 @@ ND_MATH nd_survey nd_join_surveys(nd_survey a, nd_survey b)
     a.direction_squares += b.direction_squares;
     for (int i = 0; i < ND_MAX_SLOTS; i++)
         a.absmax[i] = nd_widen_absmax(a.absmax[i], b.absmax[i]);
+    a.smallness = ND_MAX(a.smallness, b.smallness);
     return a;
 }
 
 /* Acts on the survey of a whole tensor. */
-ND_MATH void nd_settle_survey(nd_entry *entry, nd_survey all)
+ND_MATH void nd_settle_survey(nd_rule rule, nd_entry *entry, nd_survey all)
 {
     const double allowed = entry->max_unorm * sqrt(all.weight_squares);
     const double wanted = sqrt(all.direction_squares);
@@ -104,7 +116,8 @@ ND_MATH void nd_settle_survey(nd_entry *entry, nd_survey all)
     for (int i = 0; i < ND_MAX_SLOTS; i++) {
         if (!entry->tensor.slots[i]) continue;
         entry->old_absmax[i] = *entry->tensor.absmax[i];
-        *entry->tensor.absmax[i] = nd_finite_absmax(all.absmax[i]);
+        *entry->tensor.absmax[i] =
+            nd_choose_scale(&entry->coding, nd_role_of(rule, i), all.absmax[i], all.smallness);
     }
 }
 

@@ -51,17 +51,43 @@ ND_MATH int nd_least_rank(const nd_dynamic_book *book, int bucket)
 #endif
 }
 
+/* |z|, within the buckets. NaN counts as the least. */
+ND_MATH float nd_bucketed_size(float z)
+{
+    const float raised = fabsf(z) > 0x1p-23f ? fabsf(z) : 0x1p-23f;
+    return raised < 1 ? raised : 1;
+}
+
+/* Negative values mirror positive ones as far as the book goes. */
+ND_MATH int nd_code_of_rank(const nd_dynamic_book *book, float z, int rank)
+{
+    const int code = book->code_of_zero + (z < 0 ? -rank : rank);
+    return ND_MAX(code, 0);
+}
+
 /* nd_nearest_code in two look-ups. NaN gets the code of zero. */
 ND_MATH int nd_nearest_dynamic(const nd_dynamic_book *book, float z)
 {
-    const float raised = fabsf(z) > 0x1p-23f ? fabsf(z) : 0x1p-23f;
-    const float size = raised < 1 ? raised : 1;
+    const float size = nd_bucketed_size(z);
     const int bucket = (int)(nd_f32_bits(size) >> ND_BUCKET_SHIFT) - ND_FIRST_BUCKET;
-    int rank = nd_least_rank(book, bucket);
-    rank += size >= book->next_rank_from[rank];
-    /* Negative values mirror positive ones as far as the book goes, and so do their ties. */
-    const int code = book->code_of_zero + (z < 0 ? -rank : rank);
-    return ND_MAX(code, 0);
+    const int rank = nd_least_rank(book, bucket);
+    return nd_code_of_rank(book, z, rank + (size >= book->next_rank_from[rank]));
+}
+
+/* One of the two codes around z. dither is a fraction of 2^32, and over all of its values the code
+ * is worth z on average. NaN gets the code of zero. */
+ND_MATH int nd_dithered_dynamic(const nd_dynamic_book *book, float z, uint32_t dither)
+{
+    /* The code of the nearest edge of a bucket is one of the two. */
+    const uint32_t rounded = nd_f32_bits(nd_bucketed_size(z)) + (1u << (ND_BUCKET_SHIFT - 1));
+    const int rank = nd_least_rank(book, (int)(rounded >> ND_BUCKET_SHIFT) - ND_FIRST_BUCKET);
+    const int one = book->code_of_zero + rank;
+    const float past = fabsf(z) - book->values[one];
+    const int is_upper = (past < 0) | (one == ND_BOOK_SIZE - 1);
+    const float gap = fabsf(book->values[one + 1 - 2 * is_upper] - book->values[one]);
+    /* It lies in (0, 1] from the lower code, and so in (-1, 0] from the upper. */
+    const float border = (float)(2 - is_upper) - nd_f32_from_bits(nd_f32_bits(1) | dither >> 9);
+    return nd_code_of_rank(book, z, rank - is_upper + (past >= border * gap));
 }
 
 ND_END_C

@@ -9,5 +9,5 @@ nd_clipping nd_clip_by_history(float *history, int64_t step, int percentile, dou
         .percentile = percentile,
         .grad_squares = grad_norm * grad_norm};
     const float factor = (float)nd_clip_to_percentile(&entry);
-    return (nd_clipping){factor, sqrtf(nd_history_at_rank(history, percentile))};
+    return (nd_clipping){factor, sqrtf(nd_history_percentile(history, percentile))};
 }

@@ -97,6 +97,15 @@ def test_percentile_clipping(client, data):
     torch.testing.assert_close(history, reference["history"], rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("zeros", [1, 7])
+def test_first_gradients_of_zeros_do_not_freeze_a_clipped_parameter(client, zeros):
+    p = client.zeros("p", 1, "f32")
+    optimizer = client.define_optimizer("run", "sgd", [p], lr=1, percentile_clipping=5)
+    for grad in [0] * zeros + [2, 2, 8]:
+        optimizer.step({p: [grad]})
+    assert_array_equal(client.get(p), [-6])
+
+
 @pytest.mark.parametrize(
     ("algorithm", "start", "grad", "settings", "expected"),
     [
@@ -125,7 +134,7 @@ def test_small_updates_add_up_in_a_master_copy(client, master, expected):
     [("fp32", -1.68, -1.66), ("blockwise8", -10, -0.9), ("static8", -10, -0.9)],
 )
 def test_a_tiny_second_moment_causes_no_jump(client, state, low, high):
-    """Rounded to zero, it would send p[1] to about -4205."""
+    """Rounded to zero beside its mean, it would send p[1] to about -4205."""
     p, grad = client.zeros("p", 256, "f32"), np.zeros(256, "f4")
     optimizer = client.define_optimizer("run", "adam", [p], lr=1, state=state, min_8bit_size=0)
     optimizer.step({p: np.concatenate([[1, 1e-4], grad[2:]])})

@@ -206,6 +206,14 @@ def test_clipping(client, percentile, dtype):
         assert_close([ours[key] for key in expected], list(expected.values()), rtol=3e-7)
 
 
+@pytest.mark.parametrize("zeros", [1, 7, 120])
+def test_gradients_of_zeros_set_no_limit(client, zeros):
+    norms = [0] * zeros + [2, 8] + [0] * 10 + [2]
+    ours = clip_all(client, np.float32(norms)[:, None])
+    assert [step["gnorm_scale"] for step in ours] == [0.25 if n == 8 else 1 for n in norms]
+    assert [step["clip"] for step in ours] == [0] * zeros + [2] * 13
+
+
 def test_clipping_an_empty_gradient(client):
     ours = client.call("percentile_clipping", grad=np.zeros(0, np.float32))
     assert (ours["gnorm_scale"], ours["grad_norm"], ours["clip"]) == (1, 0, 0)

@@ -43,23 +43,30 @@ static inline const float *load_weights(const nd_step_tensor *t, const block *b,
     return room;
 }
 
-static inline const float *load_slot(const nd_entry *entry, int slot, const block *b, bool settled,
-                                     float *restrict room)
+static inline const float *load_slot(nd_rule rule, const nd_entry *entry, int slot, const block *b,
+                                     bool settled, float *restrict room)
 {
     static const block_floats zeros;
     const void *array = entry->tensor.slots[slot];
     if (!array) return zeros;
     if (entry->tensor.kind == ND_STATE_FP32) return (const float *)array + b->start;
     const uint8_t *codes = (const uint8_t *)array + b->start;
+    const float scale = nd_stored_absmax(entry, slot, b->start, settled);
+    const nd_role role = nd_role_of(rule, slot);
+    const nd_wide_format format = nd_wide_format_of(role, scale);
     const nd_dynamic_book *book = book_of(entry, slot);
-    const float absmax = nd_stored_absmax(entry, slot, b->start, settled);
-    for (int i = 0; i < b->length; i++)
-        room[i] = nd_decode_state(book, codes[i], absmax);
+    if (nd_is_wide(role, scale))
+        for (int i = 0; i < b->length; i++)
+            room[i] = nd_decode_wide(format, codes[i]);
+    else
+        for (int i = 0; i < b->length; i++)
+            room[i] = nd_decode_by_book(book, codes[i], scale);
     return room;
 }
 
 /* The block at offset in a chunk. Unless it is to be applied, all that is new goes to room. */
-static inline block load_block(nd_chunk chunk, int offset, bool applied, block_room *room)
+static inline block load_block(nd_rule rule, nd_chunk chunk, int offset, bool applied,
+                               block_room *room)
 {
     const nd_step_tensor *t = &chunk.entry->tensor;
     block b = {.start = chunk.start + offset,
@@ -71,7 +78,7 @@ static inline block load_block(nd_chunk chunk, int offset, bool applied, block_r
     b.new_weights = applied && home ? home + b.start : room->weights;
     for (int i = 0; i < ND_MAX_SLOTS; i++) {
         const bool in_place = applied && t->slots[i] && t->kind == ND_STATE_FP32;
-        b.slots[i] = load_slot(chunk.entry, i, &b, applied, room->slots[i]);
+        b.slots[i] = load_slot(rule, chunk.entry, i, &b, applied, room->slots[i]);
         b.new_slots[i] = in_place ? (float *)t->slots[i] + b.start : room->slots[i];
     }
     return b;
@@ -117,23 +124,56 @@ static inline void step_block(nd_rule rule, const nd_entry *entry, const block *
     }
 }
 
-static inline void store_codes(const nd_entry *entry, int slot, const block *b)
+static inline uint32_t smallness_of(nd_rule rule, const block *b)
+{
+    const float *squares = b->new_slots[nd_slot_of_square(rule)];
+    const int length = nd_has_square(rule) ? b->length : 0;
+    uint32_t smallness = 0;
+    for (int i = 0; i < length; i++)
+        smallness = ND_MAX(smallness, nd_smallness(squares[i]));
+    return smallness;
+}
+
+static inline void encode_slot(nd_role role, const nd_entry *entry, int slot, const block *b,
+                               float scale)
+{
+    const float *values = b->new_slots[slot];
+    const uint32_t phase = nd_dither(entry->coding.phase, (uint32_t)b->start);
+    const int length = b->length;
+    uint8_t *codes = (uint8_t *)entry->tensor.slots[slot] + b->start;
+    const nd_wide_format format = nd_wide_format_of(role, scale);
+    const nd_dynamic_book *book = book_of(entry, slot);
+    const float inverse = nd_inverse_scale(scale);
+    if (nd_is_wide(role, scale)) {
+#pragma omp simd
+        for (int i = 0; i < length; i++)
+            codes[i] = (uint8_t)nd_encode_wide(format, role, values[i], nd_dither(phase, i));
+    } else if (nd_is_dithered(&entry->coding, role)) {
+#pragma omp simd
+        for (int i = 0; i < length; i++)
+            codes[i] = (uint8_t)nd_dithered_dynamic(book, values[i] * inverse, nd_dither(phase, i));
+    } else {
+#pragma omp simd
+        for (int i = 0; i < length; i++)
+            codes[i] = (uint8_t)nd_nearest_dynamic(book, values[i] * inverse);
+    }
+}
+
+/* A static scale is there already. */
+static inline void store_codes(nd_rule rule, const nd_entry *entry, const block *b)
 {
     const nd_step_tensor *t = &entry->tensor;
-    const float *values = b->new_slots[slot];
-    float *scale = t->absmax[slot];
-    if (t->kind == ND_STATE_BLOCKWISE8) {
-        scale += b->start / ND_STATE_BLOCK;
-        *scale = nd_finite_absmax(nd_absmax(values, b->length));
+    const bool blockwise = t->kind == ND_STATE_BLOCKWISE8;
+    const uint32_t smallness = blockwise ? smallness_of(rule, b) : 0;
+    for (int slot = 0; slot < ND_MAX_SLOTS; slot++) {
+        if (!t->slots[slot]) continue;
+        const nd_role role = nd_role_of(rule, slot);
+        float *scale = t->absmax[slot] + (blockwise ? b->start / ND_STATE_BLOCK : 0);
+        if (blockwise)
+            *scale = nd_choose_scale(&entry->coding, role, nd_absmax(b->new_slots[slot], b->length),
+                                     smallness);
+        encode_slot(role, entry, slot, b, *scale);
     }
-    const nd_dynamic_book *book = book_of(entry, slot);
-    const bool is_unsigned = entry->is_unsigned[slot];
-    const float absmax = *scale;
-    const int length = b->length;
-    uint8_t *codes = (uint8_t *)t->slots[slot] + b->start;
-#pragma omp simd
-    for (int i = 0; i < length; i++)
-        codes[i] = (uint8_t)nd_encode_state(book, is_unsigned, values[i], absmax);
 }
 
 ND_PER_LEVEL static void measure_chunk(const void *job, int64_t index)
@@ -160,12 +200,13 @@ ND_PER_LEVEL static void survey_chunk(const void *job, int64_t index)
     nd_squares weights = {{0}}, directions = {{0}};
     block_room room;
     for (int offset = 0; offset < chunk.length; offset += ND_STATE_BLOCK) {
-        const block b = load_block(chunk, offset, false, &room);
+        const block b = load_block(plan->rule, chunk, offset, false, &room);
         nd_add_squares(&weights, b.weights, b.length, 1);
         step_block(plan->rule, chunk.entry, &b);
         nd_add_squares(&directions, b.directions, b.length, 1);
         for (int i = 0; i < ND_MAX_SLOTS; i++)
             found.absmax[i] = nd_widen_absmax(found.absmax[i], nd_absmax(b.new_slots[i], b.length));
+        found.smallness = ND_MAX(found.smallness, smallness_of(plan->rule, &b));
     }
     found.weight_squares = nd_total(&weights);
     found.direction_squares = nd_total(&directions);
@@ -179,12 +220,11 @@ ND_PER_LEVEL static void apply_chunk(const void *job, int64_t index)
     const nd_step_tensor *t = &chunk.entry->tensor;
     block_room room;
     for (int offset = 0; offset < chunk.length; offset += ND_STATE_BLOCK) {
-        const block b = load_block(chunk, offset, true, &room);
+        const block b = load_block(plan->rule, chunk, offset, true, &room);
         step_block(plan->rule, chunk.entry, &b);
         if (t->dtype != ND_F32)
             nd_narrow(t->dtype, b.new_weights, b.length, (uint16_t *)t->param + b.start);
-        for (int i = 0; i < ND_MAX_SLOTS; i++)
-            if (t->slots[i] && t->kind != ND_STATE_FP32) store_codes(chunk.entry, i, &b);
+        if (t->kind != ND_STATE_FP32) store_codes(plan->rule, chunk.entry, &b);
     }
 }
 

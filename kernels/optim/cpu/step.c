@@ -43,7 +43,7 @@ static void settle(const nd_plan *plan, nd_entry *entry)
     nd_survey all = {0};
     for (int64_t k = 0; k < entry->chunks; k++)
         all = nd_join_surveys(all, plan->findings[entry->first_chunk + k]);
-    nd_settle_survey(entry, all);
+    nd_settle_survey(plan->rule, entry, all);
 }
 
 static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspace,

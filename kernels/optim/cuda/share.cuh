@@ -47,9 +47,15 @@ struct share {
     int64_t block_start;
     int block_length;
 
+    /* How far an element of the share lies from its first. */
+    __device__ static int offset(int i)
+    {
+        return i / run_size * warp_size * run_size + i % run_size;
+    }
+
     __device__ static int place(int i)
     {
-        return (i / run_size * warp_size + threadIdx.x % warp_size) * run_size + i % run_size;
+        return threadIdx.x % warp_size * run_size + offset(i);
     }
 
     __device__ bool holds(int i) const

@@ -1,7 +1,7 @@
 /* The survey and the step itself, which are the same work up to what they keep of it.
  *
  * Mapping: a thread block takes a chunk, and a warp a block of state at a time (share.cuh), so
- *          the block's scale is one reduction within the warp. Each rule has its own kernels;
+ *          the block's scales are reductions within the warp. Each rule has its own kernels;
  *          types and kinds of state are branches that a whole thread block takes together.
  * Traffic: each array is read once and written once: for adam on f32, 28 bytes an element with f32
  *          state and 16 with 8-bit state. The survey reads them once more.
@@ -63,16 +63,22 @@ __device__ floats weights_of(nd_dtype dtype, floats params, const floats &master
 }
 
 template <bool Whole>
-__device__ floats decode(const nd_dynamic_book *book, const packed &codes, float absmax,
-                         share<Whole> mine)
+__device__ floats decode(const nd_dynamic_book *book, nd_role role, const packed &codes,
+                         float scale, share<Whole> mine)
 {
     floats out;
-    for (int i = 0; i < share_size; i++)
-        out.at[i] = mine.holds(i) ? nd_decode_state(book, codes.get<uint8_t>(i), absmax) : 0;
+    if (nd_is_wide(role, scale)) {
+        const nd_wide_format format = nd_wide_format_of(role, scale);
+        for (int i = 0; i < share_size; i++)
+            out.at[i] = mine.holds(i) ? nd_decode_wide(format, codes.get<uint8_t>(i)) : 0;
+    } else {
+        for (int i = 0; i < share_size; i++)
+            out.at[i] = mine.holds(i) ? nd_decode_by_book(book, codes.get<uint8_t>(i), scale) : 0;
+    }
     return out;
 }
 
-template <int Slots, bool Coded, bool Whole>
+template <nd_rule Rule, bool Coded, bool Whole>
 __device__ values load(const context &c, share<Whole> mine, bool settled)
 {
     const nd_step_tensor &t = c.entry.tensor;
@@ -80,9 +86,9 @@ __device__ values load(const context &c, share<Whole> mine, bool settled)
     const packed params = t.dtype == ND_F32 ? mine.template load<uint32_t>(t.param)
                                             : mine.template load<uint16_t>(t.param);
     const packed masters = t.master ? mine.template load<uint32_t>(t.master) : packed{};
-    packed slots[Slots] = {};
-    float absmax[Slots] = {};
-    for (int s = 0; s < Slots; s++) {
+    packed slots[most_slots<Rule>] = {};
+    float absmax[most_slots<Rule>] = {};
+    for (int s = 0; s < most_slots<Rule>; s++) {
         if (!t.slots[s]) continue;
         slots[s] = mine.template load<std::conditional_t<Coded, uint8_t, uint32_t>>(t.slots[s]);
         if (Coded) absmax[s] = nd_stored_absmax(&c.entry, s, mine.block_start, settled);
@@ -90,11 +96,12 @@ __device__ values load(const context &c, share<Whole> mine, bool settled)
 
     values v{unpack(t.grad_dtype, grads), unpack(t.dtype, params)};
     if (t.master) v.weights = weights_of(t.dtype, v.weights, unpack(ND_F32, masters));
-    for (int s = 0; s < Slots; s++) {
+#pragma unroll
+    for (int s = 0; s < most_slots<Rule>; s++) {
         if (!Coded)
             v.slots[s] = unpack(ND_F32, slots[s]);
         else if (t.slots[s])
-            v.slots[s] = decode(c.book(s), slots[s], absmax[s], mine);
+            v.slots[s] = decode(c.book(s), nd_role_of(Rule, s), slots[s], absmax[s], mine);
     }
     return v;
 }
@@ -124,43 +131,74 @@ __device__ float widen_absmax(float absmax, const floats &state)
     return absmax;
 }
 
-/* Finds and stores a block's new scale. A static one is there already. */
-__device__ float renew_absmax(const nd_step_tensor &t, int slot, int64_t block_start,
-                              const floats &state)
+template <nd_rule Rule>
+__device__ uint32_t widen_smallness(uint32_t smallness, const values &v)
 {
-    if (t.kind == ND_STATE_STATIC8) return *t.absmax[slot];
-    const uint32_t most = __reduce_max_sync(whole_warp, __float_as_uint(widen_absmax(0, state)));
-    const float absmax = nd_finite_absmax(__uint_as_float(most));
-    if (threadIdx.x % warp_size == 0)
-        t.absmax[slot][static_cast<uint64_t>(block_start) / ND_STATE_BLOCK] = absmax;
-    return absmax;
+    for (int i = 0; nd_has_square(Rule) && i < share_size; i++)
+        smallness = max(smallness, nd_smallness(v.slots[nd_slot_of_square(Rule)].at[i]));
+    return smallness;
 }
 
-template <bool Unsigned>
-__device__ packed encode(const context &c, const floats &state, float absmax)
+/* Finds and stores a block's new scale. A static one is there already. */
+__device__ float renew_scale(const context &c, nd_role role, int slot, int64_t block_start,
+                             const floats &state, uint32_t smallness)
+{
+    const nd_step_tensor &t = c.entry.tensor;
+    if (t.kind == ND_STATE_STATIC8) return *t.absmax[slot];
+    const uint32_t most = __reduce_max_sync(whole_warp, __float_as_uint(widen_absmax(0, state)));
+    const float scale = nd_choose_scale(&c.entry.coding, role, __uint_as_float(most), smallness);
+    if (threadIdx.x % warp_size == 0)
+        t.absmax[slot][static_cast<uint64_t>(block_start) / ND_STATE_BLOCK] = scale;
+    return scale;
+}
+
+template <typename Encoder>
+__device__ packed codes_of(Encoder code_at)
 {
     packed codes{};
 #pragma unroll
     for (int i = 0; i < share_size; i++)
-        codes.put<uint8_t>(i, nd_encode_state(&c.books[Unsigned], Unsigned, state.at[i], absmax));
+        codes.put<uint8_t>(i, code_at(i));
     return codes;
 }
 
-template <int Slots, bool Coded, bool Whole>
+template <bool Whole>
+__device__ packed encode(const context &c, nd_role role, int slot, const floats &state, float scale,
+                         share<Whole> mine)
+{
+    const uint32_t phase =
+        nd_dither(c.entry.coding.phase, static_cast<uint32_t>(mine.block_start) + mine.place(0));
+    const auto dither = [&](int i) { return nd_dither(phase, mine.offset(i)); };
+    if (nd_is_wide(role, scale)) {
+        const nd_wide_format format = nd_wide_format_of(role, scale);
+        return codes_of(
+            [&](int i) { return nd_encode_wide(format, role, state.at[i], dither(i)); });
+    }
+    const nd_dynamic_book *book = c.book(slot);
+    const float inverse = nd_inverse_scale(scale);
+    if (nd_is_dithered(&c.entry.coding, role))
+        return codes_of(
+            [&](int i) { return nd_dithered_dynamic(book, state.at[i] * inverse, dither(i)); });
+    return codes_of([&](int i) { return nd_nearest_dynamic(book, state.at[i] * inverse); });
+}
+
+template <nd_rule Rule, bool Coded, bool Whole>
 __device__ void store(const context &c, share<Whole> mine, const values &v)
 {
     const nd_step_tensor &t = c.entry.tensor;
     if (t.dtype != ND_F32) mine.template store<uint16_t>(t.param, pack(t.dtype, v.weights));
     if (void *home = t.dtype == ND_F32 ? t.param : t.master)
         mine.template store<uint32_t>(home, pack(ND_F32, v.weights));
+    const uint32_t smallness = Coded && nd_has_square(Rule)
+                                   ? __reduce_max_sync(whole_warp, widen_smallness<Rule>(0, v))
+                                   : 0;
 #pragma unroll
-    for (int s = 0; s < Slots; s++) {
+    for (int s = 0; s < most_slots<Rule>; s++) {
         if (!t.slots[s]) continue;
         if constexpr (Coded) {
-            const float absmax = renew_absmax(t, s, mine.block_start, v.slots[s]);
-            const packed codes = c.entry.is_unsigned[s] ? encode<true>(c, v.slots[s], absmax)
-                                                        : encode<false>(c, v.slots[s], absmax);
-            mine.template store<uint8_t>(t.slots[s], codes);
+            const nd_role role = nd_role_of(Rule, s);
+            const float scale = renew_scale(c, role, s, mine.block_start, v.slots[s], smallness);
+            mine.template store<uint8_t>(t.slots[s], encode(c, role, s, v.slots[s], scale, mine));
         } else {
             mine.template store<uint32_t>(t.slots[s], pack(ND_F32, v.slots[s]));
         }
@@ -172,12 +210,13 @@ __device__ nd_survey survey_chunk(const context &c, const nd_chunk &chunk)
 {
     nd_survey found{};
     for_each_share(chunk, [&](auto mine) {
-        values v = load<most_slots<Rule>, Coded>(c, mine, false);
+        values v = load<Rule, Coded>(c, mine, false);
         found.weight_squares = add_squares(found.weight_squares, v.weights);
         step<Rule, Coded>(c, mine, v);
         found.direction_squares = add_squares(found.direction_squares, v.directions);
         for (int s = 0; Coded && s < most_slots<Rule>; s++)
             found.absmax[s] = widen_absmax(found.absmax[s], v.slots[s]);
+        if (Coded) found.smallness = widen_smallness<Rule>(found.smallness, v);
     });
     return found;
 }
@@ -186,9 +225,9 @@ template <nd_rule Rule, bool Coded>
 __device__ void apply_chunk(const context &c, const nd_chunk &chunk)
 {
     for_each_share(chunk, [&](auto mine) {
-        values v = load<most_slots<Rule>, Coded>(c, mine, true);
+        values v = load<Rule, Coded>(c, mine, true);
         step<Rule, Coded>(c, mine, v);
-        store<most_slots<Rule>, Coded>(c, mine, v);
+        store<Rule, Coded>(c, mine, v);
     });
 }
 
@@ -215,7 +254,7 @@ __global__ void settle_tensors(nd_plan plan)
     nd_entry &entry = plan.entries[blockIdx.x];
     if (!entry.surveyed || nd_is_refused(&plan)) return;
     const nd_survey all = join_chunks<nd_join_surveys>(entry, plan.findings);
-    if (threadIdx.x == 0) nd_settle_survey(&entry, all);
+    if (threadIdx.x == 0) nd_settle_survey(plan.rule, &entry, all);
 }
 
 template <bool Applies>

@@ -13,6 +13,7 @@
 #include "tests/support/random.h"
 
 enum { MOST_TENSORS = 300, PATTERN = 1 << 20, WARM_UPS = 2, REPEATS = 9, ALIGNMENT = 256 };
+enum { STEPS_BEFORE = 1000 }; /* the first steps round 8-bit state more simply */
 
 typedef struct {
     const char *name;
@@ -28,6 +29,7 @@ typedef struct {
     nd_dtype dtype;
     nd_state_kind kind;
     bool check, master;
+    bool wide; /* some gradients in each block are far smaller than the rest */
 } bench_case;
 
 static const bench_case cases[] = {
@@ -36,6 +38,7 @@ static const bench_case cases[] = {
     {"adamw bf16 fp32", ND_ADAMW, ND_BF16, ND_STATE_FP32},
     {"adamw bf16 fp32 master check", ND_ADAMW, ND_BF16, ND_STATE_FP32, true, true},
     {"adamw f32 blockwise8", ND_ADAMW, ND_F32, ND_STATE_BLOCKWISE8},
+    {"adamw f32 blockwise8 wide", ND_ADAMW, ND_F32, ND_STATE_BLOCKWISE8, .wide = true},
     {"adamw bf16 blockwise8", ND_ADAMW, ND_BF16, ND_STATE_BLOCKWISE8},
     {"adamw f32 static8", ND_ADAMW, ND_F32, ND_STATE_STATIC8},
     {"lamb f32 fp32", ND_LAMB, ND_F32, ND_STATE_FP32},
@@ -91,12 +94,14 @@ static void *take_random(arena *a, nd_dtype dtype, int64_t count)
     return memory;
 }
 
-static void draw_pattern(arena *a, nd_dtype dtype)
+static void draw_pattern(arena *a, const bench_case *c)
 {
     static float values[PATTERN];
     test_random random = {1};
-    for (int i = 0; i < PATTERN; i++)
-        nd_store_real(dtype, values, i, 0.02 * random_normal(&random));
+    for (int i = 0; i < PATTERN; i++) {
+        const double x = random_normal(&random);
+        nd_store_real(c->dtype, values, i, 0.02 * (c->wide ? x * x * x : x + copysign(0.5, x)));
+    }
     a->pattern = take(a, sizeof values);
     require(nd_stream_copy(stream, a->pattern, values, sizeof values));
 }
@@ -106,6 +111,7 @@ static nd_step_tensor make_tensor(arena *a, const bench_case *c, const nd_hyper 
 {
     enum { LEAST_FOR_CODES = 4096 };
     nd_step_tensor t = {.count = count,
+                        .step = STEPS_BEFORE,
                         .hyper = hyper,
                         .dtype = c->dtype,
                         .grad_dtype = c->dtype,
@@ -168,7 +174,7 @@ static void time_case(const bench_case *c, arena a, const int64_t *sizes, size_t
                             .percentile_clipping = 100};
     static nd_step_tensor tensors[MOST_TENSORS];
     double bytes = 0, seconds[WARM_UPS + REPEATS];
-    draw_pattern(&a, c->dtype);
+    draw_pattern(&a, c);
     for (size_t i = 0; i < count; i++) {
         tensors[i] = make_tensor(&a, c, &hyper, sizes[i]);
         bytes += traffic(c, &tensors[i]);

@@ -137,6 +137,42 @@ static void history_wraps_around(void **state)
     run(&m, "history", 2 * ND_HISTORY_LENGTH + 5);
 }
 
+/* Only they are dithered, and their blocks are wide as soon as the squares span three decades. */
+static void later_steps_of_8_bit_state(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < variant_count; i += test_small() ? 5 : 1) {
+        model m = model_open(variants[i].algorithm);
+        for (nd_state_kind kind = ND_STATE_BLOCKWISE8; kind <= ND_STATE_STATIC8; kind++)
+            model_add(&m, variants[i].hyper, (layout){600, ND_F32, ND_F32, kind});
+        for (int step = 0; step < (test_small() ? 12 : 40); step++) {
+            model_draw_gradients(&m, 1);
+            for (int k = 0; k < ND_STATE_BLOCK; k++)
+                set(&m.tensors[0], GRAD, k, random_normal(&m.random));
+            if (step == 20) set(&m.tensors[1], GRAD, 9, 1e15);
+            step_and_compare(&m, variants[i].name);
+        }
+        model_close(&m);
+    }
+}
+
+/* The first norms are 0, and later so are more than the percentile's share of them. */
+static void gradients_of_zeros_set_no_limit(void **state)
+{
+    (void)state;
+    nd_hyper hyper = {.lr = 1, .percentile_clipping = 5};
+    model m = model_open(ND_SGD);
+    tensor *t = model_add(&m, hyper, (layout){1, ND_F32, ND_F32});
+    for (int step = 1; step <= (test_small() ? 12 : 120); step++) {
+        const double grad = step <= 3 || step % 2 ? 0 : step % 50 ? 2 : 9;
+        set(t, PARAM, 0, 0);
+        set(t, GRAD, 0, grad);
+        step_and_compare(&m, "zeros");
+        assert_near(get(t, PARAM, 0), -fmin(grad, 2), 1e-6);
+    }
+    model_close(&m);
+}
+
 static void a_written_weight_replaces_its_master(void **state)
 {
     (void)state;
@@ -158,6 +194,8 @@ int main(void)
         cmocka_unit_test(a_long_tensor),
         cmocka_unit_test(only_empty_tensors),
         cmocka_unit_test(history_wraps_around),
+        cmocka_unit_test(later_steps_of_8_bit_state),
+        cmocka_unit_test(gradients_of_zeros_set_no_limit),
         cmocka_unit_test(a_written_weight_replaces_its_master),
     };
     return cmocka_run_group_tests(tests, rig_start, rig_stop);

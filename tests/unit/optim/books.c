@@ -1,4 +1,4 @@
-/* The dynamic code books, and both ways to the nearest code. */
+/* The dynamic code books, both ways to the nearest code, and dithered rounding. */
 #include <float.h>
 
 #include "kernels/optim/algorithm.h"
@@ -57,11 +57,37 @@ static void nearest_is_right_at_every_border(void **state)
     }
 }
 
+/* Over evenly spread dithers, at each entry of a book and all through each gap. */
+static void dithered_rounding_is_right_on_average(void **state)
+{
+    (void)state;
+    enum { DITHERS = 1024, PARTS = 50 };
+    for (const nd_dynamic_book *book = nd_dynamic_books(); book < nd_dynamic_books() + 2; book++) {
+        for (int k = 0; k <= (ND_BOOK_SIZE - 1) * PARTS; k++) {
+            const int low = ND_MIN(k / PARTS, ND_BOOK_SIZE - 2);
+            const double gap = (double)book->values[low + 1] - book->values[low];
+            const float z = (float)(book->values[low] + gap * (k - low * PARTS) / PARTS);
+            double sum = 0;
+            for (uint32_t i = 0; i < DITHERS; i++) {
+                const int code = nd_dithered_dynamic(book, z, i * (UINT32_MAX / (DITHERS - 1)));
+                if (code != low && code != low + 1) fail_msg("%g got the code %d", z, code);
+                sum += book->values[code];
+            }
+            assert_near(sum / DITHERS, z, 2 * gap / DITHERS);
+        }
+        assert_true(book->values[nd_dithered_dynamic(book, NAN, UINT32_MAX)] == 0);
+        assert_true(book->values[nd_dithered_dynamic(book, 0, UINT32_MAX)] == 0);
+        assert_int_equal(nd_dithered_dynamic(book, INFINITY, 0), ND_CODE_OF_ONE);
+        assert_int_equal(nd_dithered_dynamic(book, -INFINITY, 0), 0);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(books_have_their_known_values),
         cmocka_unit_test(nearest_is_right_at_every_border),
+        cmocka_unit_test(dithered_rounding_is_right_on_average),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

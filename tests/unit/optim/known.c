@@ -56,8 +56,9 @@ static void a_master_keeps_updates_that_bf16_would_lose(void **state)
     }
 }
 
-/* Were its square stored as 0, the second element would move by m / eps, to about -4205. */
-static void a_tiny_square_does_not_become_zero(void **state)
+/* Were its mean kept beside a square of 0, the second element would move by m / eps, to about
+ * -4205. */
+static void a_tiny_square_causes_no_jump(void **state)
 {
     (void)state;
     for (nd_state_kind kind = ND_STATE_FP32; kind <= ND_STATE_STATIC8; kind++) {
@@ -148,7 +149,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(first_steps),
         cmocka_unit_test(a_master_keeps_updates_that_bf16_would_lose),
-        cmocka_unit_test(a_tiny_square_does_not_become_zero),
+        cmocka_unit_test(a_tiny_square_causes_no_jump),
         cmocka_unit_test(a_block_of_zeros_gets_the_code_of_zero),
         cmocka_unit_test(a_tensor_past_two_to_the_31_steps_to_its_end),
     };

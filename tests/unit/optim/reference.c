@@ -4,7 +4,7 @@
 #include <inttypes.h>
 
 #include "common/element.h"
-#include "kernels/quant/book.h"
+#include "tests/unit/optim/coding.h"
 
 /* A few roundings of f32. */
 #define NOISE 1e-6
@@ -52,7 +52,7 @@ static double rmsprop_direction(const forecast *f, double g, double *x)
     if (h->centered) {
         x[1] = h->alpha * x[1] + (1 - h->alpha) * g;
         v -= x[1] * x[1];
-        if (f->coded) v = fmax(v, fmax(x[0], x[1] * x[1]) / 64);
+        if (f->coded) v = fmax(v, fmax(x[0], x[1] * x[1]) / 4);
     }
     const double u = g / (sqrt(v) + h->eps);
     return h->momentum > 0 ? x[2] = h->momentum * x[2] + u : u;
@@ -91,11 +91,27 @@ static bool decays_after(const forecast *f)
     return f->algorithm == ND_LAMB || f->algorithm == ND_ADEMAMIX;
 }
 
-static bool is_unsigned(const forecast *f, int slot)
+static bool is_adam_like(const forecast *f)
 {
-    if (f->algorithm == ND_ADEMAMIX) return slot == 1;
-    return slot > 0 &&
-           (f->algorithm == ND_ADAM || f->algorithm == ND_ADAMW || f->algorithm == ND_LAMB);
+    return f->algorithm == ND_ADAM || f->algorithm == ND_ADAMW || decays_after(f);
+}
+
+/* The slot of the second moment, or -1. */
+static int slot_of_square(const forecast *f)
+{
+    return is_adam_like(f) ? 1 : f->algorithm == ND_RMSPROP || f->algorithm == ND_ADAGRAD ? 0 : -1;
+}
+
+static slot_coding coding_of(const forecast *f, int slot, double scale)
+{
+    const bool is_square = slot == slot_of_square(f) || (slot == 2 && f->hyper->amsgrad);
+    const bool is_slow = slot == (f->algorithm == ND_ADEMAMIX ? 2 : f->hyper->centered ? 1 : -1);
+    return (slot_coding){.is_square = is_square,
+                         .is_mean = is_slow || (slot == 0 && is_adam_like(f)),
+                         .is_slow = is_slow,
+                         .unsigned_book = is_square && is_adam_like(f),
+                         .step = (int64_t)f->t,
+                         .scale = scale};
 }
 
 static int64_t block_size(const tensor *t)
@@ -117,9 +133,8 @@ static outcome before_step(const forecast *f, const tensor *t, int64_t i)
         o.weight = get(t, MASTER, i);
     for (int s = 0; s < ND_MAX_SLOTS; s++) {
         const double stored = get(t, SLOT + s, i);
-        o.value[s] = f->coded ? nd_dynamic_books()[is_unsigned(f, s)].values[(int)stored] *
-                                    get(t, ABSMAX + s, i / block_size(t))
-                              : stored;
+        const double scale = f->coded ? get(t, ABSMAX + s, i / block_size(t)) : 0;
+        o.value[s] = f->coded ? value_of_code(coding_of(f, s, scale), (int)stored) : stored;
     }
     return o;
 }
@@ -127,7 +142,7 @@ static outcome before_step(const forecast *f, const tensor *t, int64_t i)
 /* The slack is what a gradient nudged either way would change, so it grows where terms cancel. */
 static outcome foresee_element(const forecast *f, const tensor *t, int64_t i)
 {
-    const outcome old = before_step(f, t, i);
+    outcome old = before_step(f, t, i);
     const double supplied = (float)get(t, GRAD, i), g = supplied * f->gnorm_scale;
     if (f->coded && !isfinite(g)) return (outcome){old.weight, true};
     outcome o = old;
@@ -136,6 +151,9 @@ static outcome foresee_element(const forecast *f, const tensor *t, int64_t i)
             o.slack[s] = f->coded * NOISE * fabs(o.value[s]);
         return o;
     }
+    const int square = slot_of_square(f);
+    for (int s = 0; f->coded && square >= 0 && s < ND_MAX_SLOTS; s++)
+        if (coding_of(f, s, 0).is_mean && old.value[square] == 0) o.value[s] = old.value[s] = 0;
     const double l2 = decays_before(f) || decays_after(f) ? 0 : f->hyper->weight_decay * o.weight;
     o.value[DIRECTION] = direction(f, g + l2, o.value);
     for (int side = -1; side <= 1; side += 2) {
@@ -171,7 +189,10 @@ static double percentile_factor(forecast *f, const tensor *t)
     for (int i = 0; i < ND_HISTORY_LENGTH; i++)
         sorted[i] = f->history[i] = f->t == 1 || i == fmod(f->t, 100) ? square : get(t, HISTORY, i);
     qsort(sorted, ND_HISTORY_LENGTH, sizeof *sorted, ascending);
-    const double clip = sqrt(sorted[t->hyper.percentile_clipping]);
+    int first = 0;
+    while (first < ND_HISTORY_LENGTH - 1 && sorted[first] == 0)
+        first++;
+    const double clip = sqrt(sorted[first + t->hyper.percentile_clipping * (100 - first) / 100]);
     return sqrt(square) > clip ? clip / sqrt(square) : 1;
 }
 
@@ -233,12 +254,16 @@ static void compare_weight(comparison c, int64_t i)
     if (master) expect_near(c, PARAM, i, get(c.tensor, MASTER, i), 0);
 }
 
-static int code_of(bool unsigned_book, double x, double absmax)
+/* The least positive square of a block, or the least that counts beside eps. */
+static double least_square(const forecast *f, int64_t start, int64_t end)
 {
-    const int code = nd_nearest_code(nd_dynamic_books()[unsigned_book].values,
-                                     absmax > 0 ? (float)(x / absmax) : 0);
-    if (unsigned_book) return code == 0 && x > 0 ? 1 : code;
-    return code == 127 && x < 0 ? 126 : code;
+    const int slot = slot_of_square(f);
+    double least = INFINITY;
+    if (slot < 0) return least;
+    for (int64_t i = start; i < end; i++)
+        if (f->elements[i].value[slot] > 0) least = fmin(least, f->elements[i].value[slot]);
+    const double bias = is_adam_like(f) ? 1 - pow(f->hyper->betas[1], f->t) : 1;
+    return fmax(least, bias * pow(f->hyper->eps / 4, 2));
 }
 
 static void compare_block(comparison c, int slot, int64_t start, int64_t end)
@@ -250,13 +275,19 @@ static void compare_block(comparison c, int slot, int64_t start, int64_t end)
         most = fmax(most, fabs(elements[i].value[slot]) + elements[i].slack[slot]);
     }
     const int64_t block = start / block_size(c.tensor);
-    expect_within(c, ABSMAX + slot, block, least, most);
-    const double absmax = get(c.tensor, ABSMAX + slot, block);
-    const bool unsigned_book = is_unsigned(c.forecast, slot);
+    const slot_coding coding = coding_of(c.forecast, slot, get(c.tensor, ABSMAX + slot, block));
+    /* A block on the border between two formats may take either. */
+    const double square = least_square(c.forecast, start, end);
+    const double low = scale_of_block(coding, square * (1 + 1e-3), least);
+    const double high = scale_of_block(coding, square * (1 - 1e-3), most);
+    if (low >= 0 && coding.scale >= 0)
+        expect_within(c, ABSMAX + slot, block, low, high >= 0 ? high : low * (1 + 1e-3));
+    else if (coding.scale != low)
+        expect_within(c, ABSMAX + slot, block, high, high);
     for (int64_t i = start; i < end; i++) {
         const double x = elements[i].value[slot], slack = x == 0 ? 0 : elements[i].slack[slot];
-        expect_within(c, SLOT + slot, i, code_of(unsigned_book, x - slack, absmax),
-                      code_of(unsigned_book, x + slack, absmax));
+        expect_within(c, SLOT + slot, i, code_of_value(coding, x - slack, i),
+                      code_of_value(coding, x + slack, i));
     }
 }
 
