@@ -5,19 +5,7 @@
 
 /* ---- Quantiles ---- */
 
-enum { DIGITS = 256, NANOSECONDS_PER_KEY = 8 };
-
-/* Keys sort as their values do. */
-static uint32_t key_of(float value)
-{
-    const uint32_t bits = nd_f32_bits(value);
-    return bits ^ (bits >> 31 ? UINT32_MAX : 1u << 31);
-}
-
-static float value_of(uint32_t key)
-{
-    return nd_f32_from_bits(key ^ (key >> 31 ? 1u << 31 : UINT32_MAX));
-}
+enum { DIGITS = 256, NANOSECONDS_PER_KEY = 8, KEYS_TO_BIN = 1 << 16 };
 
 /* Stable, by the byte at shift. */
 static void sort_by_digit(const uint32_t *from, uint32_t *to, int length, int shift)
@@ -47,13 +35,13 @@ static void tally_chunks(const void *job, int64_t index)
     memset(tally, 0, task->wanted * sizeof *tally);
     for (int64_t chunk = index; chunk < nd_chunk_count(task->count); chunk += ND_MOST_TALLIES) {
         for (int i = 0; i < length; i++)
-            keys[i] = key_of(load_checked(task, chunk * length + i));
+            keys[i] = nd_key_of(load_checked(task, chunk * length + i));
         for (int shift = 0; shift < 32; shift += 16) {
             sort_by_digit(keys, spare, length, shift);
             sort_by_digit(spare, keys, length, shift + 8);
         }
         for (int i = 0; i < task->wanted; i++)
-            tally[i] += value_of(keys[task->ranks[i]]);
+            tally[i] += nd_value_of_key(keys[task->ranks[i]]);
     }
 }
 
@@ -66,6 +54,24 @@ static nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
         load_checked(task, i);
     for (int i = 0; i < task->wanted; i++)
         nd_finish_quantile(task, i);
+    return nd_ok();
+}
+
+static void bin_piece(const void *job, int64_t index)
+{
+    const nd_bins_task *task = job;
+    const int64_t end = ND_MIN((index + 1) * KEYS_TO_BIN, task->count);
+    uint32_t bins[ND_BINS] = {0};
+    for (int64_t i = index * KEYS_TO_BIN; i < end; i++)
+        bins[nd_bin_of(task->pivots, nd_load_f32(task->dtype, task->x, i))]++;
+    for (int bin = 0; bin < ND_BINS; bin++)
+        __atomic_fetch_add(&task->bins[bin], bins[bin], __ATOMIC_RELAXED);
+}
+
+static nd_status count_bins(nd_stream *stream, const nd_bins_task *task)
+{
+    nd_spread(stream->device, nd_ceil_div(task->count, KEYS_TO_BIN),
+              KEYS_TO_BIN * NANOSECONDS_PER_KEY, bin_piece, task);
     return nd_ok();
 }
 
@@ -158,4 +164,4 @@ static nd_status multiply(nd_stream *stream, const nd_multiply_task *task)
     return nd_ok();
 }
 
-const nd_tool_kernels nd_tools_cpu = {quantiles, histogram, fill, arange, multiply};
+const nd_tool_kernels nd_tools_cpu = {quantiles, count_bins, histogram, fill, arange, multiply};

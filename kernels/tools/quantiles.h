@@ -1,4 +1,5 @@
-/* Estimates quantiles as means, over chunks of the input, of the elements at fixed ranks.
+/* Estimates quantiles as means, over chunks of the input, of the elements at fixed ranks; and finds
+ * the true ranks of given values, which tell whether an estimate is good.
  *
  * Chunk c goes to tally c mod ND_MOST_TALLIES. A tally adds up its chunks in order, in f64, and the
  * tallies are then added in order, so the result does not depend on who sorted what. */
@@ -40,4 +41,36 @@ ND_MATH void nd_finish_quantile(const nd_quantiles_task *task, int i)
     for (int tally = 0; tally < nd_tally_count(task->count); tally++)
         sum += task->tallies[tally * task->wanted + i];
     task->quantiles[i] = (float)(sum / (double)nd_chunk_count(task->count));
+}
+
+/* Keys sort as their values do. */
+ND_MATH uint32_t nd_key_of(float value)
+{
+    const uint32_t bits = nd_f32_bits(value);
+    return bits ^ (bits >> 31 ? UINT32_MAX : 1u << 31);
+}
+
+ND_MATH float nd_value_of_key(uint32_t key)
+{
+    return nd_f32_from_bits(key ^ (key >> 31 ? 1u << 31 : UINT32_MAX));
+}
+
+/* An element's bin is that of the first pivot above its key. The last bin is for the rest. */
+enum { ND_BINS = ND_MOST_QUANTILES + 1 };
+
+typedef struct {
+    nd_dtype dtype; /* f32, f16 or bf16 */
+    int64_t count;
+    const void *x;
+    uint32_t pivots[ND_MOST_QUANTILES]; /* keys, ascending */
+    uint64_t *bins;                     /* [ND_BINS], each raised by its number of elements */
+} nd_bins_task;
+
+ND_MATH int nd_bin_of(const uint32_t *pivots, float value)
+{
+    const uint32_t key = nd_key_of(value);
+    int bin = 0;
+    for (int stride = ND_MOST_QUANTILES / 2; stride; stride /= 2)
+        bin += (pivots[bin + stride - 1] <= key) * stride;
+    return bin + (pivots[bin] <= key);
 }

@@ -25,6 +25,7 @@ ND_MATH void nd_multiply_element(nd_dtype dtype, const void *a, const void *b, v
 
 typedef struct {
     nd_status (*quantiles)(nd_stream *stream, const nd_quantiles_task *task);
+    nd_status (*count_bins)(nd_stream *stream, const nd_bins_task *task);
     nd_status (*histogram)(nd_stream *stream, const nd_histogram_task *task);
     /* Repeats the 8 bytes of word. The last repeat may be cut short. */
     nd_status (*fill)(nd_stream *stream, void *dst, uint64_t word, int64_t bytes);

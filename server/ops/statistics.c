@@ -11,41 +11,131 @@
 
 enum { NUM_QUANTILES, OFFSET };
 
+typedef struct {
+    int wanted;
+    double shares[ND_MOST_QUANTILES]; /* of x that lies below each quantile */
+} quantile_levels;
+
 /* Fewer quantiles are a selection from the full number. */
-static void choose_ranks(nd_quantiles_task *task, double offset)
+static quantile_levels choose_levels(const nd_scalar *arguments)
 {
-    const int steps = ND_MOST_QUANTILES - 1, last = nd_chunk_length(task->count) - 1;
-    for (int j = 0; j < task->wanted; j++) {
-        const int step = steps * j / (task->wanted - 1);
-        task->ranks[j] = (uint16_t)round((offset + step * (1 - 2 * offset) / steps) * last);
+    quantile_levels levels = {(int)arguments[NUM_QUANTILES].integer};
+    const double offset = arguments[OFFSET].given ? arguments[OFFSET].real : 0.5 / levels.wanted;
+    const int steps = ND_MOST_QUANTILES - 1;
+    for (int j = 0; j < levels.wanted; j++) {
+        const int step = steps * j / (levels.wanted - 1);
+        levels.shares[j] = offset + step * (1 - 2 * offset) / steps;
     }
+    return levels;
+}
+
+static double rank_at(double share, int64_t count)
+{
+    return round(share * (double)(count - 1));
+}
+
+static nd_status estimate_by_chunks(nd_scratch *scratch, const nd_tensor *x,
+                                    const quantile_levels *levels, nd_block *out)
+{
+    nd_quantiles_task task = {x->spec.dtype, nd_shape_count(&x->spec.shape), x->block->data,
+                              levels->wanted, .quantiles = out->data};
+    for (int j = 0; j < task.wanted; j++)
+        task.ranks[j] = (uint16_t)rank_at(levels->shares[j], nd_chunk_length(task.count));
+    nd_block *tallies, *first_bad;
+    ND_TRY(nd_scratch_block(scratch, sizeof(double) * nd_tally_count(task.count) * task.wanted,
+                            &tallies));
+    ND_TRY(nd_first_bad_open(scratch, &first_bad));
+    task.tallies = tallies->data;
+    task.first_bad = first_bad->data;
+    ND_TRY(nd_tools_for(scratch->device)->quantiles(scratch->stream, &task));
+    return nd_first_bad_refuse(scratch, first_bad, "x", x, "and quantiles take finite values");
+}
+
+/* What is needed to count the elements of x below some keys, again and again. */
+typedef struct {
+    nd_scratch *scratch;
+    const nd_tensor *x;
+    const quantile_levels *levels;
+    nd_block *bins;
+} ranking;
+
+/* below[j] becomes the number of elements whose key is under keys[j] + raise. Keys ascend. */
+static nd_status count_below(const ranking *r, const uint32_t *keys, uint32_t raise, double *below)
+{
+    nd_stream *stream = r->scratch->stream;
+    nd_bins_task task = {r->x->spec.dtype, nd_shape_count(&r->x->spec.shape), r->x->block->data,
+                         .bins = r->bins->data};
+    for (int j = 0; j < ND_MOST_QUANTILES; j++)
+        task.pivots[j] = j < r->levels->wanted ? keys[j] + raise : UINT32_MAX;
+    uint64_t bins[ND_BINS], sum = 0;
+    ND_TRY(nd_stream_fill(stream, task.bins, 0, sizeof bins));
+    ND_TRY(nd_tools_for(r->scratch->device)->count_bins(stream, &task));
+    ND_TRY(nd_block_fetch(r->bins, stream, 0, bins, sizeof bins));
+    for (int j = 0; j < ND_MOST_QUANTILES; j++)
+        below[j] = (double)(sum += bins[j]);
+    return nd_ok();
+}
+
+/* Whether each estimate is about as near its rank as chance leaves it, when x is in random order.
+ */
+static nd_status judge_estimates(const ranking *r, const nd_block *estimates, bool *good)
+{
+    float values[ND_MOST_QUANTILES];
+    uint32_t keys[ND_MOST_QUANTILES];
+    double below[ND_MOST_QUANTILES], at_most[ND_MOST_QUANTILES];
+    ND_TRY(nd_block_fetch(estimates, r->scratch->stream, 0, values, estimates->bytes));
+    for (int j = 0; j < r->levels->wanted; j++)
+        keys[j] = nd_key_of(values[j]);
+    ND_TRY(count_below(r, keys, 0, below));
+    ND_TRY(count_below(r, keys, 1, at_most));
+    const double count = (double)nd_shape_count(&r->x->spec.shape);
+    *good = true;
+    for (int j = 0; j < r->levels->wanted; j++) {
+        const double p = r->levels->shares[j], leeway = 0.001 + 0.02 * sqrt(p * (1 - p));
+        *good &= below[j] <= (p + leeway) * count && at_most[j] >= (p - leeway) * count;
+    }
+    return nd_ok();
+}
+
+/* The element at a rank has the greatest key with at most that many below it. Each pass over x
+ * finds one more bit of every quantile's key. */
+static nd_status select_exactly(const ranking *r, nd_block *out)
+{
+    const int64_t count = nd_shape_count(&r->x->spec.shape);
+    uint32_t keys[ND_MOST_QUANTILES] = {0};
+    for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
+        double below[ND_MOST_QUANTILES];
+        ND_TRY(count_below(r, keys, bit, below));
+        for (int j = 0; j < r->levels->wanted; j++)
+            if (below[j] <= rank_at(r->levels->shares[j], count)) keys[j] |= bit;
+    }
+    float values[ND_MOST_QUANTILES];
+    for (int j = 0; j < r->levels->wanted; j++)
+        values[j] = nd_value_of_key(keys[j]);
+    return nd_block_send(out, r->scratch->stream, 0, values, out->bytes);
 }
 
 static nd_status run_quantiles(nd_frame *frame)
 {
     nd_scratch *scratch = frame->scratch;
     const nd_tensor *x = &frame->inputs[0].tensor;
-    const nd_scalar *offset = &frame->arguments[OFFSET];
-    nd_quantiles_task task = {.count = nd_shape_count(&x->spec.shape),
-                              .wanted = (int)frame->arguments[NUM_QUANTILES].integer};
-    if (task.count < ND_MOST_QUANTILES)
+    const int64_t count = nd_shape_count(&x->spec.shape);
+    if (count < ND_MOST_QUANTILES)
         return nd_fail(ND_BAD_ARGUMENT, "x has %" PRId64 " elements, and an estimate takes %d",
-                       task.count, ND_MOST_QUANTILES);
-    choose_ranks(&task, offset->given ? offset->real : 0.5 / task.wanted);
-
-    nd_block *tallies, *first_bad;
+                       count, ND_MOST_QUANTILES);
+    const quantile_levels levels = choose_levels(frame->arguments);
     ND_TRY(nd_take_floats(scratch, "x", &frame->inputs[0]));
-    ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){ND_F32, {1, {task.wanted}}}, &frame->outputs[0]));
-    ND_TRY(nd_scratch_block(scratch, sizeof(double) * nd_tally_count(task.count) * task.wanted,
-                            &tallies));
-    ND_TRY(nd_first_bad_open(scratch, &first_bad));
-    task.dtype = x->spec.dtype;
-    task.x = x->block->data;
-    task.tallies = tallies->data;
-    task.quantiles = frame->outputs[0].block->data;
-    task.first_bad = first_bad->data;
-    ND_TRY(nd_tools_for(scratch->device)->quantiles(scratch->stream, &task));
-    return nd_first_bad_refuse(scratch, first_bad, "x", x, "and quantiles take finite values");
+    ND_TRY(
+        nd_scratch_tensor(scratch, &(nd_spec){ND_F32, {1, {levels.wanted}}}, &frame->outputs[0]));
+    nd_block *out = frame->outputs[0].block;
+    ND_TRY(estimate_by_chunks(scratch, x, &levels, out));
+    if (count <= ND_QUANTILE_CHUNK) return nd_ok();
+
+    ranking r = {scratch, x, &levels};
+    bool good;
+    ND_TRY(nd_scratch_place(scratch, sizeof(uint64_t) * ND_BINS, ND_RESIDENT, &r.bins));
+    ND_TRY(judge_estimates(&r, out, &good));
+    return good ? nd_ok() : select_exactly(&r, out);
 }
 
 /* ---- The histogram ---- */
@@ -207,8 +297,8 @@ static nd_status run_clipping(nd_frame *frame)
 // clang-format off
 const nd_op nd_statistics_ops[] = {
     {.name = "estimate_quantiles",
-     .doc = "Averages the quantiles of each whole chunk of 4,096 elements, or takes those of a "
-            "shorter x. That estimates the true ones if x is in random order.",
+     .doc = "Averages the quantiles of each whole chunk of 4,096 elements. If x is shorter, or its "
+            "order puts that estimate off, it gives the exact quantiles.",
      .inputs = (const nd_port[]){{"x", "any shape; at least 256 elements, all finite"}, {0}},
      .arguments = (const nd_argument[]){
          {"num_quantiles", ND_ARGUMENT_INTEGER, {.integer = ND_MOST_QUANTILES}, 2,

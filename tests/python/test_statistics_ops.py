@@ -58,6 +58,26 @@ def test_quantile_arguments(client, arguments):
     assert_close(quantiles(client, x, **arguments), plain_quantiles(x.ravel(), **arguments), 1e-7)
 
 
+ORDERS = {
+    "sorted": np.sort,
+    "descending": lambda x: -np.sort(x),
+    "rows of many scales": lambda x: x * 2.0 ** (np.arange(x.size) // 4096 % 7),
+    "a large remainder": lambda x: np.concatenate([x[:4096], x[:4000] + 9]),
+    "runs of ties": lambda x: np.arange(x.size) // 8192 - 3.0,
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("dtype", "wanted", "offset"), [(torch.float32, 256, 0), (torch.bfloat16, 16, 0.03)]
+)
+def test_ordered_data_gets_exact_quantiles(client, order, dtype, wanted, offset):
+    x = torch.tensor(ORDERS[order](np.random.default_rng(2).standard_normal(70001))).to(dtype)
+    shares = offset + 255 * np.arange(wanted) // (wanted - 1) * (1 - 2 * offset) / 255
+    exact = np.sort(x.double().numpy())[np.floor(shares * (len(x) - 1) + 0.5).astype(int)]
+    assert_close(quantiles(client, x, num_quantiles=wanted, offset=offset), exact)
+
+
 @pytest.mark.large
 def test_more_chunks_than_tallies(client):
     x = np.random.default_rng(1).standard_normal(1100 * 4096 + 5, np.float32)

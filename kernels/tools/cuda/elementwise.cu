@@ -90,5 +90,6 @@ nd_status multiply(nd_stream *stream, const nd_multiply_task *task)
 } // namespace
 } // namespace nd::tools
 
-const nd_tool_kernels nd_tools_cuda = {nd::tools::quantiles, nd::tools::histogram, nd::tools::fill,
-                                       nd::tools::arange, nd::tools::multiply};
+const nd_tool_kernels nd_tools_cuda = {nd::tools::quantiles, nd::tools::count_bins,
+                                       nd::tools::histogram, nd::tools::fill,
+                                       nd::tools::arange,    nd::tools::multiply};

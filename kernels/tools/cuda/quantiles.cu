@@ -104,6 +104,25 @@ __global__ void finish_kernel(nd_quantiles_task task)
     if (thread < task.wanted) nd_finish_quantile(&task, thread);
 }
 
+/* Mapping: a thread takes an element at a time. Its block keeps the pivots and bins of its own in
+ *          shared memory, and adds those to the task's at the end.
+ * Traffic: x, once.
+ * Bound:   shared memory: nine loads and an atomic addition for each element. */
+__global__ void bins_kernel(nd_bins_task task, int64_t begin, int64_t end)
+{
+    __shared__ uint32_t pivots[ND_MOST_QUANTILES], bins[ND_BINS];
+    for (unsigned j = threadIdx.x; j < ND_BINS; j += blockDim.x) {
+        if (j < ND_MOST_QUANTILES) pivots[j] = task.pivots[j];
+        bins[j] = 0;
+    }
+    __syncthreads();
+    for (int64_t i = begin + grid_index(); i < end; i += grid_stride())
+        atomicAdd(&bins[nd_bin_of(pivots, nd_load_f32(task.dtype, task.x, i))], 1u);
+    __syncthreads();
+    for (unsigned j = threadIdx.x; j < ND_BINS; j += blockDim.x)
+        if (bins[j]) atomicAdd(reinterpret_cast<unsigned long long *>(&task.bins[j]), bins[j]);
+}
+
 } // namespace
 
 nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
@@ -114,6 +133,12 @@ nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
         ND_TRY(launch<tally_kernel>(stream, shape, *task, begin,
                                     ND_MIN(begin + chunks_per_launch, chunks)));
     return launch<finish_kernel>(stream, {1, threads}, *task);
+}
+
+nd_status count_bins(nd_stream *stream, const nd_bins_task *task)
+{
+    return launch_in_shares<bins_kernel>(stream, task->count, chunks_per_launch * ND_QUANTILE_CHUNK,
+                                         *task);
 }
 
 } // namespace nd::tools

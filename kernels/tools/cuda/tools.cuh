@@ -8,6 +8,7 @@ namespace nd::tools
 {
 
 nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task);
+nd_status count_bins(nd_stream *stream, const nd_bins_task *task);
 nd_status histogram(nd_stream *stream, const nd_histogram_task *task);
 
 } // namespace nd::tools
