@@ -14,7 +14,7 @@ FROM ${BASE} AS tools
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       build-essential cmake pkg-config libmicrohttpd-dev libcjson-dev libcurl4-openssl-dev \
-      libopenblas-dev libxxhash-dev \
+      libopenblas-dev libxxhash-dev libarchive-dev zlib1g-dev \
  && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 
@@ -30,7 +30,7 @@ FROM ${BASE} AS runtime
 # hadolint ignore=DL3008
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-      curl libcjson1 libgomp1 libmicrohttpd12 libopenblas0-pthread libxxhash0 \
+      curl libarchive13 libcjson1 libgomp1 libmicrohttpd12 libopenblas0-pthread libxxhash0 zlib1g \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --no-log-init --uid 10001 --user-group --home-dir /var/lib/numd \
       --shell /usr/sbin/nologin numd \

@@ -1,11 +1,13 @@
 # Matrix and tensor files. libnumd hides its own copies of the last two.
-add_library(numctl_files STATIC files/cell.c files/convert.c files/dialect.c files/layout.c
-                                files/lines.c files/market.c files/read.c files/table.c
-                                files/write.c ../c/draft.c ../c/tensor_list.c)
-target_link_libraries(numctl_files PUBLIC libnumd nd_proto)
+add_library(numctl_files STATIC files/asides.c files/cell.c files/convert.c files/dialect.c
+                                files/labels.c files/layout.c files/lines.c files/market.c
+                                files/read.c files/source.c files/table.c files/write.c
+                                ../c/draft.c ../c/tensor_list.c)
+target_link_libraries(numctl_files PUBLIC libnumd nd_proto
+                                   PRIVATE PkgConfig::ARCHIVE PkgConfig::ZLIB)
 
 add_executable(numctl buffers.c call.c linalg.c main.c operands.c optimizers.c options.c
-                      progress.c step.c)
+                      progress.c step.c system.c)
 add_subdirectory(checkpoint)
 target_link_libraries(numctl PRIVATE numctl_files)
 # One search path serves the build and the installed program. CMake would otherwise pad the

@@ -25,7 +25,7 @@ nd_status nd_command_put(const nd_invocation *run)
 {
     const char *name = run->operands[0];
     nd_tensor_list file = {0};
-    nd_status st = nd_load_file(run, run->operands[1], &file);
+    nd_status st = nd_load_file(run, run->operands[1], run->options->reading, &file);
     if (!st.code && file.count == 1 && !ends_in(name, "/")) {
         st = nd_outcome(numd_put(run->client, name, &file.items[0].tensor));
     } else {
@@ -68,7 +68,7 @@ static nd_status fetch_and_deliver(const nd_invocation *run, nd_tensor_list *buf
             st = nd_tensor_cast(&item->tensor, run->options->dtype);
         views[i] = nd_memory_tensor(item->name + stem, &item->tensor);
     }
-    if (!st.code) st = nd_deliver(run, views, buffers->count);
+    if (!st.code) st = nd_deliver(run, views, buffers->count, NULL);
     free(views);
     return st;
 }

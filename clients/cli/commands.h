@@ -52,25 +52,33 @@ nd_status nd_outcome(numd_status status);
 
 /* Reads FILE, or the one tensor that FILE:NAME picks, and applies --dtype. The caller clears *out
  * whatever the outcome. */
-nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_tensor_list *out);
+nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_read_options reading,
+                       nd_tensor_list *out);
 
-/* Whether that input of the command's op is a matrix to factor. Other ops have an "a" too. */
-bool nd_is_symmetric_input(const nd_invocation *run, const char *key);
-/* Reads an op's input: a file's only tensor, or else the one named key. For the key "b", rows is
- * the order of the matrix, or 0 if that is unknown. The caller frees *out whatever the outcome. */
+/* Reads an op's input: a file's only tensor, or else the one named key. The caller frees *out
+ * whatever the outcome. */
 nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,
-                        int64_t rows, numd_tensor *out);
-/* The same for a parameter's gradient, which has any shape whatever the parameter is called. */
-nd_status nd_load_gradient(const nd_invocation *run, const char *operand, const char *param,
-                           numd_tensor *out);
+                        nd_read_options reading, numd_tensor *out);
+
+/* What a linear-algebra op reads from files. A tensor that no file gave has no data. */
+typedef struct {
+    numd_tensor matrix, b;
+    nd_labels labels; /* of the solution */
+} nd_system;
+
+/* Reads the matrix, whose key is "a" or "factor", and b, and puts b's rows in the order of the
+ * matrix's labels. Either operand may be NULL. The caller frees *out whatever the outcome. */
+nd_status nd_system_load(const nd_invocation *run, const char *key, const char *matrix,
+                         const char *b, nd_system *out);
+void nd_system_free(nd_system *system);
+/* Adds the arguments that --upper, --no-check and the like stand for. */
+void nd_add_factoring_options(const nd_options *options, numd_call *call);
 
 /* Whether operand, by its form, names a file rather than a scalar. */
 bool nd_names_file(const char *operand);
 
-/* To -o's file, or else printed. */
-nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors, size_t count);
-
-/* Warns if the op, which reads one triangle of each matrix in a, would ignore a different one. */
-void nd_warn_if_asymmetric(const char *operand, const numd_tensor *a, bool upper);
+/* To -o's file, or else printed. labels are the first tensor's, or NULL. */
+nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors, size_t count,
+                     const nd_labels *labels);
 
 #define nd_warn(format, ...) fprintf(stderr, "numctl: warning: " format "\n", __VA_ARGS__)

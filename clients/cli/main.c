@@ -1,6 +1,7 @@
 /* numctl: numd from the command line. */
 #include <errno.h>
 #include <limits.h>
+#include <locale.h>
 
 #include "clients/cli/commands.h"
 #include "clients/cli/progress.h"
@@ -29,12 +30,11 @@ static const command commands[] = {
      "fetch a buffer, or with NAME/ all of those under it"},
     {"ls", "[PREFIX]", 0, 1, 0, nd_command_list, "list buffers"},
     {"rm", "NAME...", 1, INT_MAX, 0, nd_command_remove, "delete buffers"},
-    {"call", "OP KEY=VALUE...", 1, INT_MAX, COMPUTES, nd_command_call,
+    {"call", "OP KEY=VALUE...", 1, INT_MAX, COMPUTES | ND_TAKES_FACTORING, nd_command_call,
      "call any op; a value is a file, @BUFFER or a scalar", nd_command_call_check},
-    {"quantize", "FILE -o FILE", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_PACKING | ND_TAKES_MODEL,
-     nd_command_quantize, "store a checkpoint's linear layers in four bits",
-     nd_command_rewrite_check},
-    {"dequantize", "FILE -o FILE", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_DTYPE | ND_TAKES_MODEL,
+    {"quantize", "FOLDER -o FOLDER", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_PACKING | ND_TAKES_MODEL,
+     nd_command_quantize, "store a model's linear layers in four bits", nd_command_rewrite_check},
+    {"dequantize", "FOLDER -o FOLDER", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_DTYPE | ND_TAKES_MODEL,
      nd_command_dequantize, "turn its four-bit and int8 layers back into floats",
      nd_command_rewrite_check},
     {"step", "NAME [FILE] [KEY=VALUE...]", 1, INT_MAX, COMPUTES | ND_TAKES_PREFIX, nd_command_step,
@@ -67,15 +67,17 @@ static void print_help(FILE *out)
     for (const command *c = commands; c < commands + ND_COUNT(commands); c++)
         print_command(out, c);
     nd_options_print_help(out);
-    fputs("\nFiles are .npy, .safetensors, .json, Matrix Market .mtx and delimited text\n"
-          "(.csv, .tsv, .txt). FILE:NAME picks one of several tensors; - is standard input.\n"
+    fputs("\nFiles are .npy, .npz, .safetensors, .json, Matrix Market .mtx and delimited text\n"
+          "(.csv, .tsv, .txt), gzipped or not. FILE:NAME picks one of several tensors, and\n"
+          "- is standard input. quantize and dequantize take a Hugging Face model's folder,\n"
+          "or one .safetensors file with -o FILE.\n"
           "Without -o the result is printed. The default URL is http://127.0.0.1:7878.\n"
           "Exit status: 0, 1 for a failed request or an unreadable file, 2 for bad usage.\n"
           "\nExamples:\n"
           "  numctl cholesky covariance.csv -o factor.npy\n"
           "  numctl call cholesky a=kernel.npy store.factor=L\n"
           "  numctl call cholesky_solve factor=@L b=b.csv -o x.csv\n"
-          "  numctl quantize model.safetensors -o nf4.safetensors --nested\n"
+          "  numctl quantize distilgpt2/ -o distilgpt2-nf4/ --nested\n"
           "  numctl optimizer define run adamw w lr=1e-3 + b weight_decay=0\n"
           "  numctl step run grads.safetensors clip_norm=1\n",
           out);
@@ -153,6 +155,8 @@ static int run_command(const nd_options *options)
 
 int main(int argc, char **argv)
 {
+    /* libarchive gives the names of an .npz file's arrays in the locale's encoding. */
+    setlocale(LC_CTYPE, "C.UTF-8");
     nd_options options;
     const nd_status st = nd_options_parse(argc, argv, &options);
     if (st.code) return finish(st, EXIT_USAGE);

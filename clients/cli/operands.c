@@ -90,7 +90,10 @@ static nd_status load(const nd_invocation *run, const char *operand, const char 
 {
     const file_operand file = split_operand(operand);
     nd_text warnings = {0};
+    const nd_dtype dtype = run->options->dtype;
     reading.warnings = &warnings;
+    reading.wanted = file.tensor ? file.tensor : key;
+    reading.integers = dtype != ND_DTYPE_COUNT && !nd_dtype_is_float(dtype);
     nd_status st = nd_file_read(file.path, &reading, out);
     if (!st.code) st = nd_text_status(&warnings);
     if (!st.code) print_warnings(file.path, &warnings);
@@ -99,19 +102,20 @@ static nd_status load(const nd_invocation *run, const char *operand, const char 
     if (!st.code && out->count == 0) st = nd_fail(ND_BAD_REQUEST, "the file holds no tensor");
     const char *name = file.tensor ? file.tensor : out->count > 1 ? key : NULL;
     if (!st.code && name) st = keep_only(out, name);
-    for (size_t i = 0; !st.code && run->options->dtype != ND_DTYPE_COUNT && i < out->count; i++)
-        st = nd_tensor_cast(&out->items[i].tensor, run->options->dtype);
+    for (size_t i = 0; !st.code && dtype != ND_DTYPE_COUNT && i < out->count; i++)
+        st = nd_tensor_cast(&out->items[i].tensor, dtype);
     nd_status_locate(&st, "%s", file.path);
     return st;
 }
 
-nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_tensor_list *out)
+nd_status nd_load_file(const nd_invocation *run, const char *operand, nd_read_options reading,
+                       nd_tensor_list *out)
 {
-    return load(run, operand, NULL, run->options->reading, out);
+    return load(run, operand, NULL, reading, out);
 }
 
-static nd_status load_one(const nd_invocation *run, const char *operand, const char *key,
-                          nd_read_options reading, numd_tensor *out)
+nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,
+                        nd_read_options reading, numd_tensor *out)
 {
     nd_tensor_list list = {0};
     const nd_status st = load(run, operand, key, reading, &list);
@@ -120,33 +124,12 @@ static nd_status load_one(const nd_invocation *run, const char *operand, const c
     return st;
 }
 
-bool nd_is_symmetric_input(const nd_invocation *run, const char *key)
-{
-    if (strcmp(key, "a")) return false;
-    if (strcmp(run->options->words[0], "call")) return true;
-    return !strcmp(run->operands[0], "cholesky") || !strcmp(run->operands[0], "spd_solve");
-}
-
-nd_status nd_load_input(const nd_invocation *run, const char *operand, const char *key,
-                        int64_t rows, numd_tensor *out)
-{
-    nd_read_options reading = run->options->reading;
-    reading.square = nd_is_symmetric_input(run, key) || !strcmp(key, "factor");
-    reading.rows = rows;
-    return load_one(run, operand, key, reading, out);
-}
-
-nd_status nd_load_gradient(const nd_invocation *run, const char *operand, const char *param,
-                           numd_tensor *out)
-{
-    return load_one(run, operand, param, run->options->reading, out);
-}
-
-nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors, size_t count)
+nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors, size_t count,
+                     const nd_labels *labels)
 {
     const char *path = run->options->output;
     if (path) {
-        nd_status st = nd_file_write(path, tensors, count);
+        nd_status st = nd_file_write(path, tensors, count, labels);
         nd_status_locate(&st, "cannot write %s", path);
         return st;
     }
@@ -155,7 +138,7 @@ nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors,
         if (count > 1)
             printf("%s# %s: %s %s\n", i ? "\n" : "", tensors[i].name, nd_dtype_name(spec->dtype),
                    nd_shape_show(&spec->shape).text);
-        nd_tensor_print(stdout, &tensors[i], ' ');
+        nd_tensor_print(stdout, &tensors[i], ' ', i ? NULL : labels);
     }
     fflush(stdout); /* so that what follows on stderr does follow */
     return nd_ok();

@@ -15,6 +15,7 @@ typedef enum {
     OUTPUT,
     DTYPE,
     UPPER,
+    LOWER,
     NO_CHECK,
     JITTER,
     TRIES,
@@ -53,10 +54,12 @@ static const struct {
     [VERSION] = {"version", NULL, 0, "print the version"},
     [OUTPUT] = {"output", "FILE", ND_TAKES_OUTPUT, "write the result, by FILE's extension"},
     [DTYPE] = {"dtype", "TYPE", ND_TAKES_DTYPE, "convert to f64, f32, f16, bf16, i64, i32, ..."},
-    [UPPER] = {"upper", NULL, ND_TAKES_FACTORING, "read the upper triangle; the factor is upper",
-               "For cholesky and solve"},
+    [UPPER] = {"upper", NULL, ND_TAKES_FACTORING,
+               "read only the upper triangle; the factor is upper",
+               "For cholesky and solve, and for call with their ops"},
+    [LOWER] = {"lower", NULL, ND_TAKES_FACTORING, "read only the lower triangle"},
     [NO_CHECK] = {"no-check", NULL, ND_TAKES_FACTORING,
-                  "give NaN for a matrix that fails, and go on"},
+                  "go on if a matrix is asymmetric, singular or fails"},
     [JITTER] = {"jitter", "X", ND_TAKES_FACTORING, "retry with X, 10 X, ... added to the diagonal"},
     [TRIES] = {"tries", "N", ND_TAKES_FACTORING, "how many such retries (3)"},
     [PRECISION] = {"precision", "P", ND_TAKES_FACTORING, "full (the default) or fast"},
@@ -146,7 +149,8 @@ static nd_status apply(nd_options *o, option_id id, const char *value)
     case VERSION: o->version = true; break;
     case OUTPUT: o->output = strcmp(value, "-") ? value : NULL; break;
     case DTYPE: return nd_dtype_parse(value, &o->dtype);
-    case UPPER: o->upper = true; break;
+    case UPPER: o->upper = ND_YES; break;
+    case LOWER: o->upper = ND_NO; break;
     case NO_CHECK: o->unchecked = true; break;
     case JITTER: o->jitter = value; return nd_parse_real(value, &(double){0});
     case TRIES: o->tries = value; return nd_parse_integer(value, &(int64_t){0});
@@ -209,8 +213,12 @@ nd_status nd_options_check(const nd_options *options, const char *command, unsig
     for (int id = 0; id < OPTION_COUNT; id++)
         if (options->given >> id & 1 && table[id].group & ~groups)
             return nd_fail(ND_BAD_REQUEST, "%s does not take --%s", command, table[id].name);
+    if (options->given >> UPPER & options->given >> LOWER & 1)
+        return nd_fail(ND_BAD_REQUEST, "give --upper or --lower, not both");
     const char *output = options->output;
-    if (!output || groups & ND_TAKES_MODEL || nd_file_kind_of(output)) return nd_ok();
+    if (!output || groups & ND_TAKES_MODEL) return nd_ok();
+    const nd_file_kind kind = nd_file_kind_of(output);
+    if (kind != ND_FILE_UNKNOWN && kind != ND_FILE_NPZ && kind != ND_FILE_GZIP) return nd_ok();
     return nd_fail(ND_BAD_ARGUMENT,
                    "--output: \"%.200s\" does not end in .npy, .safetensors, .json, .mtx, .csv, "
                    ".tsv or .txt",

@@ -32,7 +32,8 @@ typedef struct {
     nd_dtype dtype; /* ND_DTYPE_COUNT leaves tensors as they are */
     nd_read_options reading;
 
-    bool upper, unchecked;
+    nd_choice upper; /* ND_DETECT leaves the triangle to the daemon */
+    bool unchecked;
     const char *jitter, *tries, *precision;
 
     const char *prefix;

@@ -69,9 +69,16 @@ static nd_status add_unnamed(stepping *s, numd_tensor gradient)
     return nd_ok();
 }
 
+static nd_read_options gradient_reading(const stepping *s)
+{
+    nd_read_options reading = s->run->options->reading;
+    reading.shape_is_checked = true;
+    return reading;
+}
+
 static nd_status add_file(stepping *s)
 {
-    ND_TRY(nd_load_file(s->run, s->run->operands[1], &s->gradients));
+    ND_TRY(nd_load_file(s->run, s->run->operands[1], gradient_reading(s), &s->gradients));
     const nd_named_tensor *items = s->gradients.items;
     if (s->gradients.count == 1 && !*items->name) return add_unnamed(s, items->tensor);
 
@@ -93,7 +100,7 @@ static nd_status add_pair(stepping *s, const char *operand)
         numd_step_buffer(s->step, pair.key, pair.value + 1);
     } else if (nd_names_file(pair.value)) {
         numd_tensor gradient;
-        ND_TRY(nd_load_gradient(s->run, pair.value, pair.key, &gradient));
+        ND_TRY(nd_load_input(s->run, pair.value, pair.key, gradient_reading(s), &gradient));
         ND_TRY(nd_tensor_list_add(&s->gradients, pair.key, gradient));
         add_fitted(s, pair.key, gradient);
     } else {
@@ -132,7 +139,7 @@ static nd_status deliver_params(const stepping *s, size_t count)
         views[i] = nd_memory_tensor(strncmp(name, s->prefix, stem) ? name : name + stem,
                                     numd_step_param(s->step, name));
     }
-    nd_status st = nd_deliver(s->run, views, count);
+    nd_status st = nd_deliver(s->run, views, count, NULL);
     nd_status_locate(&st, "the step has taken effect");
     free(views);
     return st;

@@ -10,7 +10,7 @@
 static nd_status write_tensor(const char *path, const numd_tensor *tensor)
 {
     const nd_encoder_tensor view = nd_memory_tensor("t", tensor);
-    return nd_file_write(path, &view, 1);
+    return nd_file_write(path, &view, 1, NULL);
 }
 
 static void assert_comes_back(const char *path, const numd_tensor *tensor)
@@ -60,7 +60,7 @@ static void several_tensors_keep_their_names(void **state)
     const nd_encoder_tensor views[] = {nd_memory_tensor("a", &a), nd_memory_tensor("b \"1\"", &b)};
     for (const char **path = (const char *[]){"t.safetensors", "t.json", NULL}; *path; path++) {
         nd_tensor_list list = {0};
-        assert_ok(nd_file_write(*path, views, 2));
+        assert_ok(nd_file_write(*path, views, 2, NULL));
         assert_ok(nd_file_read(*path, &(nd_read_options){0}, &list));
         assert_int_equal(list.count, 2);
         assert_same_tensor(&nd_tensor_list_find(&list, "a")->tensor, &a);
@@ -93,7 +93,7 @@ static void other_files_are_named_for_what_they_are(void **state)
 {
     (void)state;
     const reading_case cases[] = {{"PK\3\4...", NULL, "zip archive"},
-                                  {"\x1f\x8b...", NULL, "gunzip"},
+                                  {"\x1f\x8b...", NULL, "gzip data is"},
                                   {" [[4, 2], [2, 3]]", "4 2\n2 3\n"},
                                   {"{\"a\": {\"buffer\": \"K\"}}", NULL, "names the buffer \"K\""}};
     check_readings("m.dat", cases, ND_COUNT(cases));

@@ -61,12 +61,18 @@ static void cholesky_tells_of_trouble(void **state)
 {
     (void)state;
     write_text("a.csv", "4,9\n2,5\n");
-    numctl(0, "cholesky", "a.csv");
-    assert_holds(err, "row 2, column 1 is 2, but row 1, column 2 is 9; only the lower");
+    numctl(1, "cholesky", "a.csv");
+    assert_holds(err, "element [0, 1] is 9, but element [1, 0] is 2");
+    assert_holds(err, "--upper or --lower");
+    numctl(0, "cholesky", "a.csv", "--lower");
+    assert_string_equal(out, "2 0\n1 2\n");
+    assert_string_equal(err, "log det 2.77258872224\n");
 
     write_text("a.json", "[[[4]], [[-1]]]");
     numctl(1, "cholesky", "a.json", "-o", "l.npy");
     assert_holds(err, "(not_positive_definite)");
+    assert_holds(err, "--jitter may help");
+    assert_holds(err, "--no-check gives NaN");
     assert_int_equal(access("l.npy", F_OK), -1);
     numctl(0, "cholesky", "a.json", "--no-check");
     assert_string_equal(out, "2\n\nNaN\n");
@@ -211,6 +217,8 @@ static void bad_usage_exits_with_2(void **state)
         {"--url needs a value", "ls", "--url"},
         {"ls does not take --upper", "ls", "--upper"},
         {"does not end in .npy", "get", "t", "-ot.xlsx"},
+        {"does not end in .npy", "get", "t", "-ot.npz"},
+        {"does not end in .npy", "get", "t", "-ot.csv.gz"},
         {"is not KEY=VALUE", "call", "cholesky", "a.csv"},
     };
     for (size_t i = 0; i < ND_COUNT(cases); i++) {
@@ -219,6 +227,8 @@ static void bad_usage_exits_with_2(void **state)
     }
     numctl(0, "--help");
     assert_holds(out, "--decimal");
+    assert_holds(out, " quantize FOLDER -o FOLDER");
+    assert_holds(out, " dequantize FOLDER -o FOLDER");
     numctl(1, "--url", "unix:none", "ls");
     assert_holds(err, "is it running?");
 }

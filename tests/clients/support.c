@@ -165,7 +165,7 @@ static reading read_as_text(const char *path, nd_read_options options)
         FILE *out = fmemopen(result.matrix, sizeof result.matrix - 1, "w");
         assert_non_null(out);
         const nd_encoder_tensor tensor = nd_memory_tensor("", &list.items[0].tensor);
-        nd_tensor_print(out, &tensor, ' ');
+        nd_tensor_print(out, &tensor, ' ', NULL);
         fclose(out);
     }
     nd_tensor_list_clear(&list);

@@ -16,8 +16,8 @@ static const reading_case plain[] = {
     {"  4.0   2.5 \n\t2.5 \t 3.\n", M2},
     {"| 4 | 2.5 |\n|---|---|\n| 2.5 | 3 |\n", M2},
     {"\"4\",\"2,5\"\n\"2,5\",\"3\"\n", M2},
-    {"4,2.5,\n2.5,3,\n,,\n", M2},
-    {",,\n,4,2.5\n,2.5,3\n", M2},
+    {"4,2.5,\n2.5,3,\n", M2},
+    {",4,2.5\n,2.5,3\n", M2},
     {"\xef\xbb\xbf"
      "4,2.5\n\n\n2.5,3\n\n\x1a",
      M2},
@@ -65,11 +65,26 @@ static const reading_case doubtful[] = {
     {"0,1\n4,2.5\n2.5,3\n", M2, NULL, {.header = ND_YES}},
     {"0,1\n4,2.5\n2.5,3\n", "0 1\n" M2, NULL, {.header = ND_NO}},
     {"1,2\n2,5.5\n", "1 2\n2 5.5\n", NULL, {.square = true}},
-    {"0\n1.5\n2\n", "1.5\n2\n", "--header no", {.rows = 2}},
+    {"0\n1.5\n2.0\n", "1.5\n2\n", "--header no", {.rows = 2}},
+    {"0\n1.5\n2.0\n", NULL, "line 1: \"0\" could be data or number the columns"},
+    {"0\n1.5\n2.0\n", "0\n1.5\n2\n", NULL, {.shape_is_checked = true}},
+    {"0\n1\n2\n", NULL, "line 1: \"0\" could be data", {.rows = 2}},
+    {"1\n2.5\n3.5\n", NULL, "line 1: \"1\" could be data", {.rows = 2}},
+    {"0,1\n4,2.5\n2.5,3\n7,8\n", NULL, "line 1: \"0,1\" could be data"},
+    {"0,1\n1,0\n", "0 1\n1 0\n"},
+    {"firm,2023,2024\nx,4,2.5\ny,2.5,3\n", NULL, "line 1: \"firm,2023,2024\" could be data"},
     {"0\n1.5\n2\n", "0\n1.5\n2\n", NULL, {.rows = 3}},
     {",2023,2024\n2023,4,2.5\n2024,2.5,3\n", M2, "line 1: took these numbers for a header"},
     {"1,4,2.5\n2,2.5,3\n", M2, "--labels no", {.square = true}},
     {"1,0.5\n2,7\n3,9\n", "1 0.5\n2 7\n3 9\n", "--labels yes"},
+    {"1;0,5\n2;7,0\n3;9,0\n", NULL,
+     "line 1: the first column, from 1 on, could be data or the ids"},
+    {"code,y\n507,1\n92,2\n", NULL, "say --labels no or --labels yes", {.right_side = true}},
+    {"code,y\n507,1\n92,2\n", "507 1\n92 2\n", NULL, {.right_side = true, .labels = ND_NO}},
+    {"507 0.5\n92 2.0\n", NULL, "say --labels no or --labels yes", {.right_side = true}},
+    {"507 1\n92 2\n", "507 1\n92 2\n", NULL, {.right_side = true}},
+    {"code,x,y\n507,4,2.5\n92,2.5,3\n", M2, "--labels no", {.square = true}},
+    {"4,2.5\n2.5,3\n", M2, NULL, {.square = true, .beside_right_side = true, .labels = ND_YES}},
     {"1,0.5\n2,7\n3,9\n", "0.5\n7\n9\n", NULL, {.labels = ND_YES}},
     {"4,5\n2,25\n7,1\n", "4 5\n2 25\n7 1\n", "line 1: read \"4,5\" as two numbers"},
     {"4,5\n2,25\n", "4 5\n2 25\n", "--decimal comma", {.rows = 2}},
@@ -82,9 +97,11 @@ static const reading_case doubtful[] = {
     {"4;1.250\n1.250;3\n", "4 1250\n1250 3\n", NULL, {.decimal = ','}},
     {"2\n4 2.5\n2.5 3\n", M2, "line 1: took \"2\" for the matrix's size"},
     {"4,2.5\n2.5,3\nSource: a survey\n", M2, "line 3: left out \"Source: a survey\""},
-    {"x,4,2.5\nTotal,4,2.5\n", "4 2.5\n4 2.5\n", "line 2: read the row \"Total\" as data"},
-    {"x,y,z\n4,2.5,\n2.5,3,\n", M2, "line 1: this has 3 fields"},
-    {"b\nabout 1.5\n2\n3\n", "2\n3\n", "line 2: took \"about 1.5\" for a header"},
+    {"x,4,2.5\nTotal,4,2.5\n", NULL, "line 2: the row \"Total\" may sum up the others"},
+    {"x,4,2.5\nALL,2.5,3\n", M2, NULL, {.square = true}},
+    {"x,4,2.5\nmean,2.5,3\n", M2, NULL, {.labels = ND_YES}},
+    {"x,y,z\n4,2.5,\n2.5,3,\n", NULL, "line 1: column 3, \"z\", is empty in every row"},
+    {"b\nabout 1.5\n2\n3\n", NULL, "line 2"},
     {",0.5,1.5\n0.5,4,2.5\n1.5,2.5,3\n", NULL,
      "line 1: field 1 is empty; if this line is a header"},
     {",0.5,1.5\n0.5,4,2.5\n1.5,2.5,3\n", M2, NULL, {.header = ND_YES}},
@@ -96,7 +113,8 @@ static const reading_case broken[] = {
     {"\n# nothing\n", NULL, "the file holds no numbers"},
     {"x,y\n", NULL, "line 1: \"x,y\" is not a row of numbers"},
     {"4,2,1\n2,3\n1,0,5\n", NULL, "line 2: this row has 2 fields, but others have 3"},
-    {"4\n2,3\n1,0,5\n", NULL, "line 1: this row has 1 field, but others have 3"},
+    {"4\n2,3\n1,0,5\n", NULL, "line 1: the upper triangle is blank"},
+    {"4\n2,3,1\n1,0,5\n", NULL, "line 1: this row has 1 field, but others have 3"},
     {"4,2,1\n2,3,0\n1,0\n", NULL, "line 3: this row has 2 fields"},
     {"4,x,1\n2,3,0\n1,0,5\n", NULL, "line 1: field 2, \"x\", is not a number"},
     {"4,2,1\n2,3,0\n1,0,S\n", NULL, "line 3: field 3, \"S\", is not a number"},
@@ -107,12 +125,83 @@ static const reading_case broken[] = {
     {"4,2.5\n#N/A,3\n", NULL, "line 2: field 1, \"#N/A\", is not a number"},
     {"$4,2.5\n$5,3\n", NULL, "line 1: field 1, \"$4\", is not a number"},
     {"NA\n1.5\n2\n", NULL, "line 1: field 1, \"NA\", is not a number"},
-    {"b\n1.5\n\"\"\n2\n", NULL, "line 3: this row has 0 fields"},
+    {"b\n1.5\n\"\"\n2\n", NULL, "line 3: field 1 is empty"},
     {"4,2.5,ok\n2.5,3,ok\n", NULL, "field 3, \"ok\", is not a number; only the first column"},
     {"4;2,5\n2.5;3\n", NULL, "line 2: \"2.5\" does not have the decimal comma of line 1"},
     {"4,2.5\n2.5,1e999\n", NULL, "line 2: 1e999 is too large"},
     {"4,2.5\n2.5,0x10\n", NULL, "\"0x10\", is not a number"},
     {"4\t\t2.5\n2.5\t\t3\n", NULL, "--separator space"},
+};
+
+/* Lines that look like comments, titles, footnotes or padding, and may be data all the same. */
+static const reading_case asides[] = {
+    {",cost,% rise\ncost,4,2.5\n% rise,2.5,3\n", M2},
+    {"#,x,y\nx,4,2.5\ny,2.5,3\n", M2},
+    {"# of sales,4,2.5\ny,2.5,3\n", M2, NULL, {.square = true}},
+    {"x,4,2.5\n\"# of sales\",2.5,3\n", M2},
+    {"x,4,2.5\n#y,9,9\nz,2.5,3\n", NULL, "line 2: \"#y,9,9\" could be a comment or a row"},
+    {"# from the survey, 2nd wave\nx,4,2.5\n// checked\ny,2.5,3\n", M2},
+    {"4,2.5\n#9,9\n2.5,3\n", M2},
+    {"# name: A\n# rows: 2\n# columns: 2\n 4 2.5\n 2.5 3\n", M2},
+    {"4;2,5\n#NV;3\n", NULL, "line 2: field 1, \"#NV\", is not a number"},
+    {"####,2.5\n2.5,3\n", NULL, "line 1: field 1, \"####\", is not a number"},
+
+    {"K =\n\n   4.0   2.5\n   2.5   3.0\n", M2},
+    {"K =\n\n   1.0e+05 *\n\n   4.0   2.5\n   2.5   3.0\n", NULL, "line 3: \"1.0e+05 *\" scales"},
+    {"f =\n\n   1.0e-04 *\n\n   4.0\n   2.5\n", NULL, "line 3: \"1.0e-04 *\" scales"},
+    {"All values times 0.001\n4 2.5 1 1\n", NULL, "line 1"},
+    {"Unit,1000,,\n4,2.5,1,1\n", NULL, "line 1"},
+    {"Load case 3\n\nforce\n1.5\n2\n", "1.5\n2\n"},
+    {"Forces\n\"\"\nforce\n1.5\n2\n", "1.5\n2\n"},
+    {"node,force\nleft,NA\nright,2\n", NULL, "line 2: field 2, \"NA\", is not a number"},
+    {"```\nx,4,2.5\ny,2.5,3\n```\n", M2},
+    {"5kg\n1.5\n2\n", NULL, "line 1"},
+    {"force\nunknown\n1.5\n2\n", NULL, "line 2: \"unknown\" is below the header"},
+    {"1.5\n2\nunknown\n", NULL, "line 3"},
+    {"node,force\nleft,\nright,2\n", NULL, "line 2: \"left,\" is below the header"},
+    {"node,force\nleft,unknown\nright,2\n", NULL, "line 2: \"left,unknown\" is below the header"},
+    {"node force\nleft\nright 2\n", NULL, "line 2: \"left\" is below the header"},
+    {"left,\nright,2\n", NULL, "line 1: field 2 is empty"},
+    {"left end 1\nright 2\n", NULL, "line 1"},
+    {"node,force\nleft,1\nright end,\n", NULL, "line 3: field 2 is empty"},
+    {"x,y\nm,kg\n4,2.5\n2.5,3\n", NULL, "line 2: \"m,kg\" is below the header"},
+    {",x,y\nx,4,2.5\ny,2.5,3\nSource: a survey,,\n", M2, "as a footnote", {.square = true}},
+
+    {"4,2.5\n,\n2.5,3\n", NULL, "line 2: this row is empty"},
+    {"4,2.5\n,\n2.5,3\n,\n", M2, NULL, {.square = true}},
+    {"4;\n;\n2,5;\n", "4\n2.5\n", NULL, {.rows = 2}},
+    {"Title,,\n,,\n,x,y\nx,4,2.5\n,,\ny,2.5,3\n,,\n", M2},
+    {"4,2.5,\n2.5,3,\n,,\n",
+     NULL,
+     "line 3: this row is empty, and so is column 3",
+     {.square = true}},
+    {",,\n,4,2.5\n,2.5,3\n",
+     NULL,
+     "line 1: this row is empty, and so is column 1",
+     {.square = true}},
+    {",,\n,4,2.5\n,2.5,3\n", M2, NULL, {.square = true, .skip = 1}},
+    {"w,x,y\n,,\n,4,2.5\n,2.5,3\n", NULL, "column 1, \"w\", is empty", {.square = true}},
+    {",x,y,z\nx,4,2.5,\ny,2.5,3,\nz,,,\n", NULL, "column 4, \"z\", is empty", {.square = true}},
+};
+
+static const reading_case squares[] = {
+    {"4,,\n2,3,\n-1,0.5,5\n", M3, NULL, {.square = true}},
+    {"4\n2 3\n-1 0.5 5\n", M3, NULL, {.square = true}},
+    {"4,2,-1\n,3,0.5\n,,5\n", M3, NULL, {.square = true}},
+    {"Title;;;\n;x;y;z\nx;4;;\ny;2;3;\nz;-1;0,5;5\n", M3, NULL, {.square = true}},
+    {"\tx\ty\tz\nx\t4\t2\t-1\ny\t\t3\t0.5\nz\t\t\t5\n", M3, NULL, {.square = true}},
+    {",0,1,2\n0,4,,\n1,2,3,\n2,-1,0.5,5\n", M3, NULL, {.square = true}},
+    {"4,\n2.5,3\n", "4 0\n2.5 3\n", NULL, {.square = true, .triangular = true}},
+    {"4,\n2.5,3\n", NULL, "line 1: the upper triangle is blank"},
+    {"4,,\n2,3,\n,0.5,5\n", NULL, "is empty", {.square = true}},
+    {",x,y,z\nx,,,\ny,2,,\nz,-1,0.5,\n", NULL, "is empty", {.square = true}},
+
+    {",x,y\ny,2.5,3\nx,4,2.5\n", NULL, "line 1: the rows and columns are labelled in different"},
+    {",0,1\n1,2.5,3\n0,4,2.5\n", NULL, "line 1", {.square = true}},
+    {",x,y\nx,4,2.5\nz,2.5,3\n", NULL, "row 2 is \"z\", but column 2 is \"y\"", {.square = true}},
+    {",x,y\nx,4,2.5\nz,2.5,3\n", M2},
+    {",BF.B,X9984\nBF-B,4,2.5\n9984,2.5,3\n", M2, NULL, {.square = true}},
+    {"region,EU,NA\nEU,4,2.5\nNA,2.5,3\n", M2, NULL, {.square = true}},
 };
 
 static void reads_or_names_the_cause(void **state)
@@ -122,6 +211,8 @@ static void reads_or_names_the_cause(void **state)
     check_readings("m.csv", dressed, ND_COUNT(dressed));
     check_readings("m.csv", doubtful, ND_COUNT(doubtful));
     check_readings("m.csv", broken, ND_COUNT(broken));
+    check_readings("m.csv", asides, ND_COUNT(asides));
+    check_readings("m.csv", squares, ND_COUNT(squares));
 }
 
 static void survives_damage(void **state)
@@ -129,6 +220,8 @@ static void survives_damage(void **state)
     (void)state;
     check_damaged_readings("m.csv", dressed, ND_COUNT(dressed));
     check_damaged_readings("m.csv", doubtful, ND_COUNT(doubtful));
+    check_damaged_readings("m.csv", asides, ND_COUNT(asides));
+    check_damaged_readings("m.csv", squares, ND_COUNT(squares));
 }
 
 typedef struct {
@@ -207,12 +300,48 @@ static void every_style_gives_the_same_bits(void **state)
     }
 }
 
+/* One row of a table, or one cell of it, has a gap for each of its values. */
+static void no_row_with_gaps_is_passed_over(void **state)
+{
+    (void)state;
+    static const char *const gaps[] = {"", "NA", "#N/A", "-", "pending"};
+    static const char *const labels[] = {"oak", "% ash", "#elm", "red fir"};
+    test_random random = {3};
+    for (int round = 0; round < 3000; round++) {
+        const char separator = ",;\t"[random_below(&random, 3)];
+        const char *gap = gaps[random_below(&random, ND_COUNT(gaps))];
+        const bool labelled = random_below(&random, 2);
+        const int rows = 3 + random_below(&random, 2),
+                  columns = 2 - labelled + random_below(&random, 3);
+        const int row_of_gaps = random_below(&random, rows);
+        const int only_gap = random_below(&random, 2) ? (int)random_below(&random, columns) : -1;
+
+        nd_text text = {0};
+        if (random_below(&random, 2)) nd_text_print(&text, "Growth of trees\n");
+        for (int row = -1; row < rows; row++) {
+            if (labelled) nd_text_print(&text, "%s%c", row < 0 ? "tree" : labels[row], separator);
+            for (int column = 0; column < columns; column++) {
+                if (row < 0)
+                    nd_text_print(&text, "plot_%c", 'a' + column);
+                else if (row == row_of_gaps && (only_gap < 0 || only_gap == column))
+                    nd_text_print(&text, "%s", gap);
+                else
+                    nd_text_print(&text, "%.2f", random_normal(&random));
+                nd_text_print(&text, "%c", column + 1 < columns ? separator : '\n');
+            }
+        }
+        check_readings("m.csv", &(reading_case){text.data, NULL, "line "}, 1);
+        nd_text_free(&text);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         scratch_test(reads_or_names_the_cause),
         scratch_test(survives_damage),
         scratch_test(every_style_gives_the_same_bits),
+        scratch_test(no_row_with_gaps_is_passed_over),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

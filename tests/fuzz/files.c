@@ -74,7 +74,7 @@ static void read_back(const char *name, const numd_tensor *matrix)
     /* Left to detection, a first row of 0, 1, 2 is a header, and "1,5" is one number. */
     const nd_read_options options = {
         .decimal = '.', .header = ND_NO, .labels = ND_NO, .warnings = &warnings};
-    REQUIRE_OK(nd_file_write(path_of(name).text, &tensor, 1));
+    REQUIRE_OK(nd_file_write(path_of(name).text, &tensor, 1, NULL));
     REQUIRE_OK(nd_file_read(path_of(name).text, &options, &back));
     const nd_spec got = nd_spec_of(&back.items[0].tensor);
     REQUIRE(back.count == 1 && nd_spec_equal(&got, &tensor.spec));
@@ -118,6 +118,10 @@ static nd_read_options choose_options(uint64_t *choices)
     options.sum_duplicates = choose(choices, 2);
     options.square = choose(choices, 2);
     options.rows = (int64_t)choose(choices, 3);
+    options.triangular = choose(choices, 2);
+    options.beside_right_side = choose(choices, 2);
+    options.right_side = choose(choices, 2);
+    options.wanted = choose(choices, 2) ? "a" : NULL;
     return options;
 }
 

@@ -16,6 +16,7 @@ static size_t votes_for(nd_table table, char separator)
     size_t votes = 0;
     for (size_t i = table.line_count - ND_MIN(table.line_count, ND_SAMPLED_LINES);
          i < table.line_count; i++) {
+        if (nd_line_is_marked(table.lines[i])) continue;
         if (also_decimal && !holds(table.lines[i].text, '"')) continue;
         const nd_row row = nd_table_row(&table, i);
         if (nd_row_is_numeric(&row) && row.width > 1) votes += row.numbers;
@@ -34,7 +35,10 @@ void nd_table_find_separator(nd_table *table)
         most = ND_MAX(most, votes);
     }
     /* One column with separators after it, or rows that all hold something other than numbers. */
-    const nd_span last = table->lines[table->line_count - 1].text;
+    size_t end = table->line_count;
+    while (end > 1 && nd_line_is_marked(table->lines[end - 1]))
+        end--;
+    const nd_span last = table->lines[end - 1].text;
     for (const char *c = candidates; *c && !table->separator; c++)
         if (*c != table->options->decimal && holds(nd_span_trim(last), *c)) table->separator = *c;
     if (!table->separator) table->separator = '\t';
@@ -45,7 +49,8 @@ void nd_table_find_separator(nd_table *table)
 static bool could_be_one_column(const nd_table *table, size_t *padded)
 {
     *padded = table->end;
-    if (table->separator != ',' || table->width != 2 || table->has_header) return false;
+    if (table->separator != ',' || table->width != 2) return false;
+    if (table->has_header && nd_table_row(table, table->first - 1).width == 2) return false;
     for (size_t i = table->first; i < table->end; i++) {
         const nd_span text = nd_span_trim(table->lines[i].text);
         const char *comma = memchr(text.start, ',', nd_span_length(text));

@@ -22,13 +22,33 @@ static int64_t column_count(const nd_shape *shape)
     return shape->rank < 2 ? 1 : shape->dims[shape->rank - 1];
 }
 
-void nd_tensor_print(FILE *out, const nd_encoder_tensor *tensor, char separator)
+/* In quotes where it would otherwise be split, or be taken for a comment. */
+static void print_label(FILE *out, const char *label, char after)
 {
+    const bool quoted = !*label || strpbrk(label, ",;|\t \"") || strchr("#%/'", *label);
+    if (quoted) fputc('"', out);
+    for (; *label; label++) {
+        if (*label == '"') fputc('"', out);
+        fputc(*label, out);
+    }
+    fprintf(out, "%s%c", quoted ? "\"" : "", after);
+}
+
+void nd_tensor_print(FILE *out, const nd_encoder_tensor *tensor, char separator,
+                     const nd_labels *labels)
+{
+    const nd_labels given = labels ? *labels : (nd_labels){0};
+    if (given.rows.count && given.columns.count) print_label(out, "", separator);
+    for (size_t i = 0; i < given.columns.count; i++)
+        print_label(out, given.columns.names[i], i + 1 < given.columns.count ? separator : '\n');
+
     const nd_shape *shape = &tensor->spec.shape;
     const int64_t count = nd_shape_count(shape), columns = column_count(shape);
     const int64_t per_matrix = shape->rank > 2 ? columns * shape->dims[shape->rank - 2] : count;
     for (int64_t i = 0; i < count && !ferror_unlocked(out); i++) {
         if (i > 0 && i % per_matrix == 0) fputc('\n', out);
+        if (given.rows.count && i % columns == 0)
+            print_label(out, given.rows.names[i / columns], separator);
         print_element(out, tensor, i, (i + 1) % columns ? separator : '\n');
     }
 }
@@ -77,7 +97,7 @@ static nd_status print_encoded(FILE *out, nd_file_kind kind, const nd_encoder_te
 }
 
 static nd_status print_file(FILE *out, nd_file_kind kind, const nd_encoder_tensor *tensors,
-                            size_t count)
+                            size_t count, const nd_labels *labels)
 {
     if (kind == ND_FILE_SAFETENSORS || kind == ND_FILE_JSON)
         return print_encoded(out, kind, tensors, count);
@@ -93,15 +113,20 @@ static nd_status print_file(FILE *out, nd_file_kind kind, const nd_encoder_tenso
     if (kind == ND_FILE_MARKET)
         print_market(out, tensors);
     else
-        nd_tensor_print(out, tensors, kind == ND_FILE_CSV ? ',' : kind == ND_FILE_TSV ? '\t' : ' ');
+        nd_tensor_print(out, tensors,
+                        kind == ND_FILE_CSV   ? ','
+                        : kind == ND_FILE_TSV ? '\t'
+                                              : ' ',
+                        labels);
     return nd_ok();
 }
 
-nd_status nd_file_write(const char *path, const nd_encoder_tensor *tensors, size_t count)
+nd_status nd_file_write(const char *path, const nd_encoder_tensor *tensors, size_t count,
+                        const nd_labels *labels)
 {
     nd_draft draft;
     ND_TRY(nd_draft_open(path, &draft));
-    const nd_status st = print_file(draft.file, nd_file_kind_of(path), tensors, count);
+    const nd_status st = print_file(draft.file, nd_file_kind_of(path), tensors, count, labels);
     if (!st.code) return nd_draft_commit(&draft);
     nd_draft_discard(&draft);
     return st;

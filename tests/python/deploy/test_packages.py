@@ -112,7 +112,8 @@ def test_the_debian_package(start_daemon, tmp_path):
     packing, installing = commands("cpack").splitlines()
     run(*SHELL, packing, cwd=tmp_path)
     (package,) = tmp_path.glob(installing.split()[-1])
-    assert "libmicrohttpd" in run("dpkg-deb", "--field", package, "Depends")
+    depends = run("dpkg-deb", "--field", package, "Depends")
+    assert all(name in depends for name in ["libmicrohttpd", "libarchive", "zlib1g"])
 
     run("dpkg-deb", "--extract", package, tmp_path / "root")
     prefix = tmp_path / "root/usr"
