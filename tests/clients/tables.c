@@ -87,7 +87,10 @@ static const reading_case doubtful[] = {
     {"4,2.5\n2.5,3\n", M2, NULL, {.square = true, .beside_right_side = true, .labels = ND_YES}},
     {"1,0.5\n2,7\n3,9\n", "0.5\n7\n9\n", NULL, {.labels = ND_YES}},
     {"4,5\n2,25\n7,1\n", "4 5\n2 25\n7 1\n", "line 1: read \"4,5\" as two numbers"},
-    {"4,5\n2,25\n", "4 5\n2 25\n", "--decimal comma", {.rows = 2}},
+    {"4,5\n2,25\n", NULL, "line 1: \"4,5\" could be one number or two", {.right_side = true}},
+    {"4,5\n2,25\n", "4 5\n2 25\n", NULL, {.right_side = true, .decimal = '.'}},
+    {"4,5\n", "4 5\n", NULL, {.right_side = true, .rows = 2}},
+    {"force\n4,5\n2,25\n7,1\n", NULL, "line 2: \"4,5\" could be one number or two"},
     {"4,5\n2,05\n", NULL, "line 2: \"2,05\" could be one number or two"},
     {"4,5\n2\n7,1\n", NULL, "line 2: this row has 1 field, but others have 2; if the commas"},
     {"4,5\n2\n7,1\n", "4.5\n2\n7.1\n", NULL, {.decimal = ','}},
@@ -155,6 +158,13 @@ static const reading_case asides[] = {
     {"Forces\n\"\"\nforce\n1.5\n2\n", "1.5\n2\n"},
     {"node,force\nleft,NA\nright,2\n", NULL, "line 2: field 2, \"NA\", is not a number"},
     {"```\nx,4,2.5\ny,2.5,3\n```\n", M2},
+    {"Stiffness - first beam\n4 2.5\n2.5 3\n", M2},
+    {"Results\nforce\n1.5\n2\n", "1.5\n2\n", NULL, {.rows = 2}},
+    {"1.0e-03 *,\n4,2.5\n2.5,3\n", NULL, "line 1: \"1.0e-03 *,\" scales"},
+    {"node force\nleft unknown\nright 2\n", NULL, "line 2: \"left unknown\" is below the header"},
+    {"node force\nleft NA\nright 2\n", NULL, "line 2"},
+    {"left 1\nright NA\n", NULL, "line 2: field 2, \"NA\", is not a number"},
+    {"left 1\nright 2\ndtype: int64\n", "1\n2\n", "as a footnote"},
     {"5kg\n1.5\n2\n", NULL, "line 1"},
     {"force\nunknown\n1.5\n2\n", NULL, "line 2: \"unknown\" is below the header"},
     {"1.5\n2\nunknown\n", NULL, "line 3"},
@@ -335,6 +345,30 @@ static void no_row_with_gaps_is_passed_over(void **state)
     }
 }
 
+/* Every way in which a sheet can hold a matrix with one variable that has no values. */
+static void no_variable_without_values_is_passed_over(void **state)
+{
+    (void)state;
+    for (int form = 0; form < 2 * 2 * 3 * 3 * 4; form++) {
+        const bool header = form % 2, labelled = form / 2 % 2;
+        const char separator = ",;\t"[form / 4 % 3];
+        const int side = form / 12 % 3 - 1, missing = form / 36;
+        nd_text text = {0};
+        for (int row = -header; row < 4; row++) {
+            for (int column = -labelled; column < 4; column++) {
+                if ((row < 0) != (column < 0))
+                    nd_text_print(&text, "%c", 'p' + ND_MAX(row, column));
+                else if (row >= 0 && row != missing && column != missing &&
+                         side * (row - column) >= 0)
+                    nd_text_print(&text, "%s", row == column ? "9.5" : "1.5");
+                nd_text_print(&text, "%c", column < 3 ? separator : '\n');
+            }
+        }
+        check_readings("m.csv", &(reading_case){text.data, NULL, "line ", {.square = true}}, 1);
+        nd_text_free(&text);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -342,6 +376,7 @@ int main(void)
         scratch_test(survives_damage),
         scratch_test(every_style_gives_the_same_bits),
         scratch_test(no_row_with_gaps_is_passed_over),
+        scratch_test(no_variable_without_values_is_passed_over),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -87,8 +87,12 @@ static void try_checkpoint(char *path, const nd_tensor_list *streamed)
 {
     nd_checkpoint in = {0};
     const bool opens = accepted(nd_checkpoint_open(path, &in));
-    REQUIRE(!opens || (streamed && streamed->count == in.count));
-    for (size_t i = 0; opens && i < in.count; i++) {
+    /* A checkpoint copies the dtypes that numd lacks, which the stream widens or refuses. */
+    bool comparable = opens;
+    for (size_t i = 0; opens && i < in.count; i++)
+        comparable &= !in.tensors[i].foreign;
+    REQUIRE(!comparable || (streamed && streamed->count == in.count));
+    for (size_t i = 0; comparable && i < in.count; i++) {
         const nd_named_tensor *item = &streamed->items[i];
         const nd_stored *stored = nd_checkpoint_find(&in, nd_key_of(item->name, ""));
         const nd_spec spec = nd_spec_of(&item->tensor);

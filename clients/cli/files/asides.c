@@ -80,7 +80,8 @@ static bool is_prose(nd_table table, size_t line)
     nd_field word;
     size_t counts = 0;
     for (size_t i = 0; nd_field_next(&rest, ' ', &word); i++) {
-        if (!nd_cell_resembles_number(word.text)) continue;
+        const bool has_digit = strcspn(word.text.start, "0123456789") < nd_span_length(word.text);
+        if (!has_digit || !nd_cell_resembles_number(word.text)) continue;
         if (i == 0 || !nd_cell_read_count(word.text, &(int64_t){0})) return false;
         counts++;
     }
@@ -94,9 +95,11 @@ static bool is_prose(nd_table table, size_t line)
 static bool could_be_row(const nd_table *table, size_t line)
 {
     const nd_row row = nd_table_row(table, line);
-    if (table->options->square && nd_table_fits(table)) return false;
+    /* A square matrix whose header counts its columns has no room for another row. */
+    if (table->options->square && table->has_header && nd_table_fits(table)) return false;
     if (table->width == 1) return true;
-    if (table->separator == ' ') return false;
+    if (table->separator == ' ') /* "Source: survey" has as many words by chance. */
+        return row.width == table->width && row.head.text.end[-1] != ':';
     return (table->labelled && row.fields >= table->width) || row.width >= table->width;
 }
 
@@ -135,14 +138,14 @@ static bool could_be_header(const nd_table *table, size_t line)
     if (table->separator != ' ' && table->width > 1) return true;
     /* Here a title too can have a field for each column, so a blank line must set it apart. */
     const bool adjacent = table->lines[line].number + 1 == table->lines[line + 1].number;
-    if (table->width == 1) return adjacent && table->options->header != ND_YES;
-    return adjacent && table->labelled && next.width == 1;
+    if (table->width > 1) return adjacent && table->labelled && next.width <= table->width;
+    return adjacent && table->options->header != ND_YES && !nd_table_fits(table);
 }
 
 static nd_status check_titles(nd_table *table)
 {
     for (size_t i = 0; i < table->first; i++)
-        if (is_scale(table->lines[i].text))
+        if (is_scale(table->lines[i].text) || is_scale(nd_table_row(table, i).head.text))
             return nd_table_refuse(table, i,
                                    "\"%.*s\" scales the numbers below, which were rounded for "
                                    "display; save the matrix itself, as MATLAB's writematrix does",

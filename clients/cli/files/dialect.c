@@ -65,13 +65,20 @@ static nd_status check_commas(const nd_table *table)
 {
     const nd_read_options *options = table->options;
     size_t padded;
-    if (options->separator || !could_be_one_column(table, &padded)) return nd_ok();
+    if (options->separator || options->square || !could_be_one_column(table, &padded))
+        return nd_ok();
+    const size_t rows = nd_table_row_count(table);
+    if (options->rows && !nd_table_fits(table)) return nd_ok(); /* one column would not fit */
+    /* A right-hand side is most often one column, and so is a table with one name above it. */
+    const bool one_name =
+        rows != 2 && table->first && nd_table_row(table, table->first - 1).fields == 1;
+    if (padded == table->end && (options->right_side || one_name)) padded = table->first;
     if (padded < table->end)
         return nd_table_refuse(table, padded,
                                "\"%.*s\" could be one number or two; say --decimal comma or "
-                               "--separator comma",
+                               "--decimal point",
                                ND_SPAN_TEXT(table->lines[padded].text));
-    if (table->end - table->first != 2 || options->rows)
+    if (rows != 2)
         nd_table_warn(table, table->first,
                       "read \"%.*s\" as two numbers; if it is one, say --decimal comma",
                       ND_SPAN_TEXT(table->lines[table->first].text));
