@@ -122,9 +122,9 @@ def test_a_matrix_that_is_merely_hard_is_solved(client, make, precision):
     np.testing.assert_allclose(a.astype(float) @ x, b, rtol=200 * np.finfo(a.dtype).eps)
 
 
-def test_hilberts_matrix_of_order_12_is_singular(client):
-    assert least_eigenvalue(hilbert(12)) < 8
-    assert_singular(client, "spd_solve", a=hilbert(12), b=np.ones(12))
+def test_hilberts_matrix_of_order_13_is_singular(client):
+    assert least_eigenvalue(hilbert(13)) < 2
+    assert_singular(client, "spd_solve", a=hilbert(13), b=np.ones(13))
 
 
 def test_an_f32_matrix_is_judged_as_one_beside_an_f64_b(client):

@@ -76,10 +76,11 @@ def assert_optimizer_trains(page):
 
 def readme(page):
     page.names["model"] = small_model()
-    save_file(small_model().state_dict(), "model.safetensors")
+    small_gpt2(layers=1).save_pretrained("my-model")
     page.run()
     assert_close(np.load("factor.npy"), np.linalg.cholesky(MATRIX))
-    assert load_file("model-nf4.safetensors")["0.weight"].dtype == torch.uint8
+    weights = load_file("my-model-nf4/model.safetensors")
+    assert weights["transformer.h.0.mlp.c_fc.weight"].dtype == torch.uint8
     assert_optimizer_trains(page)
 
 
