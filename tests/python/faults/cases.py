@@ -89,6 +89,7 @@ CASES |= {
         "solve_stored": ("cholesky_solve?factor=@l", {"b": X}),
         "solve_unchecked": ("cholesky_solve?factor=@a&upper=true&check=false", {"b": X}),
         "solve_singular": ("spd_solve?jitter=0.1", {"a": [[2, 2], [2, 2]], "b": [1, 2]}),
+        "quantiles_exact": ("estimate_quantiles?num_quantiles=5", {"x": list(range(9001))}),
         "quantize_fp4": ("quantize?format=fp4", {"x": X}),
         "dequantize_own_code": ("dequantize", NIBBLES | {"code": tensor("f32", 16)}),
     }.items()
