@@ -27,6 +27,42 @@ static double entry(const batch *b, int64_t matrix, int64_t row, int64_t column)
     return nd_load_real(b->dtype, b->data, (matrix * b->n + row) * b->n + column);
 }
 
+/* Whether they differ by more than the rounding of a product like X'X. */
+static bool mirrors_differ(const batch *b, int64_t matrix, int64_t row, int64_t column)
+{
+    const double gap = fabs(entry(b, matrix, row, column) - entry(b, matrix, column, row));
+    const double tolerance = b->dtype == ND_F32             ? 1e-5
+                             : nd_dtype_size(b->dtype) == 2 ? 1e-2
+                                                            : 1e-10;
+    return gap > 0 &&
+           gap > tolerance * sqrt(entry(b, matrix, row, row) * entry(b, matrix, column, column));
+}
+
+/* In bands of columns, so that the mirror images stay in cache. */
+static bool find_asymmetry(const batch *b, int64_t matrix, int64_t *row, int64_t *column)
+{
+    enum { BAND = 16 };
+    for (int64_t band = 0; band < b->n; band += BAND)
+        for (*row = band; *row < b->n; ++*row)
+            for (*column = band; *column < ND_MIN(band + BAND, *row); ++*column)
+                if (mirrors_differ(b, matrix, *row, *column)) return true;
+    return false;
+}
+
+/* The daemon takes a lower triangle, and a slight asymmetry, as meant. In a file they may as well
+ * be a factor in place of its matrix, and a typing error. */
+static void warn_of_mirroring(const numd_tensor *a)
+{
+    const batch b = batch_of(a);
+    for (int64_t matrix = 0, row, column; b.n > 1 && matrix < b.count; matrix++) {
+        if (!find_asymmetry(&b, matrix, &row, &column)) continue;
+        nd_warn("element [%" PRId64 ", %" PRId64 "] is %.12g, but was read as its mirror image, "
+                "%.12g; if the lower triangle stands for a symmetric matrix, say --lower",
+                column, row, entry(&b, matrix, column, row), entry(&b, matrix, row, column));
+        return;
+    }
+}
+
 /* How many of an output's values are not 0, and the largest. */
 static int64_t count_nonzero(const numd_tensor *output, double *largest)
 {
@@ -86,6 +122,7 @@ static nd_status factorize(const nd_invocation *run, const nd_system *system, bo
     nd_add_factoring_options(run->options, call);
     nd_status st = with_options_named(nd_outcome(numd_call_run(call)));
     if (!st.code) st = nd_outcome(numd_call_take(call, output, result));
+    if (!st.code && !run->options->upper) warn_of_mirroring(&system->matrix);
     if (!st.code) warn_of_rescues(call);
     numd_call_free(call);
 

@@ -68,6 +68,13 @@ static void cholesky_tells_of_trouble(void **state)
     assert_string_equal(out, "2 0\n1 2\n");
     assert_string_equal(err, "log det 2.77258872224\n");
 
+    write_text("a.csv", "4,0\n2,5\n");
+    numctl(0, "cholesky", "a.csv");
+    assert_holds(err, "element [0, 1] is 0, but was read as its mirror image, 2;");
+    write_text("a.csv", "4,2.01\n2,5\n");
+    numctl(0, "cholesky", "a.csv");
+    assert_holds(err, "element [0, 1] is 2.01, but was read as its mirror image, 2;");
+
     write_text("a.json", "[[[4]], [[-1]]]");
     numctl(1, "cholesky", "a.json", "-o", "l.npy");
     assert_holds(err, "(not_positive_definite)");

@@ -49,7 +49,7 @@ void nd_table_find_separator(nd_table *table)
 static bool could_be_one_column(const nd_table *table, size_t *padded)
 {
     *padded = table->end;
-    if (table->separator != ',' || table->width != 2) return false;
+    if (table->separator != ',' || table->width != 2 || table->labelled) return false;
     if (table->has_header && nd_table_row(table, table->first - 1).width == 2) return false;
     for (size_t i = table->first; i < table->end; i++) {
         const nd_span text = nd_span_trim(table->lines[i].text);

@@ -177,8 +177,7 @@ static bool corner_starts_header(const nd_table *table, nd_field corner)
 {
     const bool counts = counts_across(table, table->first, 1);
     const bool empty = !nd_span_length(corner.text);
-    if (nd_field_is_name(nd_table_row(table, table->first + 1).head))
-        return empty || (counts && one_row_too_many(table, table->width - 1));
+    if (nd_field_is_name(nd_table_row(table, table->first + 1).head)) return empty;
     if (!empty && !nd_field_is_name(corner)) return false;
     if (counts && counts_down(table, table->first + 1)) return true;
     /* This is how pandas writes a series without a name, whatever its index. */
@@ -206,7 +205,7 @@ static nd_status find_numeric_header(const nd_table *table, bool *found)
     bool doubtful = false;
     if (one_row_too_many(table, columns)) {
         *found = columns > 1 || lone_zero;
-        doubtful = !*found;
+        doubtful = !*found && !cornered;
     } else if (!options->square && !options->rows && !options->shape_is_checked) {
         if (columns == 1)
             doubtful = lone_zero;
