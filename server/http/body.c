@@ -198,6 +198,14 @@ static nd_status feed_plain(nd_body *body, const char *bytes, size_t length)
     return nd_ok();
 }
 
+static bool starts_like_a_number(const nd_body *body)
+{
+    const size_t length = ND_MIN(body->received, ND_SNIFF_BYTES);
+    for (size_t i = 0; i < length; i++)
+        if (!body->head[i] || !strchr("0123456789+-.eE", body->head[i])) return false;
+    return length >= sizeof(float);
+}
+
 /* Raw bytes can start anyhow, so this asks for more than nd_format_sniff does. */
 static bool starts_like_a_tensor_file(const nd_body *body)
 {
@@ -213,7 +221,8 @@ static bool starts_like_a_tensor_file(const nd_body *body)
 /* Other routes read such a body as a tensor, and here its text or header would become elements. */
 static nd_status check_plain(const nd_body *body)
 {
-    if (body->options.declared == ND_FORMAT_RAW || !starts_like_a_tensor_file(body)) return nd_ok();
+    if (body->options.declared == ND_FORMAT_RAW) return nd_ok();
+    if (!starts_like_a_number(body) && !starts_like_a_tensor_file(body)) return nd_ok();
     return nd_fail(ND_BAD_REQUEST,
                    "this route takes raw bytes, and the body starts like JSON, .npy or "
                    "safetensors; if it is raw, send Content-Type: application/octet-stream");

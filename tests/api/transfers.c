@@ -97,7 +97,7 @@ static void a_patch_does_not_take_a_tensor_file_for_its_elements(void)
     const char *form = "application/x-www-form-urlencoded", *path = "/v1/buffers/x?offset=0";
     const api_tensor two = TENSOR(F64, "2", 1, 2);
     const api_body files[] = {json("[1.0, 2]"), json("{'dtype': 'f64', 'data': [1, 2]}"), npy(two),
-                              SAFETENSORS({"x", two})};
+                              SAFETENSORS({"x", two}), json("1.234567")};
     put_zeros("x", F64, "64");
     const api_holdings before = holdings();
     for (size_t i = 0; i < 2 * ND_COUNT(files); i++)

@@ -119,7 +119,7 @@ CASES |= {
     "put_mappable": Case(MAPPED),
     "put_over_mappable": Case(Request("PUT /v1/buffers/w?dtype=f32&shape=3,7", bytes(84),
                                       {"Content-Type": "application/octet-stream"}), (MAPPED,)),
-    "patch": Case(Request("PATCH /v1/buffers/w?offset=4", b"12345678"), (W,)),
+    "patch": Case(Request("PATCH /v1/buffers/w?offset=4", bytes(range(1, 9))), (W,)),
     "get": Case(Request("GET /v1/buffers/w"), (W,)),
     "get_range": Case(Request("GET /v1/buffers/w", None, AS_RAW | {"Range": "bytes=4-"}), (W,)),
     "get_streamed": Case(Request("GET /v1/buffers/w", None, AS_RAW), (STREAMED,)),
