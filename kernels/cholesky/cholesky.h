@@ -64,7 +64,7 @@ typedef enum {
     ND_FINITE,     /* in the triangle that is read */
     ND_SYMMETRIC,  /* the two triangles agree, but for rounding */
     ND_ZERO_ABOVE, /* the diagonal */
-    ND_UNMIRRORED, /* no element above the diagonal equals its mirror image, zeros aside */
+    ND_TRIANGULAR, /* of an element and its mirror image, one is zero */
 } nd_property;
 
 /* Looks for elements that violate a property. Each of the last four may be NULL, and an output is

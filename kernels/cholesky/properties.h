@@ -16,7 +16,7 @@
      : (property) == ND_SYMMETRIC                                                                  \
          ? !(ND_MAGNITUDE((above) - (below)) <= ND_SYMMETRY_TOLERANCE * ND_MAGNITUDE(below))       \
      : (property) == ND_ZERO_ABOVE ? (above) != 0                                                  \
-                                   : ((above) != 0) & ((above) == (below)))
+                                   : ((above) != 0) & ((below) != 0))
 
 #ifdef __CUDACC__
 #define ND_MAGNITUDE(x) fabs(x)

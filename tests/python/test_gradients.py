@@ -93,6 +93,16 @@ def test_without_check_the_lower_triangle_is_what_counts(client, op):
     assert gradcheck(partial(getattr(client, op), check=False), inputs)
 
 
+def test_logdet_of_an_upper_factor(client):
+    assert gradcheck(client.cholesky_logdet, leaves(*inputs_for("cholesky_logdet", upper=True)))
+
+
+def test_a_large_row_does_not_hide_an_element_above_the_diagonal(client):
+    (triangle,) = leaves(torch.tensor([[1, 1, 0], [0, 1, 0], [0, 1e5, 1e5]]))
+    with pytest.raises(numd.BadArgument, match="upper"):
+        client.triangular_solve(triangle, [1.0, 2, 3])
+
+
 def test_ambiguous_matrices_are_refused_with_a_gradient_too(client):
     b = [1.0, 2.0]
     with pytest.raises(numd.BadArgument, match="upper"):

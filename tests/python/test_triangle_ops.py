@@ -95,11 +95,11 @@ def test_the_first_of_many_is_named(client):
 
 def test_a_matrix_is_not_taken_for_its_factor(client):
     for op, b in [("cholesky_logdet", {}), ("cholesky_solve", {"b": B})]:
-        assert "to cholesky first" in str(refusal(client, op, factor=A, **b))
-    for factor in (U, U.T, U + np.tril(A, -1)):
+        for matrix in (A, A + np.tri(2, k=-1) * 1e-10):
+            assert "to cholesky first" in str(refusal(client, op, factor=matrix, **b))
+    for factor in (U, U.T):
         assert client.cholesky_logdet(factor) == pytest.approx(np.log(8))
-    named = client.cholesky_logdet(A, upper=False)
-    assert named == pytest.approx(2 * np.log(12))
+    assert client.cholesky_logdet(U + np.tril(A, -1), upper=True) == pytest.approx(np.log(8))
 
 
 @pytest.mark.parametrize("n", [3, 150])

@@ -41,7 +41,7 @@ static inline bool is_suspect_in(const nd_inspect_task *task, nd_dtype dtype, ti
     case ND_FINITE: return is_suspect_as(task, dtype, ND_FINITE, part);
     case ND_SYMMETRIC: return is_suspect_as(task, dtype, ND_SYMMETRIC, part);
     case ND_ZERO_ABOVE: return is_suspect_as(task, dtype, ND_ZERO_ABOVE, part);
-    default: return is_suspect_as(task, dtype, ND_UNMIRRORED, part);
+    default: return is_suspect_as(task, dtype, ND_TRIANGULAR, part);
     }
 }
 

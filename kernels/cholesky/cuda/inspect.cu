@@ -121,7 +121,7 @@ nd_status inspect(nd_stream *stream, const nd_inspect_task *task)
         case ND_FINITE: return launch_inspect<T, ND_FINITE>(stream, *task);
         case ND_SYMMETRIC: return launch_inspect<T, ND_SYMMETRIC>(stream, *task);
         case ND_ZERO_ABOVE: return launch_inspect<T, ND_ZERO_ABOVE>(stream, *task);
-        default: return launch_inspect<T, ND_UNMIRRORED>(stream, *task);
+        default: return launch_inspect<T, ND_TRIANGULAR>(stream, *task);
         }
     });
 }

@@ -105,7 +105,7 @@ nd_status nd_factor_check_begin(nd_scratch *scratch, const nd_matrix_input *fact
     if (!factor->check || factor->value->tensor.block->bytes == 0) return nd_ok();
     if (!factor->triangle_named)
         ND_TRY(nd_triangle_check_begin(scratch, factor->value, matrices,
-                                       use == ND_AS_DIAGONAL ? ND_UNMIRRORED : ND_ZERO_ABOVE,
+                                       use == ND_AS_DIAGONAL ? ND_TRIANGULAR : ND_ZERO_ABOVE,
                                        &out->triangle));
     if (use == ND_AS_DIAGONAL || nd_is_proved(factor->value, out->regularity, matrices))
         return nd_ok();
@@ -131,5 +131,9 @@ nd_status nd_factor_check_finish(nd_scratch *scratch, nd_factor_check *check)
     }
     nd_failures failures;
     ND_TRY(nd_count_failures(scratch, matrices, &check->info, &failures));
-    return refuse_singular(matrices, &failures, "check=false computes it all the same");
+    return refuse_singular(matrices, &failures,
+                           check->regularity == ND_PROVED_REGULAR_FACTOR
+                               ? "add to its diagonal before factoring it, as spd_solve's jitter "
+                                 "does, or check=false computes it all the same"
+                               : "check=false computes it all the same");
 }

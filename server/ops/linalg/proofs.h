@@ -8,7 +8,7 @@ typedef enum {
     ND_PROVED_FINITE,
     ND_PROVED_UNAMBIGUOUS, /* each matrix is symmetric, or zero above the diagonal */
     ND_PROVED_ZERO_ABOVE,
-    ND_PROVED_UNMIRRORED,
+    ND_PROVED_TRIANGULAR,
     ND_PROVED_REGULAR_MATRIX,      /* not singular */
     ND_PROVED_REGULAR_FAST_MATRIX, /* so far from it that a fast factor shows that */
     ND_PROVED_REGULAR_FACTOR,      /* the factor of a matrix that is not singular */

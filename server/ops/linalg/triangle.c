@@ -10,7 +10,7 @@
 static const nd_proof proof_of[] = {[ND_FINITE] = ND_PROVED_FINITE,
                                     [ND_SYMMETRIC] = ND_PROVED_UNAMBIGUOUS,
                                     [ND_ZERO_ABOVE] = ND_PROVED_ZERO_ABOVE,
-                                    [ND_UNMIRRORED] = ND_PROVED_UNMIRRORED};
+                                    [ND_TRIANGULAR] = ND_PROVED_TRIANGULAR};
 
 nd_matrix_name nd_name_matrix(const nd_matrices *matrices, int64_t index)
 {
@@ -71,13 +71,13 @@ static nd_status word_refusal(const nd_triangle_check *check, nd_element at, dou
                        " is %.7g; if one triangle holds it, say which with upper=true or "
                        "upper=false",
                        which.text, at.row, at.column, at.value, at.column, at.row, mirror);
-    if (at.value == mirror)
-        return nd_fail(
-            ND_BAD_ARGUMENT,
-            "factor: %s is not triangular: " ELEMENT
-            " is %.7g, and so is its mirror image; give a symmetric matrix to cholesky "
-            "first, or if one triangle is a factor, say which with upper=true or upper=false",
-            which.text, at.row, at.column, at.value);
+    if (mirror != 0)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "factor: %s is not triangular: " ELEMENT
+                       " is %.7g, and its mirror image is %.7g; give a symmetric matrix to "
+                       "cholesky first, or if one triangle is a factor, say which with upper=true "
+                       "or upper=false",
+                       which.text, at.row, at.column, at.value, mirror);
     return nd_fail(ND_BAD_ARGUMENT,
                    "factor: %s is not lower triangular: " ELEMENT
                    " is %.7g; say upper=true for an upper factor, such as SciPy's, or upper=false "

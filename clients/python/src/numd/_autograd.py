@@ -97,8 +97,11 @@ class _LinearAlgebraNode(_Node):
             return
         if not isinstance(matrices, Tensor):
             self._given[self._name] = self._hold(matrices)
-        elif needs_gradient(matrices) and op != "cholesky_logdet":
-            self._given[self._name] = _derivatives.as_read(self._name, matrices, upper, check)
+        elif needs_gradient(matrices):
+            read = _derivatives.as_read(self._name, matrices, upper, check)
+            if op == "cholesky_logdet" and read.ndim >= 2:  # which takes an upper factor too
+                read = _derivatives.as_read(self._name, read.mT, upper, check).mT
+            self._given[self._name] = read
 
     def _flag(self, key: str) -> bool | None:
         value = self._given.get(key)

@@ -52,9 +52,9 @@ def _diagonal(matrices: Tensor) -> Tensor:
 
 def _is_lower(matrices: Tensor) -> Tensor:
     """An upper triangle never passes, however small it is, since nothing lies below it."""
-    above, below = _largest(matrices.triu(1)), _largest(matrices.tril(-1))
-    scale = below.minimum(_largest(_diagonal(matrices)[..., None]))
-    return (above == 0) | (above <= _NUDGE * scale)
+    above = matrices.triu(1).abs().amax(-1, keepdim=True)
+    scale = _largest(matrices.tril(-1)).minimum(_diagonal(matrices).abs()[..., None])
+    return ((above == 0) | (above <= _NUDGE * scale)).all(-2, keepdim=True)
 
 
 def _asymmetry(matrices: Tensor) -> Tensor:
