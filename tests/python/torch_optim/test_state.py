@@ -52,6 +52,22 @@ def test_clear_reaches_the_daemon_at_once(sgd, options):
     assert (param.item(), rerun.steps) == (pytest.approx(-2.9), 3)
 
 
+def test_setstate_resets_the_state(sgd):
+    param, optimizer = sgd
+    optimizer.__setstate__({"state": defaultdict(dict)})
+    step_by(optimizer, 0)
+    assert param.item() == pytest.approx(-2.9)
+
+
+def test_adagrad_has_its_sums_before_the_first_step(options, device):
+    param = torch.zeros(1, device=device, requires_grad=True)
+    optimizer = numd.torch.Adagrad([param], lr=0.1, **options)
+    for slots in optimizer.state.values():
+        slots["sum"].fill_(99)
+    step_by(optimizer, 1)
+    assert param.item() == pytest.approx(-0.01)
+
+
 def put_back_after_clearing(optimizer, param):
     kept = dict(optimizer.state)
     optimizer.state.clear()

@@ -32,6 +32,9 @@ from ._state_view import Mirror, Source
 from ._team import team_of
 
 _log = logging.getLogger("numd")
+_LOADED = (
+    "numd has it"  # This key stands in for state that `_restore` has taken from torch's hands.
+)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -126,6 +129,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a numd optimizer cannot be pickled or copied; save its state_dict()")
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Some trainers reset the state this way, and torch's loading ends with it."""
+        if "state" in attributes and _LOADED not in attributes["state"]:
+            self.state = attributes["state"]
+        super().__setstate__({key: value for key, value in attributes.items() if key != "state"})
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -254,7 +263,7 @@ class Optimizer(torch.optim.Optimizer):
     def _fill(self, saved: dict[str, Any]) -> dict[str, Any]:
         copy = self._mirror.take()
         self._run.catch_up()  # A run that is gone must not pass for one without state.
-        state = self._state_for_dcp(copy) if _dcp.is_running() else copy.fetched
+        state = self._state_for_dcp(copy) if _dcp.is_running() else copy.stored
         keys = self._keys(saved)
         groups = [{k: without_numpy(v) for k, v in g.items()} for g in saved["param_groups"]]
         return {
@@ -272,14 +281,22 @@ class Optimizer(torch.optim.Optimizer):
         named = self._admit({param: state.get(key, {}) for param, key in keys.items()})
         self._run.restore(named, step, hyperparameters)
         self._mirror.forget()
-        return {"state": {}, "param_groups": groups}
+        return {"state": {_LOADED: {}}, "param_groups": groups}
 
     def _fetch_state(self) -> StateCopy:
         try:
             state, step = self._run.export()
         except (Changed, NotFound):  # Lightning walks `state` as it ends, even if the run is gone.
             return StateCopy({}, 0)
-        return StateCopy({m.param: state[m.name] for m in self._members if m.name in state}, step)
+        stored = {m.param: state[m.name] for m in self._members if m.name in state}
+        if self._run.settings["algorithm"] != "adagrad":
+            return StateCopy(stored, step)
+        # torch's Adagrad has its sums before the first step, and trainers fill them in.
+        fresh = [m for m in self._members if m.param.requires_grad and m.name not in state]
+        whole = self._run.completed(state, step, fresh, self._hyperparameters())
+        for member in fresh:
+            whole[member.name].pop("master", None)  # The weights may yet be loaded.
+        return StateCopy(stored, step, {m.param: whole[m.name] for m in fresh})
 
     def _store_state(self, entries: Entries) -> None:
         self._run.rewrite(self._admit(entries), self._hyperparameters())

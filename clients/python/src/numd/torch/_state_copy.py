@@ -15,15 +15,22 @@ Entries = dict[Tensor, dict[str, Any]]
 
 class StateCopy:
     """`fetched` is the daemon's state at `step`. It is on the CPU, and the trainer never gets it.
+    It is what the daemon has `stored`, and the state that other parameters are `implied` to have.
 
     `entries` is the trainer's. An entry is the fetched dict itself until `slots` lends it out.
     Writes are found by comparing the two, since no version counter records those through `.data`.
     """
 
-    def __init__(self, fetched: Mapping[Tensor, Slots], step: int) -> None:
-        self.fetched = fetched
+    def __init__(
+        self,
+        stored: Mapping[Tensor, Slots],
+        step: int,
+        implied: Mapping[Tensor, Slots] | None = None,
+    ) -> None:
+        self.stored = stored
+        self.fetched = {**stored, **(implied or {})}
         self.step = step
-        self.entries: Entries = dict(fetched)
+        self.entries: Entries = dict(self.fetched)
         self._recent: deque[Tensor] = deque()
 
     def slots(self, param: Tensor) -> dict[str, Any]:
