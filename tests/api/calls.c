@@ -31,11 +31,11 @@ static void the_table_describes_each_op(void)
         const char *name, *inputs, *arguments, *outputs;
     } ops[] = {
         {"cholesky", "a", "upper check jitter tries precision", "factor info jitter"},
-        {"cholesky_solve", "factor b", "upper", "x"},
+        {"cholesky_solve", "factor b", "upper check", "x"},
         {"spd_solve", "a b", "upper check jitter tries precision", "x info jitter"},
-        {"triangular_solve", "factor b", "upper transpose", "x"},
-        {"cholesky_inverse", "factor", "upper", "inverse"},
-        {"cholesky_logdet", "factor", "", "logdet"},
+        {"triangular_solve", "factor b", "upper check transpose", "x"},
+        {"cholesky_inverse", "factor", "upper check", "inverse"},
+        {"cholesky_logdet", "factor", "upper check", "logdet"},
     };
     const api_reply table = assert_status(GET("/v1/ops"), 200);
     for (size_t i = 0; i < ND_COUNT(ops); i++) {

@@ -79,7 +79,7 @@ def factorize(client, index, backend, rounds):
     results = {}
     for turn in rounds(0):
         which = turn % len(problems)
-        factor = client.cholesky(problems[which], store="factor")
+        factor = client.cholesky(problems[which], upper=False, store="factor")
         x = client.cholesky_solve(factor, problems[which][..., 0])
         found = digest([client.get(factor), x])
         if results.setdefault(which, found) != found or not np.isfinite(x).all():

@@ -127,7 +127,9 @@ static void a_singular_matrix_is_refused_unless_check_is_off(void **state)
     numd_call *call = new_solve(*state, "spd_solve", SQUARE(2, 2, 2, 2));
     numd_call_text(call, "upper", "true");
     assert_error(numd_call_run(call), NUMD_REFUSED, "singular", "jitter");
-    assert_true(fabs(*(double *)solve_with(call, "check", "false")->data) > 1e14);
+    /* The last pivot rounds to just above zero or to below it, so x is huge or NaN. */
+    const double noise = *(double *)solve_with(call, "check", "false")->data;
+    assert_true(isnan(noise) || fabs(noise) > 1e14);
     numd_call_free(call);
 
     call = new_solve(*state, "spd_solve", SQUARE(2, 2, 2, 2));
