@@ -78,17 +78,19 @@ typedef struct {
     bool tag_follows; /* the tag changes whenever the contents do */
 } resource;
 
-/* not_found if there is none. Finding it counts as a use, so that a buffer that is polled with
- * If-None-Match does not expire. */
-static nd_status find(nd_subject subject, nd_client *client, const char *name, resource *out)
+/* not_found if there is none. A read that gets a 304 counts as a use of its buffer. A write that is
+ * refused does not, or those who wait for a lease to expire would keep it alive. */
+static nd_status find(const nd_preconditions *self, nd_client *client, const char *name,
+                      resource *out)
 {
     nd_buffer *buffer;
     nd_optimizer *optimizer;
-    switch (subject) {
+    switch (self->subject) {
     case ND_ABOUT_BUFFER:
     case ND_ABOUT_STORED:
         out->noun = "buffer";
-        ND_TRY(nd_buffers_use(&client->buffers, name, &buffer));
+        buffer = nd_buffers_peek(&client->buffers, name);
+        if (!buffer || self->reads) ND_TRY(nd_buffers_use(&client->buffers, name, &buffer));
         out->tag = nd_buffer_tag(&client->buffers, buffer);
         out->tag_follows = !buffer->tensor.block->slab;
         return nd_ok();
@@ -132,7 +134,7 @@ nd_status nd_preconditions_check(const nd_preconditions *self, nd_client *client
 {
     if (!nd_preconditions_given(self)) return nd_ok();
     resource found = {0};
-    const nd_status st = find(self->subject, client, name, &found);
+    const nd_status st = find(self, client, name, &found);
     if (tag) *tag = found.tag;
     if (!st.code) return check_existing(self, &found, name);
     if (!self->creates) return st;

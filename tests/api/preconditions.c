@@ -241,6 +241,13 @@ static void a_list_matches_if_one_of_its_items_does(void)
     }
 }
 
+static void a_refused_write_does_not_put_off_expiry(void)
+{
+    const change claim = {"PUT", {"/v1/buffers/lease", json("[2]")}};
+    assert_status(PUT("/v1/buffers/lease?ttl=0.5", json("[1]")), 201);
+    eventually(send_if(claim, ABSENT).status == 201);
+}
+
 int main(void)
 {
     const api_case cases[] = {
@@ -254,6 +261,7 @@ int main(void)
         CASE(an_inference_that_stores_honours_them),
         CASE(a_precondition_that_cannot_be_judged_is_refused),
         CASE(a_part_of_an_upload_does_not_replace_the_whole),
+        CASE(a_refused_write_does_not_put_off_expiry),
         CASE(a_list_matches_if_one_of_its_items_does),
     };
     return run_cases(cases, NULL);
