@@ -177,7 +177,7 @@ class StorageError(Error):
     code = "storage_error"
 
 
-_CLASSES = {kind.code: kind for kind in [*Error.__subclasses__(), Singular]}
+_CLASSES = {kind.code: kind for kind in Error.__subclasses__()} | {Singular.code: Singular}
 
 
 def from_reply(status: int, body: bytes) -> Error:
