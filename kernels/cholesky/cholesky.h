@@ -87,16 +87,23 @@ typedef struct {
     uint8_t doubtful; /* some matrix needs another round */
 } nd_probe_alarms;
 
-/* Finds the factors whose A, scaled to a unit diagonal, has an eigenvalue under a limit. After
- * start_probe, a round is a solve of A x = b and then judge_probe; probe.h has the method. A factor
- * that holds a NaN is not singular unless a pivot shows it. All sizes are above 0. */
+/* One round of the search for factors whose A, scaled to a unit diagonal, has an eigenvalue under a
+ * limit; probe.h has the method. A factor that holds a NaN is not singular unless a pivot shows it.
+ * All sizes are above 0. */
 typedef struct {
     nd_matrices matrices;
     const void *factor;
     double limit;
-    void *scales, *b, *x;    /* [batch, n] each */
-    int32_t *info;           /* [batch]: a singular matrix gets ND_SINGULAR_INFO */
+    int round;               /* from 0 */
+    void *scales, *b, *x;    /* [batch, n] each, which one round leaves for the next */
+    int32_t *info;           /* [batch], or NULL: a singular matrix gets ND_SINGULAR_INFO */
     nd_probe_alarms *alarms; /* starts as zeros, and can be pinned memory */
+
+    /* Round 0 also does this work on the same factors, which then need not be read again. Either
+     * may be NULL. */
+    const nd_solve_task *solve; /* whose x gets the bits that it would get alone */
+    uint8_t *above;             /* for lower factors: the alarm of a search for ND_ZERO_ABOVE, but
+                                   it may also be raised for an element that the rule excuses */
 } nd_probe_task;
 
 /* The *_workspace functions give the bytes of scratch memory that a task needs, from its sizes
@@ -130,8 +137,10 @@ typedef struct {
 
     /* Sizes are above 0. */
     nd_status (*inspect)(nd_stream *stream, const nd_inspect_task *task);
-    nd_status (*start_probe)(nd_stream *stream, const nd_probe_task *task);
-    nd_status (*judge_probe)(nd_stream *stream, const nd_probe_task *task);
+
+    /* One workspace serves every round. */
+    size_t (*probe_workspace)(const nd_device *device, const nd_probe_task *task);
+    nd_status (*probe)(nd_stream *stream, const nd_probe_task *task, void *workspace);
 
     size_t (*product_workspace)(const nd_device *device);
     nd_status (*subtract_product)(nd_stream *stream, const nd_product_task *task, void *workspace);

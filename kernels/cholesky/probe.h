@@ -18,6 +18,14 @@
 /* The root mean square of an r that has vanished. The first one's is 0.58. */
 #define ND_VANISHED 5e-5
 
+/* The solve that each round takes. */
+static inline nd_solve_task nd_probe_solve(const nd_probe_task *task)
+{
+    const nd_solve_task solve = {task->matrices, ND_SOLVE_CHOLESKY, 1,      false,
+                                 task->factor,   task->b,           task->x};
+    return solve;
+}
+
 /* Element i of the first r: a hash of i in [-1, 1), which no matrix's structure is likely to share.
  */
 ND_MATH float nd_probe_element(int64_t i)
@@ -45,7 +53,7 @@ ND_MATH bool nd_start_row(const nd_probe_task *task, int64_t matrix, int64_t row
     /* Substitution multiplies by a pivot's reciprocal, which a subnormal one need not have. */
     const double least_normal = dtype == ND_F32 ? 0x1p-126 : 0x1p-1022;
     const bool singular = fabs(pivot) < least_normal || squares * task->limit >= 1;
-    if (singular) task->info[matrix] = ND_SINGULAR_INFO;
+    if (singular && task->info) task->info[matrix] = ND_SINGULAR_INFO;
     return singular;
 }
 
@@ -53,18 +61,15 @@ typedef struct {
     double rr, rz, zz;
 } nd_probe_sums;
 
-/* Adds a row to its matrix's sums, and replaces its element of b with the next round's. */
-ND_MATH void nd_sum_row(const nd_probe_task *task, int64_t matrix, int64_t row, nd_probe_sums *sums)
+/* Adds a row to its matrix's sums, and returns its element of the next round's b. */
+ND_MATH double nd_sum_row(const nd_probe_task *task, double scale, double b, double x,
+                          nd_probe_sums *sums)
 {
-    const nd_dtype dtype = task->matrices.dtype;
-    const int64_t at = matrix * task->matrices.n + row;
-    const double scale = nd_load_real(dtype, task->scales, at);
-    const double r = nd_load_real(dtype, task->b, at) / scale;
-    const double z = nd_load_real(dtype, task->x, at) * scale;
-    nd_store_real(dtype, task->b, at, z * task->limit * scale);
+    const double r = b / scale, z = x * scale;
     sums->rr += r * r;
     sums->rz += r * z;
     sums->zz += z * z;
+    return z * task->limit * scale;
 }
 
 /* Once all of a matrix's rows are summed. A matrix that needs no further round gets a NaN in b, as
@@ -80,7 +85,7 @@ ND_MATH nd_probe_alarms nd_judge_matrix(const nd_probe_task *task, int64_t matri
         verdict.singular = !(sums.rz > limit * sums.zz); /* z may have overflowed */
         verdict.doubtful = !verdict.singular && limit * sqrt(sums.zz / (double)n) > ND_VANISHED;
     }
-    if (verdict.singular) task->info[matrix] = ND_SINGULAR_INFO;
+    if (verdict.singular && task->info) task->info[matrix] = ND_SINGULAR_INFO;
     if (!verdict.doubtful) nd_store_real(task->matrices.dtype, task->b, matrix * n, NAN);
     return verdict;
 }

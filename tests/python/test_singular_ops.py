@@ -98,8 +98,9 @@ def test_the_verdict_follows_the_least_eigenvalue(client, dtype, upper, n):
         batch = np.array([sound, sound, singular, sound, singular])
         batch = batch.mT if upper else batch
         client.call("cholesky_solve", factor=batch[:2], b=np.ones((2, n), dtype), upper=upper)
-        given = {"factor": batch, "b": np.ones((5, n), dtype), "upper": upper}
-        assert assert_singular(client, "cholesky_solve", 2, **given).details["failed"] == 2
+        for columns in (1, 3, 8):
+            given = {"factor": batch, "b": np.ones((5, n, columns), dtype), "upper": upper}
+            assert assert_singular(client, "cholesky_solve", 2, **given).details["failed"] == 2
 
 
 @pytest.mark.parametrize("precision", ["full", "fast"])
@@ -194,9 +195,19 @@ def test_a_buffer_proves_only_what_was_checked(client):
     assert_singular(client, "cholesky_solve", factor=factor, b=B)
 
 
-@pytest.mark.parametrize("n", [6, 200])
-def test_checking_changes_no_bit(client, n):
-    a, b = client.put("a", rbf(n, 0.1)), np.ones(n, np.float32)
-    first, again = (client.call("spd_solve", a=a, b=b)["x"] for _ in range(2))
-    assert first.tobytes() == again.tobytes()
-    assert first.tobytes() == client.call("spd_solve", a=a, b=b, check=False)["x"].tobytes()
+@pytest.mark.parametrize("n", [1, 6, 16, 31, 64, 65, 128, 129, 200])
+@pytest.mark.parametrize("upper", [None, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_checking_changes_no_bit(client, dtype, upper, n):
+    """The probe shares the launches of a solve, with its column in a group of theirs or its own."""
+    a = client.put("a", np.array([rbf(n, noise, dtype=dtype) for noise in (0.1, 1, 1e-3)]))
+    factor = client.call("cholesky", a=a, upper=upper)["factor"]
+    for columns in (0, 1, 2, 7, 8):
+        b = np.random.default_rng(columns).standard_normal((3, n, columns)).astype(dtype)
+        wanted = client.call("spd_solve", a=a, b=b, upper=upper, check=False)["x"]
+        for op, given in [
+            ("spd_solve", {"a": client.put("fresh", client.get("a"))}),
+            ("spd_solve", {"a": a}),
+            ("cholesky_solve", {"factor": factor}),
+        ]:
+            assert client.call(op, b=b, upper=upper, **given)["x"].tobytes() == wanted.tobytes()

@@ -8,7 +8,7 @@ A, B, X = np.array([[4.0, 2.0], [2.0, 3.0]]), np.array([1.0, 2.0]), [-0.125, 0.7
 U = np.linalg.cholesky(A).T
 DTYPES = [np.float32, np.float64]
 # On both sides of every tile, and large enough to be factored in place.
-ORDERS = [2, 7, 8, 9, 16, 17, 32, 33, 65, 150]
+ORDERS = [2, 7, 8, 9, 16, 17, 32, 33, 65, 128, 150, 193]
 
 
 def random_spd(batch, n, dtype, seed=0):
@@ -83,6 +83,8 @@ def test_one_stray_element_is_found_wherever_it_lies(client, dtype, n):
         factor[place] = rng.choice([1e-30, np.nan])
         assert place_of(refusal(client, "cholesky", a=a)) == place
         assert place_of(refusal(client, "cholesky_inverse", factor=factor)) == place
+        for b in (clean[:, 0], clean[:, :, :9]):
+            assert place_of(refusal(client, "cholesky_solve", factor=factor, b=b)) == place
 
 
 def test_the_first_of_many_is_named(client):

@@ -39,6 +39,12 @@ static size_t invert_workspace(const nd_device *device, const nd_matrices *matri
     return 0;
 }
 
+static size_t probe_workspace(const nd_device *device, const nd_probe_task *task)
+{
+    (void)device, (void)task;
+    return 0;
+}
+
 static size_t product_workspace(const nd_device *device)
 {
     (void)device;
@@ -89,8 +95,8 @@ const nd_cholesky_kernels nd_cholesky_cpu = {
     .logdet = log_determinants,
     .shift_diagonal = shift_diagonal,
     .inspect = nd_cpu_inspect,
-    .start_probe = nd_cpu_start_probe,
-    .judge_probe = nd_cpu_judge_probe,
+    .probe_workspace = probe_workspace,
+    .probe = nd_cpu_probe,
     .product_workspace = product_workspace,
     .subtract_product = nd_cpu_subtract_product,
 };

@@ -1,4 +1,4 @@
-/* The passes before and after each solve that probes for singular matrices. */
+/* The probe for singular matrices: a solve, with a pass before and after it. */
 #include "kernels/cholesky/probe.h"
 
 #include "kernels/cholesky/cpu/routes.h"
@@ -62,27 +62,38 @@ static void start_band(const void *job, int64_t index)
             raise_alarm(&task->alarms->singular);
 }
 
-nd_status nd_cpu_start_probe(nd_stream *stream, const nd_probe_task *task)
+static nd_status start(nd_stream *stream, const nd_probe_task *task)
 {
     const int64_t n = task->matrices.n;
     nd_spread(stream->device, task->matrices.batch * nd_ceil_div(n, BAND),
               (double)ND_MIN(n, BAND) * (10 + (double)n / 8), start_band, task);
-    return nd_ok();
+    if (task->above)
+        ND_TRY(nd_cpu_inspect(stream, &(nd_inspect_task){task->matrices, ND_ZERO_ABOVE,
+                                                         task->factor, .alarm = task->above}));
+    return task->solve ? nd_cpu_solve(stream, task->solve, NULL) : nd_ok();
 }
 
 static void judge_matrix(const void *job, int64_t matrix)
 {
     const nd_probe_task *task = job;
+    const nd_dtype dtype = task->matrices.dtype;
+    const int64_t n = task->matrices.n;
     nd_probe_sums sums = {0};
-    for (int64_t row = 0; row < task->matrices.n; row++)
-        nd_sum_row(task, matrix, row, &sums);
+    for (int64_t at = matrix * n; at < (matrix + 1) * n; at++)
+        nd_store_real(dtype, task->b, at,
+                      nd_sum_row(task, nd_load_real(dtype, task->scales, at),
+                                 nd_load_real(dtype, task->b, at), nd_load_real(dtype, task->x, at),
+                                 &sums));
     const nd_probe_alarms verdict = nd_judge_matrix(task, matrix, sums);
     if (verdict.singular) raise_alarm(&task->alarms->singular);
     if (verdict.doubtful) raise_alarm(&task->alarms->doubtful);
 }
 
-nd_status nd_cpu_judge_probe(nd_stream *stream, const nd_probe_task *task)
+nd_status nd_cpu_probe(nd_stream *stream, const nd_probe_task *task, void *workspace)
 {
+    if (task->round == 0) ND_TRY(start(stream, task));
+    const nd_solve_task solve = nd_probe_solve(task);
+    ND_TRY(nd_cpu_solve(stream, &solve, workspace));
     nd_spread(stream->device, task->matrices.batch, 10 + 4 * (double)task->matrices.n, judge_matrix,
               task);
     return nd_ok();

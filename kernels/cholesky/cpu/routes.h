@@ -48,8 +48,7 @@ nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const vo
                         void *inverse, void *workspace);
 nd_status nd_cpu_subtract_product(nd_stream *stream, const nd_product_task *task, void *workspace);
 nd_status nd_cpu_inspect(nd_stream *stream, const nd_inspect_task *task);
-nd_status nd_cpu_start_probe(nd_stream *stream, const nd_probe_task *task);
-nd_status nd_cpu_judge_probe(nd_stream *stream, const nd_probe_task *task);
+nd_status nd_cpu_probe(nd_stream *stream, const nd_probe_task *task, void *workspace);
 
 /* Whether the pivot under this diagonal element of a factor was finite and positive. */
 static inline bool nd_is_good_root(double root)

@@ -1,6 +1,7 @@
-/* The passes before and after each solve that probes for singular matrices. */
-#include "kernels/cholesky/cuda/dispatch.cuh"
+/* The probe for singular matrices: its start on small factors, and its verdict after each round. */
+#include "kernels/cholesky/cuda/above.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
+#include "kernels/cholesky/cuda/strip.cuh"
 #include "kernels/cholesky/probe.h"
 
 namespace nd::cholesky
@@ -8,90 +9,135 @@ namespace nd::cholesky
 namespace
 {
 
-constexpr unsigned threads = 256;
-constexpr int depth = 8; /* loads that a thread has in flight */
+constexpr unsigned judge_threads = 1024;
+constexpr int judge_depth = 4; /* rows whose loads a thread has in flight */
 
-/* The power of two, at most `most`, of threads that each take about `each` of n items. */
-unsigned sharers_for(int64_t n, int each, unsigned most)
-{
-    unsigned sharers = 1;
-    while (sharers < most && int64_t{sharers} * each < n)
-        sharers *= 2;
-    return sharers;
-}
-
-/* For the whole block, whose threads share sums in groups: a thread is number `part` of `parts`,
- * and the next one is `stride` threads on. Part 0 gets the group's sum, added in a fixed tree. */
-__device__ double sum_over_parts(double value, unsigned part, unsigned parts, unsigned stride)
-{
-    __shared__ double partial[threads];
-    for (unsigned distance = parts / 2; distance > 0; distance /= 2) {
-        if (part >= distance && part < 2 * distance) partial[threadIdx.x] = value;
-        __syncthreads();
-        if (part < distance) value += partial[threadIdx.x + distance * stride];
-    }
-    __syncthreads();
-    return value;
-}
-
-/* For the whole block, so that few stores cross the bus. */
+/* For the whole block, so that few stores cross the bus. It is a barrier too. */
 __device__ void raise_alarm(uint8_t *alarm, bool wanted)
 {
     if (__syncthreads_or(wanted) && threadIdx.x == 0) *alarm = 1;
 }
 
-/* Measures each row of the factors, and writes the first right-hand sides.
- * Mapping: up to 32 threads share a row. Adjacent lanes go along the row or across the rows,
- *          whichever is adjacent in memory. The longest rows start first.
- * Traffic: the triangle is read once.
- * Bound:   memory bandwidth. */
+/* Starts the rows of count packed triangles, a thread to a row. True if this thread's show that
+ * a matrix is singular. */
 template <typename T>
-__global__ void __launch_bounds__(threads)
-    start_kernel(const __grid_constant__ nd_probe_task task, view lower, unsigned parts,
+__device__ bool start_rows(const nd_probe_task &task, const T *triangles, int64_t first, int count)
+{
+    const int n = static_cast<int>(task.matrices.n);
+    bool singular = false;
+    for (int item = threadIdx.x; item < count * n; item += strip_threads) {
+        const int held = item / n, row = item % n;
+        const T *const elements = triangles + held * row_start(n) + row_start(row);
+        const T weight = 1 / elements[row];
+        T squares = 0;
+#pragma unroll 8
+        for (int column = 0; column <= row; column++)
+            squares = fma(elements[column] * weight, elements[column] * weight, squares);
+        singular |= nd_start_row(&task, first + held, row, elements[row], squares);
+    }
+    return singular;
+}
+
+/* Round 0 up to its verdict, for n <= Order, and with it the one column that `own` may have.
+ * Mapping: as in substitute.cu, with one team for the probe's vector and one for the caller's.
+ * Traffic: each triangle is read once, and so is what lies above it.
+ * Bound:   reading the matrices, and then the chain of substitution. */
+template <typename T, int Order>
+__global__ void __launch_bounds__(strip_threads, 2)
+    start_kernel(const __grid_constant__ nd_probe_task task, systems own, int per_block,
                  int64_t first_block)
 {
-    const int64_t n = task.matrices.n;
-    const unsigned rows = threads / parts, stride = task.matrices.upper ? rows : 1;
-    const unsigned part = threadIdx.x / stride % parts;
-    const unsigned place = task.matrices.upper ? threadIdx.x % rows : threadIdx.x / parts;
-    const int64_t line = (first_block + gridDim.x - 1 - blockIdx.x) * rows + place;
-    const int64_t matrix = line / n, row = line - matrix * n;
-    const bool real = matrix < task.matrices.batch;
+    using vector = strip<T, Order, 1>;
+    T *const triangles = dynamic_shared<T>();
+    const int64_t first = (first_block + blockIdx.x) * per_block;
+    const int count = static_cast<int>(ND_MIN(own.batch - first, per_block));
+    const int n = static_cast<int>(own.n);
+    fetch_triangles<T, vector::side>(triangles, own.lower, first, count, n);
 
-    const T pivot = real ? lower.at<T>(matrix, row, row) : 1;
-    T squares = 0;
-    for (int64_t first = part; real && first <= row; first += depth * parts) {
-        T elements[depth];
+    bool filled = false;
+#pragma unroll 4
+    for (int held = 0; held < (task.above ? count : 0); held++)
+        filled |= is_filled_above<T, Order, strip_threads>(own.lower, first + held, n, 0, 0);
+    __pipeline_wait_prior(0);
+    raise_alarm(task.above, filled);
+    raise_alarm(&task.alarms->singular, start_rows(task, triangles, first, count));
+
+    const int team = threadIdx.x / vector::side, held = team >> own.columns;
+    const bool callers = team & own.columns, real = held < count;
+    if (!__any_sync(whole_warp, real)) return;
+    const T *const b = static_cast<T *>(callers ? own.b.data : task.b) + (first + held) * n;
+    T *const x = static_cast<T *>(callers ? own.x.data : task.x) + (first + held) * n;
+    vector part{static_cast<int>(threadIdx.x % vector::side), n,
+                triangles + min(held, count - 1) * row_start(n)};
 #pragma unroll
-        for (int i = 0; i < depth; i++) {
-            const int64_t column = first + i * parts;
-            elements[i] = column <= row ? lower.at<T>(matrix, row, column) : 0;
-        }
-        const T weight = 1 / pivot;
+    for (int i = 0, row = part.lane; i < vector::cells; i++, row += vector::side)
+        part.cell[i][0] = real && row < n ? b[row] : 0;
+    part.template sweep<true>();
+    part.template sweep<false>();
 #pragma unroll
-        for (const T element : elements)
-            squares = fma(element * weight, element * weight, squares);
+    for (int i = 0, row = part.lane; i < vector::cells; i++, row += vector::side)
+        if (real && row < n) x[row] = part.cell[i][0];
+}
+
+template <typename T, int Order>
+nd_status launch_start(nd_stream *stream, const nd_probe_task &task, const systems &own)
+{
+    const int64_t teams = strip<T, Order, 1>::teams / (own.columns + 1);
+    const int per_block = triangles_that_fit<T>(own.n, std::min(teams, own.batch));
+    const int64_t staged = staged_elements<Order>(own.n, per_block);
+    return in_slices(stream, nd_ceil_div(own.batch, per_block), 2 * staged + teams * Order,
+                     [&](int64_t first, unsigned count) {
+                         const launch_shape shape{count, strip_threads, staged * sizeof(T)};
+                         return launch<start_kernel<T, Order>>(stream, shape, task, own, per_block,
+                                                               first);
+                     });
+}
+
+/* For the whole block, whose threads share sums in groups of `parts` adjacent ones. The first of a
+ * group gets its sums, added in a fixed tree. */
+__device__ nd_probe_sums sum_over_parts(nd_probe_sums sums, unsigned parts)
+{
+    __shared__ nd_probe_sums partial[judge_threads];
+    const unsigned part = threadIdx.x % parts;
+    for (unsigned distance = parts / 2; distance > 0; distance /= 2) {
+        if (part >= distance && part < 2 * distance) partial[threadIdx.x] = sums;
+        __syncthreads();
+        if (part >= distance) continue;
+        const nd_probe_sums other = partial[threadIdx.x + distance];
+        sums = {sums.rr + other.rr, sums.rz + other.rz, sums.zz + other.zz};
     }
-    const double sum = sum_over_parts(squares, part, parts, stride);
-    raise_alarm(&task.alarms->singular,
-                real && part == 0 && nd_start_row(&task, matrix, row, pivot, sum));
+    return sums;
 }
 
 /* Judges each matrix by its solution, and writes the next right-hand side.
  * Mapping: up to a block shares a matrix.
  * Traffic: three vectors are read and one is written.
  * Bound:   the launch, and memory latency. */
-__global__ void __launch_bounds__(threads)
+template <typename T>
+__global__ void __launch_bounds__(judge_threads)
     judge_kernel(const __grid_constant__ nd_probe_task task, unsigned parts, int64_t first_block)
 {
     const unsigned part = threadIdx.x % parts;
-    const int64_t matrix = ((first_block + blockIdx.x) * threads + threadIdx.x) / parts;
+    const int64_t matrix = ((first_block + blockIdx.x) * judge_threads + threadIdx.x) / parts;
     const bool real = matrix < task.matrices.batch;
+    const int64_t end = real ? (matrix + 1) * task.matrices.n : 0;
     nd_probe_sums sums{};
-    for (int64_t row = part; real && row < task.matrices.n; row += parts)
-        nd_sum_row(&task, matrix, row, &sums);
-    sums = {sum_over_parts(sums.rr, part, parts, 1), sum_over_parts(sums.rz, part, parts, 1),
-            sum_over_parts(sums.zz, part, parts, 1)};
+    for (int64_t first = matrix * task.matrices.n + part; first < end;
+         first += judge_depth * parts) {
+        T scales[judge_depth], b[judge_depth], x[judge_depth];
+#pragma unroll
+        for (int i = 0; i < judge_depth; i++) {
+            const int64_t at = first + i * parts;
+            scales[i] = at < end ? static_cast<const T *>(task.scales)[at] : 0;
+            b[i] = at < end ? static_cast<const T *>(task.b)[at] : 0;
+            x[i] = at < end ? static_cast<const T *>(task.x)[at] : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < judge_depth; i++)
+            if (const int64_t at = first + i * parts; at < end)
+                static_cast<T *>(task.b)[at] = nd_sum_row(&task, scales[i], b[i], x[i], &sums);
+    }
+    sums = sum_over_parts(sums, parts);
     const nd_probe_alarms verdict =
         real && part == 0 ? nd_judge_matrix(&task, matrix, sums) : nd_probe_alarms{};
     raise_alarm(&task.alarms->singular, verdict.singular);
@@ -100,25 +146,28 @@ __global__ void __launch_bounds__(threads)
 
 } // namespace
 
-nd_status start_probe(nd_stream *stream, const nd_probe_task *task)
+nd_status start_small_probe(nd_stream *stream, const nd_probe_task &task, const systems &own)
 {
-    const nd_matrices &matrices = task->matrices;
-    const unsigned parts = sharers_for(matrices.n, depth, warp_lanes), rows = threads / parts;
-    const int64_t blocks = nd_ceil_div(matrices.batch * matrices.n, rows);
-    return in_slices(stream, blocks, rows * matrices.n, [&](int64_t first, unsigned count) {
-        return with_real(matrices.dtype, [&](auto real) {
-            return launch<start_kernel<decltype(real)>>(
-                stream, {count, threads}, *task, as_lower(matrices, task->factor), parts, first);
+    return with_real(task.matrices.dtype, [&](auto real) {
+        return with_size<8, 16, 32, 64, block_order>(own.n, [&](auto order) {
+            return launch_start<decltype(real), decltype(order)::value>(stream, task, own);
         });
     });
 }
 
-nd_status judge_probe(nd_stream *stream, const nd_probe_task *task)
+nd_status judge_probe(nd_stream *stream, const nd_probe_task &task)
 {
-    const unsigned parts = sharers_for(task->matrices.n, 2, threads), each = threads / parts;
-    return in_slices(stream, nd_ceil_div(task->matrices.batch, each), 4 * each * task->matrices.n,
+    const int64_t n = task.matrices.n;
+    unsigned parts = 1;
+    while (parts < judge_threads && int64_t{parts} * judge_depth < n)
+        parts *= 2;
+    const unsigned each = judge_threads / parts;
+    return in_slices(stream, nd_ceil_div(task.matrices.batch, each), 4 * each * n,
                      [&](int64_t first, unsigned count) {
-                         return launch<judge_kernel>(stream, {count, threads}, *task, parts, first);
+                         return with_real(task.matrices.dtype, [&](auto real) {
+                             return launch<judge_kernel<decltype(real)>>(
+                                 stream, {count, judge_threads}, task, parts, first);
+                         });
                      });
 }
 

@@ -2,6 +2,7 @@
  * load. */
 #include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
+#include "kernels/cholesky/probe.h"
 
 namespace nd::cholesky
 {
@@ -86,7 +87,7 @@ size_t solve_workspace(const nd_device *device, const nd_solve_task *task)
 {
     const systems all = systems_of(*task);
     if (all.batch == 0 || all.columns == 0 || all.n <= block_order) return 0;
-    return flows(device, all) ? flow_solve_workspace(all) : blocked_workspace;
+    return flows(device, all) ? flow_solve_workspace(all, nullptr) : blocked_workspace;
 }
 
 nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
@@ -95,7 +96,7 @@ nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
     const int64_t elements = all.batch * all.n * all.columns;
     if (elements == 0) return nd_ok();
     if (all.n <= block_order) return substitute(stream, all);
-    if (flows(stream->device, all)) return solve_by_flow(stream, all, workspace);
+    if (flows(stream->device, all)) return solve_by_flow(stream, all, nullptr, workspace);
 
     const size_t size = nd_dtype_size(all.x.dtype);
     ND_TRY(in_slices(stream, elements, 1, [&](int64_t first, unsigned count) {
@@ -103,6 +104,46 @@ nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
                               count * size);
     }));
     return solve_blocked(stream, all, false, workspace);
+}
+
+/* Whether the caller's solve and the probe's can share their launches. */
+bool solves_together(const nd_device *device, const nd_probe_task &task)
+{
+    const nd_solve_task *own = task.solve;
+    if (!own || own->kind != ND_SOLVE_CHOLESKY || own->shared_factor) return false;
+    return task.matrices.n <= block_order ? own->columns == 1 : flows(device, systems_of(*own));
+}
+
+/* The columns that round 0 solves for beside the probe's. */
+systems beside_probe(const nd_device *device, const nd_probe_task &task)
+{
+    nd_solve_task none = nd_probe_solve(&task);
+    none.columns = 0;
+    return systems_of(solves_together(device, task) ? *task.solve : none);
+}
+
+size_t probe_workspace(const nd_device *device, const nd_probe_task *task)
+{
+    if (task->matrices.n <= block_order) return 0;
+    return std::max(flow_solve_workspace(beside_probe(device, *task), task),
+                    task->solve ? solve_workspace(device, task->solve) : 0);
+}
+
+nd_status start_probe(nd_stream *stream, const nd_probe_task &task, void *workspace)
+{
+    const systems own = beside_probe(stream->device, task);
+    ND_TRY(own.n <= block_order ? start_small_probe(stream, task, own)
+                                : solve_by_flow(stream, own, &task, workspace));
+    const bool left = task.solve && !solves_together(stream->device, task);
+    return left ? solve(stream, task.solve, workspace) : nd_ok();
+}
+
+nd_status probe(nd_stream *stream, const nd_probe_task *task, void *workspace)
+{
+    const nd_solve_task again = nd_probe_solve(task);
+    ND_TRY(task->round == 0 ? start_probe(stream, *task, workspace)
+                            : solve(stream, &again, workspace));
+    return judge_probe(stream, *task);
 }
 
 size_t invert_workspace(const nd_device *, const nd_matrices *matrices)
@@ -141,8 +182,8 @@ const nd_cholesky_kernels nd_cholesky_cuda = {
     nd::cholesky::logdet,
     nd::cholesky::shift_diagonal,
     nd::cholesky::inspect,
-    nd::cholesky::start_probe,
-    nd::cholesky::judge_probe,
+    nd::cholesky::probe_workspace,
+    nd::cholesky::probe,
     nd::cholesky::product_workspace,
     nd::cholesky::subtract_packed_product,
 };

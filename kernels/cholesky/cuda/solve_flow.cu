@@ -1,8 +1,10 @@
 /* Substitution with a large triangle and few right-hand sides, in one launch a sweep. */
 #include <math_constants.h>
 
+#include "kernels/cholesky/cuda/above.cuh"
 #include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
+#include "kernels/cholesky/probe.h"
 
 namespace nd::cholesky
 {
@@ -14,12 +16,16 @@ constexpr size_t ticket_bytes = 256;
 
 /* One forward sweep. A backward one is the same, on views whose indices run the other way. */
 struct sweep {
-    view lower, b, x;
-    int n, batch, columns;
-    int *tickets; /* starts at -1, like everything else that is filled with ones */
+    view lower, b;
+    view unknowns;   /* in the workspace, where blocks wait for them */
+    view x, probe_x; /* where the last sweep copies them; the one before has no data here */
+    int n, columns;  /* a probe has the last column */
+    int *tickets;    /* starts at -1, like everything else that is filled with ones */
+    int64_t first_matrix;
+    int batch;
 };
 
-/* x starts with all its bits set, and is its own signal: any other value is an answer. */
+/* An unknown starts with all its bits set, and is its own signal: any other value is an answer. */
 template <typename T>
 __device__ bool is_pending(T value)
 {
@@ -37,12 +43,84 @@ __device__ T await(const T &unknown, bool urgent)
     return value;
 }
 
+/* What a sweep does for the probe. */
+enum class duty {
+    none,
+    start, /* measures the rows for its column of b, and looks above the diagonal */
+    finish,
+};
+
 template <typename T, int Width>
 struct desk {
     T triangle[order][order + 1];
     T partial[Width][side][order + 1];
     T solved[2][order][Width]; /* two, so that one barrier a tile is enough */
     int ticket;
+};
+
+/* A block's rows of the factor, and this thread's 4 by 4 elements of one tile in them. */
+template <typename T>
+struct band {
+    int64_t matrix;
+    int top, rows;
+    int row, column; /* of the first element in a tile; the others follow at steps of side */
+    T tile[cells][cells];
+
+    __device__ void load(const view &lower, int left)
+    {
+#pragma unroll
+        for (int i = 0, r = row; i < cells; i++, r += side)
+#pragma unroll
+            for (int j = 0, c = left + column; j < cells; j++, c += side)
+                tile[i][j] = r < rows && c <= top + r ? lower.at<T>(matrix, top + r, c) : 0;
+    }
+};
+
+/* This thread's share of the sums that nd_start_row takes. */
+template <typename T>
+struct row_squares {
+    T weights[cells], sums[cells];
+
+    __device__ void open(const view &lower, const band<T> &own)
+    {
+#pragma unroll
+        for (int i = 0, r = own.row; i < cells; i++, r += side) {
+            weights[i] = r < own.rows ? 1 / lower.at<T>(own.matrix, own.top + r, own.top + r) : 0;
+            sums[i] = 0;
+        }
+    }
+
+    __device__ void add(const band<T> &own)
+    {
+#pragma unroll
+        for (int i = 0; i < cells * cells; i++) {
+            const T share = own.tile[i / cells][i % cells] * weights[i / cells];
+            sums[i / cells] = fma(share, share, sums[i / cells]);
+        }
+    }
+
+    /* For the whole block, with the last tile in hand. The probe's warp gets its part of b. */
+    __device__ void close(const nd_probe_task &probe, const band<T> &own,
+                          const T (&triangle)[order][order + 1], bool probes, T (&b)[2])
+    {
+        __shared__ T partial[side][order + 1];
+        add(own);
+#pragma unroll
+        for (int i = 0; i < cells; i++)
+            partial[own.column][own.row + side * i] = sums[i];
+        __syncthreads();
+#pragma unroll
+        for (int half = 0, r = threadIdx.x % warp_lanes; half < 2; half++, r += warp_lanes) {
+            if (!probes || r >= own.rows) continue;
+            T squares = 0;
+#pragma unroll
+            for (int i = 0; i < side; i++)
+                squares += partial[i][r];
+            if (nd_start_row(&probe, own.matrix, own.top + r, triangle[r][r], squares))
+                probe.alarms->singular = 1;
+            b[half] = static_cast<T *>(probe.b)[own.matrix * probe.matrices.n + own.top + r];
+        }
+    }
 };
 
 /* A warp solves one column: its lanes hold rows lane and lane + 32, and pass unknowns by shuffle.
@@ -68,53 +146,57 @@ __device__ void substitute_column(T (&rest)[2], const T (&triangle)[order][order
 
 /* Mapping: a block solves 64 rows of Width columns. Blocks draw their rows from the top down, so
  *          whoever waits, waits for one that is running. Each thread holds 4 by 4 elements of the
- *          next tile to the left while it waits for the unknowns that go with them.
+ *          next tile to the left while it waits for the unknowns that go with them. The probe's
+ *          work is off the chain: a block measures its rows before the last unknowns come, and
+ *          looks to the right of them once its own have gone.
  * Traffic: the triangle is read once for each Width columns.
  * Bound:   for one matrix, the chain of blocks: a trip through L2 and 64 dependent steps each.
  *          For many, memory bandwidth. */
-template <typename T, int Width>
-__global__ void __launch_bounds__(threads) sweep_kernel(const __grid_constant__ sweep task)
+template <typename T, int Width, duty Duty>
+__global__ void __launch_bounds__(threads)
+    sweep_kernel(const __grid_constant__ sweep task, const __grid_constant__ nd_probe_task probe)
 {
-    extern __shared__ int4 shared_memory[];
-    auto &shared = *reinterpret_cast<desk<T, Width> *>(shared_memory);
+    auto &shared = *dynamic_shared<desk<T, Width>>();
     if (threadIdx.x == 0) shared.ticket = atomicAdd(task.tickets, 1) + 1;
     __syncthreads();
     const int groups = (task.columns + Width - 1) / Width, first = shared.ticket % groups * Width;
-    const int matrix = shared.ticket / groups % task.batch;
+    const int64_t matrix = task.first_matrix + shared.ticket / groups % task.batch;
     const int top = shared.ticket / groups / task.batch * order, rows = min(order, task.n - top);
     const int width = min(Width, task.columns - first);
+    const int warp = threadIdx.x / warp_lanes, lane = threadIdx.x % warp_lanes;
+    const bool measures = Duty == duty::start && first + width == task.columns;
+    const bool probes = Duty != duty::none && first + warp == task.columns - 1;
 
     const bool by_rows = abs(task.lower.column_stride) == 1;
     const int row = by_rows ? threadIdx.x / side : threadIdx.x % side;
     const int column = by_rows ? threadIdx.x % side : threadIdx.x / side;
-    T tile[cells][cells];
-    const auto load_tile = [&](int left) {
-#pragma unroll
-        for (int i = 0, r = row; i < cells; i++, r += side)
-#pragma unroll
-            for (int j = 0, c = left + column; j < cells; j++, c += side)
-                tile[i][j] = r < rows && c <= top + r ? task.lower.at<T>(matrix, top + r, c) : 0;
-    };
-    load_tile(top);
+    band<T> own{matrix, top, rows, row, column};
+    own.load(task.lower, top);
+    row_squares<T> squares;
+    if (measures) squares.open(task.lower, own);
 #pragma unroll
     for (int i = 0; i < cells * cells; i++)
         shared.triangle[row + side * (i / cells)][column + side * (i % cells)] =
-            tile[i / cells][i % cells];
+            own.tile[i / cells][i % cells];
 
-    const int warp = threadIdx.x / warp_lanes, lane = threadIdx.x % warp_lanes;
     T rest[2];
+    const bool has_b = warp < width && !(measures && probes);
 #pragma unroll
     for (int half = 0, r = lane; half < 2; half++, r += warp_lanes)
-        rest[half] = warp < width && r < rows ? task.b.at<T>(matrix, top + r, first + warp) : 0;
+        rest[half] = has_b && r < rows ? task.b.at<T>(matrix, top + r, first + warp) : 0;
+    if (measures && top == 0) squares.close(probe, own, shared.triangle, probes, rest);
 
     T sum[cells][Width] = {};
     for (int left = 0; left < top; left += order) {
-        load_tile(left);
+        const bool last = left + order == top;
+        if (measures) squares.add(own);
+        own.load(task.lower, left);
+        if (measures && last) squares.close(probe, own, shared.triangle, probes, rest);
         auto &solved = shared.solved[left / order % 2];
         for (int item = threadIdx.x; item < order * Width; item += threads) {
             const int r = item / Width, w = item % Width;
-            const bool urgent = left + order == top;
-            solved[r][w] = w < width ? await(task.x.at<T>(matrix, left + r, first + w), urgent) : 0;
+            solved[r][w] =
+                w < width ? await(task.unknowns.at<T>(matrix, left + r, first + w), last) : 0;
         }
         __syncthreads();
 #pragma unroll
@@ -122,90 +204,119 @@ __global__ void __launch_bounds__(threads) sweep_kernel(const __grid_constant__ 
 #pragma unroll
             for (int i = 0; i < cells * Width; i++)
                 sum[i / Width][i % Width] =
-                    fma(tile[i / Width][j], solved[column + side * j][i % Width],
+                    fma(own.tile[i / Width][j], solved[column + side * j][i % Width],
                         sum[i / Width][i % Width]);
     }
 #pragma unroll
     for (int i = 0; i < cells * Width; i++)
         shared.partial[i % Width][column][row + side * (i / Width)] = sum[i / Width][i % Width];
     __syncthreads();
-    if (warp >= width) return;
 
+    if (warp < width) {
 #pragma unroll
-    for (int i = 0; i < 2 * side; i++)
-        rest[i % 2] -= shared.partial[warp][i / 2][warp_lanes * (i % 2) + lane];
-    substitute_column(rest, shared.triangle);
+        for (int i = 0; i < 2 * side; i++)
+            rest[i % 2] -= shared.partial[warp][i / 2][warp_lanes * (i % 2) + lane];
+        substitute_column(rest, shared.triangle);
+        const view &x = probes ? task.probe_x : task.x;
 #pragma unroll
-    for (int half = 0, r = lane; half < 2; half++, r += warp_lanes) {
-        volatile T &answer = task.x.at<T>(matrix, top + r, first + warp);
-        if (r < rows) answer = is_pending(rest[half]) ? T{CUDART_NAN_F} : rest[half];
+        for (int half = 0, r = lane; half < 2; half++, r += warp_lanes) {
+            if (r >= rows) continue;
+            const T answer = is_pending(rest[half]) ? T{CUDART_NAN_F} : rest[half];
+            static_cast<volatile T &>(task.unknowns.at<T>(matrix, top + r, first + warp)) = answer;
+            if (x.data) x.at<T>(matrix, top + r, probes ? 0 : first + warp) = answer;
+        }
     }
+
+    bool filled = false;
+    for (int left = top; measures && probe.above && left < task.n; left += order)
+        filled |= is_filled_above<T, order, threads>(task.lower, matrix, task.n, top, left);
+    if (filled) *probe.above = 1;
 }
 
 view rows_reversed(const view &v, int64_t n)
 {
+    if (!v.data) return v;
     view reversed = v.from(0, n - 1, 0);
     reversed.row_stride = -v.row_stride;
     return reversed;
 }
 
-template <typename T, int Width>
-nd_status run_sweep(nd_stream *stream, const systems &task, bool forward, int *tickets)
+sweep backward(sweep all)
 {
-    static_assert(sizeof(desk<T, Width>) <= 99 * ND_KIB && Width <= threads / warp_lanes);
-    sweep all{
-        task.lower, task.b, task.x, static_cast<int>(task.n), 0, static_cast<int>(task.columns),
-        tickets};
-    if (!forward) {
-        all.lower = rows_reversed(rows_reversed(task.lower, task.n).transposed(), task.n);
-        all.b = rows_reversed(task.b, task.n);
-        all.x = rows_reversed(task.x, task.n);
-    }
-    const int64_t blocks = nd_ceil_div(task.n, order) * nd_ceil_div(task.columns, Width);
-    return in_slices(stream, task.batch, task.n * task.n / 4, [&](int64_t first, unsigned count) {
-        sweep part = all;
-        part.batch = static_cast<int>(count);
-        for (view *v : {&part.lower, &part.b, &part.x})
-            *v = v->from(first, 0, 0);
-        if (first > 0) ND_TRY(nd_stream_fill(stream, tickets, 0xff, sizeof *tickets));
+    all.lower = rows_reversed(rows_reversed(all.lower, all.n).transposed(), all.n);
+    for (view *vectors : {&all.b, &all.unknowns, &all.x, &all.probe_x})
+        *vectors = rows_reversed(*vectors, all.n);
+    return all;
+}
+
+template <typename T, int Width, duty Duty>
+nd_status launch_sweep(nd_stream *stream, sweep all, int64_t batch, const nd_probe_task &probe)
+{
+    static_assert(sizeof(desk<T, Width>) <= 90 * ND_KIB && Width <= threads / warp_lanes);
+    const int64_t n = all.n, blocks = nd_ceil_div(n, order) * nd_ceil_div(all.columns, Width);
+    return in_slices(stream, batch, n * n / 4, [&](int64_t first, unsigned count) {
+        all.first_matrix = first;
+        all.batch = static_cast<int>(count);
+        if (first > 0) ND_TRY(nd_stream_fill(stream, all.tickets, 0xff, sizeof *all.tickets));
         const launch_shape shape{static_cast<unsigned>(count * blocks), threads,
                                  sizeof(desk<T, Width>)};
-        return launch<sweep_kernel<T, Width>>(stream, shape, part);
+        return launch<sweep_kernel<T, Width, Duty>>(stream, shape, all, probe);
     });
 }
 
-nd_status run_sweep(nd_stream *stream, const systems &task, bool forward, int *tickets)
+template <duty Duty>
+nd_status run_sweep(nd_stream *stream, const sweep &all, int64_t batch,
+                    const nd_probe_task &probe = {})
 {
-    return with_real(task.x.dtype, [&](auto real) {
+    constexpr int narrow = Duty == duty::none ? 1 : 2;
+    return with_real(all.lower.dtype, [&](auto real) {
         using T = decltype(real);
-        return task.columns == 1 ? run_sweep<T, 1>(stream, task, forward, tickets)
-                                 : run_sweep<T, 32 / sizeof(T)>(stream, task, forward, tickets);
+        return all.columns <= narrow
+                   ? launch_sweep<T, narrow, Duty>(stream, all, batch, probe)
+                   : launch_sweep<T, 32 / sizeof(T), Duty>(stream, all, batch, probe);
     });
 }
 
-size_t solution_bytes(const systems &task)
+int64_t columns_of(const systems &task, const nd_probe_task *probe)
 {
-    return task.batch * task.n * task.columns * nd_dtype_size(task.x.dtype);
+    return task.columns + (probe != nullptr);
 }
 
 } // namespace
 
-size_t flow_solve_workspace(const systems &task)
+size_t flow_solve_workspace(const systems &task, const nd_probe_task *probe)
 {
-    return ticket_bytes + (task.forward && task.backward ? solution_bytes(task) : 0);
+    const int64_t unknowns = task.batch * task.n * columns_of(task, probe);
+    return ticket_bytes + (task.forward + task.backward) * unknowns * nd_dtype_size(task.x.dtype);
 }
 
-nd_status solve_by_flow(nd_stream *stream, const systems &task, void *workspace)
+nd_status solve_by_flow(nd_stream *stream, const systems &task, const nd_probe_task *probe,
+                        void *workspace)
 {
-    int *const tickets = static_cast<int *>(workspace);
-    ND_TRY(nd_stream_fill(stream, workspace, 0xff, flow_solve_workspace(task)));
-    ND_TRY(nd_stream_fill(stream, task.x.data, 0xff, solution_bytes(task)));
-    if (!task.forward || !task.backward) return run_sweep(stream, task, task.forward, tickets);
+    ND_TRY(nd_stream_fill(stream, workspace, 0xff, flow_solve_workspace(task, probe)));
+    const nd_dtype dtype = task.x.dtype;
+    const int64_t columns = columns_of(task, probe);
+    sweep last{task.lower,
+               task.b,
+               packed(static_cast<char *>(workspace) + ticket_bytes, dtype, task.n, columns),
+               task.x,
+               packed(probe ? probe->x : nullptr, dtype, task.n, 1),
+               static_cast<int>(task.n),
+               static_cast<int>(columns),
+               static_cast<int *>(workspace)};
+    if (!task.forward || !task.backward)
+        return run_sweep<duty::none>(stream, task.forward ? last : backward(last), task.batch);
 
-    systems there = task, back = task;
-    there.x.data = back.b.data = static_cast<char *>(workspace) + ticket_bytes;
-    ND_TRY(run_sweep(stream, there, true, tickets));
-    return run_sweep(stream, back, false, tickets + 1);
+    sweep first = last;
+    first.x.data = first.probe_x.data = nullptr;
+    first.tickets++;
+    first.unknowns = last.b = last.unknowns.from(task.batch, 0, 0);
+    if (!probe) {
+        ND_TRY(run_sweep<duty::none>(stream, first, task.batch));
+        return run_sweep<duty::none>(stream, backward(last), task.batch);
+    }
+    ND_TRY(run_sweep<duty::start>(stream, first, task.batch, *probe));
+    return run_sweep<duty::finish>(stream, backward(last), task.batch, *probe);
 }
 
 } // namespace nd::cholesky

@@ -57,18 +57,23 @@ nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *fac
 nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double scale,
                          double shift);
 
-/* inspect.cu and probe.cu: as in nd_cholesky_kernels. */
+/* inspect.cu: as in nd_cholesky_kernels. */
 nd_status inspect(nd_stream *stream, const nd_inspect_task *task);
-nd_status start_probe(nd_stream *stream, const nd_probe_task *task);
-nd_status judge_probe(nd_stream *stream, const nd_probe_task *task);
+
+/* probe.cu: round 0 up to its verdict, for n up to block_order, and any round's verdict. own has
+ * the probe's factors, and one column to solve for as well, or none. */
+nd_status start_small_probe(nd_stream *stream, const nd_probe_task &task, const systems &own);
+nd_status judge_probe(nd_stream *stream, const nd_probe_task &task);
 
 /* tiled.cu: any n. An f32 factor must not be a itself, which later attempts read again. */
 size_t tiled_workspace(const nd_device *device, const nd_matrices &matrices);
 nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *workspace);
 
-/* solve_flow.cu: any n. x is packed, and is not b. */
-size_t flow_solve_workspace(const systems &task);
-nd_status solve_by_flow(nd_stream *stream, const systems &task, void *workspace);
+/* solve_flow.cu: any n. With a probe, it also takes round 0 up to its verdict; the task then has
+ * the probe's factors and both sweeps, and may have no columns. */
+size_t flow_solve_workspace(const systems &task, const nd_probe_task *probe);
+nd_status solve_by_flow(nd_stream *stream, const systems &task, const nd_probe_task *probe,
+                        void *workspace);
 
 /* blocked.cu: any n, in place. With lower_only, x starts as a lower triangle and only the lower
  * triangle of the solution is wanted. */

@@ -1,16 +1,12 @@
 /* Forward and back substitution with triangles up to 128 by 128. It serves both the solves and the
  * panels of the blocked factorization, where it is stable and a product with an inverse is not. */
-#include <cuda_pipeline_primitives.h>
-
-#include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
+#include "kernels/cholesky/cuda/strip.cuh"
 
 namespace nd::cholesky
 {
 namespace
 {
-
-constexpr int threads = 256;
 
 /* How the right-hand sides, here called vectors, are shared out. A block takes either some of one
  * triangle's vectors, or all those of several triangles. */
@@ -19,91 +15,6 @@ struct split {
     int64_t blocks_per_triangle;
     int triangles_per_block, teams_per_triangle;
 };
-
-/* Where a row starts in a packed lower triangle. Adjacent rows start in different banks. */
-__host__ __device__ inline int row_start(int row)
-{
-    return static_cast<unsigned>(row * (row + 1)) / 2;
-}
-
-/* One lane's part of Width vectors: their elements lane, lane + side, lane + 2 side... */
-template <typename T, int Order, int Width>
-struct strip {
-    static constexpr int side = Order <= 16 ? 4 : Order <= 64 ? 8 : 16, cells = Order / side;
-    static constexpr int teams = threads / side;
-
-    int lane, n;
-    const T *triangle; /* packed, and readable as if its order were Order */
-    T cell[cells][Width];
-
-    template <bool Forward>
-    __device__ __forceinline__ void sweep()
-    {
-#pragma unroll
-        for (int turn = 0; turn < cells; turn++) {
-            const int j = Forward ? turn : cells - 1 - turn;
-            const int steps = min(side, n - side * j);
-            if (steps <= 0) continue;
-            const T scale = T{1} / element(lane + side * j, lane + side * j);
-            T solved[Width] = {};
-#pragma unroll 4
-            for (int step = 0; step < steps; step++)
-                eliminate<Forward>(j, Forward ? step : steps - 1 - step, scale, solved);
-#pragma unroll
-            for (int w = 0; w < Width; w++)
-                cell[j][w] = solved[w];
-        }
-    }
-
-    /* Solves for unknown side j + k, which its lane keeps in solved, and takes it out of the other
-     * equations. No lane branches, so cells that are solved or past the end collect rubbish. */
-    template <bool Forward>
-    __device__ __forceinline__ void eliminate(int j, int k, T scale, T (&solved)[Width])
-    {
-        T unknown[Width];
-#pragma unroll
-        for (int w = 0; w < Width; w++) {
-            unknown[w] = __shfl_sync(whole_warp, cell[j][w] * scale, k, side);
-            if (lane == k) solved[w] = unknown[w];
-        }
-#pragma unroll
-        for (int i = 0; i < cells; i++) {
-            if (Forward ? i < j : i > j) continue;
-            const int own = lane + side * i, other = side * j + k;
-            const T weight = Forward ? element(own, other) : element(other, own);
-#pragma unroll
-            for (int w = 0; w < Width; w++)
-                cell[i][w] = fma(-weight, unknown[w], cell[i][w]);
-        }
-    }
-
-    __device__ T element(int row, int column) const
-    {
-        return triangle[row_start(row) + column];
-    }
-};
-
-/* Starts copying count triangles into shared memory. A team takes a row, or a column if that is
- * what is adjacent in memory. */
-template <typename T, int Side>
-__device__ void fetch_triangles(T *to, const view &lower, int64_t first, int count, int n)
-{
-    const int lane = threadIdx.x % Side;
-    for (int item = threadIdx.x / Side; item < count * n; item += threads / Side) {
-        const int matrix = item / n, line = item % n;
-        T *const triangle = to + matrix * row_start(n);
-        if (lower.column_stride == 1) {
-            const T *const from = &lower.at<T>(first + matrix, line, 0);
-            for (int c = lane; c <= line; c += Side)
-                __pipeline_memcpy_async(triangle + row_start(line) + c, from + c, sizeof(T));
-        } else {
-            const T *const from = &lower.at<T>(first + matrix, 0, line);
-            for (int r = line + lane; r < n; r += Side)
-                __pipeline_memcpy_async(triangle + row_start(r) + line, from + r, sizeof(T));
-        }
-    }
-    __pipeline_commit();
-}
 
 /* The offset in b and x of a triangle's vector, or -1 past its last. */
 __device__ inline int64_t find_vector(const systems &task, const split &plan, int64_t triangle,
@@ -117,11 +28,12 @@ __device__ inline int64_t find_vector(const systems &task, const split &plan, in
 /* Solves with triangles of order n <= Order; b and x have the same strides.
  * Mapping: a block keeps its triangles packed in shared memory. A team of 4 to 16 lanes holds Width
  *          vectors in registers and passes each unknown round by shuffle, so no sweep has a
- * barrier. Traffic: a block reads its triangles once; each vector is read once and written once.
+ *          barrier.
+ * Traffic: a block reads its triangles once; each vector is read once and written once.
  * Bound:   reading the triangles, for few vectors; shared-memory loads, one to Width
  *          multiply-adds, for many. */
 template <typename T, int Order, int Width>
-__global__ void __launch_bounds__(threads, 2)
+__global__ void __launch_bounds__(strip_threads, 2)
     substitute_kernel(systems task, split plan, int64_t first_block)
 {
     extern __shared__ int4 shared_memory[];
@@ -170,21 +82,18 @@ template <typename T, int Order, int Width>
 nd_status launch_substitute(nd_stream *stream, const systems &task, split plan)
 {
     constexpr int64_t teams = strip<T, Order, Width>::teams;
-    constexpr int64_t shared_budget = 36 * ND_KIB; /* leaves room for several blocks a processor */
-    const int64_t triangle = row_start(static_cast<int>(task.n));
     const int64_t teams_needed = nd_ceil_div(plan.vectors, Width);
-    const int64_t fitting =
-        std::min(teams / teams_needed, shared_budget / int64_t{sizeof(T)} / triangle);
     plan.teams_per_triangle = static_cast<int>(std::min(teams, teams_needed));
-    plan.triangles_per_block = static_cast<int>(std::clamp<int64_t>(fitting, 1, plan.triangles));
+    plan.triangles_per_block =
+        triangles_that_fit<T>(task.n, std::min(teams / teams_needed, plan.triangles));
     plan.blocks_per_triangle = nd_ceil_div(teams_needed, teams);
 
     const int64_t blocks =
         nd_ceil_div(plan.triangles, plan.triangles_per_block) * plan.blocks_per_triangle;
-    const int64_t staged = (plan.triangles_per_block - 1) * triangle + row_start(Order);
+    const int64_t staged = staged_elements<Order>(task.n, plan.triangles_per_block);
     return in_slices(
         stream, blocks, staged + teams * Width * Order, [&](int64_t first, unsigned count) {
-            const launch_shape shape{count, threads, staged * sizeof(T)};
+            const launch_shape shape{count, strip_threads, staged * sizeof(T)};
             return launch<substitute_kernel<T, Order, Width>>(stream, shape, task, plan, first);
         });
 }

@@ -77,11 +77,11 @@ static nd_status factorize_or_refuse(nd_scratch *scratch, const nd_matrix_input 
 }
 
 nd_status nd_factorize_checked(nd_scratch *scratch, const nd_matrix_input *a, nd_factor_plan plan,
-                               bool to_solve, nd_factorization *out)
+                               nd_factorization *out)
 {
     const nd_proof regularity =
         plan.fast ? ND_PROVED_REGULAR_FAST_MATRIX : ND_PROVED_REGULAR_MATRIX;
-    const bool probes = to_solve && a->check && !nd_is_proved(a->value, regularity, &a->matrices);
+    const bool probes = plan.solve && a->check && !nd_is_proved(a->value, regularity, &a->matrices);
     plan.singular_limit = probes ? a->singular_limit : 0;
     plan.in_place = nd_can_factor_in_place(scratch, &plan, a->value);
     if (!a->check) return nd_factorize(scratch, &plan, a->value, out);
@@ -97,32 +97,46 @@ nd_status nd_factorize_checked(nd_scratch *scratch, const nd_matrix_input *a, nd
 /* ---- Factors ---- */
 
 nd_status nd_factor_check_begin(nd_scratch *scratch, const nd_matrix_input *factor,
-                                nd_factor_use use, nd_factor_check *out)
+                                nd_factor_use use, const nd_solve_task *solve, nd_factor_check *out)
 {
     const nd_matrices *matrices = &factor->matrices;
     *out = (nd_factor_check){factor, use == ND_AS_FACTOR ? ND_PROVED_REGULAR_FACTOR
                                                          : ND_PROVED_REGULAR_TRIANGLE};
     if (!factor->check || factor->value->tensor.block->bytes == 0) return nd_ok();
-    if (!factor->triangle_named)
-        ND_TRY(nd_triangle_check_begin(scratch, factor->value, matrices,
-                                       use == ND_AS_DIAGONAL ? ND_TRIANGULAR : ND_ZERO_ABOVE,
-                                       &out->triangle));
-    if (use == ND_AS_DIAGONAL || nd_is_proved(factor->value, out->regularity, matrices))
-        return nd_ok();
+    const nd_property shape = use == ND_AS_DIAGONAL ? ND_TRIANGULAR : ND_ZERO_ABOVE;
+    out->probes = use != ND_AS_DIAGONAL && !nd_is_proved(factor->value, out->regularity, matrices);
+    if (!out->probes && factor->triangle_named) return nd_ok();
+    if (!out->probes)
+        return nd_triangle_check_begin(scratch, factor->value, matrices, shape, &out->triangle);
 
+    if (!factor->triangle_named)
+        ND_TRY(nd_triangle_check_open(scratch, factor->value, matrices, shape, &out->triangle));
     /* The eigenvalues of T T^T are the squares of T's singular values. */
     const double limit = pow(factor->singular_limit, use == ND_AS_TRIANGLE ? 2 : 1);
-    ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){ND_I32, {1, {matrices->batch}}}, &out->info));
-    ND_TRY(nd_stream_fill(scratch->stream, out->info.block->data, 0, out->info.block->bytes));
-    return nd_probe_begin(scratch, matrices, factor->value->tensor.block->data, limit,
-                          out->info.block->data, &out->probe);
+    const nd_probe_task task = {*matrices, factor->value->tensor.block->data, limit, .solve = solve,
+                                .above = out->triangle.alarm ? out->triangle.alarm->data : NULL};
+    return nd_probe_begin(scratch, task, &out->probe);
+}
+
+/* A probe that found something is taken again, this time to learn which matrices are singular. */
+static nd_status count_singular(nd_scratch *scratch, const nd_probe_task *found, nd_failures *out)
+{
+    nd_tensor info;
+    ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){ND_I32, {1, {found->matrices.batch}}}, &info));
+    ND_TRY(nd_stream_fill(scratch->stream, info.block->data, 0, info.block->bytes));
+    const nd_probe_task task = {found->matrices, found->factor, found->limit,
+                                .info = info.block->data};
+    nd_probe probe;
+    ND_TRY(nd_probe_begin(scratch, task, &probe));
+    ND_TRY(nd_probe_finish(&probe, &(bool){false}));
+    return nd_count_failures(scratch, &found->matrices, &info, out);
 }
 
 nd_status nd_factor_check_finish(nd_scratch *scratch, nd_factor_check *check)
 {
     const nd_matrices *matrices = &check->factor->matrices;
     ND_TRY(nd_triangle_check_finish(&check->triangle));
-    if (!check->info.block) return nd_ok();
+    if (!check->probes) return nd_ok();
     bool singular;
     ND_TRY(nd_probe_finish(&check->probe, &singular));
     if (!singular) {
@@ -130,7 +144,7 @@ nd_status nd_factor_check_finish(nd_scratch *scratch, nd_factor_check *check)
         return nd_ok();
     }
     nd_failures failures;
-    ND_TRY(nd_count_failures(scratch, matrices, &check->info, &failures));
+    ND_TRY(count_singular(scratch, &check->probe.task, &failures));
     return refuse_singular(matrices, &failures,
                            check->regularity == ND_PROVED_REGULAR_FACTOR
                                ? "add to its diagonal before factoring it, as spd_solve's jitter "

@@ -14,10 +14,10 @@ typedef struct {
     bool triangle_named; /* the caller gave upper, and is taken at their word */
 } nd_matrix_input;
 
-/* As nd_factorize, but with check a matrix that fails is refused, and with to_solve so is one that
- * is singular. It sets the plan's singular_limit and in_place. */
+/* As nd_factorize, but with check a matrix that fails is refused, and if the plan has a solve, so
+ * is one that is singular. It sets the plan's singular_limit and in_place. */
 nd_status nd_factorize_checked(nd_scratch *scratch, const nd_matrix_input *a, nd_factor_plan plan,
-                               bool to_solve, nd_factorization *out);
+                               nd_factorization *out);
 
 typedef enum {
     ND_AS_FACTOR,   /* of the matrix that is solved with or inverted */
@@ -31,9 +31,11 @@ typedef struct {
     nd_proof regularity;
     nd_triangle_check triangle;
     nd_probe probe;
-    nd_tensor info;
+    bool probes;
 } nd_factor_check;
 
+/* solve, which may be NULL, is the op's own. If the check then probes, it has queued that too. */
 nd_status nd_factor_check_begin(nd_scratch *scratch, const nd_matrix_input *factor,
-                                nd_factor_use use, nd_factor_check *out);
+                                nd_factor_use use, const nd_solve_task *solve,
+                                nd_factor_check *out);
 nd_status nd_factor_check_finish(nd_scratch *scratch, nd_factor_check *check);

@@ -25,7 +25,9 @@ typedef struct {
     void *jitter; /* in the plan's dtype */
 } slice;
 
-static nd_status attempt(nd_scratch *scratch, const nd_factor_task *task, double singular_limit)
+/* solve may be NULL, and must be if singular_limit is 0. */
+static nd_status attempt(nd_scratch *scratch, const nd_factor_task *task, double singular_limit,
+                         const nd_solve_task *solve)
 {
     if (task->matrices.batch == 0) return nd_ok();
     const nd_cholesky_kernels *kernels = nd_cholesky_for(scratch->device);
@@ -34,15 +36,22 @@ static nd_status attempt(nd_scratch *scratch, const nd_factor_task *task, double
     ND_TRY(kernels->factor(scratch->stream, task, workspace->data));
     if (singular_limit == 0) return nd_ok();
 
+    const nd_probe_task search = {task->matrices, task->factor,
+                                  task->fast ? FAST_SINGULAR_LIMIT : singular_limit,
+                                  .info = task->info, .solve = solve};
     nd_probe probe;
-    ND_TRY(nd_probe_begin(scratch, &task->matrices, task->factor,
-                          task->fast ? FAST_SINGULAR_LIMIT : singular_limit, task->info, &probe));
+    ND_TRY(nd_probe_begin(scratch, search, &probe));
     return nd_probe_finish(&probe, &(bool){false});
 }
 
 static bool needs_confirming(const nd_factor_plan *plan)
 {
     return plan->fast && plan->singular_limit > 0;
+}
+
+static bool may_retry(const nd_factor_plan *plan)
+{
+    return plan->jitter > 0 || needs_confirming(plan);
 }
 
 static nd_status find_failures(nd_scratch *scratch, const nd_tensor *info, slice *part)
@@ -97,7 +106,7 @@ static nd_status retry(nd_scratch *scratch, const nd_factor_plan *plan, const nd
     ND_TRY(gather(scratch, rows, matrices, a->block));
     ND_TRY(nd_cholesky_for(scratch->device)
                ->shift_diagonal(scratch->stream, &task.matrices, matrices->data, 1, shift));
-    ND_TRY(attempt(scratch, &task, plan->singular_limit));
+    ND_TRY(attempt(scratch, &task, plan->singular_limit, NULL));
     ND_TRY(scatter(scratch, rows, factors, result->factor.block));
     ND_TRY(scatter(scratch, rows, info, result->info.block));
     ND_TRY(nd_scratch_rewind(scratch, mark));
@@ -183,7 +192,7 @@ nd_status nd_is_semidefinite(nd_scratch *scratch, const nd_factor_plan *plan, co
     const double shift = plan->matrices.dtype == ND_F32 ? FLT_MIN : DBL_MIN;
     ND_TRY(nd_cholesky_for(scratch->device)
                ->shift_diagonal(scratch->stream, &task.matrices, copy, scale, shift));
-    ND_TRY(attempt(scratch, &task, 0));
+    ND_TRY(attempt(scratch, &task, 0, NULL));
     int32_t info;
     ND_TRY(nd_block_fetch(failed->info.block, scratch->stream, 0, &info, sizeof info));
     *out = info == 0;
@@ -193,8 +202,7 @@ nd_status nd_is_semidefinite(nd_scratch *scratch, const nd_factor_plan *plan, co
 bool nd_can_factor_in_place(const nd_scratch *scratch, const nd_factor_plan *plan,
                             const nd_value *a)
 {
-    const bool may_retry = plan->jitter > 0 || needs_confirming(plan);
-    return !may_retry && nd_value_is_reusable(a, scratch) &&
+    return !may_retry(plan) && nd_value_is_reusable(a, scratch) &&
            !nd_cholesky_for(scratch->device)->prefers_apart(&plan->matrices);
 }
 
@@ -212,7 +220,14 @@ nd_status nd_factorize(nd_scratch *scratch, const nd_factor_plan *plan, const nd
     const size_t mark = nd_scratch_mark(scratch);
     const nd_factor_task task = {plan->matrices, plan->fast, a->tensor.block->data,
                                  out->factor.block->data, out->info.block->data};
-    ND_TRY(attempt(scratch, &task, plan->singular_limit));
+    /* A retry would waste the solve, so then only one that costs next to nothing goes along. */
+    nd_solve_task solve = plan->solve ? *plan->solve : (nd_solve_task){0};
+    solve.factor = task.factor;
+    const bool solves = plan->solve && plan->singular_limit > 0 &&
+                        (!may_retry(plan) || (solve.columns == 1 && !solve.shared_factor));
+    ND_TRY(attempt(scratch, &task, plan->singular_limit, solves ? &solve : NULL));
     ND_TRY(nd_scratch_rewind(scratch, mark));
-    return judge(scratch, plan, &a->tensor, out);
+    ND_TRY(judge(scratch, plan, &a->tensor, out));
+    out->solved = solves && !out->stumbled;
+    return nd_ok();
 }

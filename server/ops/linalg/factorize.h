@@ -11,6 +11,8 @@ typedef struct {
     int tries;
     double singular_limit; /* with more than 0, a singular matrix fails too */
     bool in_place;         /* only where nd_can_factor_in_place */
+    /* The solve that is to follow, but for its factor; or NULL. The probe may do it on its way. */
+    const nd_solve_task *solve;
 } nd_factor_plan;
 
 typedef struct {
@@ -24,6 +26,7 @@ typedef struct {
     nd_tensor jitter; /* what each matrix got; only if the plan has any */
     double largest_jitter;
     bool stumbled; /* some matrix failed its first attempt */
+    bool solved;   /* the plan's solve is done, with the final factors */
     nd_failures failures;
 } nd_factorization;
 

@@ -49,9 +49,9 @@ static nd_status take_matrices(nd_frame *frame, const char *name, nd_matrix_inpu
     return nd_value_convert(&frame->inputs[MATRICES], out->matrices.dtype, frame->scratch);
 }
 
-/* Checks b against the matrices, converts it, and fills in the sizes of the task. */
+/* Checks b against the matrices, converts it and makes x. The task then lacks only its factor. */
 static nd_status take_right_sides(nd_frame *frame, const char *name, const nd_matrices *matrices,
-                                  nd_solve_task *out)
+                                  nd_solve_kind kind, nd_solve_task *out)
 {
     nd_value *b = &frame->inputs[RIGHT_SIDES];
     const nd_shape *shape = &b->tensor.spec.shape;
@@ -69,61 +69,59 @@ static nd_status take_right_sides(nd_frame *frame, const char *name, const nd_ma
             nd_shape_show(&frame->inputs[MATRICES].tensor.spec.shape).text, matrices->n,
             matrices->n);
 
-    *out = (nd_solve_task){.matrices = *matrices,
-                           .columns = vectors ? 1 : shape->dims[shape->rank - 1],
-                           .shared_factor = batch.rank > matrix_batch.rank};
-    out->matrices.batch = nd_shape_count(&batch);
     nd_status st = nd_value_convert(b, matrices->dtype, frame->scratch);
     nd_status_locate(&st, "b");
-    return st;
+    ND_TRY(st);
+    nd_tensor *x = &frame->outputs[RESULT];
+    ND_TRY(nd_scratch_tensor(frame->scratch, &b->tensor.spec, x));
+    *out = (nd_solve_task){.matrices = *matrices,
+                           .kind = kind,
+                           .columns = vectors ? 1 : shape->dims[shape->rank - 1],
+                           .shared_factor = batch.rank > matrix_batch.rank,
+                           .b = b->tensor.block->data,
+                           .x = x->block->data};
+    out->matrices.batch = nd_shape_count(&batch);
+    return nd_ok();
 }
 
 /* ---- Factorizing ---- */
 
-static nd_status factorize(nd_frame *frame, const nd_matrix_input *a, bool to_solve)
+/* Sets every output but the first. solve is as in nd_factor_plan. */
+static nd_status factorize(nd_frame *frame, const nd_matrix_input *a, const nd_solve_task *solve,
+                           nd_factorization *out)
 {
     const nd_scalar *arguments = frame->arguments;
     const bool fast = arguments[PRECISION].choice == FAST &&
                       nd_cholesky_for(frame->scratch->device)->has_fast_route(&a->matrices);
     const nd_factor_plan plan = {a->matrices, fast, arguments[JITTER].real,
-                                 (int)arguments[TRIES].integer};
-    nd_factorization result;
-    ND_TRY(nd_factorize_checked(frame->scratch, a, plan, to_solve, &result));
+                                 (int)arguments[TRIES].integer, .solve = solve};
+    ND_TRY(nd_factorize_checked(frame->scratch, a, plan, out));
 
-    frame->outputs[RESULT] = result.factor;
-    frame->outputs[INFO] = result.info;
-    frame->outputs[JITTER_USED] = result.jitter;
-    frame->notes[0] = (nd_note){"Failed", (double)result.failures.count};
-    frame->notes[1] = (nd_note){"Jitter", result.largest_jitter};
+    frame->outputs[INFO] = out->info;
+    frame->outputs[JITTER_USED] = out->jitter;
+    frame->notes[0] = (nd_note){"Failed", (double)out->failures.count};
+    frame->notes[1] = (nd_note){"Jitter", out->largest_jitter};
     return nd_ok();
 }
 
 static nd_status run_cholesky(nd_frame *frame)
 {
     nd_matrix_input a;
+    nd_factorization result;
     ND_TRY(take_matrices(frame, "a", &a));
-    return factorize(frame, &a, false);
+    ND_TRY(factorize(frame, &a, NULL, &result));
+    frame->outputs[RESULT] = result.factor;
+    return nd_ok();
 }
 
 /* ---- Using a factor ---- */
 
-static nd_status solve(nd_frame *frame, nd_solve_task task, nd_solve_kind kind,
-                       const nd_tensor *factor)
+static nd_status solve(nd_scratch *scratch, const nd_solve_task *task)
 {
-    nd_scratch *scratch = frame->scratch;
-    const nd_tensor *b = &frame->inputs[RIGHT_SIDES].tensor;
-    nd_tensor *x = &frame->outputs[RESULT];
-    ND_TRY(nd_scratch_tensor(scratch, &b->spec, x));
-    if (x->block->bytes == 0) return nd_ok();
-
-    task.kind = kind;
-    task.factor = factor->block->data;
-    task.b = b->block->data;
-    task.x = x->block->data;
     const nd_cholesky_kernels *kernels = nd_cholesky_for(scratch->device);
     nd_block *workspace;
-    ND_TRY(nd_scratch_block(scratch, kernels->solve_workspace(scratch->device, &task), &workspace));
-    return kernels->solve(scratch->stream, &task, workspace->data);
+    ND_TRY(nd_scratch_block(scratch, kernels->solve_workspace(scratch->device, task), &workspace));
+    return kernels->solve(scratch->stream, task, workspace->data);
 }
 
 static nd_status solve_with_factor(nd_frame *frame, nd_solve_kind kind)
@@ -133,9 +131,10 @@ static nd_status solve_with_factor(nd_frame *frame, nd_solve_kind kind)
     nd_solve_task task;
     nd_factor_check check;
     ND_TRY(take_matrices(frame, "factor", &factor));
-    ND_TRY(take_right_sides(frame, "factor", &factor.matrices, &task));
-    ND_TRY(nd_factor_check_begin(frame->scratch, &factor, use, &check));
-    ND_TRY(solve(frame, task, kind, &factor.value->tensor));
+    ND_TRY(take_right_sides(frame, "factor", &factor.matrices, kind, &task));
+    task.factor = factor.value->tensor.block->data;
+    ND_TRY(nd_factor_check_begin(frame->scratch, &factor, use, &task, &check));
+    if (!check.probes) ND_TRY(solve(frame->scratch, &task));
     return nd_factor_check_finish(frame->scratch, &check);
 }
 
@@ -154,11 +153,12 @@ static nd_status run_spd_solve(nd_frame *frame)
 {
     nd_matrix_input a;
     nd_solve_task task;
+    nd_factorization result;
     ND_TRY(take_matrices(frame, "a", &a));
-    ND_TRY(take_right_sides(frame, "a", &a.matrices, &task));
-    ND_TRY(factorize(frame, &a, true));
-    const nd_tensor factor = frame->outputs[RESULT]; /* x takes its place */
-    return solve(frame, task, ND_SOLVE_CHOLESKY, &factor);
+    ND_TRY(take_right_sides(frame, "a", &a.matrices, ND_SOLVE_CHOLESKY, &task));
+    ND_TRY(factorize(frame, &a, &task, &result));
+    task.factor = result.factor.block->data;
+    return result.solved ? nd_ok() : solve(frame->scratch, &task);
 }
 
 static nd_status invert(nd_frame *frame, const nd_matrices *matrices, const nd_tensor *factor)
@@ -181,7 +181,7 @@ static nd_status run_inverse(nd_frame *frame)
     nd_matrix_input factor;
     nd_factor_check check;
     ND_TRY(take_matrices(frame, "factor", &factor));
-    ND_TRY(nd_factor_check_begin(frame->scratch, &factor, ND_AS_FACTOR, &check));
+    ND_TRY(nd_factor_check_begin(frame->scratch, &factor, ND_AS_FACTOR, NULL, &check));
     ND_TRY(invert(frame, &factor.matrices, &factor.value->tensor));
     return nd_factor_check_finish(frame->scratch, &check);
 }
@@ -193,7 +193,7 @@ static nd_status run_logdet(nd_frame *frame)
     nd_matrix_input factor;
     nd_factor_check check;
     ND_TRY(take_matrices(frame, "factor", &factor));
-    ND_TRY(nd_factor_check_begin(scratch, &factor, ND_AS_DIAGONAL, &check));
+    ND_TRY(nd_factor_check_begin(scratch, &factor, ND_AS_DIAGONAL, NULL, &check));
     ND_TRY(
         nd_scratch_tensor(scratch, &(nd_spec){factor.matrices.dtype, batch_shape(frame)}, logdet));
     ND_TRY(nd_cholesky_for(scratch->device)

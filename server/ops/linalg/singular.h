@@ -13,12 +13,11 @@ typedef struct {
     nd_scratch *scratch;
     nd_probe_task task;
     nd_block *alarms;
-    void *solve_workspace;
+    void *workspace;
 } nd_probe;
 
-/* Queues the first round and does not wait. A singular matrix gets ND_SINGULAR_INFO in info, by the
- * time that the probe is finished. */
-nd_status nd_probe_begin(nd_scratch *scratch, const nd_matrices *matrices, const void *factor,
-                         double limit, int32_t *info, nd_probe *out);
+/* Queues the first round and does not wait. task has its matrices, factor and limit, and may have
+ * info, solve and above. Its info is complete once the probe is finished. */
+nd_status nd_probe_begin(nd_scratch *scratch, nd_probe_task task, nd_probe *out);
 /* Waits for the stream, and takes further rounds if the first left a doubt. */
 nd_status nd_probe_finish(nd_probe *probe, bool *any_singular);

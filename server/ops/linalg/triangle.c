@@ -98,13 +98,20 @@ static nd_status refuse(const nd_triangle_check *check, nd_element at)
     return st;
 }
 
+nd_status nd_triangle_check_open(nd_scratch *scratch, const nd_value *value,
+                                 const nd_matrices *matrices, nd_property property,
+                                 nd_triangle_check *out)
+{
+    *out = (nd_triangle_check){scratch, value, *matrices, property};
+    return is_needed(out) ? nd_scratch_alarms(scratch, 1, &out->alarm) : nd_ok();
+}
+
 nd_status nd_triangle_check_begin(nd_scratch *scratch, const nd_value *value,
                                   const nd_matrices *matrices, nd_property property,
                                   nd_triangle_check *out)
 {
-    *out = (nd_triangle_check){scratch, value, *matrices, property};
-    if (!is_needed(out)) return nd_ok();
-    ND_TRY(nd_scratch_alarms(scratch, 1, &out->alarm));
+    ND_TRY(nd_triangle_check_open(scratch, value, matrices, property, out));
+    if (!out->alarm) return nd_ok();
     return inspect(out, (nd_inspect_task){.property = property, .alarm = out->alarm->data});
 }
 

@@ -19,6 +19,11 @@ typedef struct {
 nd_status nd_triangle_check_begin(nd_scratch *scratch, const nd_value *value,
                                   const nd_matrices *matrices, nd_property property,
                                   nd_triangle_check *out);
+/* The same, but it queues nothing: if there is an alarm, the caller's own work must raise it where
+ * the check could fail. */
+nd_status nd_triangle_check_open(nd_scratch *scratch, const nd_value *value,
+                                 const nd_matrices *matrices, nd_property property,
+                                 nd_triangle_check *out);
 /* Waits for the stream. bad_argument, naming the element, if the check fails. */
 nd_status nd_triangle_check_finish(const nd_triangle_check *check);
 
