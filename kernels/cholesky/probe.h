@@ -38,23 +38,24 @@ ND_MATH float nd_probe_element(int64_t i)
     return (float)(bits >> 8) * 0x1p-23f - 1;
 }
 
-/* Sets a row's scale and its element of b. squares is the sum of the squares of the row's elements,
- * each divided by the pivot, which is the one on the diagonal. True if that shows the matrix to be
- * singular. */
-ND_MATH bool nd_start_row(const nd_probe_task *task, int64_t matrix, int64_t row, double pivot,
-                          double squares)
-{
-    const nd_dtype dtype = task->matrices.dtype;
-    const int64_t at = matrix * task->matrices.n + row;
-    const double scale = fabs(pivot) * sqrt(squares);
-    nd_store_real(dtype, task->scales, at, scale);
-    nd_store_real(dtype, task->b, at, scale * nd_probe_element(row));
+typedef struct {
+    double scale, b; /* for the caller to store */
+    bool singular;   /* this row alone shows that the matrix is */
+} nd_probe_row;
 
+/* squares is the sum of the squares of the row's elements, each divided by the pivot, which is the
+ * one on the diagonal. */
+ND_MATH nd_probe_row nd_start_row(const nd_probe_task *task, int64_t matrix, int64_t row,
+                                  double pivot, double squares)
+{
     /* Substitution multiplies by a pivot's reciprocal, which a subnormal one need not have. */
-    const double least_normal = dtype == ND_F32 ? 0x1p-126 : 0x1p-1022;
+    const double least_normal = task->matrices.dtype == ND_F32 ? 0x1p-126 : 0x1p-1022;
     const bool singular = fabs(pivot) < least_normal || squares * task->limit >= 1;
     if (singular && task->info) task->info[matrix] = ND_SINGULAR_INFO;
-    return singular;
+
+    const double scale = fabs(pivot) * sqrt(squares);
+    const nd_probe_row start = {scale, scale * nd_probe_element(row), singular};
+    return start;
 }
 
 typedef struct {

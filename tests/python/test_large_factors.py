@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from daemons import numd
 from torch.linalg import matrix_norm as norm
 
 pytestmark = [
@@ -114,3 +115,15 @@ def test_a_late_failure_is_reported_exactly(client):
             "cholesky", a=a, check=False, precision=precision, store={"factor": "l"}
         )
         assert result["info"] == 9001
+
+
+@pytest.mark.parametrize(("batch", "n"), [(150_000, 32), (34_000, 129)])
+def test_a_batch_that_takes_several_launches_is_solved_and_checked_to_its_end(client, batch, n):
+    factor, b = 2 * torch.eye(n).repeat(batch, 1, 1), torch.randn(batch, n)
+    assert torch.equal(client.cholesky_solve(factor, b), b / 4)
+    factor[-1, -1, 0] = 1e5
+    with pytest.raises(numd.Singular, match=f"matrix {batch - 1} of"):
+        client.cholesky_solve(factor, b)
+    factor[-2, 0, -1] = 1
+    with pytest.raises(numd.BadArgument, match=f"matrix {batch - 2} of"):
+        client.cholesky_solve(factor, b)

@@ -103,6 +103,23 @@ def test_the_verdict_follows_the_least_eigenvalue(client, dtype, upper, n):
             assert assert_singular(client, "cholesky_solve", 2, **given).details["failed"] == 2
 
 
+@pytest.mark.parametrize("n", [20, 100, 330])
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_element_of_a_row_counts_once_towards_its_length(client, dtype, upper, n):
+    """With t in the last row, the least eigenvalue is 1 / (2 t^2). If t were passed over it would
+    seem twice that, and if it were counted twice, two thirds."""
+    columns = [*range(0, n - 2, 19), n - 2]
+
+    def given(least):
+        factor = np.tile(np.eye(n, dtype=dtype), (len(columns), 1, 1))
+        factor[range(len(columns)), -1, columns] = (2 * least * np.finfo(dtype).eps) ** -0.5
+        return {"factor": factor.mT if upper else factor, "b": factor[:, 0], "upper": upper}
+
+    client.call("cholesky_solve", **given(10))
+    assert assert_singular(client, "cholesky_solve", **given(6)).failed == len(columns)
+
+
 @pytest.mark.parametrize("precision", ["full", "fast"])
 @pytest.mark.parametrize(
     "make",

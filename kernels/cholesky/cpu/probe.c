@@ -57,9 +57,12 @@ static void start_band(const void *job, int64_t index)
         weights[i] = 1 / pivots[i];
     }
     sum_squares(l, top, count, weights, squares);
-    for (int64_t i = 0; i < count; i++)
-        if (nd_start_row(task, matrix, top + i, pivots[i], squares[i]))
-            raise_alarm(&task->alarms->singular);
+    for (int64_t i = 0; i < count; i++) {
+        const nd_probe_row row = nd_start_row(task, matrix, top + i, pivots[i], squares[i]);
+        nd_store_real(l.dtype, task->scales, matrix * n + top + i, row.scale);
+        nd_store_real(l.dtype, task->b, matrix * n + top + i, row.b);
+        if (row.singular) raise_alarm(&task->alarms->singular);
+    }
 }
 
 static nd_status start(nd_stream *stream, const nd_probe_task *task)

@@ -1,8 +1,7 @@
 /* The probe for singular matrices: its start on small factors, and its verdict after each round. */
-#include "kernels/cholesky/cuda/above.cuh"
+#include "kernels/cholesky/cuda/probe.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
 #include "kernels/cholesky/cuda/strip.cuh"
-#include "kernels/cholesky/probe.h"
 
 namespace nd::cholesky
 {
@@ -33,7 +32,7 @@ __device__ bool start_rows(const nd_probe_task &task, const T *triangles, int64_
 #pragma unroll 8
         for (int column = 0; column <= row; column++)
             squares = fma(elements[column] * weight, elements[column] * weight, squares);
-        singular |= nd_start_row(&task, first + held, row, elements[row], squares);
+        singular |= start_row(task, first + held, row, elements[row], squares).singular;
     }
     return singular;
 }
@@ -54,10 +53,11 @@ __global__ void __launch_bounds__(strip_threads, 2)
     const int n = static_cast<int>(own.n);
     fetch_triangles<T, vector::side>(triangles, own.lower, first, count, n);
 
+    constexpr int sharers = ND_MIN(ND_MAX(Order * Order / 16, warp_lanes), strip_threads);
     bool filled = false;
-#pragma unroll 4
-    for (int held = 0; held < (task.above ? count : 0); held++)
-        filled |= is_filled_above<T, Order, strip_threads>(own.lower, first + held, n, 0, 0);
+    for (int held = threadIdx.x / sharers; task.above && held < count;
+         held += strip_threads / sharers)
+        filled |= is_filled_above<T, Order, sharers>(own.lower, first + held, n, 0, 0);
     __pipeline_wait_prior(0);
     raise_alarm(task.above, filled);
     raise_alarm(&task.alarms->singular, start_rows(task, triangles, first, count));

@@ -1,17 +1,16 @@
 /* Substitution with a large triangle and few right-hand sides, in one launch a sweep. */
 #include <math_constants.h>
 
-#include "kernels/cholesky/cuda/above.cuh"
-#include "kernels/cholesky/cuda/dispatch.cuh"
+#include "kernels/cholesky/cuda/band.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
-#include "kernels/cholesky/probe.h"
 
 namespace nd::cholesky
 {
 namespace
 {
 
-constexpr int order = 64, side = 16, cells = order / side, threads = side * side;
+using namespace sweeping;
+
 constexpr size_t ticket_bytes = 256;
 
 /* One forward sweep. A backward one is the same, on views whose indices run the other way. */
@@ -58,71 +57,6 @@ struct desk {
     int ticket;
 };
 
-/* A block's rows of the factor, and this thread's 4 by 4 elements of one tile in them. */
-template <typename T>
-struct band {
-    int64_t matrix;
-    int top, rows;
-    int row, column; /* of the first element in a tile; the others follow at steps of side */
-    T tile[cells][cells];
-
-    __device__ void load(const view &lower, int left)
-    {
-#pragma unroll
-        for (int i = 0, r = row; i < cells; i++, r += side)
-#pragma unroll
-            for (int j = 0, c = left + column; j < cells; j++, c += side)
-                tile[i][j] = r < rows && c <= top + r ? lower.at<T>(matrix, top + r, c) : 0;
-    }
-};
-
-/* This thread's share of the sums that nd_start_row takes. */
-template <typename T>
-struct row_squares {
-    T weights[cells], sums[cells];
-
-    __device__ void open(const view &lower, const band<T> &own)
-    {
-#pragma unroll
-        for (int i = 0, r = own.row; i < cells; i++, r += side) {
-            weights[i] = r < own.rows ? 1 / lower.at<T>(own.matrix, own.top + r, own.top + r) : 0;
-            sums[i] = 0;
-        }
-    }
-
-    __device__ void add(const band<T> &own)
-    {
-#pragma unroll
-        for (int i = 0; i < cells * cells; i++) {
-            const T share = own.tile[i / cells][i % cells] * weights[i / cells];
-            sums[i / cells] = fma(share, share, sums[i / cells]);
-        }
-    }
-
-    /* For the whole block, with the last tile in hand. The probe's warp gets its part of b. */
-    __device__ void close(const nd_probe_task &probe, const band<T> &own,
-                          const T (&triangle)[order][order + 1], bool probes, T (&b)[2])
-    {
-        __shared__ T partial[side][order + 1];
-        add(own);
-#pragma unroll
-        for (int i = 0; i < cells; i++)
-            partial[own.column][own.row + side * i] = sums[i];
-        __syncthreads();
-#pragma unroll
-        for (int half = 0, r = threadIdx.x % warp_lanes; half < 2; half++, r += warp_lanes) {
-            if (!probes || r >= own.rows) continue;
-            T squares = 0;
-#pragma unroll
-            for (int i = 0; i < side; i++)
-                squares += partial[i][r];
-            if (nd_start_row(&probe, own.matrix, own.top + r, triangle[r][r], squares))
-                probe.alarms->singular = 1;
-            b[half] = static_cast<T *>(probe.b)[own.matrix * probe.matrices.n + own.top + r];
-        }
-    }
-};
-
 /* A warp solves one column: its lanes hold rows lane and lane + 32, and pass unknowns by shuffle.
  */
 template <typename T>
@@ -144,6 +78,14 @@ __device__ void substitute_column(T (&rest)[2], const T (&triangle)[order][order
     }
 }
 
+/* The tiles next to the diagonal that a block measures at once, though it needs them last. So it
+ * can start its rows while the chain is still that many blocks away. */
+constexpr int measured_ahead = 2;
+
+/* Without this, starting a probe in f32 takes so many registers that a processor loses a block. */
+template <typename T, int Width, duty Duty>
+constexpr int least_blocks = Duty == duty::start && sizeof(T) == 4 ? 4 - (Width > 2) : 0;
+
 /* Mapping: a block solves 64 rows of Width columns. Blocks draw their rows from the top down, so
  *          whoever waits, waits for one that is running. Each thread holds 4 by 4 elements of the
  *          next tile to the left while it waits for the unknowns that go with them. The probe's
@@ -153,7 +95,7 @@ __device__ void substitute_column(T (&rest)[2], const T (&triangle)[order][order
  * Bound:   for one matrix, the chain of blocks: a trip through L2 and 64 dependent steps each.
  *          For many, memory bandwidth. */
 template <typename T, int Width, duty Duty>
-__global__ void __launch_bounds__(threads)
+__global__ void __launch_bounds__(threads, least_blocks<T, Width, Duty>)
     sweep_kernel(const __grid_constant__ sweep task, const __grid_constant__ nd_probe_task probe)
 {
     auto &shared = *dynamic_shared<desk<T, Width>>();
@@ -171,9 +113,7 @@ __global__ void __launch_bounds__(threads)
     const int row = by_rows ? threadIdx.x / side : threadIdx.x % side;
     const int column = by_rows ? threadIdx.x % side : threadIdx.x / side;
     band<T> own{matrix, top, rows, row, column};
-    own.load(task.lower, top);
-    row_squares<T> squares;
-    if (measures) squares.open(task.lower, own);
+    own.template load<true>(task.lower, top);
 #pragma unroll
     for (int i = 0; i < cells * cells; i++)
         shared.triangle[row + side * (i / cells)][column + side * (i % cells)] =
@@ -184,14 +124,23 @@ __global__ void __launch_bounds__(threads)
 #pragma unroll
     for (int half = 0, r = lane; half < 2; half++, r += warp_lanes)
         rest[half] = has_b && r < rows ? task.b.at<T>(matrix, top + r, first + warp) : 0;
-    if (measures && top == 0) squares.close(probe, own, shared.triangle, probes, rest);
+    __shared__ row_squares<T> squares;
+    const int unmeasured = max(top - measured_ahead * order, 0);
+    if (measures) {
+        squares.open(own);
+        for (int left = unmeasured; left < top; left += order) {
+            own.template load<false>(task.lower, left);
+            squares.add(own);
+        }
+    }
 
     T sum[cells][Width] = {};
-    for (int left = 0; left < top; left += order) {
+    for (int left = 0;; left += order) {
+        if (measures && left == unmeasured)
+            squares.close(probe, own, shared.triangle, probes, rest);
+        if (left == top) break;
         const bool last = left + order == top;
-        if (measures) squares.add(own);
-        own.load(task.lower, left);
-        if (measures && last) squares.close(probe, own, shared.triangle, probes, rest);
+        own.template load<false>(task.lower, left);
         auto &solved = shared.solved[left / order % 2];
         for (int item = threadIdx.x; item < order * Width; item += threads) {
             const int r = item / Width, w = item % Width;
@@ -206,6 +155,7 @@ __global__ void __launch_bounds__(threads)
                 sum[i / Width][i % Width] =
                     fma(own.tile[i / Width][j], solved[column + side * j][i % Width],
                         sum[i / Width][i % Width]);
+        if (measures && left < unmeasured) squares.add(own);
     }
 #pragma unroll
     for (int i = 0; i < cells * Width; i++)
@@ -227,8 +177,10 @@ __global__ void __launch_bounds__(threads)
         }
     }
 
+    if (!measures || !probe.above) return;
+    __syncthreads(); /* Or the loads of idle warps would hold up those on the chain. */
     bool filled = false;
-    for (int left = top; measures && probe.above && left < task.n; left += order)
+    for (int left = top; left < task.n; left += order)
         filled |= is_filled_above<T, order, threads>(task.lower, matrix, task.n, top, left);
     if (filled) *probe.above = 1;
 }
