@@ -176,17 +176,19 @@ static void host_memory_bounds_the_json_on_its_way(void)
 {
     use_daemon(ON_CPU, "--host-memory", "32MiB");
     const api_body body = list_of_length(2 * ND_MIB);
-    api_wire *uploads[32];
-    for (size_t i = 0; i < ND_COUNT(uploads); i++) {
-        uploads[i] = HEAD_ONLY("PUT", "/v1/buffers/stalled", body);
-        wire_send(uploads[i], body.length - 1);
-    }
+    /* Uploads that arrive together may be refused together, and so leave room for another. */
+    api_wire *uploads[64];
+    size_t count = 0;
     api_reply reply;
-    eventually((reply = PUT("/v1/buffers/x", body)).status > 201);
+    do {
+        uploads[count] = HEAD_ONLY("PUT", "/v1/buffers/stalled", body);
+        wire_send(uploads[count++], body.length - 1);
+        reply = PUT("/v1/buffers/x", body);
+    } while (reply.status <= 201 && count < ND_COUNT(uploads));
     assert_refused(reply, "busy");
     assert_status(GET("/healthz"), 200);
 
-    for (size_t i = 0; i < ND_COUNT(uploads); i++)
+    for (size_t i = 0; i < count; i++)
         wire_close(uploads[i]);
     eventually(PUT("/v1/buffers/x", body).status <= 201);
 }
