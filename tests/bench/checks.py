@@ -55,7 +55,8 @@ def time_call(call, ours, peer):
     kinds += [lambda: ours.time(call), lambda: ours.time_first(call)]
     rounds = []
     while len(rounds) < 4 or (len(rounds) < 40 and sum(map(sum, rounds)) < ENOUGH_MICROSECONDS):
-        rounds.append([kind() for kind in kinds])
+        # Whatever follows the other daemon's turn is slower, so only the second of a pair counts.
+        rounds.append([[kind(), kind()][1] for kind in kinds])
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
