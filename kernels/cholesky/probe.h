@@ -48,9 +48,10 @@ typedef struct {
 ND_MATH nd_probe_row nd_start_row(const nd_probe_task *task, int64_t matrix, int64_t row,
                                   double pivot, double squares)
 {
-    /* Substitution multiplies by a pivot's reciprocal, which a subnormal one need not have. */
+    /* Substitution multiplies by a pivot's reciprocal, which a subnormal one need not have. That
+     * of an infinite one is 0, which would hide it. */
     const double least_normal = task->matrices.dtype == ND_F32 ? 0x1p-126 : 0x1p-1022;
-    const bool singular = fabs(pivot) < least_normal || squares * task->limit >= 1;
+    const bool singular = fabs(pivot) < least_normal || isinf(pivot) || squares * task->limit >= 1;
     if (singular && task->info) task->info[matrix] = ND_SINGULAR_INFO;
 
     const double scale = fabs(pivot) * sqrt(squares);

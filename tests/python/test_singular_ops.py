@@ -186,6 +186,17 @@ def test_nan_in_b_or_in_a_factor_gives_nan(client, n):
     assert np.isnan(client.call("spd_solve", a=eyes[0], b=ones[0] * np.nan)["x"]).all()
 
 
+@pytest.mark.parametrize("op", ["cholesky_solve", "triangular_solve", "cholesky_inverse"])
+@pytest.mark.parametrize("n", [2, 200])
+def test_an_infinity_in_a_factor_is_named(client, n, op):
+    b = {} if op == "cholesky_inverse" else {"b": np.ones((2, n))}
+    for row, column in [(0, 0), (n - 1, 0), (n - 1, n - 1)]:
+        factor = np.tile(np.eye(n), (2, 1, 1))
+        factor[1, row, column] = -np.inf
+        with pytest.raises(numd.BadArgument, match=rf"\[{row}, {column}\] of matrix 1 of 2 is inf"):
+            client.call(op, factor=factor, **b)
+
+
 def test_jitter_retries_a_singular_matrix(client):
     a, b = np.array([np.eye(2), TWOS]), np.array([B, B])
     solved = client.call("spd_solve", a=a, b=b, jitter=1e-6)

@@ -20,6 +20,17 @@ static nd_status refuse_singular(const nd_matrices *matrices, const nd_failures 
     return st;
 }
 
+static nd_status refuse_infinite(const nd_matrices *matrices, nd_element at)
+{
+    nd_status st =
+        nd_fail(ND_BAD_ARGUMENT, "factor: element [%" PRId64 ", %" PRId64 "] of %s is infinite",
+                at.row, at.column, nd_name_matrix(matrices, at.matrix).text);
+    nd_status_add_detail(&st, "index", at.matrix);
+    nd_status_add_detail(&st, "row", at.row);
+    nd_status_add_detail(&st, "column", at.column);
+    return st;
+}
+
 /* non_finite is the input's first such element. */
 static nd_status refuse_failure(const nd_matrices *matrices, const nd_factorization *result,
                                 bool singular, nd_element non_finite)
@@ -145,6 +156,9 @@ nd_status nd_factor_check_finish(nd_scratch *scratch, nd_factor_check *check)
     }
     nd_failures failures;
     ND_TRY(count_singular(scratch, &check->probe.task, &failures));
+    nd_element at;
+    ND_TRY(nd_find_non_finite(scratch, check->factor->value, matrices, &at));
+    if (at.matrix == failures.first && isinf(at.value)) return refuse_infinite(matrices, at);
     return refuse_singular(matrices, &failures,
                            check->regularity == ND_PROVED_REGULAR_FACTOR
                                ? "add to its diagonal before factoring it, as spd_solve's jitter "
