@@ -38,7 +38,7 @@ RUN apt-get update \
  && install -d -o numd -g numd -m 0755 /run/numd
 COPY docker/healthcheck /usr/local/bin/numd-healthcheck
 # On this address numd starts only with tokens (NUMD_CONFIG) or --insecure.
-ENV NUMD_LISTEN=0.0.0.0:7878 NUMD_STATE_DIR=/var/lib/numd NUMD_SNAPSHOT_INTERVAL=300
+ENV NUMD_LISTEN=0.0.0.0:7878 NUMD_STATE_DIR=/var/lib/numd
 USER 10001:10001
 VOLUME /var/lib/numd
 EXPOSE 7878

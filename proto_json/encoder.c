@@ -146,6 +146,11 @@ nd_status nd_encoder_status(const nd_encoder *encoder)
     return encoder->status;
 }
 
+size_t nd_encoder_footprint(const nd_encoder *encoder)
+{
+    return encoder->text.capacity + encoder->inserts.capacity;
+}
+
 static uint64_t saturating_sum(uint64_t a, uint64_t b)
 {
     return a > UINT64_MAX - b ? UINT64_MAX : a + b;

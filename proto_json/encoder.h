@@ -41,6 +41,8 @@ void nd_encoder_add_list(nd_encoder *encoder, const nd_encoder_tensor *tensor);
 void nd_encoder_add_safetensors(nd_encoder *encoder, const nd_encoder_tensor *tensors, size_t count,
                                 const char *const *metadata);
 nd_status nd_encoder_status(const nd_encoder *encoder);
+/* The bytes of memory that the plan takes. */
+size_t nd_encoder_footprint(const nd_encoder *encoder);
 
 /* Bounds on a length in bytes; they saturate. They differ only where JSON holds a tensor. */
 typedef struct {

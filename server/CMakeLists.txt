@@ -1,7 +1,7 @@
 add_library(nd_core STATIC
   core/account.c core/attachments.c core/block.c core/buffers.c core/client.c core/holdings.c
-  core/jobs.c core/memory.c core/names.c core/queue.c core/registry.c core/slab.c core/transfer.c
-  core/usage.c core/usher.c)
+  core/jobs.c core/log.c core/memory.c core/names.c core/queue.c core/registry.c core/slab.c
+  core/transfer.c core/usage.c core/usher.c)
 target_link_libraries(nd_core PUBLIC nd_kernels)
 
 add_library(nd_ops STATIC
@@ -38,6 +38,6 @@ endfunction()
 add_subdirectory(http/interop)
 add_subdirectory(http/monitoring)
 
-add_executable(numd main.c settings.c)
+add_executable(numd fit.c main.c settings.c state_dir.c stop.c)
 target_link_libraries(numd PRIVATE nd_http)
 set_target_properties(numd PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,23 +1,20 @@
 /* numd: opens the device and the clients' registry, restores the snapshots, and serves HTTP until
  * it is told to stop. Then it saves what has changed. */
 #include <limits.h>
-#include <semaphore.h>
-#include <signal.h>
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
-#include "common/clock.h"
+#include "server/core/log.h"
 #include "server/core/usher.h"
-#include "server/http/listener.h"
-#include "server/http/server.h"
+#include "server/fit.h"
 #include "server/ops/op.h"
-#include "server/settings.h"
-
-#define HEALTH_CHECK_SECONDS 0.2
+#include "server/state_dir.h"
+#include "server/stop.h"
 
 enum { EXIT_FAILED = 1, EXIT_BAD_USAGE = 2 };
+enum { READER_MILLISECONDS = 5000 };
 
 static nd_status open_prepared(nd_backend backend, int ordinal, nd_device **out)
 {
@@ -38,46 +35,9 @@ static nd_status open_device(const nd_settings *settings, nd_device **out)
         if (!st.code) return st;
         if (!strcmp(settings->backend, "cuda"))
             return nd_fail(ND_UNAVAILABLE, "--backend cuda: %s", st.message);
-        fprintf(stderr, "numd: using the CPU: %s\n", st.message);
+        nd_log("using the CPU: %s", st.message);
     }
     return open_prepared(ND_BACKEND_CPU, 0, out);
-}
-
-/* The usual soft limit of 1024 descriptors is less than the default number of connections. */
-static void allow_all_descriptors(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit)) return;
-    limit.rlim_cur = limit.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-/* A handler rather than sigwait: OpenBLAS starts threads before main, with no signal blocked. */
-static sem_t stop_requested;
-
-static void request_stop(int signal_number)
-{
-    (void)signal_number;
-    sem_post(&stop_requested);
-}
-
-static void handle_signals(void)
-{
-    sem_init(&stop_requested, 0, 0);
-    const struct sigaction stop = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
-    sigaction(SIGTERM, &stop, NULL);
-    sigaction(SIGINT, &stop, NULL);
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN); /* a file past `ulimit -f` is then an ordinary failure to write */
-}
-
-static nd_status wait_for_stop(nd_device *device)
-{
-    while (device->healthy(device)) {
-        const struct timespec next_check = nd_deadline(nd_now() + HEALTH_CHECK_SECONDS);
-        if (sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &next_check) == 0) return nd_ok();
-    }
-    return nd_fail(ND_DEVICE_ERROR, "the GPU has faulted, and only a new process can use it again");
 }
 
 /* Other processes are told this name, so it must not depend on the working directory. */
@@ -96,9 +56,20 @@ static void name_map_socket(const nd_settings *settings, char *out, size_t capac
 static void announce(const nd_listener *listener, bool secure, const nd_device *device)
 {
     const char *url = listener->url, *after_scheme = strchr(url, ':');
+    nd_log_flush();
+    /* The same pipe may carry the log, and be full of it. */
+    if (poll(&(struct pollfd){STDOUT_FILENO, POLLOUT}, 1, READER_MILLISECONDS) == 0) return;
     printf("numd listening on %s%s (%s: %s)\n", secure ? "https" : "", secure ? after_scheme : url,
            nd_backend_name(device->backend), device->name);
     fflush(stdout);
+}
+
+/* Gives the exit status, once the log has been written. */
+static int conclude(nd_status st)
+{
+    nd_logged(st);
+    nd_log_flush();
+    return !st.code ? 0 : st.code == ND_BAD_ARGUMENT ? EXIT_BAD_USAGE : EXIT_FAILED;
 }
 
 static nd_status serve(const nd_settings *settings, nd_access *access, const nd_tls *tls)
@@ -110,6 +81,7 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     nd_snapshots *snapshots = NULL;
     nd_usher *usher = NULL;
     nd_server *server = NULL;
+    bool abandoned = false;
     char map_socket[PATH_MAX];
 
     const bool open_to_all = settings->insecure || nd_access_has_tokens(access);
@@ -117,18 +89,18 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     name_map_socket(settings, map_socket, sizeof map_socket);
     nd_status st = nd_listener_open_public(map_socket, &map_listener);
     if (st.code) goto done;
-    if (settings->state_dir) st = nd_snapshots_open(settings->state_dir, &snapshots);
+    st = nd_state_dir_open(settings, &listener, &snapshots);
     if (st.code) goto done;
     st = open_device(settings, &device);
     if (st.code) goto done;
-    if (!limits.memory) limits.memory = device->memory;
-    if (!limits.host_memory) limits.host_memory = nd_host_memory() / 4;
+    st = nd_limits_fit(&limits, device);
+    if (st.code) goto done;
     st = nd_registry_open(device, &limits, &registry);
     if (st.code) goto done;
     if (snapshots)
         st = nd_snapshots_start(snapshots, registry, access, settings->snapshot_interval);
     if (st.code) goto done;
-    st = nd_usher_start(&registry->memory, map_listener.socket, &usher);
+    st = nd_usher_start(&registry->memory, map_listener.socket, limits.map_guests, &usher);
     if (st.code) goto done;
     /* With TLS, the certificate is what turns a rebound name away. */
     const bool checks_host = listener.loopback && !settings->insecure && !settings->tls_cert;
@@ -144,13 +116,13 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     if (st.code) goto done;
 
     announce(&listener, settings->tls_cert, device);
-    st = wait_for_stop(device);
+    st = nd_stop_when_asked(server, registry, snapshots, &abandoned);
 done:
-    /* A supervisor kills a stop that takes long, so the saves wait for as little as they can. */
-    if (snapshots && !st.code) nd_snapshots_hasten(snapshots);
-    nd_server_drain(server);
-    if (snapshots && !st.code) st = nd_snapshots_finish(snapshots);
-    nd_server_stop(server);
+    if (abandoned) {
+        nd_listener_unlink(&map_listener);
+        nd_listener_unlink(&listener);
+        _exit(conclude(st));
+    }
     nd_usher_stop(usher);
     nd_listener_close(&map_listener);
     nd_listener_close(&listener);
@@ -172,8 +144,10 @@ int main(int argc, char **argv)
     if (settings.version) printf("numd %s\n", ND_VERSION);
     if (settings.help || settings.version) return 0;
 
-    handle_signals();
-    allow_all_descriptors();
+    nd_memory_use_one_arena();
+    nd_stop_catch_signals();
+    st = nd_log_start();
+    if (st.code) return conclude(st);
     nd_access *access = NULL;
     nd_tls tls;
     st = nd_tls_read(settings.tls_cert, settings.tls_key, &tls);
@@ -181,7 +155,5 @@ int main(int argc, char **argv)
     if (!st.code) st = serve(&settings, access, &tls);
     nd_access_close(access);
     nd_tls_free(&tls);
-    if (!st.code) return 0;
-    fprintf(stderr, "numd: %s\n", st.message);
-    return st.code == ND_BAD_ARGUMENT ? EXIT_BAD_USAGE : EXIT_FAILED;
+    return conclude(st);
 }

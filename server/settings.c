@@ -8,6 +8,7 @@
 #include "common/parse.h"
 #include "common/shape.h"
 #include "common/text.h"
+#include "server/http/listener.h"
 
 typedef enum { SWITCH, TEXT, SIZE, NUMBER } setting_kind;
 
@@ -40,13 +41,13 @@ static const setting settings[] = {
      "cuda, cpu, or auto for the GPU if there is one"},
     {"--device", "N", NUMBER, AT(device), "0", "which GPU", 0, 1023},
     {"--state-dir", "DIR", TEXT, AT(state_dir), NULL,
-     "for snapshots, which are saved at SIGTERM and restored at start"},
-    {"--snapshot-interval", "SECONDS", NUMBER, AT(snapshot_interval), "0",
+     "for snapshots, or none (a folder under ~/.local/state/numd; none for port 0)"},
+    {"--snapshot-interval", "SECONDS", NUMBER, AT(snapshot_interval), "300",
      "between snapshots of the clients that have changed; 0 for none", 0, INT32_MAX},
     {"--memory", "SIZE", SIZE, AT(limits.memory), NULL,
      "for all clients' tensors (the GPU's less 1GiB; on the CPU, half the host's)"},
     {"--host-memory", "SIZE", SIZE, AT(limits.host_memory), NULL,
-     "for JSON bodies, binary headers and paged state (a quarter of the host's)"},
+     "for requests, replies, records and paged state (a quarter of the host's)"},
     {"--max-body", "SIZE", SIZE, AT(limits.max_body), "64GiB", "of a binary body"},
     {"--max-json", "SIZE", SIZE, AT(limits.max_json), "256MiB", "of a JSON body or reply"},
     {"--max-structure", "SIZE", SIZE, AT(limits.max_structure), "16MiB",
@@ -137,7 +138,7 @@ static nd_status find_flag(const char *word, const setting **out)
 nd_status nd_settings_read(int argc, char **argv, nd_settings *out)
 {
     *out = (nd_settings){0};
-    bool flagged[ND_COUNT(settings)] = {0};
+    bool flagged[ND_COUNT(settings)] = {0}, asks_for_timer = getenv("NUMD_SNAPSHOT_INTERVAL");
     for (int i = 1; i < argc; i++) {
         const setting *row;
         ND_TRY(find_flag(argv[i], &row));
@@ -146,12 +147,13 @@ nd_status nd_settings_read(int argc, char **argv, nd_settings *out)
         if (!text) return nd_fail(ND_BAD_ARGUMENT, "%s needs a value", row->flag);
         ND_TRY(apply(row, row->flag, text, out));
         flagged[row - settings] = true;
+        asks_for_timer |= row->offset == AT(snapshot_interval);
     }
     for (size_t i = 0; i < ND_COUNT(settings); i++)
         if (!flagged[i]) ND_TRY(apply_variable(&settings[i], out));
 
-    if (out->snapshot_interval && !out->state_dir)
-        return nd_fail(ND_BAD_ARGUMENT, "--snapshot-interval needs --state-dir");
+    if (asks_for_timer && out->snapshot_interval && !out->state_dir && nd_is_any_port(out->listen))
+        return nd_fail(ND_BAD_ARGUMENT, "with port 0, --snapshot-interval needs --state-dir");
     if (out->tls_cert && !strncmp(out->listen, "unix:", strlen("unix:")))
         return nd_fail(ND_BAD_ARGUMENT, "--tls-cert is for HOST:PORT, not for a Unix socket");
     const char *backend = out->backend;

@@ -10,11 +10,11 @@ typedef struct {
     const char *listen; /* strings are borrowed from the arguments or the environment */
     const char *backend;
     const char *map_socket;                  /* or NULL */
-    const char *state_dir;                   /* or NULL */
+    const char *state_dir;                   /* "none", or NULL for the default */
     const char *config, *tls_cert, *tls_key; /* or NULL */
     uint64_t device, snapshot_interval;
     bool insecure, log_requests, help, version;
-    nd_limits limits; /* memory and host_memory are 0 until the machine is known */
+    nd_limits limits; /* incomplete until nd_limits_fit */
 } nd_settings;
 
 nd_status nd_settings_read(int argc, char **argv, nd_settings *out);

@@ -49,7 +49,8 @@ static const command commands[] = {
      "save its state as safetensors"},
     {"optimizer import", "NAME FILE", 2, 2, ND_TAKES_PAGED, nd_command_optimizer_import,
      "restore it, or create it, from such a file"},
-    {"snapshot", "", 0, 0, 0, nd_command_snapshot, "have the daemon save buffers and optimizers"},
+    {"snapshot", "", 0, 0, 0, nd_command_snapshot,
+     "have the daemon save all that the client holds"},
     {"status", "", 0, 0, 0, nd_command_status, "show the daemon's version, device and memory"},
 };
 

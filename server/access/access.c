@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "server/access/files.h"
+#include "server/core/log.h"
 
 struct nd_access {
     const char *path;
@@ -57,11 +58,11 @@ static void *reread(void *context)
         if (access->closing) return NULL;
         const nd_status st = access->path ? load(access) : nd_ok();
         if (!access->path)
-            fprintf(stderr, "numd: SIGHUP does nothing without --config\n");
+            nd_log("SIGHUP does nothing without --config");
         else if (st.code)
-            fprintf(stderr, "numd: the old config stays in force: %s\n", st.message);
+            nd_log("the old config stays in force: %s", st.message);
         else
-            fprintf(stderr, "numd: reread %s\n", access->path);
+            nd_log("reread %s", access->path);
     }
 }
 

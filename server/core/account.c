@@ -32,10 +32,18 @@ nd_status nd_account_charge(nd_account *account, uint64_t bytes)
     return st;
 }
 
-void nd_account_refund(nd_account *account, uint64_t bytes)
+void nd_account_overdraw(nd_account *account, uint64_t bytes)
 {
     for (; account; account = account->parent)
-        atomic_fetch_sub(&account->used, bytes);
+        account->used += bytes;
+}
+
+void nd_account_refund(nd_account *account, uint64_t bytes)
+{
+    for (; account && bytes; account = account->parent) {
+        account->used -= bytes;
+        account->refunded += bytes;
+    }
 }
 
 uint64_t nd_account_room(const nd_account *account)
@@ -46,4 +54,18 @@ uint64_t nd_account_room(const nd_account *account)
         room = ND_MIN(room, own);
     }
     return room;
+}
+
+nd_status nd_charge_add(nd_charge *charge, uint64_t bytes)
+{
+    if (!charge->account) return nd_ok();
+    const nd_status st = nd_account_charge(charge->account, bytes);
+    if (!st.code) charge->bytes += bytes;
+    return charge->account->lenient ? nd_ok() : st;
+}
+
+void nd_charge_refund(nd_charge *charge)
+{
+    nd_account_refund(charge->account, charge->bytes);
+    charge->bytes = 0;
 }

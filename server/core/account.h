@@ -12,10 +12,26 @@ typedef struct nd_account {
     /* How a refusal is worded. */
     nd_code refusal;
     const char *name, *remedy;
+    /* Set only while a snapshot is restored: an nd_charge that does not fit is waived. */
+    bool lenient;
+    _Atomic uint64_t refunded; /* in all */
 } nd_account;
 
 /* All or nothing. */
 nd_status nd_account_charge(nd_account *account, uint64_t bytes);
+/* For memory that cannot be refused. Later charges are, until it has been refunded. */
+void nd_account_overdraw(nd_account *account, uint64_t bytes);
 void nd_account_refund(nd_account *account, uint64_t bytes);
 /* The most that a charge could take just now. */
 uint64_t nd_account_room(const nd_account *account);
+
+/* What one object has been charged, so that it can give all of that back at its end. Start it at
+ * {account}; without an account, everything is free. It is not thread-safe. */
+typedef struct {
+    nd_account *account;
+    uint64_t bytes;
+} nd_charge;
+
+nd_status nd_charge_add(nd_charge *charge, uint64_t bytes);
+/* Leaves it as it started. */
+void nd_charge_refund(nd_charge *charge);

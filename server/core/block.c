@@ -62,15 +62,18 @@ nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd
     return st;
 }
 
-nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_block **out)
+nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes,
+                                const nd_slab_plan *plan, nd_block **out)
 {
     nd_block *block = make_block(heap, bytes, ND_MAPPABLE);
     if (!block) return nd_no_host_memory();
-    const nd_status st = nd_slab_carve(heap, stream, bytes, &block->slab, &block->data);
-    if (st.code)
+    const nd_status st = nd_part_carve(heap, stream, bytes, plan, &block->part);
+    if (st.code) {
         free(block);
-    else
-        *out = block;
+        return st;
+    }
+    block->data = nd_part_data(block->part);
+    *out = block;
     return st;
 }
 
@@ -94,7 +97,7 @@ void nd_block_drop(nd_block *block)
     if (!block || atomic_fetch_sub(&block->holders, 1) > 1) return;
     nd_memory *memory = block->heap->memory;
     if (block->placement == ND_MAPPABLE) {
-        nd_slab_drop(block->slab);
+        nd_part_drop(block->part);
     } else if (block->placement != ND_ENCLOSED) {
         if (block->placement == ND_PASSING)
             nd_memory_give_slot(memory, block->data);
@@ -109,10 +112,10 @@ void nd_block_drop(nd_block *block)
 static void swap_memory(nd_block *a, nd_block *b)
 {
     void *data = a->data;
-    nd_slab *slab = a->slab;
+    nd_part *part = a->part;
     const nd_placement placement = a->placement;
-    a->data = b->data, a->slab = b->slab, a->placement = b->placement;
-    b->data = data, b->slab = slab, b->placement = placement;
+    a->data = b->data, a->part = b->part, a->placement = b->placement;
+    b->data = data, b->part = part, b->placement = placement;
 }
 
 nd_status nd_block_unshare(nd_block **block, nd_stream *stream)

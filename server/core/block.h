@@ -25,7 +25,7 @@ typedef struct {
     pthread_rwlock_t moving; /* readers hold it while they use the rest */
     void *data;              /* may be NULL if there are no bytes */
     nd_placement placement;
-    nd_slab *slab;
+    nd_part *part; /* of a slab, if it is mappable */
 } nd_block;
 
 typedef struct {
@@ -36,8 +36,9 @@ typedef struct {
 /* RESIDENT, PAGED or PASSING, which becomes RESIDENT without a slot. Not cleared: it holds an
  * earlier owner's bytes, so its maker fills it whole or drops it. */
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out);
-/* In the client's turn, with its stream. */
-nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_block **out);
+/* In the client's turn, with its stream. plan may be NULL. */
+nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes,
+                                const nd_slab_plan *plan, nd_block **out);
 /* A copy of a small value, for a reply to send. */
 nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_block **out);
 nd_block *nd_block_hold(nd_block *block);

@@ -18,12 +18,14 @@ static void destroy(void *node)
 {
     nd_buffer *buffer = node;
     nd_block_drop(buffer->tensor.block);
+    nd_charge_refund(&buffer->record);
     free(buffer);
 }
 
-void nd_buffers_open(nd_buffers *buffers, size_t limit)
+void nd_buffers_open(nd_buffers *buffers, size_t limit, nd_account *records)
 {
-    *buffers = (nd_buffers){.limit = limit, .epoch = nd_id_new(), .next_expiry = INFINITY};
+    *buffers = (nd_buffers){
+        .limit = limit, .records = records, .epoch = nd_id_new(), .next_expiry = INFINITY};
 }
 
 void nd_buffers_close(nd_buffers *buffers)
@@ -58,12 +60,14 @@ static nd_status reserve(nd_buffers *buffers, const char *name)
     nd_buffer *buffer = calloc(1, sizeof *buffer + name_size);
     if (!buffer) return nd_no_host_memory();
     buffer->name = memcpy(buffer + 1, name, name_size);
-    if (!tsearch(buffer, &buffers->tree, compare_names)) {
-        free(buffer);
-        return nd_no_host_memory();
-    }
-    buffers->count++;
-    return nd_ok();
+    buffer->record.account = buffers->records;
+    nd_status st = nd_charge_add(&buffer->record, nd_record_bytes(name));
+    if (!st.code && !tsearch(buffer, &buffers->tree, compare_names)) st = nd_no_host_memory();
+    if (st.code)
+        destroy(buffer);
+    else
+        buffers->count++;
+    return st;
 }
 
 static void expect_expiry(nd_buffers *buffers, const nd_buffer *buffer)
@@ -87,7 +91,7 @@ nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t 
         nd_block_hold(entries[i].tensor.block);
         nd_block_drop(buffer->tensor.block);
         buffer->tensor = entries[i].tensor;
-        buffer->ttl = buffer->bound_to || buffer->tensor.block->slab ? 0 : ttl;
+        buffer->ttl = ttl;
         nd_buffers_changed(buffers, buffer);
         expect_expiry(buffers, buffer);
     }
@@ -100,7 +104,7 @@ nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_entry *entries, si
     size_t total = buffers->count - leaving;
     for (size_t i = 0; i < count; i++)
         total += !nd_buffers_peek(buffers, entries[i].name);
-    if (total <= buffers->limit) return nd_ok();
+    if (total <= buffers->limit || total <= buffers->count) return nd_ok();
     return nd_fail(ND_TOO_LARGE,
                    "a client may hold %zu buffers (--max-buffers), and this would make %zu",
                    buffers->limit, total);

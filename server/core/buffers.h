@@ -13,19 +13,21 @@ typedef struct {
     double ttl;       /* seconds unused after which it goes; 0 for never */
     double used_at;
     const char *bound_to; /* the name of its optimizer, which owns the text; or NULL */
+    nd_charge record;
 } nd_buffer;
 
 typedef struct {
     void *tree; /* of nd_buffer, for tsearch */
     atomic_size_t count;
     size_t limit;
+    nd_account *records;
     nd_id epoch; /* tells these versions from those of an earlier client or daemon */
     uint64_t last_version;
     uint64_t removals;          /* while this stays the same, pointers to buffers stay good */
     _Atomic double next_expiry; /* nothing expires sooner */
 } nd_buffers;
 
-void nd_buffers_open(nd_buffers *buffers, size_t limit);
+void nd_buffers_open(nd_buffers *buffers, size_t limit, nd_account *records);
 void nd_buffers_close(nd_buffers *buffers);
 
 /* NULL if there is none. Does not count as a use. */
@@ -40,11 +42,11 @@ typedef struct {
     nd_tensor tensor; /* resident or mappable, and no other buffer's */
 } nd_entry;
 
-/* too_large if the entries would pass the limit, once so many other buffers have left. */
+/* too_large if the entries would add to a count past the limit, once so many others have left. */
 nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_entry *entries, size_t count,
                                 size_t leaving);
 /* Creates or replaces all the entries, or none. Names must be valid and distinct. It takes its own
- * holds on the blocks. A buffer that is mappable or bound gets no ttl. */
+ * holds on the blocks. No buffer that is mappable or bound may get a ttl. */
 nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t count, double ttl);
 /* After a write in place. */
 void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer);

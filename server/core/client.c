@@ -6,12 +6,14 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "server/core/log.h"
 
 void nd_client_add_pruner(nd_client *client, nd_attachment *pruner)
 {
     nd_attachment *old = nd_attachment_peek(&client->pruners, pruner->name);
     if (old) nd_client_remove_pruner(client, old);
     nd_attachment_link(&client->pruners, pruner);
+    client->edits++;
     client->next_pruner_expiry = fmin(client->next_pruner_expiry, pruner->expires_at);
 }
 
@@ -19,6 +21,7 @@ void nd_client_remove_pruner(nd_client *client, nd_attachment *pruner)
 {
     nd_attachment_unlink(&client->pruners, pruner);
     pruner->destroy(pruner);
+    client->edits++;
 }
 
 static void expire_pruners(nd_client *client, double now)
@@ -48,7 +51,7 @@ static void rank(nd_task *task)
     nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, ranking));
     client->ranking_posted = false;
     const nd_status st = client->stream->device->set_priority(client->stream, client->priority);
-    if (st.code) fprintf(stderr, "numd: %s keeps its old priority: %s\n", client->name, st.message);
+    if (st.code) nd_log("%s keeps its old priority: %s", client->name, st.message);
 }
 
 void nd_client_set_terms(nd_client *client, const nd_terms *terms)
@@ -58,12 +61,33 @@ void nd_client_set_terms(nd_client *client, const nd_terms *terms)
     const uint64_t total = heap->memory->total.limit, host = heap->memory->host.limit;
     heap->account.limit = ND_MIN(terms->memory, total);
     heap->host.limit = ND_MIN(terms->host_memory, host - host / 8);
+    /* And whatever it holds, it has room left to send a request. */
+    heap->records.limit = heap->host.limit / 4 * 3;
 
     const nd_priority old = atomic_exchange(&client->priority, terms->priority);
     if (old == terms->priority || atomic_exchange(&client->ranking_posted, true)) return;
     if (!nd_queue_post(&client->queue, &client->ranking).code) return;
     client->priority = old; /* so that the next request tries again */
     client->ranking_posted = false;
+}
+
+static void set_restoring(nd_client *client, bool restoring)
+{
+    nd_heap *heap = &client->heap;
+    client->restoring = heap->records.lenient = heap->memory->descriptors.lenient = restoring;
+}
+
+void nd_client_begin_restoring(nd_client *client, const nd_terms *terms)
+{
+    nd_client_set_terms(client, terms);
+    client->heap.account.limit = client->heap.host.limit = UINT64_MAX;
+    set_restoring(client, true);
+}
+
+void nd_client_end_restoring(nd_client *client, const nd_terms *terms)
+{
+    set_restoring(client, false);
+    nd_client_set_terms(client, terms);
 }
 
 nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,
@@ -89,6 +113,11 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
                  .refusal = ND_BUSY,
                  .name = "the client's share of --host-memory",
                  .remedy = "send less at once, or keep less paged state"},
+        .records = {.parent = &client->heap.host,
+                    .refusal = ND_QUOTA_EXCEEDED,
+                    .name = "the client's room for records (three quarters of its share of "
+                            "--host-memory)",
+                    .remedy = "hold fewer buffers, parameters, groups or jobs"},
     };
     client->priority = ND_NORMAL;
     client->ranking.run = rank;
@@ -97,7 +126,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     client->next_pruner_expiry = INFINITY;
     nd_queue_open(&client->queue);
     nd_jobs_open(&client->jobs, limits, client->tab);
-    nd_buffers_open(&client->buffers, limits->max_buffers);
+    nd_buffers_open(&client->buffers, limits->max_buffers, &client->heap.records);
     *out = client;
     return st;
 }
@@ -120,7 +149,7 @@ bool nd_client_empty_in_turn(nd_client *client)
     const bool held = client->buffers.count || client->pruners.count || client->jobs.count;
 
     nd_attachments_clear(&client->optimizers);
-    client->optimizer_edits++;
+    client->edits++;
     nd_attachments_clear(&client->pruners);
     nd_buffers_clear(&client->buffers);
     nd_jobs_delete_finished(&client->jobs);
@@ -131,6 +160,7 @@ bool nd_client_empty_in_turn(nd_client *client)
 bool nd_client_empty(nd_client *client)
 {
     nd_place place;
+    nd_jobs_drop_dispensable(&client->jobs);
     nd_place_take(&place, &client->queue);
     nd_place_await_turn(&place);
     const bool held = nd_client_empty_in_turn(client);

@@ -25,12 +25,14 @@ typedef struct nd_client {
     nd_buffers buffers;
     nd_attachments optimizers; /* each has buffers bound to it */
     nd_attachments pruners;
-    uint64_t optimizer_edits;          /* rises when one is defined, imported into or deleted */
+    uint64_t edits; /* rises when an optimizer or a pruner changes other than by a step */
+    bool restoring; /* from its snapshot, so what it once held is not refused */
     _Atomic double next_pruner_expiry; /* none expires sooner; anyone may read it */
 
     /* Requests and replies that are using it. While there are any, it is not evicted. */
     atomic_uint holders;
     atomic_uint requests;
+    atomic_uint long_replies; /* that are charged, and have yet to leave */
 
     _Atomic nd_priority priority; /* the stream's, once ranking has run */
     nd_task ranking;
@@ -39,7 +41,11 @@ typedef struct nd_client {
     nd_task expiry;
     atomic_bool expiry_posted;
     double expiry_posted_at; /* requests behind it in the queue came in time for what was left */
-    struct nd_client *next;  /* the registry's */
+
+    /* The registry's. */
+    struct nd_registry *registry;
+    atomic_bool seated; /* it counts against --max-clients */
+    struct nd_client *next;
 } nd_client;
 
 nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,
@@ -49,10 +55,13 @@ void nd_client_close(nd_client *client);
 
 /* A quota below what is in use takes nothing away. The priority is for work queued from now on. */
 void nd_client_set_terms(nd_client *client, const nd_terms *terms);
+/* Between these, in one turn before any request, only the daemon's own limits on memory hold. */
+void nd_client_begin_restoring(nd_client *client, const nd_terms *terms);
+void nd_client_end_restoring(nd_client *client, const nd_terms *terms);
 /* Frees all that the work before this turn has left. Downloads keep their blocks until they end.
  * Gives whether there was anything. */
 bool nd_client_empty_in_turn(nd_client *client);
-/* The same, in a turn that it takes. */
+/* The same, in a turn that it takes ahead of any dispensable work. */
 bool nd_client_empty(nd_client *client);
 
 /* Only a holder may take another hold; the first comes from the registry. */

@@ -7,6 +7,9 @@
 
 #include "common/clock.h"
 
+/* How often work that waits for its turn looks whether it is still wanted. */
+#define LOOKOUT_SECONDS 0.25
+
 /* The list holds a job until it has finished and is deleted or expired; so a deleted job that is
  * still queued counts against the limit. */
 struct nd_job {
@@ -20,25 +23,52 @@ struct nd_job {
     nd_job *next, **link;
 };
 
+void nd_work_destroy(nd_work *work)
+{
+    nd_charge charge = work->charge;
+    work->destroy(work);
+    nd_charge_refund(&charge);
+}
+
 static void count(nd_jobs *jobs, const nd_work *work)
 {
     nd_tab_add_work(jobs->tab, work->started_at - work->queued_at,
                     work->finished_at - work->started_at);
 }
 
-static void perform(nd_jobs *jobs, nd_work *work)
+/* Performs work, unless there is a reason not to. */
+static void perform(nd_jobs *jobs, nd_work *work, nd_status reason)
 {
     work->started_at = nd_now();
-    work->outcome = work->perform(work);
+    work->outcome = reason.code ? reason : work->perform(work);
     work->finished_at = nd_now();
     if (!work->deferred) count(jobs, work);
 }
 
-void nd_work_run(nd_jobs *jobs, nd_work *work, nd_place *place)
+static nd_status check_wanted(const nd_jobs *jobs, const nd_work *work, bool abandoned)
+{
+    if (!work->dispensable) return nd_ok();
+    if (work->queued_at <= jobs->dropped_at)
+        return nd_fail(ND_CONFLICT, "an admin deleted this client before the call began");
+    if (!abandoned) return nd_ok();
+    return nd_fail(ND_CONFLICT, "the call was dropped, since its connection was shut while it "
+                                "waited for its turn");
+}
+
+void nd_work_run(nd_jobs *jobs, nd_work *work, nd_place *place, nd_waiter waiter)
 {
     work->queued_at = nd_now();
-    nd_place_await_turn(place);
-    perform(jobs, work);
+    nd_status reason = nd_ok();
+    for (bool due = nd_place_await_turn_for(place, 0); !due && !reason.code;) {
+        due = nd_place_await_turn_for(place, LOOKOUT_SECONDS);
+        reason = check_wanted(jobs, work, waiter.has_left(waiter.context));
+    }
+    perform(jobs, work, reason);
+}
+
+void nd_jobs_drop_dispensable(nd_jobs *jobs)
+{
+    jobs->dropped_at = nd_now();
 }
 
 const nd_work *nd_job_work(const nd_job *job)
@@ -49,7 +79,7 @@ const nd_work *nd_job_work(const nd_job *job)
 void nd_job_drop(nd_job *job)
 {
     if (atomic_fetch_sub(&job->holders, 1) > 1) return;
-    job->work->destroy(job->work);
+    nd_work_destroy(job->work);
     free(job);
 }
 
@@ -134,8 +164,12 @@ static void finish(nd_jobs *jobs, nd_work *work)
 static void run_job(nd_task *task)
 {
     nd_job *job = (nd_job *)task;
-    perform(job->jobs, job->work);
-    if (!job->work->deferred) finish(job->jobs, job->work);
+    nd_jobs *jobs = job->jobs;
+    pthread_mutex_lock(&jobs->lock);
+    const bool deleted = job->deleted;
+    pthread_mutex_unlock(&jobs->lock);
+    perform(jobs, job->work, check_wanted(jobs, job->work, deleted));
+    if (!job->work->deferred) finish(jobs, job->work);
 }
 
 /* Needs the lock held. */
@@ -158,7 +192,7 @@ nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *i
 {
     nd_job *job = malloc(sizeof *job);
     if (!job) {
-        work->destroy(work);
+        nd_work_destroy(work);
         return nd_no_host_memory();
     }
     *id = nd_id_new();
@@ -170,7 +204,7 @@ nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *i
     const nd_status st = enlist(jobs, place, job);
     pthread_mutex_unlock(&jobs->lock);
     if (st.code) {
-        work->destroy(work);
+        nd_work_destroy(work);
         free(job);
     }
     return st;

@@ -1,9 +1,17 @@
 #include "server/core/memory.h"
 
+#include <malloc.h>
 #include <stdlib.h>
+
+#include "common/clock.h"
 
 /* Pinning takes a millisecond or so; this many transfers at once never pay for it. */
 enum { LANES_AT_START = 32 };
+
+/* Memory that is given back costs page faults at its next use, so that waits for a lull, but no
+ * longer than this. */
+#define WORTH_TRIMMING (8 * ND_MIB)
+#define LONGEST_TRIM_DELAY_SECONDS 5
 
 static void destroy_lane(nd_memory *memory, nd_lane *lane)
 {
@@ -62,12 +70,16 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
                   .remedy = "try again when others hold less"},
         .host = {.limit = limits->host_memory,
                  .refusal = ND_BUSY,
-                 .name = "the host memory for requests and paged state (--host-memory)",
+                 .name = "the host memory for all clients (--host-memory)",
                  .remedy = "try again when less is in use"},
         .paged = {.limit = limits->host_memory / 4 * 3,
                   .refusal = ND_OUT_OF_MEMORY,
                   .name = "the room for paged state (three quarters of --host-memory)",
                   .remedy = "raise that, or use 8-bit state"},
+        .descriptors = {.limit = limits->slab_descriptors,
+                        .refusal = ND_OUT_OF_MEMORY,
+                        .name = "the room for slabs",
+                        .remedy = "raise the daemon's limit on open files"},
         .slab_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
@@ -86,6 +98,27 @@ void nd_memory_close(nd_memory *memory)
     for (size_t i = 0; i < ND_COPY_STREAMS; i++)
         if (memory->copy_streams[i]) device->close_stream(memory->copy_streams[i]);
     pthread_mutex_destroy(&memory->lock);
+}
+
+void nd_memory_use_one_arena(void)
+{
+    mallopt(M_ARENA_MAX, 1);
+}
+
+void nd_memory_tidy(nd_memory *memory)
+{
+    nd_device *device = memory->device;
+    device->tidy(device);
+
+    const bool on_host = device->backend == ND_BACKEND_CPU;
+    const uint64_t freed = memory->host.refunded + (on_host ? memory->total.refunded : 0);
+    const bool lull = freed - memory->freed_by_last_tidy < ND_MIB;
+    const bool overdue = nd_now() - memory->trimmed_at > LONGEST_TRIM_DELAY_SECONDS;
+    memory->freed_by_last_tidy = freed;
+    if (freed - memory->freed_by_last_trim < WORTH_TRIMMING || !(lull || overdue)) return;
+    malloc_trim(0);
+    memory->freed_by_last_trim = freed;
+    memory->trimmed_at = nd_now();
 }
 
 nd_status nd_heap_charge_paged(nd_heap *heap, uint64_t bytes)

@@ -4,6 +4,8 @@
 #pragma once
 
 #include <pthread.h>
+#include <string.h>
+#include <sys/queue.h>
 
 #include "kernels/device/device.h"
 #include "server/core/account.h"
@@ -31,15 +33,19 @@ typedef struct nd_lane {
 typedef struct {
     nd_device *device;
     nd_account total; /* the parent of every client's account */
-    nd_account host;  /* the parent of every client's share: reading bodies, and paged state */
+    nd_account host;  /* the parent of every client's share of the host's memory */
     nd_account paged; /* charged beside host, so that requests always have some of that left */
+    nd_account descriptors; /* that slabs keep open */
 
     nd_stream *copy_streams[ND_COPY_STREAMS];
     atomic_uint lanes_taken;
     char *slots;
 
     pthread_mutex_t slab_lock;
-    struct nd_slab *slabs; /* every client's */
+    LIST_HEAD(, nd_slab) slabs; /* every client's */
+
+    uint64_t freed_by_last_tidy, freed_by_last_trim; /* bytes of host memory, in all */
+    double trimmed_at;
 
     pthread_mutex_t lock; /* guards the rest */
     nd_lane *idle_lanes;
@@ -51,15 +57,34 @@ typedef struct {
 typedef struct {
     nd_memory *memory;
     nd_account account;
-    nd_account host;           /* its share of the host's budget */
-    struct nd_slab *open_slab; /* the one that small parts are carved from, or NULL */
-    uint64_t expected;         /* bytes of small parts that the next such slab is made for */
+    nd_account host;            /* its share of the host's budget */
+    nd_account records;         /* the part of that share which describes what it holds */
+    LIST_HEAD(, nd_slab) slabs; /* guarded by the memory's slab_lock */
+    uint64_t last_slab_number;
 } nd_heap;
 
 /* Borrows device. Call nd_memory_close whatever the outcome, once everything has been given back.
  */
 nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *limits);
 void nd_memory_close(nd_memory *memory);
+/* Now and then, from one thread: gives memory that has been freed back to the system. */
+void nd_memory_tidy(nd_memory *memory);
+/* Before any thread starts. Without it, memory that one connection's thread has freed is of no use
+ * to the others, and nd_memory_tidy cannot give all of it back. */
+void nd_memory_use_one_arena(void);
+
+/* What the record of a tensor of that name is charged. Beside the daemon's own bookkeeping, this
+ * covers the tensor's part in a listing or a save, so that neither has to be refused. */
+static inline uint64_t nd_record_bytes(const char *name)
+{
+    return ND_KIB + 4 * strlen(name);
+}
+
+/* For the few bytes of a check, so that state which fills every limit can still be vetted. */
+static inline nd_heap nd_heap_unlimited(nd_memory *memory)
+{
+    return (nd_heap){.memory = memory, .account = {.limit = UINT64_MAX}};
+}
 
 /* For paged memory, which is charged to the client's share of the host and to the room for it. */
 nd_status nd_heap_charge_paged(nd_heap *heap, uint64_t bytes);

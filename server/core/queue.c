@@ -1,5 +1,7 @@
 #include "server/core/queue.h"
 
+#include "common/clock.h"
+
 /* The helpers down to wake_next need the lock held. */
 
 static void append(nd_queue *queue, nd_task *task, pthread_cond_t *wake)
@@ -27,7 +29,7 @@ static void replace(nd_queue *queue, const nd_task *task, nd_task *heir)
 
 static bool is_due(const nd_queue *queue, const pthread_cond_t *wake)
 {
-    return !queue->taken && queue->first && queue->first->wake == wake;
+    return !queue->taken && !queue->pauses && queue->first && queue->first->wake == wake;
 }
 
 static nd_task *take_turn(nd_queue *queue)
@@ -40,7 +42,10 @@ static nd_task *take_turn(nd_queue *queue)
 
 static void wake_next(nd_queue *queue)
 {
-    if (!queue->taken && queue->first) pthread_cond_signal(queue->first->wake);
+    if (queue->pauses)
+        pthread_cond_broadcast(&queue->changed);
+    else if (!queue->taken && queue->first)
+        pthread_cond_signal(queue->first->wake);
 }
 
 static void *run_posted(void *context)
@@ -65,7 +70,9 @@ static void *run_posted(void *context)
 
 void nd_queue_open(nd_queue *queue)
 {
-    *queue = (nd_queue){.lock = PTHREAD_MUTEX_INITIALIZER, .wake_thread = PTHREAD_COND_INITIALIZER};
+    *queue = (nd_queue){.lock = PTHREAD_MUTEX_INITIALIZER,
+                        .changed = PTHREAD_COND_INITIALIZER,
+                        .wake_thread = PTHREAD_COND_INITIALIZER};
 }
 
 void nd_queue_close(nd_queue *queue)
@@ -76,6 +83,7 @@ void nd_queue_close(nd_queue *queue)
     pthread_mutex_unlock(&queue->lock);
     if (queue->has_thread) pthread_join(queue->thread, NULL);
     pthread_cond_destroy(&queue->wake_thread);
+    pthread_cond_destroy(&queue->changed);
     pthread_mutex_destroy(&queue->lock);
 }
 
@@ -94,6 +102,52 @@ nd_status nd_queue_post(nd_queue *queue, nd_task *task)
     return nd_place_hand_over(&place, task);
 }
 
+/* ---- Pauses ---- */
+
+void nd_queue_halt(nd_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->pauses++;
+    pthread_mutex_unlock(&queue->lock);
+}
+
+void nd_queue_pause(nd_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->pauses++;
+    while (queue->taken && !queue->reading)
+        pthread_cond_wait(&queue->changed, &queue->lock);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+void nd_queue_resume(nd_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->pauses--;
+    pthread_cond_broadcast(&queue->changed);
+    wake_next(queue);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+void nd_queue_begin_reading(nd_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    queue->reading = true;
+    pthread_cond_broadcast(&queue->changed);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+void nd_queue_end_reading(nd_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    while (queue->pauses)
+        pthread_cond_wait(&queue->changed, &queue->lock);
+    queue->reading = false;
+    pthread_mutex_unlock(&queue->lock);
+}
+
+/* ---- Places ---- */
+
 void nd_place_take(nd_place *place, nd_queue *queue)
 {
     *place = (nd_place){.wake = PTHREAD_COND_INITIALIZER, .queue = queue};
@@ -102,15 +156,26 @@ void nd_place_take(nd_place *place, nd_queue *queue)
     pthread_mutex_unlock(&queue->lock);
 }
 
-void nd_place_await_turn(nd_place *place)
+bool nd_place_await_turn_for(nd_place *place, double seconds)
 {
     nd_queue *queue = place->queue;
     pthread_mutex_lock(&queue->lock);
-    while (!is_due(queue, &place->wake))
-        pthread_cond_wait(&place->wake, &queue->lock);
-    take_turn(queue);
-    place->has_turn = true;
+    if (!is_due(queue, &place->wake) && seconds > 0) {
+        const struct timespec deadline = nd_deadline(nd_now() + seconds);
+        for (bool late = false; !is_due(queue, &place->wake) && !late;)
+            late = pthread_cond_clockwait(&place->wake, &queue->lock, CLOCK_MONOTONIC, &deadline);
+    }
+    place->has_turn = is_due(queue, &place->wake);
+    if (place->has_turn) take_turn(queue);
     pthread_mutex_unlock(&queue->lock);
+    return place->has_turn;
+}
+
+void nd_place_await_turn(nd_place *place)
+{
+    enum { AN_HOUR = 3600 };
+    while (!nd_place_await_turn_for(place, AN_HOUR))
+        continue;
 }
 
 /* Whether heir has taken the place; it cannot without the queue's thread. */

@@ -1,7 +1,10 @@
 /* Gives one client's work its turns, one at a time and in order of arrival.
  *
  * A caller that waits for its work takes the turn on its own thread, which costs no hand-over when
- * the queue is empty. Work that nobody waits for is a task, and runs on the queue's thread. */
+ * the queue is empty. Work that nobody waits for is a task, and runs on the queue's thread.
+ *
+ * A pause lets a save see the client whole without waiting in line. It begins between two turns, or
+ * during the part of a turn that only reads, which is where an op spends its time. */
 #pragma once
 
 #include <pthread.h>
@@ -19,7 +22,10 @@ typedef struct {
     pthread_mutex_t lock;
     nd_task *first, *last; /* those waiting */
     size_t waiting;
-    bool taken; /* somebody has the turn */
+    bool taken;   /* somebody has the turn */
+    bool reading; /* and changes nothing that is saved */
+    unsigned pauses;
+    pthread_cond_t changed; /* for pauses, and for a turn that waits for their end */
     bool closing;
     bool has_thread; /* started for the first task */
     pthread_t thread;
@@ -36,6 +42,19 @@ size_t nd_queue_depth(nd_queue *queue);
 /* Borrows task until it has run. After a failure it never will. */
 nd_status nd_queue_post(nd_queue *queue, nd_task *task);
 
+/* Waits until no turn is changing the client, and keeps it so until nd_queue_resume. The caller
+ * must have no place in the queue. */
+void nd_queue_pause(nd_queue *queue);
+void nd_queue_resume(nd_queue *queue);
+/* Begins a pause that never ends, and does not wait for it. The queue cannot be closed after that.
+ */
+void nd_queue_halt(nd_queue *queue);
+
+/* Whoever has the turn brackets long work that only reads with these. The second waits for the end
+ * of any pause. */
+void nd_queue_begin_reading(nd_queue *queue);
+void nd_queue_end_reading(nd_queue *queue);
+
 /* One thread's place in a queue. Those behind wait for it, so whoever has one must not wait for
  * anything but the turn. It must not be moved. {0} is no place. */
 typedef struct {
@@ -47,6 +66,8 @@ typedef struct {
 
 void nd_place_take(nd_place *place, nd_queue *queue);
 void nd_place_await_turn(nd_place *place);
+/* Gives whether the turn came within so many seconds. If not, the place is kept. */
+bool nd_place_await_turn_for(nd_place *place, double seconds);
 /* Instead of awaiting the turn: posts task, to run at this place. */
 nd_status nd_place_hand_over(nd_place *place, nd_task *task);
 /* Ends the turn, or gives up the place. Harmless without one. */

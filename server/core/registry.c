@@ -7,17 +7,26 @@
 
 #define SWEEP_SECONDS 0.1
 
-/* Needs the lock held, and takes it off during each visit; a hold keeps that client in the list. */
-static void visit_occupied(nd_registry *registry, void (*visit)(nd_client *client))
+/* The lock is taken off during each visit; a hold keeps that client in the list. */
+void nd_registry_each(nd_registry *registry, void (*visit)(void *context, nd_client *client),
+                      void *context)
 {
+    pthread_mutex_lock(&registry->lock);
     for (nd_client *client = registry->clients; client; client = client->next) {
         if (nd_client_is_vacant(client)) continue;
         nd_client_hold(client);
         pthread_mutex_unlock(&registry->lock);
-        visit(client);
+        visit(context, client);
         pthread_mutex_lock(&registry->lock);
         nd_client_drop(client);
     }
+    pthread_mutex_unlock(&registry->lock);
+}
+
+static void sweep_client(void *context, nd_client *client)
+{
+    (void)context;
+    nd_client_sweep(client);
 }
 
 static void *sweep(void *context)
@@ -28,29 +37,40 @@ static void *sweep(void *context)
         const struct timespec deadline = nd_deadline(nd_now() + SWEEP_SECONDS);
         pthread_cond_clockwait(&registry->wake_sweeper, &registry->lock, CLOCK_MONOTONIC,
                                &deadline);
-        visit_occupied(registry, nd_client_sweep);
         pthread_mutex_unlock(&registry->lock);
-        registry->memory.device->tidy(registry->memory.device);
+        nd_registry_each(registry, sweep_client, NULL);
+        nd_memory_tidy(&registry->memory);
         pthread_mutex_lock(&registry->lock);
     }
     pthread_mutex_unlock(&registry->lock);
     return NULL;
 }
 
-static void drain_client(nd_client *client)
+typedef struct {
+    const atomic_bool *give_up;
+    bool whole;
+} drain;
+
+static void drain_client(void *context, nd_client *client)
 {
+    drain *progress = context;
     nd_place place;
     nd_place_take(&place, &client->queue);
-    nd_place_await_turn(&place);
-    nd_jobs_dismiss(&client->jobs, nd_fail(ND_UNAVAILABLE, "the daemon is stopping"));
+    while (!nd_place_await_turn_for(&place, *progress->give_up ? 0 : SWEEP_SECONDS) &&
+           !*progress->give_up)
+        continue;
+    if (place.has_turn)
+        nd_jobs_dismiss(&client->jobs, nd_fail(ND_UNAVAILABLE, "the daemon is stopping"));
+    else
+        progress->whole = false;
     nd_place_leave(&place);
 }
 
-void nd_registry_drain(nd_registry *registry)
+bool nd_registry_drain(nd_registry *registry, const atomic_bool *give_up)
 {
-    pthread_mutex_lock(&registry->lock);
-    visit_occupied(registry, drain_client);
-    pthread_mutex_unlock(&registry->lock);
+    drain progress = {give_up, true};
+    nd_registry_each(registry, drain_client, &progress);
+    return progress.whole;
 }
 
 nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_registry **out)
@@ -115,8 +135,8 @@ static nd_client *unlink_vacant(nd_registry *registry)
     return NULL;
 }
 
-/* Gives the client now known by fresh's name, or NULL if there is no room. *spare is a client for
- * the caller to close, or NULL. */
+/* Gives the client now known by fresh's name. *spare is a client for the caller to close, or
+ * NULL. Those that are not vacant are bounded by the limits on seats and on connections. */
 static nd_client *admit(nd_registry *registry, nd_client *fresh, nd_client **spare)
 {
     *spare = fresh;
@@ -124,9 +144,8 @@ static nd_client *admit(nd_registry *registry, nd_client *fresh, nd_client **spa
     if (rival) return rival;
 
     const bool full = registry->count >= registry->limits.max_clients;
-    nd_client *evicted = full ? unlink_vacant(registry) : NULL;
-    if (full && !evicted) return NULL;
-    *spare = evicted;
+    *spare = full ? unlink_vacant(registry) : NULL;
+    fresh->registry = registry;
     fresh->next = registry->clients;
     registry->clients = fresh;
     registry->count++;
@@ -146,9 +165,26 @@ nd_status nd_registry_client(nd_registry *registry, const char *name, nd_client 
     *out = admit(registry, fresh, &spare);
     pthread_mutex_unlock(&registry->lock);
     nd_client_close(spare);
-    if (*out) return nd_ok();
-    return nd_fail(ND_BUSY, "%zu other clients hold buffers or jobs (--max-clients)",
-                   (size_t)registry->limits.max_clients);
+    return nd_ok();
+}
+
+nd_status nd_registry_seat(nd_client *client)
+{
+    if (client->seated) return nd_ok();
+    nd_registry *registry = client->registry;
+    size_t others = 0;
+    pthread_mutex_lock(&registry->lock);
+    for (nd_client *other = registry->clients; other; other = other->next) {
+        if (nd_client_is_vacant(other)) other->seated = false;
+        others += other->seated;
+    }
+    if (others < registry->limits.max_clients || client->restoring) client->seated = true;
+    pthread_mutex_unlock(&registry->lock);
+    if (client->seated) return nd_ok();
+    return nd_fail(ND_BUSY,
+                   "%zu other clients hold buffers, pruners or jobs (--max-clients), so this one "
+                   "can only make calls that store nothing",
+                   others);
 }
 
 nd_client *nd_registry_find(nd_registry *registry, const char *name)

@@ -3,7 +3,7 @@
 
 #include "server/core/client.h"
 
-typedef struct {
+typedef struct nd_registry {
     nd_limits limits;
     nd_memory memory;
     nd_usage *usage;
@@ -22,13 +22,21 @@ nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_regist
 /* Finishes every queue and frees everything. No client may be held. Accepts NULL. */
 void nd_registry_close(nd_registry *registry);
 
-/* Waits for the work that has been queued so far. Work that waits for other work gets a 503. */
-void nd_registry_drain(nd_registry *registry);
+/* Waits for the work that has been queued so far. Work that waits for other work gets a 503. False
+ * if *give_up was raised first. */
+bool nd_registry_drain(nd_registry *registry, const atomic_bool *give_up);
+/* Visits each client that is not vacant, with no lock held. */
+void nd_registry_each(nd_registry *registry, void (*visit)(void *context, nd_client *client),
+                      void *context);
 
-/* The client of that name, made at first use; a vacant one gives way when the table is full.
+/* The client of that name, made at first use. Past --max-clients, a vacant one gives way to it.
  * The caller ends its hold with nd_client_drop. */
 nd_status nd_registry_client(nd_registry *registry, const char *name, nd_client **out);
 /* The same, but NULL if there is none. */
 nd_client *nd_registry_find(nd_registry *registry, const char *name);
 /* Those that are not vacant. The caller drops each and frees the array. */
 nd_status nd_registry_list(nd_registry *registry, nd_client ***out, size_t *count);
+
+/* Before a client comes to hold anything: busy if --max-clients others do. The seat is its own
+ * until it is vacant. The caller holds the client, or is one of its jobs. */
+nd_status nd_registry_seat(nd_client *client);

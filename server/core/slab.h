@@ -1,21 +1,35 @@
 /* Memory that other processes can map. A slab belongs to one client, is charged whole, and is
- * carved from front to back. No part of it is ever used twice, so a process that still has an old
- * buffer mapped can harm nothing; the slab goes when the last of its parts does. Thread-safe. */
+ * carved into parts, one for each buffer. It goes when the last of its buffers does.
+ *
+ * A process may go on using a part after its buffer has been deleted. So each ticket keeps its part
+ * from being carved again: until the lease that took the ticket over ends, or else for as long as
+ * the slab lasts. Thread-safe. */
 #pragma once
 
 #include "server/core/memory.h"
 #include "server/core/names.h"
 
-typedef struct nd_slab nd_slab;
+typedef struct nd_part nd_part;
 
-/* Gives bytes that no other client has had. In the client's turn, with its stream. */
-nd_status nd_slab_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_slab **out,
-                        void **data);
-/* Announces a part that is about to be carved. Those announced together take the least room that
- * they can, so they fit wherever they once did. In the client's turn. */
-void nd_slab_expect(nd_heap *heap, uint64_t bytes);
-/* Gives up one part. */
-void nd_slab_drop(nd_slab *slab);
+/* The slab that a restored part goes into. Parts that shared a slab do so again, and those alone,
+ * so they take no more room than they did, and are freed apart as they would have been. */
+typedef struct {
+    uint64_t number;
+    uint64_t bytes; /* the sum of nd_part_footprint over its parts */
+} nd_slab_plan;
+
+/* What a part of that size takes of a slab that it shares; 0 if it gets one to itself. */
+uint64_t nd_part_footprint(uint64_t bytes);
+
+/* Gives bytes that no other client has had, and that no process still maps. In the client's turn,
+ * with its stream. plan may be NULL. */
+nd_status nd_part_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, const nd_slab_plan *plan,
+                        nd_part **out);
+void *nd_part_data(const nd_part *part);
+/* Tells its slab from the client's others. */
+uint64_t nd_part_slab_number(const nd_part *part);
+/* When its buffer has gone. */
+void nd_part_drop(nd_part *part);
 
 #define ND_TICKET_LENGTH 48
 
@@ -25,10 +39,19 @@ typedef struct {
     uint64_t slab_bytes, offset;
 } nd_mapping;
 
-/* Invites a process to map the slab, for the part at data. */
-nd_status nd_slab_invite(nd_slab *slab, const void *data, nd_mapping *out);
+/* Invites a process to map the part's slab. */
+nd_status nd_part_invite(nd_part *part, nd_mapping *out);
 /* For slabs that downloads keep alive past their client's end: voids their tickets, and carves no
  * more from them. In the client's turn. */
 void nd_slab_retire_all(nd_heap *heap);
-/* Uses the ticket up. The caller closes the descriptor. */
-nd_status nd_slab_redeem(nd_memory *memory, const char *ticket, int *descriptor);
+
+/* A process's word that it will tell when it has let go of parts of one slab. Start it at {0}; its
+ * address is what tells it from others. */
+typedef struct {
+    nd_id slab; /* empty until it has taken over a ticket */
+} nd_lease;
+
+/* Uses the ticket up. A lease, unless that is NULL, takes the ticket over if its slab is shared.
+ * Unless descriptor is NULL it gets the slab's, which the caller closes. */
+nd_status nd_slab_redeem(nd_memory *memory, const char *ticket, nd_lease *lease, int *descriptor);
+void nd_lease_end(nd_memory *memory, const nd_lease *lease);

@@ -71,8 +71,11 @@ static bool forget_stalest(nd_usage *usage)
 
 static nd_status add(nd_usage *usage, const char *name, nd_tab **out)
 {
-    if (usage->count == usage->limit && !forget_stalest(usage))
-        return nd_fail(ND_BUSY, "too many new clients are arriving at once");
+    if (usage->count < usage->limit || !forget_stalest(usage)) {
+        nd_tab **grown = reallocarray(usage->tabs, usage->count + 1, sizeof(nd_tab *));
+        if (!grown) return nd_no_host_memory();
+        usage->tabs = grown;
+    }
     nd_tab *tab = *out = calloc(1, sizeof *tab);
     if (!tab) return nd_no_host_memory();
     tab->usage = usage;
@@ -86,15 +89,9 @@ static nd_status add(nd_usage *usage, const char *name, nd_tab **out)
 
 nd_status nd_usage_open(size_t max_clients, nd_usage **out)
 {
-    const size_t limit = max_clients + ND_SPARE_NAMES;
     nd_usage *usage = malloc(sizeof *usage);
-    nd_tab **tabs = calloc(limit, sizeof(nd_tab *));
-    if (!usage || !tabs) {
-        free(usage);
-        free(tabs);
-        return nd_no_host_memory();
-    }
-    *usage = (nd_usage){.lock = PTHREAD_MUTEX_INITIALIZER, .tabs = tabs, .limit = limit};
+    if (!usage) return nd_no_host_memory();
+    *usage = (nd_usage){.lock = PTHREAD_MUTEX_INITIALIZER, .limit = max_clients + ND_SPARE_NAMES};
     *out = usage;
     return nd_ok();
 }

@@ -1,37 +1,50 @@
 #include "server/core/usher.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "server/core/slab.h"
 
-/* One thread serves all. When every seat is taken the longest-seated guest loses its own, so those
- * that never send a ticket keep nobody out. */
-enum { SEATS = 64 };
+/* One thread serves all. When so many guests have yet to send a ticket, the earliest is shown out,
+ * so those that never send one keep nobody out. A guest with a lease is never shown out. */
+enum { MOST_WAITING = 64 };
+
+#define LEASE_PREFIX "lease "
 
 typedef struct {
-    int socket; /* -1 for an empty seat, which poll ignores */
-    char line[ND_TICKET_LENGTH + 3];
+    int socket; /* -1 for an empty seat */
+    char line[sizeof LEASE_PREFIX + ND_TICKET_LENGTH + 2];
     size_t length;
     uint64_t arrival;
+    nd_lease lease;
 } guest;
 
 struct nd_usher {
     nd_memory *memory;
-    int listener, stop;
+    int listener, stop, events;
     pthread_t thread;
-    guest guests[SEATS];
     uint64_t arrivals;
+    size_t most_waiting, leases, seats;
+    guest guests[];
 };
 
-static void show_out(guest *seat)
+static bool has_lease(const guest *seat)
 {
+    return seat->lease.slab.text[0];
+}
+
+static void show_out(nd_usher *usher, guest *seat)
+{
+    if (has_lease(seat)) {
+        nd_lease_end(usher->memory, &seat->lease);
+        usher->leases--;
+    }
     if (seat->socket >= 0) close(seat->socket);
     *seat = (guest){.socket = -1};
 }
@@ -55,66 +68,122 @@ static void send_line(int socket, char *line, int descriptor)
     sendmsg(socket, &message, MSG_NOSIGNAL);
 }
 
+/* Gives whether the guest stays. */
+static bool answer(nd_usher *usher, guest *seat, const char *line)
+{
+    const bool asks = !strncmp(line, LEASE_PREFIX, strlen(LEASE_PREFIX));
+    const char *ticket = asks ? line + strlen(LEASE_PREFIX) : line;
+    if (has_lease(seat)) {
+        nd_slab_redeem(usher->memory, ticket, asks ? &seat->lease : NULL, NULL);
+        return true;
+    }
+    const bool granted = asks && usher->leases < usher->seats - usher->most_waiting;
+    int descriptor = -1;
+    const nd_status st =
+        nd_slab_redeem(usher->memory, ticket, granted ? &seat->lease : NULL, &descriptor);
+    usher->leases += has_lease(seat);
+
+    char text[sizeof st.message + 16];
+    if (st.code)
+        snprintf(text, sizeof text, "error: %s\n", st.message);
+    else
+        snprintf(text, sizeof text, has_lease(seat) ? "leased\n" : "ok\n");
+    send_line(seat->socket, text, st.code ? -1 : descriptor);
+    if (!st.code) close(descriptor);
+    return has_lease(seat);
+}
+
 static void hear(nd_usher *usher, guest *seat)
 {
     const size_t room = sizeof seat->line - 1 - seat->length;
     const ssize_t got = recv(seat->socket, seat->line + seat->length, room, 0);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
     if (got > 0) seat->length += (size_t)got;
-    if (got > 0 && (size_t)got < room && !strchr(seat->line, '\n')) return;
+    seat->line[seat->length] = '\0';
+    const char *newline = memchr(seat->line, '\n', seat->length);
+    if (got > 0 && (size_t)got < room && !newline) return;
 
+    /* The line has room for less than two tickets, so what follows this one is not whole. */
+    const size_t used = newline ? (size_t)(newline - seat->line) + 1 : seat->length;
     seat->line[strcspn(seat->line, "\r\n")] = '\0';
-    int descriptor = -1;
-    const nd_status st = nd_slab_redeem(usher->memory, seat->line, &descriptor);
-    char answer[sizeof st.message + 16] = "ok\n";
-    if (st.code) snprintf(answer, sizeof answer, "error: %s\n", st.message);
-    send_line(seat->socket, answer, st.code ? -1 : descriptor);
-    if (!st.code) close(descriptor);
-    show_out(seat);
+    if (!answer(usher, seat, seat->line) || got <= 0) {
+        show_out(usher, seat);
+        return;
+    }
+    seat->length -= used;
+    memmove(seat->line, seat->line + used, seat->length);
+}
+
+/* An empty seat, or that of the guest who has waited longest. */
+static guest *choose_seat(nd_usher *usher)
+{
+    guest *empty = NULL, *earliest = NULL;
+    size_t waiting = 0;
+    for (guest *seat = usher->guests; seat < usher->guests + usher->seats; seat++) {
+        if (seat->socket < 0 && !empty) empty = seat;
+        if (seat->socket < 0 || has_lease(seat)) continue;
+        waiting++;
+        if (!earliest || seat->arrival < earliest->arrival) earliest = seat;
+    }
+    return waiting < usher->most_waiting ? empty : earliest;
+}
+
+static bool watch(const nd_usher *usher, int descriptor, void *tag)
+{
+    struct epoll_event event = {EPOLLIN, {.ptr = tag}};
+    return !epoll_ctl(usher->events, EPOLL_CTL_ADD, descriptor, &event);
 }
 
 static void admit(nd_usher *usher)
 {
     const int socket = accept4(usher->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0) {
-        if (errno == EMFILE || errno == ENFILE) usleep(10000); /* poll would return at once */
+        if (errno == EMFILE || errno == ENFILE) usleep(10000); /* the wait would end at once */
         return;
     }
-    guest *seat = &usher->guests[0];
-    for (size_t i = 1; i < SEATS; i++)
-        if (usher->guests[i].arrival < seat->arrival) seat = &usher->guests[i];
-    show_out(seat);
+    guest *seat = choose_seat(usher);
+    show_out(usher, seat);
     seat->socket = socket;
     seat->arrival = ++usher->arrivals;
+    if (!watch(usher, socket, seat)) show_out(usher, seat);
 }
 
 static void *serve(void *context)
 {
-    enum { LISTENER = SEATS, STOP };
     nd_usher *usher = context;
     for (;;) {
-        struct pollfd watched[SEATS + 2] = {
-            [LISTENER] = {usher->listener, POLLIN}, [STOP] = {usher->stop, POLLIN}};
-        for (size_t i = 0; i < SEATS; i++)
-            watched[i] = (struct pollfd){usher->guests[i].socket, POLLIN};
-        if (poll(watched, ND_COUNT(watched), -1) < 0) continue;
-        if (watched[STOP].revents) return NULL;
-        for (size_t i = 0; i < SEATS; i++)
-            if (watched[i].revents) hear(usher, &usher->guests[i]);
-        if (watched[LISTENER].revents) admit(usher);
+        struct epoll_event event;
+        if (epoll_wait(usher->events, &event, 1, -1) < 1) continue;
+        if (event.data.ptr == &usher->stop) return NULL;
+        if (event.data.ptr == &usher->listener)
+            admit(usher);
+        else
+            hear(usher, event.data.ptr);
     }
 }
 
-nd_status nd_usher_start(nd_memory *memory, int socket, nd_usher **out)
+static void free_usher(nd_usher *usher)
 {
-    nd_usher *usher = malloc(sizeof *usher);
+    if (usher->stop >= 0) close(usher->stop);
+    if (usher->events >= 0) close(usher->events);
+    free(usher);
+}
+
+nd_status nd_usher_start(nd_memory *memory, int socket, size_t connections, nd_usher **out)
+{
+    nd_usher *usher = malloc(sizeof *usher + connections * sizeof(guest));
     if (!usher) return nd_no_host_memory();
-    *usher = (nd_usher){.memory = memory, .listener = socket, .stop = eventfd(0, EFD_CLOEXEC)};
-    for (size_t i = 0; i < SEATS; i++)
-        usher->guests[i].socket = -1;
-    if (usher->stop < 0 || pthread_create(&usher->thread, NULL, serve, usher)) {
-        if (usher->stop >= 0) close(usher->stop);
-        free(usher);
+    *usher = (nd_usher){.memory = memory,
+                        .listener = socket,
+                        .stop = eventfd(0, EFD_CLOEXEC),
+                        .events = epoll_create1(EPOLL_CLOEXEC),
+                        .most_waiting = ND_MIN(MOST_WAITING, connections / 2),
+                        .seats = connections};
+    for (size_t i = 0; i < usher->seats; i++)
+        usher->guests[i] = (guest){.socket = -1};
+    if (!watch(usher, usher->stop, &usher->stop) || !watch(usher, socket, &usher->listener) ||
+        pthread_create(&usher->thread, NULL, serve, usher)) {
+        free_usher(usher);
         return nd_fail(ND_UNAVAILABLE, "the map socket's thread cannot be started");
     }
     *out = usher;
@@ -126,8 +195,7 @@ void nd_usher_stop(nd_usher *usher)
     if (!usher) return;
     eventfd_write(usher->stop, 1);
     pthread_join(usher->thread, NULL);
-    for (size_t i = 0; i < SEATS; i++)
-        show_out(&usher->guests[i]);
-    close(usher->stop);
-    free(usher);
+    for (size_t i = 0; i < usher->seats; i++)
+        show_out(usher, &usher->guests[i]);
+    free_usher(usher);
 }

@@ -9,9 +9,6 @@
 #define SMALLEST_PIECE (4 * ND_KIB)
 #define LARGEST_PIECE (64 * ND_MIB)
 
-/* Roughly what the decoder, the body and the buffer table each keep about a staged tensor. */
-#define RECORD_BYTES 512
-
 /* What could never fit is not worth a retry. */
 static nd_status check_host(const nd_body *body, uint64_t bytes)
 {
@@ -25,10 +22,8 @@ static nd_status check_host(const nd_body *body, uint64_t bytes)
 static nd_status charge_host(void *context, uint64_t bytes)
 {
     nd_body *body = context;
-    ND_TRY(check_host(body, body->host_charge + bytes));
-    ND_TRY(nd_account_charge(&body->options.heap->host, bytes));
-    body->host_charge += bytes;
-    return nd_ok();
+    ND_TRY(check_host(body, body->host.bytes + bytes));
+    return nd_charge_add(&body->host, bytes);
 }
 
 static nd_wire_limits wire_limits(nd_body *body)
@@ -83,7 +78,7 @@ static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, s
         total += nd_spec_bytes(&tensors[i].spec);
         ND_TRY(check_length(body, total));
     }
-    if (count > 1) ND_TRY(charge_host(body, count * RECORD_BYTES));
+    if (count > 1) ND_TRY(charge_host(body, count * ND_STAGED_TENSOR_BYTES));
 
     for (size_t i = 0; i < count; i++) {
         nd_operand *operand;
@@ -272,6 +267,7 @@ bool nd_body_reads_key(const char *key)
 nd_status nd_body_open(nd_body *body, const nd_body_options *options)
 {
     body->options = *options;
+    body->host.account = &options->heap->host;
     if (options->plain) {
         ND_TRY(check_length(body, options->length));
         return options->length == ND_UNKNOWN_LENGTH ? nd_ok() : add_piece(body, options->length);
@@ -325,7 +321,7 @@ void nd_body_close(nd_body *body)
     nd_holdings_trim(&body->pieces, 0);
     nd_text_free(&body->text);
     nd_json_free(&body->json);
-    nd_account_refund(&body->options.heap->host, body->host_charge);
+    nd_charge_refund(&body->host);
     *body = (nd_body){0};
 }
 

@@ -26,7 +26,8 @@ typedef struct {
     nd_body_options options;
     bool has_dtype, has_shape;
     nd_spec described; /* by the query */
-    uint64_t received, host_charge;
+    uint64_t received;
+    nd_charge host;
     nd_writer writer;
 
     /* NONE until the first bytes have decided it, and for good if there are none. */
@@ -46,6 +47,9 @@ typedef struct {
     nd_holdings pieces;
     uint64_t piece_room;
 } nd_body;
+
+/* Roughly what the decoder, the body and the work each keep about a staged tensor. */
+#define ND_STAGED_TENSOR_BYTES 512
 
 /* Whether a key of the query is one of those that describe the body. */
 bool nd_body_reads_key(const char *key);

@@ -68,11 +68,28 @@ static bool is_loopback(const struct sockaddr *address)
     return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
 }
 
-static nd_status resolve(const char *address, struct addrinfo **out)
+/* -1 if it has none. */
+static int64_t port_of(const char *address)
 {
     const char *colon = strrchr(address, ':');
     int64_t port;
-    if (!colon || nd_parse_integer(colon + 1, &port).code || port < 0 || port > 65535)
+    return !colon || nd_parse_integer(colon + 1, &port).code || port > 65535 ? -1 : port;
+}
+
+static bool is_unix(const char *address)
+{
+    return !strncmp(address, UNIX_PREFIX, strlen(UNIX_PREFIX));
+}
+
+bool nd_is_any_port(const char *address)
+{
+    return !is_unix(address) && port_of(address) == 0;
+}
+
+static nd_status resolve(const char *address, struct addrinfo **out)
+{
+    const char *colon = strrchr(address, ':');
+    if (port_of(address) < 0)
         return nd_fail(ND_BAD_ARGUMENT, "the address \"%.100s\" is neither HOST:PORT nor unix:PATH",
                        address);
     const int brackets = address[0] == '[' && colon[-1] == ']';
@@ -125,8 +142,7 @@ static nd_status open_tcp(const char *address, bool open_to_all, nd_listener *ou
 nd_status nd_listener_open(const char *address, bool open_to_all, nd_listener *out)
 {
     *out = (nd_listener){.socket = -1};
-    if (!strncmp(address, UNIX_PREFIX, strlen(UNIX_PREFIX)))
-        return open_unix(address + strlen(UNIX_PREFIX), out);
+    if (is_unix(address)) return open_unix(address + strlen(UNIX_PREFIX), out);
     return open_tcp(address, open_to_all, out);
 }
 
@@ -138,9 +154,14 @@ nd_status nd_listener_open_public(const char *path, nd_listener *out)
     return nd_ok();
 }
 
+void nd_listener_unlink(const nd_listener *listener)
+{
+    if (listener->path) unlink(listener->path);
+}
+
 void nd_listener_close(nd_listener *listener)
 {
     if (listener->socket >= 0) close(listener->socket);
-    if (listener->path) unlink(listener->path);
+    nd_listener_unlink(listener);
     *listener = (nd_listener){.socket = -1};
 }

@@ -13,6 +13,10 @@ typedef struct {
 /* address is HOST:PORT, [IPV6]:PORT or unix:PATH. One that is malformed, or that other machines
  * could reach without open_to_all, is bad_argument. */
 nd_status nd_listener_open(const char *address, bool open_to_all, nd_listener *out);
+/* Whether the address has port 0, and so is another at each start. */
+bool nd_is_any_port(const char *address);
 /* A Unix socket that any user may connect to. A leading @ makes its name abstract. */
 nd_status nd_listener_open_public(const char *path, nd_listener *out);
 void nd_listener_close(nd_listener *listener);
+/* The part of closing that the end of the process would not do. */
+void nd_listener_unlink(const nd_listener *listener);

@@ -92,7 +92,7 @@ static nd_status find(const nd_preconditions *self, nd_client *client, const cha
         buffer = nd_buffers_peek(&client->buffers, name);
         if (!buffer || self->reads) ND_TRY(nd_buffers_use(&client->buffers, name, &buffer));
         out->tag = nd_buffer_tag(&client->buffers, buffer);
-        out->tag_follows = !buffer->tensor.block->slab;
+        out->tag_follows = !buffer->tensor.block->part;
         return nd_ok();
     case ND_ABOUT_OPTIMIZER:
         out->noun = "optimizer";

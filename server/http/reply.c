@@ -24,6 +24,7 @@ struct nd_content {
     bool streaming;  /* and so counted among the client's open requests */
     uint64_t unsent; /* or MHD_SIZE_UNKNOWN */
     nd_meter sent;
+    nd_reply_debt debt;
 };
 
 void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...)
@@ -49,6 +50,45 @@ void nd_print_spec(nd_text *out, const nd_spec *spec)
                   nd_shape_show(&spec->shape).text);
 }
 
+/* ---- Charging ---- */
+
+static void settle(nd_reply_debt *debt)
+{
+    if (!debt->client) return;
+    nd_account_refund(&debt->client->heap.host, debt->bytes);
+    debt->client->long_replies--;
+    nd_client_drop(debt->client);
+    *debt = (nd_reply_debt){0};
+}
+
+static nd_reply_debt take_debt(nd_reply *reply)
+{
+    const nd_reply_debt debt = reply->debt;
+    reply->debt = (nd_reply_debt){0};
+    return debt;
+}
+
+nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read)
+{
+    const nd_content *content = reply->content;
+    const uint64_t bytes = content ? nd_encoder_footprint(content->encoder) +
+                                         content->tensors.capacity * sizeof(nd_block *)
+                                   : reply->json.length;
+    if (bytes <= PIECE_BYTES) return nd_ok();
+
+    nd_status st = nd_ok();
+    if (client->long_replies++ > 0 && is_read)
+        st = nd_account_charge(&client->heap.host, bytes);
+    else
+        nd_account_overdraw(&client->heap.host, bytes);
+    if (st.code)
+        client->long_replies--;
+    else
+        reply->debt = (nd_reply_debt){nd_client_hold(client), bytes};
+    nd_status_locate(&st, "earlier replies have yet to be read");
+    return st;
+}
+
 /* ---- Content ---- */
 
 static void release_content(nd_content *content)
@@ -57,6 +97,7 @@ static void release_content(nd_content *content)
     nd_reader_close(&content->reader);
     nd_holdings_trim(&content->tensors, 0);
     if (content->streaming) content->client->requests--;
+    settle(&content->debt);
     nd_client_drop(content->client);
     *content = (nd_content){0};
 }
@@ -198,29 +239,38 @@ static ssize_t stream_content(void *context, uint64_t position, char *dst, size_
 typedef struct {
     nd_text text;
     nd_meter sent;
+    nd_reply_debt debt;
 } long_text;
+
+static void release_long_text(long_text *self)
+{
+    nd_text_free(&self->text);
+    settle(&self->debt);
+}
 
 static ssize_t stream_text(void *context, uint64_t position, char *dst, size_t capacity)
 {
-    const long_text *self = context;
+    long_text *self = context;
     const size_t length = ND_MIN(capacity, self->text.length - position);
     memcpy(dst, self->text.data + position, length);
     self->sent.add(self->sent.context, length);
+    if (position + length == self->text.length) release_long_text(self);
     return (ssize_t)length;
 }
 
 static void free_long_text(void *context)
 {
-    nd_text_free(&((long_text *)context)->text);
+    release_long_text(context);
     free(context);
 }
 
-/* In pieces, only so that the reader's pace shows. Takes over the text. */
-static struct MHD_Response *respond_with_long_text(nd_text *text, nd_meter sent)
+/* In pieces, only so that the reader's pace shows. Takes over the reply's text. */
+static struct MHD_Response *respond_with_long_text(nd_reply *reply, nd_meter sent)
 {
+    nd_text *text = &reply->json;
     long_text *self = text->failed ? NULL : malloc(sizeof *self);
     if (!self) return NULL;
-    *self = (long_text){*text, sent};
+    *self = (long_text){*text, sent, take_debt(reply)};
     *text = (nd_text){0};
     struct MHD_Response *response = MHD_create_response_from_callback(
         self->text.length, PIECE_BYTES, stream_text, self, free_long_text);
@@ -265,6 +315,7 @@ static nd_status respond_with_content(nd_reply *reply, uint64_t max_json, struct
         return st;
     }
     content->streaming = true;
+    content->debt = take_debt(reply);
     content->client->requests++;
     content->unsent = length.least == length.most ? length.most : MHD_SIZE_UNKNOWN;
     *out = MHD_create_response_from_callback(content->unsent, PIECE_BYTES, stream_content, content,
@@ -322,7 +373,7 @@ struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_
     if (outcome.code || format == ND_FORMAT_NONE) {
         format = reply->json.length ? ND_FORMAT_JSON : ND_FORMAT_NONE;
         if (reply->json.length && !reply->media_type) nd_text_append(&reply->json, "\n", 1);
-        response = reply->json.length > PIECE_BYTES ? respond_with_long_text(&reply->json, sent)
+        response = reply->json.length > PIECE_BYTES ? respond_with_long_text(reply, sent)
                                                     : respond_with_text(&reply->json, sent);
     }
 
@@ -344,5 +395,6 @@ void nd_reply_free(nd_reply *reply)
     nd_text_free(&reply->json);
     nd_text_free(&reply->error_members);
     free_content(reply->content);
+    settle(&reply->debt);
     *reply = (nd_reply){0};
 }

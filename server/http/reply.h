@@ -8,6 +8,12 @@
 
 typedef struct nd_content nd_content;
 
+/* What a long reply is charged until it has left. */
+typedef struct {
+    nd_client *client; /* held; NULL if there is no charge */
+    uint64_t bytes;
+} nd_reply_debt;
+
 /* Start it at {0}, which is an empty 200. */
 typedef struct {
     unsigned status;
@@ -16,6 +22,7 @@ typedef struct {
     const char *media_type; /* of that text, if it is not JSON after all */
     nd_text error_members;  /* each after a comma, for details that are more than a number */
     nd_content *content;
+    nd_reply_debt debt;
     bool flat_error;  /* a failure is {"error": message}, as the Open Inference Protocol has it */
     bool took_effect; /* so no trouble with the reply may be sent as the request's failure */
 } nd_reply;
@@ -49,6 +56,10 @@ nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *le
 
 /* Appends "dtype": ..., "shape": ... */
 void nd_print_spec(nd_text *out, const nd_spec *spec);
+
+/* Once it is built: charges a long reply's memory to the client's share of the host. Only the reply
+ * to a read is ever refused, and only while another long one has yet to leave. */
+nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read);
 
 /* Is told the length of a short body at once, and of a long one piece by piece as it leaves. */
 typedef struct {

@@ -38,6 +38,21 @@ const nd_limits *nd_request_limits(const nd_request *request)
     return &request->service->registry->limits;
 }
 
+static int socket_of(struct MHD_Connection *connection)
+{
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
+static bool has_hung_up(void *connection)
+{
+    return poll(&(struct pollfd){socket_of(connection), POLLRDHUP}, 1, 0) > 0;
+}
+
+nd_waiter nd_request_waiter(const nd_request *request)
+{
+    return (nd_waiter){has_hung_up, request->connection};
+}
+
 /* options has what the route decides, and gets the rest from the request. */
 static nd_status expect_body(nd_request *request, nd_body_options options)
 {
@@ -125,10 +140,19 @@ static nd_status check_instance(const nd_request *request)
                    expected);
 }
 
+static bool only_reads(const nd_route *route)
+{
+    return !strcmp(route->method, "GET");
+}
+
 /* An operator wants to see a daemon most when it is stopping or has faulted. */
 static nd_status check_ready(const nd_request *request)
 {
-    return request->route->ordering == ND_MONITORING ? nd_ok() : nd_service_ready(request->service);
+    const nd_route *route = request->route;
+    const bool rescues =
+        request->service->allows_reads && only_reads(route) && !nd_is_inference_target(route->path);
+    return route->ordering == ND_MONITORING || rescues ? nd_ok()
+                                                       : nd_service_ready(request->service);
 }
 
 static nd_status find_route(nd_request *request, const char *method)
@@ -142,7 +166,7 @@ static nd_status read_preconditions(nd_request *request)
     const nd_route *route = request->route;
     request->preconditions = (nd_preconditions){
         .subject = route->subject,
-        .reads = !strcmp(route->method, "GET"),
+        .reads = only_reads(route),
         .creates = !strcmp(route->method, "PUT") || route->subject == ND_ABOUT_STORED,
         .is_view = nd_uri_get(&request->uri, "view") != NULL};
     return nd_preconditions_read(&request->preconditions, request->connection);
@@ -224,7 +248,7 @@ static void release(nd_request *request)
 {
     nd_body_close(&request->body);
     nd_preconditions_free(&request->preconditions);
-    if (request->work) request->work->work.destroy(&request->work->work);
+    if (request->work) nd_work_destroy(&request->work->work);
     request->work = NULL;
     nd_place_leave(&request->place); /* only now, or the next turn would find its blocks shared */
     if (request->client) request->client->requests--;
@@ -285,7 +309,9 @@ static enum MHD_Result respond(nd_request *request)
     service->replying++;
     service->answering++;
     nd_watch_enter(request->watch, ND_WORKING);
-    const nd_status outcome = request->failure.code ? request->failure : answer(request);
+    nd_status outcome = request->failure.code ? request->failure : answer(request);
+    if (!outcome.code && request->client)
+        outcome = nd_reply_charge(&request->reply, request->client, only_reads(request->route));
     release(request);
 
     request->reply.flat_error = nd_is_inference_target(request->target);
@@ -304,11 +330,6 @@ static enum MHD_Result respond(nd_request *request)
     const enum MHD_Result queued = MHD_queue_response(request->connection, http_status, response);
     MHD_destroy_response(response);
     return queued;
-}
-
-static int socket_of(struct MHD_Connection *connection)
-{
-    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
 
 /* Closing a socket that has unread data resets it, and a caller that is still sending would get

@@ -14,14 +14,14 @@
 /* What all requests share. */
 typedef struct {
     nd_registry *registry;
-    nd_snapshots *snapshots; /* NULL without --state-dir */
+    nd_snapshots *snapshots; /* NULL if no state is kept */
     nd_access *access;
     nd_watchdog *watchdog;
     const char *map_socket;
     const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
     bool log_requests;
     time_t started_at;
-    atomic_bool stopping;
+    atomic_bool stopping, allows_reads;
     atomic_uint answering; /* requests whose routes are at work */
     atomic_uint replying;  /* those, and the ones whose replies are being sent */
 } nd_service;
@@ -74,6 +74,8 @@ const char *nd_request_header(const nd_request *request, const char *name);
 /* The query's value for the argument, or its default. */
 nd_status nd_request_scalar(const nd_request *request, const nd_argument *argument, nd_scalar *out);
 const nd_limits *nd_request_limits(const nd_request *request);
+/* Its caller, who has left once the connection is shut for sending. */
+nd_waiter nd_request_waiter(const nd_request *request);
 
 /* For a route's begin. Without this its body is ignored. */
 nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement);

@@ -20,7 +20,7 @@ static void print_info(nd_text *json, const nd_buffer *buffer)
     nd_text_print(json, ", ");
     nd_print_spec(json, &buffer->tensor.spec);
     nd_text_print(json, ", \"bytes\": %" PRIu64, block->bytes);
-    if (block->slab) nd_text_print(json, ", \"mappable\": true");
+    if (block->part) nd_text_print(json, ", \"mappable\": true");
     if (buffer->bound_to) nd_text_print(json, ", \"optimizer\": \"%s\"", buffer->bound_to);
 }
 
@@ -69,7 +69,7 @@ static nd_status read_put_options(const nd_request *request, put_options *out)
     ND_TRY(nd_request_scalar(request, &(nd_argument){"zeros", ND_ARGUMENT_BOOL}, &zeros));
     ND_TRY(nd_request_scalar(request, &(nd_argument){"move", ND_ARGUMENT_BOOL}, &move));
     *out = (put_options){{.ttl = ttl.real, .mappable = mappable.flag}, zeros.flag, move.flag};
-    return nd_ok();
+    return nd_store_check_options(out->store);
 }
 
 static nd_status begin_put(nd_request *request)
@@ -232,11 +232,11 @@ static nd_status answer_raw(nd_request *request, const nd_tensor *tensor, const 
 static nd_status answer_map(nd_request *request, const nd_buffer *buffer)
 {
     const nd_block *block = buffer->tensor.block;
-    if (!block->slab)
+    if (!block->part)
         return nd_fail(ND_CONFLICT, "\"%s\" is not mappable; store it with ?mappable=true",
                        buffer->name);
     nd_mapping mapping;
-    ND_TRY(nd_slab_invite(block->slab, block->data, &mapping));
+    ND_TRY(nd_part_invite(block->part, &mapping));
 
     const nd_device *device = request->client->stream->device;
     nd_text *json = &request->reply.json;
@@ -272,7 +272,7 @@ static nd_status get_in_turn(nd_request *request)
     return nd_reply_tensor(&request->reply, request->client, format, buffer->name, &buffer->tensor);
 }
 
-static nd_status add_to_checkpoint(nd_request *request, const nd_buffer *buffer, nd_operands *out)
+static nd_status add_to_checkpoint(nd_request *request, nd_buffer *buffer, nd_operands *out)
 {
     if (!buffer->bound_to && nd_names_gradient(request->client, buffer->name)) return nd_ok();
     const char *name = buffer->name + strlen(prefix_of(request));
@@ -280,6 +280,7 @@ static nd_status add_to_checkpoint(nd_request *request, const nd_buffer *buffer,
     if (mid_character || !strcmp(name, "__metadata__"))
         return nd_fail(ND_BAD_ARGUMENT, "without the prefix, \"%s\" is no name for a tensor",
                        buffer->name);
+    nd_buffer_touch(buffer);
     return nd_operands_hold(out, name, &buffer->tensor);
 }
 

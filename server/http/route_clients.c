@@ -6,46 +6,77 @@
 
 #include "server/http/routes.h"
 
+/* The clients that the registry has and those that could not be restored are both in order of name,
+ * and are merged as they are printed. */
+typedef struct {
+    nd_text *json;
+    const nd_service *service;
+    nd_client **clients;
+    size_t count, taken, printed;
+} listing;
+
 static int compare_names(const void *a, const void *b)
 {
     return strcmp((*(nd_client *const *)a)->name, (*(nd_client *const *)b)->name);
 }
 
-static void print_client(nd_text *json, const nd_client *client, nd_terms terms)
+/* Leaves the object open. */
+static void print_client(listing *list, const char *name, const nd_client *client)
 {
+    const nd_terms terms = nd_access_terms(list->service->access, name);
     const nd_heap *heap = &client->heap;
-    nd_text_print(json,
-                  "{\"name\": \"%s\", \"priority\": \"%s\", \"memory_used\": %" PRIu64
+    nd_text_print(list->json,
+                  "%s{\"name\": \"%s\", \"priority\": \"%s\", \"memory_used\": %" PRIu64
                   ", \"memory_limit\": %" PRIu64 ", \"host_memory_used\": %" PRIu64,
-                  client->name, nd_priority_name(terms.priority), (uint64_t)heap->account.used,
-                  ND_MIN(terms.memory, (uint64_t)heap->memory->total.limit),
+                  list->printed++ ? ", " : "", name, nd_priority_name(terms.priority),
+                  (uint64_t)heap->account.used,
+                  ND_MIN(terms.memory, list->service->registry->limits.memory),
                   (uint64_t)heap->host.used);
-    nd_text_print(json,
+    nd_text_print(list->json,
                   ", \"buffers\": %zu, \"optimizers\": %zu, \"pruners\": %zu, "
-                  "\"jobs\": %zu, \"requests\": %u}",
+                  "\"jobs\": %zu, \"requests\": %u",
                   (size_t)client->buffers.count, (size_t)client->optimizers.count,
                   (size_t)client->pruners.count, (size_t)client->jobs.count,
                   (unsigned)client->requests);
 }
 
+/* With NULL, all that are left. */
+static void print_clients_before(listing *list, const char *name)
+{
+    for (; list->taken < list->count; list->taken++) {
+        const nd_client *client = list->clients[list->taken];
+        if (name && strcmp(client->name, name) >= 0) return;
+        print_client(list, client->name, client);
+        nd_text_print(list->json, "}");
+    }
+}
+
+static void print_if_unrestored(void *context, const nd_snapshot_state *state)
+{
+    static const nd_client holds_nothing;
+    listing *list = context;
+    if (!state->unrestored) return;
+    print_clients_before(list, state->client);
+    print_client(list, state->client, &holds_nothing);
+    nd_text_print(list->json, ", \"unrestored\": ");
+    nd_text_quote(list->json, state->unrestored);
+    nd_text_print(list->json, "}");
+}
+
 /* It takes no turn, so it answers however busy the clients are. */
 static nd_status list_clients(nd_request *request)
 {
-    nd_service *service = request->service;
-    nd_client **clients;
-    size_t count;
-    ND_TRY(nd_registry_list(service->registry, &clients, &count));
-    qsort(clients, count, sizeof(nd_client *), compare_names);
+    listing list = {&request->reply.json, request->service};
+    ND_TRY(nd_registry_list(list.service->registry, &list.clients, &list.count));
+    qsort(list.clients, list.count, sizeof(nd_client *), compare_names);
 
-    nd_text *json = &request->reply.json;
-    nd_text_print(json, "{\"clients\": [");
-    for (size_t i = 0; i < count; i++) {
-        if (i) nd_text_print(json, ", ");
-        print_client(json, clients[i], nd_access_terms(service->access, clients[i]->name));
-        nd_client_drop(clients[i]);
-    }
-    nd_text_print(json, "]}");
-    free(clients);
+    nd_text_print(list.json, "{\"clients\": [");
+    nd_snapshots_each(list.service->snapshots, NULL, print_if_unrestored, &list);
+    print_clients_before(&list, NULL);
+    nd_text_print(list.json, "]}");
+    for (size_t i = 0; i < list.count; i++)
+        nd_client_drop(list.clients[i]);
+    free(list.clients);
     return nd_ok();
 }
 

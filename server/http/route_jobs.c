@@ -7,6 +7,9 @@
 /* A caller that has left goes unnoticed during a wait, so a longer one ends here, with 202. */
 #define LONGEST_WAIT 3600.0
 
+/* More than any kind of work takes, without what it charges for itself. */
+#define JOB_RECORD_BYTES (8 * ND_KIB)
+
 static const nd_argument wait_argument = {"wait", ND_ARGUMENT_REAL, .max = INFINITY};
 
 static nd_status answer_work(const nd_work *work, nd_reply *reply)
@@ -46,6 +49,8 @@ nd_status nd_begin_work(nd_request *request, nd_answerable *work)
     work->preconditions = request->preconditions;
     request->preconditions = (nd_preconditions){0};
     work->is_job = nd_header_lists(nd_request_header(request, "Prefer"), "respond-async");
+    nd_heap *heap = &request->client->heap;
+    work->work.charge.account = work->is_job ? &heap->records : &heap->host;
     work->max_json = nd_request_limits(request)->max_json;
     /* Only to refuse an impossible Accept early: the body has a say in the format too. */
     return nd_request_accept(request, ND_FORMAT_NONE, &work->format);
@@ -57,11 +62,15 @@ nd_status nd_dispatch(nd_request *request, nd_format natural)
     nd_work *work = &request->work->work;
     nd_body_close(&request->body);
     if (!request->work->is_job) {
-        nd_work_run(&request->client->jobs, work, &request->place);
+        nd_work_run(&request->client->jobs, work, &request->place, nd_request_waiter(request));
         if (work->deferred) wait_aside(request);
         return answer_work(work, &request->reply);
     }
 
+    const nd_preconditions *kept = &request->work->preconditions;
+    ND_TRY(nd_registry_seat(request->client));
+    ND_TRY(nd_charge_add(&work->charge,
+                         JOB_RECORD_BYTES + kept->match.capacity + kept->none_match.capacity));
     nd_id id;
     request->work = NULL;
     ND_TRY(nd_jobs_submit(&request->client->jobs, &request->place, work, &id));

@@ -38,6 +38,7 @@ static nd_status compute_and_commit(nd_call_work *work, nd_scratch *scratch)
 {
     nd_call *call = &work->call;
     ND_TRY(check_preconditions(work));
+    if (nd_call_stores(call)) ND_TRY(nd_registry_seat(work->base.client));
     ND_TRY(nd_call_compute(call, scratch, !work->base.is_job));
     ND_TRY(work->choose_outputs(work));
 
@@ -140,7 +141,7 @@ static nd_status answer(const nd_answerable *base, nd_reply *reply)
 {
     const nd_call_work *work = (const nd_call_work *)base;
     const nd_call *call = &work->call;
-    reply->took_effect = nd_call_stores(call) || !call->op->outputs[0].name;
+    reply->took_effect = nd_call_has_effect(call);
     if (!call->op->outputs[0].name) return answer_report(&call->report, reply);
     for (size_t i = 0; i < ND_MAX_NOTES && call->notes[i].name; i++) {
         char name[32], value[ND_NUMBER_CAPACITY];
@@ -222,12 +223,19 @@ static nd_status take_inputs(nd_body *body, nd_call *call)
     return nd_ok();
 }
 
+nd_status nd_dispatch_call(nd_request *request, nd_format natural)
+{
+    nd_call_work *work = (nd_call_work *)request->work;
+    ND_TRY(nd_call_check(&work->call));
+    work->base.work.dispensable = !nd_call_has_effect(&work->call);
+    return nd_dispatch(request, natural);
+}
+
 nd_status nd_answer_call(nd_request *request)
 {
     nd_call_work *work = (nd_call_work *)request->work;
     ND_TRY(take_inputs(&request->body, &work->call));
-    ND_TRY(nd_call_check(&work->call));
-    return nd_dispatch(request, work->call.store[0] ? ND_FORMAT_JSON : request->body.format);
+    return nd_dispatch_call(request, work->call.store[0] ? ND_FORMAT_JSON : request->body.format);
 }
 
 static nd_status list_ops(nd_request *request)

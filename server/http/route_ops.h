@@ -15,3 +15,5 @@ typedef struct nd_call_work {
 /* In a route's begin. work starts a cleared allocation, which becomes the request's, and has its
  * answer and choose_outputs. */
 nd_status nd_begin_call_work(nd_request *request, nd_call_work *work, const nd_op *op);
+/* In the route's answer, once the call has its inputs: checks it, and then is nd_dispatch. */
+nd_status nd_dispatch_call(nd_request *request, nd_format natural);

@@ -71,7 +71,8 @@ static nd_status define_in_turn(nd_request *request)
 {
     choose_put_status(request);
     nd_definition definition;
-    nd_status st = nd_definition_read(request->body.json.root, &definition);
+    nd_status st =
+        nd_definition_read(request->body.json.root, &request->client->heap.records, &definition);
     if (!st.code) st = nd_optimizer_define(request->client, request->name, &definition);
     nd_definition_free(&definition);
     return st.code ? st : get_in_turn(request);

@@ -8,8 +8,9 @@ static nd_status answer_save(nd_request *request)
     nd_saved saved;
     ND_TRY(nd_snapshots_save(request->service->snapshots, request->client, &saved));
     nd_text_print(&request->reply.json,
-                  "{\"buffers\": %zu, \"optimizers\": %zu, \"bytes\": %" PRIu64 "}", saved.buffers,
-                  saved.optimizers, saved.bytes);
+                  "{\"buffers\": %zu, \"optimizers\": %zu, \"pruners\": %zu, \"bytes\": %" PRIu64
+                  "}",
+                  saved.buffers, saved.optimizers, saved.pruners, saved.bytes);
     return nd_ok();
 }
 

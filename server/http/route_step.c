@@ -26,6 +26,15 @@ static bool returns_parameters(const step_work *work)
     return work->arguments.options[ND_RETURN].given;
 }
 
+/* For a list that outlasts the body, or the turn, in which it was made. */
+static nd_status charge_list(nd_charge *charge, const nd_operands *list)
+{
+    uint64_t bytes = list->count * ND_STAGED_TENSOR_BYTES;
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i].name) bytes += strlen(list->items[i].name);
+    return nd_charge_add(charge, bytes);
+}
+
 /* ---- In the client's turn ---- */
 
 /* Does all that can fail about returning the parameters, before the step changes them. */
@@ -43,7 +52,7 @@ static nd_status prepare_parameters(step_work *work, const nd_optimizer *optimiz
             nd_reply_vet(work->base.format, &buffer->tensor.spec, work->base.max_json, &planned));
         ND_TRY(nd_operands_add(&work->parameters, buffer->name, &operand));
     }
-    return nd_ok();
+    return charge_list(&work->base.work.charge, &work->parameters);
 }
 
 static void collect(nd_work *base, const nd_optimizer *optimizer)
@@ -172,7 +181,7 @@ static nd_status begin_step(nd_request *request)
     if (!work) return nd_no_host_memory();
     work->base = (nd_answerable){{perform, destroy}, answer, explain};
     snprintf(work->optimizer, sizeof work->optimizer, "%s", request->name);
-    nd_step_arguments_open(&work->arguments);
+    nd_step_arguments_open(&work->arguments, &request->client->heap.host);
     ND_TRY(nd_begin_work(request, &work->base));
 
     for (size_t i = 0; i < request->uri.query_count; i++) {
@@ -231,6 +240,7 @@ static nd_status step(nd_request *request)
 {
     step_work *work = (step_work *)request->work;
     ND_TRY(take_body(&request->body, &work->arguments));
+    ND_TRY(charge_list(&work->arguments.host, &work->arguments.grads));
     return nd_dispatch(request, request->body.format);
 }
 

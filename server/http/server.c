@@ -7,11 +7,6 @@
 #include "common/clock.h"
 #include "server/http/request.h"
 
-/* libmicrohttpd reads a body in pieces of half this, and clears all of it after each request: less
- * slows uploads, and more slows small calls. It also bounds the headers. */
-#define CONNECTION_MEMORY (256 * ND_KIB)
-/* For connections that the watchdog has cut, and whose threads have yet to end. */
-#define DYING_CONNECTIONS 256
 #define TLS_PRIORITIES "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"
 #define FAREWELL_SECONDS 10
 
@@ -32,8 +27,9 @@ static nd_status start_daemon(nd_server *server, int socket, const nd_tls *tls)
         {MHD_OPTION_HTTPS_PRIORITIES, 0, TLS_PRIORITIES},
         {MHD_OPTION_END},
     };
-    const unsigned connections = (unsigned)service->registry->limits.max_connections +
-                                 ND_SPARE_CONNECTIONS + DYING_CONNECTIONS;
+    const nd_limits *limits = &service->registry->limits;
+    const unsigned connections =
+        (unsigned)(limits->max_connections + limits->spare_connections + limits->dying_connections);
 
     // clang-format off
     server->daemon = MHD_start_daemon(
@@ -44,7 +40,7 @@ static nd_status start_daemon(nd_server *server, int socket, const nd_tls *tls)
         MHD_OPTION_NOTIFY_CONNECTION, nd_connection_notify, service,
         MHD_OPTION_URI_LOG_CALLBACK, nd_request_create, service,
         MHD_OPTION_NOTIFY_COMPLETED, nd_request_destroy, service,
-        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
+        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)ND_CONNECTION_MEMORY,
         MHD_OPTION_CONNECTION_LIMIT, connections,
         MHD_OPTION_CONNECTION_TIMEOUT, 0u, /* any other would overrule the watchdog's limits */
         MHD_OPTION_ARRAY, tls_options,
@@ -78,28 +74,32 @@ nd_status nd_server_start(const nd_server_options *options, nd_server **out)
     return st;
 }
 
-static void wait_for_none(const atomic_uint *count, double seconds)
+static bool wait_for_none(const atomic_uint *count, double seconds, const atomic_bool *give_up)
 {
-    const double give_up = nd_now() + seconds;
-    while (*count > 0 && nd_now() < give_up)
+    const double deadline = nd_now() + seconds;
+    while (*count > 0 && nd_now() < deadline && !*give_up)
         usleep(2000);
+    return *count == 0;
 }
 
-void nd_server_drain(nd_server *server)
+bool nd_server_drain(nd_server *server, const atomic_bool *give_up)
 {
-    if (!server) return;
     nd_service *service = &server->service;
     service->stopping = true;
     /* New connections are still accepted meanwhile, so that they get a 503 rather than a wait. */
-    nd_registry_drain(service->registry);
-    wait_for_none(&service->answering, INFINITY);
+    return nd_registry_drain(service->registry, give_up) &&
+           wait_for_none(&service->answering, INFINITY, give_up);
 }
 
-void nd_server_stop(nd_server *server)
+void nd_server_allow_reads(nd_server *server, bool allowed)
 {
-    if (!server) return;
+    server->service.allows_reads = allowed;
+}
+
+void nd_server_stop(nd_server *server, const atomic_bool *give_up)
+{
     nd_service *service = &server->service;
-    wait_for_none(&service->replying, FAREWELL_SECONDS);
+    wait_for_none(&service->replying, FAREWELL_SECONDS, give_up);
     MHD_quiesce_daemon(server->daemon); /* so that the listening socket stays its owner's */
     MHD_stop_daemon(server->daemon);
     nd_watchdog_stop(service->watchdog);

@@ -21,7 +21,9 @@ typedef struct {
 /* Borrows what the options point to until nd_server_stop. */
 nd_status nd_server_start(const nd_server_options *options, nd_server **out);
 /* Refuses new work for good, and lets the requests that have been received whole finish. From then
- * on no request changes a client. Accepts NULL. */
-void nd_server_drain(nd_server *server);
-/* After nd_server_drain. Gives replies a while to leave, and hangs up on the rest. Accepts NULL. */
-void nd_server_stop(nd_server *server);
+ * on no request changes a client. False if *give_up was raised first. */
+bool nd_server_drain(nd_server *server, const atomic_bool *give_up);
+/* After a whole drain: whether clients may still read what they hold. */
+void nd_server_allow_reads(nd_server *server, bool allowed);
+/* After a whole drain. Gives replies a while to leave, and hangs up on the rest. */
+void nd_server_stop(nd_server *server, const atomic_bool *give_up);

@@ -107,10 +107,11 @@ static void evict_a_stranger(nd_watchdog *watchdog)
 static nd_status change_hands(nd_watch *watch, const char *client, size_t most_extra)
 {
     const nd_limits *limits = watch->watchdog->limits;
-    size_t all = 0, kept = 0, extra = 0;
+    size_t all = 0, all_kept = 0, kept = 0, extra = 0;
     watch->client[0] = '\0';
     for (const nd_watch *other = watch->watchdog->watches; other; other = other->next) {
         all += other->client[0] != '\0';
+        all_kept += other->client[0] && !other->extra;
         if (!strcmp(other->client, client)) *(other->extra ? &extra : &kept) += 1;
     }
     if (all >= limits->max_connections)
@@ -119,7 +120,7 @@ static nd_status change_hands(nd_watch *watch, const char *client, size_t most_e
         return nd_fail(ND_BUSY, "this client has %zu connections open (--max-client-connections)",
                        kept + extra);
     snprintf(watch->client, sizeof watch->client, "%s", client);
-    watch->extra = kept >= limits->max_client_connections;
+    watch->extra = kept >= limits->max_client_connections || all_kept >= limits->kept_connections;
     return nd_ok();
 }
 
@@ -190,7 +191,7 @@ nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)
                         .since = nd_now(),
                         .link = &watchdog->watches};
     pthread_mutex_lock(&watchdog->lock);
-    if (++watchdog->open > watchdog->limits->max_connections + ND_SPARE_CONNECTIONS)
+    if (++watchdog->open > watchdog->limits->max_connections + watchdog->limits->spare_connections)
         evict_a_stranger(watchdog);
     watch->next = watchdog->watches;
     if (watch->next) watch->next->link = &watch->next;

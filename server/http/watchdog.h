@@ -10,8 +10,6 @@
 #include "common/status.h"
 #include "server/core/limits.h"
 
-#define ND_SPARE_CONNECTIONS 64
-
 typedef struct nd_watchdog nd_watchdog;
 typedef struct nd_watch nd_watch;
 
@@ -42,5 +40,6 @@ void nd_watch_enter(nd_watch *watch, nd_phase phase);
 _Atomic uint64_t *nd_watch_meter(nd_watch *watch);
 
 /* Makes it that client's, or is busy. *keep is false if the client has its share without this one,
- * which should then close after its reply; it may have most_extra such connections. */
+ * or all clients keep as many as the host has memory for. It should then close after its reply; the
+ * client may have most_extra such connections. */
 nd_status nd_watch_claim(nd_watch *watch, const char *client, size_t most_extra, bool *keep);

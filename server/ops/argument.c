@@ -22,13 +22,22 @@ int nd_argument_find(const nd_argument *arguments, const char *name)
     return -1;
 }
 
-nd_status nd_parse_json_text(const char *text, nd_json *out)
+static nd_status add_to_charge(void *charge, uint64_t bytes)
 {
+    return nd_charge_add(charge, bytes);
+}
+
+nd_status nd_parse_json_text(const char *text, nd_charge *charge, nd_json *out)
+{
+    *out = (nd_json){0};
+    nd_wire_limits limits = {.structure = 4 * ND_KIB, .nesting = 8};
+    if (charge) {
+        limits = (nd_wire_limits){UINT64_MAX, limits.nesting, add_to_charge, charge};
+        ND_TRY(nd_charge_add(charge, strlen(text)));
+    }
     nd_text copy = {0};
     nd_text_append(&copy, text, strlen(text));
-    /* A state file spells out every default, so its definition is longer than the one sent. */
-    return nd_json_parse(&copy, (nd_wire_limits){.structure = ND_LONGEST_JSON_TEXT, .nesting = 8},
-                         out);
+    return nd_json_parse(&copy, limits, out);
 }
 
 static nd_status read_list(const cJSON *node, nd_scalar *out)
@@ -42,7 +51,7 @@ static nd_status read_list(const cJSON *node, nd_scalar *out)
 static nd_status parse_list(const char *text, nd_scalar *out)
 {
     nd_json json;
-    nd_status st = nd_parse_json_text(text, &json);
+    nd_status st = nd_parse_json_text(text, NULL, &json);
     if (!st.code) st = read_list(json.root, out);
     nd_json_free(&json);
     return st;

@@ -4,6 +4,7 @@
 
 #include "common/shape.h"
 #include "proto_json/json.h"
+#include "server/core/account.h"
 
 typedef enum {
     ND_ARGUMENT_BOOL,
@@ -65,6 +66,6 @@ void nd_argument_schema(const nd_argument *argument, const nd_scalar *fallback, 
 /* Appends `, "description": doc`, unless doc is NULL. */
 void nd_print_description(const char *doc, nd_text *out);
 
-/* For JSON that arrives inside something else, such as a query. */
-nd_status nd_parse_json_text(const char *text, nd_json *out);
-#define ND_LONGEST_JSON_TEXT (32 * ND_MIB)
+/* For JSON that arrives inside something else, such as a query. The memory of *out is added to
+ * charge; with NULL, the text must be short. */
+nd_status nd_parse_json_text(const char *text, nd_charge *charge, nd_json *out);

@@ -161,6 +161,11 @@ bool nd_call_stores(const nd_call *call)
     return false;
 }
 
+bool nd_call_has_effect(const nd_call *call)
+{
+    return nd_call_stores(call) || !call->op->outputs[0].name;
+}
+
 nd_status nd_call_check(const nd_call *call)
 {
     for (int i = 0; call->op->inputs[i].name; i++) {
@@ -192,7 +197,7 @@ static nd_status leave_slots(const nd_port *ports, nd_frame *frame)
     return nd_ok();
 }
 
-nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
+static nd_status compute(nd_call *call, nd_scratch *scratch, bool results_pass)
 {
     nd_frame frame = {scratch, call->subject, .arguments = call->arguments,
                       .report = &call->report};
@@ -219,6 +224,17 @@ nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
                            port->doc);
     }
     return nd_ok();
+}
+
+nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
+{
+    if (!call->op->outputs[0].name) return compute(call, scratch, results_pass);
+    nd_queue *queue = &scratch->client->queue;
+    nd_queue_begin_reading(queue);
+    const nd_status st = compute(call, scratch, results_pass);
+    const nd_status waited = nd_stream_wait(scratch->stream);
+    nd_queue_end_reading(queue);
+    return st.code ? st : waited;
 }
 
 nd_status nd_call_commit(nd_call *call, nd_scratch *scratch)

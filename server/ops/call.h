@@ -38,6 +38,8 @@ nd_status nd_call_set_json(nd_call *call, const cJSON *member);
 nd_status nd_call_check(const nd_call *call);
 
 bool nd_call_stores(const nd_call *call);
+/* Whether it stores, or its op works on a resource instead of giving outputs. */
+bool nd_call_has_effect(const nd_call *call);
 
 /* Both in one turn, with the caller free to refuse in between: only the second changes buffers. */
 nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass);

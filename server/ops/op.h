@@ -50,7 +50,8 @@ typedef struct {
     const nd_port *inputs;
     const nd_argument *arguments;
     const nd_port *outputs;
-    /* Checks shapes and dtypes, and queues the work. It changes no buffer. */
+    /* Checks shapes and dtypes, and queues the work. It changes no buffer, and if the op has
+     * outputs nothing else that is saved either, so a save can go on beside it. */
     nd_status (*run)(nd_frame *frame);
 } nd_op;
 

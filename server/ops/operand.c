@@ -68,7 +68,7 @@ nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_
         nd_buffer *buffer;
         ND_TRY(nd_buffers_use(&scratch->client->buffers, operand->buffer, &buffer));
         out->tensor = buffer->tensor;
-        if (!buffer->tensor.block->slab && !operand->convert) out->proofs = &buffer->proofs;
+        if (!buffer->tensor.block->part && !operand->convert) out->proofs = &buffer->proofs;
     } else if (operand->column_major && operand->tensor.spec.shape.rank > 1) {
         const nd_tensor *given = &operand->tensor;
         ND_TRY(nd_scratch_tensor(scratch, &given->spec, &out->tensor));

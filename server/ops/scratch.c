@@ -21,7 +21,7 @@ nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement pla
                            nd_block **out)
 {
     nd_heap *heap = scratch->heap;
-    ND_TRY(placement == ND_MAPPABLE ? nd_block_new_mappable(heap, scratch->stream, bytes, out)
+    ND_TRY(placement == ND_MAPPABLE ? nd_block_new_mappable(heap, scratch->stream, bytes, NULL, out)
                                     : nd_block_new(heap, bytes, placement, out));
     return nd_holdings_add(&scratch->lent, *out);
 }

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/core/registry.h"
+
 static nd_status refuse_bound(const nd_buffer *buffer)
 {
     if (!buffer->bound_to) return nd_ok();
@@ -13,7 +15,7 @@ static nd_status refuse_bound(const nd_buffer *buffer)
 
 static nd_status check_replaceable(const nd_buffer *old, const nd_spec *spec)
 {
-    if (!old || (!old->bound_to && !old->tensor.block->slab) ||
+    if (!old || (!old->bound_to && !old->tensor.block->part) ||
         nd_spec_equal(&old->tensor.spec, spec))
         return nd_ok();
     return nd_fail(ND_IN_USE, "\"%.200s\" is %s, so it must stay %s %s; this is %s %s", old->name,
@@ -23,18 +25,33 @@ static nd_status check_replaceable(const nd_buffer *old, const nd_spec *spec)
                    nd_shape_show(&spec->shape).text);
 }
 
+nd_status nd_store_check_options(nd_store_options options)
+{
+    if (options.ttl == 0 || !options.mappable) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "a mappable buffer never expires, so it cannot have a ttl");
+}
+
+static nd_status check_ttl(const nd_buffer *old, const nd_entry *entry, double ttl)
+{
+    const bool bound = old && old->bound_to;
+    const bool mappable = entry->tensor.block->part || (old && old->tensor.block->part);
+    if (ttl == 0 || !(bound || mappable)) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "\"%.200s\" is %s and never expires, so it cannot have a ttl",
+                   entry->name, bound ? "a parameter of an optimizer" : "mappable");
+}
+
 /* Changes the entry's block to the one that its buffer will have. */
 static nd_status find_home(nd_scratch *scratch, nd_entry *entry, bool mappable)
 {
     nd_buffer *old = nd_buffers_peek(&scratch->client->buffers, entry->name);
     nd_block **block = &entry->tensor.block;
-    if (old && old->tensor.block->slab) {
+    if (old && old->tensor.block->part) {
         if (old->tensor.block != *block)
             ND_TRY(nd_block_unshare(&old->tensor.block, scratch->stream));
         *block = old->tensor.block;
         return nd_ok();
     }
-    if (!mappable || (*block)->slab) return nd_ok();
+    if (!mappable || (*block)->part) return nd_ok();
     return nd_scratch_place(scratch, (*block)->bytes, ND_MAPPABLE, block);
 }
 
@@ -64,9 +81,12 @@ nd_status nd_store_commit(nd_scratch *scratch, const nd_entry *entries, size_t c
                           nd_store_options options)
 {
     nd_buffers *buffers = &scratch->client->buffers;
-    for (size_t i = 0; i < count; i++)
-        ND_TRY(
-            check_replaceable(nd_buffers_peek(buffers, entries[i].name), &entries[i].tensor.spec));
+    for (size_t i = 0; i < count; i++) {
+        const nd_buffer *old = nd_buffers_peek(buffers, entries[i].name);
+        ND_TRY(check_replaceable(old, &entries[i].tensor.spec));
+        ND_TRY(check_ttl(old, &entries[i], options.ttl));
+    }
+    ND_TRY(nd_registry_seat(scratch->client));
     ND_TRY(nd_buffers_check_room(buffers, entries, count, options.leaving != NULL));
 
     nd_entry *homes = calloc(count + 1, sizeof *homes);

@@ -10,6 +10,9 @@ typedef struct {
     nd_buffer *leaving; /* NULL, or a buffer that goes as the entries come */
 } nd_store_options;
 
+/* bad_argument if they contradict each other. */
+nd_status nd_store_check_options(nd_store_options options);
+
 /* Waits for the work that fills the entries, then gives them their names. A mappable buffer
  * keeps its memory, and is copied into. */
 nd_status nd_store_commit(nd_scratch *scratch, const nd_entry *entries, size_t count,

@@ -4,6 +4,7 @@
 #include "kernels/cholesky/cholesky.h"
 #include "kernels/int8/int8.h"
 #include "kernels/lowbit/lowbit.h"
+#include "server/core/log.h"
 #include "server/ops/op.h"
 
 /* In the order of the reference page, where the name is a heading. */
@@ -83,7 +84,7 @@ void nd_ops_describe(nd_text *out)
 /* Only some products depend on these preparations, so a failure is no reason to serve nothing. */
 static void warn_unprepared(const char *products, nd_status st)
 {
-    if (st.code) fprintf(stderr, "numd: %s may fail or start slowly: %s\n", products, st.message);
+    if (st.code) nd_log("%s may fail or start slowly: %s", products, st.message);
 }
 
 nd_status nd_ops_prepare(nd_device *device)

@@ -31,20 +31,33 @@ static nd_status failure(const char *action)
 /* ---- The directory ---- */
 
 /* A new directory's own name must outlast a loss of power too. */
-static nd_status create_directory(const nd_disk *disk)
+static nd_status create_directory(const char *path)
 {
-    if (mkdir(disk->path, 0700)) return errno == EEXIST ? nd_ok() : failure("create the directory");
-    const int parent = open(path_of(disk, "..").text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (mkdir(path, 0700)) return errno == EEXIST ? nd_ok() : failure("create the directory");
+    path_text above;
+    snprintf(above.text, sizeof above.text, "%s/..", path);
+    const int parent = open(above.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (parent < 0) return failure("open the directory's parent");
     return nd_file_finish(parent);
+}
+
+nd_status nd_disk_create_parents(const char *path)
+{
+    for (const char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        path_text parent;
+        snprintf(parent.text, sizeof parent.text, "%.*s", (int)(slash - path), path);
+        if (access(parent.text, F_OK)) ND_TRY(create_directory(parent.text));
+    }
+    return nd_ok();
 }
 
 nd_status nd_disk_open(nd_disk *disk, const char *path)
 {
     disk->descriptor = -1;
+    sem_init(&disk->openings, 0, 0);
     if ((size_t)snprintf(disk->path, sizeof disk->path, "%s", path) >= sizeof disk->path)
         return nd_fail(ND_STORAGE_ERROR, "the path is too long");
-    ND_TRY(create_directory(disk));
+    ND_TRY(create_directory(path));
     disk->descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (disk->descriptor < 0) return failure("open the directory");
     if (access(path, W_OK | X_OK)) return failure("write in the directory");
@@ -56,6 +69,24 @@ nd_status nd_disk_open(nd_disk *disk, const char *path)
 void nd_disk_close(nd_disk *disk)
 {
     nd_file_close(disk->descriptor);
+    sem_destroy(&disk->openings);
+}
+
+void nd_disk_allow(nd_disk *disk, unsigned saves)
+{
+    for (unsigned i = 0; i < saves; i++)
+        nd_disk_leave(disk);
+}
+
+void nd_disk_enter(nd_disk *disk)
+{
+    while (sem_wait(&disk->openings)) /* only a signal makes it fail */
+        continue;
+}
+
+void nd_disk_leave(nd_disk *disk)
+{
+    sem_post(&disk->openings);
 }
 
 nd_status nd_disk_list(const nd_disk *disk, nd_status (*visit)(void *context, const char *name),
@@ -89,6 +120,14 @@ nd_status nd_disk_remove(const nd_disk *disk, const char *name)
 nd_status nd_disk_sync(const nd_disk *disk)
 {
     return fsync(disk->descriptor) ? failure("flush the directory") : nd_ok();
+}
+
+nd_status nd_disk_touch(const nd_disk *disk, const char *name)
+{
+    const int file = open(path_of(disk, name).text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    if (file < 0) return failure("create a file");
+    ND_TRY(nd_file_finish(file));
+    return nd_disk_sync(disk);
 }
 
 /* ---- Files ---- */

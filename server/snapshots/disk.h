@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <semaphore.h>
 
 #include "common/status.h"
 
@@ -9,11 +10,21 @@
 typedef struct {
     char path[PATH_MAX - NAME_MAX - 1];
     int descriptor; /* holds the lock */
+    sem_t openings; /* how many more saves may have a file open */
 } nd_disk;
 
-/* Creates the directory if it is missing. Call nd_disk_close whatever the outcome. */
+/* Creates the directory if it is missing, but not its parent. Call nd_disk_close whatever the
+ * outcome. */
 nd_status nd_disk_open(nd_disk *disk, const char *path);
 void nd_disk_close(nd_disk *disk);
+/* Creates those directories above path that are missing. */
+nd_status nd_disk_create_parents(const char *path);
+
+/* A save brackets its use of files with these, so that the descriptors set aside for saves suffice.
+ * nd_disk_allow says how many those are. */
+void nd_disk_allow(nd_disk *disk, unsigned saves);
+void nd_disk_enter(nd_disk *disk);
+void nd_disk_leave(nd_disk *disk);
 
 /* Calls visit with the name of each entry, until it fails. */
 nd_status nd_disk_list(const nd_disk *disk, nd_status (*visit)(void *context, const char *name),
@@ -22,6 +33,8 @@ nd_status nd_disk_list(const nd_disk *disk, nd_status (*visit)(void *context, co
 nd_status nd_disk_rename(const nd_disk *disk, const char *from, const char *to);
 nd_status nd_disk_remove(const nd_disk *disk, const char *name);
 nd_status nd_disk_sync(const nd_disk *disk);
+/* Sees to it, durably, that there is a file of that name. */
+nd_status nd_disk_touch(const nd_disk *disk, const char *name);
 
 /* An empty file that only its owner can read, in place of any of that name. The caller ends *file
  * with nd_file_finish or nd_file_close. */

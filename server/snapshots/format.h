@@ -4,19 +4,22 @@
 
 #include "server/core/client.h"
 
-#define ND_SNAPSHOT_FORMAT 1
+/* Format 2 adds pruners. A file without any says 1, so that an older numd still opens it. */
+#define ND_SNAPSHOT_FORMAT 2
 
-/* The most that the safetensors library reads. */
-#define ND_SNAPSHOT_LONGEST_HEADER 100000000
 /* What passes to or from the file at once. It stays in the processor's cache while it is hashed. */
 #define ND_SNAPSHOT_PIECE (512 * ND_KIB)
 
 /* Before a buffer's name, in the metadata. */
 #define ND_TTL_PREFIX "ttl/"
 #define ND_MAPPABLE_PREFIX "mappable/"
+#define ND_SLAB_PREFIX "slab/"
 /* With an optimizer's name and a slash, before each tensor and each key of its state file. No
  * buffer's name starts with a slash, and no optimizer's holds one. */
 #define ND_OPTIMIZER_PREFIX "/optimizers/"
+/* The same for a pruner, whose only key is this. */
+#define ND_PRUNER_PREFIX "/pruners/"
+#define ND_PRUNER_KEY "definition"
 
 /* ---- Names ---- */
 
@@ -52,19 +55,19 @@ void nd_checksum_add(nd_checksum *checksum, const char *bytes, size_t length);
 nd_digits nd_checksum_digits(const nd_checksum *checksum);
 void nd_checksum_close(nd_checksum *checksum);
 
-/* ---- Contents. Both run in the client's turn. ---- */
+/* ---- Contents ---- */
 
 typedef struct {
     uint64_t bytes;
     nd_digits checksum;
-    size_t buffers, optimizers;
+    size_t buffers, optimizers, pruners;
     bool mappable; /* some buffer is, so another process can change it unseen */
 } nd_contents;
 
 #define ND_NO_FILE (-1)
 
-/* Fills an empty file, or with ND_NO_FILE only says what one would hold. Takes nothing from the
- * quota. too_large if the file could not be read back. */
+/* In the client's turn or a pause of its queue. Fills an empty file, or with ND_NO_FILE only says
+ * what one would hold. It is charged nothing: each record's charge allows for it. */
 nd_status nd_snapshot_write(nd_client *client, int file, nd_contents *out);
-/* Gives a client that holds nothing all that the file holds, or nothing. */
+/* In the client's turn. Gives a client that holds nothing all that the file holds, or nothing. */
 nd_status nd_snapshot_read(nd_client *client, int file, nd_contents *out);

@@ -1,5 +1,5 @@
 /* Streams each tensor straight into the memory that it will stay in, so restoring takes no more
- * room than the client had. Nothing gets a name until the checksum has been seen to match. */
+ * room than the client had. No request sees any of it until the checksum has been seen to match. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,6 +9,7 @@
 #include "proto_json/decoder.h"
 #include "server/core/transfer.h"
 #include "server/ops/optim/state_file.h"
+#include "server/ops/prune/pruner.h"
 #include "server/snapshots/disk.h"
 #include "server/snapshots/format.h"
 
@@ -29,9 +30,12 @@ typedef struct {
     size_t key_count;
     saved_optimizer *optimizers; /* in order of prefix */
     size_t optimizer_count;
+    nd_slab_plan *slabs; /* in order of number */
+    size_t slab_count;
     nd_operands buffers;
+    size_t pruner_tensors; /* that the file has yet to declare */
 
-    nd_block **blocks; /* borrowed from the lists above, in the file's order */
+    nd_block **blocks; /* borrowed from the lists above and the pruners, in the file's order */
     nd_writer writer;
 } restoration;
 
@@ -88,18 +92,34 @@ static saved_optimizer *owner_of(const restoration *r, const char *name)
     return bsearch(name, r->optimizers, r->optimizer_count, sizeof *r->optimizers, compare_prefix);
 }
 
+static bool starts_with(const char *text, const char *prefix)
+{
+    return !strncmp(text, prefix, strlen(prefix));
+}
+
+/* Splits "/KINDs/NAME/REST", which a key or a tensor's name is known to start like. */
+static nd_status split_key(const char *key, const char *kind, char name[ND_MAX_LABEL + 1],
+                           const char **rest)
+{
+    const char *start = strchr(key + 1, '/') + 1;
+    const size_t length = strcspn(start, "/");
+    if (!start[length] || length > ND_MAX_LABEL)
+        return nd_fail(ND_BAD_REQUEST, "the key \"%.100s\" names no %s", key, kind);
+    snprintf(name, ND_MAX_LABEL + 1, "%.*s", (int)length, start);
+    *rest = start + length + 1;
+    return nd_check_label(name, kind);
+}
+
 static nd_status add_optimizer(restoration *r, const char *key)
 {
-    const char *name = key + strlen(ND_OPTIMIZER_PREFIX);
-    const size_t length = strcspn(name, "/");
-    if (!name[length] || length > ND_MAX_LABEL)
-        return nd_fail(ND_BAD_REQUEST, "the key \"%.100s\" names no optimizer", key);
-    saved_optimizer *optimizer = &r->optimizers[r->optimizer_count++];
-    *optimizer = (saved_optimizer){.prefix = key,
-                                   .prefix_length = (size_t)(name - key) + length + 1,
-                                   .metadata = cJSON_CreateObject()};
-    memcpy(optimizer->name, name, length);
-    return optimizer->metadata ? nd_check_label(optimizer->name, "optimizer") : nd_no_host_memory();
+    const char *rest;
+    saved_optimizer *optimizer = &r->optimizers[r->optimizer_count];
+    ND_TRY(split_key(key, "optimizer", optimizer->name, &rest));
+    optimizer->prefix = key;
+    optimizer->prefix_length = (size_t)(rest - key);
+    optimizer->metadata = cJSON_CreateObject();
+    r->optimizer_count++;
+    return optimizer->metadata ? nd_ok() : nd_no_host_memory();
 }
 
 static nd_status find_optimizers(restoration *r)
@@ -108,7 +128,7 @@ static nd_status find_optimizers(restoration *r)
     if (!r->optimizers) return nd_no_host_memory();
     for (size_t i = 0; i < r->key_count; i++) {
         const char *key = r->keys[i]->string;
-        if (strncmp(key, ND_OPTIMIZER_PREFIX, strlen(ND_OPTIMIZER_PREFIX))) continue;
+        if (!starts_with(key, ND_OPTIMIZER_PREFIX)) continue;
         if (!owner_of(r, key)) ND_TRY(add_optimizer(r, key));
         const saved_optimizer *owner = &r->optimizers[r->optimizer_count - 1];
         if (!cJSON_AddStringToObject(owner->metadata, key + owner->prefix_length,
@@ -116,16 +136,90 @@ static nd_status find_optimizers(restoration *r)
             return nd_no_host_memory();
     }
     for (size_t i = 0; i < r->optimizer_count; i++)
-        ND_TRY(nd_state_is_paged(r->optimizers[i].metadata, &r->optimizers[i].paged));
+        ND_TRY(nd_state_is_paged(r->client, r->optimizers[i].metadata, &r->optimizers[i].paged));
+    return nd_ok();
+}
+
+/* ---- Pruners, which are made at once, since their memory is what the file is read into ---- */
+
+static nd_status add_pruner(restoration *r, const cJSON *key)
+{
+    char name[ND_MAX_LABEL + 1];
+    const char *rest;
+    nd_pruner *pruner;
+    ND_TRY(split_key(key->string, "pruner", name, &rest));
+    if (strcmp(rest, ND_PRUNER_KEY)) return nd_ok();
+    nd_operands tensors = {0};
+    nd_status st = nd_pruner_restore(r->client, name, key->valuestring);
+    if (!st.code) st = nd_pruner_find(r->client, name, &pruner);
+    if (!st.code) st = nd_pruner_list_tensors(pruner, &tensors);
+    r->pruner_tensors += tensors.count;
+    nd_operands_free(&tensors);
+    nd_status_locate(&st, "the pruner \"%s\"", name);
+    return st;
+}
+
+static nd_status place_in_pruner(restoration *r, const nd_wire_tensor *tensor, nd_block **out)
+{
+    char name[ND_MAX_LABEL + 1];
+    const char *rest;
+    ND_TRY(split_key(tensor->name, "pruner", name, &rest));
+    const nd_pruner *pruner = (nd_pruner *)nd_attachment_peek(&r->client->pruners, name);
+    nd_operands own = {0};
+    const nd_status st = pruner ? nd_pruner_list_tensors(pruner, &own) : nd_ok();
+    for (size_t i = 0; i < own.count; i++) {
+        const nd_tensor *wanted = &own.items[i].operand.tensor;
+        if (!strcmp(own.items[i].name, rest) && nd_spec_equal(&wanted->spec, &tensor->spec))
+            *out = wanted->block;
+    }
+    nd_operands_free(&own);
+    r->pruner_tensors--;
+    if (st.code || *out) return st;
+    return nd_fail(ND_BAD_REQUEST, "the tensor \"%.200s\" fits no pruner", tensor->name);
+}
+
+/* ---- Slabs ---- */
+
+/* On a device that cannot map, every buffer is an ordinary one. */
+static bool is_mappable(const restoration *r, const char *name)
+{
+    return r->client->stream->device->shared_granule && value_of(r, ND_MAPPABLE_PREFIX, name);
+}
+
+/* Buffers that are given no number share one slab. */
+static uint64_t slab_number(const restoration *r, const char *name)
+{
+    const char *text = value_of(r, ND_SLAB_PREFIX, name);
+    int64_t number;
+    return text && !nd_parse_integer(text, &number).code && number > 0 ? (uint64_t)number : 0;
+}
+
+static int compare_slabs(const void *a, const void *b)
+{
+    const uint64_t x = ((const nd_slab_plan *)a)->number, y = ((const nd_slab_plan *)b)->number;
+    return (x > y) - (x < y);
+}
+
+static nd_status plan_slabs(restoration *r, const nd_wire_tensor *tensors, size_t count)
+{
+    nd_slab_plan *slabs = r->slabs = calloc(count + 1, sizeof *slabs);
+    if (!slabs) return nd_no_host_memory();
+    size_t parts = 0;
+    for (size_t i = 0; i < count; i++)
+        if (is_mappable(r, tensors[i].name))
+            slabs[parts++] = (nd_slab_plan){slab_number(r, tensors[i].name),
+                                            nd_part_footprint(nd_spec_bytes(&tensors[i].spec))};
+    qsort(slabs, parts, sizeof *slabs, compare_slabs);
+    for (size_t i = 0; i < parts; i++) {
+        if (i > 0 && slabs[r->slab_count - 1].number == slabs[i].number)
+            slabs[r->slab_count - 1].bytes += slabs[i].bytes;
+        else
+            slabs[r->slab_count++] = slabs[i];
+    }
     return nd_ok();
 }
 
 /* ---- The tensors ---- */
-
-static bool is_mappable(const restoration *r, const char *name)
-{
-    return value_of(r, ND_MAPPABLE_PREFIX, name) != NULL;
-}
 
 static nd_status place_buffer(restoration *r, const nd_wire_tensor *tensor, nd_operand **out)
 {
@@ -136,7 +230,9 @@ static nd_status place_buffer(restoration *r, const nd_wire_tensor *tensor, nd_o
     nd_block **block = &(*out)->tensor.block;
     if (!is_mappable(r, tensor->name))
         return nd_block_new(&client->heap, bytes, ND_RESIDENT, block);
-    return nd_block_new_mappable(&client->heap, client->stream, bytes, block);
+    const nd_slab_plan *plan = bsearch(&(nd_slab_plan){slab_number(r, tensor->name)}, r->slabs,
+                                       r->slab_count, sizeof *plan, compare_slabs);
+    return nd_block_new_mappable(&client->heap, client->stream, bytes, plan, block);
 }
 
 static nd_status place_state(restoration *r, saved_optimizer *owner, const nd_wire_tensor *tensor,
@@ -152,6 +248,17 @@ static nd_status place_state(restoration *r, saved_optimizer *owner, const nd_wi
                         block);
 }
 
+static nd_status place(restoration *r, const nd_wire_tensor *tensor, nd_block **out)
+{
+    if (starts_with(tensor->name, ND_PRUNER_PREFIX)) return place_in_pruner(r, tensor, out);
+    saved_optimizer *owner = owner_of(r, tensor->name);
+    nd_operand *operand;
+    ND_TRY(owner ? place_state(r, owner, tensor, &operand) : place_buffer(r, tensor, &operand));
+    operand->tensor.spec = tensor->spec;
+    *out = operand->tensor.block;
+    return nd_ok();
+}
+
 static nd_status declare(void *context, const nd_wire_tensor *tensors, size_t count,
                          const cJSON *metadata)
 {
@@ -162,18 +269,13 @@ static nd_status declare(void *context, const nd_wire_tensor *tensors, size_t co
     r->blocks = calloc(count + 1, sizeof(nd_block *));
     if (!r->blocks) return nd_no_host_memory();
 
+    ND_TRY(plan_slabs(r, tensors, count));
+    for (size_t i = 0; i < r->key_count; i++)
+        if (starts_with(r->keys[i]->string, ND_PRUNER_PREFIX)) ND_TRY(add_pruner(r, r->keys[i]));
     for (size_t i = 0; i < count; i++)
-        if (is_mappable(r, tensors[i].name))
-            nd_slab_expect(&r->client->heap, nd_spec_bytes(&tensors[i].spec));
-    for (size_t i = 0; i < count; i++) {
-        saved_optimizer *owner = owner_of(r, tensors[i].name);
-        nd_operand *operand;
-        ND_TRY(owner ? place_state(r, owner, &tensors[i], &operand)
-                     : place_buffer(r, &tensors[i], &operand));
-        operand->tensor.spec = tensors[i].spec;
-        r->blocks[i] = operand->tensor.block;
-    }
-    return nd_ok();
+        ND_TRY(place(r, &tensors[i], &r->blocks[i]));
+    if (r->pruner_tensors == 0) return nd_ok();
+    return nd_fail(ND_BAD_REQUEST, "it lacks a tensor of one of its pruners");
 }
 
 static nd_status fill(void *context, size_t index, const void *bytes, size_t length)
@@ -211,9 +313,10 @@ static nd_status load(restoration *r, int file, nd_decoder *decoder, nd_contents
         st = nd_fail(ND_BAD_REQUEST, "its checksum does not match its contents");
     if (st.code == ND_BAD_REQUEST || st.code == ND_BAD_ARGUMENT || st.code == ND_TOO_LARGE)
         nd_status_locate(&st, "it is damaged");
-    if (st.code == ND_QUOTA_EXCEEDED)
-        st = nd_fail(st.code, "it needs more than the client's quota of %s",
-                     nd_size_show(r->client->heap.account.limit).text);
+    if (st.code == ND_OUT_OF_MEMORY || st.code == ND_BUSY) {
+        char *advice = strstr(st.message, "; try again"); /* which is meant for a request */
+        if (advice) *advice = '\0';
+    }
     return st;
 }
 
@@ -226,8 +329,7 @@ static nd_status restore_buffer(restoration *r, const nd_named_operand *item)
     if (seconds && (nd_parse_real(seconds, &ttl).code || ttl <= 0))
         return nd_fail(ND_BAD_ARGUMENT, "\"%.200s\" has the ttl \"%.40s\"", item->name, seconds);
     const nd_entry entry = {item->name, item->operand.tensor};
-    ND_TRY(nd_buffers_check_room(&r->client->buffers, &entry, 1, 0));
-    return nd_buffers_store(&r->client->buffers, &entry, 1, ttl);
+    return nd_buffers_store(&r->client->buffers, &entry, 1, entry.tensor.block->part ? 0 : ttl);
 }
 
 static nd_status restore_optimizer(nd_client *client, const saved_optimizer *saved)
@@ -247,24 +349,23 @@ static nd_status commit(restoration *r, nd_contents *contents)
 {
     for (size_t i = 0; i < r->buffers.count; i++) {
         ND_TRY(restore_buffer(r, &r->buffers.items[i]));
-        contents->mappable |= r->buffers.items[i].operand.tensor.block->slab != NULL;
+        contents->mappable |= r->buffers.items[i].operand.tensor.block->part != NULL;
     }
     for (size_t i = 0; i < r->optimizer_count; i++) {
         nd_status st = restore_optimizer(r->client, &r->optimizers[i]);
         nd_status_locate(&st, "the optimizer \"%s\"", r->optimizers[i].name);
         if (st.code) return st;
     }
+    for (nd_attachment *item = r->client->pruners.first; item; item = item->next) {
+        nd_status st = nd_pruner_vet(r->client, (nd_pruner *)item);
+        nd_status_locate(&st, "the pruner \"%s\"", item->name);
+        if (st.code) return st;
+        nd_pruner_touch((nd_pruner *)item);
+    }
+    contents->pruners = r->client->pruners.count;
     contents->buffers = r->buffers.count;
     contents->optimizers = r->optimizer_count;
     return nd_ok();
-}
-
-static void undo(nd_client *client)
-{
-    while (client->optimizers.first)
-        nd_optimizer_delete(client, (nd_optimizer *)client->optimizers.first);
-    nd_buffers_clear(&client->buffers);
-    client->heap.expected = 0;
 }
 
 static void restoration_free(restoration *r)
@@ -276,6 +377,7 @@ static void restoration_free(restoration *r)
     }
     nd_operands_free(&r->buffers);
     free(r->optimizers);
+    free(r->slabs);
     free(r->keys);
     free(r->blocks);
 }
@@ -285,16 +387,16 @@ nd_status nd_snapshot_read(nd_client *client, int file, nd_contents *out)
     *out = (nd_contents){0};
     ND_TRY(nd_file_size(file, &out->bytes));
     restoration r = {.client = client};
-    const nd_decoder_options options = {
-        .format = ND_FORMAT_SAFETENSORS,
-        .length = out->bytes,
-        .limits = {.structure = ND_SNAPSHOT_LONGEST_HEADER, .nesting = 4},
-        .sink = {&r, declare, fill}};
+    /* The bound on the header only keeps a damaged length from filling the host. */
+    const nd_decoder_options options = {.format = ND_FORMAT_SAFETENSORS,
+                                        .length = out->bytes,
+                                        .limits = {.structure = nd_host_memory() / 2, .nesting = 4},
+                                        .sink = {&r, declare, fill}};
     nd_decoder *decoder;
     ND_TRY(nd_decoder_open(&options, &decoder));
     nd_status st = load(&r, file, decoder, out);
     if (!st.code) st = commit(&r, out);
-    if (st.code) undo(client);
+    if (st.code) nd_client_empty_in_turn(client);
     restoration_free(&r);
     nd_decoder_close(decoder);
     return st;

@@ -6,8 +6,7 @@
 #include "common/clock.h"
 #include "server/ops/optim/optimizer.h"
 
-void nd_record_open(nd_record *record, const nd_disk *disk, nd_registry *registry,
-                    const char *client)
+void nd_record_open(nd_record *record, nd_disk *disk, nd_registry *registry, const char *client)
 {
     *record = (nd_record){.disk = disk,
                           .registry = registry,
@@ -32,34 +31,49 @@ static nd_file_name partial_name_of(const nd_record *record)
     return nd_snapshot_name(record->client, ND_PARTIAL_SUFFIX);
 }
 
-static void take_turn(nd_place *place, nd_client *client)
+/* Keeps the client from changing: by taking its turn at place, or with NULL by pausing its queue.
+ */
+static void hold_still(nd_client *client, nd_place *place)
 {
+    if (!place) {
+        nd_queue_pause(&client->queue);
+        return;
+    }
     nd_place_take(place, &client->queue);
     nd_place_await_turn(place);
 }
 
-/* Takes the client's turn and then the lock, and gives the client, held. If there is none, takes
- * only the lock and gives NULL; one that is made later is not saved until that is let go. */
-static nd_client *take_turn_and_lock(nd_record *record, nd_place *place)
+/* Also drops the client, which may be NULL. */
+static void let_go(nd_client *client, nd_place *place)
 {
+    if (!client) return;
+    if (place)
+        nd_place_leave(place);
+    else
+        nd_queue_resume(&client->queue);
+    nd_client_drop(client);
+}
+
+/* Holds the client still and then takes the lock. If there is no client, takes only the lock and
+ * gives NULL; one that is made later is not saved until that is let go. */
+static nd_client *hold_still_and_lock(nd_record *record, nd_place *place)
+{
+    /* Any earlier save's flush is waited for here, where that does not hold up the client. */
+    pthread_mutex_lock(&record->lock);
     nd_client *client = nd_registry_find(record->registry, record->client);
-    if (!client) {
-        pthread_mutex_lock(&record->lock);
-        client = nd_registry_find(record->registry, record->client);
-        if (!client) return NULL;
-        pthread_mutex_unlock(&record->lock);
-    }
-    take_turn(place, client);
+    if (!client) return NULL;
+    pthread_mutex_unlock(&record->lock);
+    hold_still(client, place);
     pthread_mutex_lock(&record->lock);
     return client;
 }
 
-/* In the client's turn. A step without gradients changes no buffer, hence the count of steps. */
+/* While the client is held still. A step without gradients changes no buffer, hence the count of
+ * steps. */
 static nd_mark mark_of(const nd_client *client)
 {
     const nd_buffers *buffers = &client->buffers;
-    nd_mark mark = {buffers->epoch, buffers->last_version, buffers->removals,
-                    client->optimizer_edits};
+    nd_mark mark = {buffers->epoch, buffers->last_version, buffers->removals, client->edits};
     for (const nd_attachment *item = client->optimizers.first; item; item = item->next)
         mark.steps += (uint64_t)((const nd_optimizer *)item)->last.number;
     return mark;
@@ -68,8 +82,7 @@ static nd_mark mark_of(const nd_client *client)
 static bool same_mark(const nd_mark *a, const nd_mark *b)
 {
     return !strcmp(a->epoch.text, b->epoch.text) && a->last_version == b->last_version &&
-           a->removals == b->removals && a->optimizer_edits == b->optimizer_edits &&
-           a->steps == b->steps;
+           a->removals == b->removals && a->edits == b->edits && a->steps == b->steps;
 }
 
 nd_status nd_record_restore(nd_record *record, const nd_terms *terms)
@@ -79,15 +92,16 @@ nd_status nd_record_restore(nd_record *record, const nd_terms *terms)
     ND_TRY(nd_file_open(record->disk, name_of(record).text, &file));
     nd_status st = nd_registry_client(record->registry, record->client, &client);
     if (!st.code) {
-        nd_client_set_terms(client, terms);
         nd_place place;
-        take_turn(&place, client);
-        st = nd_snapshot_read(client, file, &record->contents);
+        hold_still(client, &place);
+        nd_client_begin_restoring(client, terms);
+        st = nd_registry_seat(client);
+        if (!st.code) st = nd_snapshot_read(client, file, &record->contents);
+        nd_client_end_restoring(client, terms);
         record->mark = mark_of(client);
         if (!st.code) record->matched_at = nd_now();
-        nd_place_leave(&place);
+        let_go(client, &place);
     }
-    nd_client_drop(client);
     nd_file_close(file);
     return st;
 }
@@ -106,14 +120,17 @@ static nd_status remove_file(nd_record *record)
 
 nd_status nd_record_delete_client(nd_record *record, bool *found)
 {
-    nd_place place = {0};
-    nd_client *client = take_turn_and_lock(record, &place);
+    nd_client *client = nd_registry_find(record->registry, record->client);
+    if (client) nd_jobs_drop_dispensable(&client->jobs);
+    nd_client_drop(client);
+
+    nd_place place;
+    client = hold_still_and_lock(record, &place);
     *found = record->on_disk;
     const nd_status st = remove_file(record);
     if (!st.code && client) *found |= nd_client_empty_in_turn(client);
     pthread_mutex_unlock(&record->lock);
-    nd_place_leave(&place);
-    nd_client_drop(client);
+    let_go(client, &place);
     return st;
 }
 
@@ -147,12 +164,12 @@ static bool is_saved(const nd_record *record, nd_client *client, const nd_mark *
            !strcmp(now.checksum.text, record->contents.checksum.text);
 }
 
-/* All of a save that needs the client's turn. Later work finds no block shared, so it never has
- * to copy one aside; and it does not wait for the disk's flush. */
+/* All of a save that needs the client held still. Later work finds no block shared, so it never
+ * has to copy one aside; and it does not wait for the disk's flush. */
 static nd_status write_draft(const nd_record *record, nd_client *client, bool even_if_unchanged,
                              draft *out)
 {
-    if (client->buffers.count == 0) return nd_ok();
+    if (client->buffers.count == 0 && client->pruners.count == 0) return nd_ok();
     out->mark = mark_of(client);
     out->outcome = !even_if_unchanged && is_saved(record, client, &out->mark) ? KEEP : REPLACE;
     if (out->outcome == KEEP) return nd_ok();
@@ -190,25 +207,32 @@ static nd_status publish(nd_record *record, draft *fresh)
     return fresh->outcome == REMOVE ? remove_file(record) : nd_ok();
 }
 
-nd_status nd_record_save(nd_record *record, bool even_if_unchanged, nd_contents *out)
+static nd_status save(nd_record *record, nd_place *place, bool even_if_unchanged, nd_contents *out)
 {
     draft fresh = {REMOVE, ND_NO_FILE};
-    nd_place place = {0};
-    /* Or it would wait for an earlier save's flush with the turn, and hold up the client. */
-    pthread_mutex_lock(&record->saving);
-    nd_client *client = take_turn_and_lock(record, &place);
+    nd_client *client = hold_still_and_lock(record, place);
+    nd_disk_enter(record->disk);
     const double drafted_at = nd_now();
     nd_status st = client ? write_draft(record, client, even_if_unchanged, &fresh) : nd_ok();
-    nd_place_leave(&place);
-    nd_client_drop(client);
+    let_go(client, place);
 
     if (!st.code) st = publish(record, &fresh);
     if (!st.code && fresh.outcome != REMOVE) record->matched_at = drafted_at;
     nd_file_close(fresh.file);
+    nd_disk_leave(record->disk);
     if (st.code && fresh.outcome == REPLACE)
         nd_disk_remove(record->disk, partial_name_of(record).text);
     *out = record->contents;
     pthread_mutex_unlock(&record->lock);
+    return st;
+}
+
+nd_status nd_record_save(nd_record *record, nd_save_kind kind, nd_contents *out)
+{
+    if (kind == ND_SAVE_CHANGES) return save(record, NULL, false, out);
+    /* Or two could queue together, and the second wait for the first one's flush with the turn. */
+    pthread_mutex_lock(&record->saving);
+    const nd_status st = save(record, &(nd_place){0}, true, out);
     pthread_mutex_unlock(&record->saving);
     return st;
 }

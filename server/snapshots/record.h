@@ -9,17 +9,18 @@
 /* Differs once a request has changed anything that is saved. */
 typedef struct {
     nd_id epoch;
-    uint64_t last_version, removals, optimizer_edits, steps;
+    uint64_t last_version, removals, edits, steps;
 } nd_mark;
 
 typedef struct {
-    const nd_disk *disk;
+    nd_disk *disk;
     nd_registry *registry;
     char client[ND_MAX_LABEL + 1];
-    pthread_mutex_t saving; /* held for the whole of a save, from before it takes its place */
+    pthread_mutex_t
+        saving; /* held by a save that waits in the queue, from before it takes its place */
 
-    /* Guards the file and the rest. Its holder never waits for the client's turn, so whoever has
-     * the turn may wait for it. */
+    /* Guards the file and the rest. Its holder never waits for the client's turn or a pause, so
+     * whoever has either may wait for it. */
     pthread_mutex_t lock;
     bool on_disk; /* there is a file, or could be after a loss of power */
     nd_mark mark; /* the client's when it held what the file does; {0} if that is in doubt */
@@ -28,15 +29,20 @@ typedef struct {
     _Atomic double matched_at;
 } nd_record;
 
-void nd_record_open(nd_record *record, const nd_disk *disk, nd_registry *registry,
-                    const char *client);
+void nd_record_open(nd_record *record, nd_disk *disk, nd_registry *registry, const char *client);
 void nd_record_close(nd_record *record);
 
 /* After a failure the client holds nothing. */
 nd_status nd_record_restore(nd_record *record, const nd_terms *terms);
+
+typedef enum {
+    ND_SAVE_ASKED_FOR, /* after the work that is queued, and even if nothing has changed */
+    ND_SAVE_CHANGES,   /* what is committed now, whatever is queued or running */
+} nd_save_kind;
+
 /* A client that holds nothing, or is no more, is saved by removing its file. After a failure the
  * file is whole, and is the old one unless only the directory's flush failed. */
-nd_status nd_record_save(nd_record *record, bool even_if_unchanged, nd_contents *out);
-/* Removes the file and then empties the client, in one turn. After a failure the client holds what
- * it did. *found is whether there was a file or anything to free. */
+nd_status nd_record_save(nd_record *record, nd_save_kind kind, nd_contents *out);
+/* Removes the file and then empties the client, in one turn ahead of any dispensable work. After a
+ * failure the client holds what it did. *found is whether there was a file or anything to free. */
 nd_status nd_record_delete_client(nd_record *record, bool *found);

@@ -8,10 +8,14 @@
 
 #include "common/clock.h"
 #include "common/parse.h"
+#include "server/core/log.h"
 #include "server/snapshots/record.h"
 
 /* Most queues are finished sooner, and then a stop saves each client just once. */
 #define HASTY_INTERVAL_SECONDS 2.0
+
+/* A file that says, by being there, that the snapshots belong to clients who had tokens. */
+#define TOKENS_MARKER "written-under-tokens"
 
 typedef struct entry {
     nd_snapshots *snapshots;
@@ -27,6 +31,8 @@ typedef struct entry {
 struct nd_snapshots {
     nd_disk disk;
     nd_registry *registry;
+    nd_access *access;
+    atomic_bool marked; /* the directory has TOKENS_MARKER */
     pthread_t timer;
     bool has_timer;
     atomic_size_t refusals;
@@ -119,9 +125,19 @@ static nd_status naming_file(const entry *item, const char *what, nd_status st)
     return st;
 }
 
-static nd_status save(entry *item, bool even_if_unchanged, nd_contents *out)
+/* Before each save, since a reread config can bring the first tokens. */
+static nd_status mark_if_under_tokens(nd_snapshots *snapshots)
 {
-    const nd_status st = nd_record_save(&item->record, even_if_unchanged, out);
+    if (snapshots->marked || !nd_access_has_tokens(snapshots->access)) return nd_ok();
+    ND_TRY(nd_disk_touch(&snapshots->disk, TOKENS_MARKER));
+    snapshots->marked = true;
+    return nd_ok();
+}
+
+static nd_status save(entry *item, nd_save_kind kind, nd_contents *out)
+{
+    nd_status st = mark_if_under_tokens(item->snapshots);
+    if (!st.code) st = nd_record_save(&item->record, kind, out);
     if (st.code)
         nd_usage_add(item->snapshots->registry->usage, item->record.client,
                      (nd_use){.failed_saves = 1});
@@ -141,13 +157,13 @@ nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name)
 nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_saved *out)
 {
     if (!snapshots)
-        return nd_fail(ND_CONFLICT, "this daemon keeps no snapshots; start it with --state-dir");
+        return nd_fail(ND_CONFLICT, "this daemon keeps no snapshots; give it a --state-dir");
     entry *item;
-    nd_contents contents;
+    nd_contents contents = {0};
     ND_TRY(nd_snapshots_check(snapshots, client->name));
     ND_TRY(acquire(snapshots, client->name, &item));
-    const nd_status st = save(item, true, &contents);
-    *out = (nd_saved){contents.bytes, contents.buffers, contents.optimizers};
+    const nd_status st = save(item, ND_SAVE_ASKED_FOR, &contents);
+    *out = (nd_saved){contents.bytes, contents.buffers, contents.optimizers, contents.pruners};
     release(item);
     return st;
 }
@@ -173,17 +189,11 @@ void nd_snapshots_each(nd_snapshots *snapshots, const char *only,
     for (const entry *item = snapshots->entries; item; item = item->next) {
         const char *client = item->record.client;
         const double matched_at = item->record.matched_at;
-        const bool unrestored = item->refusal.code != ND_OK;
+        const char *unrestored = item->refusal.code ? item->refusal.message : NULL;
         if ((unrestored || matched_at > 0) && (!only || !strcmp(only, client)))
             visit(context, &(nd_snapshot_state){client, unrestored, nd_now() - matched_at});
     }
     pthread_mutex_unlock(&snapshots->lock);
-}
-
-static nd_status logged(nd_status st)
-{
-    if (st.code) fprintf(stderr, "numd: %s\n", st.message);
-    return st;
 }
 
 /* Needs the lock held, and takes it off meanwhile. */
@@ -191,7 +201,7 @@ static nd_status save_if_changed(entry *item)
 {
     nd_snapshots *snapshots = item->snapshots;
     pthread_mutex_unlock(&snapshots->lock);
-    const nd_status st = logged(save(item, false, &(nd_contents){0}));
+    const nd_status st = nd_logged(save(item, ND_SAVE_CHANGES, &(nd_contents){0}));
     pthread_mutex_lock(&snapshots->lock);
     return st;
 }
@@ -226,7 +236,7 @@ static void *run_saver(void *context)
     return NULL;
 }
 
-/* Needs the lock held. A thread each, so that one client's long queue delays no other's save. */
+/* Needs the lock held. A thread each, so that one client's long save delays no other's. */
 static nd_status start_savers(nd_snapshots *snapshots)
 {
     nd_status st = add_clients(snapshots);
@@ -255,7 +265,7 @@ static void *run_timer(void *context)
         pthread_cond_clockwait(&snapshots->wake_timer, &snapshots->lock, CLOCK_MONOTONIC,
                                &deadline);
         if (snapshots->stopping || nd_now() < snapshots->next_save) continue;
-        logged(start_savers(snapshots));
+        nd_logged(start_savers(snapshots));
         snapshots->next_save = nd_now() + snapshots->interval;
     }
     while (snapshots->savers > 0)
@@ -280,7 +290,7 @@ static nd_status save_every(nd_snapshots *snapshots, double seconds)
 void nd_snapshots_hasten(nd_snapshots *snapshots)
 {
     /* Without a timer they are still saved, once every queue is finished. */
-    logged(save_every(snapshots, HASTY_INTERVAL_SECONDS));
+    nd_logged(save_every(snapshots, HASTY_INTERVAL_SECONDS));
 }
 
 static void stop_timer(nd_snapshots *snapshots)
@@ -298,7 +308,7 @@ nd_status nd_snapshots_finish(nd_snapshots *snapshots)
 {
     stop_timer(snapshots);
     pthread_mutex_lock(&snapshots->lock);
-    bool failed = logged(add_clients(snapshots)).code;
+    bool failed = nd_logged(add_clients(snapshots)).code;
     for (entry *item = snapshots->entries; item; item = item->next)
         if (!item->refusal.code && save_if_changed(item).code) failed = true;
     pthread_mutex_unlock(&snapshots->lock);
@@ -313,6 +323,7 @@ static nd_status notice_file(void *context, const char *name)
     char client[ND_MAX_LABEL + 1];
     /* One that will not go is in the way of that client's saves alone, and they will say so. */
     if (nd_snapshot_owner(name, ND_PARTIAL_SUFFIX, client)) nd_disk_remove(&snapshots->disk, name);
+    if (!strcmp(name, TOKENS_MARKER)) snapshots->marked = true;
     if (!nd_snapshot_owner(name, ND_SNAPSHOT_SUFFIX, client)) return nd_ok();
     entry *item = find_or_add(snapshots, client);
     if (!item) return nd_no_host_memory();
@@ -326,9 +337,9 @@ static void restore(entry *item, nd_access *access)
     const double start = nd_now();
     nd_status st =
         naming_file(item, "cannot be restored", nd_record_restore(&item->record, &terms));
-    if (!logged(st).code) {
-        fprintf(stderr, "numd: restored the client %s (%s) in %.3f s\n", item->record.client,
-                nd_size_show(item->record.contents.bytes).text, nd_now() - start);
+    if (!nd_logged(st).code) {
+        nd_log("restored the client %s (%s) in %.3f s", item->record.client,
+               nd_size_show(item->record.contents.bytes).text, nd_now() - start);
         return;
     }
     set_refusal(item, nd_fail(ND_UNAVAILABLE,
@@ -337,11 +348,30 @@ static void restore(entry *item, nd_access *access)
                               st.message));
 }
 
+/* Without tokens anyone can act as any client, and so read or delete what others have left. */
+static nd_status check_tokens(nd_snapshots *snapshots)
+{
+    if (nd_access_has_tokens(snapshots->access))
+        return snapshots->entries ? mark_if_under_tokens(snapshots) : nd_ok();
+    if (!snapshots->marked) return nd_ok();
+    if (snapshots->entries)
+        return nd_fail(ND_UNAVAILABLE,
+                       "the state in %.200s was written under tokens, and this daemon has none. "
+                       "Give it the --config or another --state-dir; or, to let everyone use that "
+                       "state, remove the file " TOKENS_MARKER " there",
+                       snapshots->disk.path);
+    snapshots->marked = false;
+    return nd_disk_remove(&snapshots->disk, TOKENS_MARKER);
+}
+
 nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_access *access,
                              uint64_t interval)
 {
     snapshots->registry = registry;
+    snapshots->access = access;
+    nd_disk_allow(&snapshots->disk, (unsigned)registry->limits.open_saves);
     ND_TRY(nd_disk_list(&snapshots->disk, notice_file, snapshots));
+    ND_TRY(check_tokens(snapshots));
     /* What is restored counts as saved, but the last daemon may have died just after a rename. */
     ND_TRY(nd_disk_sync(&snapshots->disk));
     for (entry *item = snapshots->entries; item; item = item->next)
@@ -357,8 +387,7 @@ nd_status nd_snapshots_open(const char *directory, nd_snapshots **out)
                                 .interval = INFINITY,
                                 .next_save = INFINITY,
                                 .wake_timer = PTHREAD_COND_INITIALIZER};
-    nd_status st = nd_disk_open(&snapshots->disk, directory);
-    nd_status_locate(&st, "--state-dir %.200s", directory);
+    const nd_status st = nd_disk_open(&snapshots->disk, directory);
     if (st.code)
         nd_snapshots_close(snapshots);
     else

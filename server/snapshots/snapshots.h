@@ -1,6 +1,7 @@
 /* The snapshots under --state-dir: a file for each client that holds anything. Thread-safe.
  *
- * Saving and deleting take the client's turn, so their caller must have no place in a queue. */
+ * Saving and deleting wait for the client's turn or a pause, so their caller must have no place in
+ * a queue. */
 #pragma once
 
 #include "server/access/access.h"
@@ -10,26 +11,27 @@ typedef struct nd_snapshots nd_snapshots;
 
 typedef struct {
     uint64_t bytes; /* of the file; 0 if the client holds nothing, and so has none */
-    size_t buffers, optimizers;
+    size_t buffers, optimizers, pruners;
 } nd_saved;
 
 /* Creates the directory if it is missing, and locks it. */
 nd_status nd_snapshots_open(const char *directory, nd_snapshots **out);
-/* Once, before any request. Restores every client that it can, under the quota that access gives
- * it, and then saves those that have changed every interval seconds, unless that is 0. Borrows
- * registry until nd_snapshots_close. */
+/* Once, before any request. Restores every client that it can, and then saves those that have
+ * changed every interval seconds, unless that is 0. It refuses a directory that was written under
+ * tokens unless access has some. Borrows registry and access until nd_snapshots_close. */
 nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_access *access,
                              uint64_t interval);
-/* While a stop waits for the queues: saves every few seconds from now on, so that one client's long
- * queue does not leave the others unsaved. */
+/* While a stop waits for the queues: saves every few seconds from now on, so that a stop which is
+ * killed has still saved what was committed. */
 void nd_snapshots_hasten(nd_snapshots *snapshots);
 /* In that client's turn, removes its snapshot, restorable or not, and unless that fails, frees all
  * that it holds. *found is whether there was anything. name must be a valid one. */
 nd_status nd_snapshots_delete_client(nd_snapshots *snapshots, const char *name, bool *found);
-/* After the last request: saves every client that has changed, and fails if any one did. */
+/* Once nothing can change any more: saves every client that has changed, and fails if any one did.
+ * It may be called again. */
 nd_status nd_snapshots_finish(nd_snapshots *snapshots);
 
-/* The rest accept NULL, which is a daemon without --state-dir. */
+/* The rest accept NULL, which is a daemon that keeps no state. */
 
 void nd_snapshots_close(nd_snapshots *snapshots);
 
@@ -38,7 +40,7 @@ nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name);
 
 typedef struct {
     const char *client;
-    bool unrestored;
+    const char *unrestored; /* why it could not be restored, or NULL */
     double age; /* otherwise: seconds since it was written, found unchanged or restored */
 } nd_snapshot_state;
 

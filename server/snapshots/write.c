@@ -4,10 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto_json/encoder.h"
 #include "proto_json/number.h"
-#include "proto_json/safetensors.h"
 #include "server/core/transfer.h"
 #include "server/ops/optim/state_file.h"
+#include "server/ops/prune/pruner.h"
 #include "server/snapshots/disk.h"
 #include "server/snapshots/format.h"
 
@@ -33,11 +34,25 @@ static nd_status list_buffer(inventory *list, const nd_buffer *buffer)
         nd_number_print(ND_F64, &buffer->ttl, 0, seconds);
         note(list, ND_TTL_PREFIX, buffer->name, seconds);
     }
-    if (buffer->tensor.block->slab) {
+    if (buffer->tensor.block->part) {
+        char number[24];
+        snprintf(number, sizeof number, "%" PRIu64,
+                 nd_part_slab_number(buffer->tensor.block->part));
         note(list, ND_MAPPABLE_PREFIX, buffer->name, "true");
+        note(list, ND_SLAB_PREFIX, buffer->name, number);
         list->contents.mappable = true;
     }
     return nd_operands_hold(&list->tensors, buffer->name, &buffer->tensor);
+}
+
+static nd_status list_tensors(inventory *list, const char *prefix, const nd_operands *tensors)
+{
+    for (size_t i = 0; i < tensors->count; i++) {
+        char name[sizeof ND_OPTIMIZER_PREFIX + ND_MAX_LABEL + 1 + ND_STATE_NAME_CAPACITY];
+        snprintf(name, sizeof name, "%s%s", prefix, tensors->items[i].name);
+        ND_TRY(nd_operands_hold(&list->tensors, name, &tensors->items[i].operand.tensor));
+    }
+    return nd_ok();
 }
 
 static nd_status list_state(inventory *list, const nd_optimizer *optimizer,
@@ -48,21 +63,13 @@ static nd_status list_state(inventory *list, const nd_optimizer *optimizer,
     note(list, prefix, "id", optimizer->id.text);
     for (const char *const *pair = file->metadata; *pair; pair += 2)
         note(list, prefix, pair[0], pair[1]);
-
-    for (size_t i = 0; i < file->tensors.count; i++) {
-        const nd_named_operand *item = &file->tensors.items[i];
-        char name[sizeof prefix + ND_STATE_NAME_CAPACITY];
-        snprintf(name, sizeof name, "%s%s", prefix, item->name);
-        ND_TRY(nd_operands_hold(&list->tensors, name, &item->operand.tensor));
-    }
-    return nd_ok();
+    return list_tensors(list, prefix, &file->tensors);
 }
 
 static nd_status list_optimizer(inventory *list, nd_client *client, const nd_optimizer *optimizer)
 {
     nd_state_file file = {0};
     nd_status st = nd_state_export(client, optimizer, false, &file);
-    if (!st.code) st = nd_state_check_importable(optimizer, &file);
     if (!st.code) st = list_state(list, optimizer, &file);
     nd_status_locate(&st, "the optimizer \"%s\"", optimizer->attachment.name);
     nd_state_file_free(&file);
@@ -70,12 +77,27 @@ static nd_status list_optimizer(inventory *list, nd_client *client, const nd_opt
     return st;
 }
 
+static nd_status list_pruner(inventory *list, const nd_pruner *pruner)
+{
+    char prefix[sizeof ND_PRUNER_PREFIX + ND_MAX_LABEL + 1];
+    snprintf(prefix, sizeof prefix, ND_PRUNER_PREFIX "%s/", pruner->attachment.name);
+    nd_text definition = {0};
+    nd_operands tensors = {0};
+    nd_pruner_print(pruner, &definition);
+    nd_status st = nd_text_status(&definition);
+    if (!st.code) note(list, prefix, ND_PRUNER_KEY, definition.data);
+    if (!st.code) st = nd_pruner_list_tensors(pruner, &tensors);
+    if (!st.code) st = list_tensors(list, prefix, &tensors);
+    nd_operands_free(&tensors);
+    nd_text_free(&definition);
+    list->contents.pruners++;
+    return st;
+}
+
 static nd_status take_inventory(inventory *list, nd_client *client)
 {
-    char format[8];
-    snprintf(format, sizeof format, "%d", ND_SNAPSHOT_FORMAT);
     note(list, "", "checksum", ND_BLANK_CHECKSUM); /* first, which gives it its offset */
-    note(list, "", "format", format);
+    note(list, "", "format", client->pruners.count ? "2" : "1");
 
     nd_buffer **buffers;
     ND_TRY(nd_buffers_list(&client->buffers, "", &buffers, &list->contents.buffers));
@@ -85,20 +107,9 @@ static nd_status take_inventory(inventory *list, nd_client *client)
     free(buffers);
     for (const nd_attachment *item = client->optimizers.first; item && !st.code; item = item->next)
         st = list_optimizer(list, client, (const nd_optimizer *)item);
+    for (const nd_attachment *item = client->pruners.first; item && !st.code; item = item->next)
+        st = list_pruner(list, (const nd_pruner *)item);
     return st.code ? st : nd_text_status(&list->metadata);
-}
-
-static nd_status check_header(const inventory *list, const nd_encoder *encoder)
-{
-    ND_TRY(nd_encoder_status(encoder));
-    uint64_t header = nd_encoder_bounds(encoder).least - ND_SAFETENSORS_LENGTH_BYTES;
-    for (size_t i = 0; i < list->tensors.count; i++)
-        header -= list->tensors.items[i].operand.tensor.block->bytes;
-    if (header <= ND_SNAPSHOT_LONGEST_HEADER) return nd_ok();
-    return nd_fail(ND_TOO_LARGE,
-                   "the header for these %zu tensors would take %" PRIu64
-                   " bytes, and safetensors allows %d; use fewer buffers or shorter names",
-                   list->tensors.count, header, ND_SNAPSHOT_LONGEST_HEADER);
 }
 
 static nd_status plan(const inventory *list, nd_encoder *encoder)
@@ -119,7 +130,7 @@ static nd_status plan(const inventory *list, nd_encoder *encoder)
     }
     free(tensors);
     free(metadata);
-    return has_memory ? check_header(list, encoder) : nd_no_host_memory();
+    return has_memory ? nd_encoder_status(encoder) : nd_no_host_memory();
 }
 
 /* What is hashed is the copy that is written, so mapped memory that changes cannot spoil it. */

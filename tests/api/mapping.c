@@ -67,8 +67,7 @@ static void a_mappable_buffer_keeps_its_address_when_it_is_overwritten(void)
         assert_string_equal(address_of("x"), address);
         assert_same(seen.data ? seen : get_buffer("x"), TENSOR(F32, "1,1", 10 + way));
     }
-    assert_status(PUT("/v1/buffers/x?ttl=0.05&zeros=true&dtype=f32&shape=1,1"), 200);
-    outlast_ttl(0.05);
+    assert_status(PUT("/v1/buffers/x?zeros=true&dtype=f32&shape=1,1"), 200);
     assert_refused(PUT("/v1/buffers/x", npy(TENSOR(F32, "1", 1))), "in_use", "x");
     assert_refused(PUT("/v1/buffers/x?mappable=true", npy(TENSOR(I32, "1,1", 1))), "in_use", "x");
     assert_string_equal(address_of("x"), address);
@@ -223,7 +222,7 @@ static void a_step_during_a_download_leaves_the_buffer_at_its_address(void)
     assert_same(tensor_of(wire_reply_body(download, head)), w);
 }
 
-static void memory_that_was_mapped_is_never_reused(void)
+static void memory_that_was_mapped_without_a_lease_is_not_reused(void)
 {
     put_mappable("keeps the slab", noise(8, 1));
     put_mappable("x", noise(4096, 2));
@@ -292,7 +291,7 @@ int main(void)
         CASE(writes_are_seen_both_ways),
         CASE(a_trainer_steps_and_resumes_through_its_mappings),
         CASE(a_step_during_a_download_leaves_the_buffer_at_its_address),
-        CASE(memory_that_was_mapped_is_never_reused),
+        CASE(memory_that_was_mapped_without_a_lease_is_not_reused),
         CASE(a_guest_cannot_shrink_a_slab),
         CASE(the_socket_can_be_a_path_and_a_mapping_outlives_the_daemon),
     };

@@ -267,9 +267,8 @@ static void a_bound_buffer_never_expires(void)
     assert_status(PUT("/v1/buffers/w?dtype=f32&ttl=0.5", json("[1]")), 201);
     assert_status(DEFINE("{'algorithm': 'sgd', 'params': ['w']}"), 201);
     outlast_ttl(0.5);
-    assert_status(PUT("/v1/buffers/w?dtype=f32&ttl=0.05", json("[2]")), 200);
-    outlast_ttl(0.05);
-    assert_same(get_buffer("w"), TENSOR(F32, "1", 2));
+    assert_refused(PUT("/v1/buffers/w?dtype=f32&ttl=0.05", json("[2]")), "bad_argument", "ttl");
+    assert_same(get_buffer("w"), TENSOR(F32, "1", 1));
 }
 
 static void a_checkpoint_leaves_out_the_gradients_of_bound_parameters(void)

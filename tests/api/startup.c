@@ -18,8 +18,9 @@ typedef struct {
 static pid_t spawn(const char *const *flags, int out, int err)
 {
     const test_path program = test_program_path("numd");
-    const char *words[MAX_WORDS] = {program.text, "--listen", "127.0.0.1:0", ON_CPU};
-    for (size_t count = 5; *flags && count + 1 < MAX_WORDS;)
+    const char *words[MAX_WORDS] = {program.text, "--listen",    "127.0.0.1:0",
+                                    ON_CPU,       "--state-dir", "none"};
+    for (size_t count = 7; *flags && count + 1 < MAX_WORDS;)
         words[count++] = *flags++;
     const pid_t pid = fork();
     if (pid < 0) give_up("cannot fork");

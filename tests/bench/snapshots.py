@@ -112,7 +112,8 @@ def time_restores(options, folder, times, weights):
             with daemon(options, file.parent) as (client, log):
                 if not np.array_equal(client.get("p0"), weights):
                     sys.exit("the restored weights differ")
-                times[case, "numd"].append(float(re.search(r"in ([\d.]+) s", log.readline())[1]))
+                restored = next(line for line in log if "restored" in line)
+                times[case, "numd"].append(float(re.search(r"in ([\d.]+) s", restored)[1]))
 
 
 def main():

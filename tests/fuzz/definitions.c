@@ -19,8 +19,8 @@ static void reread(const nd_definition *definition)
     nd_text printed = print_definition(definition);
     nd_json json;
     nd_definition again;
-    REQUIRE_OK(nd_parse_json_text(printed.data, &json));
-    REQUIRE_OK(nd_definition_read(json.root, &again));
+    REQUIRE_OK(nd_parse_json_text(printed.data, &(nd_charge){0}, &json));
+    REQUIRE_OK(nd_definition_read(json.root, NULL, &again));
     REQUIRE_OK(nd_definition_check_fit(definition, &again));
     nd_text reprinted = print_definition(&again);
     REQUIRE(same_text(&printed, &reprinted));
@@ -37,8 +37,8 @@ static void try_optimizer(const cJSON *json, const cJSON *step)
 {
     nd_step_arguments arguments;
     nd_definition definition;
-    nd_step_arguments_open(&arguments);
-    if (accepted(nd_definition_read(json, &definition))) {
+    nd_step_arguments_open(&arguments, NULL);
+    if (accepted(nd_definition_read(json, NULL, &definition))) {
         reread(&definition);
         REQUIRE_OK(nd_step_settle(&definition, &arguments, NULL));
         bool sound = cJSON_IsObject(step);

@@ -10,8 +10,11 @@
 #include "server/snapshots/format.h"
 #include "tests/fuzz/fuzz.h"
 
-static const nd_limits limits = {
-    .memory = 4 * ND_MIB, .host_memory = 4 * ND_MIB, .max_buffers = 100, .max_clients = 2};
+static const nd_limits limits = {.memory = 4 * ND_MIB,
+                                 .host_memory = 4 * ND_MIB,
+                                 .max_buffers = 100,
+                                 .max_clients = 2,
+                                 .slab_descriptors = 8};
 static nd_registry *registry;
 static nd_client *client, *twin;
 static int file;
@@ -122,7 +125,7 @@ static bool import_state(const uint8_t *data, size_t size)
 static bool step(nd_optimizer *optimizer)
 {
     nd_step_arguments arguments;
-    nd_step_arguments_open(&arguments);
+    nd_step_arguments_open(&arguments, NULL);
     arguments.grads_listed = true;
     nd_status st = nd_ok();
     for (size_t i = 0; i < optimizer->definition.member_count && !st.code; i++) {

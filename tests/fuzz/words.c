@@ -43,7 +43,7 @@ static void try_argument(const nd_argument *row, const char *text)
     nd_text printed = {0}, reprinted = {0};
     nd_json json;
     nd_argument_print(row, &value, &printed);
-    REQUIRE_OK(nd_parse_json_text(printed.data, &json));
+    REQUIRE_OK(nd_parse_json_text(printed.data, NULL, &json));
     REQUIRE_OK(nd_argument_from_json(row, json.root, &again));
     nd_argument_print(row, &again, &reprinted);
     REQUIRE(same_text(&printed, &reprinted));
@@ -78,7 +78,7 @@ static void try_query(const nd_uri *uri)
     nd_step_arguments step;
     const bool is_call = accepted(nd_op_find(uri->path, &op));
     if (is_call) nd_call_open(&call, op);
-    nd_step_arguments_open(&step);
+    nd_step_arguments_open(&step, NULL);
     for (const nd_query_item *item = uri->query; item < uri->query + uri->query_count; item++)
         accepted(is_call ? nd_call_set_text(&call, item->key, item->value)
                          : nd_step_set_text(&step, item->key, item->value));

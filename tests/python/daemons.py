@@ -4,11 +4,13 @@ Importing this puts the client's source on the path.
 """
 
 import os
+import re
 import secrets
 import select
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,9 @@ PATIENCE_SECONDS = 120
 for variable in [name for name in os.environ if name.startswith("NUMD_")]:
     if not variable.startswith("NUMD_TEST_"):
         del os.environ[variable]
+# Nor may one keep its state in the user's home.
+STATE_HOME = tempfile.TemporaryDirectory(prefix="numd-state-")
+os.environ["XDG_STATE_HOME"] = STATE_HOME.name
 
 
 def innermost(pid):
@@ -40,10 +45,14 @@ def innermost(pid):
 
 
 class Daemon:
-    """A numd process. Once started, it keeps its address through restarts."""
+    """A numd process. Once started, it keeps its address through restarts.
 
-    def __init__(self, *flags, program="numd"):
-        self.flags = flags
+    Unless it is `bare`, it keeps no state where its flags name no folder.
+    """
+
+    def __init__(self, *flags, program="numd", bare=False, launcher=(), stderr=None):
+        self.flags = flags if bare else ("--state-dir", "none", *flags)
+        self.launcher, self.stderr = launcher, stderr
         self.backend = BACKEND
         self.program = BUILD / program
         self.url = None
@@ -51,11 +60,13 @@ class Daemon:
         self.start()
 
     def start(self):
-        command = [*WRAPPER, self.program, "--listen", "127.0.0.1:0", "--backend", BACKEND]
-        command += self.flags
+        command = [*self.launcher, *WRAPPER, self.program]
+        command += ["--listen", "127.0.0.1:0", "--backend", BACKEND, *self.flags]
         if self.url:
             command += ["--listen", self.url.removeprefix("http://")]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=self.stderr, bufsize=0
+        )
         while select.select([self.process.stdout], [], [], PATIENCE_SECONDS)[0]:
             line = self.process.stdout.readline().decode()
             if line.startswith("numd listening on "):
@@ -77,6 +88,15 @@ class Daemon:
 
     def kill(self):
         self._end(signal.SIGKILL)
+
+    def terminate(self):
+        """Sends SIGTERM, and does not wait."""
+        os.kill(self.pid, signal.SIGTERM)
+
+    def memory(self, field="VmRSS"):
+        """A figure of /proc/PID/status, in bytes."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) << 10
 
     def wait(self, seconds):
         """Its exit status, once it has ended by itself."""

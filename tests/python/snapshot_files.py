@@ -59,6 +59,13 @@ def status_of(daemon, method, target, headers=None):
         return connection.getresponse().status
 
 
+def await_log(capfd, words):
+    """Gives all that has been logged, once that holds the words."""
+    logged = []
+    wait_until(lambda: logged.append(capfd.readouterr().err) or words in "".join(logged))
+    return "".join(logged)
+
+
 def wait_until(condition, seconds=60):
     give_up = time.monotonic() + seconds
     while not condition():

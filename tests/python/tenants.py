@@ -135,9 +135,9 @@ def start_box_fixture(capfd, start_daemon, tmp_path):
     """start_box(*flags, clients=CLIENTS) gives a Box that lasts for this test."""
     with ExitStack() as cleanup:
 
-        def start(*flags, clients=CLIENTS):
+        def start(*flags, clients=CLIENTS, **settings):
             config = tmp_path / "config.json"
             config.write_text(json.dumps({"clients": clients}))
-            return Box(start_daemon("--config", config, *flags), config, capfd, cleanup)
+            return Box(start_daemon("--config", config, *flags, **settings), config, capfd, cleanup)
 
         yield start

@@ -1,5 +1,6 @@
 """Kills, full disks and damaged files: each is survived, or refused with nothing destroyed."""
 
+import json
 import os
 import random
 import resource
@@ -7,11 +8,13 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from urllib.request import urlopen
 
 import numd
 import numpy as np
 import pytest
-from snapshot_files import crash, path_of, refusal_of, seal, split, status_of, wait_until
+from daemons import PATIENCE_SECONDS
+from snapshot_files import await_log, crash, path_of, refusal_of, seal, split, status_of, wait_until
 from window_rules import SMALL, normal
 
 KILLS = int(os.getenv("NUMD_TEST_KILLS") or 16)
@@ -140,15 +143,34 @@ def test_a_limit_on_file_size_destroys_nothing(keeping, tmp_path):
     assert client.snapshot()["buffers"] == 2
 
 
-def test_a_failure_at_sigterm_shows_in_the_exit_status_and_spares_the_rest(keeping, tmp_path):
+@pytest.fixture
+def stuck(keeping, tmp_path, capfd):
+    """A daemon that has been told to stop, and cannot save the second of three clients."""
     daemon = keeping()
     outgrow(daemon.client("b"), tmp_path)
     for name in "ac":
         daemon.client(name).put("x", [1])
     limit_file_size(daemon, 1 << 19)
-    daemon.stop(expected=1)
-    daemon.start()
-    assert [len(daemon.client(name).buffers()) for name in "abc"] == [1, 1, 1]
+    daemon.terminate()
+    assert "b.snapshot.safetensors was not saved" in await_log(capfd, "trying again")
+    wait_until(lambda: status_of(daemon, "GET", "/v1/buffers") == 200)
+    return daemon
+
+
+def test_a_stop_that_cannot_save_serves_reads_until_it_can(stuck):
+    assert stuck.client("b").get("big").nbytes == 1 << 20
+    assert status_of(stuck, "GET", "/readyz") == 503
+    assert status_of(stuck, "DELETE", "/v1/buffers/big", {"X-Numd-Client": "b"}) == 503
+    limit_file_size(stuck, None)
+    assert stuck.wait(PATIENCE_SECONDS) == 0
+    stuck.start()
+    assert [len(stuck.client(name).buffers()) for name in "abc"] == [1, 2, 1]
+
+
+def test_a_second_signal_ends_a_stop_that_cannot_save_and_spares_the_rest(stuck):
+    stuck.stop(expected=1)
+    stuck.start()
+    assert [len(stuck.client(name).buffers()) for name in "abc"] == [1, 1, 1]
 
 
 def test_the_timer_logs_a_failure_and_tries_again(keeping, tmp_path, capfd):
@@ -227,7 +249,7 @@ def test_a_checksum_that_matches_excuses_nothing(keeping, tmp_path, sound):
     header, data = split(sound)
     data[header["/optimizers/run/w:window.indices"]["data_offsets"][0]] = 99
     cases = {
-        "newer": (with_metadata("format", "2"), "has format 2, and this numd reads up to 1"),
+        "newer": (with_metadata("format", "3"), "has format 3, and this numd reads up to 2"),
         "index": (seal(header, data), "has the index 99"),
         "ttl": (with_metadata("ttl/spare", "-1"), 'the ttl "-1"'),
         "id": (with_metadata("/optimizers/run/id", '"' * 16), "no id"),
@@ -249,23 +271,21 @@ def test_what_cannot_be_read_is_left_alone(keeping, tmp_path, make):
     assert list(tmp_path.iterdir()) == [path_of(tmp_path, "odd")]
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        (("--memory", "512KiB"), "quota of 512 KiB"),
-        (("--max-buffers", "1"), "--max-buffers"),
-        (("--max-clients", "1"), "--max-clients"),
-    ],
-)
-def test_what_has_no_room_today_waits_for_a_start_that_has(keeping, tmp_path, flags, words):
+def test_what_has_no_room_today_waits_for_a_start_that_has(keeping, tmp_path):
     daemon = keeping("--snapshot-interval", "1")
     daemon.client("a").put("x", [1])
     outgrow(daemon.client("b"), tmp_path)
     daemon.stop()
     before = contents_of(tmp_path)
 
-    cramped = keeping("--snapshot-interval", "1", *flags)
-    assert words in refusal_of(cramped, "b")
+    cramped = keeping("--snapshot-interval", "1", "--memory", "512KiB")
+    cause = refusal_of(cramped, "b")
+    assert "(--memory) is 512 KiB" in cause and "try again" not in cause
+    cramped.client("c").put("x", [1])
+    with urlopen(f"{cramped.url}/v1/clients") as reply:
+        listed = [(each["name"], each.get("unrestored")) for each in json.load(reply)["clients"]]
+    assert listed == [("a", None), ("b", cause), ("c", None)]
+    cramped.client("c").delete("x")
     with pytest.raises(numd.Unavailable):
         cramped.client("b").snapshot()
     assert cramped.client("a").get("x") == [1]
@@ -277,17 +297,41 @@ def test_what_has_no_room_today_waits_for_a_start_that_has(keeping, tmp_path, fl
     assert len(daemon.client("b").buffers()) == 2
 
 
-def test_a_client_is_restored_under_its_own_quota(keeping, tmp_path, tmp_path_factory):
+@pytest.mark.parametrize(
+    ("terms", "flags", "words"),
+    [
+        ({"memory": "512KiB"}, (), "quota is 512 KiB"),
+        ({"host_memory": "4KiB"}, (), "room for records"),
+        ({}, ("--max-buffers", "1"), "--max-buffers"),
+    ],
+)
+def test_a_lowered_limit_refuses_only_what_is_new(keeping, tmp_path_factory, terms, flags, words):
     daemon = keeping()
-    for name in "ab":
-        daemon.client(name).zeros("x", 1 << 20, "u8")
+    client = daemon.client("a")
+    client.put("w", np.arange(1 << 18, dtype=np.float32), mappable=True)
+    client.define_optimizer("run", "adam", ["w"], paged=True)
+    client.put("small", [1])
     daemon.stop()
     config = tmp_path_factory.mktemp("config") / "numd.json"
-    config.write_text('{"clients": {"a": {"memory": "512KiB"}}}')
-    config.chmod(0o600)
-    daemon = keeping("--config", config)
-    assert "quota of 512 KiB" in refusal_of(daemon, "a")
-    assert len(daemon.client("b").buffers()) == 1
+    config.write_text(json.dumps({"clients": {"a": terms}}))
+
+    client = keeping("--config", config, *flags).client("a")
+    assert np.array_equal(client.get("w"), np.arange(1 << 18))
+    assert len(client.optimizer("run").export_state()) > 2 << 20
+    with pytest.raises(numd.Error, match=words):
+        client.zeros("n" * 255, 1)
+    client.delete("small")
+    assert client.snapshot()["buffers"] == 1
+
+
+def test_more_clients_than_may_hold_anything_are_restored(keeping):
+    daemon = keeping()
+    for name in "abc":
+        daemon.client(name).put("x", [ord(name)])
+    daemon.stop()
+    daemon = keeping("--max-clients", "1")
+    assert [daemon.client(name).get("x") for name in "abc"] == [97, 98, 99]
+    assert status_of(daemon, "PUT", "/v1/buffers/x?zeros=true&shape=1") == 429
 
 
 def test_a_restore_that_fails_late_leaves_its_room_to_the_others(keeping, tmp_path):

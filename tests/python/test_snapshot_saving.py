@@ -120,7 +120,7 @@ def test_a_client_that_holds_nothing_has_no_file(keeping, tmp_path):
     client = fill(keeping().client())
     client.snapshot()
     delete_everything(client)
-    assert client.snapshot() == {"buffers": 0, "optimizers": 0, "bytes": 0}
+    assert client.snapshot() == {"buffers": 0, "optimizers": 0, "pruners": 0, "bytes": 0}
     assert os.listdir(tmp_path) == []
 
 

@@ -1,7 +1,7 @@
 """What a snapshot holds, and that all of it comes back."""
 
 import itertools
-import os
+import json
 import shutil
 import subprocess
 from contextlib import suppress
@@ -45,7 +45,8 @@ def test_every_dtype_and_shape_comes_back_and_opens_in_the_stock_library(keeping
     client = daemon.client("all")
     client.put_many(tensors)
     saved, path = client.snapshot(), path_of(tmp_path, "all")
-    assert saved == {"buffers": len(tensors), "optimizers": 0, "bytes": path.stat().st_size}
+    size = path.stat().st_size
+    assert saved == {"buffers": len(tensors), "optimizers": 0, "pruners": 0, "bytes": size}
     assert described(safetensors.torch.load_file(path)) == described(tensors)
     file = path.read_bytes()
     assert file[DIGITS].decode() == checksum_of(file)
@@ -58,13 +59,12 @@ def test_every_dtype_and_shape_comes_back_and_opens_in_the_stock_library(keeping
     assert path.read_bytes() == file
 
 
-def test_buffers_keep_their_ttl_and_mappability_and_pruners_are_left_out(keeping):
+def test_buffers_keep_their_ttl_and_mappability(keeping):
     daemon = keeping()
     client = daemon.client()
     client.put("brief", [1], ttl=3)
     client.put("plain", [2])
     client.put("mapped", [3], mappable=True)
-    client.define_pruner("p", 8, 2)
     client.snapshot()
     crash(daemon, client)
     assert [buffer.name for buffer in client.buffers()] == ["brief", "mapped", "plain"]
@@ -72,7 +72,6 @@ def test_buffers_keep_their_ttl_and_mappability_and_pruners_are_left_out(keeping
     assert client.get("mapped") == [3]
     with pytest.raises(numd.Conflict):
         client.mapping("plain")
-    assert client.pruners() == []
     wait_until(lambda: [buffer.name for buffer in client.buffers()] == ["mapped", "plain"])
 
 
@@ -191,17 +190,43 @@ def test_the_most_buffers_come_back_whatever_a_request_may_hold(keeping):
 
 
 @pytest.mark.large
-def test_a_header_that_could_not_be_read_is_not_written(keeping, tmp_path):
-    daemon = keeping()
+def test_a_header_past_the_stock_librarys_limit_is_saved(keeping, tmp_path):
+    daemon = keeping("--host-memory", "4GiB")
     client = daemon.client()
     names = [f"{i:0255}" for i in range(30_000)]
     client.put_many(dict.fromkeys(names, np.float16([1])))
     many_arrays = {"amsgrad": True, "state": "blockwise8", "min_8bit_size": 0}
-    client.define_optimizer("r" * 64, "adam", names, **many_arrays)
-    with pytest.raises(numd.TooLarge, match="safetensors allows 100000000"):
-        client.snapshot()
-    assert os.listdir(tmp_path) == []
-    assert status_of(daemon, "DELETE", f"/v1/clients/{client.name}") == 204
+    described = client.define_optimizer("r" * 64, "adam", names, **many_arrays).describe()
+    daemon.restart()
+    with path_of(tmp_path, client.name).open("rb") as file:
+        assert int.from_bytes(file.read(8), "little") > 100_000_000
+    client.accept_restart()
+    assert client.optimizer("r" * 64).describe() == described
+
+
+@pytest.mark.large
+def test_a_definition_of_any_length_is_saved(keeping):
+    daemon = keeping("--host-memory", "4GiB", "--max-structure", "64MiB")
+    client = daemon.client()
+    names = [f"{i:05}" + '"' * 250 for i in range(70_000)]
+    client.put_many(dict.fromkeys(names, np.float32([1])))
+    client.define_optimizer("run", "sgd", names)
+    daemon.restart()
+    client.accept_restart()
+    assert client.optimizer("run").describe()["params"] == names
+
+
+def test_a_run_that_counts_past_what_an_import_takes_is_saved(keeping):
+    daemon = keeping()
+    client = daemon.client()
+    optimizer = client.define_optimizer("run", "sgd", [client.zeros("w", 1, "f32")])
+    header, data = split(optimizer.export_state())
+    header["__metadata__"]["step"] = str(2**62)
+    text = json.dumps(header).encode()
+    client.import_optimizer("run", len(text).to_bytes(8, "little") + text + data).step({"w": [1]})
+    daemon.restart()
+    client.accept_restart()
+    assert client.optimizer("run").steps == 2**62 + 1
 
 
 def test_a_snapshot_holds_what_was_queued_before_it(keeping):
@@ -242,7 +267,16 @@ def test_numctl_takes_a_snapshot(keeping, tmp_path):
     command = [daemon.program.with_name("numctl"), "--url", daemon.url, "--client", "cli"]
     words = subprocess.run([*command, "snapshot"], capture_output=True, check=True).stdout.split()
     size = path_of(tmp_path, "cli").stat().st_size
-    assert words == [b"buffers", b"1", b"optimizers", b"0", b"bytes", b"%d" % size]
+    assert words == [
+        b"buffers",
+        b"1",
+        b"optimizers",
+        b"0",
+        b"pruners",
+        b"0",
+        b"bytes",
+        b"%d" % size,
+    ]
 
 
 def test_without_a_state_dir_there_are_none(client, numctl):

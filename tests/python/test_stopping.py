@@ -10,10 +10,9 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 from daemons import PATIENCE_SECONDS
-from snapshot_files import crash, path_of, status_of, wait_until
+from long_work import ASYNC, PRODUCT, ask, begin_endless_product
+from snapshot_files import await_log, crash, path_of, status_of, wait_until
 from tenants import read_answer
-
-ASYNC = {"Prefer": "respond-async"}
 
 
 def begin(daemon, method, target, body=b"", length=None):
@@ -48,20 +47,68 @@ def test_a_stop_saves_before_it_waits_for_a_slow_reader(keeping, tmp_path):
 
 @pytest.mark.large
 @pytest.mark.parametrize("interval", ["0", "3600"])
-def test_one_clients_queue_does_not_keep_a_stop_from_saving_the_others(keeping, tmp_path, interval):
+def test_a_stop_saves_what_is_committed_beside_a_running_op(keeping, tmp_path, interval):
     daemon = keeping("--snapshot-interval", interval)
-    other = daemon.client("other")
-    other.put("w", [1])
-    daemon.client("default").put("a", np.eye(8192 if daemon.backend == "cuda" else 3000))
-    for _ in range(1000):
-        assert status_of(daemon, "POST", "/v1/ops/cholesky?a=@a&store.factor=f", ASYNC) == 202
-    os.kill(daemon.pid, signal.SIGTERM)
+    busy, other = daemon.client("default"), daemon.client("other")
+    busy.put("w", [1])
+    other.put("w", [2])
+    begin_endless_product(busy, "&store.y=y")
+    with begin(daemon, "POST", "/v1/snapshots"):  # which waits in the queue, unlike the stop's
+        daemon.terminate()
+        try:
+            wait_until(lambda: all(path_of(tmp_path, c.name).exists() for c in (busy, other)), 30)
+            assert daemon.process.poll() is None
+        finally:
+            crash(daemon, busy, other)  # as a supervisor that has run out of patience would
+    assert (busy.get("w"), other.get("w")) == ([1], [2])
+    assert "y" not in [buffer.name for buffer in busy.buffers()]
+
+
+@pytest.mark.large
+def test_the_timer_saves_beside_a_running_op(keeping, tmp_path):
+    daemon = keeping("--snapshot-interval", "1")
+    client = daemon.client()
+    job = begin_endless_product(client)
     try:
-        wait_until(path_of(tmp_path, "other").exists, 30)
+        path_of(tmp_path, client.name).unlink(missing_ok=True)
+        wait_until(path_of(tmp_path, client.name).exists, 30)
+        assert ask(client, "GET", f"/v1/jobs/{job}")[0] == 202
     finally:
-        crash(daemon, other)  # as a supervisor that has run out of patience would
-    assert not path_of(tmp_path, "default").exists()
-    assert other.get("w") == [1]
+        crash(daemon, client)
+    assert len(client.buffers()) == 3
+
+
+@pytest.mark.large
+def test_a_second_signal_drops_the_work_and_still_saves(keeping, capfd):
+    daemon = keeping()
+    client = daemon.client("default")
+    client.put("w", [1])
+    begin_endless_product(client, "&store.y=y")
+    assert ask(client, "POST", PRODUCT + "&store.y=z", ASYNC)[0] == 202
+    daemon.terminate()
+    await_log(capfd, "a second signal")
+    daemon.terminate()
+    try:
+        assert daemon.wait(30) == 0
+    finally:
+        if daemon.process:
+            daemon.kill()
+    assert "dropping the unfinished work of the client default (2)" in capfd.readouterr().err
+    daemon.start()
+    client.accept_restart()
+    assert [buffer.name for buffer in client.buffers()] == ["b", "indices", "values", "w"]
+
+
+def test_a_stop_finishes_the_queue_and_saves_what_that_stores(keeping):
+    daemon = keeping()
+    client = daemon.client("default")
+    client.put("a", np.eye(500) * 4)
+    for i in range(20):
+        assert ask(client, "POST", f"/v1/ops/cholesky?a=@a&store.factor=f{i}", ASYNC)[0] == 202
+    daemon.restart()
+    client.accept_restart()
+    assert len(client.buffers()) == 21
+    assert np.array_equal(client.get("f19"), np.eye(500) * 2)
 
 
 def test_a_stop_saves_neither_half_a_round_nor_half_an_upload(keeping):

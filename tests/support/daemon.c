@@ -26,8 +26,8 @@ static pid_t spawn(const char *const *flags, int output)
         words[count++] = word;
 
     const test_path program = test_program_path("numd");
-    const char *const defaults[] = {program.text, "--listen", "127.0.0.1:0", "--backend",
-                                    test_backend()};
+    const char *const defaults[] = {program.text,   "--listen",    "127.0.0.1:0", "--backend",
+                                    test_backend(), "--state-dir", "none"};
     for (size_t i = 0; i < ND_COUNT(defaults); i++)
         words[count++] = defaults[i];
     while (flags && *flags && count < MAX_WORDS)

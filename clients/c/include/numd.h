@@ -112,8 +112,8 @@ NUMD_API void numd_set_progress(numd_client *client, numd_progress progress, voi
  * ones with a dot in their key. The strings last until visit returns. */
 typedef void (*numd_fact_visitor)(void *context, const char *key, const char *value);
 NUMD_API numd_status numd_server_info(numd_client *client, numd_fact_visitor visit, void *context);
-/* Has the daemon save this client's buffers and optimizers, and returns once they are on its disk.
- * Unless visit is NULL, it gets the facts "buffers", "optimizers" and "bytes". */
+/* Has the daemon save all that this client holds, and returns once that is on its disk. Unless
+ * visit is NULL, it gets the facts "buffers", "optimizers", "pruners" and "bytes". */
 NUMD_API numd_status numd_snapshot(numd_client *client, numd_fact_visitor visit, void *context);
 
 /* ---- Buffers: named tensors that the daemon owns ---- */

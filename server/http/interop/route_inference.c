@@ -126,8 +126,7 @@ static nd_status infer(nd_request *request)
     for (; output; output = output->next)
         ND_TRY(read_output(output, work));
     ND_TRY(take_inputs(body, input, &work->base.call));
-    ND_TRY(nd_call_check(&work->base.call));
-    return nd_dispatch(request, ND_FORMAT_JSON);
+    return nd_dispatch_call(request, ND_FORMAT_JSON);
 }
 
 /* ---- The reply ---- */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/core/log.h"
 #include "server/http/monitoring/exposition.h"
 #include "server/http/routes.h"
 
@@ -173,7 +174,7 @@ static void add_age(void *family, const nd_snapshot_state *state)
 
 static void add_unrestored(void *family, const nd_snapshot_state *state)
 {
-    add_number(family, state->client, state->unrestored);
+    add_number(family, state->client, state->unrestored != NULL);
 }
 
 static void print_snapshots(nd_text *text, nd_snapshots *snapshots, const char *only)
@@ -225,6 +226,9 @@ static void print_totals(nd_text *text, const nd_service *service, const nd_coun
                 (double)nd_watchdog_count(service->watchdog));
     print_gauge(text, ALL, "connections_limit", "--max-connections.",
                 (double)service->registry->limits.max_connections);
+    const nd_family dropped = nd_family_begin(text, ALL, "log_lines_dropped_total", "counter",
+                                              "Lines that the log's reader did not take in time.");
+    nd_family_add(&dropped, (nd_labels){NULL}, (double)nd_log_dropped());
 }
 
 static nd_status answer_metrics(nd_request *request)

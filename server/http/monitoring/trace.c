@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "server/core/log.h"
 
 /* All connections share one lock on usage, so they do not take it for every piece. */
 #define MOST_PENDING ND_MIB
@@ -93,11 +94,9 @@ void nd_trace_log(const nd_trace *trace, const char *client, struct MHD_Connecti
     clock_gettime(CLOCK_REALTIME, &now);
     strftime(date, sizeof date, "%FT%T", gmtime_r(&now.tv_sec, &(struct tm){0}));
     if (trace->status) snprintf(status, sizeof status, "%u", trace->status);
-    /* One call, so that lines never mingle. */
-    fprintf(stderr,
-            "numd: time=%s.%03ldZ peer=%s client=%s method=%s path=%s status=%s "
-            "received=%" PRIu64 " sent=%" PRIu64 " seconds=%.6f%s\n",
-            date, now.tv_nsec / 1000000, or_dash(peer), client, or_dash(trace->method),
-            or_dash(trace->path), status, trace->received, trace->sent,
-            nd_now() - trace->started_at, whole ? "" : " cut=true");
+    nd_log("time=%s.%03ldZ peer=%s client=%s method=%s path=%s status=%s "
+           "received=%" PRIu64 " sent=%" PRIu64 " seconds=%.6f%s",
+           date, now.tv_nsec / 1000000, or_dash(peer), client, or_dash(trace->method),
+           or_dash(trace->path), status, trace->received, trace->sent, nd_now() - trace->started_at,
+           whole ? "" : " cut=true");
 }

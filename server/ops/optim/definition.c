@@ -3,8 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/core/memory.h"
 #include "server/core/names.h"
 #include "server/ops/optim/family.h"
+
+/* What an optimizer and each of its groups are charged, with their text in a listing or a save. */
+#define OPTIMIZER_RECORD_BYTES (8 * ND_KIB)
+#define GROUP_RECORD_BYTES (sizeof(nd_hypers) + ND_KIB)
 
 /* ---- Reading ---- */
 
@@ -69,6 +74,7 @@ static nd_status read_names(const cJSON *names, nd_definition *out)
         if (!cJSON_IsString(name))
             return nd_fail(ND_BAD_ARGUMENT, "params must hold names, not %s", nd_json_kind(name));
         ND_TRY(nd_check_buffer_name(name->valuestring));
+        ND_TRY(nd_charge_add(&out->record, nd_record_bytes(name->valuestring)));
         nd_member *member = &out->members[out->member_count++];
         *member = (nd_member){strdup(name->valuestring), out->group_count};
         if (!member->name) return nd_no_host_memory();
@@ -113,6 +119,7 @@ static nd_status read_groups(const cJSON *json, nd_definition *out)
     }
     if (group_count > ND_MAX_GROUPS)
         return nd_fail(ND_TOO_LARGE, "an optimizer may have at most %d groups", ND_MAX_GROUPS);
+    ND_TRY(nd_charge_add(&out->record, OPTIMIZER_RECORD_BYTES + group_count * GROUP_RECORD_BYTES));
     out->groups = calloc(group_count + 1, sizeof *out->groups);
     out->members = calloc(name_count + 1, sizeof *out->members);
     out->by_name = calloc(name_count + 1, sizeof(nd_member *));
@@ -161,9 +168,9 @@ static nd_status index_members(nd_definition *out)
     return nd_ok();
 }
 
-nd_status nd_definition_read(const cJSON *json, nd_definition *out)
+nd_status nd_definition_read(const cJSON *json, nd_account *records, nd_definition *out)
 {
-    *out = (nd_definition){0};
+    *out = (nd_definition){.record = {records}};
     if (!cJSON_IsObject(json))
         return nd_fail(ND_BAD_REQUEST, "an optimizer's definition is a JSON object, like "
                                        "{\"algorithm\": \"adamw\", \"params\": [\"w\"]}");
@@ -179,6 +186,7 @@ void nd_definition_free(nd_definition *definition)
     free(definition->members);
     free(definition->by_name);
     free(definition->groups);
+    nd_charge_refund(&definition->record);
     *definition = (nd_definition){0};
 }
 

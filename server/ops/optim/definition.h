@@ -23,6 +23,8 @@ typedef struct {
     nd_member *members; /* in the order given, so group by group */
     size_t member_count;
     nd_member **by_name;
+
+    nd_charge record; /* for all of this, and for the optimizer that has it */
 } nd_definition;
 
 static inline int nd_definition_workers(const nd_definition *definition)
@@ -30,8 +32,9 @@ static inline int nd_definition_workers(const nd_definition *definition)
     return (int)definition->settings[ND_SET_WORKERS].integer;
 }
 
-/* The caller ends *out with nd_definition_free, whatever the outcome. */
-nd_status nd_definition_read(const cJSON *json, nd_definition *out);
+/* Charges records, unless that is NULL. The caller ends *out with nd_definition_free, whatever the
+ * outcome. */
+nd_status nd_definition_read(const cJSON *json, nd_account *records, nd_definition *out);
 /* Leaves it at {0}. */
 void nd_definition_free(nd_definition *definition);
 

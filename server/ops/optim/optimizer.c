@@ -127,8 +127,20 @@ unsigned nd_optimizer_needs(const nd_keeper *keeper)
     return nd_keeper_uses(keeper, &hyper);
 }
 
+/* For every array that a step could add, so that no step is refused for a record. */
+static nd_status charge_records(nd_optimizer *draft)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < draft->keeper_count; i++) {
+        const nd_keeper *keeper = nd_optimizer_keeper(draft, i);
+        bytes += __builtin_popcount(nd_keeper_uses(keeper, NULL)) * nd_record_bytes(keeper->name);
+    }
+    return nd_charge_add(&draft->definition.record, bytes);
+}
+
 nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch)
 {
+    ND_TRY(charge_records(draft));
     /* All the room first, so that state which does not fit is refused before any is filled. */
     for (size_t i = 0; i < draft->keeper_count; i++) {
         nd_keeper *keeper = nd_optimizer_keeper(draft, i);
@@ -147,7 +159,7 @@ void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
     for (size_t i = 0; i < optimizer->definition.member_count; i++)
         optimizer->parameters[i].buffer->bound_to = NULL;
     nd_attachment_unlink(&client->optimizers, &optimizer->attachment);
-    client->optimizer_edits++;
+    client->edits++;
     nd_optimizer_free(optimizer);
 }
 
@@ -166,7 +178,7 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
         draft->parameters[i].buffer = buffer;
     }
     nd_attachment_link(&client->optimizers, attachment);
-    client->optimizer_edits++;
+    client->edits++;
 }
 
 static nd_status inherit(nd_keeper *heir, const nd_keeper *old, nd_scratch *scratch)

@@ -37,9 +37,8 @@ static void drop_gradients(const nd_round *round, nd_worker *worker)
     for (size_t i = 0; worker->gradients && i < round->optimizer->definition.member_count; i++)
         nd_block_drop(worker->gradients[i].block);
     free(worker->gradients);
-    nd_account_refund(&round->client->heap.host, worker->host_charge);
+    nd_charge_refund(&worker->host);
     worker->gradients = NULL;
-    worker->host_charge = 0;
 }
 
 /* The worker may be gone on return. */
@@ -197,10 +196,8 @@ static nd_status check_agreement(const nd_round *round, const nd_worker *worker)
 static nd_status hold_gradients(const nd_round *round, nd_worker *worker)
 {
     const size_t count = round->optimizer->definition.member_count;
-    const uint64_t bytes =
-        count * sizeof(nd_gradient) + worker->arguments->group_count * sizeof(nd_hypers);
-    ND_TRY(nd_account_charge(&round->client->heap.host, bytes));
-    worker->host_charge = bytes;
+    worker->host.account = &round->client->heap.host;
+    ND_TRY(nd_charge_add(&worker->host, count * sizeof(nd_gradient)));
     worker->gradients = calloc(count, sizeof *worker->gradients);
     if (!worker->gradients) return nd_no_host_memory();
 

@@ -21,7 +21,7 @@ typedef struct nd_worker {
     /* The round's own. */
     nd_round *round;
     nd_gradient *gradients; /* one for each parameter; held */
-    uint64_t host_charge;
+    nd_charge host;
 } nd_worker;
 
 /* bad_argument unless the arguments say which worker and which step, where those are called for. */

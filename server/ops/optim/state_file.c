@@ -11,8 +11,6 @@
 
 #define FORMAT "1"
 #define STEP_ARRAY "step"
-/* Far enough below 2^63 that counting on from it cannot overflow. */
-#define MOST_STEPS ((int64_t)1 << 62)
 
 static const nd_spec step_spec = {ND_I64};
 
@@ -81,29 +79,25 @@ void nd_state_file_free(nd_state_file *file)
     nd_text_free(&file->definition);
 }
 
-nd_status nd_state_check_importable(const nd_optimizer *optimizer, const nd_state_file *file)
-{
-    if (file->definition.length > ND_LONGEST_JSON_TEXT)
-        return nd_fail(ND_TOO_LARGE, "its definition is longer than the %s that can be read back",
-                       nd_size_show(ND_LONGEST_JSON_TEXT).text);
-    int64_t steps = optimizer->last.number;
-    for (size_t i = 0; i < optimizer->keeper_count; i++)
-        steps = ND_MAX(steps, nd_optimizer_keeper(optimizer, i)->steps);
-    if (steps <= MOST_STEPS) return nd_ok();
-    return nd_fail(ND_TOO_LARGE, "it has counted more steps than the 2^62 that can be read back");
-}
-
 /* ---- Import ---- */
 
 typedef struct {
     nd_optimizer *draft;
     nd_scratch scratch;
-    nd_heap vetting; /* for the verdict's few bytes, so that state which fills a quota comes back */
+    nd_heap vetting;
     const nd_operands *tensors;
     const nd_operand **weights; /* for each parameter, the file's, or NULL */
     nd_entry *restored;
     size_t restored_count;
 } import;
+
+/* An import's count is far enough below 2^63 that counting on from it cannot overflow. A snapshot
+ * may have counted on from there. */
+static bool is_count_of_steps(const nd_client *client, int64_t steps)
+{
+    const int64_t most_imported = (int64_t)1 << 62;
+    return steps >= 0 && steps <= (client->restoring ? most_imported / 2 * 3 : most_imported);
+}
 
 static const char *text_of(const cJSON *metadata, const char *key)
 {
@@ -111,7 +105,7 @@ static const char *text_of(const cJSON *metadata, const char *key)
     return cJSON_IsString(value) ? value->valuestring : NULL;
 }
 
-static nd_status read_metadata(const cJSON *metadata, nd_definition *definition,
+static nd_status read_metadata(nd_client *client, const cJSON *metadata, nd_definition *definition,
                                nd_step_record *last)
 {
     const char *format = text_of(metadata, "format"), *text = text_of(metadata, "definition");
@@ -128,7 +122,7 @@ static nd_status read_metadata(const cJSON *metadata, nd_definition *definition,
     if (nd_parse_integer(block_size, &block).code || block != ND_STATE_BLOCK)
         return nd_fail(ND_BAD_ARGUMENT, "the state file's block_size is %.20s, not %d", block_size,
                        ND_STATE_BLOCK);
-    if (nd_parse_integer(step, &last->number).code || last->number < 0 || last->number > MOST_STEPS)
+    if (nd_parse_integer(step, &last->number).code || !is_count_of_steps(client, last->number))
         return nd_fail(ND_BAD_ARGUMENT, "the state file's step, \"%.40s\", is no count", step);
     last->has_norm = grad_norm != NULL;
     char *end = NULL;
@@ -138,17 +132,19 @@ static nd_status read_metadata(const cJSON *metadata, nd_definition *definition,
                        grad_norm);
 
     nd_json json;
-    nd_status st = nd_parse_json_text(text, &json);
-    if (!st.code) st = nd_definition_read(json.root, definition);
+    nd_charge parsed = {&client->heap.records};
+    nd_status st = nd_parse_json_text(text, &parsed, &json);
+    if (!st.code) st = nd_definition_read(json.root, &client->heap.records, definition);
     nd_status_locate(&st, "the state file's definition");
     nd_json_free(&json);
+    nd_charge_refund(&parsed);
     return st;
 }
 
-nd_status nd_state_is_paged(const cJSON *metadata, bool *out)
+nd_status nd_state_is_paged(nd_client *client, const cJSON *metadata, bool *out)
 {
     nd_definition definition = {0};
-    const nd_status st = read_metadata(metadata, &definition, &(nd_step_record){0});
+    const nd_status st = read_metadata(client, metadata, &definition, &(nd_step_record){0});
     *out = definition.settings[ND_SET_PAGED].flag;
     nd_definition_free(&definition);
     return st;
@@ -191,7 +187,7 @@ static nd_status import_array(import *in, nd_keeper *keeper, const char *suffix,
         ND_TRY(check_spec(&tensor->spec, &step_spec));
         ND_TRY(nd_block_fetch(tensor->block, in->scratch.stream, 0, &keeper->steps,
                               sizeof keeper->steps));
-        if (keeper->steps >= 0 && keeper->steps <= MOST_STEPS) return nd_ok();
+        if (is_count_of_steps(in->scratch.client, keeper->steps)) return nd_ok();
         return nd_fail(ND_BAD_ARGUMENT, "%" PRId64 " is no count of steps", keeper->steps);
     }
     for (int array = 0; array < ND_ARRAY_COUNT; array++) {
@@ -251,10 +247,10 @@ nd_status nd_state_import(nd_client *client, const char *name, const cJSON *meta
 {
     const nd_optimizer *old = nd_optimizer_peek(client, name);
 import in = {.scratch = nd_scratch_begin(client), .tensors = tensors };
-    in.vetting = (nd_heap){.memory = client->heap.memory, .account = {.limit = UINT64_MAX}};
+    in.vetting = nd_heap_unlimited(client->heap.memory);
     nd_definition definition = {0};
     nd_step_record last = {0};
-    nd_status st = read_metadata(metadata, &definition, &last);
+    nd_status st = read_metadata(client, metadata, &definition, &last);
     if (!paged.given && old) paged = old->definition.settings[ND_SET_PAGED];
     if (paged.given) definition.settings[ND_SET_PAGED] = paged;
 

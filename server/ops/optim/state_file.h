@@ -21,11 +21,9 @@ typedef struct {
 nd_status nd_state_export(nd_client *client, const nd_optimizer *optimizer, bool with_parameters,
                           nd_state_file *out);
 void nd_state_file_free(nd_state_file *file);
-/* too_large if what was exported is past the bounds that an import sets. */
-nd_status nd_state_check_importable(const nd_optimizer *optimizer, const nd_state_file *file);
 
 /* Whether the file's own definition keeps its arrays in host memory. */
-nd_status nd_state_is_paged(const cJSON *metadata, bool *out);
+nd_status nd_state_is_paged(nd_client *client, const cJSON *metadata, bool *out);
 
 /* Replaces the optimizer's state and hyperparameters, or creates it, and restores the parameters
  * that the file holds: all or nothing. Unless paged is given, an optimizer keeps its own setting

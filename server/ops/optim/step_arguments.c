@@ -21,9 +21,9 @@ const nd_argument *const nd_worker_argument = &options[ND_WORKER];
 static const char *const own_keys[] = {"grads", "groups", "step",   "grad_scale", "clip_norm",
                                        "check", "return", "worker", NULL};
 
-void nd_step_arguments_open(nd_step_arguments *arguments)
+void nd_step_arguments_open(nd_step_arguments *arguments, nd_account *host)
 {
-    *arguments = (nd_step_arguments){0};
+    *arguments = (nd_step_arguments){.host = {host}};
     for (int i = 0; i < ND_STEP_OPTIONS; i++)
         arguments->options[i] = options[i].fallback;
 }
@@ -33,6 +33,7 @@ void nd_step_arguments_close(nd_step_arguments *arguments)
     nd_operands_free(&arguments->grads);
     free(arguments->groups);
     arguments->groups = NULL;
+    nd_charge_refund(&arguments->host);
 }
 
 const char *nd_step_options_differ(const nd_step_arguments *a, const nd_step_arguments *b)
@@ -60,6 +61,7 @@ static nd_status set_groups(nd_step_arguments *arguments, const cJSON *groups)
     const int count = cJSON_IsArray(groups) ? cJSON_GetArraySize(groups) : 0;
     if (count == 0 || count > ND_MAX_GROUPS)
         return nd_fail(ND_BAD_ARGUMENT, "groups must be a list with an object for each group");
+    ND_TRY(nd_charge_add(&arguments->host, count * sizeof *arguments->groups));
     arguments->groups = calloc(count, sizeof *arguments->groups);
     if (!arguments->groups) return nd_no_host_memory();
 
@@ -90,7 +92,7 @@ nd_status nd_step_set_text(nd_step_arguments *arguments, const char *key, const 
         return nd_hypers_read_text(&arguments->all_groups, key, value, own_keys);
 
     nd_json json;
-    nd_status st = nd_parse_json_text(value, &json);
+    nd_status st = nd_parse_json_text(value, &arguments->host, &json);
     nd_status_locate(&st, "groups");
     if (!st.code) st = set_groups(arguments, json.root);
     nd_json_free(&json);

@@ -28,9 +28,11 @@ typedef struct {
      * for a worker P.grad.W. */
     nd_operands grads;
     bool grads_listed;
+    nd_charge host; /* for the groups and the list of gradients */
 } nd_step_arguments;
 
-void nd_step_arguments_open(nd_step_arguments *arguments);
+/* Charges host, unless that is NULL. */
+void nd_step_arguments_open(nd_step_arguments *arguments, nd_account *host);
 void nd_step_arguments_close(nd_step_arguments *arguments);
 
 /* The key of an option that would make the two steps end differently, or NULL. */

@@ -6,7 +6,6 @@
 
 enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE, TTL };
 
-/* Bounds the host memory that their descriptions take, which nobody is charged for. */
 #define MOST_PRUNERS 1024
 
 /* With these, no product of sizes overflows, and a panel's sides fit an int. */
@@ -26,9 +25,8 @@ static int64_t default_workspace(const nd_scratch *scratch)
     return (int64_t)ND_MAX(ND_MIN(share, ample), LEAST_WORKSPACE);
 }
 
-static nd_status read_settings(const nd_frame *frame, nd_pruner *draft)
+static nd_status read_settings(const nd_scratch *scratch, const nd_scalar *given, nd_pruner *draft)
 {
-    const nd_scalar *given = frame->arguments;
     const nd_pruner_settings s = draft->settings = (nd_pruner_settings){
         .size = given[SIZE].integer,
         .m = given[M].integer,
@@ -36,8 +34,7 @@ static nd_status read_settings(const nd_frame *frame, nd_pruner *draft)
         .grad_topk = given[GRAD_TOPK].integer,
         .damp = given[DAMP].real,
         .compensated = given[COMPENSATED].flag,
-        .workspace =
-            given[WORKSPACE].given ? given[WORKSPACE].integer : default_workspace(frame->scratch),
+        .workspace = given[WORKSPACE].given ? given[WORKSPACE].integer : default_workspace(scratch),
         .ttl = given[TTL].real,
     };
     nd_gradients *window = &draft->window;
@@ -52,9 +49,9 @@ static nd_status read_settings(const nd_frame *frame, nd_pruner *draft)
     return nd_ok();
 }
 
-static nd_status take_mask(nd_value *mask, nd_scratch *scratch, nd_pruner *draft)
+static nd_status take_mask(nd_value *mask, int64_t size, nd_scratch *scratch, nd_pruner *draft)
 {
-    ND_TRY(nd_pruner_check_size("mask", &mask->tensor.spec, draft->settings.size));
+    ND_TRY(nd_pruner_check_size("mask", &mask->tensor.spec, size));
     nd_status st = nd_value_convert(mask, ND_BOOL, scratch);
     nd_status_locate(&st, "mask");
     if (!st.code) st = nd_value_own(mask, scratch);
@@ -70,40 +67,53 @@ static bool leaves_room(const nd_scratch *scratch, const nd_pruner_settings *s, 
     return needed <= nd_account_room(&scratch->client->heap.account);
 }
 
+static uint64_t count_slots(const nd_gradients *window)
+{
+    return window->m * nd_gradient_width(window);
+}
+
 /* The window of the pruner that is being replaced serves again, so that starting anew does not take
  * room for two. Nothing writes it while that pruner might still stay. */
-static bool can_reuse(const nd_pruner *old, uint64_t bytes, nd_placement placement)
+static bool can_reuse(const nd_pruner *old, const nd_gradients *window, nd_placement placement)
 {
-    return old && old->memory->bytes == bytes && old->memory->placement == placement;
+    return old && old->values->placement == placement &&
+           count_slots(&old->window) == count_slots(window) &&
+           !old->indices == !window->pattern.kept;
 }
 
-static nd_status take_memory(nd_scratch *scratch, const nd_pruner *old, uint64_t bytes,
-                             nd_placement placement, nd_block **out)
+static nd_status take_memory(nd_scratch *scratch, const nd_pruner *old, nd_placement placement,
+                             nd_pruner *draft)
 {
-    if (!can_reuse(old, bytes, placement)) return nd_scratch_place(scratch, bytes, placement, out);
-    *out = old->memory;
-    return nd_ok();
+    if (can_reuse(old, &draft->window, placement)) {
+        draft->values = old->values;
+        draft->indices = old->indices;
+        return nd_ok();
+    }
+    const uint64_t slots = count_slots(&draft->window);
+    ND_TRY(nd_scratch_place(scratch, slots * sizeof(float), placement, &draft->values));
+    if (!draft->window.pattern.kept) return nd_ok();
+    return nd_scratch_place(scratch, slots * sizeof(uint16_t), placement, &draft->indices);
 }
 
-static nd_status place_window(nd_scratch *scratch, nd_scalar paged, const nd_pruner *old,
-                              nd_pruner *draft)
+nd_status nd_pruner_draft(nd_scratch *scratch, const nd_scalar *arguments, const nd_pruner *old,
+                          nd_pruner *draft)
 {
+    ND_TRY(read_settings(scratch, arguments, draft));
     nd_gradients *window = &draft->window;
-    const uint64_t count = window->m * nd_gradient_width(window);
-    const uint64_t bytes = count * (sizeof(float) + (window->pattern.kept ? sizeof(uint16_t) : 0));
-    const uint64_t more = can_reuse(old, bytes, ND_RESIDENT) ? 0 : bytes;
+    const nd_scalar paged = arguments[PAGED];
+    const uint64_t slot_bytes = sizeof(float) + (window->pattern.kept ? sizeof(uint16_t) : 0);
+    const uint64_t more =
+        can_reuse(old, window, ND_RESIDENT) ? 0 : count_slots(window) * slot_bytes;
     const bool resident = paged.given ? !paged.flag : leaves_room(scratch, &draft->settings, more);
-    nd_status st =
-        take_memory(scratch, old, bytes, resident ? ND_RESIDENT : ND_PAGED, &draft->memory);
+    nd_status st = take_memory(scratch, old, resident ? ND_RESIDENT : ND_PAGED, draft);
     /* The card may be fuller than the accounts know. */
-    if (st.code && resident && !paged.given)
-        st = take_memory(scratch, old, bytes, ND_PAGED, &draft->memory);
+    if (st.code && resident && !paged.given) st = take_memory(scratch, old, ND_PAGED, draft);
     nd_status_locate(&st, "the window of gradients, which a smaller m or grad_topk would shrink");
     if (st.code) return st;
 
-    draft->settings.paged = draft->memory->placement == ND_PAGED;
-    window->values = draft->memory->data;
-    if (window->pattern.kept) window->indices = (uint16_t *)(window->values + count);
+    draft->settings.paged = draft->values->placement == ND_PAGED;
+    window->values = draft->values->data;
+    if (draft->indices) window->indices = draft->indices->data;
     return st;
 }
 
@@ -116,9 +126,9 @@ static nd_status define(nd_frame *frame)
     if (frame->report->created && client->pruners.count >= MOST_PRUNERS)
         return nd_fail(ND_TOO_LARGE, "a client may have %d pruners; delete one", MOST_PRUNERS);
 
-    ND_TRY(read_settings(frame, &draft));
-    if (frame->inputs[0].tensor.block) ND_TRY(take_mask(&frame->inputs[0], scratch, &draft));
-    ND_TRY(place_window(scratch, frame->arguments[PAGED], pruner, &draft));
+    if (frame->inputs[0].tensor.block)
+        ND_TRY(take_mask(&frame->inputs[0], frame->arguments[SIZE].integer, scratch, &draft));
+    ND_TRY(nd_pruner_draft(scratch, frame->arguments, pruner, &draft));
     ND_TRY(nd_stream_wait(scratch->stream));
     ND_TRY(nd_pruner_attach(client, frame->subject, &draft));
     ND_TRY(nd_pruner_find(client, frame->subject, &pruner));

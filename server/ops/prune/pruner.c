@@ -5,6 +5,10 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
+#include "server/core/registry.h"
+
+/* With its three tensors and its text in a listing or a save. */
+#define PRUNER_RECORD_BYTES (8 * ND_KIB)
 
 void nd_pruner_touch(nd_pruner *pruner)
 {
@@ -23,20 +27,30 @@ nd_status nd_pruner_find(nd_client *client, const char *name, nd_pruner **out)
 static void destroy(nd_attachment *attachment)
 {
     nd_pruner *pruner = (nd_pruner *)attachment;
-    nd_block_drop(pruner->memory);
+    nd_block_drop(pruner->values);
+    nd_block_drop(pruner->indices);
     nd_block_drop(pruner->mask);
+    nd_charge_refund(&pruner->record);
     free(pruner);
 }
 
 nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner *draft)
 {
+    ND_TRY(nd_registry_seat(client));
     nd_pruner *pruner = malloc(sizeof *pruner);
     if (!pruner) return nd_no_host_memory();
     *pruner = *draft;
     snprintf(pruner->attachment.name, sizeof pruner->attachment.name, "%s", name);
     pruner->attachment.destroy = destroy;
-    nd_block_hold(pruner->memory);
+    nd_block_hold(pruner->values);
+    if (pruner->indices) nd_block_hold(pruner->indices);
     if (pruner->mask) nd_block_hold(pruner->mask);
+    pruner->record = (nd_charge){&client->heap.records};
+    const nd_status st = nd_charge_add(&pruner->record, PRUNER_RECORD_BYTES);
+    if (st.code) {
+        destroy(&pruner->attachment);
+        return st;
+    }
     nd_pruner_touch(pruner);
     nd_client_add_pruner(client, &pruner->attachment);
     return nd_ok();
@@ -64,7 +78,8 @@ void nd_pruner_print(const nd_pruner *pruner, nd_text *out)
                   ", \"workspace\": %" PRId64 ", \"masked\": %s, \"gradients\": %" PRId64
                   ", \"window_bytes\": %" PRIu64 "}",
                   s->grad_topk, truth(s->compensated), truth(s->paged), s->workspace,
-                  truth(pruner->mask), pruner->gradients, pruner->memory->bytes);
+                  truth(pruner->mask), pruner->gradients,
+                  pruner->values->bytes + (pruner->indices ? pruner->indices->bytes : 0));
 }
 
 nd_status nd_pruner_enter(nd_frame *frame, nd_pruner **out)

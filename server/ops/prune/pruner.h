@@ -22,8 +22,9 @@ typedef struct {
     nd_pruner_settings settings;
     nd_gradients window;
     int64_t gradients;
-    nd_block *memory; /* the window's */
-    nd_block *mask;   /* or NULL */
+    nd_block *values;
+    nd_block *indices, *mask; /* or NULL */
+    nd_charge record;
 } nd_pruner;
 
 /* Each works on the pruner that is its call's subject. The first two have reports. */
@@ -44,7 +45,22 @@ static inline const uint8_t *nd_pruner_mask(const nd_pruner *pruner)
     return pruner->mask ? pruner->mask->data : NULL;
 }
 
+/* ---- Snapshots ---- */
+
+/* Adds "values", and "indices" and "mask" if it has those. They hold only the gradients that have
+ * come, and with what nd_pruner_print gives they are all that there is to save. */
+nd_status nd_pruner_list_tensors(const nd_pruner *pruner, nd_operands *out);
+/* Makes the pruner that was printed as text. The caller fills its tensors, and then vets it. */
+nd_status nd_pruner_restore(nd_client *client, const char *name, const char *text);
+/* Refuses contents that a kernel could not safely use. */
+nd_status nd_pruner_vet(nd_client *client, const nd_pruner *pruner);
+
 /* ---- What the ops share ---- */
+
+/* All of defining one but its mask, which the draft has already if there is one. arguments are
+ * those of nd_pruner_define_op, and old is the pruner to be replaced, or NULL. */
+nd_status nd_pruner_draft(nd_scratch *scratch, const nd_scalar *arguments, const nd_pruner *old,
+                          nd_pruner *draft);
 
 /* The range keeps 1 / damp, which bounds the diagonal, within f32. */
 #define ND_DAMP_ROW "damp", ND_ARGUMENT_REAL, {.real = 1e-5}, .min = 1e-30, .max = 1e30

@@ -53,6 +53,7 @@ def test_a_stop_saves_all_or_says_that_it_did_not(start_rig):
         held = rig.holdings(HOLDING)[0]
         rig.arm(number, lasting=True)
         rig.daemon.process.send_signal(signal.SIGTERM)
+        rig.daemon.process.send_signal(signal.SIGINT)  # or it would try for ever
         status = rig.daemon.wait(PATIENCE_SECONDS)
         rig.remove_partial_files()
         replaced = rig.files() != files

@@ -62,6 +62,7 @@ class Reader:
         # Otherwise curl succeeds whatever the reply, and draws a meter when it has no terminal.
         Path(".curlrc").write_text("fail-with-body\nsilent\n")
         monkeypatch.setenv("CURL_HOME", os.getcwd())
+        monkeypatch.setenv("XDG_STATE_HOME", os.path.abspath(".state"))
         monkeypatch.setenv("no_proxy", "*")
         monkeypatch.setenv("PATH", str(BUILD), prepend=os.pathsep)
         self.daemon = TypedDaemon("numd", port=0)

@@ -88,7 +88,7 @@ static void a_place_is_kept_while_its_work_is_prepared(void **state)
     nd_place_take(&place, &client->queue);
     assert_ok(nd_queue_post(&client->queue, &late.task));
     assert_ok(nd_place_hand_over(&place, &early.task));
-    nd_registry_drain(registry);
+    assert_true(nd_registry_drain(registry, &(atomic_bool){false}));
     assert_int_equal(early.seen, 0);
     assert_int_equal(late.seen, 1);
 }
@@ -172,15 +172,17 @@ static void a_writer_keeps_the_address_and_a_reader_the_bytes(void **state)
     assert_int_equal(client->heap.account.used, 0);
 }
 
-static void only_a_vacant_client_gives_way(void **state)
+static void only_a_vacant_client_gives_up_its_seat(void **state)
 {
     (void)state;
     nd_client *second, *third;
     assert_ok(nd_registry_client(registry, "second", &second));
-    assert_fails(nd_registry_client(registry, "third", &third), ND_BUSY, "--max-clients");
-    nd_client_drop(second);
     assert_ok(nd_registry_client(registry, "third", &third));
-    assert_string_equal(third->name, "third");
+    assert_ok(nd_registry_seat(client));
+    assert_ok(nd_registry_seat(second));
+    assert_fails(nd_registry_seat(third), ND_BUSY, "--max-clients");
+    nd_client_drop(second);
+    assert_ok(nd_registry_seat(third));
     nd_client_drop(third);
 }
 
@@ -234,7 +236,7 @@ static void a_new_priority_reaches_the_stream_between_turns(void **state)
     nd_client_set_terms(client, &(nd_terms){UINT64_MAX, UINT64_MAX, ND_LOW});
     assert_int_equal(priority_set, ND_HIGH);
     nd_place_leave(&busy);
-    nd_registry_drain(registry);
+    assert_true(nd_registry_drain(registry, &(atomic_bool){false}));
     assert_int_equal(priority_set, ND_LOW);
     device->set_priority = real.set_priority;
 }
@@ -250,7 +252,7 @@ int main(void)
         cmocka_unit_test(a_writer_keeps_the_address_and_a_reader_the_bytes),
         cmocka_unit_test(attachments_stay_in_order_as_they_come_and_go),
         cmocka_unit_test(a_new_priority_reaches_the_stream_between_turns),
-        cmocka_unit_test(only_a_vacant_client_gives_way),
+        cmocka_unit_test(only_a_vacant_client_gives_up_its_seat),
     };
     return cmocka_run_group_tests(tests, open_client, close_client);
 }

@@ -26,8 +26,11 @@ static void store(nd_client *client, const char *name)
 static void a_faulted_device_neither_replaces_nor_removes_a_snapshot(void **state)
 {
     (void)state;
-    const nd_limits limits = {
-        .memory = ND_MIB, .host_memory = ND_MIB, .max_buffers = 2, .max_clients = 1};
+    const nd_limits limits = {.memory = ND_MIB,
+                              .host_memory = ND_MIB,
+                              .max_buffers = 2,
+                              .max_clients = 1,
+                              .open_saves = 1};
     char folder[] = "snapshots-XXXXXX", path[64];
     nd_device *device;
     nd_registry *registry;

@@ -114,9 +114,9 @@ class Client(LinearAlgebra):
         return dict(self._transport.json(Request("GET", "/v1/info")))
 
     def snapshot(self) -> dict[str, int]:
-        """Has the daemon save this client's buffers and optimizers to its disk.
+        """Has the daemon save this client's buffers, optimizers and pruners to its disk.
 
-        Returns, once they are there, how many `buffers`, `optimizers` and `bytes` that was.
+        Returns, once they are there, how many of each that was, and how many `bytes`.
         """
         return dict(self._transport.json(Request("POST", "/v1/snapshots")))
 

@@ -1,9 +1,10 @@
 """Asks the daemon for the descriptors of its slabs, and finds out whether that can work."""
 
 import os
+import re
 import socket
-from contextlib import suppress
-from weakref import WeakValueDictionary
+from contextlib import ExitStack, closing, suppress
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ class Mapper:
         self.device = device
         self._client = client
         self._slabs: WeakValueDictionary[str, Slab] = WeakValueDictionary()
+        self._leases: WeakKeyDictionary[Slab, _Lease] = WeakKeyDictionary()
 
     def probe(self, name: str) -> None:
         """Maps a buffer made for the purpose, which is the only sure test."""
@@ -45,11 +47,15 @@ class Mapper:
         slab = self._slabs.get(info.slab)
         if slab is None:
             _check_device(info, self.device)
-            descriptor = _fetch_descriptor(info)
-            try:
-                slab = self._slabs[info.slab] = Slab(descriptor, info.slab_bytes, self.device)
-            finally:
-                os.close(descriptor)
+            with ExitStack() as lasting:
+                lease = lasting.enter_context(closing(_Lease(info)))
+                try:
+                    slab = Slab(lease.descriptor, info.slab_bytes, self.device, lasting)
+                finally:
+                    os.close(lease.descriptor)
+            self._slabs[info.slab], self._leases[slab] = slab, lease
+        else:
+            self._leases[slab].extend(info)
         return slab.tensor(info.offset, dtype, shape)
 
 
@@ -63,22 +69,42 @@ def _check_device(info: MapInfo, device: torch.device) -> None:
         raise OSError(f"the parameters are on {ours}, and numd computes on {theirs}")
 
 
-def _fetch_descriptor(info: MapInfo) -> int:
-    if not hasattr(socket, "recv_fds"):
-        raise OSError("this system cannot receive descriptors")
-    address = "\0" + info.socket[1:] if info.socket.startswith("@") else info.socket
-    try:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(_PATIENCE_SECONDS)
-            connection.connect(address)
-            connection.sendall(f"{info.ticket}\n".encode())
-            answer, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_ANSWER, 1)
-    except OSError as cause:
-        raise OSError(
-            f"numd's socket {info.socket} is out of reach, "
-            f"as it is from another host or container ({cause})"
-        ) from cause
-    if not descriptors:
-        said = answer.decode(errors="replace").strip()
-        raise OSError(f"the socket {info.socket} gave no descriptor, and answered {said!r}")
-    return descriptors[0]
+class _Lease:
+    """Gets a slab's descriptor, which the caller closes, and stays connected to the daemon.
+
+    The daemon reuses none of the buffers' memory until every copy of the connection is closed, so
+    a forked process keeps its weights too, and one that dies holds on to nothing.
+    """
+
+    def __init__(self, info: MapInfo) -> None:
+        if not hasattr(socket, "recv_fds"):
+            raise OSError("this system cannot receive descriptors")
+        self._connection = socket.socket(socket.AF_UNIX)
+        try:
+            self._connection.settimeout(_PATIENCE_SECONDS)
+            self._connection.connect(re.sub("^@", "\0", info.socket))
+            self._send(info)
+            answer, descriptors, _, _ = socket.recv_fds(self._connection, _LONGEST_ANSWER, 1)
+        except OSError as cause:
+            self.close()
+            raise OSError(
+                f"numd's socket {info.socket} is out of reach, "
+                f"as it is from another host or container ({cause})"
+            ) from cause
+        if answer != b"leased\n":
+            self.close()
+        if not descriptors:
+            said = answer.decode(errors="replace").strip()
+            raise OSError(f"the socket {info.socket} gave no descriptor, and answered {said!r}")
+        self.descriptor: int = descriptors[0]
+
+    def extend(self, info: MapInfo) -> None:
+        """Covers another buffer of the slab. If that fails, its memory is just never reused."""
+        with suppress(OSError):
+            self._send(info)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _send(self, info: MapInfo) -> None:
+        self._connection.sendall(f"lease {info.ticket}\n".encode())

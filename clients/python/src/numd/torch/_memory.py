@@ -97,12 +97,17 @@ def _unmap(owner: int, undo: Callable[[], None]) -> None:
 
 
 class Slab:
-    """A mapping that lasts as long as any tensor on it. The caller keeps the descriptor."""
+    """A mapping that lasts as long as any tensor on it. The caller keeps the descriptor.
 
-    def __init__(self, descriptor: int, size: int, device: torch.device) -> None:
+    It takes over what is in `lasting`, and closes that after the memory is unmapped.
+    """
+
+    def __init__(
+        self, descriptor: int, size: int, device: torch.device, lasting: ExitStack
+    ) -> None:
         self.device = device
         self.size = size
-        with ExitStack() as undo:
+        with lasting.pop_all() as undo:
             if device.type == "cuda":
                 self.address = _map_cuda(descriptor, size, device, undo)
             else:

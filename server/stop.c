@@ -1,0 +1,107 @@
+#include "server/stop.h"
+
+#include <math.h>
+#include <semaphore.h>
+#include <signal.h>
+
+#include "common/clock.h"
+#include "common/parse.h"
+#include "server/core/log.h"
+
+#define HEALTH_CHECK_SECONDS 0.2
+#define FIRST_RETRY_SECONDS 1.0
+#define LONGEST_RETRY_SECONDS 10.0
+
+/* A handler rather than sigwait: OpenBLAS starts threads before main, with no signal blocked. */
+static sem_t signalled;
+static atomic_bool asked, insisted;
+
+static void note_signal(int signal_number)
+{
+    (void)signal_number;
+    if (atomic_exchange(&asked, true)) insisted = true;
+    sem_post(&signalled);
+}
+
+void nd_stop_catch_signals(void)
+{
+    sem_init(&signalled, 0, 0);
+    const struct sigaction stop = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
+    sigaction(SIGTERM, &stop, NULL);
+    sigaction(SIGINT, &stop, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* a file past `ulimit -f` is then an ordinary failure to write */
+}
+
+static void sleep_unless(const atomic_bool *raised, double seconds)
+{
+    const double end = nd_now() + seconds;
+    const struct timespec deadline = nd_deadline(end);
+    while (!*raised && nd_now() < end)
+        sem_clockwait(&signalled, CLOCK_MONOTONIC, &deadline);
+}
+
+static nd_status check_device(nd_device *device)
+{
+    if (device->healthy(device)) return nd_ok();
+    return nd_fail(ND_DEVICE_ERROR, "the GPU has faulted, and only a new process can use it again");
+}
+
+static void halt(void *context, nd_client *client)
+{
+    (void)context;
+    nd_queue_halt(&client->queue);
+    const size_t depth = nd_queue_depth(&client->queue);
+    if (depth) nd_log("dropping the unfinished work of the client %s (%zu)", client->name, depth);
+}
+
+static void report_losses(void *snapshots, nd_client *client)
+{
+    const size_t buffers = client->buffers.count, pruners = client->pruners.count;
+    if (!snapshots && (buffers || pruners))
+        nd_log("discarding the client %s, since no state is kept: buffers %zu, optimizers %zu, "
+               "pruners %zu (%s)",
+               client->name, buffers, (size_t)client->optimizers.count, pruners,
+               nd_size_show(client->heap.account.used).text);
+    if (client->jobs.count)
+        nd_log("discarding the jobs of the client %s (%zu), since those are never saved",
+               client->name, (size_t)client->jobs.count);
+}
+
+/* Until a save works, the daemon's memory may hold the only copy of a run. */
+static nd_status save(nd_server *server, nd_device *device, nd_snapshots *snapshots)
+{
+    nd_status st = nd_snapshots_finish(snapshots);
+    if (!st.code || insisted) return st;
+    nd_log("still serving reads, and trying again until a save works or a second signal comes");
+    nd_server_allow_reads(server, true);
+    double delay = FIRST_RETRY_SECONDS;
+    while (st.code && !insisted && device->healthy(device)) {
+        sleep_unless(&insisted, delay);
+        delay = fmin(2 * delay, LONGEST_RETRY_SECONDS);
+        st = nd_snapshots_finish(snapshots);
+    }
+    nd_server_allow_reads(server, false);
+    return st;
+}
+
+nd_status nd_stop_when_asked(nd_server *server, nd_registry *registry, nd_snapshots *snapshots,
+                             bool *abandoned)
+{
+    nd_device *device = registry->memory.device;
+    nd_status st;
+    while (!(st = check_device(device)).code && !asked)
+        sleep_unless(&asked, HEALTH_CHECK_SECONDS);
+    const bool saves = snapshots && !st.code;
+    if (!st.code) nd_log("stopping once the queued work is done; a second signal drops it");
+
+    /* A supervisor kills a stop that takes long, so saving does not wait for the queues. */
+    if (saves) nd_snapshots_hasten(snapshots);
+    *abandoned = !nd_server_drain(server, &insisted);
+    if (*abandoned) nd_registry_each(registry, halt, NULL);
+    if (saves) st = save(server, device, snapshots);
+    if (saves && !st.code) nd_log("every client is saved");
+    nd_registry_each(registry, report_losses, snapshots);
+    if (!*abandoned) nd_server_stop(server, &insisted);
+    return st;
+}
