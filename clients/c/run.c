@@ -130,6 +130,10 @@ numd_status numd_call_run(numd_call *call)
     numd_status status = expects_large_output(call) ? plan_held_output(call, &held) : NUMD_OK;
     if (!status) status = stage_inputs(call);
     if (!status) status = send_call(call, &held);
+    if (held.buffer.name[0] && nd_is_crowded(status)) {
+        held.buffer = (nd_temporary){0};
+        status = send_call(call, &held);
+    }
     for (size_t i = 0; i < call->entry_count; i++)
         nd_temporary_discard(call->client, &call->entries[i].staged);
     if (!status && held.buffer.name[0]) status = collect_held_output(call, &held);

@@ -67,15 +67,18 @@ static numd_status fill(numd_client *client, const char *name, const numd_tensor
     return NUMD_OK;
 }
 
+bool nd_is_crowded(numd_status status)
+{
+    return nd_error_is(status, ND_QUOTA_EXCEEDED) || nd_error_is(status, ND_OUT_OF_MEMORY) ||
+           nd_error_is(status, ND_BUSY) || nd_error_is(status, ND_TOO_LARGE);
+}
+
 numd_status nd_temporary_upload(numd_client *client, const numd_tensor *tensor, nd_temporary *out)
 {
     ND_CLIENT_TRY(nd_temporary_name(out));
     const numd_status status = fill(client, out->name, tensor);
     if (status) nd_temporary_discard(client, out);
-    const bool crowded = nd_error_is(status, ND_QUOTA_EXCEEDED) ||
-                         nd_error_is(status, ND_OUT_OF_MEMORY) || nd_error_is(status, ND_BUSY) ||
-                         nd_error_is(status, ND_TOO_LARGE);
-    return crowded ? NUMD_OK : status;
+    return nd_is_crowded(status) ? NUMD_OK : status;
 }
 
 static numd_status commit(numd_client *client, const nd_temporary *temporary, const char *name)

@@ -312,6 +312,7 @@ static enum MHD_Result respond(nd_request *request)
     nd_status outcome = request->failure.code ? request->failure : answer(request);
     if (!outcome.code && request->client)
         outcome = nd_reply_charge(&request->reply, request->client, only_reads(request->route));
+    if (!request->client) request->closes |= nd_watchdog_is_crowded(service->watchdog);
     release(request);
 
     request->reply.flat_error = nd_is_inference_target(request->target);

@@ -176,6 +176,11 @@ size_t nd_watchdog_count(nd_watchdog *watchdog)
     return open;
 }
 
+bool nd_watchdog_is_crowded(nd_watchdog *watchdog)
+{
+    return nd_watchdog_count(watchdog) > watchdog->limits->kept_connections;
+}
+
 /* ---- One connection ---- */
 
 nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)

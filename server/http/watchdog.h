@@ -29,6 +29,9 @@ void nd_watchdog_stop(nd_watchdog *watchdog);
 
 /* Of the connections that are open. */
 size_t nd_watchdog_count(nd_watchdog *watchdog);
+/* Whether more are open than the host has memory to keep, so that a stranger's should not be kept.
+ */
+bool nd_watchdog_is_crowded(nd_watchdog *watchdog);
 
 /* Borrows socket until nd_watch_end. Without memory it hangs up, and gives NULL. */
 nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket);

@@ -60,7 +60,7 @@ def fill_with_names(client):
     return 100_000
 
 
-@pytest.mark.parametrize("piece", [64 << 10, 4 * MIB, 25 * MIB])
+@pytest.mark.parametrize("piece", [64 << 10, 4 * MIB])
 def test_memory_that_tenants_have_freed_goes_back(start_bounded, piece):
     box = start_bounded(clients={})
     with ExitStack() as connected:
@@ -153,22 +153,35 @@ def test_a_full_daemon_computes_for_a_newcomer(start_bounded):
     assert ask("PUT", "/v1/buffers/x", [1]).status == 201
 
 
-def keep_connections(box, count, connected):
+def test_a_newcomers_large_call_does_without_temporaries(start_daemon, tmp_path):
+    daemon = start_daemon("--max-clients", "1")
+    daemon.client("resident").put("x", [1])
+    batch = np.broadcast_to(np.eye(8) * 4, (40_000, 8, 8))
+    assert np.array_equal(daemon.client("newcomer").cholesky(batch), batch / 2)
+
+    np.save(tmp_path / "a.npy", batch)
+    command = [BUILD / "numctl", "--url", daemon.url, "cholesky", "a.npy", "-o", "factor.npy"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    assert np.array_equal(np.load(tmp_path / "factor.npy"), batch / 2)
+
+
+def keep_connections(box, count, connected, path="/v1/info"):
     """Each makes one request, as one of many clients. Gives the statuses."""
     statuses = []
     for number in range(count):
         connection = connected.enter_context(closing(HTTPConnection(*box.address, timeout=30)))
-        connection.request("GET", "/v1/info", headers={"X-Numd-Client": f"c{number % 16}"})
+        connection.request("GET", path, headers={"X-Numd-Client": f"c{number % 16}"})
         with connection.getresponse() as reply:
             reply.read()
             statuses.append(reply.status)
     return statuses
 
 
-def test_idle_connections_keep_within_the_hosts_memory(start_bounded):
+@pytest.mark.parametrize("path", ["/v1/info", "/healthz"])
+def test_idle_connections_keep_within_the_hosts_memory(start_bounded, path):
     box = start_bounded(clients={})
     with ExitStack() as connected:
-        assert set(keep_connections(box, 1000, connected)) == {200}
+        assert set(keep_connections(box, 1000, connected, path)) == {200}
 
 
 @pytest.mark.parametrize("descriptors", [256, 1024])

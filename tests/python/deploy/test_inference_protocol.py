@@ -140,7 +140,7 @@ def test_tokens_guard_it(start_box):
 
 @pytest.mark.parametrize("state", ["live", "ready"])
 def test_health_is_the_daemons_and_not_a_clients(start_box, state):
-    box = start_box("--max-clients", "1")
+    box = start_box("--max-connections", "1")
     box.client("a").put("x", [1])
     assert box.ask("b", "GET", "/v2").status == 429
     for who in ("b", "watcher"):

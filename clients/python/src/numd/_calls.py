@@ -15,7 +15,7 @@ from ._http import Request, Transport, escape, target
 from ._inputs import check_labels
 from ._stripes import worth_striping
 from ._tensors import Sink, is_torch, needs_gradient, to_host
-from ._upload import TEMPORARY_SECONDS, Temporaries, tensors_request
+from ._upload import CROWDED, TEMPORARY_SECONDS, Temporaries, tensors_request
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,25 @@ class Call:
                 for key, name in inputs.try_upload(large).items():
                     self._query[key] = f"@{name}"
                     del self._tensors[key]
-                if first:
-                    self._query |= {f"store.{first}": held.new_name(), "ttl": TEMPORARY_SECONDS}
-                outputs = self._exchange(transport)
+                outputs = self._try_holding(transport, first, held) if first else None
+                if outputs is None:
+                    first, outputs = None, self._exchange(transport, self._query)
             if first:
                 outputs[first] = _download.get(transport, outputs[first].name, self._sink(first))
         return {key: outputs[key] for key in self._op.outputs if key in outputs} | outputs
 
-    def _exchange(self, transport: Transport) -> dict[str, Any]:
-        where = target(self._op.path or f"/v1/ops/{escape(self._op.name)}", self._query)
+    def _try_holding(
+        self, transport: Transport, output: str, held: Temporaries
+    ) -> dict[str, Any] | None:
+        """Leaves that output in a temporary, or gives None if the daemon has no room for one."""
+        holding = {f"store.{output}": held.new_name(), "ttl": TEMPORARY_SECONDS}
+        try:
+            return self._exchange(transport, self._query | holding)
+        except CROWDED:
+            return None
+
+    def _exchange(self, transport: Transport, query: Mapping[str, object]) -> dict[str, Any]:
+        where = target(self._op.path or f"/v1/ops/{escape(self._op.name)}", query)
         if self._tensors:
             request = tensors_request("POST", where, self._tensors)
         else:
