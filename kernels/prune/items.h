@@ -17,10 +17,20 @@ ND_MATH bool nd_is_alive(const uint8_t *mask, int64_t element)
     return !mask || mask[element];
 }
 
+/* Before CUDA 12.8 the optimizer may never finish a pass that loads like this and then tests the
+ * dtype again. It cannot see through a volatile, which other compilers need not pay for. */
+#if defined(__CUDA_ARCH__) && __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8
+typedef volatile double nd_loaded;
+#else
+typedef double nd_loaded;
+#endif
+
 /* Of f32 or f64. */
 ND_MATH double nd_load_working(nd_dtype dtype, const void *array, int64_t i)
 {
-    return dtype == ND_F32 ? (double)((const float *)array)[i] : ((const double *)array)[i];
+    const nd_loaded value =
+        dtype == ND_F32 ? (double)((const float *)array)[i] : ((const double *)array)[i];
+    return value;
 }
 
 ND_MATH void nd_store_working(nd_dtype dtype, void *array, int64_t i, double value)
