@@ -1,6 +1,7 @@
 #include "kernels/cholesky/cpu/blas.h"
 
 #include <cblas.h>
+#include <omp.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
@@ -40,6 +41,8 @@ void nd_blas_prepare(void)
 
 static void take_seat(void)
 {
+    /* A build on OpenMP forgets what set_up told it, and asks for the calling thread's count. */
+    if (openblas_get_parallel() == OPENBLAS_OPENMP) omp_set_num_threads(1);
     while (sem_wait(&seats)) /* only a signal makes it fail */
         continue;
 }
