@@ -43,8 +43,9 @@ static void bad_names_are_refused(void)
     for (; *names; names++)
         assert_refused(PUT(text("/v1/buffers/%s", *names), json("[1]")), "bad_argument");
     for (names = WORDS("a%00b", "a%zz", "a%2", "a%"); *names; names++)
-        assert_status(PUT(text("/v1/buffers/%s", *names), json("[1]")), 400);
-    assert_status(GET("/v1/buffers?prefix=a%00"), 400);
+        assert_malformed(
+            wire_reply(UNANSWERED("PUT", text("/v1/buffers/%s", *names), json("[1]"))));
+    assert_malformed(wire_reply(UNANSWERED("GET", "/v1/buffers?prefix=a%00")));
     assert_string_equal(buffer_names(), "");
 }
 

@@ -276,7 +276,7 @@ static void doubtful_framing_is_refused(void)
         wire_write(wire, text("PUT /v1/buffers/x HTTP/1.1\r\nHost: numd\r\nX-Numd-Client: %s\r\n"
                               "%s\r\n\r\n[1] ",
                               current_client(), *framing));
-        assert_refused(wire_reply(wire), "bad_request");
+        assert_malformed(wire_reply(wire));
     }
     assert_refused(PUT("/v1/buffers/y?shape=5", json("{\"buffer\": \"x\"}")), "bad_argument");
     assert_unchanged(before);

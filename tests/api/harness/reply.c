@@ -201,3 +201,14 @@ void assert_error(api_reply reply, const char *const *code_and_words)
     if (reply.status == 429 || reply.status == 503) header(reply, "Retry-After");
     if (reply.status == 405) header(reply, "Allow");
 }
+
+void assert_malformed(api_reply reply)
+{
+    if (has_header(reply, "X-Numd-Instance")) {
+        assert_refused(reply, "bad_request");
+        return;
+    }
+    /* Some releases answer a transfer coding that they lack with 501. */
+    if (reply.status != 501) assert_status(reply, 400);
+    assert_contains(reply.body.data, "<html>");
+}

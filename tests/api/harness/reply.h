@@ -43,3 +43,7 @@ void assert_json_holds(api_reply reply, api_body wanted);
  * that go with it, and a message that has each of the words. */
 #define assert_refused(reply, ...) assert_error(reply, WORDS(__VA_ARGS__))
 void assert_error(api_reply reply, const char *const *code_and_words);
+
+/* The request breaks HTTP's rules, and numd refuses it as bad_request. Newer releases of
+ * libmicrohttpd refuse some of these first, with a page of their own. */
+void assert_malformed(api_reply reply);
