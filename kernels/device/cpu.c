@@ -11,6 +11,7 @@
 
 #include "common/parse.h"
 #include "kernels/device/backends.h"
+#include "kernels/device/cgroup.h"
 #include "kernels/device/team.h"
 
 #define HUGE_PAGE (2 * ND_MIB)
@@ -165,16 +166,24 @@ static bool read_line(const char *path, const char *prefix, char *out, size_t ca
 
 uint64_t nd_host_memory(void)
 {
-    static const char *const cgroup_limits[] = {"/sys/fs/cgroup/memory.max",
-                                                "/sys/fs/cgroup/memory/memory.limit_in_bytes"};
-    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    for (size_t i = 0; i < ND_COUNT(cgroup_limits); i++) {
-        char text[32];
-        uint64_t limit;
-        if (read_line(cgroup_limits[i], "", text, sizeof text) && !nd_parse_size(text, &limit).code)
-            memory = ND_MIN(memory, limit);
-    }
-    return memory;
+    const uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    const uint64_t allowed = nd_cgroup_read("").memory;
+    return ND_MIN(installed, allowed);
+}
+
+uint64_t nd_host_memory_for_device(void)
+{
+    /* Linux grants more than it has and kills later, so the limit has to come from here. */
+    return nd_host_memory() / 2;
+}
+
+/* OpenMP counts the cores that the process may run on, but knows nothing of a quota of their time.
+ * Threads beyond the quota would use it up early in each period, and then all be stopped. */
+static int thread_count(void)
+{
+    const uint64_t wanted = (uint64_t)omp_get_max_threads();
+    const uint64_t allowed = getenv("OMP_NUM_THREADS") ? wanted : nd_cgroup_read("").cores;
+    return (int)ND_MIN(wanted, allowed);
 }
 
 nd_status nd_cpu_open(nd_device **out)
@@ -184,9 +193,8 @@ nd_status nd_cpu_open(nd_device **out)
     *device = (nd_device){
         .backend = ND_BACKEND_CPU,
         .name = "host processor",
-        /* Linux grants more than it has and kills later, so the limit has to come from here. */
-        .memory = nd_host_memory() / 2,
-        .processors = omp_get_max_threads(),
+        .memory = nd_host_memory_for_device(),
+        .processors = thread_count(),
         .shared_kind = "memfd",
         .shared_granule = HUGE_PAGE,
         .alloc = cpu_alloc,

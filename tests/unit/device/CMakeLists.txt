@@ -1,0 +1,2 @@
+numd_test(device_cgroup SOURCES cgroup.c LIBRARIES nd_kernels)
+target_link_options(device_cgroup PRIVATE LINKER:--wrap=nd_cgroup_read)
