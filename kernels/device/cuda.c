@@ -7,18 +7,13 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
-#include "common/parse.h"
 #include "kernels/device/backends.h"
+#include "kernels/device/cuda_memory.h"
 #include "kernels/device/cuda_shared.h"
 
 /* Waking a blocked thread takes tens of microseconds, so waits shorter than this spin. */
 #define SPIN_SECONDS 1e-3
 #define URGENT_SPIN_SECONDS 20e-3
-
-/* Freed memory stays in the pool, so that repeated calls do not regrow it: up to an eighth of the
- * card while it is in demand, and this little after a lull, for the sake of other processes. */
-#define LULL_SECONDS 10
-#define KEPT_AFTER_LULL (256 * ND_MIB)
 
 typedef struct cuda_stream {
     nd_stream base;
@@ -33,12 +28,7 @@ typedef struct cuda_stream {
 typedef struct {
     nd_device base;
     int ordinal;
-    cudaMemPool_t pool;
-    cudaMemPool_t paged_pool; /* NULL where the toolkit or the driver is too old for one */
-    /* Orders every allocation and free, and runs nothing else. Memory is freed only when idle, so
-     * the pool can reuse it at once without making one client's stream wait for another's. */
-    cudaStream_t pool_stream;
-    _Atomic double last_large_alloc;
+    nd_cuda_memory memory;
     /* Closed streams wait here for reuse: destroying a cuBLAS handle stops the whole device. */
     pthread_mutex_t spare_lock;
     cuda_stream *spares;
@@ -102,57 +92,24 @@ nd_status nd_cuda_blas(nd_stream *stream, void *workspace, size_t bytes, cublasH
     return nd_cublas_check(cublasSetWorkspace(*out, workspace, bytes), "giving cuBLAS memory");
 }
 
-static void trim_pool(cuda_device *device, cudaMemPool_t pool, uint64_t spare)
+static nd_status cuda_alloc(nd_device *device, size_t bytes, void **out)
 {
-    uint64_t used = 0, reserved = 0;
-    cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemCurrent, &used);
-    cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &reserved);
-    if (reserved <= used + spare) return;
-    cudaStreamSynchronize(device->pool_stream);
-    cudaMemPoolTrimTo(pool, used + spare);
+    return nd_cuda_memory_alloc(&enter(device)->memory, bytes, out);
 }
 
-static nd_status cuda_alloc(nd_device *base, size_t bytes, void **out)
+static nd_status cuda_alloc_paged(nd_device *device, size_t bytes, void **out)
 {
-    cuda_device *device = enter(base);
-    if (bytes >= KEPT_AFTER_LULL / 16) device->last_large_alloc = nd_now();
-    cudaError_t error = cudaMallocFromPoolAsync(out, bytes, device->pool, device->pool_stream);
-    if (error == cudaErrorMemoryAllocation) {
-        /* What the pool has kept may be in pieces of the wrong sizes. */
-        cudaGetLastError();
-        trim_pool(device, device->pool, 0);
-        error = cudaMallocFromPoolAsync(out, bytes, device->pool, device->pool_stream);
-    }
-    if (error == cudaSuccess) error = cudaStreamSynchronize(device->pool_stream);
-    nd_status st = nd_cuda_check(error, "allocating GPU memory");
-    if (st.code == ND_OUT_OF_MEMORY)
-        nd_status_word(&st, "the GPU has no room for %s more", nd_size_show(bytes).text);
-    return st;
+    return nd_cuda_memory_alloc_paged(&enter(device)->memory, bytes, out);
 }
 
-static nd_status cuda_alloc_paged(nd_device *base, size_t bytes, void **out)
+static void cuda_free(nd_device *device, void *memory)
 {
-    cuda_device *device = enter(base);
-    if (!device->paged_pool)
-        return nd_fail(ND_BAD_ARGUMENT, "paged state needs CUDA 12.2 or later");
-    cudaError_t error =
-        cudaMallocFromPoolAsync(out, bytes, device->paged_pool, device->pool_stream);
-    if (error == cudaSuccess) error = cudaStreamSynchronize(device->pool_stream);
-    return nd_cuda_check(error, "pinning host memory");
+    nd_cuda_memory_free(&enter(device)->memory, memory);
 }
 
-static void cuda_free(nd_device *base, void *memory)
+static void cuda_tidy(nd_device *device)
 {
-    cuda_device *device = enter(base);
-    nd_cuda_check(cudaFreeAsync(memory, device->pool_stream), "freeing GPU memory");
-}
-
-static void cuda_tidy(nd_device *base)
-{
-    cuda_device *device = enter(base);
-    const bool lull = nd_now() - device->last_large_alloc > LULL_SECONDS;
-    trim_pool(device, device->pool, lull ? KEPT_AFTER_LULL : base->memory / 8);
-    if (device->paged_pool) trim_pool(device, device->paged_pool, KEPT_AFTER_LULL);
+    nd_cuda_memory_tidy(&enter(device)->memory, device->memory);
 }
 
 static nd_status cuda_alloc_shared(nd_stream *stream, size_t bytes, nd_shared *out)
@@ -160,7 +117,7 @@ static nd_status cuda_alloc_shared(nd_stream *stream, size_t bytes, nd_shared *o
     cuda_device *device = enter(stream->device);
     nd_status st = nd_cuda_shared_alloc(bytes, out);
     if (st.code == ND_OUT_OF_MEMORY) {
-        trim_pool(device, device->pool, 0);
+        nd_cuda_memory_release(&device->memory);
         st = nd_cuda_shared_alloc(bytes, out);
     }
     if (st.code) return st;
@@ -329,12 +286,7 @@ static void cuda_close(nd_device *base)
         device->spares = stream->next_spare;
         destroy_stream(stream);
     }
-    if (device->pool_stream) {
-        cudaStreamSynchronize(device->pool_stream);
-        cudaStreamDestroy(device->pool_stream);
-    }
-    if (device->pool) cudaMemPoolDestroy(device->pool);
-    if (device->paged_pool) cudaMemPoolDestroy(device->paged_pool);
+    nd_cuda_memory_close(&device->memory);
     pthread_mutex_destroy(&device->spare_lock);
     free(device);
 }
@@ -371,52 +323,11 @@ static nd_status describe_card(cuda_device *device)
     base->shared_per_block = card.sharedMemPerBlockOptin;
     /* The rest is for the context, the kernels and cuBLAS. */
     base->memory = card.totalGlobalMem - ND_MIN(ND_GIB, card.totalGlobalMem / 8);
+    int integrated = 0;
+    cudaDeviceGetAttribute(&integrated, cudaDevAttrIntegrated, device->ordinal);
+    /* An integrated GPU's memory is the host's, which also has the host's budget to meet. */
+    if (integrated) base->memory = ND_MIN(base->memory, nd_host_memory_for_device());
     return nd_ok();
-}
-
-static nd_status make_pool(cuda_device *device)
-{
-    const struct cudaMemPoolProps properties = {
-        .allocType = cudaMemAllocationTypePinned,
-        .location = {.type = cudaMemLocationTypeDevice, .id = device->ordinal},
-    };
-    ND_TRY(nd_cuda_check(cudaMemPoolCreate(&device->pool, &properties), "making the memory pool"));
-    /* The threshold counts memory in use too, so it cannot say how much to spare; cuda_tidy does.
-     */
-    uint64_t kept = UINT64_MAX;
-    ND_TRY(
-        nd_cuda_check(cudaMemPoolSetAttribute(device->pool, cudaMemPoolAttrReleaseThreshold, &kept),
-                      "sizing the memory pool"));
-    return nd_cuda_check(cudaStreamCreateWithFlags(&device->pool_stream, cudaStreamNonBlocking),
-                         "making a stream");
-}
-
-/* A pool, because freeing any other kind of pinned memory stops the whole device. */
-static void make_paged_pool(cuda_device *device)
-{
-#if CUDART_VERSION >= 12020
-    int node = 0;
-    cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, device->ordinal);
-    const struct cudaMemPoolProps properties = {
-        .allocType = cudaMemAllocationTypePinned,
-        .location = {.type = cudaMemLocationTypeHostNuma, .id = ND_MAX(node, 0)},
-    };
-    const struct cudaMemAccessDesc access = {
-        {.type = cudaMemLocationTypeDevice, .id = device->ordinal},
-        cudaMemAccessFlagsProtReadWrite};
-    uint64_t kept = UINT64_MAX;
-    cudaMemPool_t pool;
-    if (cudaMemPoolCreate(&pool, &properties) == cudaSuccess) {
-        cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept);
-        if (cudaMemPoolSetAccess(pool, &access, 1) == cudaSuccess)
-            device->paged_pool = pool;
-        else
-            cudaMemPoolDestroy(pool);
-    }
-    cudaGetLastError();
-#else
-    (void)device;
-#endif
 }
 
 nd_status nd_cuda_open(int ordinal, nd_device **out)
@@ -428,7 +339,6 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
     if (!device) return nd_no_host_memory();
     *device = (cuda_device){
         .base = {.backend = ND_BACKEND_CUDA,
-                 .shared_kind = "cuda_vmm",
                  .alloc = cuda_alloc,
                  .alloc_paged = cuda_alloc_paged,
                  .free = cuda_free,
@@ -454,9 +364,9 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
         .spare_lock = PTHREAD_MUTEX_INITIALIZER,
     };
     nd_status st = describe_card(device);
-    if (!st.code) st = make_pool(device);
-    if (!st.code) make_paged_pool(device);
-    if (!st.code) st = nd_cuda_shared_open(ordinal, &device->base.shared_granule);
+    if (!st.code) st = nd_cuda_memory_open(&device->memory, ordinal);
+    if (!st.code) device->base.shared_granule = nd_cuda_shared_open(ordinal);
+    if (device->base.shared_granule) device->base.shared_kind = "cuda_vmm";
     if (!st.code) st = nd_cuda_load_kernels(&device->base);
     if (st.code) {
         cuda_close(&device->base);

@@ -10,6 +10,8 @@
  */
 static struct {
     __typeof__(cuGetErrorString) *describe;
+    __typeof__(cuDeviceGet) *card;
+    __typeof__(cuDeviceGetAttribute) *attribute;
     __typeof__(cuMemGetAllocationGranularity) *granularity;
     __typeof__(cuMemCreate) *create;
     __typeof__(cuMemRelease) *release;
@@ -36,13 +38,15 @@ static nd_status check(CUresult error, const char *doing)
                    doing, cause ? cause : "unknown error");
 }
 
-nd_status nd_cuda_shared_open(int ordinal, size_t *granule)
+static bool find_functions(void)
 {
     const struct {
         const char *name;
         void *slot;
     } entries[] = {
         {"cuGetErrorString", &driver.describe},
+        {"cuDeviceGet", &driver.card},
+        {"cuDeviceGetAttribute", &driver.attribute},
         {"cuMemGetAllocationGranularity", &driver.granularity},
         {"cuMemCreate", &driver.create},
         {"cuMemRelease", &driver.release},
@@ -56,12 +60,30 @@ nd_status nd_cuda_shared_open(int ordinal, size_t *granule)
     void *library = dlopen("libcuda.so.1", RTLD_NOW); /* the runtime has it loaded, for good */
     for (size_t i = 0; i < ND_COUNT(entries); i++) {
         void *function = library ? dlsym(library, entries[i].name) : NULL;
-        if (!function) return nd_fail(ND_DEVICE_ERROR, "the driver has no %s", entries[i].name);
+        if (!function) return false;
         memcpy(entries[i].slot, &function, sizeof function);
     }
+    return true;
+}
+
+static bool supports(int ordinal, CUdevice_attribute feature)
+{
+    CUdevice card = 0;
+    int supported = 0;
+    return driver.card(&card, ordinal) == CUDA_SUCCESS &&
+           driver.attribute(&supported, feature, card) == CUDA_SUCCESS && supported;
+}
+
+size_t nd_cuda_shared_open(int ordinal)
+{
     properties.location.id = ordinal;
-    return check(driver.granularity(granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
-                 "asking about mappable memory");
+    size_t granule = 0;
+    const bool maps =
+        find_functions() &&
+        supports(ordinal, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+        supports(ordinal, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) &&
+        driver.granularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM) == CUDA_SUCCESS;
+    return maps ? granule : 0;
 }
 
 static nd_status map(CUmemGenericAllocationHandle handle, size_t bytes, CUdeviceptr *out)

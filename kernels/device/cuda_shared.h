@@ -3,8 +3,9 @@
 
 #include "kernels/device/device.h"
 
-/* Once, before the others. Gives the size that such memory comes in multiples of. */
-nd_status nd_cuda_shared_open(int ordinal, size_t *granule);
+/* Once, before the others. Gives the size that such memory comes in multiples of, or 0 if the card
+ * or its driver has no such memory; the others must then not be called. */
+size_t nd_cuda_shared_open(int ordinal);
 
 /* The calling thread must have the card current. The memory is not cleared. */
 nd_status nd_cuda_shared_alloc(size_t bytes, nd_shared *out);

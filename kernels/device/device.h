@@ -2,7 +2,7 @@
  *
  * Any thread may use a device. Work on a stream runs in order and may still be running when the
  * call that queued it returns; on the CPU it is done by then. Nothing here stops the whole device
- * but opening and closing it, and freeing pinned memory. */
+ * but opening and closing it, freeing pinned memory, and freeing on a card that has no pools. */
 #pragma once
 
 #include "common/status.h"
@@ -39,6 +39,7 @@ struct nd_device {
     int capability;   /* 90 for compute capability 9.0; 0 on the CPU */
     int f64_slowness; /* 1 where f64 has half the rate of f32, as on an H100; 32 on a gaming card */
     size_t shared_per_block; /* the most shared memory that a thread block can have */
+    /* A device that cannot map has NULL and 0 here, and alloc_shared must not be called on it. */
     const char *shared_kind; /* what its descriptors are: "cuda_vmm" or "memfd" */
     size_t shared_granule;
     char uuid[48]; /* of a GPU */
@@ -92,7 +93,7 @@ nd_status nd_device_open(nd_backend backend, int ordinal, nd_device **out);
 const char *nd_backend_name(nd_backend backend);
 /* "low", "normal" or "high". */
 const char *nd_priority_name(nd_priority priority);
-/* The bytes of host memory that this process may use, its container's limit included. */
+/* The bytes of host memory that this process may use, within the limits of its cgroups. */
 uint64_t nd_host_memory(void);
 
 static inline nd_status nd_stream_copy(nd_stream *stream, void *dst, const void *src, size_t bytes)

@@ -140,6 +140,12 @@ static nd_status hooked_wait(nd_stream *stream)
 
 /* ---- The device ---- */
 
+bool faults_lacks(const char *feature)
+{
+    const char *lacking = getenv("NUMD_TEST_LACKS");
+    return lacking && strstr(lacking, feature);
+}
+
 static bool hooked_healthy(nd_device *device)
 {
     return !broken && real.healthy(device);
@@ -169,6 +175,11 @@ nd_status __wrap_nd_device_open(nd_backend backend, int ordinal, nd_device **out
     if (byte) canary = (uint8_t)strtol(byte, NULL, 0);
     ND_TRY(__real_nd_device_open(backend, ordinal, out));
     nd_device *device = *out;
+    /* A card is left to find this out for itself, through the hooks in card.c. */
+    if (backend == ND_BACKEND_CPU && (faults_lacks("vmm") || faults_lacks("descriptors"))) {
+        device->shared_kind = NULL;
+        device->shared_granule = 0;
+    }
     real = *device;
     const nd_status st = real.open_stream(device, &own_stream);
     if (st.code) {

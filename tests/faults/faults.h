@@ -17,6 +17,9 @@ void faults_spare_thread(void);
 /* For a hook: counts a call, and says whether it is to fail. If so, errno is set to error. */
 bool faults_strike(const char *function, int error);
 
+/* Says whether NUMD_TEST_LACKS, a list with commas, names this feature of the device. */
+bool faults_lacks(const char *feature);
+
 /* Allocations of the device that have not been freed, but for the pinned ones, which never are. */
 int64_t faults_device_blocks(void);
 /* Leaves the device as an illegal access does. */

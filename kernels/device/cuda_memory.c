@@ -1,0 +1,144 @@
+#include "kernels/device/cuda_memory.h"
+
+#include "common/clock.h"
+#include "common/parse.h"
+
+/* Freed memory stays in the pool, so that repeated calls do not regrow it: up to an eighth of the
+ * card while it is in demand, and this little after a lull, for the sake of other processes. */
+#define LULL_SECONDS 10
+#define KEPT_AFTER_LULL (256 * ND_MIB)
+
+static void trim_pool(nd_cuda_memory *memory, cudaMemPool_t pool, uint64_t spare)
+{
+    if (!pool) return;
+    uint64_t used = 0, reserved = 0;
+    cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemCurrent, &used);
+    cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &reserved);
+    if (reserved <= used + spare) return;
+    cudaStreamSynchronize(memory->pool_stream);
+    cudaMemPoolTrimTo(pool, used + spare);
+}
+
+void nd_cuda_memory_release(nd_cuda_memory *memory)
+{
+    trim_pool(memory, memory->pool, 0);
+}
+
+void nd_cuda_memory_tidy(nd_cuda_memory *memory, uint64_t capacity)
+{
+    const bool lull = nd_now() - memory->last_large_alloc > LULL_SECONDS;
+    trim_pool(memory, memory->pool, lull ? KEPT_AFTER_LULL : capacity / 8);
+    trim_pool(memory, memory->paged_pool, KEPT_AFTER_LULL);
+}
+
+static cudaError_t draw(nd_cuda_memory *memory, cudaMemPool_t pool, size_t bytes, void **out)
+{
+    const cudaError_t error = cudaMallocFromPoolAsync(out, bytes, pool, memory->pool_stream);
+    return error == cudaSuccess ? cudaStreamSynchronize(memory->pool_stream) : error;
+}
+
+nd_status nd_cuda_memory_alloc(nd_cuda_memory *memory, size_t bytes, void **out)
+{
+    if (bytes >= KEPT_AFTER_LULL / 16) memory->last_large_alloc = nd_now();
+    cudaError_t error =
+        memory->pool ? draw(memory, memory->pool, bytes, out) : cudaMalloc(out, bytes);
+    if (error == cudaErrorMemoryAllocation && memory->pool) {
+        /* What the pool has kept may be in pieces of the wrong sizes. */
+        cudaGetLastError();
+        nd_cuda_memory_release(memory);
+        error = draw(memory, memory->pool, bytes, out);
+    }
+    nd_status st = nd_cuda_check(error, "allocating GPU memory");
+    if (st.code == ND_OUT_OF_MEMORY)
+        nd_status_word(&st, "the GPU has no room for %s more", nd_size_show(bytes).text);
+    return st;
+}
+
+nd_status nd_cuda_memory_alloc_paged(nd_cuda_memory *memory, size_t bytes, void **out)
+{
+    return nd_cuda_check(memory->paged_pool ? draw(memory, memory->paged_pool, bytes, out)
+                                            : cudaHostAlloc(out, bytes, cudaHostAllocMapped),
+                         "pinning host memory");
+}
+
+static bool is_on_host(const void *block)
+{
+    struct cudaPointerAttributes attributes;
+    return cudaPointerGetAttributes(&attributes, block) == cudaSuccess &&
+           attributes.type == cudaMemoryTypeHost;
+}
+
+void nd_cuda_memory_free(nd_cuda_memory *memory, void *block)
+{
+    if (!block) return;
+    if (!memory->paged_pool && is_on_host(block))
+        nd_cuda_check(cudaFreeHost(block), "freeing pinned memory");
+    else
+        nd_cuda_check(memory->pool ? cudaFreeAsync(block, memory->pool_stream) : cudaFree(block),
+                      "freeing GPU memory");
+}
+
+static nd_status make_pool(nd_cuda_memory *memory, int ordinal)
+{
+    const struct cudaMemPoolProps properties = {
+        .allocType = cudaMemAllocationTypePinned,
+        .location = {.type = cudaMemLocationTypeDevice, .id = ordinal},
+    };
+    ND_TRY(nd_cuda_check(cudaMemPoolCreate(&memory->pool, &properties), "making the memory pool"));
+    /* The threshold counts memory in use too, so it cannot say how much to spare; tidying does. */
+    uint64_t kept = UINT64_MAX;
+    ND_TRY(
+        nd_cuda_check(cudaMemPoolSetAttribute(memory->pool, cudaMemPoolAttrReleaseThreshold, &kept),
+                      "sizing the memory pool"));
+    return nd_cuda_check(cudaStreamCreateWithFlags(&memory->pool_stream, cudaStreamNonBlocking),
+                         "making a stream");
+}
+
+/* A pool, because freeing any other kind of pinned memory stops the whole device. */
+static void make_paged_pool(nd_cuda_memory *memory, int ordinal)
+{
+#if CUDART_VERSION >= 12020
+    int node = 0;
+    cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, ordinal);
+    const struct cudaMemPoolProps properties = {
+        .allocType = cudaMemAllocationTypePinned,
+        .location = {.type = cudaMemLocationTypeHostNuma, .id = ND_MAX(node, 0)},
+    };
+    const struct cudaMemAccessDesc access = {{.type = cudaMemLocationTypeDevice, .id = ordinal},
+                                             cudaMemAccessFlagsProtReadWrite};
+    uint64_t kept = UINT64_MAX;
+    cudaMemPool_t pool;
+    if (cudaMemPoolCreate(&pool, &properties) == cudaSuccess) {
+        cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept);
+        if (cudaMemPoolSetAccess(pool, &access, 1) == cudaSuccess)
+            memory->paged_pool = pool;
+        else
+            cudaMemPoolDestroy(pool);
+    }
+    cudaGetLastError();
+#else
+    (void)memory, (void)ordinal;
+#endif
+}
+
+nd_status nd_cuda_memory_open(nd_cuda_memory *memory, int ordinal)
+{
+    int has_pools = 0;
+    ND_TRY(
+        nd_cuda_check(cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, ordinal),
+                      "asking about memory pools"));
+    if (!has_pools) return nd_ok();
+    ND_TRY(make_pool(memory, ordinal));
+    make_paged_pool(memory, ordinal);
+    return nd_ok();
+}
+
+void nd_cuda_memory_close(nd_cuda_memory *memory)
+{
+    if (memory->pool_stream) {
+        cudaStreamSynchronize(memory->pool_stream);
+        cudaStreamDestroy(memory->pool_stream);
+    }
+    if (memory->pool) cudaMemPoolDestroy(memory->pool);
+    if (memory->paged_pool) cudaMemPoolDestroy(memory->paged_pool);
+}
