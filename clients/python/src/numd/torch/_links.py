@@ -12,6 +12,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 
 from .._buffers import Buffer
 from .._client import Client
+from .._errors import Conflict, OutOfMemory, QuotaExceeded
 from .._optimizer import Optimizer, StepResult
 from .._tensors import dtype_name
 from ._mapper import Mapper
@@ -210,6 +211,17 @@ def _blank_twin(member: Member) -> Tensor:
     return torch.empty(member.shape, dtype=member.dtype, device="cpu")
 
 
+def _mapped_link(client: Client, probe: str, device: torch.device) -> MappedLink:
+    """Whatever prevents mapping, but may leave sending possible, is an OSError."""
+    mapper = Mapper(client, device)
+    try:
+        mapper.probe(probe)
+    except (Conflict, OutOfMemory, QuotaExceeded) as refusal:
+        # Either the device cannot map, or there is no room for a slab, which dwarfs a small model.
+        raise OSError(f"numd refuses a mappable buffer: {refusal}") from refusal
+    return MappedLink(mapper)
+
+
 def choose_link(
     client: Client, prefix: str, suffix: str, wanted: str, devices: set[torch.device]
 ) -> Link:
@@ -224,9 +236,7 @@ def choose_link(
         elif len(devices) > 1:
             raise OSError(f"the parameters are spread over {', '.join(sorted(map(str, devices)))}")
         else:
-            mapper = Mapper(client, *devices)
-            mapper.probe(f"{prefix}.probe{suffix}")
-            link = MappedLink(mapper)
+            link = _mapped_link(client, f"{prefix}.probe{suffix}", *devices)
     except OSError as obstacle:
         if isinstance(obstacle, ConnectionError):  # of HTTP, over which nothing can be sent either
             raise
