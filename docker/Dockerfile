@@ -57,7 +57,8 @@ FROM ${CUDA_BASE} AS toolkit
 FROM tools AS cuda-build
 SHELL ["/bin/bash", "-o", "pipefail", "-c"]
 ARG JOBS
-ARG CUDA_ARCHITECTURES="80-real;90"
+# Left empty, these are chosen by the toolkit's version.
+ARG CUDA_ARCHITECTURES
 ARG CUDA_FLAGS
 COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
 COPY . .
@@ -70,8 +71,8 @@ RUN cmake -S . -B build -DNUMD_TESTS=OFF -DNUMD_CUDA=ON \
 
 FROM runtime AS cuda
 COPY --from=cuda-build /staged/ /usr/local/
-# The host supplies the driver, on some clusters under /usr/local/nvidia. Cards after Hopper
-# compile the kernels at first start, and the volume keeps the result.
+# The host supplies the driver, on some clusters under /usr/local/nvidia. A card that the image has
+# no machine code for compiles the kernels at first start, and the volume keeps the result.
 ENV LD_LIBRARY_PATH=/usr/local/lib:/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     CUDA_CACHE_PATH=/var/lib/numd/cuda-cache
