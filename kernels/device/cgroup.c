@@ -135,7 +135,7 @@ nd_cgroup_limits nd_cgroup_read(const char *root)
     while (groups && mounts && fgets(mount_line, sizeof mount_line, mounts)) {
         mount mounted;
         if (!parse_mount(mount_line, &mounted) || !strstr(mounted.type, "cgroup")) continue;
-        rewind(groups);
+        if (fseek(groups, 0, SEEK_SET)) break;
         while (fgets(group_line, sizeof group_line, groups)) {
             char *fields = group_line; /* The line is "id:controllers:path". */
             strsep(&fields, ":");
