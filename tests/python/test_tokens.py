@@ -87,12 +87,14 @@ def test_the_token_decides(start_box):
 
 def test_a_stranger_learns_nothing_and_keeps_nothing(start_box):
     box = start_box()
+    malformed = "/v1/buffers?prefix=%zz"  # In a path, libmicrohttpd 1.0 would refuse this itself.
+    assert box.ask("a", "GET", malformed).code == "bad_request"
     asked = [
         box.ask(None, "GET", "/v1/info", headers={"X-Numd-Client": "a"}),
         box.ask(None, "GET", "/v1/info", headers={"X-Numd-Client": "no such name"}),
         box.ask(None, "GET", "/v1/info", headers={"X-Numd-Instance": "another"}),
         box.ask(None, "GET", "/v1/inf"),
-        box.ask(None, "GET", "/v1/buffers/%zz"),
+        box.ask(None, "GET", malformed),
         box.ask(None, "PUT", "/v1/info"),
         box.ask(None, "PUT", "/v1/buffers/x", bytes(32 * MIB)),
     ]
