@@ -1,7 +1,7 @@
 add_library(nd_core STATIC
   core/account.c core/attachments.c core/block.c core/buffers.c core/client.c core/holdings.c
   core/jobs.c core/log.c core/memory.c core/names.c core/queue.c core/registry.c core/slab.c
-  core/transfer.c core/usage.c core/usher.c)
+  core/tickets.c core/transfer.c core/usage.c core/usher.c)
 target_link_libraries(nd_core PUBLIC nd_kernels)
 
 add_library(nd_ops STATIC

@@ -1,5 +1,5 @@
 /* numd: opens the device and the clients' registry, restores the snapshots, and serves HTTP until
- * it is told to stop. Then it saves what has changed. */
+ * it is told to stop. stop.h says what happens then. */
 #include <limits.h>
 #include <poll.h>
 #include <stdio.h>

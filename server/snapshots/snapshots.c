@@ -309,8 +309,12 @@ nd_status nd_snapshots_finish(nd_snapshots *snapshots)
     stop_timer(snapshots);
     pthread_mutex_lock(&snapshots->lock);
     bool failed = nd_logged(add_clients(snapshots)).code;
-    for (entry *item = snapshots->entries; item; item = item->next)
+    for (entry *item = snapshots->entries, *next; item; item = next) {
+        item->holders++;
         if (!item->refusal.code && save_if_changed(item).code) failed = true;
+        next = item->next;
+        drop(item);
+    }
     pthread_mutex_unlock(&snapshots->lock);
     return failed ? nd_fail(ND_STORAGE_ERROR, "not every client was saved") : nd_ok();
 }

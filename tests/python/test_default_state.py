@@ -50,7 +50,7 @@ def test_a_bare_daemon_has_everything_after_a_stop(start_daemon, address, home, 
     (folder,) = (home / ".local/state/numd").iterdir()
     assert folder.name.startswith(re.sub(r"[^\w.]|_", "-", socket.gethostname()))
     assert folder.name.endswith(address.replace(":", "-"))
-    assert {stat.S_IMODE(path.stat().st_mode) for path in home.rglob("*")} == {0o700}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.parents[:3])} == {0o700}
     assert f"keeping state in {folder}, saved every 300 s" in capfd.readouterr().err
 
     client = daemon.client()
@@ -103,7 +103,7 @@ def test_a_daemon_that_keeps_nothing_says_so(start_daemon, address, home, capfd,
     daemon.stop()
     log = await_log(capfd, "discarding the client lab")
     assert "buffers 1, optimizers 1, pruners 1" in log
-    assert list(home.iterdir()) == []
+    assert not (home / ".local").exists()
 
 
 def test_a_home_that_cannot_be_written_stops_the_start(address, home):

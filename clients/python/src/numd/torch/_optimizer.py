@@ -32,9 +32,8 @@ from ._state_view import Mirror, Source
 from ._team import team_of
 
 _log = logging.getLogger("numd")
-_LOADED = (
-    "numd has it"  # This key stands in for state that `_restore` has taken from torch's hands.
-)
+# This key stands in for state that `_restore` has taken from torch's hands.
+_LOADED = "numd has it"
 
 
 class Optimizer(torch.optim.Optimizer):
