@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "kernels/device/cpu_memory.h"
 #include "server/core/log.h"
 #include "server/core/usher.h"
 #include "server/fit.h"
@@ -144,7 +145,7 @@ int main(int argc, char **argv)
     if (settings.version) printf("numd %s\n", ND_VERSION);
     if (settings.help || settings.version) return 0;
 
-    nd_memory_use_one_arena();
+    nd_malloc_configure();
     nd_stop_catch_signals();
     st = nd_log_start();
     if (st.code) return conclude(st);

@@ -12,30 +12,28 @@
 #include "common/parse.h"
 #include "kernels/device/backends.h"
 #include "kernels/device/cgroup.h"
+#include "kernels/device/cpu_memory.h"
 #include "kernels/device/team.h"
 
-#define HUGE_PAGE (2 * ND_MIB)
+/* For how long a freed block is kept for reuse. */
+#define LULL_SECONDS 1.0
 
 static nd_status cpu_alloc(nd_device *device, size_t bytes, void **out)
 {
     (void)device;
-    /* Touching fresh memory a small page at a time costs more than most kernels do. */
-    const bool huge = bytes >= 2 * HUGE_PAGE;
-    if (posix_memalign(out, huge ? HUGE_PAGE : 256, bytes))
-        return nd_fail(ND_OUT_OF_MEMORY, "the host has no room for %s", nd_size_show(bytes).text);
-    if (huge) madvise(*out, bytes, MADV_HUGEPAGE);
-    return nd_ok();
+    return nd_cpu_memory_alloc(bytes, out);
 }
 
 static void cpu_free(nd_device *device, void *memory)
 {
     (void)device;
-    free(memory);
+    nd_cpu_memory_free(memory);
 }
 
 static nd_status cpu_alloc_shared(nd_stream *stream, size_t bytes, nd_shared *out)
 {
     (void)stream;
+    nd_cpu_memory_release(0); /* A slab cannot use those blocks, but takes the same budget. */
     /* Sealed, because a process that shrank the file would have the daemon die of SIGBUS. */
     const int fd = memfd_create("numd", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     const bool sized = fd >= 0 && !ftruncate(fd, (off_t)bytes) &&
@@ -133,6 +131,7 @@ static nd_status cpu_wait_event(nd_device *device, nd_event *event)
 static void cpu_tidy(nd_device *device)
 {
     (void)device;
+    nd_cpu_memory_release(LULL_SECONDS);
 }
 
 static bool cpu_healthy(nd_device *device)
@@ -144,6 +143,7 @@ static bool cpu_healthy(nd_device *device)
 static void cpu_close(nd_device *device)
 {
     nd_team_stop(device->team);
+    nd_cpu_memory_release(0);
     free(device);
 }
 
@@ -196,7 +196,7 @@ nd_status nd_cpu_open(nd_device **out)
         .memory = nd_host_memory_for_device(),
         .processors = thread_count(),
         .shared_kind = "memfd",
-        .shared_granule = HUGE_PAGE,
+        .shared_granule = ND_HUGE_PAGE,
         .alloc = cpu_alloc,
         .alloc_paged = cpu_alloc,
         .free = cpu_free,

@@ -8,10 +8,10 @@
 /* Pinning takes a millisecond or so; this many transfers at once never pay for it. */
 enum { LANES_AT_START = 32 };
 
-/* Memory that is given back costs page faults at its next use, so that waits for a lull, but no
- * longer than this. */
+/* Small allocations leave free pages amid the arenas, which only a trim gives back. Those cost page
+ * faults at their next use, so a trim waits until this much has been freed, or for this long. */
 #define WORTH_TRIMMING (8 * ND_MIB)
-#define LONGEST_TRIM_DELAY_SECONDS 5
+#define TRIM_SECONDS 5
 
 static void destroy_lane(nd_memory *memory, nd_lane *lane)
 {
@@ -100,25 +100,22 @@ void nd_memory_close(nd_memory *memory)
     pthread_mutex_destroy(&memory->lock);
 }
 
-void nd_memory_use_one_arena(void)
+void nd_memory_trim(nd_memory *memory)
 {
-    mallopt(M_ARENA_MAX, 1);
+    uint64_t before = memory->freed_by_last_trim;
+    const uint64_t freed = memory->host.refunded;
+    if (freed - before >= WORTH_TRIMMING &&
+        atomic_compare_exchange_strong(&memory->freed_by_last_trim, &before, freed))
+        malloc_trim(0);
 }
 
 void nd_memory_tidy(nd_memory *memory)
 {
-    nd_device *device = memory->device;
-    device->tidy(device);
-
-    const bool on_host = device->backend == ND_BACKEND_CPU;
-    const uint64_t freed = memory->host.refunded + (on_host ? memory->total.refunded : 0);
-    const bool lull = freed - memory->freed_by_last_tidy < ND_MIB;
-    const bool overdue = nd_now() - memory->trimmed_at > LONGEST_TRIM_DELAY_SECONDS;
-    memory->freed_by_last_tidy = freed;
-    if (freed - memory->freed_by_last_trim < WORTH_TRIMMING || !(lull || overdue)) return;
+    memory->device->tidy(memory->device);
+    nd_memory_trim(memory);
+    if (nd_now() < memory->next_trim) return;
     malloc_trim(0);
-    memory->freed_by_last_trim = freed;
-    memory->trimmed_at = nd_now();
+    memory->next_trim = nd_now() + TRIM_SECONDS;
 }
 
 nd_status nd_heap_charge_paged(nd_heap *heap, uint64_t bytes)

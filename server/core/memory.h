@@ -44,8 +44,8 @@ typedef struct {
     pthread_mutex_t slab_lock;
     LIST_HEAD(, nd_slab) slabs; /* every client's */
 
-    uint64_t freed_by_last_tidy, freed_by_last_trim; /* bytes of host memory, in all */
-    double trimmed_at;
+    _Atomic uint64_t freed_by_last_trim; /* host's refunded, as it was then */
+    double next_trim;                    /* for nd_memory_tidy alone */
 
     pthread_mutex_t lock; /* guards the rest */
     nd_lane *idle_lanes;
@@ -69,9 +69,8 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
 void nd_memory_close(nd_memory *memory);
 /* Now and then, from one thread: gives memory that has been freed back to the system. */
 void nd_memory_tidy(nd_memory *memory);
-/* Before any thread starts. Without it, memory that one connection's thread has freed is of no use
- * to the others, and nd_memory_tidy cannot give all of it back. */
-void nd_memory_use_one_arena(void);
+/* After each request: the same for the host's memory, if much of it has been freed. */
+void nd_memory_trim(nd_memory *memory);
 
 /* What the record of a tensor of that name is charged. Beside the daemon's own bookkeeping, this
  * covers the tensor's part in a listing or a save, so that neither has to be refused. */

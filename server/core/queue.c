@@ -140,7 +140,7 @@ void nd_queue_begin_reading(nd_queue *queue)
 void nd_queue_end_reading(nd_queue *queue)
 {
     pthread_mutex_lock(&queue->lock);
-    while (queue->pauses)
+    while (queue->reading && queue->pauses)
         pthread_cond_wait(&queue->changed, &queue->lock);
     queue->reading = false;
     pthread_mutex_unlock(&queue->lock);

@@ -51,7 +51,7 @@ void nd_queue_resume(nd_queue *queue);
 void nd_queue_halt(nd_queue *queue);
 
 /* Whoever has the turn brackets long work that only reads with these. The second waits for the end
- * of any pause. */
+ * of any pause, and is harmless without the first. */
 void nd_queue_begin_reading(nd_queue *queue);
 void nd_queue_end_reading(nd_queue *queue);
 

@@ -76,15 +76,12 @@ nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read)
                                    : reply->json.length;
     if (bytes <= PIECE_BYTES) return nd_ok();
 
-    nd_status st = nd_ok();
-    if (client->long_replies++ > 0 && is_read)
-        st = nd_account_charge(&client->heap.host, bytes);
-    else
-        nd_account_overdraw(&client->heap.host, bytes);
-    if (st.code)
-        client->long_replies--;
-    else
-        reply->debt = (nd_reply_debt){nd_client_hold(client), bytes};
+    /* The memory is in use already, so it is charged even if the reply is then refused. */
+    nd_account *host = &client->heap.host;
+    const bool may_refuse = client->long_replies++ > 0 && is_read;
+    nd_status st = may_refuse ? nd_account_charge(host, bytes) : nd_ok();
+    if (st.code || !may_refuse) nd_account_overdraw(host, bytes);
+    reply->debt = (nd_reply_debt){nd_client_hold(client), bytes};
     nd_status_locate(&st, "earlier replies have yet to be read");
     return st;
 }

@@ -429,6 +429,7 @@ void nd_request_destroy(void *context, struct MHD_Connection *connection, void *
     end_trace(request, completed);
     const bool stays = completed && !request->closes && !request->refused_early;
     nd_watch_enter(request->watch, stays ? ND_IDLE : ND_CLOSING);
+    nd_memory_trim(&service->registry->memory);
     if (completed && request->refused_early) linger(request);
     free(request);
     *state = NULL;

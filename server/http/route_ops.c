@@ -53,8 +53,7 @@ static nd_status perform(nd_work *base)
 {
     nd_call_work *work = (nd_call_work *)base;
     nd_scratch scratch = nd_scratch_begin(work->base.client);
-    const nd_status st = nd_scratch_end(&scratch, compute_and_commit(work, &scratch));
-    nd_call_drop_inputs(&work->call);
+    const nd_status st = nd_call_end(&work->call, &scratch, compute_and_commit(work, &scratch));
     for (int i = 0; work->call.op->outputs[i].name; i++)
         if (st.code || !work->sent_as[i]) nd_call_drop_output(&work->call, i);
     return st;

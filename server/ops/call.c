@@ -18,7 +18,7 @@ void nd_call_open(nd_call *call, const nd_op *op)
         call->arguments[i] = op->arguments[i].fallback;
 }
 
-void nd_call_drop_inputs(nd_call *call)
+static void drop_inputs(nd_call *call)
 {
     for (int i = 0; call->op->inputs[i].name; i++)
         nd_operand_free(&call->inputs[i]);
@@ -32,7 +32,7 @@ void nd_call_drop_output(nd_call *call, int index)
 
 void nd_call_close(nd_call *call)
 {
-    nd_call_drop_inputs(call);
+    drop_inputs(call);
     nd_text_free(&call->report.json);
     for (int i = 0; call->op->outputs[i].name; i++) {
         nd_call_drop_output(call, i);
@@ -197,8 +197,9 @@ static nd_status leave_slots(const nd_port *ports, nd_frame *frame)
     return nd_ok();
 }
 
-static nd_status compute(nd_call *call, nd_scratch *scratch, bool results_pass)
+nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
 {
+    if (call->op->outputs[0].name) nd_queue_begin_reading(&scratch->client->queue);
     nd_frame frame = {scratch, call->subject, .arguments = call->arguments,
                       .report = &call->report};
     bool small = true;
@@ -226,17 +227,6 @@ static nd_status compute(nd_call *call, nd_scratch *scratch, bool results_pass)
     return nd_ok();
 }
 
-nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
-{
-    if (!call->op->outputs[0].name) return compute(call, scratch, results_pass);
-    nd_queue *queue = &scratch->client->queue;
-    nd_queue_begin_reading(queue);
-    const nd_status st = compute(call, scratch, results_pass);
-    const nd_status waited = nd_stream_wait(scratch->stream);
-    nd_queue_end_reading(queue);
-    return st.code ? st : waited;
-}
-
 nd_status nd_call_commit(nd_call *call, nd_scratch *scratch)
 {
     nd_entry entries[ND_MAX_OUTPUTS];
@@ -244,5 +234,15 @@ nd_status nd_call_commit(nd_call *call, nd_scratch *scratch)
     for (int i = 0; call->op->outputs[i].name; i++)
         if (call->store[i]) entries[count++] = (nd_entry){call->store[i], call->outputs[i]};
     if (count == 0) return nd_ok();
+    ND_TRY(nd_stream_wait(scratch->stream));
+    nd_queue_end_reading(&scratch->client->queue);
     return nd_store_commit(scratch, entries, count, (nd_store_options){.ttl = call->ttl.real});
+}
+
+nd_status nd_call_end(nd_call *call, nd_scratch *scratch, nd_status st)
+{
+    st = nd_scratch_end(scratch, st);
+    nd_queue_end_reading(&scratch->client->queue);
+    drop_inputs(call);
+    return st;
 }

@@ -41,10 +41,12 @@ bool nd_call_stores(const nd_call *call);
 /* Whether it stores, or its op works on a resource instead of giving outputs. */
 bool nd_call_has_effect(const nd_call *call);
 
-/* Both in one turn, with the caller free to refuse in between: only the second changes buffers. */
+/* All three in one turn. The caller may refuse after the first, since only the second changes
+ * buffers, but must always call the third. Until a commit, the client can be saved meanwhile. */
 nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass);
 nd_status nd_call_commit(nd_call *call, nd_scratch *scratch);
+/* Ends the scratch and lets go of the inputs. Returns st, or if that is a success, the wait's. */
+nd_status nd_call_end(nd_call *call, nd_scratch *scratch, nd_status st);
 
-/* Once the scratch has ended. A dropped output keeps its spec. */
-void nd_call_drop_inputs(nd_call *call);
+/* After the end. A dropped output keeps its spec. */
 void nd_call_drop_output(nd_call *call, int index);

@@ -60,17 +60,28 @@ def fill_with_names(client):
     return 100_000
 
 
-@pytest.mark.parametrize("piece", [64 << 10, 4 * MIB])
+@pytest.mark.parametrize("piece", [8 << 10, 64 << 10, 4 * MIB])
 def test_memory_that_tenants_have_freed_goes_back(start_bounded, piece):
     box = start_bounded(clients={})
     with ExitStack() as connected:
         for tenant in range(10):
             client = connected.enter_context(box.daemon.client(f"t{tenant}"))
-            names = [client.zeros(f"x{i}", piece, "u8").name for i in range(100 * MIB // piece)]
-            client.put("last", [1])
-            for name in names:
-                client.delete(name)
+            block = np.ones(piece, np.uint8)
+            client.put_many({f"x{i}": block for i in range(100 * MIB // piece)})
+            client.define_pruner("pins-the-arena", 1, 1)
+            assert box.ask(None, "DELETE", f"/v1/clients/t{tenant}").status == 204
         eventually(lambda: box.daemon.memory() - box.resting < 32 * MIB)
+
+
+def test_memory_that_parsing_has_freed_goes_back(start_bounded):
+    box = start_bounded(clients={})
+    body = json.dumps({"junk": [{}] * 300_000}).encode()
+    for tenant in range(16):
+        name = {"X-Numd-Client": f"t{tenant}"}
+        connection = box.begin(None, "PUT", "/v1/buffers/x", len(body), name)
+        connection.sendall(body)
+        assert read_answer(connection).status == 400
+    eventually(lambda: box.daemon.memory() - box.resting < 32 * MIB)
 
 
 def test_definitions_are_charged(start_bounded, tmp_path):
