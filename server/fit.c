@@ -13,6 +13,7 @@ enum {
     SPARE_CONNECTIONS = 64,
     DYING_CONNECTIONS = 256,
     FEWEST_KEPT_CONNECTIONS = 128,
+    FEWEST_BUSY_CONNECTIONS = 64,
     MOST_MAP_GUESTS = 4096,
 };
 
@@ -55,6 +56,9 @@ nd_status nd_limits_fit(nd_limits *limits, const nd_device *device)
     if (!limits->host_memory) limits->host_memory = nd_host_memory() / 4;
     limits->kept_connections =
         ND_MAX(FEWEST_KEPT_CONNECTIONS, limits->host_memory / 2 / ND_CONNECTION_MEMORY);
+    /* One that is sending has pieces of its reply too. */
+    limits->busy_connections =
+        ND_MAX(FEWEST_BUSY_CONNECTIONS, limits->host_memory / 4 / ND_CONNECTION_MEMORY);
 
     const uint64_t allowed = allow_all_descriptors();
     const uint64_t taken = count_open_descriptors() + RESERVED_DESCRIPTORS;

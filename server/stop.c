@@ -29,6 +29,9 @@ void nd_stop_catch_signals(void)
     const struct sigaction stop = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
     sigaction(SIGTERM, &stop, NULL);
     sigaction(SIGINT, &stop, NULL);
+    sigaction(SIGXCPU, &stop, NULL);
+    signal(SIGUSR1, SIG_IGN); /* Batch schedulers send these two as a warning. */
+    signal(SIGUSR2, SIG_IGN);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); /* a file past `ulimit -f` is then an ordinary failure to write */
 }

@@ -112,7 +112,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
         .host = {.parent = &memory->host,
                  .refusal = ND_BUSY,
                  .name = "the client's share of --host-memory",
-                 .remedy = "send less at once, or keep less paged state"},
+                 .remedy = "have less under way at once, or keep less paged state"},
         .records = {.parent = &client->heap.host,
                     .refusal = ND_QUOTA_EXCEEDED,
                     .name = "the client's room for records (three quarters of its share of "

@@ -16,6 +16,7 @@ typedef struct {
 
     /* These follow from the process's own limits: see server/fit.h. */
     uint64_t kept_connections;  /* that stay open between requests */
+    uint64_t busy_connections;  /* past so many, a client with several requests gets no more */
     uint64_t spare_connections; /* beyond max_connections, for those not yet admitted */
     uint64_t dying_connections; /* that have been cut, and whose threads have yet to end */
     uint64_t open_saves, map_guests, slab_descriptors;

@@ -1,5 +1,6 @@
 #include <stdlib.h>
 
+#include "common/parse.h"
 #include "server/core/slab_internal.h"
 
 #define LEAST_SMALL_PART (64 * ND_KIB)
@@ -143,6 +144,24 @@ static nd_status find_place(nd_heap *heap, nd_stream *stream, nd_part *part,
     return nd_ok();
 }
 
+/* Otherwise nothing that the client can list would account for its quota being full. */
+static void explain_deleted_parts(nd_heap *heap, nd_status *refusal)
+{
+    uint64_t bytes = 0;
+    nd_slab *slab;
+    nd_part *part;
+    nd_slabs_lock(heap->memory);
+    LIST_FOREACH (slab, &heap->slabs, of_heap)
+        LIST_FOREACH (part, &slab->parts, link)
+            if (part->deleted) bytes += part->bytes;
+    nd_slabs_unlock(heap->memory);
+    if (bytes == 0) return;
+    nd_status_locate(refusal,
+                     "%s of deleted buffers is not reused while a process may still map it, as "
+                     "one does that keeps any tensor of a discarded run",
+                     nd_size_show(bytes).text);
+}
+
 nd_status nd_part_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, const nd_slab_plan *plan,
                         nd_part **out)
 {
@@ -156,6 +175,7 @@ nd_status nd_part_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, const 
     *part = (nd_part){.bytes = aligned(bytes), .holders = 1, .record = {&heap->records}};
     nd_status st = nd_charge_add(&part->record, sizeof *part);
     if (!st.code) st = find_place(heap, stream, part, plan);
+    if (st.code == ND_QUOTA_EXCEEDED) explain_deleted_parts(heap, &st);
     if (st.code)
         free_part(part);
     else
@@ -186,9 +206,11 @@ void nd_part_drop(nd_part *part)
     nd_slab *slab = part->slab;
     nd_memory *memory = slab->heap->memory;
     nd_slabs_lock(memory);
+    part->deleted = true;
     nd_part_let_go(part);
     const bool empty = --slab->buffers == 0;
     if (empty) {
+        nd_slab_end_leases(slab);
         LIST_REMOVE(slab, of_heap);
         LIST_REMOVE(slab, of_all);
     }

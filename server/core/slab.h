@@ -45,9 +45,10 @@ nd_status nd_part_invite(nd_part *part, nd_mapping *out);
  * more from them. In the client's turn. */
 void nd_slab_retire_all(nd_heap *heap);
 
-/* A process's word that it will tell when it has let go of parts of one slab. Start it at {0}; its
- * address is what tells it from others. */
+/* A process's word that it will tell when it has let go of parts of one slab. Its address is what
+ * tells it from others. */
 typedef struct {
+    int socket; /* borrowed; it is shut down if the slab goes first, which tells both sides */
     nd_id slab; /* empty until it has taken over a ticket */
 } nd_lease;
 

@@ -16,6 +16,7 @@ struct nd_part {
     nd_slab *slab;
     uint64_t offset, bytes;
     size_t holders; /* its buffer, and each ticket whose lease has not ended */
+    bool deleted;   /* its buffer has gone */
     nd_charge record;
     LIST_ENTRY(nd_part) link;
 };
@@ -48,5 +49,7 @@ static inline void nd_slabs_unlock(nd_memory *memory)
 
 /* Needs the lock held. With its last holder, the part's place can be carved again. */
 void nd_part_let_go(nd_part *part);
+/* Needs the lock held. Tells the slab's leases that there is nothing left to hold. */
+void nd_slab_end_leases(const nd_slab *slab);
 /* Frees a list of tickets, whose parts stay held. Accepts NULL. */
 void nd_tickets_free(nd_ticket *newest);

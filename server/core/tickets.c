@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
+#include <sys/socket.h>
 
 #include "common/clock.h"
 #include "server/core/slab_internal.h"
@@ -124,6 +125,13 @@ nd_status nd_slab_redeem(nd_memory *memory, const char *ticket, nd_lease *lease,
     }
     nd_slabs_unlock(memory);
     return st;
+}
+
+void nd_slab_end_leases(const nd_slab *slab)
+{
+    for (const nd_ticket *item = slab->leased; item; item = item->older)
+        if (!item->older || item->older->lease != item->lease)
+            shutdown(item->lease->socket, SHUT_RDWR);
 }
 
 void nd_lease_end(nd_memory *memory, const nd_lease *lease)

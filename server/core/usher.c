@@ -143,7 +143,7 @@ static void admit(nd_usher *usher)
     }
     guest *seat = choose_seat(usher);
     show_out(usher, seat);
-    seat->socket = socket;
+    seat->socket = seat->lease.socket = socket;
     seat->arrival = ++usher->arrivals;
     if (!watch(usher, socket, seat)) show_out(usher, seat);
 }

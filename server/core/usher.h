@@ -3,7 +3,8 @@
  * A process connects and sends its ticket and a newline. The answer is "ok\n" with the descriptor
  * as SCM_RIGHTS, or "error: <cause>\n"; then the connection is closed. With "lease " before the
  * ticket the answer may be "leased\n" instead. Then the connection stays open, takes further such
- * lines without answering, and ends the lease when the process closes it. */
+ * lines without answering, and ends the lease when the process closes it. The daemon closes it
+ * when the slab goes. */
 #pragma once
 
 #include "server/core/memory.h"

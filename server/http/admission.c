@@ -7,6 +7,9 @@
 #include "server/http/headers.h"
 #include "server/http/routes.h"
 
+/* What a client may have open however many others have: enough for one striped transfer. */
+#define FAIR_REQUESTS 8
+
 nd_status nd_admission_guard(const nd_request *request)
 {
     const nd_service *service = request->service;
@@ -63,7 +66,16 @@ nd_status nd_admission_enter(nd_request *request)
     const char *name = request->caller.name;
     ND_TRY(nd_snapshots_check(service->snapshots, name));
     ND_TRY(nd_registry_client(service->registry, name, &request->client));
-    if (++request->client->requests > limits->max_client_connections)
+    const unsigned requests = ++request->client->requests;
+    if (requests > FAIR_REQUESTS &&
+        nd_watchdog_count_busy(service->watchdog) > limits->busy_connections) {
+        request->closes = true; /* or its body would be read, into memory that there is none of */
+        return nd_fail(ND_BUSY,
+                       "as many requests are open as --host-memory allows for, and this client has "
+                       "%u of them; finish some, or read their replies",
+                       requests - 1);
+    }
+    if (requests > limits->max_client_connections)
         return nd_fail(ND_BUSY, "this client has %zu requests open (--max-client-connections)",
                        (size_t)limits->max_client_connections);
     nd_client_set_terms(request->client, &request->caller.terms);

@@ -41,8 +41,14 @@ struct nd_watchdog {
     pthread_mutex_t lock; /* guards the rest */
     nd_watch *watches;
     size_t open; /* those not yet cut */
+    atomic_size_t busy;
     bool stopping;
 };
+
+static bool is_busy(nd_phase phase)
+{
+    return phase == ND_RECEIVING || phase == ND_WORKING || phase == ND_SENDING;
+}
 
 /* ---- With the lock held ---- */
 
@@ -181,6 +187,11 @@ bool nd_watchdog_is_crowded(nd_watchdog *watchdog)
     return nd_watchdog_count(watchdog) > watchdog->limits->kept_connections;
 }
 
+size_t nd_watchdog_count_busy(const nd_watchdog *watchdog)
+{
+    return watchdog->busy;
+}
+
 /* ---- One connection ---- */
 
 nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)
@@ -213,6 +224,7 @@ void nd_watch_end(nd_watch *watch)
     *watch->link = watch->next;
     if (watch->next) watch->next->link = watch->link;
     watchdog->open -= !watch->cut;
+    watchdog->busy -= is_busy(watch->phase);
     pthread_mutex_unlock(&watchdog->lock);
     free(watch);
 }
@@ -223,6 +235,8 @@ void nd_watch_enter(nd_watch *watch, nd_phase phase)
     pthread_mutex_lock(&watch->watchdog->lock);
     /* A new connection's time for headers has been running since it was accepted. */
     if (phase != watch->phase) watch->since = now;
+    if (is_busy(phase) && !is_busy(watch->phase)) watch->watchdog->busy++;
+    if (!is_busy(phase) && is_busy(watch->phase)) watch->watchdog->busy--;
     watch->phase = phase;
     watch->moved = 0;
     watch->sample_count = 0;

@@ -32,6 +32,8 @@ size_t nd_watchdog_count(nd_watchdog *watchdog);
 /* Whether more are open than the host has memory to keep, so that a stranger's should not be kept.
  */
 bool nd_watchdog_is_crowded(nd_watchdog *watchdog);
+/* Of those that are between a request's headers and the end of its reply. Takes no lock. */
+size_t nd_watchdog_count_busy(const nd_watchdog *watchdog);
 
 /* Borrows socket until nd_watch_end. Without memory it hangs up, and gives NULL. */
 nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket);

@@ -34,9 +34,9 @@ static nd_status failure(const char *action)
 static nd_status create_directory(const char *path)
 {
     if (mkdir(path, 0700)) return errno == EEXIST ? nd_ok() : failure("create the directory");
-    path_text above;
-    snprintf(above.text, sizeof above.text, "%s/..", path);
-    const int parent = open(above.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    char above[PATH_MAX + sizeof "/.."];
+    snprintf(above, sizeof above, "%s/..", path);
+    const int parent = open(above, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (parent < 0) return failure("open the directory's parent");
     return nd_file_finish(parent);
 }
@@ -51,25 +51,57 @@ nd_status nd_disk_create_parents(const char *path)
     return nd_ok();
 }
 
+/* *descriptor may be set after a failure too. */
+static nd_status take_directory(const char *path, int *descriptor)
+{
+    ND_TRY(create_directory(path));
+    *descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (*descriptor < 0) return failure("open the directory");
+    if (access(path, W_OK | X_OK)) return failure("write in the directory");
+    if (!flock(*descriptor, LOCK_EX | LOCK_NB)) return nd_ok();
+    if (errno == EWOULDBLOCK) return nd_fail(ND_STORAGE_ERROR, "it is locked by another numd");
+    return failure("lock the directory");
+}
+
 nd_status nd_disk_open(nd_disk *disk, const char *path)
 {
-    disk->descriptor = -1;
+    *disk = (nd_disk){.descriptor = -1, .renewal = PTHREAD_MUTEX_INITIALIZER};
     sem_init(&disk->openings, 0, 0);
     if ((size_t)snprintf(disk->path, sizeof disk->path, "%s", path) >= sizeof disk->path)
         return nd_fail(ND_STORAGE_ERROR, "the path is too long");
-    ND_TRY(create_directory(path));
-    disk->descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (disk->descriptor < 0) return failure("open the directory");
-    if (access(path, W_OK | X_OK)) return failure("write in the directory");
-    if (!flock(disk->descriptor, LOCK_EX | LOCK_NB)) return nd_ok();
-    if (errno == EWOULDBLOCK) return nd_fail(ND_STORAGE_ERROR, "it is locked by another numd");
-    return failure("lock the directory");
+    return take_directory(path, &disk->descriptor);
+}
+
+static nd_status renew(const nd_disk *disk, bool *renewed)
+{
+    struct stat held, named;
+    if (!fstat(disk->descriptor, &held) && !stat(disk->path, &named) &&
+        held.st_dev == named.st_dev && held.st_ino == named.st_ino)
+        return nd_ok();
+    int fresh = -1;
+    nd_status st = nd_disk_create_parents(disk->path);
+    if (!st.code) st = take_directory(disk->path, &fresh);
+    /* The number stays the same, since other saves may be using it. */
+    if (!st.code && dup3(fresh, disk->descriptor, O_CLOEXEC) < 0)
+        st = failure("open the directory");
+    nd_file_close(fresh);
+    *renewed = !st.code;
+    return st;
+}
+
+nd_status nd_disk_renew(nd_disk *disk, bool *renewed)
+{
+    pthread_mutex_lock(&disk->renewal);
+    const nd_status st = renew(disk, renewed);
+    pthread_mutex_unlock(&disk->renewal);
+    return st;
 }
 
 void nd_disk_close(nd_disk *disk)
 {
     nd_file_close(disk->descriptor);
     sem_destroy(&disk->openings);
+    pthread_mutex_destroy(&disk->renewal);
 }
 
 void nd_disk_allow(nd_disk *disk, unsigned saves)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <pthread.h>
 #include <semaphore.h>
 
 #include "common/status.h"
@@ -10,6 +11,7 @@
 typedef struct {
     char path[PATH_MAX - NAME_MAX - 1];
     int descriptor; /* holds the lock */
+    pthread_mutex_t renewal;
     sem_t openings; /* how many more saves may have a file open */
 } nd_disk;
 
@@ -17,6 +19,9 @@ typedef struct {
  * outcome. */
 nd_status nd_disk_open(nd_disk *disk, const char *path);
 void nd_disk_close(nd_disk *disk);
+/* If the directory has been removed, makes it again, parents and all, locks it and sets *renewed.
+ */
+nd_status nd_disk_renew(nd_disk *disk, bool *renewed);
 /* Creates those directories above path that are missing. */
 nd_status nd_disk_create_parents(const char *path);
 

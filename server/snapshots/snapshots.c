@@ -134,9 +134,20 @@ static nd_status mark_if_under_tokens(nd_snapshots *snapshots)
     return nd_ok();
 }
 
+static nd_status prepare_directory(nd_snapshots *snapshots)
+{
+    bool renewed = false;
+    ND_TRY(nd_disk_renew(&snapshots->disk, &renewed));
+    if (renewed) {
+        nd_log("%s had been removed, and has been made again", snapshots->disk.path);
+        snapshots->marked = false;
+    }
+    return mark_if_under_tokens(snapshots);
+}
+
 static nd_status save(entry *item, nd_save_kind kind, nd_contents *out)
 {
-    nd_status st = mark_if_under_tokens(item->snapshots);
+    nd_status st = prepare_directory(item->snapshots);
     if (!st.code) st = nd_record_save(&item->record, kind, out);
     if (st.code)
         nd_usage_add(item->snapshots->registry->usage, item->record.client,

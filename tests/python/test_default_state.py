@@ -1,6 +1,7 @@
 """Where a daemon that is given no --state-dir keeps its state, and whom it gives that back to."""
 
 import re
+import shutil
 import socket
 import stat
 import subprocess
@@ -104,6 +105,17 @@ def test_a_daemon_that_keeps_nothing_says_so(start_daemon, address, home, capfd,
     log = await_log(capfd, "discarding the client lab")
     assert "buffers 1, optimizers 1, pruners 1" in log
     assert not (home / ".local").exists()
+
+
+def test_a_directory_that_was_removed_is_made_again(start_box, address, home):
+    box = start_box("--listen", address, bare=True)
+    box.client("a").put("x", [7])
+    box.client("a").snapshot()
+    shutil.rmtree(home / ".local")
+    box.daemon.stop()
+    assert "written under tokens" in refusal_to_start("--listen", address)
+    box.daemon.start()
+    assert box.client("a").get("x") == [7]
 
 
 def test_a_home_that_cannot_be_written_stops_the_start(address, home):

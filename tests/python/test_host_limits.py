@@ -122,6 +122,22 @@ def test_unread_listings_are_charged(start_bounded, tmp_path, accept):
     assert len(box.client("a").buffers()) == box.client("a").snapshot()["buffers"] == count
 
 
+def test_unread_downloads_neither_fill_the_host_nor_keep_others_out(start_bounded):
+    box = start_bounded(clients={})
+    unread = []
+    for name in "abcdefghi":
+        with box.daemon.client(name) as client:
+            client.put("x", np.linspace(0, 1, MIB))
+        for _ in range(100):
+            connection = box.begin(None, "GET", "/v1/buffers/x", headers={"X-Numd-Client": name})
+            if connection.recv(12).endswith(b"200"):
+                unread.append(connection)
+            else:
+                connection.close()
+    assert 64 <= len(unread) <= 64 + 8 * 8
+    assert box.ask(None, "PUT", "/v1/buffers/x", [1]).status == 201
+
+
 def test_what_waiting_steps_keep_is_charged(start_bounded):
     box = start_bounded(clients=SMALL_TENANT)
     box.client("a").zeros("w", 1, "f32")

@@ -65,6 +65,27 @@ def test_a_sweep_of_trainers_reuses_the_memory_of_the_models_that_are_gone(start
     assert client.info()["memory_used"] <= 96 * MIB
 
 
+def test_kept_models_cost_no_descriptors(daemon, client):
+    def count():
+        return [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), daemon.pid)]
+
+    kept, before = [], count()
+    for trial in range(20):
+        kept.append([torch.ones(size, device=daemon.backend) for size in (10, 100 * KIB)])
+        numd.torch.SGD(kept[-1], client=client, name=f"t{trial}", transport="map").discard()
+    wait_until(lambda: all(now <= then + 8 for now, then in zip(count(), before, strict=True)), 10)
+
+
+def test_a_full_quota_is_blamed_on_memory_that_is_still_mapped(start_daemon):
+    client = start_daemon("--memory", "2MiB").client()
+    for name in ("keeps the slab", "x"):
+        client.zeros(name, MIB, "u8", mappable=True)
+    client.mapping("x")
+    client.delete("x")
+    with pytest.raises(numd.QuotaExceeded, match="1 MiB of deleted buffers is not reused"):
+        client.zeros("y", MIB, "u8", mappable=True)
+
+
 def test_after_a_restart_deleting_a_run_frees_its_memory(keeping):
     daemon = keeping("--memory", "128MiB", "--host-memory", "64MiB")
     client = daemon.client()

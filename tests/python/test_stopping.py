@@ -33,6 +33,18 @@ def test_sighup_without_a_config_loses_nothing(keeping, capfd):
     assert client.get("w") == [1]
 
 
+def test_a_schedulers_signals_lose_nothing(keeping):
+    daemon = keeping()
+    client = daemon.client()
+    for warning in (signal.SIGUSR1, signal.SIGUSR2):
+        os.kill(daemon.pid, warning)
+    client.put("w", [1])
+    os.kill(daemon.pid, signal.SIGXCPU)
+    assert daemon.wait(PATIENCE_SECONDS) == 0
+    daemon.start()
+    assert daemon.client(client.name).get("w") == [1]
+
+
 def test_a_stop_saves_before_it_waits_for_a_slow_reader(keeping, tmp_path):
     daemon = keeping()
     daemon.client("default").zeros("large", 32 << 20, "u8")

@@ -75,6 +75,17 @@ def test_bad_parameter_name_discards_nothing(twins, options, device, name):
     pair.train([1])
 
 
+def test_discard_spares_a_run_that_another_trainer_has_started(twins, client):
+    stale = twins().train([0]).ours.optimizer
+    (replaced,) = client.optimizers()
+    params = replaced.describe()["params"]
+    replaced.delete()
+    theirs = client.define_optimizer(replaced.name, "sgd", params)
+    with pytest.raises(numd.Changed, match="another trainer"):
+        stale.discard()
+    assert theirs.describe()["params"] == params
+
+
 def test_discard(twins, client):
     pair = twins().train([0])
     pair.ours.optimizer.discard()

@@ -2,8 +2,10 @@
 
 import os
 import re
+import select
 import socket
 from contextlib import ExitStack, closing, suppress
+from typing import ClassVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -76,9 +78,12 @@ class _Lease:
     a forked process keeps its weights too, and one that dies holds on to nothing.
     """
 
+    _open: ClassVar[set["_Lease"]] = set()
+
     def __init__(self, info: MapInfo) -> None:
         if not hasattr(socket, "recv_fds"):
             raise OSError("this system cannot receive descriptors")
+        self._close_ended()
         self._connection = socket.socket(socket.AF_UNIX)
         try:
             self._connection.settimeout(_PATIENCE_SECONDS)
@@ -91,8 +96,12 @@ class _Lease:
                 f"numd's socket {info.socket} is out of reach, "
                 f"as it is from another host or container ({cause})"
             ) from cause
-        if answer != b"leased\n":
+        if descriptors and answer == b"leased\n":
+            self._open.add(self)
+        else:
             self.close()
+        if not descriptors and answer in (b"ok\n", b"leased\n"):
+            raise OSError("this process cannot receive a descriptor; it may have too many open")
         if not descriptors:
             said = answer.decode(errors="replace").strip()
             raise OSError(f"the socket {info.socket} gave no descriptor, and answered {said!r}")
@@ -104,7 +113,19 @@ class _Lease:
             self._send(info)
 
     def close(self) -> None:
+        self._open.discard(self)
         self._connection.close()
+
+    @classmethod
+    def _close_ended(cls) -> None:
+        """The daemon hangs up when a slab goes, so a model that is kept costs no descriptor."""
+        leases = {lease._connection.fileno(): lease for lease in cls._open.copy()}
+        leases.pop(-1, None)  # which another thread has just closed
+        ended = select.poll()
+        for descriptor in leases:
+            ended.register(descriptor, select.POLLHUP)
+        for descriptor, _ in ended.poll(0):
+            leases[descriptor].close()
 
     def _send(self, info: MapInfo) -> None:
         self._connection.sendall(f"lease {info.ticket}\n".encode())

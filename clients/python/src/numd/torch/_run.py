@@ -162,6 +162,11 @@ class Run:
 
     def discard(self) -> None:
         self._check_tenancy()
+        if (existing := self._find()) and existing.id != self._remote.id:
+            raise Changed(f"another trainer has replaced the run {self.name!r}, so it is left be")
+        self._clear()
+
+    def _clear(self) -> None:
         with suppress(NotFound):  # other workers may be discarding it too
             self.client.optimizer(self.name).delete()
         for buffer in self.client.buffers(self._prefix):
@@ -209,13 +214,13 @@ class Run:
 
     def _start(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         self._take_over(members)
-        self.discard()
+        self._clear()
         try:
             self.weights.add(members, from_daemon=False)
             self._define(groups)
         except Error:
             with suppress(Error):
-                self.discard()
+                self._clear()
             raise
         _log.info("%s: starts fresh at step 0, from the model's weights", self._prefix[:-1])
 
