@@ -99,7 +99,7 @@ nd_status nd_cpu_memory_alloc(size_t bytes, void **out)
     }
     bytes = malloc_usable_size(*out);
     if (bytes < LEAST_LARGE_BLOCK) small_surplus -= ND_MIN(small_surplus, bytes);
-    const uint64_t live = pool.live += bytes;
+    const uint64_t live = atomic_fetch_add(&pool.live, bytes) + bytes;
     if (live > pool.peak) pool.peak = live;
     if (keeps_too_much()) evict(0);
     return nd_ok();

@@ -36,6 +36,7 @@ def fits_without_a_new_slab(client, size):
     return not grown
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("kept", [KIB, 100 * KIB])
 def test_a_sweep_that_keeps_a_little_of_each_trial_stays_small(start_daemon, kept):
     client = start_daemon("--memory", "128MiB", "--host-memory", "64MiB").client()
@@ -48,6 +49,7 @@ def test_a_sweep_that_keeps_a_little_of_each_trial_stays_small(start_daemon, kep
     assert all((client.get(f"kept{trial}") == trial).all() for trial in range(60))
 
 
+@pytest.mark.large
 def test_a_sweep_of_trainers_reuses_the_memory_of_the_models_that_are_gone(start_daemon):
     daemon = start_daemon("--memory", "128MiB", "--host-memory", "64MiB")
     client, survivors = daemon.client(), {}
