@@ -1,4 +1,5 @@
 /* Accounts, the queue, blocks and transfers, on either back end. */
+#include <sched.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 static nd_device *device;
 static nd_registry *registry;
 static nd_client *client;
+static atomic_bool never;
 
 static int open_client(void **state)
 {
@@ -88,9 +90,59 @@ static void a_place_is_kept_while_its_work_is_prepared(void **state)
     nd_place_take(&place, &client->queue);
     assert_ok(nd_queue_post(&client->queue, &late.task));
     assert_ok(nd_place_hand_over(&place, &early.task));
-    assert_true(nd_registry_drain(registry, &(atomic_bool){false}));
+    assert_true(nd_registry_drain(registry, &never));
     assert_int_equal(early.seen, 0);
     assert_int_equal(late.seen, 1);
+}
+
+/* A turn changes these one after the other, so they differ only in the middle of a change. */
+static int changes_begun, changes_ended;
+
+static void change(void)
+{
+    changes_begun++;
+    sched_yield();
+    changes_ended++;
+}
+
+static void *take_random_turns(void *seed)
+{
+    test_random random = {*(uint64_t *)seed};
+    for (int turn = 0; turn < 500; turn++) {
+        nd_place place;
+        nd_place_take(&place, &client->queue);
+        if (nd_place_await_turn_for(&place, random_below(&random, 8) ? 10 : 0)) {
+            if (random_below(&random, 2)) change();
+            if (random_below(&random, 2)) nd_queue_begin_reading(&client->queue);
+            sched_yield();
+            nd_queue_end_reading(&client->queue);
+            if (random_below(&random, 2)) change();
+        }
+        nd_place_leave(&place);
+    }
+    return NULL;
+}
+
+static void a_pause_never_sees_a_change_under_way(void **state)
+{
+    (void)state;
+    uint64_t seeds[] = {1, 2, 3};
+    pthread_t threads[ND_COUNT(seeds)];
+    for (size_t i = 0; i < ND_COUNT(seeds); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, take_random_turns, &seeds[i]), 0);
+    int torn = 0;
+    for (int pause = 0; pause < 500; pause++) {
+        nd_queue_pause(&client->queue);
+        const int ended = changes_ended;
+        sched_yield();
+        torn += changes_begun != ended;
+        nd_queue_resume(&client->queue);
+        sched_yield();
+    }
+    for (size_t i = 0; i < ND_COUNT(seeds); i++)
+        pthread_join(threads[i], NULL);
+    assert_int_equal(torn, 0);
+    assert_true(changes_ended > 0);
 }
 
 static void a_request_that_came_in_time_keeps_its_buffer(void **state)
@@ -236,7 +288,7 @@ static void a_new_priority_reaches_the_stream_between_turns(void **state)
     nd_client_set_terms(client, &(nd_terms){UINT64_MAX, UINT64_MAX, ND_LOW});
     assert_int_equal(priority_set, ND_HIGH);
     nd_place_leave(&busy);
-    assert_true(nd_registry_drain(registry, &(atomic_bool){false}));
+    assert_true(nd_registry_drain(registry, &never));
     assert_int_equal(priority_set, ND_LOW);
     device->set_priority = real.set_priority;
 }
@@ -247,6 +299,7 @@ int main(void)
         cmocka_unit_test(a_refused_charge_leaves_every_account_as_it_was),
         cmocka_unit_test(posted_and_waiting_work_share_one_order),
         cmocka_unit_test(a_place_is_kept_while_its_work_is_prepared),
+        cmocka_unit_test(a_pause_never_sees_a_change_under_way),
         cmocka_unit_test(a_request_that_came_in_time_keeps_its_buffer),
         cmocka_unit_test(bytes_cross_lanes_in_pieces_of_any_size),
         cmocka_unit_test(a_writer_keeps_the_address_and_a_reader_the_bytes),
