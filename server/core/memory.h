@@ -73,7 +73,7 @@ void nd_memory_tidy(nd_memory *memory);
 void nd_memory_trim(nd_memory *memory);
 
 /* What the record of a tensor of that name is charged. Beside the daemon's own bookkeeping, this
- * covers the tensor's part in a listing or a save, so that neither has to be refused. */
+ * covers the tensor's part in a listing or a save, so a full client can still do both. */
 static inline uint64_t nd_record_bytes(const char *name)
 {
     return ND_KIB + 4 * strlen(name);
