@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import time
 from contextlib import closing
 from http.client import HTTPConnection
@@ -10,6 +11,7 @@ import numd
 import pytest
 
 DIGITS = slice(37, 53)
+STDERR = 2
 
 
 def path_of(folder, client):
@@ -60,10 +62,16 @@ def status_of(daemon, method, target, headers=None):
 
 
 def await_log(capfd, words):
-    """Gives all that has been logged, once that holds the words."""
-    logged = []
-    wait_until(lambda: logged.append(capfd.readouterr().err) or words in "".join(logged))
-    return "".join(logged)
+    """Gives all that has been logged, once that holds the words.
+
+    It polls the captured file itself, since readouterr loses what is written while it runs.
+    """
+
+    def logged():
+        return os.pread(STDERR, os.fstat(STDERR).st_size, 0).decode()
+
+    wait_until(lambda: words in logged())
+    return capfd.readouterr().err
 
 
 def wait_until(condition, seconds=60):

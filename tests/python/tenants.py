@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 
 import numd
 import pytest
-from daemons import PATIENCE_SECONDS, innermost
+from daemons import PATIENCE_SECONDS
+from snapshot_files import await_log
 
 TOKENS = {name: secrets.token_hex(16) for name in ("a", "b", "ops", "watcher")}
 CLIENTS = {
@@ -118,16 +119,9 @@ class Box:
         """Rewrites the config, from text or a dict of clients, and gives what the daemon logs."""
         text = clients if isinstance(clients, str) else json.dumps({"clients": clients})
         self.config.write_text(text)
-        logged = []
         self.log.readouterr()
-        os.kill(innermost(self.daemon.process.pid), signal.SIGHUP)
-
-        def has_logged():
-            logged.append(self.log.readouterr().err)
-            return str(self.config) in "".join(logged)
-
-        eventually(has_logged)
-        return "".join(logged)
+        os.kill(self.daemon.pid, signal.SIGHUP)
+        return await_log(self.log, str(self.config))
 
 
 @pytest.fixture(name="start_box")

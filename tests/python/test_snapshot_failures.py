@@ -178,7 +178,7 @@ def test_the_timer_logs_a_failure_and_tries_again(keeping, tmp_path, capfd):
     limit_file_size(daemon, 1 << 19)
     daemon.client("big").zeros("x", 1 << 20, "u8")
     daemon.client("small").put("x", [1])
-    wait_until(lambda: "big.snapshot.safetensors was not saved" in capfd.readouterr().err)
+    await_log(capfd, "big.snapshot.safetensors was not saved")
     wait_until(path_of(tmp_path, "small").exists)
     assert not path_of(tmp_path, "big").exists()
     limit_file_size(daemon, None)

@@ -29,7 +29,7 @@ def test_sighup_without_a_config_loses_nothing(keeping, capfd):
     client = daemon.client()
     client.put("w", [1])
     os.kill(daemon.pid, signal.SIGHUP)
-    wait_until(lambda: daemon.process.poll() or "--config" in capfd.readouterr().err)
+    await_log(capfd, "--config")
     assert client.get("w") == [1]
 
 

@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 
 import pytest
 from manual_blocks import example
+from snapshot_files import await_log
 from tenants import TOKENS, eventually, read_answer, start_box_fixture  # noqa: F401
 
 
@@ -14,14 +15,7 @@ def fields_of(line):
 
 def next_line(box):
     """The fields of the one line that the daemon writes next."""
-    logged = []
-
-    def has_logged():
-        logged.append(box.log.readouterr().err)
-        return "".join(logged).endswith("\n")
-
-    eventually(has_logged)
-    (line,) = "".join(logged).splitlines()
+    (line,) = await_log(box.log, "\n").splitlines()
     assert line.isascii() and line.isprintable()
     assert not any(token in line for token in TOKENS.values())
     return fields_of(line)

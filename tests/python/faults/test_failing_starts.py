@@ -4,11 +4,11 @@ stopping and in rereading the config."""
 import itertools
 import json
 import signal
-import time
 
 import pytest
 from cases import SNAPSHOT, STATE, Case, W, define
 from faulty import PATIENCE_SECONDS, Line, Request
+from snapshot_files import await_log
 
 HOLDING = Case(SNAPSHOT, (W, define("sgd", params=["w"])), STATE)
 INFO = "GET /v1/info"
@@ -83,10 +83,7 @@ def test_a_reload_takes_the_new_tokens_or_keeps_the_old(start_faulty, tmp_path, 
         capfd.readouterr()
         line.expect(f"POST /test/arm?at={number}")
         daemon.process.send_signal(signal.SIGHUP)
-        give_up = time.monotonic() + PATIENCE_SECONDS
-        while not capfd.readouterr().err:  # either outcome is logged
-            assert time.monotonic() < give_up
-            time.sleep(0.001)
+        await_log(capfd, str(config))  # Either outcome is logged.
         failed = line.expect("POST /test/arm").json()
         statuses = line.send(old).status, line.send(new).status
         assert statuses == ((200, 401) if failed else (401, 200)), (number, failed)
