@@ -71,11 +71,13 @@ def test_kept_models_cost_no_descriptors(daemon, client):
     def count():
         return [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), daemon.pid)]
 
-    kept, before = [], count()
+    kept, counts = [], []
     for trial in range(20):
         kept.append([torch.ones(size, device=daemon.backend) for size in (10, 100 * KIB)])
         numd.torch.SGD(kept[-1], client=client, name=f"t{trial}", transport="map").discard()
-    wait_until(lambda: all(now <= then + 8 for now, then in zip(count(), before, strict=True)), 10)
+        counts.append(count())
+    first = counts[0]  # A GPU's driver opens files of its own at first use.
+    wait_until(lambda: all(now <= then + 8 for now, then in zip(count(), first, strict=True)), 10)
 
 
 def test_a_full_quota_is_blamed_on_memory_that_is_still_mapped(start_daemon):

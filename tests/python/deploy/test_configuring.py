@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from daemons import ROOT
+from daemons import BUILD, ROOT
 from programs import find, needs, run
 
 pytestmark = needs("cmake")
@@ -12,6 +12,8 @@ pytestmark = needs("cmake")
 @pytest.fixture
 def configure(tmp_path):
     """configure(*options) gives what cmake prints, with its lines joined."""
+    if not (BUILD / "CMakeCache.txt").exists():
+        pytest.skip("needs the machine that numd was built on, which has the libraries' headers")
 
     def run_cmake(*options, status=0, **variables):
         command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", "-DNUMD_TESTS=OFF", *options]
