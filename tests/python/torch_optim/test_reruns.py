@@ -4,6 +4,7 @@ import numd.torch
 import pytest
 from numd.torch import _tenancy
 from numd.torch._run import Run
+from snapshot_files import crash
 from twins import Trainer, adamw, assert_same, make_model, weights_of
 
 
@@ -277,3 +278,36 @@ def test_only_a_new_optimizer_steps_a_restored_run(keeping, device, transport):
     with pytest.raises(numd.Changed, match="make a new one"):
         old.train([2])
     assert_same(adamw(old.model, options).train([2, 3]).weights, expected)
+
+
+@pytest.mark.parametrize("transport", ["map", "send"])
+@pytest.mark.parametrize("resume", [True, False])
+def test_a_model_goes_back_to_an_older_snapshot_only_when_asked(keeping, device, transport, resume):
+    daemon = keeping()
+    client = daemon.client()
+    options = dict(client=client, name="run", transport=transport)
+    old = adamw(make_model(device), options).train(range(2))
+    client.snapshot()
+    saved = old.weights
+    latest = old.train(range(2, 5)).weights
+    crash(daemon, client)
+
+    with pytest.raises(numd.Conflict, match=r"at step 5.*step 2.*resume=True.*resume=False"):
+        adamw(old.model, options)
+    assert_same(old.weights, latest)
+    chosen = adamw(old.model, options | {"resume": resume})
+    assert chosen.optimizer.steps == (2 if resume else 0)
+    assert_same(chosen.weights, saved if resume else latest)
+
+
+def test_a_model_does_not_take_the_weights_of_a_run_that_it_replaced(keeping, device):
+    daemon = keeping()
+    options = dict(client=daemon.client(), name="run")
+    adamw(make_model(device), options).train(range(5))
+    options["client"].snapshot()
+    second = adamw(make_model(device, seed=1), options | {"resume": False}).train(range(2))
+    latest = second.weights
+    crash(daemon, options["client"])
+    with pytest.raises(numd.Conflict, match="an earlier run"):
+        adamw(second.model, options)
+    assert_same(second.weights, latest)

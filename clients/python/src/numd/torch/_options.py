@@ -18,7 +18,8 @@ class CommonOptions(_RequiredOptions, total=False):
     """The keyword arguments of numd's that every optimizer takes."""
 
     resume: bool
-    """True. False discards the run of this name, with its weights."""
+    """False discards the run of this name, with its weights. True, unlike the default, also takes
+    a model back to a snapshot that is older than it."""
     transport: Transport | Literal["auto"]
     """"auto" maps weights and gradients if it can, and otherwise sends them."""
     master: bool

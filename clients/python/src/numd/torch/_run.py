@@ -17,6 +17,7 @@ from ._members import Member, check_trainable, difference, grouping
 from ._options import CommonOptions
 from ._state import Slots, read_state, whole_state, write_state
 from ._team import Team
+from ._tenancy import Progress, progress_of
 from ._weights import Weights, current_step
 from ._windows import spans_groups
 
@@ -43,6 +44,7 @@ class Run:
         self._team = team
         self._spans_groups = spans_groups(settings["algorithm"])
         self._paged = options.get("paged", False)
+        self._may_go_back = "resume" in options
         self._prefix = prefix_of(self.name)
         self._growing = f"{self._prefix}.growing"
         self._stored: list[list[str]] = []
@@ -68,6 +70,7 @@ class Run:
     def steps(self) -> int:
         self._check_current()
         self.weights.settle(self._remote)
+        self._note_progress()
         return self._remote.steps
 
     def step(
@@ -82,7 +85,9 @@ class Run:
                 "set its .grad to zeros, or freeze it before making the optimizer"
             )
         own = [groups[index] for index in self._group_indices]
-        return self.weights.step(self._remote, gradients, groups=own, **arguments)
+        result = self.weights.step(self._remote, gradients, groups=own, **arguments)
+        self._note_progress()
+        return result
 
     def join(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         """Takes on a new group: one that the run already has, or else its trainable members."""
@@ -229,6 +234,8 @@ class Run:
         for key, value in {**self.settings, "workers": self._team.size}.items():
             if found[key] != value:
                 raise self._conflict(f"it has {key}={found[key]!r}, not {value!r}")
+        if not self._may_go_back:
+            self._check_not_behind(members)
         self.weights.withdraw(self._remote)
         self._stored = [group["params"] for group in found.get("groups", [found])]
         self._attach(members, groups)
@@ -236,6 +243,26 @@ class Run:
         with suppress(NotFound):
             self.client.delete(self._growing)
         _log.info("%s: resumes at step %d, with numd's weights", self._prefix[:-1], found["step"])
+
+    def _check_not_behind(self, members: Sequence[Member]) -> None:
+        """After a crash of the daemon, the model may hold the only copy of the latest weights."""
+        params = (member.param for member in members)
+        ours = progress_of(self.client, self.name + self._team.suffix, params)
+        found = self._remote
+        if not ours or ours.instance == self._instance:
+            return
+        if ours.id == found.id and ours.steps <= found.steps:
+            return
+        snapshot = f"step {found.steps}" if ours.id == found.id else "an earlier run of that name"
+        raise self._conflict(
+            f"this model is at step {ours.steps}, but numd has restarted from a snapshot of "
+            f"{snapshot}. To go back to that and lose the model's weights, pass resume=True"
+        )
+
+    def _note_progress(self) -> None:
+        self.weights.tenancy.progress = Progress(
+            self._instance, self._remote.id, self._remote.steps
+        )
 
     def _attach(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         """Gives the members the daemon's weights, unless they are another model's."""
@@ -334,6 +361,7 @@ class Run:
 
     def _bind(self, remote: Optimizer) -> None:
         self._remote = remote
+        self._note_progress()
         self._group_indices = list(grouping(self.weights.members))
 
 

@@ -2,10 +2,19 @@
 
 import weakref
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 
 from .._client import Client
+
+
+class Progress(NamedTuple):
+    """How far a run had come in one instance of the daemon."""
+
+    instance: str
+    id: str
+    steps: int
 
 
 class Tenancy:
@@ -13,21 +22,24 @@ class Tenancy:
 
     def __init__(self) -> None:
         self.ended = False
-        self._mapped: list[weakref.ref[Tensor]] = []
+        self.progress: Progress | None = None
+        self._params: list[weakref.ref[Tensor]] = []
+        self._mapped = False
 
-    def record(self, mapped: Iterable[Tensor]) -> None:
-        self._mapped = [weakref.ref(param) for param in mapped]
+    def record(self, params: Iterable[Tensor], *, mapped: bool) -> None:
+        self._params = [weakref.ref(param) for param in params]
+        self._mapped = mapped
 
     def begin(self, client: Client, name: str, params: Iterable[Tensor]) -> None:
         """Ends the run's last tenancy. Its parameters, other than these, get their own memory."""
-        key = (client.url, client.name, name)
+        key = _key(client, name)
         if last := _tenancies.get(key):
             last._end(staying=set(map(id, params)))
         _tenancies[key] = self
 
     def _end(self, staying: set[int]) -> None:
         self.ended = True
-        for reference in self._mapped:
+        for reference in self._params if self._mapped else ():
             if (param := reference()) is not None and id(param) not in staying:
                 param.data = param.detach().clone()
                 if param.grad is not None:
@@ -35,3 +47,16 @@ class Tenancy:
 
 
 _tenancies: dict[tuple[str, str, str], Tenancy] = {}
+
+
+def _key(client: Client, name: str) -> tuple[str, str, str]:
+    return client.url, client.name, name
+
+
+def progress_of(client: Client, name: str, params: Iterable[Tensor]) -> Progress | None:
+    """How far this process took the run, if it did so with any of these parameters."""
+    last = _tenancies.get(_key(client, name))
+    if last is None:
+        return None
+    trained = {id(reference()) for reference in last._params}
+    return None if trained.isdisjoint(map(id, params)) else last.progress

@@ -163,7 +163,7 @@ class Weights:
         self.members = members
         self._params = [member.param for member in members]
         self._places = self._find_places()
-        self.tenancy.record(self._params if self.link.transport == "map" else ())
+        self.tenancy.record(self._params, mapped=self.link.transport == "map")
 
     def _find_places(self) -> list[tuple[int, bool]]:
         return [(param.data_ptr(), param.is_contiguous()) for param in self._params]
