@@ -330,6 +330,15 @@ static nd_status describe_card(cuda_device *device)
     return nd_ok();
 }
 
+/* The driver reports a lack of hardware queues as one of memory, even on a card that is empty. */
+static nd_status card_is_taken(int ordinal, const nd_status *cause)
+{
+    return nd_fail(ND_OUT_OF_MEMORY,
+                   "GPU %d has no memory or no hardware queues left (%s). If it has memory free, "
+                   "run fewer daemons on it, or run them with CUDA_DEVICE_MAX_CONNECTIONS=8",
+                   ordinal, cause->message);
+}
+
 nd_status nd_cuda_open(int ordinal, nd_device **out)
 {
     /* With the default of 8 hardware queues, the ninth stream would wait behind the first. */
@@ -370,7 +379,7 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
     if (!st.code) st = nd_cuda_load_kernels(&device->base);
     if (st.code) {
         cuda_close(&device->base);
-        return st;
+        return st.code == ND_OUT_OF_MEMORY ? card_is_taken(ordinal, &st) : st;
     }
     *out = &device->base;
     return nd_ok();

@@ -8,7 +8,8 @@ set_target_properties(numd-faulty PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_
 if(NUMD_HAVE_CUDA)
   target_sources(numd-faulty PRIVATE card.c nowhere.cu)
   target_link_options(numd-faulty PRIVATE
-    LINKER:--wrap=cudaDeviceGetAttribute,--wrap=cudaMemPoolCreate,--wrap=cudaFreeAsync,--wrap=dlsym)
+    LINKER:--wrap=cudaDeviceGetAttribute,--wrap=cudaMemPoolCreate,--wrap=cudaFreeAsync
+    LINKER:--wrap=cudaStreamCreateWithFlags,--wrap=dlsym)
   target_compile_definitions(numd-faulty PRIVATE FAULTS_HAVE_CARD)
   # Ahead of the static runtime, whose own calls would pass through the hooks.
   target_link_libraries(numd-faulty PRIVATE CUDA::cudart)

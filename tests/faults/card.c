@@ -10,6 +10,8 @@
 __typeof__(cudaDeviceGetAttribute) __real_cudaDeviceGetAttribute, __wrap_cudaDeviceGetAttribute;
 __typeof__(cudaMemPoolCreate) __real_cudaMemPoolCreate, __wrap_cudaMemPoolCreate;
 __typeof__(cudaFreeAsync) __real_cudaFreeAsync, __wrap_cudaFreeAsync;
+__typeof__(cudaStreamCreateWithFlags) __real_cudaStreamCreateWithFlags,
+    __wrap_cudaStreamCreateWithFlags;
 __typeof__(dlsym) __real_dlsym, __wrap_dlsym;
 
 cudaError_t __wrap_cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int ordinal)
@@ -31,6 +33,12 @@ cudaError_t __wrap_cudaMemPoolCreate(cudaMemPool_t *out, const struct cudaMemPoo
 cudaError_t __wrap_cudaFreeAsync(void *block, cudaStream_t stream)
 {
     return faults_lacks("pools") ? cudaErrorNotSupported : __real_cudaFreeAsync(block, stream);
+}
+
+cudaError_t __wrap_cudaStreamCreateWithFlags(cudaStream_t *out, unsigned flags)
+{
+    if (faults_lacks("queues")) return cudaErrorMemoryAllocation;
+    return __real_cudaStreamCreateWithFlags(out, flags);
 }
 
 static __typeof__(cuDeviceGetAttribute) *real_attribute;

@@ -19,10 +19,8 @@ def daemon():
 
 
 @pytest.fixture
-def start_daemon(monkeypatch):
+def start_daemon():
     """start_daemon(*flags) gives a Daemon that lasts for this test."""
-    # numd's usual 32 hardware queues take a second to make, and other starts must wait for that.
-    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "4")
     started = []
 
     def start(*flags, **settings):

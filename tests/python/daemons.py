@@ -35,6 +35,9 @@ for variable in [name for name in os.environ if name.startswith("NUMD_")]:
 # Nor may one keep its state in the user's home.
 STATE_HOME = tempfile.TemporaryDirectory(prefix="numd-state-")
 os.environ["XDG_STATE_HOME"] = STATE_HOME.name
+# With numd's usual 32 hardware queues each, the daemons of parallel tests would take all that a
+# card has, and each would take seconds to start.
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
 
 
 def innermost(pid):

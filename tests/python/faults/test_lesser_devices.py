@@ -1,4 +1,4 @@
-"""Devices without memory pools, without mappable memory, or without memory of their own."""
+"""Devices without memory pools, mappable memory, memory of their own, or free hardware queues."""
 
 import numpy as np
 import pytest
@@ -68,3 +68,10 @@ def test_an_integrated_gpu_leaves_the_host_its_share(start_faulty):
     integrated = limits(lacks="own_memory")
     assert integrated["memory"] == min(card["memory"], cpu["memory"])
     assert integrated["host_memory"] == cpu["host_memory"]
+
+
+@only_on_a_card
+def test_a_card_whose_queues_are_taken_says_so(start_faulty, capfd):
+    with pytest.raises(pytest.fail.Exception, match="exit status 1"):
+        start_faulty(lacks="queues")
+    assert "GPU 0 has no memory or no hardware queues left" in capfd.readouterr().err

@@ -66,7 +66,6 @@ def blocks_to_run(page):
 def read(tmp_path, monkeypatch):
     """read(blocks) gives a Reader in an empty folder, for a with statement."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "4")  # as in start_daemon
     torch.manual_seed(0)
     # On tensors this small, teams of threads would only wait for each other.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

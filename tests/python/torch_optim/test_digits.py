@@ -19,6 +19,7 @@ def test_all_learn_and_the_pruner_beats_magnitude(daemon):
     run = subprocess.run([*command, "--numd", daemon.program], stdout=subprocess.PIPE, text=True)
     lines = re.findall(r"^(\w+) .* ([\d.]+)  \(", run.stdout, re.MULTILINE)
     accuracy = {name: float(percent) for name, percent in lines}
+    assert accuracy, f"the benchmark printed no result, and exited with {run.returncode}"
     behind = max(accuracy["AdamW"] - accuracy[name] for name in ("MicroAdam", "MFAC", "SparseMFAC"))
     assert accuracy["AdamW"] > 95 and behind < 2.5
     assert accuracy["prune"] > accuracy["magnitude"]
