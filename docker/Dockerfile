@@ -1,4 +1,4 @@
-# numd's images, built from the project's root. docs/containers.md says how to run them.
+# numd's images, built from the project's root. docs/operate/containers.md says how to run them.
 #
 #   docker build -f docker/Dockerfile --target cpu -t numd:cpu .
 #   docker build -f docker/Dockerfile --target cuda -t numd:cuda .

@@ -1,5 +1,5 @@
-# numd on one GPU, and a trainer that maps its weights from it. docs/containers.md says how to make
-# the two secrets.
+# numd on one GPU, and a trainer that maps its weights from it. docs/operate/containers.md says
+# how to make the two secrets.
 #
 #   NUMD_GPU        the card, by index or UUID; both containers must have the same one
 #   NUMD_PUBLISH    where the host serves numd

@@ -1,5 +1,5 @@
 # One numd a GPU. Each has its own clients and its own volume, and is numd-N.numd:7878.
-# docs/containers.md says how to make the secret numd-clients.
+# docs/operate/containers.md says how to make the secret numd-clients.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes docs/ops.md, the reference of the ops, from the table that a daemon serves."""
+"""Writes docs/reference/ops.md, the reference of the ops, from the table that a daemon serves."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs/ops.md"
+PAGE = ROOT / "docs/reference/ops.md"
 
 OPENING = """\
 # Ops
@@ -28,15 +28,15 @@ inputs: to change a buffer, store an output over it.
 
 # Where a family is explained at length.
 GUIDES = {
-    "Linear algebra": "linear-algebra.md",
-    "Quantization": "quantization.md",
-    "Linear layers": "products.md#linear-layers",
-    "Int8": "int8.md",
-    "Sparse products": "products.md#sparse-times-dense",
-    "Statistics": "statistics.md",
-    "Sparse rows": "sparse-ops.md#sparse-rows",
-    "Four-bit ranges": "sparse-ops.md#four-bit-ranges",
-    "The Fisher product": "sparse-ops.md#the-fisher-product",
+    "Linear algebra": "../guide/linear-algebra.md",
+    "Quantization": "../guide/quantization.md",
+    "Linear layers": "../guide/products.md#linear-layers",
+    "Int8": "../guide/int8.md",
+    "Sparse products": "../guide/products.md#sparse-times-dense",
+    "Statistics": "../guide/statistics.md",
+    "Sparse rows": "../guide/sparse-ops.md#sparse-rows",
+    "Four-bit ranges": "../guide/sparse-ops.md#four-bit-ranges",
+    "The Fisher product": "../guide/sparse-ops.md#the-fisher-product",
 }
 
 Json = dict[str, Any]
@@ -123,7 +123,10 @@ def link(op: str) -> str:
 def family_lines(family: str, ops: list[Json]) -> Iterator[str]:
     yield from ("", f"## {family}")
     if family in GUIDES:
-        yield from ("", f"[{GUIDES[family].split('#')[0]}]({GUIDES[family]}) explains these.")
+        yield from (
+            "",
+            f"[{Path(GUIDES[family]).name.split('#')[0]}]({GUIDES[family]}) explains these.",
+        )
     first_seen: dict[Row, str] = {}
     for op in ops:
         yield from ("", f"### {op['name']}", "", escaped(op["doc"]), "")

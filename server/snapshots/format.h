@@ -1,5 +1,6 @@
 /* A snapshot's file: its name, its checksum, and the writing and reading of its contents.
- * docs/operations.md describes the format. Files of every earlier format must keep opening. */
+ * docs/operate/snapshots.md describes the format. Files of every earlier format must keep
+ * opening. */
 #pragma once
 
 #include <string.h>

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from daemons import ROOT
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 
 FENCED = re.compile(r"^( *)(```+|~~~+) *(\S*).*\n((?:.*\n)*?)\1\2$", re.MULTILINE)
 PROMPTED = re.compile(r"^\$ ((?:.*\\\n)*.*\n)", re.MULTILINE)

@@ -64,7 +64,7 @@ def test_a_spike_does_not_hold_its_block(client, state, algorithm, spike, before
 
 
 def decoded(codes, scale, is_square):
-    """One block, as docs/optimizers.md describes it."""
+    """One block, as docs/guide/optimizers.md describes it."""
     if scale >= 0:
         return (UNSIGNED if is_square else DYNAMIC)[codes] * scale
     e = np.floor(np.log2(-scale))

@@ -110,7 +110,7 @@ def assert_as_good_as_theirs(task, folder, **theirs):
 def test_every_kind_in_the_table_is_tried_and_documented():
     table = (ROOT / "clients/cli/checkpoint/kinds.c").read_text()
     assert set(" ".join(re.findall(r'^    \{"(.*?)"', table, re.MULTILINE)).split()) == set(KNOWN)
-    page = (ROOT / "docs/checkpoints.md").read_text()
+    page = (ROOT / "docs/guide/checkpoints.md").read_text()
     assert all(f"`{kind}`" in page for kind in KNOWN)
 
 

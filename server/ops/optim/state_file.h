@@ -1,5 +1,5 @@
 /* An optimizer's state as named tensors and metadata: the contents of a state file, whose format
- * docs/optimizers.md describes. Files of every earlier format must keep opening.
+ * docs/guide/optimizers.md describes. Files of every earlier format must keep opening.
  * All of this runs in the client's turn. */
 #pragma once
 

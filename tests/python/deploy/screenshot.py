@@ -1,4 +1,4 @@
-"""Draws docs/status.png: the status page, after a minute of four clients at work.
+"""Draws docs/operate/status.png: the status page, after a minute of four clients at work.
 
 PYTHONPATH=tests/python build/venv/bin/python tests/python/deploy/screenshot.py
 """
@@ -63,7 +63,7 @@ def main():
                 browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
                 browser.get(daemon.url)
                 time.sleep(SECONDS)
-                browser.save_screenshot(ROOT / "docs/status.png")
+                browser.save_screenshot(ROOT / "docs/operate/status.png")
             finally:
                 done.set()
         daemon.stop()

@@ -20,7 +20,7 @@ CURL_CANNOT_CONNECT = 7
 def project(tmp_path):
     """A copy of docker/, with the secrets that the manual makes."""
     shutil.copytree(DOCKER, tmp_path / "docker", ignore=shutil.ignore_patterns("secrets"))
-    run("bash", "-ec", example("docs/containers.md", "openssl rand"), cwd=tmp_path)
+    run("bash", "-ec", example("docs/operate/containers.md", "openssl rand"), cwd=tmp_path)
     return tmp_path / "docker"
 
 

@@ -16,7 +16,7 @@ from tenants import CLIENTS, TOKENS, eventually, read_answer, start_box_fixture 
 
 parser = pytest.importorskip("prometheus_client.parser")
 
-PAGE = "docs/monitoring.md"
+PAGE = "docs/operate/monitoring.md"
 MATRIX = {"a": [[4, 2], [2, 3]]}
 RAW = dict.fromkeys(("Content-Type", "Accept"), "application/octet-stream")
 SPARE_NAMES = 256

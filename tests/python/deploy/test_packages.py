@@ -1,4 +1,4 @@
-"""What docs/install.md installs works outside the checkout, by that page's own commands."""
+"""What docs/operate/install.md installs works outside the checkout, by its own commands."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ needs_the_build_tree = pytest.mark.skipif(
 
 
 def commands(words):
-    return example("docs/install.md", words).replace("sudo ", "")
+    return example("docs/operate/install.md", words).replace("sudo ", "")
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +134,11 @@ def clone(tmp_path):
 @needs("pip", "git", "hatchling")
 @pytest.mark.parametrize(
     ("page", "words"),
-    [("install", "pip wheel"), ("install", "git+file"), ("python", "pip install")],
+    [
+        ("operate/install", "pip wheel"),
+        ("operate/install", "git+file"),
+        ("guide/python", "pip install"),
+    ],
 )
 def test_pip(page, words, clone, daemon, tmp_path):
     site = tmp_path / "site"

@@ -40,7 +40,7 @@ def test_a_line_says_who_asked_what_and_how_it_went(start_box):
     body = json.dumps({"a": [[4, 2], [2, 3]]}).encode()
     answer = box.ask("a", "POST", "/v1/ops/cholesky?upper=true", body)
     fields = next_line(box)
-    assert list(fields) == list(fields_of(example("docs/monitoring.md", "peer=").strip()))
+    assert list(fields) == list(fields_of(example("docs/operate/monitoring.md", "peer=").strip()))
 
     logged_at = datetime.strptime(fields.pop("time"), "%Y-%m-%dT%H:%M:%S.%f%z")
     assert abs(datetime.now(timezone.utc) - logged_at).total_seconds() < 60

@@ -19,29 +19,29 @@ LISTED = {
         "scripts/demo": "scripts/test runs that, and this suite",
         "cmake -S . -B build": "scripts/test builds so",
     },
-    "docs/python.md": {
+    "docs/guide/python.md": {
         "pip install": "deploy/test_packages.py",
     },
-    "docs/install.md": dict.fromkeys(
+    "docs/operate/install.md": dict.fromkeys(
         [
             *("cpack", "cmake --install", "systemctl enable", "NUMD_LISTEN"),
             *("pkg-config", "find_package", "git+file", "pip wheel"),
         ],
         "deploy/test_packages.py",
     ),
-    "docs/containers.md": {
+    "docs/operate/containers.md": {
         "docker build": "scripts/test-images does the same with buildah",
         "openssl rand": "deploy/test_container_files.py",
         "docker compose": "it needs an engine",
         "kubectl": "it needs a cluster",
     },
-    "docs/monitoring.md": {
+    "docs/operate/monitoring.md": {
         "scrape_configs": "deploy/test_metrics.py",
         "groups:": "deploy/test_metrics.py",
         "histogram_quantile": "deploy/test_metrics.py",
         "peer=": "deploy/test_request_log.py",
     },
-    "docs/scaling.md": {
+    "docs/operate/scaling.md": {
         "--device": "deploy/test_haproxy.py",
         "haproxy -f": "deploy/test_haproxy.py",
         "# client": "deploy/test_haproxy.py",
@@ -49,7 +49,7 @@ LISTED = {
         "numd.Cluster": "deploy/test_cluster.py",
         "torchrun": "deploy/test_sharded_training.py",
     },
-    "docs/testing.md": {
+    "docs/internals/testing.md": {
         "compute-sanitizer --tool": "it needs a GPU and many minutes, so it is run by hand",
         "pytest tests/python/faults": "scripts/test runs it",
         "-max_total_time=600": "scripts/test runs each fuzzer, for seconds",
