@@ -2,12 +2,19 @@
 
 import os
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from daemons import BUILD, Daemon, numd
-from relay import Relay
+
+# pytest has just put this folder on the path, where torch/ could be taken for the torch package.
+# The helpers that several folders share take its place.
+HERE = Path(__file__).parent
+sys.path[:] = [str(HERE / "support"), *(entry for entry in sys.path if entry != str(HERE))]
+
+from daemons import BUILD, Daemon, numd  # noqa: E402
+from relay import Relay  # noqa: E402
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@
 #define TASK_HEADS " classifier qa_outputs"
 #define DECODER_HEADS "lm_head score" TASK_HEADS
 
-/* tests/python/test_models.py runs a model of every type in this table. */
+/* tests/python/client/test_models.py runs a model of every type in this table. */
 static const nd_kind kinds[] = {
     {"llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3", LLAMA_LAYERS, DECODER_HEADS},
     {"olmo olmo2 granite cohere stablelm smollm3", LLAMA_LAYERS, DECODER_HEADS},

@@ -1,6 +1,6 @@
 """Draws docs/operate/status.png: the status page, after a minute of four clients at work.
 
-PYTHONPATH=tests/python build/venv/bin/python tests/python/deploy/screenshot.py
+PYTHONPATH=tests/python/support build/venv/bin/python tests/python/deploy/screenshot.py
 """
 
 import json

@@ -17,7 +17,7 @@ import torch
 from snapshot_files import DIGITS, checksum_of, crash, path_of, split, status_of, wait_until
 from window_rules import SMALL, bits_of, normal
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/format1/fixture.snapshot.safetensors"
+FIXTURE = Path(__file__).parents[2] / "fixtures/format1/fixture.snapshot.safetensors"
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 DTYPES += ["int64", "int32", "int16", "int8", "uint8", "bool"]
 SHAPES = [(), (0,), (3, 0, 2), (7,), (2, 1, 3, 1, 1, 2, 1, 1), (300_001,)]

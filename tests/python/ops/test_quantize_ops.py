@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from plain_json import post
-from test_window_requests import ask
+from plain_json import ask, post
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 BLOCKS = [(f, 2**s) for f in rules.VALUES for s in range(6 if f == "dynamic8" else 5, 13)]

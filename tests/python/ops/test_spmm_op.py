@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from plain_json import post
-from test_reference_values import load_case, relative_error
+from recorded import load_case, relative_error
 
 
 def random_triples(height, width, count):

@@ -4,7 +4,7 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts/ops_page.py")))
+script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "scripts/ops_page.py")))
 
 
 def test_the_page_is_current(daemon):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 SOURCE = ROOT / "clients/python/src"
 sys.path.insert(0, str(SOURCE))
 # For the scripts that tests start.

@@ -1,12 +1,11 @@
 """Optimizers against bitsandbytes' own results, and against cases worked on paper."""
 
-import json
-
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from recorded import load_case, relative_error
 
 FILES = [
     *("adagrad_8bit", "adam_8bit", "adam_static8", "adamw_8bit", "adamw_8bit_bf16"),
@@ -27,16 +26,6 @@ SLOTS = {
     "ademamix": [["exp_avg", "exp_avg_slow"], ["exp_avg_sq"]],
 }
 NOT_SETTINGS = {"op", "optimizer", "state", "dtype", "n", "steps", "blocksize"}
-
-
-def load_case(data, name):
-    with safetensors.safe_open(data / f"vectors/bitsandbytes/{name}.safetensors", "pt") as file:
-        names = file.keys()
-        return json.loads(file.metadata()["case"]), {key: file.get_tensor(key) for key in names}
-
-
-def relative_error(ours, theirs):
-    return ((ours.double() - theirs).norm() / theirs.double().norm()).item()
 
 
 def check_weights(ours, case, reference):

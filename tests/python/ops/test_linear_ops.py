@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from plain_json import post
-from test_reference_values import load_case, relative_error
+from recorded import load_case, relative_error
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FP4 = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])

@@ -9,7 +9,7 @@ import safetensors.numpy
 from snapshot_files import crash, path_of, refusal_of, seal, split, wait_until
 from window_rules import normal
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/format2/pruners.snapshot.safetensors"
+FIXTURE = Path(__file__).parents[2] / "fixtures/format2/pruners.snapshot.safetensors"
 SIZE, M = 50, 6
 GRADIENTS = np.float32(np.sin(np.arange(M * SIZE) ** 2).reshape(M, SIZE))
 KINDS = {

@@ -1,19 +1,16 @@
 """Defining and stepping the optimizers that keep a window: every argument, and every refusal."""
 
-import http.client
 import json
-import os
 import subprocess
-from contextlib import closing
-from pathlib import Path
 
 import numd
 import numpy as np
 import pytest
+from daemons import BUILD
 from numpy.testing import assert_array_equal
+from plain_json import ask
 from window_rules import RULES, SMALL, bits_of, change_error, define, normal
 
-BUILD = Path(os.getenv("NUMD_TEST_BUILD") or Path(__file__).parents[2] / "build")
 each_algorithm = pytest.mark.parametrize("algorithm", SMALL)
 START, GRADS = normal(0, 201, scale=0.01), normal(1, 5, 201)
 SPARSE = {"m": 1024, "density": 0.01, "topk_block": 25344, "state_dtype": "f32"}
@@ -24,15 +21,6 @@ DEFAULTS = {
 }
 STORAGE = {"state": "fp32", "master": False, "paged": False, "min_8bit_size": 4096}
 STORAGE |= {"workers": 1, "timeout": 300}
-
-
-def ask(client, method, path, body=None, **headers):
-    """The bytes of the reply, for what the package has no method for."""
-    with closing(http.client.HTTPConnection(client.url.removeprefix("http://"))) as connection:
-        connection.request(method, path, body, {"X-Numd-Client": client.name, **headers})
-        reply = connection.getresponse()
-        assert reply.status < 300, reply.read()
-        return reply.read()
 
 
 def small(client, algorithm, **changes):
