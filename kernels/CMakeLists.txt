@@ -1,21 +1,35 @@
-# One library; each folder adds its sources to it.
-add_library(nd_kernels STATIC)
+# One library, of every source below this folder. CUDA code is in a folder or file named cuda*.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.c *.cu)
+if(NOT NUMD_HAVE_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/cuda")
+endif()
+add_library(nd_kernels STATIC ${sources})
 target_link_libraries(nd_kernels PUBLIC nd_common Threads::Threads OpenMP::OpenMP_C
                                         PkgConfig::OPENBLAS)
 if(NUMD_HAVE_CUDA)
-  target_link_libraries(nd_kernels PUBLIC CUDA::cudart_static CUDA::cublas)
+  target_link_libraries(nd_kernels PUBLIC CUDA::cudart_static CUDA::cublas ${CMAKE_DL_LIBS})
 endif()
 
-add_subdirectory(device)
-add_subdirectory(layout)
-add_subdirectory(cholesky)
-add_subdirectory(quant)
-add_subdirectory(optim)
-add_subdirectory(sparse)
-add_subdirectory(screen)
-add_subdirectory(microadam)
-add_subdirectory(mfac)
-add_subdirectory(prune)
-add_subdirectory(int8)
-add_subdirectory(lowbit)
-add_subdirectory(tools)
+# numd_options(OPTION FILE...)
+function(numd_options option)
+  set_property(SOURCE ${ARGN} APPEND PROPERTY COMPILE_OPTIONS ${option})
+endfunction()
+
+set(optimizer_loops
+  optim/first_order/cpu/passes.c optim/microadam/cpu/codec.c optim/microadam/cpu/step.c)
+set(coding_loops quant/cpu/table.c int8/cpu/finish.c int8/cpu/outliers.c int8/cpu/quantize.c)
+
+# These let square roots and choices vectorize, and change no result.
+numd_options(-fno-math-errno ${optimizer_loops})
+numd_options(-fno-trapping-math ${optimizer_loops} ${coding_loops})
+
+# Without fused multiply-adds, both back ends round alike.
+numd_options(-ffp-contract=off ${optimizer_loops} ${coding_loops} optim/mfac/cpu/table.c)
+numd_options(--fmad=false
+  quant/cuda/decode.cu quant/cuda/encode.cu quant/cuda/nested.cu optim/mfac/cuda/members.cu
+  optim/microadam/cuda/apply.cu optim/microadam/cuda/choose.cu optim/microadam/cuda/codec.cu
+  optim/microadam/cuda/error.cu)
+
+# A step's direction is then off by a few units in its last place, and takes no branch to work out.
+numd_options("--prec-div=false;--prec-sqrt=false"
+  optim/first_order/cuda/update.cu optim/microadam/cuda/apply.cu)

@@ -8,9 +8,9 @@
 
 #include "kernels/device/cpu_memory.h"
 #include "server/core/log.h"
-#include "server/core/usher.h"
+#include "server/core/map_socket.h"
+#include "server/engine/op.h"
 #include "server/fit.h"
-#include "server/ops/op.h"
 #include "server/state_dir.h"
 #include "server/stop.h"
 
@@ -80,7 +80,7 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     nd_device *device = NULL;
     nd_registry *registry = NULL;
     nd_snapshots *snapshots = NULL;
-    nd_usher *usher = NULL;
+    nd_map_socket *map_server = NULL;
     nd_server *server = NULL;
     bool abandoned = false;
     char map_socket[PATH_MAX];
@@ -101,7 +101,8 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     if (snapshots)
         st = nd_snapshots_start(snapshots, registry, access, settings->snapshot_interval);
     if (st.code) goto done;
-    st = nd_usher_start(&registry->memory, map_listener.socket, limits.map_guests, &usher);
+    st =
+        nd_map_socket_start(&registry->memory, map_listener.socket, limits.map_guests, &map_server);
     if (st.code) goto done;
     /* With TLS, the certificate is what turns a rebound name away. */
     const bool checks_host = listener.loopback && !settings->insecure && !settings->tls_cert;
@@ -124,7 +125,7 @@ done:
         nd_listener_unlink(&listener);
         _exit(conclude(st));
     }
-    nd_usher_stop(usher);
+    nd_map_socket_stop(map_server);
     nd_listener_close(&map_listener);
     nd_listener_close(&listener);
     nd_snapshots_close(snapshots);

@@ -13,7 +13,7 @@
 #include "kernels/device/backends.h"
 #include "kernels/device/cgroup.h"
 #include "kernels/device/cpu_memory.h"
-#include "kernels/device/team.h"
+#include "kernels/device/thread_pool.h"
 
 /* For how long a freed block is kept for reuse. */
 #define LULL_SECONDS 1.0

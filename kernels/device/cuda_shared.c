@@ -42,7 +42,7 @@ static bool find_functions(void)
 {
     const struct {
         const char *name;
-        void *slot;
+        void *cell;
     } entries[] = {
         {"cuGetErrorString", &driver.describe},
         {"cuDeviceGet", &driver.card},
@@ -61,7 +61,7 @@ static bool find_functions(void)
     for (size_t i = 0; i < ND_COUNT(entries); i++) {
         void *function = library ? dlsym(library, entries[i].name) : NULL;
         if (!function) return false;
-        memcpy(entries[i].slot, &function, sizeof function);
+        memcpy(entries[i].cell, &function, sizeof function);
     }
     return true;
 }

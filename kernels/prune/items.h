@@ -101,7 +101,7 @@ ND_MATH bool nd_damp(const nd_panel_pass *p, nd_item at)
 /* The items are the pivots of the factors, which are data, and the matrices are what was factored.
  * Rounding can leave a positive pivot in a matrix that is singular to working precision. Such a
  * pivot becomes NaN, as if the factorization had failed. */
-ND_MATH bool nd_vet_pivot(const nd_panel_pass *p, nd_item at)
+ND_MATH bool nd_validate_pivot(const nd_panel_pass *p, nd_item at)
 {
     const int64_t i = at.index * p->order + at.column;
     const double root = nd_load_working(p->dtype, p->data, i);
@@ -209,7 +209,7 @@ ND_MATH bool nd_pass_item(nd_pass_kind kind, const nd_pass *pass, nd_item at)
     case ND_PASS_LOAD: return nd_load_dense(&pass->part, at);
     case ND_PASS_LOAD_SLOTS: return nd_load_slot(&pass->part, at);
     case ND_PASS_DAMP: return nd_damp(&pass->part, at);
-    case ND_PASS_PIVOTS: return nd_vet_pivot(&pass->part, at);
+    case ND_PASS_PIVOTS: return nd_validate_pivot(&pass->part, at);
     case ND_PASS_DIRECT_DIAGONAL: return nd_direct_diagonal(&pass->part, at);
     case ND_PASS_WOODBURY_DIAGONAL: return nd_woodbury_diagonal(&pass->part, at);
     case ND_PASS_TERMS: return nd_term(&pass->part, at);

@@ -1,6 +1,6 @@
 #include "kernels/prune/plan.h"
 
-#include "kernels/device/workspace.h"
+#include "kernels/common/workspace.h"
 
 enum {
     MATRICES = 3,          /* a block's: the Gram product, its factor, and what factoring takes */

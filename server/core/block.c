@@ -36,8 +36,8 @@ static void refund(nd_heap *heap, nd_placement placement, uint64_t bytes)
 static nd_status allocate(nd_block *block)
 {
     nd_memory *memory = block->heap->memory;
-    if (block->placement == ND_PASSING) {
-        block->data = block->bytes <= ND_SLOT_BYTES ? nd_memory_take_slot(memory) : NULL;
+    if (block->placement == ND_PINNED) {
+        block->data = block->bytes <= ND_CELL_BYTES ? nd_memory_take_cell(memory) : NULL;
         block->on_host |= block->data != NULL;
         if (block->data) return nd_ok();
         block->placement = ND_RESIDENT;
@@ -99,8 +99,8 @@ void nd_block_drop(nd_block *block)
     if (block->placement == ND_MAPPABLE) {
         nd_part_drop(block->part);
     } else if (block->placement != ND_ENCLOSED) {
-        if (block->placement == ND_PASSING)
-            nd_memory_give_slot(memory, block->data);
+        if (block->placement == ND_PINNED)
+            nd_memory_give_cell(memory, block->data);
         else if (block->data)
             memory->device->free(memory->device, block->data);
         refund(block->heap, block->placement, block->bytes);

@@ -10,7 +10,7 @@
 
 typedef enum {
     ND_RESIDENT, /* on the device */
-    ND_PASSING,  /* in a slot, for a small tensor that is gone by the end of its request */
+    ND_PINNED,   /* in a pinned cell, for a small tensor that is gone by the end of its request */
     ND_PAGED,    /* in pinned host memory, charged to the host's budget */
     ND_MAPPABLE, /* in a slab, which is what is charged */
     ND_ENCLOSED, /* a few bytes of the daemon's own, inside the block, and charged to nobody */
@@ -33,7 +33,7 @@ typedef struct {
     nd_block *block;
 } nd_tensor;
 
-/* RESIDENT, PAGED or PASSING, which becomes RESIDENT without a slot. Not cleared: it holds an
+/* RESIDENT, PAGED or PINNED, which becomes RESIDENT without a cell. Not cleared: it holds an
  * earlier owner's bytes, so its maker fills it whole or drops it. */
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out);
 /* In the client's turn, with its stream. plan may be NULL. */

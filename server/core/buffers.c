@@ -76,7 +76,8 @@ static void expect_expiry(nd_buffers *buffers, const nd_buffer *buffer)
         buffers->next_expiry = fmin(buffers->next_expiry, buffer->used_at + buffer->ttl);
 }
 
-nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t count, double ttl)
+nd_status nd_buffers_store(nd_buffers *buffers, const nd_named_tensor *entries, size_t count,
+                           double ttl)
 {
     nd_status st = nd_ok();
     for (size_t i = 0; i < count && !st.code; i++)
@@ -98,7 +99,7 @@ nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t 
     return st;
 }
 
-nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_entry *entries, size_t count,
+nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_named_tensor *entries, size_t count,
                                 size_t leaving)
 {
     size_t total = buffers->count - leaving;

@@ -40,14 +40,15 @@ nd_status nd_buffers_use(nd_buffers *buffers, const char *name, nd_buffer **out)
 typedef struct {
     const char *name;
     nd_tensor tensor; /* resident or mappable, and no other buffer's */
-} nd_entry;
+} nd_named_tensor;
 
 /* too_large if the entries would add to a count past the limit, once so many others have left. */
-nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_entry *entries, size_t count,
+nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_named_tensor *entries, size_t count,
                                 size_t leaving);
 /* Creates or replaces all the entries, or none. Names must be valid and distinct. It takes its own
  * holds on the blocks. No buffer that is mappable or bound may get a ttl. */
-nd_status nd_buffers_store(nd_buffers *buffers, const nd_entry *entries, size_t count, double ttl);
+nd_status nd_buffers_store(nd_buffers *buffers, const nd_named_tensor *entries, size_t count,
+                           double ttl);
 /* After a write in place. */
 void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer);
 void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer);

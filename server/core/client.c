@@ -8,18 +8,18 @@
 #include "common/clock.h"
 #include "server/core/log.h"
 
-void nd_client_add_pruner(nd_client *client, nd_attachment *pruner)
+void nd_client_add_pruner(nd_client *client, nd_resource *pruner)
 {
-    nd_attachment *old = nd_attachment_peek(&client->pruners, pruner->name);
+    nd_resource *old = nd_resource_peek(&client->pruners, pruner->name);
     if (old) nd_client_remove_pruner(client, old);
-    nd_attachment_link(&client->pruners, pruner);
+    nd_resource_link(&client->pruners, pruner);
     client->edits++;
     client->next_pruner_expiry = fmin(client->next_pruner_expiry, pruner->expires_at);
 }
 
-void nd_client_remove_pruner(nd_client *client, nd_attachment *pruner)
+void nd_client_remove_pruner(nd_client *client, nd_resource *pruner)
 {
-    nd_attachment_unlink(&client->pruners, pruner);
+    nd_resource_unlink(&client->pruners, pruner);
     pruner->destroy(pruner);
     client->edits++;
 }
@@ -27,7 +27,7 @@ void nd_client_remove_pruner(nd_client *client, nd_attachment *pruner)
 static void expire_pruners(nd_client *client, double now)
 {
     double soonest = INFINITY;
-    for (nd_attachment *pruner = client->pruners.first, *next; pruner; pruner = next) {
+    for (nd_resource *pruner = client->pruners.first, *next; pruner; pruner = next) {
         next = pruner->next;
         if (pruner->expires_at <= now)
             nd_client_remove_pruner(client, pruner);
@@ -95,10 +95,10 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
 {
     nd_client *client = calloc(1, sizeof *client);
     if (!client) return nd_no_host_memory();
-    nd_status st = nd_tab_hold(usage, name, &client->tab);
+    nd_status st = nd_client_usage_hold(usage, name, &client->usage);
     if (!st.code) st = memory->device->open_stream(memory->device, &client->stream);
     if (st.code) {
-        nd_tab_drop(client->tab);
+        nd_client_usage_drop(client->usage);
         free(client);
         return st;
     }
@@ -125,7 +125,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     client->expiry.run = expire;
     client->next_pruner_expiry = INFINITY;
     nd_queue_open(&client->queue);
-    nd_jobs_open(&client->jobs, limits, client->tab);
+    nd_jobs_open(&client->jobs, limits, client->usage);
     nd_buffers_open(&client->buffers, limits->max_buffers, &client->heap.records);
     *out = client;
     return st;
@@ -136,11 +136,11 @@ void nd_client_close(nd_client *client)
     if (!client) return;
     nd_queue_close(&client->queue);
     nd_jobs_close(&client->jobs);
-    nd_attachments_clear(&client->optimizers);
-    nd_attachments_clear(&client->pruners);
+    nd_resources_clear(&client->optimizers);
+    nd_resources_clear(&client->pruners);
     nd_buffers_close(&client->buffers);
     client->stream->device->close_stream(client->stream);
-    nd_tab_drop(client->tab);
+    nd_client_usage_drop(client->usage);
     free(client);
 }
 
@@ -148,9 +148,9 @@ bool nd_client_empty_in_turn(nd_client *client)
 {
     const bool held = client->buffers.count || client->pruners.count || client->jobs.count;
 
-    nd_attachments_clear(&client->optimizers);
+    nd_resources_clear(&client->optimizers);
     client->edits++;
-    nd_attachments_clear(&client->pruners);
+    nd_resources_clear(&client->pruners);
     nd_buffers_clear(&client->buffers);
     nd_jobs_delete_finished(&client->jobs);
     nd_slab_retire_all(&client->heap);

@@ -1,9 +1,9 @@
 /* A client: a namespace, a quota, and one ordered queue with its stream. */
 #pragma once
 
-#include "server/core/attachments.h"
 #include "server/core/buffers.h"
 #include "server/core/jobs.h"
+#include "server/core/resources.h"
 
 /* What the operator grants a client. Each size is capped by the daemon's own limit. */
 typedef struct {
@@ -18,13 +18,13 @@ typedef struct nd_client {
     nd_heap heap;
     nd_queue queue;
     nd_jobs jobs;
-    nd_tab *tab; /* held */
+    nd_client_usage *usage; /* held */
 
     /* For whoever has the turn. The stream is idle between turns. */
     nd_stream *stream;
     nd_buffers buffers;
-    nd_attachments optimizers; /* each has buffers bound to it */
-    nd_attachments pruners;
+    nd_resources optimizers; /* each has buffers bound to it */
+    nd_resources pruners;
     uint64_t edits; /* rises when an optimizer or a pruner changes other than by a step */
     bool restoring; /* from its snapshot, so what it once held is not refused */
     _Atomic double next_pruner_expiry; /* none expires sooner; anyone may read it */
@@ -71,8 +71,8 @@ void nd_client_drop(nd_client *client);
 
 /* In the client's turn. The first takes the place of any pruner of that name; the second destroys.
  */
-void nd_client_add_pruner(nd_client *client, nd_attachment *pruner);
-void nd_client_remove_pruner(nd_client *client, nd_attachment *pruner);
+void nd_client_add_pruner(nd_client *client, nd_resource *pruner);
+void nd_client_remove_pruner(nd_client *client, nd_resource *pruner);
 
 /* Whether closing it would lose nothing. */
 bool nd_client_is_vacant(nd_client *client);

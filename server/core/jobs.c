@@ -32,8 +32,8 @@ void nd_work_destroy(nd_work *work)
 
 static void count(nd_jobs *jobs, const nd_work *work)
 {
-    nd_tab_add_work(jobs->tab, work->started_at - work->queued_at,
-                    work->finished_at - work->started_at);
+    nd_client_usage_add_work(jobs->usage, work->started_at - work->queued_at,
+                             work->finished_at - work->started_at);
 }
 
 /* Performs work, unless there is a reason not to. */
@@ -108,9 +108,9 @@ static void unlist(nd_jobs *jobs, nd_job *job)
     jobs->count--;
 }
 
-void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_tab *tab)
+void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_client_usage *usage)
 {
-    *jobs = (nd_jobs){.tab = tab,
+    *jobs = (nd_jobs){.usage = usage,
                       .lock = PTHREAD_MUTEX_INITIALIZER,
                       .finished = PTHREAD_COND_INITIALIZER,
                       .end = &jobs->first,

@@ -41,7 +41,8 @@ typedef struct nd_deferral {
 } nd_deferral;
 
 typedef struct {
-    nd_tab *tab; /* borrowed; gets the times of each piece of work once, when it has an outcome */
+    nd_client_usage
+        *usage; /* borrowed; gets the times of each piece of work once, when it has an outcome */
     pthread_mutex_t lock;
     pthread_cond_t finished;
     nd_job *first, **end; /* oldest first */
@@ -59,7 +60,7 @@ typedef struct {
     _Atomic double next_deadline; /* none comes sooner */
 } nd_jobs;
 
-void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_tab *tab);
+void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_client_usage *usage);
 /* The queue must have been closed. */
 void nd_jobs_close(nd_jobs *jobs);
 

@@ -6,37 +6,37 @@
 #include "common/clock.h"
 
 /* Pinning takes a millisecond or so; this many transfers at once never pay for it. */
-enum { LANES_AT_START = 32 };
+enum { STAGINGS_AT_START = 32 };
 
 /* Small allocations leave free pages amid the arenas, which only a trim gives back. Those cost page
  * faults at their next use, so a trim waits until this much has been freed, or for this long. */
 #define WORTH_TRIMMING (8 * ND_MIB)
 #define TRIM_SECONDS 5
 
-static void destroy_lane(nd_memory *memory, nd_lane *lane)
+static void destroy_staging(nd_memory *memory, nd_staging *staging)
 {
     nd_device *device = memory->device;
     for (size_t half = 0; half < 2; half++)
-        device->close_event(device, lane->copied[half]);
-    if (lane->bytes) device->free_pinned(device, lane->bytes);
-    free(lane);
+        device->close_event(device, staging->copied[half]);
+    if (staging->bytes) device->free_pinned(device, staging->bytes);
+    free(staging);
 }
 
-static nd_status make_lane(nd_memory *memory, nd_lane **out)
+static nd_status make_staging(nd_memory *memory, nd_staging **out)
 {
-    nd_lane *lane = calloc(1, sizeof *lane);
-    if (!lane) return nd_no_host_memory();
+    nd_staging *staging = calloc(1, sizeof *staging);
+    if (!staging) return nd_no_host_memory();
     nd_device *device = memory->device;
     void *bytes = NULL;
-    nd_status st = device->open_event(device, &lane->copied[0]);
-    if (!st.code) st = device->open_event(device, &lane->copied[1]);
-    if (!st.code) st = device->alloc_pinned(device, 2 * ND_LANE_HALF, &bytes);
+    nd_status st = device->open_event(device, &staging->copied[0]);
+    if (!st.code) st = device->open_event(device, &staging->copied[1]);
+    if (!st.code) st = device->alloc_pinned(device, 2 * ND_STAGING_HALF, &bytes);
     if (st.code) {
-        destroy_lane(memory, lane);
+        destroy_staging(memory, staging);
         return st;
     }
-    lane->bytes = bytes;
-    *out = lane;
+    staging->bytes = bytes;
+    *out = staging;
     return st;
 }
 
@@ -46,16 +46,16 @@ static nd_status pin_memory(nd_memory *memory)
     for (size_t i = 0; i < ND_COPY_STREAMS; i++)
         ND_TRY(device->open_stream(device, &memory->copy_streams[i]));
 
-    void *slots;
-    ND_TRY(device->alloc_pinned(device, ND_SLOT_COUNT * ND_SLOT_BYTES, &slots));
-    memory->slots = slots;
-    for (size_t i = 0; i < ND_SLOT_COUNT; i++)
-        nd_memory_give_slot(memory, memory->slots + i * ND_SLOT_BYTES);
+    void *cells;
+    ND_TRY(device->alloc_pinned(device, ND_CELL_COUNT * ND_CELL_BYTES, &cells));
+    memory->cells = cells;
+    for (size_t i = 0; i < ND_CELL_COUNT; i++)
+        nd_memory_give_cell(memory, memory->cells + i * ND_CELL_BYTES);
 
-    for (size_t i = 0; i < LANES_AT_START; i++) {
-        nd_lane *lane;
-        ND_TRY(make_lane(memory, &lane));
-        nd_memory_give_lane(memory, lane);
+    for (size_t i = 0; i < STAGINGS_AT_START; i++) {
+        nd_staging *staging;
+        ND_TRY(make_staging(memory, &staging));
+        nd_memory_give_staging(memory, staging);
     }
     return nd_ok();
 }
@@ -89,12 +89,12 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
 void nd_memory_close(nd_memory *memory)
 {
     nd_device *device = memory->device;
-    while (memory->idle_lanes) {
-        nd_lane *lane = memory->idle_lanes;
-        memory->idle_lanes = lane->next;
-        destroy_lane(memory, lane);
+    while (memory->idle_stagings) {
+        nd_staging *staging = memory->idle_stagings;
+        memory->idle_stagings = staging->next;
+        destroy_staging(memory, staging);
     }
-    if (memory->slots) device->free_pinned(device, memory->slots);
+    if (memory->cells) device->free_pinned(device, memory->cells);
     for (size_t i = 0; i < ND_COPY_STREAMS; i++)
         if (memory->copy_streams[i]) device->close_stream(memory->copy_streams[i]);
     pthread_mutex_destroy(&memory->lock);
@@ -138,39 +138,39 @@ uint64_t nd_heap_paged_room(const nd_heap *heap)
     return ND_MIN(all, own);
 }
 
-void *nd_memory_take_slot(nd_memory *memory)
+void *nd_memory_take_cell(nd_memory *memory)
 {
     pthread_mutex_lock(&memory->lock);
-    void *slot = memory->idle_slot_count ? memory->idle_slots[--memory->idle_slot_count] : NULL;
+    void *cell = memory->idle_cell_count ? memory->idle_cells[--memory->idle_cell_count] : NULL;
     pthread_mutex_unlock(&memory->lock);
-    return slot;
+    return cell;
 }
 
-void nd_memory_give_slot(nd_memory *memory, void *slot)
+void nd_memory_give_cell(nd_memory *memory, void *cell)
 {
     pthread_mutex_lock(&memory->lock);
-    memory->idle_slots[memory->idle_slot_count++] = slot;
+    memory->idle_cells[memory->idle_cell_count++] = cell;
     pthread_mutex_unlock(&memory->lock);
 }
 
-nd_status nd_memory_take_lane(nd_memory *memory, nd_lane **out)
+nd_status nd_memory_take_staging(nd_memory *memory, nd_staging **out)
 {
     pthread_mutex_lock(&memory->lock);
-    nd_lane *lane = memory->idle_lanes;
-    if (lane) memory->idle_lanes = lane->next;
+    nd_staging *staging = memory->idle_stagings;
+    if (staging) memory->idle_stagings = staging->next;
     pthread_mutex_unlock(&memory->lock);
 
-    if (!lane) ND_TRY(make_lane(memory, &lane));
-    lane->stream = memory->copy_streams[memory->lanes_taken++ % ND_COPY_STREAMS];
-    *out = lane;
+    if (!staging) ND_TRY(make_staging(memory, &staging));
+    staging->stream = memory->copy_streams[memory->stagings_taken++ % ND_COPY_STREAMS];
+    *out = staging;
     return nd_ok();
 }
 
-void nd_memory_give_lane(nd_memory *memory, nd_lane *lane)
+void nd_memory_give_staging(nd_memory *memory, nd_staging *staging)
 {
-    if (!lane) return;
+    if (!staging) return;
     pthread_mutex_lock(&memory->lock);
-    lane->next = memory->idle_lanes;
-    memory->idle_lanes = lane;
+    staging->next = memory->idle_stagings;
+    memory->idle_stagings = staging;
     pthread_mutex_unlock(&memory->lock);
 }

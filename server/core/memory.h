@@ -11,24 +11,24 @@
 #include "server/core/account.h"
 #include "server/core/limits.h"
 
-/* A slot is pinned memory that kernels use in place. For a small call that saves the copies in and
- * out, each of which takes as long as the kernel. */
-#define ND_SLOT_BYTES (16 * ND_KIB)
-#define ND_SLOT_COUNT 256
+/* A pinned cell is pinned memory that kernels use in place. For a small call that saves the copies
+ * in and out, each of which takes as long as the kernel. */
+#define ND_CELL_BYTES (16 * ND_KIB)
+#define ND_CELL_COUNT 256
 
-/* A lane carries one transfer: one half is filled while the other is being copied. The halves are
- * small enough to stay in the processor's cache. */
-#define ND_LANE_HALF (512 * ND_KIB)
+/* A staging buffer carries one transfer: one half is filled while the other is being copied. The
+ * halves are small enough to stay in the processor's cache. */
+#define ND_STAGING_HALF (512 * ND_KIB)
 
 /* Few and shared, so that clients' streams keep the hardware queues to themselves. */
 #define ND_COPY_STREAMS 4
 
-typedef struct nd_lane {
+typedef struct nd_staging {
     char *bytes; /* two halves */
     nd_event *copied[2];
     nd_stream *stream; /* borrowed */
-    struct nd_lane *next;
-} nd_lane;
+    struct nd_staging *next;
+} nd_staging;
 
 typedef struct {
     nd_device *device;
@@ -38,8 +38,8 @@ typedef struct {
     nd_account descriptors; /* that slabs keep open */
 
     nd_stream *copy_streams[ND_COPY_STREAMS];
-    atomic_uint lanes_taken;
-    char *slots;
+    atomic_uint stagings_taken;
+    char *cells;
 
     pthread_mutex_t slab_lock;
     LIST_HEAD(, nd_slab) slabs; /* every client's */
@@ -48,9 +48,9 @@ typedef struct {
     double next_trim;                    /* for nd_memory_tidy alone */
 
     pthread_mutex_t lock; /* guards the rest */
-    nd_lane *idle_lanes;
-    void *idle_slots[ND_SLOT_COUNT];
-    size_t idle_slot_count;
+    nd_staging *idle_stagings;
+    void *idle_cells[ND_CELL_COUNT];
+    size_t idle_cell_count;
 } nd_memory;
 
 /* Where a client's memory comes from and what it is charged to. It outlives that memory. */
@@ -79,7 +79,7 @@ static inline uint64_t nd_record_bytes(const char *name)
     return ND_KIB + 4 * strlen(name);
 }
 
-/* For the few bytes of a check, so that state which fills every limit can still be vetted. */
+/* For the few bytes of a check, so that state which fills every limit can still be validated. */
 static inline nd_heap nd_heap_unlimited(nd_memory *memory)
 {
     return (nd_heap){.memory = memory, .account = {.limit = UINT64_MAX}};
@@ -91,10 +91,11 @@ void nd_heap_refund_paged(nd_heap *heap, uint64_t bytes);
 uint64_t nd_heap_paged_room(const nd_heap *heap);
 
 /* NULL if none is idle, as on the CPU, which needs none. */
-void *nd_memory_take_slot(nd_memory *memory);
-void nd_memory_give_slot(nd_memory *memory, void *slot);
+void *nd_memory_take_cell(nd_memory *memory);
+void nd_memory_give_cell(nd_memory *memory, void *cell);
 
-/* Never waits for another transfer: the pool grows, to one lane a connection at the most. */
-nd_status nd_memory_take_lane(nd_memory *memory, nd_lane **out);
+/* Never waits for another transfer: the pool grows, to one staging buffer a connection at the most.
+ */
+nd_status nd_memory_take_staging(nd_memory *memory, nd_staging **out);
 /* No copy through it may be unfinished. Accepts NULL. */
-void nd_memory_give_lane(nd_memory *memory, nd_lane *lane);
+void nd_memory_give_staging(nd_memory *memory, nd_staging *staging);

@@ -2,11 +2,11 @@
 
 #include <string.h>
 
-static nd_status need_lane(const nd_block *block, nd_memory **memory, nd_lane **lane)
+static nd_status need_staging(const nd_block *block, nd_memory **memory, nd_staging **staging)
 {
-    if (*lane) return nd_ok();
+    if (*staging) return nd_ok();
     *memory = block->heap->memory;
-    return nd_memory_take_lane(*memory, lane);
+    return nd_memory_take_staging(*memory, staging);
 }
 
 /* Starts copying the current half and turns to the other, once that is free. */
@@ -14,14 +14,14 @@ static nd_status flush(nd_writer *writer)
 {
     if (writer->pending == 0) return nd_ok();
     nd_device *device = writer->memory->device;
-    nd_lane *lane = writer->lane;
+    nd_staging *staging = writer->staging;
     char *dst = (char *)writer->block->data + writer->written - writer->pending;
-    const char *src = lane->bytes + writer->half * ND_LANE_HALF;
-    ND_TRY(nd_stream_copy(lane->stream, dst, src, writer->pending));
-    ND_TRY(device->mark(lane->stream, lane->copied[writer->half]));
+    const char *src = staging->bytes + writer->half * ND_STAGING_HALF;
+    ND_TRY(nd_stream_copy(staging->stream, dst, src, writer->pending));
+    ND_TRY(device->mark(staging->stream, staging->copied[writer->half]));
     writer->pending = 0;
     writer->half ^= 1;
-    return device->wait_event(device, lane->copied[writer->half]);
+    return device->wait_event(device, staging->copied[writer->half]);
 }
 
 nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes, size_t length)
@@ -40,15 +40,16 @@ nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes
         return nd_ok();
     }
 
-    ND_TRY(need_lane(block, &writer->memory, &writer->lane));
+    ND_TRY(need_staging(block, &writer->memory, &writer->staging));
     for (const char *next = bytes; length > 0;) {
-        const size_t taken = ND_MIN(length, ND_LANE_HALF - writer->pending);
-        memcpy(writer->lane->bytes + writer->half * ND_LANE_HALF + writer->pending, next, taken);
+        const size_t taken = ND_MIN(length, ND_STAGING_HALF - writer->pending);
+        memcpy(writer->staging->bytes + writer->half * ND_STAGING_HALF + writer->pending, next,
+               taken);
         writer->pending += taken;
         writer->written += taken;
         next += taken;
         length -= taken;
-        if (writer->pending == ND_LANE_HALF) ND_TRY(flush(writer));
+        if (writer->pending == ND_STAGING_HALF) ND_TRY(flush(writer));
     }
     return nd_ok();
 }
@@ -56,9 +57,9 @@ nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes
 /* The other half's copy is the last one started; flush has seen the end of all before it. */
 static nd_status wait_for_copies(nd_writer *writer)
 {
-    if (!writer->lane) return nd_ok();
+    if (!writer->staging) return nd_ok();
     nd_device *device = writer->memory->device;
-    return device->wait_event(device, writer->lane->copied[writer->half ^ 1]);
+    return device->wait_event(device, writer->staging->copied[writer->half ^ 1]);
 }
 
 nd_status nd_writer_finish(nd_writer *writer)
@@ -72,28 +73,29 @@ nd_status nd_writer_finish(nd_writer *writer)
 void nd_writer_close(nd_writer *writer)
 {
     wait_for_copies(writer);
-    nd_memory_give_lane(writer->memory, writer->lane);
+    nd_memory_give_staging(writer->memory, writer->staging);
     *writer = (nd_writer){0};
 }
 
 nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block)
 {
     if (block->bytes == 0 || block->on_host) return nd_ok();
-    return need_lane(block, &reader->memory, &reader->lane);
+    return need_staging(block, &reader->memory, &reader->staging);
 }
 
 /* The copy is waited for: the link to the card is some twenty times as fast as a socket. */
 static nd_status refill(nd_reader *reader, nd_block *block, uint64_t offset)
 {
-    ND_TRY(need_lane(block, &reader->memory, &reader->lane));
+    ND_TRY(need_staging(block, &reader->memory, &reader->staging));
     nd_device *device = reader->memory->device;
-    nd_lane *lane = reader->lane;
-    const size_t bytes = ND_MIN(2 * ND_LANE_HALF, block->bytes - offset);
+    nd_staging *staging = reader->staging;
+    const size_t bytes = ND_MIN(2 * ND_STAGING_HALF, block->bytes - offset);
 
     pthread_rwlock_rdlock(&block->moving);
-    nd_status st = nd_stream_copy(lane->stream, lane->bytes, (char *)block->data + offset, bytes);
-    if (!st.code) st = device->mark(lane->stream, lane->copied[0]);
-    if (!st.code) st = device->wait_event(device, lane->copied[0]);
+    nd_status st =
+        nd_stream_copy(staging->stream, staging->bytes, (char *)block->data + offset, bytes);
+    if (!st.code) st = device->mark(staging->stream, staging->copied[0]);
+    if (!st.code) st = device->wait_event(device, staging->copied[0]);
     pthread_rwlock_unlock(&block->moving);
 
     reader->block = st.code ? NULL : block;
@@ -119,7 +121,7 @@ nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, vo
         if (reader->block != block || offset < reader->start || offset >= reader->end)
             ND_TRY(refill(reader, block, offset));
         const size_t taken = ND_MIN(length, reader->end - offset);
-        memcpy(next, reader->lane->bytes + (offset - reader->start), taken);
+        memcpy(next, reader->staging->bytes + (offset - reader->start), taken);
         next += taken;
         offset += taken;
         length -= taken;
@@ -129,6 +131,6 @@ nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, vo
 
 void nd_reader_close(nd_reader *reader)
 {
-    nd_memory_give_lane(reader->memory, reader->lane);
+    nd_memory_give_staging(reader->memory, reader->staging);
     *reader = (nd_reader){0};
 }

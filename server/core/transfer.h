@@ -1,5 +1,6 @@
 /* Streams bytes into and out of blocks from a connection's thread, outside any client's turn.
- * A transfer takes a lane only when it meets a block on the device. Start both kinds at {0}. */
+ * A transfer takes a staging buffer only when it meets a block on the device. Start both kinds at
+ * {0}. */
 #pragma once
 
 #include "server/core/block.h"
@@ -7,10 +8,10 @@
 /* Fills new blocks, one after another, each from its start. */
 typedef struct {
     nd_memory *memory;
-    nd_lane *lane;
+    nd_staging *staging;
     nd_block *block;  /* the one being filled */
     uint64_t written; /* of its bytes, pending included */
-    size_t pending;   /* bytes in the lane's current half */
+    size_t pending;   /* bytes in the staging buffer's current half */
     int half;
 } nd_writer;
 
@@ -24,12 +25,13 @@ void nd_writer_close(nd_writer *writer);
 /* Reads ahead, so going forward through a block is cheapest. */
 typedef struct {
     nd_memory *memory;
-    nd_lane *lane;
-    const nd_block *block; /* the lane holds its bytes from start to end */
+    nd_staging *staging;
+    const nd_block *block; /* the staging buffer holds its bytes from start to end */
     uint64_t start, end;
 } nd_reader;
 
-/* Takes the lane that block needs, if any, so that a refusal comes before the reply has begun. */
+/* Takes the staging buffer that block needs, if any, so that a refusal comes before the reply has
+ * begun. */
 nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block);
 /* The caller holds block, from the first read until the reader is closed. */
 nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, void *dst,

@@ -7,7 +7,7 @@
 
 const double nd_bucket_bounds[] = {1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 60};
 
-struct nd_tab {
+struct nd_client_usage {
     nd_usage *usage;
     nd_counts counts;
     unsigned holders;
@@ -15,22 +15,22 @@ struct nd_tab {
 };
 
 struct nd_usage {
-    pthread_mutex_t lock; /* guards all here and in the tabs, but for the histograms */
+    pthread_mutex_t lock; /* guards all here and in the records, but for the histograms */
     nd_counts totals;
-    nd_tab **tabs; /* in order of name */
+    nd_client_usage **records; /* in order of name */
     size_t count, limit;
     uint64_t uses;
 };
 
-/* ---- Tabs. Those in this section need the lock held. ---- */
+/* ---- Records. Those in this section need the lock held. ---- */
 
-/* Where the tab of that name is, or would be. */
+/* Where the record of that name is, or would be. */
 static size_t position_of(const nd_usage *usage, const char *name)
 {
     size_t low = 0, high = usage->count;
     while (low < high) {
         const size_t middle = low + (high - low) / 2;
-        if (strcmp(usage->tabs[middle]->counts.name, name) < 0)
+        if (strcmp(usage->records[middle]->counts.name, name) < 0)
             low = middle + 1;
         else
             high = middle;
@@ -38,19 +38,20 @@ static size_t position_of(const nd_usage *usage, const char *name)
     return low;
 }
 
-static nd_tab *find(const nd_usage *usage, const char *name)
+static nd_client_usage *find(const nd_usage *usage, const char *name)
 {
     const size_t at = position_of(usage, name);
-    return at < usage->count && !strcmp(usage->tabs[at]->counts.name, name) ? usage->tabs[at]
-                                                                            : NULL;
+    return at < usage->count && !strcmp(usage->records[at]->counts.name, name) ? usage->records[at]
+                                                                               : NULL;
 }
 
 static void forget(nd_usage *usage, size_t at)
 {
-    free(usage->tabs[at]->counts.requests);
-    free(usage->tabs[at]);
+    free(usage->records[at]->counts.requests);
+    free(usage->records[at]);
     usage->count--;
-    memmove(usage->tabs + at, usage->tabs + at + 1, (usage->count - at) * sizeof(nd_tab *));
+    memmove(usage->records + at, usage->records + at + 1,
+            (usage->count - at) * sizeof(nd_client_usage *));
 }
 
 /* False if all are held. */
@@ -59,30 +60,32 @@ static bool forget_stalest(nd_usage *usage)
     size_t stalest = usage->count;
     uint64_t oldest = UINT64_MAX;
     for (size_t i = 0; i < usage->count; i++) {
-        const nd_tab *tab = usage->tabs[i];
-        if (tab->holders || tab->last_use >= oldest) continue;
+        const nd_client_usage *record = usage->records[i];
+        if (record->holders || record->last_use >= oldest) continue;
         stalest = i;
-        oldest = tab->last_use;
+        oldest = record->last_use;
     }
     if (stalest == usage->count) return false;
     forget(usage, stalest);
     return true;
 }
 
-static nd_status add(nd_usage *usage, const char *name, nd_tab **out)
+static nd_status add(nd_usage *usage, const char *name, nd_client_usage **out)
 {
     if (usage->count < usage->limit || !forget_stalest(usage)) {
-        nd_tab **grown = reallocarray(usage->tabs, usage->count + 1, sizeof(nd_tab *));
+        nd_client_usage **grown =
+            reallocarray(usage->records, usage->count + 1, sizeof(nd_client_usage *));
         if (!grown) return nd_no_host_memory();
-        usage->tabs = grown;
+        usage->records = grown;
     }
-    nd_tab *tab = *out = calloc(1, sizeof *tab);
-    if (!tab) return nd_no_host_memory();
-    tab->usage = usage;
-    snprintf(tab->counts.name, sizeof tab->counts.name, "%s", name);
+    nd_client_usage *record = *out = calloc(1, sizeof *record);
+    if (!record) return nd_no_host_memory();
+    record->usage = usage;
+    snprintf(record->counts.name, sizeof record->counts.name, "%s", name);
     const size_t at = position_of(usage, name);
-    memmove(usage->tabs + at + 1, usage->tabs + at, (usage->count - at) * sizeof(nd_tab *));
-    usage->tabs[at] = tab;
+    memmove(usage->records + at + 1, usage->records + at,
+            (usage->count - at) * sizeof(nd_client_usage *));
+    usage->records[at] = record;
     usage->count++;
     return nd_ok();
 }
@@ -101,13 +104,13 @@ void nd_usage_close(nd_usage *usage)
     if (!usage) return;
     while (usage->count)
         forget(usage, usage->count - 1);
-    free(usage->tabs);
+    free(usage->records);
     free(usage->totals.requests);
     pthread_mutex_destroy(&usage->lock);
     free(usage);
 }
 
-nd_status nd_tab_hold(nd_usage *usage, const char *name, nd_tab **out)
+nd_status nd_client_usage_hold(nd_usage *usage, const char *name, nd_client_usage **out)
 {
     pthread_mutex_lock(&usage->lock);
     *out = find(usage, name);
@@ -117,13 +120,13 @@ nd_status nd_tab_hold(nd_usage *usage, const char *name, nd_tab **out)
     return st;
 }
 
-void nd_tab_drop(nd_tab *tab)
+void nd_client_usage_drop(nd_client_usage *record)
 {
-    if (!tab) return;
-    nd_usage *usage = tab->usage;
+    if (!record) return;
+    nd_usage *usage = record->usage;
     pthread_mutex_lock(&usage->lock);
-    tab->holders--;
-    tab->last_use = ++usage->uses;
+    record->holders--;
+    record->last_use = ++usage->uses;
     pthread_mutex_unlock(&usage->lock);
 }
 
@@ -138,12 +141,12 @@ static void observe(nd_histogram *histogram, double seconds)
     histogram->microseconds += (uint64_t)(1e6 * seconds + 0.5);
 }
 
-void nd_tab_add_work(nd_tab *tab, double queue_seconds, double device_seconds)
+void nd_client_usage_add_work(nd_client_usage *record, double queue_seconds, double device_seconds)
 {
-    observe(&tab->counts.queue, queue_seconds);
-    observe(&tab->counts.device, device_seconds);
-    observe(&tab->usage->totals.queue, queue_seconds);
-    observe(&tab->usage->totals.device, device_seconds);
+    observe(&record->counts.queue, queue_seconds);
+    observe(&record->counts.device, device_seconds);
+    observe(&record->usage->totals.queue, queue_seconds);
+    observe(&record->usage->totals.device, device_seconds);
 }
 
 static void count_request(nd_counts *counts, const nd_request_kind *kind)
@@ -174,11 +177,11 @@ void nd_usage_add(nd_usage *usage, const char *name, nd_use use)
 {
     pthread_mutex_lock(&usage->lock);
     count_use(&usage->totals, &use);
-    nd_tab *tab = find(usage, name);
-    if (!tab && name[0]) (void)add(usage, name, &tab);
-    if (tab) {
-        count_use(&tab->counts, &use);
-        tab->last_use = ++usage->uses;
+    nd_client_usage *record = find(usage, name);
+    if (!record && name[0]) (void)add(usage, name, &record);
+    if (record) {
+        count_use(&record->counts, &use);
+        record->last_use = ++usage->uses;
     }
     pthread_mutex_unlock(&usage->lock);
 }
@@ -215,8 +218,8 @@ static nd_status copy_one(const nd_usage *usage, const char *name, nd_statement 
     if (!counts) return nd_no_host_memory();
     out->count = 1;
     snprintf(counts->name, sizeof counts->name, "%s", name);
-    const nd_tab *tab = find(usage, name);
-    return tab ? copy_counts(counts, &tab->counts) : nd_ok();
+    const nd_client_usage *record = find(usage, name);
+    return record ? copy_counts(counts, &record->counts) : nd_ok();
 }
 
 static nd_status copy_all(const nd_usage *usage, nd_statement *out)
@@ -225,7 +228,7 @@ static nd_status copy_all(const nd_usage *usage, nd_statement *out)
     if (!out->clients) return nd_no_host_memory();
     out->count = usage->count;
     for (size_t i = 0; i < usage->count; i++)
-        ND_TRY(copy_counts(&out->clients[i], &usage->tabs[i]->counts));
+        ND_TRY(copy_counts(&out->clients[i], &usage->records[i]->counts));
     return copy_counts(&out->totals, &usage->totals);
 }
 

@@ -43,18 +43,18 @@ typedef struct {
 
 typedef struct nd_usage nd_usage;
 /* One name's part of it. */
-typedef struct nd_tab nd_tab;
+typedef struct nd_client_usage nd_client_usage;
 
 nd_status nd_usage_open(size_t max_clients, nd_usage **out);
 /* Accepts NULL. */
 void nd_usage_close(nd_usage *usage);
 
-/* The name is not forgotten before nd_tab_drop. */
-nd_status nd_tab_hold(nd_usage *usage, const char *name, nd_tab **out);
+/* The name is not forgotten before nd_client_usage_drop. */
+nd_status nd_client_usage_hold(nd_usage *usage, const char *name, nd_client_usage **out);
 /* Accepts NULL. */
-void nd_tab_drop(nd_tab *tab);
+void nd_client_usage_drop(nd_client_usage *record);
 /* Takes no lock. */
-void nd_tab_add_work(nd_tab *tab, double queue_seconds, double device_seconds);
+void nd_client_usage_add_work(nd_client_usage *record, double queue_seconds, double device_seconds);
 
 typedef struct {
     const nd_request_kind *request; /* or NULL */

@@ -6,8 +6,8 @@
 #include "proto_json/decoder.h"
 #include "proto_json/json_tensor.h"
 #include "server/core/transfer.h"
+#include "server/engine/store.h"
 #include "server/http/uri.h"
-#include "server/ops/store.h"
 
 typedef struct {
     nd_heap *heap;

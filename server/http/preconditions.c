@@ -4,8 +4,8 @@
 #include <strings.h>
 
 #include "server/http/headers.h"
-#include "server/ops/optim/optimizer.h"
-#include "server/ops/prune/pruner.h"
+#include "server/optim/optimizer.h"
+#include "server/prune/pruner.h"
 
 /* A job keeps its lists, and nobody is charged for them. */
 #define LONGEST_LIST 4096

@@ -191,7 +191,8 @@ static nd_status refuse_json(uint64_t max_json)
         nd_size_show(max_json).text);
 }
 
-nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json, uint64_t *planned)
+nd_status nd_reply_validate(nd_format format, const nd_spec *spec, uint64_t max_json,
+                            uint64_t *planned)
 {
     if (format == ND_FORMAT_NPY && spec->dtype == ND_BF16)
         return nd_fail(ND_NOT_ACCEPTABLE, ".npy has no bf16; ask for application/x-safetensors");
@@ -203,8 +204,8 @@ nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json,
     return nd_ok();
 }
 
-/* It is too late to refuse work that took effect. Its tensors were vetted beforehand, so only the
- * names and shapes around them can pass the limit. */
+/* It is too late to refuse work that took effect. Its tensors were validated beforehand, so only
+ * the names and shapes around them can pass the limit. */
 static uint64_t json_limit(const nd_reply *reply, uint64_t max_json)
 {
     return reply->took_effect ? UINT64_MAX : max_json;

@@ -4,7 +4,7 @@
 #include <microhttpd.h>
 
 #include "proto_json/encoder.h"
-#include "server/ops/operand.h"
+#include "server/engine/operand.h"
 
 typedef struct nd_content nd_content;
 
@@ -49,7 +49,8 @@ nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_oper
 
 /* For work that will change something, and so must know beforehand that its reply can be sent.
  * Call it for each tensor, with *planned 0 at first. JSON is judged by its longest length. */
-nd_status nd_reply_vet(nd_format format, const nd_spec *spec, uint64_t max_json, uint64_t *planned);
+nd_status nd_reply_validate(nd_format format, const nd_spec *spec, uint64_t max_json,
+                            uint64_t *planned);
 
 /* The length of the content so far, which is JSON and must be within its limit. */
 nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *length);

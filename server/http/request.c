@@ -12,7 +12,7 @@
 #include "common/clock.h"
 #include "server/http/admission.h"
 #include "server/http/headers.h"
-#include "server/http/routes.h"
+#include "server/http/routes/table.h"
 
 /* A refused body up to this size is read to its end, which keeps the connection usable. */
 #define WORTH_DISCARDING ND_MIB

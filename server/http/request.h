@@ -3,12 +3,12 @@
 
 #include "server/access/access.h"
 #include "server/core/registry.h"
+#include "server/engine/argument.h"
 #include "server/http/body.h"
-#include "server/http/monitoring/trace.h"
 #include "server/http/preconditions.h"
 #include "server/http/reply.h"
+#include "server/http/trace.h"
 #include "server/http/watchdog.h"
-#include "server/ops/argument.h"
 #include "server/snapshots/snapshots.h"
 
 /* What all requests share. */
@@ -29,11 +29,11 @@ typedef struct {
 typedef struct nd_route nd_route;
 
 /* Work that can be a job, so its reply is made apart from its request, and perhaps often. */
-typedef struct nd_answerable {
+typedef struct nd_http_work {
     nd_work work;
-    nd_status (*answer)(const struct nd_answerable *self, nd_reply *reply);
+    nd_status (*answer)(const struct nd_http_work *self, nd_reply *reply);
     /* Optional: adds to the reply for a failure. */
-    void (*explain)(const struct nd_answerable *self, nd_reply *reply);
+    void (*explain)(const struct nd_http_work *self, nd_reply *reply);
 
     /* What it keeps of its request. */
     nd_client *client; /* outlives it: the request holds the client, or it is one of its jobs */
@@ -41,7 +41,7 @@ typedef struct nd_answerable {
     nd_format format; /* for the tensors in its reply */
     uint64_t max_json;
     nd_preconditions preconditions; /* its perform checks them, and its destroy frees them */
-} nd_answerable;
+} nd_http_work;
 
 typedef struct {
     nd_service *service;
@@ -56,8 +56,8 @@ typedef struct {
     uint64_t extra_structure; /* beyond --max-structure, if the route allows its body any */
     nd_preconditions preconditions;
     nd_body body;
-    nd_place place;      /* in the client's queue, from the body's last byte */
-    nd_answerable *work; /* owned, until it is dispatched */
+    nd_place place;     /* in the client's queue, from the body's last byte */
+    nd_http_work *work; /* owned, until it is dispatched */
     nd_reply reply;
 
     /* The request's own progress. */

@@ -1,9 +1,9 @@
 /* The ops that make a tensor where it is needed, and the elementwise product. */
 #include <inttypes.h>
 
-#include "kernels/tools/tools.h"
-#include "server/ops/op.h"
-#include "server/ops/vet.h"
+#include "kernels/elementwise/elementwise.h"
+#include "server/engine/op.h"
+#include "server/engine/validate.h"
 
 enum { OUT_SHAPE, OUT_DTYPE, VALUE };
 
@@ -43,7 +43,8 @@ static nd_status run_fill(nd_frame *frame)
                        nd_dtype_name(spec.dtype));
     ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
     const nd_block *x = frame->outputs[0].block;
-    return nd_tools_for(scratch->device)->fill(scratch->stream, x->data, word, (int64_t)x->bytes);
+    return nd_elementwise_for(scratch->device)
+        ->fill(scratch->stream, x->data, word, (int64_t)x->bytes);
 }
 
 static nd_status run_arange(nd_frame *frame)
@@ -55,7 +56,7 @@ static nd_status run_arange(nd_frame *frame)
         return nd_fail(ND_BAD_ARGUMENT, "the last element is %" PRId64 ", which %s cannot hold",
                        count - 1, nd_dtype_name(spec.dtype));
     ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
-    return nd_tools_for(scratch->device)
+    return nd_elementwise_for(scratch->device)
         ->arange(scratch->stream, spec.dtype, frame->outputs[0].block->data, count);
 }
 
@@ -73,7 +74,7 @@ static nd_status run_mul(nd_frame *frame)
     ND_TRY(nd_scratch_tensor(scratch, &a->spec, &frame->outputs[0]));
     const nd_multiply_task task = {dtype, nd_shape_count(&a->spec.shape), a->block->data,
                                    b->block->data, frame->outputs[0].block->data};
-    return nd_tools_for(scratch->device)->multiply(scratch->stream, &task);
+    return nd_elementwise_for(scratch->device)->multiply(scratch->stream, &task);
 }
 
 // clang-format off

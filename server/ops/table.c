@@ -3,18 +3,18 @@
 
 #include "kernels/cholesky/cholesky.h"
 #include "kernels/int8/int8.h"
-#include "kernels/lowbit/lowbit.h"
+#include "kernels/matmul/matmul.h"
 #include "server/core/log.h"
-#include "server/ops/op.h"
+#include "server/engine/op.h"
 
 /* In the order of the reference page, where the name is a heading. */
 static const struct {
     const char *name;
     const nd_op *ops;
 } families[] = {
-    {"Linear algebra", nd_linalg_ops},   {"Quantization", nd_blockwise_ops},
+    {"Linear algebra", nd_cholesky_ops}, {"Quantization", nd_blockwise_ops},
     {"Linear layers", nd_linear_ops},    {"Int8", nd_int8_ops},
-    {"Sparse products", nd_spmm_ops},    {"Statistics", nd_statistics_ops},
+    {"Sparse products", nd_spmm_ops},    {"Statistics", nd_stats_ops},
     {"Elementwise", nd_elementwise_ops}, {"Sparse rows", nd_sparse_ops},
     {"Four-bit ranges", nd_minmax4_ops}, {"The Fisher product", nd_fisher_ops},
 };
@@ -92,7 +92,7 @@ nd_status nd_ops_prepare(nd_device *device)
     nd_stream *stream;
     ND_TRY(device->open_stream(device, &stream));
     nd_status st = nd_cholesky_for(device)->prepare(stream);
-    if (!st.code) warn_unprepared("linear layers", nd_lowbit_for(device)->prepare(stream));
+    if (!st.code) warn_unprepared("linear layers", nd_matmul_for(device)->prepare(stream));
     if (!st.code) warn_unprepared("int8 products", nd_int8_for(device)->prepare(stream));
     if (!st.code) st = nd_stream_wait(stream);
     device->close_stream(stream);

@@ -8,7 +8,7 @@
 #include "common/parse.h"
 #include "proto_json/decoder.h"
 #include "server/core/transfer.h"
-#include "server/ops/optim/state_file.h"
+#include "server/optim/state_file.h"
 #include "server/snapshots/disk.h"
 #include "server/snapshots/format.h"
 #include "server/snapshots/read_pruners.h"
@@ -273,7 +273,7 @@ static nd_status restore_buffer(restoration *r, const nd_named_operand *item)
     double ttl = 0;
     if (seconds && (nd_parse_real(seconds, &ttl).code || ttl <= 0))
         return nd_fail(ND_BAD_ARGUMENT, "\"%.200s\" has the ttl \"%.40s\"", item->name, seconds);
-    const nd_entry entry = {item->name, item->operand.tensor};
+    const nd_named_tensor entry = {item->name, item->operand.tensor};
     return nd_buffers_store(&r->client->buffers, &entry, 1, entry.tensor.block->part ? 0 : ttl);
 }
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/clock.h"
-#include "server/ops/optim/optimizer.h"
+#include "server/optim/optimizer.h"
 
 void nd_record_open(nd_record *record, nd_disk *disk, nd_registry *registry, const char *client)
 {
@@ -74,7 +74,7 @@ static nd_mark mark_of(const nd_client *client)
 {
     const nd_buffers *buffers = &client->buffers;
     nd_mark mark = {buffers->epoch, buffers->last_version, buffers->removals, client->edits};
-    for (const nd_attachment *item = client->optimizers.first; item; item = item->next)
+    for (const nd_resource *item = client->optimizers.first; item; item = item->next)
         mark.steps += (uint64_t)((const nd_optimizer *)item)->last.number;
     return mark;
 }

@@ -7,8 +7,8 @@
 #include "proto_json/encoder.h"
 #include "proto_json/number.h"
 #include "server/core/transfer.h"
-#include "server/ops/optim/state_file.h"
-#include "server/ops/prune/pruner.h"
+#include "server/optim/state_file.h"
+#include "server/prune/pruner.h"
 #include "server/snapshots/disk.h"
 #include "server/snapshots/format.h"
 
@@ -59,7 +59,7 @@ static nd_status list_state(inventory *list, const nd_optimizer *optimizer,
                             const nd_state_file *file)
 {
     char prefix[sizeof ND_OPTIMIZER_PREFIX + ND_MAX_LABEL + 1];
-    snprintf(prefix, sizeof prefix, ND_OPTIMIZER_PREFIX "%s/", optimizer->attachment.name);
+    snprintf(prefix, sizeof prefix, ND_OPTIMIZER_PREFIX "%s/", optimizer->resource.name);
     note(list, prefix, "id", optimizer->id.text);
     for (const char *const *pair = file->metadata; *pair; pair += 2)
         note(list, prefix, pair[0], pair[1]);
@@ -71,7 +71,7 @@ static nd_status list_optimizer(inventory *list, nd_client *client, const nd_opt
     nd_state_file file = {0};
     nd_status st = nd_state_export(client, optimizer, false, &file);
     if (!st.code) st = list_state(list, optimizer, &file);
-    nd_status_locate(&st, "the optimizer \"%s\"", optimizer->attachment.name);
+    nd_status_locate(&st, "the optimizer \"%s\"", optimizer->resource.name);
     nd_state_file_free(&file);
     list->contents.optimizers++;
     return st;
@@ -80,7 +80,7 @@ static nd_status list_optimizer(inventory *list, nd_client *client, const nd_opt
 static nd_status list_pruner(inventory *list, const nd_pruner *pruner)
 {
     char prefix[sizeof ND_PRUNER_PREFIX + ND_MAX_LABEL + 1];
-    snprintf(prefix, sizeof prefix, ND_PRUNER_PREFIX "%s/", pruner->attachment.name);
+    snprintf(prefix, sizeof prefix, ND_PRUNER_PREFIX "%s/", pruner->resource.name);
     nd_text definition = {0};
     nd_operands tensors = {0};
     nd_pruner_print(pruner, &definition);
@@ -105,9 +105,9 @@ static nd_status take_inventory(inventory *list, nd_client *client)
     for (size_t i = 0; i < list->contents.buffers && !st.code; i++)
         st = list_buffer(list, buffers[i]);
     free(buffers);
-    for (const nd_attachment *item = client->optimizers.first; item && !st.code; item = item->next)
+    for (const nd_resource *item = client->optimizers.first; item && !st.code; item = item->next)
         st = list_optimizer(list, client, (const nd_optimizer *)item);
-    for (const nd_attachment *item = client->pruners.first; item && !st.code; item = item->next)
+    for (const nd_resource *item = client->pruners.first; item && !st.code; item = item->next)
         st = list_pruner(list, (const nd_pruner *)item);
     return st.code ? st : nd_text_status(&list->metadata);
 }

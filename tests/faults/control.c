@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 /* For the list of routes, which it keeps to itself. */
-#include "server/http/routes.c" /* NOLINT(bugprone-suspicious-include) */
+#include "server/http/routes/table.c" /* NOLINT(bugprone-suspicious-include) */
 #include "tests/faults/faults.h"
 
 __typeof__(nd_route_find) __wrap_nd_route_find;

@@ -8,8 +8,8 @@
 #include "tests/faults/faults.h"
 
 __typeof__(nd_device_open) __real_nd_device_open, __wrap_nd_device_open;
-__typeof__(nd_memory_take_slot) __real_nd_memory_take_slot, __wrap_nd_memory_take_slot;
-__typeof__(nd_memory_take_lane) __real_nd_memory_take_lane, __wrap_nd_memory_take_lane;
+__typeof__(nd_memory_take_cell) __real_nd_memory_take_cell, __wrap_nd_memory_take_cell;
+__typeof__(nd_memory_take_staging) __real_nd_memory_take_staging, __wrap_nd_memory_take_staging;
 
 static nd_device real;        /* the table as it was */
 static nd_stream *own_stream; /* for canaries and the illegal access */
@@ -90,20 +90,20 @@ static nd_status hooked_export_shared(nd_device *device, const nd_shared *shared
     return real.export_shared(device, shared, descriptor);
 }
 
-/* Slots and lanes go from client to client without passing the device. */
+/* Cells and staging buffers go from client to client without passing the device. */
 
-void *__wrap_nd_memory_take_slot(nd_memory *memory)
+void *__wrap_nd_memory_take_cell(nd_memory *memory)
 {
-    void *slot = __real_nd_memory_take_slot(memory);
-    if (slot && canary >= 0) memset(slot, canary, ND_SLOT_BYTES);
-    return slot;
+    void *cell = __real_nd_memory_take_cell(memory);
+    if (cell && canary >= 0) memset(cell, canary, ND_CELL_BYTES);
+    return cell;
 }
 
-nd_status __wrap_nd_memory_take_lane(nd_memory *memory, nd_lane **out)
+nd_status __wrap_nd_memory_take_staging(nd_memory *memory, nd_staging **out)
 {
-    ND_TRY(allow("nd_memory_take_lane"));
-    ND_TRY(__real_nd_memory_take_lane(memory, out));
-    if (canary >= 0) memset((*out)->bytes, canary, 2 * ND_LANE_HALF);
+    ND_TRY(allow("nd_memory_take_staging"));
+    ND_TRY(__real_nd_memory_take_staging(memory, out));
+    if (canary >= 0) memset((*out)->bytes, canary, 2 * ND_STAGING_HALF);
     return nd_ok();
 }
 

@@ -1,5 +1,5 @@
 /* One thread stores to an address that is never mapped, which poisons the context. */
-#include "kernels/device/launch.cuh"
+#include "kernels/common/cuda/launch.cuh"
 #include "tests/faults/faults.h"
 
 namespace

@@ -2,8 +2,8 @@
  * config file. A definition prints as one that reads the same, and a config's tokens name their
  * clients and appear in no message. */
 #include "server/access/config.h"
-#include "server/ops/call.h"
-#include "server/ops/optim/step.h"
+#include "server/engine/call.h"
+#include "server/optim/step.h"
 #include "tests/fuzz/fuzz.h"
 
 static nd_text print_definition(const nd_definition *definition)

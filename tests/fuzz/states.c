@@ -5,8 +5,8 @@
 
 #include "proto_json/decoder.h"
 #include "server/core/registry.h"
-#include "server/ops/optim/state_file.h"
-#include "server/ops/optim/step.h"
+#include "server/optim/state_file.h"
+#include "server/optim/step.h"
 #include "server/snapshots/format.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -155,7 +155,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         is_snapshot ? restore_with_checksum_mended(data, size) : import_state(data, size);
     if (taken) save_and_restore();
     bool stepped = false;
-    for (nd_attachment *item = client->optimizers.first; item; item = item->next)
+    for (nd_resource *item = client->optimizers.first; item; item = item->next)
         stepped |= step((nd_optimizer *)item);
     if (stepped) save_and_restore();
     REQUIRE(taken || (!client->optimizers.first && client->buffers.count == 0));

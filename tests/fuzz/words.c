@@ -4,10 +4,10 @@
 #include <inttypes.h>
 
 #include "common/parse.h"
+#include "server/engine/call.h"
 #include "server/http/headers.h"
 #include "server/http/uri.h"
-#include "server/ops/call.h"
-#include "server/ops/optim/step_arguments.h"
+#include "server/optim/step_arguments.h"
 #include "server/settings.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "common/element.h"
-#include "kernels/cholesky/cpu/routes.h"
+#include "kernels/cholesky/cpu/variants.h"
 
 /* The width of a panel, and the height of the bands below it that threads take. */
 enum { PANEL = 128, BAND = 256 };

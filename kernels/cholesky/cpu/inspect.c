@@ -1,9 +1,9 @@
 /* Looks for elements that violate a property. A piece is a band of a matrix's rows, from the
  * diagonal on, taken in square tiles so that their mirror images stay in the cache. */
-#include "kernels/cholesky/cpu/routes.h"
+#include "kernels/cholesky/cpu/variants.h"
 #include "kernels/cholesky/properties.h"
-#include "kernels/parts/cpu/clones.h"
-#include "kernels/parts/cpu/lower.h"
+#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/lower.h"
 
 enum { TILE = 32 };
 

@@ -6,8 +6,8 @@
  *          cost, and needs it: in f32, log det of a tiny matrix can be off by over 1e-6 n.
  * Order:   lanes never interact, so a matrix's bits do not depend on its neighbours or place. */
 #include "common/element.h"
-#include "kernels/cholesky/cpu/routes.h"
-#include "kernels/parts/cpu/clones.h"
+#include "kernels/cholesky/cpu/variants.h"
+#include "kernels/common/cpu/clones.h"
 
 /* fma brings 256-bit vectors with it, which a group fills. */
 #define PER_PROCESSOR ND_CLONED_FOR("fma")

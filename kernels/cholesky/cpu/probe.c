@@ -1,8 +1,8 @@
 /* The probe for singular matrices: a solve, with a pass before and after it. */
 #include "kernels/cholesky/probe.h"
 
-#include "kernels/cholesky/cpu/routes.h"
-#include "kernels/parts/cpu/clones.h"
+#include "kernels/cholesky/cpu/variants.h"
+#include "kernels/common/cpu/clones.h"
 
 enum { BAND = 64 }; /* rows in a piece */
 

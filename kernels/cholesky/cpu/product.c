@@ -1,5 +1,5 @@
 /* Batched products, a tile of the result at a time. */
-#include "kernels/cholesky/cpu/routes.h"
+#include "kernels/cholesky/cpu/variants.h"
 
 enum { TILE = 256 };
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/element.h"
-#include "kernels/cholesky/cpu/routes.h"
+#include "kernels/cholesky/cpu/variants.h"
 
 enum {
     STRIP = 128,           /* columns in one piece */

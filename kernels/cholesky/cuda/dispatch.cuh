@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "common/dtype.h"
-#include "kernels/device/launch.cuh"
+#include "kernels/common/cuda/launch.cuh"
 
 namespace nd::cholesky
 {

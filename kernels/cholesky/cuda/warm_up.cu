@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/cholesky/cuda/stages.cuh"
-#include "kernels/parts/cuda/rehearsal.cuh"
+#include "kernels/common/cuda/rehearsal.cuh"
 
 namespace nd::cholesky
 {

@@ -2,7 +2,7 @@
  * multiply-adds on every processor. */
 #include "kernels/int8/cpu/dots.h"
 
-#include "kernels/parts/cpu/clones.h"
+#include "kernels/common/cpu/clones.h"
 
 enum { SLICE = 512, VECTOR = 32, GROUP = 4 };
 

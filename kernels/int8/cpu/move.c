@@ -1,7 +1,7 @@
 /* Square tiles keep both sides of a transposition in cache. */
-#include "kernels/device/team.h"
+#include "kernels/common/cpu/lower.h"
+#include "kernels/device/thread_pool.h"
 #include "kernels/int8/cpu/stages.h"
-#include "kernels/parts/cpu/lower.h"
 
 enum { SIDE = ND_INT8_SIDE };
 

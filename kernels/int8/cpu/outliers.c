@@ -1,8 +1,8 @@
 /* Lists of outliers: by column, and as triples. */
-#include "kernels/device/team.h"
+#include "kernels/common/cpu/arrays.h"
+#include "kernels/common/cpu/clones.h"
+#include "kernels/device/thread_pool.h"
 #include "kernels/int8/cpu/stages.h"
-#include "kernels/parts/cpu/arrays.h"
-#include "kernels/parts/cpu/clones.h"
 
 static void zero_in_row(const void *job, int64_t row)
 {

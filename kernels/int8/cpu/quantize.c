@@ -1,9 +1,9 @@
 /* Two passes over tiles: one for the statistics, and one for the codes. */
-#include "kernels/device/team.h"
+#include "kernels/common/cpu/arrays.h"
+#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/lower.h"
+#include "kernels/device/thread_pool.h"
 #include "kernels/int8/cpu/stages.h"
-#include "kernels/parts/cpu/arrays.h"
-#include "kernels/parts/cpu/clones.h"
-#include "kernels/parts/cpu/lower.h"
 
 enum { HEIGHT = 32, WIDTH = 2048 };
 

@@ -4,7 +4,7 @@
  *          there, unless they are the result and can go straight into it.
  * Traffic: beside the product's own, 8 bytes for each sum that passes through the workspace.
  * Bound:   the tensor cores; with few rows, reading b. */
-#include "kernels/device/workspace.h"
+#include "kernels/common/workspace.h"
 #include "kernels/int8/cuda/stages.cuh"
 
 namespace nd::int8

@@ -1,11 +1,11 @@
 /* The entries of the CUDA table, and what they share. */
 #pragma once
 
+#include "kernels/common/cuda/first_bad.cuh"
+#include "kernels/common/cuda/shares.cuh"
+#include "kernels/common/cuda/warp.cuh"
 #include "kernels/int8/rules.h"
 #include "kernels/int8/tiles.h"
-#include "kernels/parts/cuda/first_bad.cuh"
-#include "kernels/parts/cuda/shares.cuh"
-#include "kernels/parts/cuda/warp.cuh"
 
 namespace nd::int8
 {

@@ -1,5 +1,5 @@
+#include "kernels/common/cuda/rehearsal.cuh"
 #include "kernels/int8/cuda/stages.cuh"
-#include "kernels/parts/cuda/rehearsal.cuh"
 
 namespace nd::int8
 {

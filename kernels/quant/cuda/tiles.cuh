@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "kernels/parts/cuda/warp.cuh"
+#include "kernels/common/cuda/warp.cuh"
 #include "kernels/quant/scale.h"
 
 namespace nd::quant

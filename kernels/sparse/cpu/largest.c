@@ -2,7 +2,7 @@
  * no longer when many magnitudes are equal. */
 #include "kernels/sparse/cpu/largest.h"
 
-#include "kernels/parts/cpu/clones.h"
+#include "kernels/common/cpu/clones.h"
 #include "kernels/sparse/magnitude.h"
 
 /* So many elements are passed over at once if none of them reaches the threshold. */

@@ -12,7 +12,7 @@
  *   int lead;             from 0 to 7. */
 #pragma once
 
-#include "kernels/parts/cuda/octet.cuh"
+#include "kernels/common/cuda/octet.cuh"
 #include "kernels/sparse/cuda/team.cuh"
 #include "kernels/sparse/magnitude.h"
 #include "kernels/sparse/sparse.h"

@@ -1,7 +1,7 @@
 /* The threads that work on one block of a pattern together: a warp, or a whole thread block. */
 #pragma once
 
-#include "kernels/parts/cuda/warp.cuh"
+#include "kernels/common/cuda/warp.cuh"
 
 namespace nd::sparse
 {

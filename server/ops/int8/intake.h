@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/int8/int8.h"
-#include "server/ops/vet.h"
+#include "server/engine/validate.h"
 
 /* The last two dimensions are a matrix's, and the rest count batches. */
 nd_status nd_int8_extent_of(const char *name, const nd_shape *shape, nd_int8_extent *out);

@@ -1,7 +1,7 @@
 /* The run functions of the int8 ops, and the order of their rows' lists. */
 #pragma once
 
-#include "server/ops/op.h"
+#include "server/engine/op.h"
 
 /* Arguments of the three ops that take floats; only int8_quantize has the second. */
 enum { ND_INT8_THRESHOLD, ND_INT8_SCHEME };

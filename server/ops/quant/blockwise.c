@@ -1,6 +1,6 @@
 /* The ops quantize and dequantize. */
+#include "server/engine/validate.h"
 #include "server/ops/quant/packed.h"
-#include "server/ops/vet.h"
 
 /* Both ops start with the same three arguments. */
 enum { FORMAT, BLOCK_SIZE, SCALING, NESTED, OUT_SHAPE = NESTED, OUT_DTYPE };

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "server/ops/vet.h"
+#include "server/engine/validate.h"
 
 /* For four-bit data. That of eight-bit data is the data's own. */
 enum { NESTED_BLOCK_SHIFT = 8 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/quant/quant.h"
-#include "server/ops/op.h"
+#include "server/engine/op.h"
 
 typedef enum { ND_SCALE_BLOCKS, ND_SCALE_TENSOR, ND_SCALE_NOTHING } nd_scaling;
 

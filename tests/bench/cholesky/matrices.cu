@@ -1,6 +1,6 @@
 #include "tests/bench/cholesky/matrices.h"
 
-#include "kernels/device/launch.cuh"
+#include "kernels/common/cuda/launch.cuh"
 
 namespace
 {

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
-#include "kernels/lowbit/lowbit.h"
+#include "kernels/matmul/matmul.h"
 #include "tests/support/random.h"
 
 enum { PATTERN = 1 << 20, REPEATS = 9, BLOCK_SHIFT = 6 };
@@ -62,7 +62,7 @@ static int ascending(const void *a, const void *b)
 
 static double microseconds_each(const nd_linear_task *tasks, int64_t copies, int64_t calls)
 {
-    const nd_lowbit_kernels *kernels = nd_lowbit_for(device);
+    const nd_matmul_kernels *kernels = nd_matmul_for(device);
     void *workspace = take(kernels->linear_workspace(device, tasks));
     double seconds[REPEATS];
     for (int i = 0; i < REPEATS; i++) {

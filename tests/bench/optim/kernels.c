@@ -8,7 +8,7 @@
 
 #include "common/clock.h"
 #include "common/element.h"
-#include "kernels/optim/optim.h"
+#include "kernels/optim/first_order/optim.h"
 #include "tests/support/environment.h"
 #include "tests/support/random.h"
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/element.h"
-#include "kernels/mfac/mfac.h"
+#include "kernels/optim/mfac/mfac.h"
 #include "tests/support/check.h"
 #include "tests/support/environment.h"
 #include "tests/support/random.h"

@@ -1,5 +1,5 @@
 /* Four-bit codes of plain arrays. */
-#include "kernels/microadam/microadam.h"
+#include "kernels/optim/microadam/microadam.h"
 #include "tests/unit/microadam/reference.h"
 
 static const nd_dtype dtypes[] = {ND_F32, ND_BF16, ND_F16};

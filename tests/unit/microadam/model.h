@@ -1,7 +1,7 @@
 /* Tensors that the kernels and the reference step side by side. */
 #pragma once
 
-#include "kernels/microadam/microadam.h"
+#include "kernels/optim/microadam/microadam.h"
 #include "tests/unit/microadam/reference.h"
 
 typedef struct {

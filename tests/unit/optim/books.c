@@ -1,7 +1,7 @@
 /* The dynamic code books, both ways to the nearest code, and dithered rounding. */
 #include <float.h>
 
-#include "kernels/optim/algorithm.h"
+#include "kernels/optim/first_order/algorithm.h"
 #include "kernels/quant/book.h"
 #include "tests/support/check.h"
 

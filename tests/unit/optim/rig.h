@@ -4,7 +4,7 @@
  * and gradients must come back unchanged. */
 #pragma once
 
-#include "kernels/optim/optim.h"
+#include "kernels/optim/first_order/optim.h"
 #include "tests/support/check.h"
 #include "tests/support/environment.h"
 #include "tests/support/random.h"

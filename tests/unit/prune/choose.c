@@ -2,7 +2,7 @@
 #include "kernels/prune/choose.h"
 
 #include "common/element.h"
-#include "kernels/layout/layout.h"
+#include "kernels/elementwise/elementwise.h"
 #include "tests/support/environment.h"
 #include "tests/support/random.h"
 #include "tests/unit/prune/rig.h"
@@ -82,7 +82,8 @@ static void check_long_tie(nd_stream *stream, int64_t size)
     enum { SURVIVORS = 30, TAIL = 100 };
     const float lower = 1;
     float *saliency = rig_array(stream, NULL, size * sizeof(float));
-    assert_ok(nd_layout_for(stream->device)->fill_words(stream, saliency, nd_f32_bits(2), size));
+    assert_ok(
+        nd_elementwise_for(stream->device)->fill_words(stream, saliency, nd_f32_bits(2), size));
     rig_copy(stream, saliency + size - 1, &lower, sizeof lower);
     uint8_t *new_mask = drop(stream, (nd_choice){size, saliency, NULL, SURVIVORS});
 

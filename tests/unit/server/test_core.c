@@ -148,7 +148,7 @@ static void a_pause_never_sees_a_change_under_way(void **state)
 static void a_request_that_came_in_time_keeps_its_buffer(void **state)
 {
     (void)state;
-    nd_entry brief = {"brief", {{ND_U8}}}, lasting = {"lasting", {{ND_U8}}};
+    nd_named_tensor brief = {"brief", {{ND_U8}}}, lasting = {"lasting", {{ND_U8}}};
     assert_ok(nd_block_new(&client->heap, 1, ND_RESIDENT, &brief.tensor.block));
     assert_ok(nd_block_new(&client->heap, 1, ND_RESIDENT, &lasting.tensor.block));
     nd_place busy, in_time;
@@ -176,7 +176,7 @@ static void a_request_that_came_in_time_keeps_its_buffer(void **state)
 static void bytes_cross_lanes_in_pieces_of_any_size(void **state)
 {
     (void)state;
-    static unsigned char sent[5 * ND_LANE_HALF + 123], got[sizeof sent];
+    static unsigned char sent[5 * ND_STAGING_HALF + 123], got[sizeof sent];
     test_random random = {3};
     for (size_t i = 0; i < sizeof sent; i++)
         sent[i] = (unsigned char)random_bits(&random);
@@ -185,7 +185,7 @@ static void bytes_cross_lanes_in_pieces_of_any_size(void **state)
 
     nd_writer writer = {0};
     for (size_t at = 0, length; at < sizeof sent; at += length) {
-        length = 1 + random_below(&random, ND_MIN(2 * ND_LANE_HALF, sizeof sent - at));
+        length = 1 + random_below(&random, ND_MIN(2 * ND_STAGING_HALF, sizeof sent - at));
         assert_ok(nd_writer_append(&writer, block, sent + at, length));
     }
     assert_fails(nd_writer_append(&writer, block, sent, 1), ND_INTERNAL, "overrun");
@@ -193,7 +193,7 @@ static void bytes_cross_lanes_in_pieces_of_any_size(void **state)
 
     nd_reader reader = {0};
     for (size_t at = 0, length; at < sizeof got; at += length) {
-        length = 1 + random_below(&random, ND_MIN(3 * ND_LANE_HALF, sizeof got - at));
+        length = 1 + random_below(&random, ND_MIN(3 * ND_STAGING_HALF, sizeof got - at));
         assert_ok(nd_reader_read(&reader, block, at, got + at, length));
     }
     nd_reader_close(&reader);
@@ -238,21 +238,21 @@ static void only_a_vacant_client_gives_up_its_seat(void **state)
     nd_client_drop(third);
 }
 
-static void attachments_stay_in_order_as_they_come_and_go(void **state)
+static void resources_stay_in_order_as_they_come_and_go(void **state)
 {
     (void)state;
-    static nd_attachment items[200];
+    static nd_resource items[200];
     bool linked[ND_COUNT(items)] = {0};
-    nd_attachments list = {0};
+    nd_resources list = {0};
     for (size_t round = 0; round < 2000; round++) {
         const size_t chosen = (round * round + round / 3) * 7919 % 1009 % ND_COUNT(items);
         snprintf(items[chosen].name, sizeof items[chosen].name, "%03zu", chosen);
-        assert_ptr_equal(nd_attachment_peek(&list, items[chosen].name),
+        assert_ptr_equal(nd_resource_peek(&list, items[chosen].name),
                          linked[chosen] ? &items[chosen] : NULL);
-        (linked[chosen] ? nd_attachment_unlink : nd_attachment_link)(&list, &items[chosen]);
+        (linked[chosen] ? nd_resource_unlink : nd_resource_link)(&list, &items[chosen]);
         linked[chosen] = !linked[chosen];
 
-        const nd_attachment *next = list.first;
+        const nd_resource *next = list.first;
         size_t count = 0;
         for (size_t i = 0; i < ND_COUNT(items); i++) {
             if (!linked[i]) continue;
@@ -303,7 +303,7 @@ int main(void)
         cmocka_unit_test(a_request_that_came_in_time_keeps_its_buffer),
         cmocka_unit_test(bytes_cross_lanes_in_pieces_of_any_size),
         cmocka_unit_test(a_writer_keeps_the_address_and_a_reader_the_bytes),
-        cmocka_unit_test(attachments_stay_in_order_as_they_come_and_go),
+        cmocka_unit_test(resources_stay_in_order_as_they_come_and_go),
         cmocka_unit_test(a_new_priority_reaches_the_stream_between_turns),
         cmocka_unit_test(only_a_vacant_client_gives_up_its_seat),
     };

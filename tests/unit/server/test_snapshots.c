@@ -16,7 +16,7 @@ static bool never_healthy(nd_device *device)
 
 static void store(nd_client *client, const char *name)
 {
-    nd_entry entry = {name, {.spec = {ND_U8}}};
+    nd_named_tensor entry = {name, {.spec = {ND_U8}}};
     assert_ok(nd_block_new(&client->heap, 1, ND_RESIDENT, &entry.tensor.block));
     assert_ok(nd_block_send(entry.tensor.block, client->stream, 0, "x", 1));
     assert_ok(nd_buffers_store(&client->buffers, &entry, 1, 0));

@@ -1,4 +1,0 @@
-add_subdirectory(cpu)
-if(NUMD_HAVE_CUDA)
-  add_subdirectory(cuda)
-endif()

@@ -1,0 +1,77 @@
+/* What the parts of the CPU back end share.
+ *
+ * Small matrices go several at a time, one in each lane of a vector. Larger ones go to OpenBLAS,
+ * in pieces whose bounds follow from the sizes alone: the cores and the load decide who computes a
+ * piece, never its bits. An upper factor is a lower one stored by columns, so all the arithmetic
+ * is written for the lower one. */
+#pragma once
+
+#include "common/element.h"
+#include "kernels/cholesky/cholesky.h"
+#include "kernels/cholesky/cpu/blas.h"
+#include "kernels/device/thread_pool.h"
+
+enum { ND_LANES = 4, ND_LANES_MAX_N = 48 };
+
+typedef struct {
+    nd_matrices matrices;
+    const void *factor;
+    void *inverse;
+} nd_invert_task;
+
+/* Each piece takes the task of its name, and does one group of ND_LANES matrices. */
+typedef struct {
+
+    nd_piece *factor, *solve, *invert;
+} nd_lane_kernels;
+
+extern const nd_lane_kernels nd_lanes;
+
+/* Matrix index of a batch, such that the triangle in use is the view's lower one. n fits an int
+ * wherever a whole matrix fits in memory. */
+static inline nd_view nd_lower_view(const nd_matrices *matrices, const void *batch, int64_t index)
+{
+    const size_t bytes = matrices->n * matrices->n * nd_dtype_size(matrices->dtype);
+    return (nd_view){matrices->dtype, matrices->upper, (int)matrices->n,
+                     (char *)batch + index * bytes};
+}
+
+/* Rough nanoseconds to apply a triangle of order n to that many columns, for nd_spread. */
+static inline double nd_triangle_cost(int64_t n, int64_t columns)
+{
+    return 20 + (double)n * (double)n * (0.5 + (double)columns / 32);
+}
+
+nd_status nd_cpu_factor(nd_stream *stream, const nd_factor_task *task, void *workspace);
+nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *workspace);
+nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const void *factor,
+                        void *inverse, void *workspace);
+nd_status nd_cpu_subtract_product(nd_stream *stream, const nd_product_task *task, void *workspace);
+nd_status nd_cpu_inspect(nd_stream *stream, const nd_inspect_task *task);
+nd_status nd_cpu_probe(nd_stream *stream, const nd_probe_task *task, void *workspace);
+
+/* Whether the pivot under this diagonal element of a factor was finite and positive. */
+static inline bool nd_is_good_root(double root)
+{
+    return root > 0 && isfinite(root);
+}
+
+/* Records one matrix's info, and turns its factor to NaN if it failed. */
+static inline void nd_settle_factor(const nd_factor_task *task, int64_t index, int32_t info)
+{
+    const int64_t size = task->matrices.n * task->matrices.n;
+    task->info[index] = info;
+    for (int64_t i = 0; info && i < size; i++)
+        nd_store_real(task->matrices.dtype, task->factor, index * size + i, NAN);
+}
+
+/* Whether a solve applies the inverse of the lower factor, and then that of its transpose. */
+static inline bool nd_solves_forward(const nd_solve_task *task)
+{
+    return task->kind != (task->matrices.upper ? ND_SOLVE_FACTOR : ND_SOLVE_TRANSPOSED);
+}
+
+static inline bool nd_solves_backward(const nd_solve_task *task)
+{
+    return task->kind != (task->matrices.upper ? ND_SOLVE_TRANSPOSED : ND_SOLVE_FACTOR);
+}

@@ -1,0 +1,125 @@
+/* Eight adjacent elements, which one thread moves with 16-byte accesses. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "common/element.h"
+#include "kernels/common/cuda/launch.cuh"
+
+namespace nd
+{
+
+constexpr int octet_size = 8;
+
+struct octet {
+    float at[octet_size];
+};
+
+/* element(j) for j below count, and then zeros. This is the path for edges, so it is kept short
+ * rather than quick: a loop that shifts, since a variable index would take the octet out of
+ * registers. */
+template <typename Element>
+__device__ octet collect(int count, Element element)
+{
+    octet out{};
+#pragma unroll 1
+    for (int j = 0; j < octet_size; j++) {
+        for (int k = 1; k < octet_size; k++)
+            out.at[k - 1] = out.at[k];
+        out.at[octet_size - 1] = j < count ? element(j) : 0;
+    }
+    return out;
+}
+
+/* An octet as it was loaded. Unpacking waits for the load, so it is a step of its own. */
+struct packed_octet {
+    nd_dtype dtype; /* not f64 */
+    uint32_t words[octet_size];
+
+    __device__ octet unpack() const
+    {
+        octet out;
+        if (dtype == ND_BF16)
+            for (int j = 0; j < octet_size; j++)
+                out.at[j] =
+                    nd_f32_from_bits(j % 2 ? words[j / 2] & 0xffff0000 : words[j / 2] << 16);
+        else if (dtype == ND_F16)
+            for (int j = 0; j < octet_size; j++)
+                out.at[j] = __half2float(__ushort_as_half(words[j / 2] >> j % 2 * 16));
+        else
+            memcpy(&out, words, sizeof out);
+        return out;
+    }
+};
+
+template <int Bytes>
+__device__ void load_vectors(void *registers, const void *memory)
+{
+    for (int k = 0; k < Bytes / 16; k++) {
+        const uint4 bits = __ldca(static_cast<const uint4 *>(memory) + k);
+        memcpy(static_cast<char *>(registers) + k * sizeof bits, &bits, sizeof bits);
+    }
+}
+
+template <nd_dtype Dtype>
+using element_of = std::conditional_t<Dtype == ND_F32, float, uint16_t>;
+
+/* The first count elements; memory is aligned to 16 bytes. */
+template <typename T>
+__device__ void load_octet(T (&registers)[octet_size], const T *memory, int count)
+{
+    if (count == octet_size) return load_vectors<sizeof registers>(registers, memory);
+    for (int j = 0; j < octet_size - 1; j++)
+        if (j < count) registers[j] = memory[j];
+}
+
+template <typename T>
+__device__ void store_octet(T *memory, const T (&registers)[octet_size], int count)
+{
+    if (count == octet_size) {
+        uint4 vectors[octet_size * sizeof(T) / 16];
+        memcpy(vectors, registers, sizeof registers);
+        for (size_t k = 0; k < ND_COUNT(vectors); k++)
+            __stcs(reinterpret_cast<uint4 *>(memory) + k, vectors[k]);
+    } else {
+        for (int j = 0; j < octet_size - 1; j++)
+            if (j < count) memory[j] = registers[j];
+    }
+}
+
+/* An array of any float type, from some element on. */
+struct float_array {
+    nd_dtype dtype;
+    const void *data;
+
+    __device__ float_array(nd_dtype type, const void *array, int64_t start)
+        : dtype(type), data(static_cast<const char *>(array) + start * nd_dtype_size(type))
+    {
+    }
+
+    __device__ float at(int i) const
+    {
+        return nd_load_f32(dtype, data, i);
+    }
+
+    /* Element i is aligned to 16 bytes. Only count elements are read, and the rest are 0. */
+    __device__ packed_octet load(int i, int count) const
+    {
+        packed_octet out{dtype};
+        if (count < octet_size || dtype == ND_F64) {
+            const octet values = collect(count, [&](int j) { return at(i + j); });
+            memcpy(out.words, &values, sizeof values);
+            out.dtype = ND_F32;
+        } else if (dtype == ND_F32) {
+            load_vectors<4 * octet_size>(out.words, static_cast<const float *>(data) + i);
+        } else {
+            load_vectors<2 * octet_size>(out.words, static_cast<const uint16_t *>(data) + i);
+        }
+        return out;
+    }
+};
+
+} // namespace nd

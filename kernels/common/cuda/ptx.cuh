@@ -1,0 +1,75 @@
+/* Instructions that CUDA C++ has no plain word for. All are in compute capability 8.0. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/dtype.h"
+
+namespace nd::ptx
+{
+
+/* For a whole warp: sum[16][8] += a[16][16] * b[16][8], with a and b of f16 or bf16, two to a word
+ * and the first in the low half. With g = lane / 4 and t = lane % 4, a lane has
+ *   a:    x, z: row g;  y, w: row g + 8;  x, y: columns 2t, 2t + 1;  z, w: those plus 8
+ *   b:    column g;  x: rows 2t, 2t + 1;  y: those plus 8
+ *   sum:  0, 1: row g;  2, 3: row g + 8;  columns 2t, 2t + 1 */
+template <nd_dtype Dtype>
+__device__ __forceinline__ void multiply_add(float (&sum)[4], uint4 a, uint2 b)
+{
+    static_assert(Dtype == ND_F16 || Dtype == ND_BF16);
+    if constexpr (Dtype == ND_F16)
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+    else
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+/* Asks for memory to be brought into the L2 cache. The calling threads have ranks below count. */
+__device__ __forceinline__ void prefetch(const void *global, int bytes, int rank, int count)
+{
+    constexpr int line = 128;
+#pragma unroll 1
+    for (int at = rank * line; at < bytes; at += count * line)
+        asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(global) + at));
+}
+
+/* Starts a copy from global to shared memory. Unless live, it writes zeros and reads nothing.
+ * Copies of 16 bytes pass the L1 cache by. */
+template <typename T>
+__device__ __forceinline__ void cp_async(T *shared, const T *global, bool live)
+{
+    static_assert(sizeof(T) == 16 || sizeof(T) == 4);
+    const auto to = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+    const size_t from = __cvta_generic_to_global(global);
+    const unsigned bytes = live ? sizeof(T) : 0;
+    if constexpr (sizeof(T) == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :
+                     : "r"(to), "l"(from), "r"(bytes)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                     :
+                     : "r"(to), "l"(from), "r"(bytes)
+                     : "memory");
+}
+
+/* Makes a batch of the copies that this thread has started since its last; there may be none. */
+__device__ __forceinline__ void cp_async_commit()
+{
+    asm volatile("cp.async.commit_group;" : : : "memory");
+}
+
+/* Waits for all but this thread's newest Pending batches. Other threads need a barrier as well. */
+template <int Pending>
+__device__ __forceinline__ void cp_async_wait()
+{
+    asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
+}
+
+} // namespace nd::ptx

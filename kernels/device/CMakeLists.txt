@@ -1,5 +1,0 @@
-target_sources(nd_kernels PRIVATE cgroup.c cpu.c cpu_memory.c device.c team.c)
-if(NUMD_HAVE_CUDA)
-  target_sources(nd_kernels PRIVATE cuda.c cuda_memory.c cuda_shared.c launch.cu)
-  target_link_libraries(nd_kernels PUBLIC ${CMAKE_DL_LIBS})
-endif()

@@ -1,0 +1,63 @@
+/* Kernels that treat each element by itself: casts, reordering, fills, products and validation.
+ * Pointers are the stream's device's, sizes may be 0, and dst never overlaps src. */
+#pragma once
+
+#include "common/shape.h"
+#include "kernels/elementwise/validate.h"
+
+ND_BEGIN_C
+
+typedef struct {
+    nd_dtype to, from;
+    int64_t count;
+    void *dst;
+    const void *src;
+    /* NULL, or a word that is lowered to the index of the first element that loses more than
+     * rounding (see nd_store_real). */
+    uint64_t *first_lost;
+} nd_cast_task;
+
+/* Rows are whole numbers of 4-byte words. */
+typedef struct {
+    bool scatter; /* dst[rows[i]] = src[i]; otherwise dst[i] = src[rows[i]] */
+    int64_t count, row_bytes;
+    const int64_t *rows; /* the daemon's own, so distinct and in range */
+    void *dst;
+    const void *src;
+} nd_rows_task;
+
+typedef struct {
+    nd_dtype dtype; /* of all three: f32, f16 or bf16 */
+    int64_t count;
+    const void *a, *b;
+    void *product; /* overlaps neither */
+} nd_multiply_task;
+
+ND_MATH void nd_multiply_element(nd_dtype dtype, const void *a, const void *b, void *product,
+                                 int64_t i)
+{
+    nd_store_f32(dtype, product, i, nd_load_f32(dtype, a, i) * nd_load_f32(dtype, b, i));
+}
+
+typedef struct {
+    nd_status (*cast)(nd_stream *stream, const nd_cast_task *task);
+    nd_status (*move_rows)(nd_stream *stream, const nd_rows_task *task);
+    nd_status (*fill_words)(nd_stream *stream, void *dst, uint32_t word, int64_t count);
+    /* src holds a tensor of this spec in column-major order. */
+    nd_status (*to_row_major)(nd_stream *stream, const nd_spec *spec, void *dst, const void *src);
+    /* Repeats the 8 bytes of word. The last repeat may be cut short. */
+    nd_status (*fill)(nd_stream *stream, void *dst, uint64_t word, int64_t bytes);
+    /* dst[i] = i, rounded to dtype. */
+    nd_status (*arange)(nd_stream *stream, nd_dtype dtype, void *dst, int64_t count);
+    nd_status (*multiply)(nd_stream *stream, const nd_multiply_task *task);
+    nd_status (*validate)(nd_stream *stream, const nd_validation_task *task);
+} nd_elementwise_kernels;
+
+extern const nd_elementwise_kernels nd_elementwise_cpu, nd_elementwise_cuda;
+
+static inline const nd_elementwise_kernels *nd_elementwise_for(const nd_device *device)
+{
+    return ND_FOR_BACKEND(device, &nd_elementwise_cpu, &nd_elementwise_cuda);
+}
+
+ND_END_C

@@ -1,0 +1,213 @@
+#include "kernels/common/cpu/arrays.h"
+#include "kernels/common/cpu/clones.h"
+#include "kernels/device/thread_pool.h"
+#include "kernels/matmul/matmul.h"
+#include "kernels/quant/unpack.h"
+
+/* ---- Linear layers ----
+ *
+ * x is widened to f32 once. A piece is a tile of y: it widens its weights a stretch at a time, and
+ * runs its rows of x past each stretch while that is in the first-level cache. */
+
+enum { TILE_ROWS = 132, TILE_OUTPUTS = 8, STRETCH = 512, WIDENING_PIECE = 4096 };
+/* So many sums, with their operands, fill the sixteen vector registers of AVX2. */
+enum { GROUP_ROWS = 3, GROUP_OUTPUTS = 4, LANES = 8 };
+
+typedef struct {
+    nd_nibble_table table;
+    nd_linear_task task;
+    float *widened; /* x, unless it is f32 already */
+} linear_job;
+
+static void widen(nd_dtype dtype, const void *array, int64_t start, int count, float *out)
+{
+    const float *values = nd_widen(dtype, array, start, count, out);
+    if (values != out) memcpy(out, values, count * sizeof *out);
+}
+
+ND_PER_LEVEL static void widen_piece(const void *context, int64_t index)
+{
+    const linear_job *job = context;
+    const int64_t start = index * WIDENING_PIECE, left = job->task.rows * job->task.depth - start;
+    widen(job->task.dtype, job->task.x, start, ND_MIN(left, WIDENING_PIECE), job->widened + start);
+}
+
+/* Adds the dot products of a group's rows and outputs. rows is a constant, so that the loops
+ * unroll and the sums stay in registers. */
+__attribute__((always_inline)) static inline void
+add_dots(int rows, const float *x, int64_t pitch, const float *weights, int count, float *sums)
+{
+    nd_eight_floats lanes[GROUP_ROWS][GROUP_OUTPUTS] = {0}, left, right;
+    const int whole = count - count % LANES;
+    for (int k = 0; k < whole; k += LANES)
+        for (int n = 0; n < GROUP_OUTPUTS; n++)
+            for (int m = 0; m < rows; m++) {
+                memcpy(&left, x + m * pitch + k, sizeof left);
+                memcpy(&right, weights + n * STRETCH + k, sizeof right);
+                lanes[m][n] += left * right;
+            }
+#pragma GCC unroll 12
+    for (int i = 0; i < rows * GROUP_OUTPUTS; i++) {
+        const int m = i / GROUP_OUTPUTS, n = i % GROUP_OUTPUTS;
+        const nd_eight_floats v = lanes[m][n];
+        sums[m * TILE_OUTPUTS + n] +=
+            ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+    }
+    for (int k = whole; k < count; k++)
+        for (int m = 0; m < rows; m++)
+            for (int n = 0; n < GROUP_OUTPUTS; n++)
+                sums[m * TILE_OUTPUTS + n] += x[m * pitch + k] * weights[n * STRETCH + k];
+}
+
+static void add_stretch(int rows, int outputs, const float *x, int64_t pitch, const float *weights,
+                        int count, float sums[][TILE_OUTPUTS])
+{
+    int m = 0;
+    for (; m + GROUP_ROWS <= rows; m += GROUP_ROWS)
+        for (int n = 0; n < outputs; n += GROUP_OUTPUTS)
+            add_dots(GROUP_ROWS, x + m * pitch, pitch, weights + n * STRETCH, count, &sums[m][n]);
+    for (; m < rows; m++)
+        for (int n = 0; n < outputs; n += GROUP_OUTPUTS)
+            add_dots(1, x + m * pitch, pitch, weights + n * STRETCH, count, &sums[m][n]);
+}
+
+ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
+{
+    const linear_job *job = context;
+    const nd_linear_task *task = &job->task;
+    const int64_t across = nd_ceil_div(task->outputs, TILE_OUTPUTS);
+    const int64_t row = index / across * TILE_ROWS, output = index % across * TILE_OUTPUTS;
+    const int rows = ND_MIN(task->rows - row, TILE_ROWS);
+    const int outputs = ND_MIN(task->outputs - output, TILE_OUTPUTS);
+    const float *x = task->dtype == ND_F32 ? task->x : job->widened;
+    _Alignas(64) float weights[TILE_OUTPUTS * STRETCH];
+    float sums[TILE_ROWS][TILE_OUTPUTS];
+    memset(sums, 0, rows * sizeof sums[0]);
+
+    for (int64_t k = 0; k < task->depth; k += STRETCH) {
+        const int count = ND_MIN(task->depth - k, STRETCH);
+        for (int n = 0; n < TILE_OUTPUTS; n++) {
+            const int64_t start = (output + n) * task->depth + k;
+            float *line = weights + n * STRETCH;
+            if (n >= outputs)
+                memset(line, 0, count * sizeof *line);
+            else if (task->dense)
+                widen(task->dtype, task->dense, start, count, line);
+            else
+                nd_unpack(&task->packed, &job->table, start, count, line);
+        }
+        add_stretch(rows, outputs, x + row * task->depth + k, task->depth, weights, count, sums);
+    }
+    for (int m = 0; m < rows; m++)
+        for (int n = 0; n < outputs; n++)
+            nd_linear_finish(task, row + m, output + n, sums[m][n]);
+}
+
+static size_t linear_workspace(const nd_device *device, const nd_linear_task *task)
+{
+    (void)device;
+    return task->dtype == ND_F32 ? 0 : task->rows * task->depth * sizeof(float);
+}
+
+static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
+{
+    linear_job job = {.task = *task, .widened = workspace};
+    if (!task->dense) nd_fill_nibble_table(&task->packed, &job.table);
+    if (task->dtype != ND_F32)
+        nd_spread(stream->device, nd_ceil_div(task->rows * task->depth, WIDENING_PIECE),
+                  WIDENING_PIECE / 4.0, widen_piece, &job);
+    const int64_t tiles =
+        nd_ceil_div(task->rows, TILE_ROWS) * nd_ceil_div(task->outputs, TILE_OUTPUTS);
+    const double per_weight = 0.1 + 0.02 * ND_MIN(task->rows, TILE_ROWS);
+    nd_spread(stream->device, tiles, per_weight * TILE_OUTPUTS * (task->depth + 8), linear_piece,
+              &job);
+    return nd_ok();
+}
+
+/* ---- Sparse times dense ----
+ *
+ * The triples are sorted by counting. A piece is a stretch of one row of y. */
+
+typedef struct {
+    nd_spmm_task task;
+    int64_t *starts; /* of each row's part of order, and then its end */
+    int64_t *order;
+} spmm_job;
+
+static nd_status take_triples(nd_stream *stream, const nd_triples_task *task)
+{
+    (void)stream;
+    for (int64_t i = 0; i < task->count; i++) {
+        int found = nd_take_triple(task, i);
+        found |= nd_triple_is_out_of_order(task->triples, i) << ND_OUT_OF_ORDER;
+        for (int kind = 0; found >> kind; kind++)
+            if (found >> kind & 1)
+                *task->findings[kind] = ND_MIN(*task->findings[kind], (uint64_t)i);
+    }
+    return nd_ok();
+}
+
+static void sort_by_row(const spmm_job *job)
+{
+    const nd_spmm_task *task = &job->task;
+    memset(job->starts, 0, (task->rows + 1) * sizeof *job->starts);
+    for (int64_t i = 0; i < task->count; i++)
+        job->starts[task->triples[i].row]++;
+    for (int64_t row = 0; row < task->rows; row++)
+        job->starts[row + 1] += job->starts[row];
+    for (int64_t i = task->count - 1; i >= 0; i--)
+        job->order[--job->starts[task->triples[i].row]] = i;
+}
+
+/* Part of a row of b: where it lies if that will do, and otherwise in room. */
+static const float *factors_of(const nd_spmm_task *task, int64_t k, int64_t column, int count,
+                               float *restrict room)
+{
+    if (!task->transposed && task->b_dtype != ND_I8)
+        return nd_widen(task->b_dtype, task->b, k * task->columns + column, count, room);
+    for (int n = 0; n < count; n++)
+        room[n] = nd_spmm_factor(task, task->b_dtype, k, column + n);
+    return room;
+}
+
+ND_PER_LEVEL static void spmm_piece(const void *context, int64_t index)
+{
+    const spmm_job *job = context;
+    const nd_spmm_task *task = &job->task;
+    const int64_t across = nd_ceil_div(task->columns, STRETCH);
+    const int64_t row = index / across, column = index % across * STRETCH;
+    const int count = ND_MIN(task->columns - column, STRETCH);
+    float sums[STRETCH], room[STRETCH];
+    memset(sums, 0, count * sizeof *sums);
+    for (int64_t i = job->starts[row]; i < job->starts[row + 1]; i++) {
+        const nd_triple triple = task->triples[job->order[i]];
+        const float *factors = factors_of(task, triple.column, column, count, room);
+        for (int n = 0; n < count; n++)
+            sums[n] += triple.value * factors[n];
+    }
+    for (int n = 0; n < count; n++)
+        nd_spmm_finish(task, row, column + n, sums[n]);
+}
+
+static size_t spmm_workspace(const nd_spmm_task *task)
+{
+    return (task->rows + 1 + task->count) * sizeof(int64_t);
+}
+
+static nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspace)
+{
+    const spmm_job job = {*task, workspace, (int64_t *)workspace + task->rows + 1};
+    sort_by_row(&job);
+    const double per_column = 2 + 0.3 * task->count / task->rows;
+    nd_spread(stream->device, task->rows * nd_ceil_div(task->columns, STRETCH),
+              per_column * ND_MIN(task->columns, STRETCH), spmm_piece, &job);
+    return nd_ok();
+}
+
+static nd_status prepare(nd_stream *stream)
+{
+    return nd_stream_wait(stream);
+}
+
+const nd_matmul_kernels nd_matmul_cpu = {linear_workspace, linear, take_triples,
+                                         spmm_workspace,   spmm,   prepare};

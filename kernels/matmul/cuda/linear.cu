@@ -1,0 +1,100 @@
+/* Chooses a linear layer's route and slices, from its sizes and the card alone, and joins slices.
+ *
+ * Mapping: in the join, a thread adds up one element of y.
+ * Traffic: 4 bytes an element and slice, mostly from the L2 cache.
+ * Bound:   the launch itself, since slices are for a y too small to fill the card. */
+#include "kernels/matmul/cuda/variants.cuh"
+
+namespace nd::matmul
+{
+namespace
+{
+
+/* Above these, decoding the weight once for cuBLAS costs less than decoding it for each tile. */
+constexpr int64_t most_fused_rows = 128, most_plain_rows = 8;
+
+enum class route { bias_alone, fused, panels, plain };
+
+route choose_route(const nd_linear_task &task)
+{
+    if (task.depth == 0) return route::bias_alone;
+    const bool fused = fused_can(task);
+    const int64_t few_rows = task.dense ? 0 : fused ? most_fused_rows : most_plain_rows;
+    if (task.rows > few_rows && panels_can(task)) return route::panels;
+    return fused ? route::fused : route::plain;
+}
+
+/* The number that finishes soonest, counted in steps. */
+int64_t choose_slices(int64_t tiles, int64_t steps, int64_t places)
+{
+    constexpr int64_t block_cost = 3, join_cost = 2, longest_slice = 1024, choices = 32;
+    const auto cost = [&](int64_t slices) {
+        return nd_ceil_div(tiles * slices, places) * (nd_ceil_div(steps, slices) + block_cost) +
+               (slices > 1 ? join_cost : 0);
+    };
+    const int64_t fewest = nd_ceil_div(steps, longest_slice);
+    int64_t best = fewest;
+    /* Many waves of blocks fill the card anyway, and their partial sums would be large. */
+    for (int64_t slices = fewest + 1; slices < fewest + choices && tiles < 4 * places; slices++)
+        if (cost(slices) < cost(best)) best = slices;
+    return best;
+}
+
+tiling plan_tiles(const nd_device *device, const nd_linear_task &task, route way, void *workspace)
+{
+    const tile_shape shape = way == route::fused ? fused_shape(device, task) : plain_shape();
+    tiling plan{task, shape, nd_ceil_div(task.rows, shape.rows),
+                nd_ceil_div(task.outputs, shape.outputs)};
+    const int64_t steps = nd_ceil_div(task.depth, shape.step);
+    const int64_t slices = choose_slices(plan.row_tiles * plan.output_tiles, steps,
+                                         int64_t{device->processors} * shape.per_processor);
+    plan.slice_depth = nd_ceil_div(steps, slices) * shape.step;
+    plan.slices = nd_ceil_div(task.depth, plan.slice_depth);
+    plan.partials = static_cast<float *>(workspace);
+    return plan;
+}
+
+size_t linear_workspace(const nd_device *device, const nd_linear_task *task)
+{
+    const route way = choose_route(*task);
+    if (way == route::bias_alone) return 0;
+    if (way == route::panels) return panels_workspace(*task);
+    const int64_t slices = plan_tiles(device, *task, way, nullptr).slices;
+    return slices == 1 ? 0 : slices * task->rows * task->outputs * sizeof(float);
+}
+
+nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
+{
+    const route way = choose_route(*task);
+    if (way == route::bias_alone) return join(stream, *task, nullptr, 0);
+    if (way == route::panels) return run_panels(stream, *task, workspace);
+    const tiling plan = plan_tiles(stream->device, *task, way, workspace);
+    return way == route::fused ? run_fused(stream, plan) : run_plain(stream, plan);
+}
+
+struct join_element {
+    nd_linear_task task;
+    const float *partials;
+    int64_t slices;
+
+    __device__ void operator()(int64_t i) const
+    {
+        float sum = 0;
+        for (int64_t slice = 0; slice < slices; slice++)
+            sum += partials[slice * task.rows * task.outputs + i];
+        nd_linear_finish(&task, i / task.outputs, i % task.outputs, sum);
+    }
+};
+
+} // namespace
+
+nd_status join(nd_stream *stream, const nd_linear_task &task, const float *partials, int64_t slices)
+{
+    return for_each(stream, task.rows * task.outputs, slices, join_element{task, partials, slices});
+}
+
+} // namespace nd::matmul
+
+const nd_matmul_kernels nd_matmul_cuda = {
+    nd::matmul::linear_workspace, nd::matmul::linear, nd::matmul::take_triples,
+    nd::matmul::spmm_workspace,   nd::matmul::spmm,   nd::matmul::rehearse_panels};

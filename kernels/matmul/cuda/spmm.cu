@@ -1,0 +1,192 @@
+/* A sparse matrix times a dense one, with every sum in the order that the triples were given.
+ *
+ * Mapping: triples that are out of order are merge-sorted by row, a thread placing one triple in
+ *          each pass. Then a thread sums one element of y, and its neighbours the next columns.
+ *          Each chunk of 512 triples that lies within one row is summed beforehand by threads of
+ *          its own, so that one long row still fills the card.
+ * Traffic: a row of b for each triple, from the caches if b is small. With b transposed each
+ *          element is a sector of its own.
+ * Bound:   loads: a triple's and b's, for each multiply-add. */
+#include "kernels/common/cuda/first_bad.cuh"
+#include "kernels/common/workspace.h"
+#include "kernels/matmul/cuda/variants.cuh"
+
+namespace nd::matmul
+{
+namespace
+{
+
+constexpr int64_t chunk_size = 512, most_partials = int64_t{1} << 24;
+constexpr int64_t search_cost = 32, sector_cost = 8; /* in loads */
+
+/* ---- Taking triples ---- */
+
+struct take_triple {
+    nd_triples_task task;
+
+    __device__ void operator()(int64_t i) const
+    {
+        const int found = nd_take_triple(&task, i);
+        if (found >> ND_BAD_ROW & 1) note_bad(task.findings[ND_BAD_ROW], i);
+        if (found >> ND_BAD_COLUMN & 1) note_bad(task.findings[ND_BAD_COLUMN], i);
+    }
+};
+
+struct check_order {
+    nd_triples_task task;
+
+    __device__ void operator()(int64_t i) const
+    {
+        if (nd_triple_is_out_of_order(task.triples, i)) note_bad(task.findings[ND_OUT_OF_ORDER], i);
+    }
+};
+
+/* ---- Sorting ---- */
+
+/* The first of an ordered run that is in row or a later one, or else end. */
+__device__ int64_t first_from_row(const nd_triple *triples, int64_t begin, int64_t end, int64_t row)
+{
+    while (begin < end) {
+        const int64_t middle = begin + (end - begin) / 2;
+        if (triples[middle].row < row)
+            begin = middle + 1;
+        else
+            end = middle;
+    }
+    return begin;
+}
+
+/* Merges pairs of ordered runs, whose length is a power of two. In a tie the left run is first. */
+struct merge_triple {
+    const nd_triple *from;
+    nd_triple *to;
+    int64_t count, run;
+
+    __device__ void operator()(int64_t i) const
+    {
+        const bool on_right = i & run;
+        const int64_t other = min((i & -run) ^ run, count);
+        const int64_t passed =
+            first_from_row(from, other, min(other + run, count), from[i].row + on_right) - other;
+        to[(i & ~run) + passed] = from[i];
+    }
+};
+
+struct find_start {
+    const nd_triple *triples;
+    int64_t count;
+    int64_t *starts;
+
+    __device__ void operator()(int64_t row) const
+    {
+        starts[row] = first_from_row(triples, 0, count, row);
+    }
+};
+
+/* ---- Multiplying ---- */
+
+/* The columns of y that the workspace has room for at once. */
+struct panel {
+    nd_spmm_task task;
+    int64_t first, width;
+    nd_triple *spare; /* for sorting */
+    int64_t *starts;  /* of each row, and then the end */
+    float *partials;  /* [chunks, width] */
+
+    template <nd_dtype B>
+    __device__ float sum(int64_t begin, int64_t end, int64_t column) const
+    {
+        float total = 0;
+#pragma unroll 4
+        for (const nd_triple *each = task.triples + begin; each < task.triples + end; each++)
+            total =
+                fmaf(each->value, nd_spmm_factor(&task, B, each->column, first + column), total);
+        return total;
+    }
+};
+
+template <nd_dtype B>
+struct sum_chunk : panel {
+    __device__ void operator()(int64_t i) const
+    {
+        const int64_t begin = i / width * chunk_size, end = begin + chunk_size;
+        if (task.triples[begin].row == task.triples[end - 1].row)
+            partials[i] = sum<B>(begin, end, i % width);
+    }
+};
+
+template <nd_dtype B>
+struct sum_row : panel {
+    __device__ void operator()(int64_t i) const
+    {
+        const int64_t row = i / width, column = i % width, end = starts[row + 1];
+        int64_t at = min(nd_round_up(starts[row], chunk_size), end);
+        float total = sum<B>(starts[row], at, column);
+        for (; at + chunk_size <= end; at += chunk_size)
+            total += partials[at / chunk_size * width + column];
+        nd_spmm_finish(&task, row, first + column, total + sum<B>(at, end, column));
+    }
+};
+
+panel lay_out(const nd_spmm_task &task, nd_workspace *room)
+{
+    const int64_t chunks = task.count / chunk_size;
+    const int64_t fitting = nd_round_up(most_partials / (chunks + 1) + 1, warp_size);
+    panel out{task, 0, std::min(task.columns, fitting)};
+    out.spare = ND_TAKE(room, nd_triple, task.ordered ? 0 : task.count);
+    out.starts = ND_TAKE(room, int64_t, task.rows + 1);
+    const int64_t partials = chunks * out.width;
+    out.partials = ND_TAKE(room, float, partials);
+    return out;
+}
+
+template <nd_dtype B>
+nd_status multiply(nd_stream *stream, panel part)
+{
+    const nd_spmm_task &task = part.task;
+    const int64_t chunks = task.count / chunk_size, per_triple = task.transposed ? sector_cost : 1;
+    const int64_t per_row = std::min(task.count, 2 * chunk_size) * per_triple;
+    for (; part.first < task.columns; part.first += part.width) {
+        part.width = std::min(part.width, task.columns - part.first);
+        ND_TRY(for_each(stream, chunks * part.width, chunk_size * per_triple, sum_chunk<B>{part}));
+        ND_TRY(for_each(stream, task.rows * part.width, per_row, sum_row<B>{part}));
+    }
+    return nd_ok();
+}
+
+} // namespace
+
+nd_status take_triples(nd_stream *stream, const nd_triples_task *task)
+{
+    ND_TRY(for_each(stream, task->count, 3 * sector_cost, take_triple{*task}));
+    return for_each(stream, task->count, sector_cost, check_order{*task});
+}
+
+size_t spmm_workspace(const nd_spmm_task *task)
+{
+    nd_workspace room{};
+    lay_out(*task, &room);
+    return room.bytes;
+}
+
+nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspace)
+{
+    nd_workspace room{static_cast<char *>(workspace)};
+    panel part = lay_out(*task, &room);
+    nd_triple *&triples = part.task.triples;
+    for (int64_t run = 1; run < task->count && !task->ordered; run *= 2) {
+        ND_TRY(for_each(stream, task->count, search_cost,
+                        merge_triple{triples, part.spare, task->count, run}));
+        std::swap(triples, part.spare);
+    }
+    ND_TRY(for_each(stream, task->rows + 1, search_cost,
+                    find_start{triples, task->count, part.starts}));
+    switch (task->b_dtype) {
+    case ND_I8: return multiply<ND_I8>(stream, part);
+    case ND_F16: return multiply<ND_F16>(stream, part);
+    case ND_BF16: return multiply<ND_BF16>(stream, part);
+    default: return multiply<ND_F32>(stream, part);
+    }
+}
+
+} // namespace nd::matmul

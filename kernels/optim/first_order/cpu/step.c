@@ -1,0 +1,78 @@
+#include "kernels/optim/first_order/cpu/passes.h"
+#include "kernels/optim/first_order/reduce.h"
+
+/* Long enough for the processor's prefetching to get into its stride. */
+enum { CHUNK_SIZE = 1 << 16 };
+
+/* Rough nanoseconds for an element. */
+#define MEASURE_COST 0.25
+#define STEP_COST 2.0
+
+static size_t workspace_bytes(const nd_device *device, const nd_step_task *task)
+{
+    (void)device;
+    return nd_plan_step(task, CHUNK_SIZE, NULL).bytes;
+}
+
+/* Returns the number of elements in the average chunk. */
+static double fill_entries(const nd_step_task *task, const nd_plan *plan)
+{
+    int64_t elements = 0;
+    for (int64_t i = 0; i < plan->count; i++) {
+        plan->entries[i] = nd_plan_entry(task, plan, i, i ? &plan->entries[i - 1] : NULL);
+        elements += task->tensors[i].count;
+    }
+    return (double)elements / (double)ND_MAX(plan->chunks, 1);
+}
+
+static nd_step_verdict judge(nd_stream *stream, const nd_plan *plan, double chunk_length)
+{
+    nd_spread(stream->device, plan->chunks, chunk_length * MEASURE_COST, nd_passes.measure, plan);
+    nd_measure all = nd_no_measure();
+    for (int64_t i = 0; i < plan->count; i++) {
+        nd_step_entry *entry = &plan->entries[i];
+        for (int64_t k = 0; k < entry->chunks; k++)
+            entry->grad_squares += plan->grad_squares[entry->first_chunk + k];
+        all = nd_join_measures(all, nd_measure_of(plan, i));
+    }
+    return nd_verdict_on(plan, all);
+}
+
+static void settle(const nd_plan *plan, nd_step_entry *entry)
+{
+    nd_survey all = {0};
+    for (int64_t k = 0; k < entry->chunks; k++)
+        all = nd_join_surveys(all, plan->findings[entry->first_chunk + k]);
+    nd_settle_survey(plan->rule, entry, all);
+}
+
+static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspace,
+                      nd_step_verdict *out)
+{
+    const nd_plan plan = nd_plan_step(task, CHUNK_SIZE, workspace);
+    const double length = fill_entries(task, &plan);
+    *out = (nd_step_verdict){.non_finite = -1};
+    if (plan.measures) {
+        *out = *plan.verdict = judge(stream, &plan, length);
+        if (nd_is_refused(&plan)) return nd_ok();
+        for (int64_t i = 0; i < plan.count; i++)
+            nd_set_clipping(&plan, &plan.entries[i]);
+    }
+    if (plan.surveys) {
+        nd_spread(stream->device, plan.chunks, length * STEP_COST, nd_passes.survey, &plan);
+        for (int64_t i = 0; i < plan.count; i++)
+            if (plan.entries[i].surveyed) settle(&plan, &plan.entries[i]);
+    }
+    nd_spread(stream->device, plan.chunks, length * STEP_COST, nd_passes.apply, &plan);
+    return nd_ok();
+}
+
+static nd_status measure(nd_stream *stream, const nd_step_task *task, void *workspace,
+                         nd_step_verdict *out)
+{
+    const nd_plan plan = nd_plan_step(task, CHUNK_SIZE, workspace);
+    *out = judge(stream, &plan, fill_entries(task, &plan));
+    return nd_ok();
+}
+
+const nd_optim_kernels nd_optim_cpu = {workspace_bytes, step, measure};

@@ -1,0 +1,77 @@
+/* The passes between a group's parameters and one row of all their elements.
+ *
+ * Mapping: a block takes a run of the row. Most runs lie in one parameter, which is then looked up
+ *          once; in the others, each element looks up its own.
+ * Traffic: 8 to 12 bytes for each f32 element, in accesses of one element, since a parameter starts
+ *          anywhere in the row.
+ * Bound:   memory.
+ * Order:   elements never interact. Compiled without fused multiply-adds, as the error is exact. */
+#include "kernels/optim/mfac/cuda/passes.cuh"
+
+namespace nd::mfac
+{
+namespace
+{
+
+constexpr int threads = 256, run_size = 16 * threads;
+constexpr int64_t elements_a_processor = 1 << 22; /* in one launch */
+
+/* Calls visit(target, index in it, position in the row) for each of the thread's elements. */
+template <typename Visit>
+__device__ void for_each_element(const nd_mfac_roster &roster, int64_t first_run, Visit visit)
+{
+    const int64_t start = (first_run + blockIdx.x) * run_size;
+    const int64_t end = ND_MIN(start + run_size, roster.count);
+    const nd_mfac_member first = *nd_mfac_member_at(&roster, start);
+    if (end <= first.start + first.target.count) {
+#pragma unroll 1
+        for (int64_t position = start + threadIdx.x; position < end; position += threads)
+            visit(first.target, position - first.start, position);
+        return;
+    }
+#pragma unroll 1
+    for (int64_t position = start + threadIdx.x; position < end; position += threads) {
+        const nd_mfac_member *member = nd_mfac_member_at(&roster, position);
+        visit(member->target, position - member->start, position);
+    }
+}
+
+__global__ void __launch_bounds__(threads) gather_kernel(nd_mfac_gathering task, int64_t first_run)
+{
+    for_each_element(task.roster, first_run, [&](const nd_target &target, int64_t i, int64_t at) {
+        nd_mfac_gather_at(&task, &target, i, at);
+    });
+}
+
+__global__ void __launch_bounds__(threads) descend_kernel(nd_mfac_descent task, int64_t first_run)
+{
+    for_each_element(task.roster, first_run, [&](const nd_target &target, int64_t i, int64_t at) {
+        nd_descend_at(&target, task.descent, i, task.update[at]);
+    });
+}
+
+template <auto Kernel, typename Task>
+nd_status over_runs(nd_stream *stream, const Task &task)
+{
+    const int64_t runs = nd_ceil_div(task.roster.count, run_size);
+    const int64_t most = elements_a_processor / run_size * stream->device->processors;
+    for (int64_t first = 0; first < runs; first += most) {
+        const auto blocks = static_cast<unsigned>(std::min(runs - first, most));
+        ND_TRY(launch<Kernel>(stream, {blocks, threads}, task, first));
+    }
+    return nd_ok();
+}
+
+} // namespace
+
+nd_status gather(nd_stream *stream, const nd_mfac_gathering *task)
+{
+    return over_runs<gather_kernel>(stream, *task);
+}
+
+nd_status descend(nd_stream *stream, const nd_mfac_descent *task)
+{
+    return over_runs<descend_kernel>(stream, *task);
+}
+
+} // namespace nd::mfac

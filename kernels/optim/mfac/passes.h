@@ -1,0 +1,196 @@
+/* What a back end supplies to M-FAC, and the arithmetic that the back ends share. Passes are queued
+ * and not waited for; the number of launches does not depend on the number of parameters.
+ *
+ * All sums are in f64. In f32, the scalar products of nearly dependent rows would leave A
+ * indefinite, and the terms of a combination can be larger than their sum by A's condition number.
+ * A product of two f32 values is exact in f64, and every scalar product of a window is summed in
+ * the same order, so equal rows have equal products wherever they lie. */
+#pragma once
+
+#include <float.h>
+
+#include "kernels/optim/first_order/descent.h"
+#include "kernels/optim/mfac/mfac.h"
+
+ND_BEGIN_C
+
+/* A parameter, and where it starts among its group's elements. */
+typedef struct {
+    nd_target target;
+    int64_t start;
+} nd_mfac_member;
+
+/* A group's parameters as one vector of count elements. */
+typedef struct {
+    const nd_mfac_member *members; /* on the device */
+    int64_t member_count, count;
+} nd_mfac_roster;
+
+/* The member that holds an element, which is never an empty one. */
+ND_MATH const nd_mfac_member *nd_mfac_member_at(const nd_mfac_roster *roster, int64_t position)
+{
+    int64_t low = 0, high = roster->member_count;
+    while (high - low > 1) {
+        const int64_t middle = (low + high) / 2;
+        if (roster->members[middle].start <= position)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &roster->members[low];
+}
+
+/* row = the gradients, plus error unless that is NULL. Both are of dtype. */
+typedef struct {
+    nd_mfac_roster roster;
+    nd_grad_factors factors;
+    nd_dtype dtype;
+    const void *error;
+    void *row;
+} nd_mfac_gathering;
+
+/* Element i of the target, which is at that position in the group. */
+ND_MATH void nd_mfac_gather_at(const nd_mfac_gathering *task, const nd_target *target, int64_t i,
+                               int64_t position)
+{
+    float value = nd_gradient_at(target, task->factors, i);
+    if (task->error)
+        value = nd_load_f32(task->dtype, task->error, position) + nd_round_to(task->dtype, value);
+    nd_store_f32(task->dtype, task->row, position, value);
+}
+
+typedef struct {
+    nd_mfac_roster roster;
+    nd_descent descent;
+    const float *update;
+} nd_mfac_descent;
+
+/* products[v * pitch + r] = the scalar product of vector v with live row r. */
+typedef struct {
+    nd_window window;
+    int64_t vectors, pitch;
+    const float *x; /* [vectors, count] */
+    double *products;
+} nd_mfac_products;
+
+/* y = G^T weights for each vector; or, given x, y = (x - G^T weights) / damp. */
+typedef struct {
+    nd_window window;
+    int64_t vectors;
+    const double *weights; /* [vectors, live] */
+    const float *x;
+    double damp;
+    float *y; /* [vectors, count] */
+} nd_mfac_combination;
+
+ND_MATH void nd_mfac_conclude(const nd_mfac_combination *task, int64_t at, double sum)
+{
+    task->y[at] = (float)(task->x ? (task->x[at] - sum) / task->damp : sum);
+}
+
+/* A c = m e for the unit vector e of the fresh row, whose products are not in gram yet. */
+typedef struct {
+    int64_t m, live, fresh;
+    double damp;
+    double *gram;           /* [m, m] */
+    const double *products; /* [live] */
+    double *a, *b;          /* [live, live] and [live] */
+} nd_mfac_system;
+
+/* For column <= row. */
+ND_MATH void nd_mfac_form_at(const nd_mfac_system *system, int64_t row, int64_t column)
+{
+    const double m = (double)system->m;
+    const double product = row == system->fresh      ? system->products[column]
+                           : column == system->fresh ? system->products[row]
+                                                     : system->gram[row * system->m + column];
+    system->a[row * system->live + column] = row == column ? product + m * system->damp : product;
+    if (column == 0) system->b[row] = row == system->fresh ? m : 0;
+}
+
+ND_MATH void nd_mfac_record_at(const nd_mfac_system *system, int64_t row)
+{
+    system->gram[row * system->m + system->fresh] = system->products[row];
+    system->gram[system->fresh * system->m + row] = system->products[row];
+}
+
+/* Adds to a diagonal element of a, [live, live]. If rounding swallows the shift, a vector that the
+ * rows span would come back as noise; so the element becomes NaN, which no factorization takes. */
+ND_MATH void nd_mfac_damp_at(double *a, int64_t live, double shift, int64_t row)
+{
+    double *element = &a[row * live + row];
+    *element = shift < 16 * DBL_EPSILON * *element ? (double)NAN : *element + shift;
+}
+
+/* A window is worked on in panels: runs of columns, which if it is sparse are whole blocks. Their
+ * f64 sums fit in any card's shared memory, unless one block is wider than this. */
+enum { ND_MFAC_PANEL = 12288 };
+
+typedef struct {
+    int64_t start, first_slot;
+    int length, slots; /* in a dense row, each element is a slot */
+} nd_mfac_panel;
+
+ND_MATH int64_t nd_mfac_row_slots(const nd_window *window)
+{
+    return window->sparse ? nd_pattern_slots(&window->pattern) : window->pattern.count;
+}
+
+ND_MATH int nd_mfac_panel_width(const nd_window *window)
+{
+    const int block = window->sparse ? window->pattern.block : 1;
+    return ND_MAX(ND_MFAC_PANEL / block, 1) * block;
+}
+
+ND_MATH int64_t nd_mfac_panels(const nd_window *window)
+{
+    return nd_ceil_div(window->pattern.count, nd_mfac_panel_width(window));
+}
+
+ND_MATH nd_mfac_panel nd_mfac_panel_at(const nd_window *window, int64_t index)
+{
+    const nd_pattern *pattern = &window->pattern;
+    const int width = nd_mfac_panel_width(window);
+    const int length = (int)ND_MIN(pattern->count - index * width, width);
+    nd_mfac_panel panel = {index * width, index * width, length, length};
+    if (window->sparse) {
+        panel.first_slot = index * (width / pattern->block) * pattern->kept;
+        panel.slots = length / pattern->block * pattern->kept +
+                      (length % pattern->block ? pattern->kept_last : 0);
+    }
+    return panel;
+}
+
+/* Products are summed by panel first, into [vectors, live, panels]. */
+ND_MATH int64_t nd_mfac_partial_count(const nd_window *window, int64_t vectors)
+{
+    return vectors * window->live * nd_mfac_panels(window);
+}
+
+typedef struct {
+    /* Bytes of scratch for multiply or combine. They serve fewer vectors or live rows too. */
+    size_t (*scratch)(const nd_device *device, const nd_window *window, int64_t vectors);
+
+    /* In these two, an index outside its block is passed over. vectors is above 0. */
+    nd_status (*multiply)(nd_stream *stream, const nd_mfac_products *task, void *scratch);
+    nd_status (*combine)(nd_stream *stream, const nd_mfac_combination *task, void *scratch);
+
+    nd_status (*gather)(nd_stream *stream, const nd_mfac_gathering *task);
+    nd_status (*descend)(nd_stream *stream, const nd_mfac_descent *task);
+
+    /* Writes b and the lower triangle of a. */
+    nd_status (*form)(nd_stream *stream, const nd_mfac_system *system);
+    /* Writes the fresh row and column of gram. */
+    nd_status (*record)(nd_stream *stream, const nd_mfac_system *system);
+    /* nd_mfac_damp_at for each of so many rows, which is above 0. */
+    nd_status (*damp)(nd_stream *stream, double *a, int64_t live, double shift);
+} nd_mfac_passes;
+
+extern const nd_mfac_passes nd_mfac_cpu, nd_mfac_cuda;
+
+static inline const nd_mfac_passes *nd_mfac_passes_for(const nd_device *device)
+{
+    return ND_FOR_BACKEND(device, &nd_mfac_cpu, &nd_mfac_cuda);
+}
+
+ND_END_C

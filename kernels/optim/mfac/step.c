@@ -1,0 +1,203 @@
+/* The step, for either back end. The update is G^T c, where A c = m e for the fresh row's unit
+ * vector e: unlike the formula for any vector, that subtracts nothing from the gradient.
+ *
+ * Each group's step is drafted in the workspace, as far as c. Only when every A has been factored
+ * are the drafts committed. */
+#include "kernels/common/workspace.h"
+#include "kernels/optim/mfac/window.h"
+
+/* What lasts from drafting a group's step until committing it. */
+typedef struct {
+    nd_mfac_member *members;
+    float *row;      /* the fresh row in full; once that is committed, the update */
+    nd_window fresh; /* the same row, as the window will hold it */
+    void *error;     /* the old error plus the gradients */
+    double *products, *weights;
+    int32_t *minor;
+} draft;
+
+/* What the groups use in turn. */
+typedef struct {
+    double *a, *b;
+    void *scratch;
+} bench;
+
+static draft take_draft(nd_workspace *workspace, const nd_mfac_group *group)
+{
+    const nd_window *window = &group->window;
+    const int64_t count = window->pattern.count, slots = nd_mfac_row_slots(window);
+    draft d = {.fresh = nd_window_rows(window, 0, 1)};
+    d.members = ND_TAKE(workspace, nd_mfac_member, (int64_t)group->count);
+    d.fresh.values = d.row = ND_TAKE(workspace, float, count);
+    if (window->sparse) {
+        d.fresh.values = nd_workspace_take(workspace, slots, nd_dtype_size(window->dtype));
+        d.fresh.indices = ND_TAKE(workspace, uint16_t, slots);
+        d.error = nd_workspace_take(workspace, count, nd_dtype_size(window->dtype));
+    }
+    d.products = ND_TAKE(workspace, double, window->live);
+    d.weights = ND_TAKE(workspace, double, window->live);
+    d.minor = ND_TAKE(workspace, int32_t, 1);
+    return d;
+}
+
+static bench take_bench(nd_workspace *workspace, const nd_device *device, const nd_mfac_task *task)
+{
+    int64_t live = 0;
+    size_t scratch = 0;
+    for (size_t i = 0; i < task->count; i++) {
+        const nd_window *window = &task->groups[i].window;
+        const size_t needed = nd_window_scratch(device, window, 1);
+        live = ND_MAX(live, window->live);
+        scratch = ND_MAX(scratch, needed);
+    }
+    bench b;
+    b.a = ND_TAKE(workspace, double, (live * live));
+    b.b = ND_TAKE(workspace, double, live);
+    b.scratch = ND_TAKE(workspace, char, (int64_t)scratch);
+    return b;
+}
+
+size_t nd_mfac_workspace(const nd_device *device, const nd_mfac_task *task)
+{
+    nd_workspace workspace = {0};
+    take_bench(&workspace, device, task);
+    for (size_t i = 0; i < task->count; i++)
+        take_draft(&workspace, &task->groups[i]);
+    return workspace.bytes;
+}
+
+static nd_mfac_roster roster_of(const nd_mfac_group *group, const draft *d)
+{
+    return (nd_mfac_roster){d->members, (int64_t)group->count, group->window.pattern.count};
+}
+
+static nd_mfac_system system_of(const nd_mfac_group *group, const draft *d, const bench *b)
+{
+    return (nd_mfac_system){.m = group->window.m,
+                            .live = group->window.live,
+                            .fresh = (group->step - 1) % group->window.m,
+                            .damp = group->damp,
+                            .gram = group->gram,
+                            .products = d->products,
+                            .a = b->a,
+                            .b = b->b};
+}
+
+/* Through the stack, so that a step allocates nothing. Most groups fit in one batch. */
+static nd_status send_members(nd_stream *stream, const nd_mfac_group *group, const draft *d)
+{
+    nd_mfac_member batch[512];
+    int64_t start = 0;
+    for (size_t first = 0; first < group->count; first += ND_COUNT(batch)) {
+        const size_t count = ND_MIN(group->count - first, ND_COUNT(batch));
+        for (size_t i = 0; i < count; i++) {
+            batch[i] = (nd_mfac_member){group->targets[first + i], start};
+            start += batch[i].target.count;
+        }
+        /* A copy from pageable memory has read its source by the time it returns. */
+        ND_TRY(nd_stream_copy(stream, d->members + first, batch, count * sizeof *batch));
+    }
+    return nd_ok();
+}
+
+/* A gradient that is not finite ends up in the row even if that is sparse, since it has the
+ * largest magnitude. So it spoils A, and the step is refused. */
+static nd_status draft_row(nd_stream *stream, const nd_mfac_group *group, nd_grad_factors factors,
+                           const draft *d)
+{
+    const nd_window *window = &group->window;
+    const nd_mfac_gathering gathering = {roster_of(group, d), factors, window->dtype,
+                                         window->sparse ? group->error : NULL,
+                                         window->sparse ? d->error : d->row};
+    ND_TRY(send_members(stream, group, d));
+    ND_TRY(nd_mfac_passes_for(stream->device)->gather(stream, &gathering));
+    if (!window->sparse) return nd_ok();
+
+    const nd_sparse_task selection = nd_window_beside(&d->fresh, window->dtype, d->error);
+    ND_TRY(nd_sparse_for(stream->device)->select(stream, &selection));
+    return nd_window_expand(stream, &d->fresh, d->row);
+}
+
+static nd_status draft_weights(nd_stream *stream, const nd_mfac_group *group, const draft *d,
+                               const bench *b)
+{
+    const nd_mfac_passes *passes = nd_mfac_passes_for(stream->device);
+    const nd_window *window = &group->window;
+    const nd_mfac_system system = system_of(group, d, b);
+    const nd_window earlier = nd_window_rows(window, 0, ND_MIN(group->step - 1, window->m));
+    const nd_mfac_products with_earlier = {earlier, 1, 0, d->row, d->products};
+    /* In a full window, this replaces the product with the row that is about to leave. */
+    const nd_mfac_products with_itself = {d->fresh, 1, 0, d->row, d->products + system.fresh};
+
+    ND_TRY(passes->multiply(stream, &with_earlier, b->scratch));
+    ND_TRY(passes->multiply(stream, &with_itself, b->scratch));
+    ND_TRY(passes->form(stream, &system));
+    ND_TRY(nd_window_factor(stream, window, b->a, d->minor, b->scratch));
+    return nd_window_solve(stream, window, b->a, 1, b->b, d->weights, b->scratch);
+}
+
+static nd_status commit_row(nd_stream *stream, const nd_mfac_group *group, const draft *d)
+{
+    const nd_window *window = &group->window;
+    const nd_window home = nd_window_rows(window, (group->step - 1) % window->m, 1);
+    const size_t slots = nd_mfac_row_slots(window), size = nd_dtype_size(window->dtype);
+    ND_TRY(nd_stream_copy(stream, home.values, d->fresh.values, slots * size));
+    if (!window->sparse) return nd_ok();
+
+    const nd_sparse_task kept = nd_window_beside(&d->fresh, window->dtype, group->error);
+    ND_TRY(nd_stream_copy(stream, home.indices, d->fresh.indices, slots * sizeof *home.indices));
+    ND_TRY(nd_stream_copy(stream, group->error, d->error, window->pattern.count * size));
+    return nd_sparse_for(stream->device)->zero(stream, &kept);
+}
+
+static nd_status commit(nd_stream *stream, const nd_mfac_group *group, const draft *d,
+                        const bench *b)
+{
+    const nd_mfac_passes *passes = nd_mfac_passes_for(stream->device);
+    const nd_mfac_system system = system_of(group, d, b);
+    const nd_mfac_combination update = {group->window, 1, d->weights, .y = d->row};
+    const nd_mfac_descent descent = {roster_of(group, d),
+                                     nd_descent_of(group->lr, group->weight_decay), d->row};
+    ND_TRY(commit_row(stream, group, d));
+    ND_TRY(passes->combine(stream, &update, b->scratch));
+    ND_TRY(passes->record(stream, &system));
+    return passes->descend(stream, &descent);
+}
+
+/* drafts is the workspace as it was before the first draft was taken, here and below. */
+static nd_status draft_all(nd_stream *stream, const nd_mfac_task *task, nd_workspace drafts,
+                           const bench *b)
+{
+    for (size_t i = 0; i < task->count; i++) {
+        const draft d = take_draft(&drafts, &task->groups[i]);
+        ND_TRY(draft_row(stream, &task->groups[i], task->factors, &d));
+        ND_TRY(draft_weights(stream, &task->groups[i], &d, b));
+    }
+    return nd_ok();
+}
+
+static nd_status await_verdict(nd_stream *stream, const nd_mfac_task *task, nd_workspace drafts,
+                               nd_mfac_verdict *out)
+{
+    *out = (nd_mfac_verdict){0};
+    for (size_t i = 0; i < task->count && !out->minor; i++) {
+        const draft d = take_draft(&drafts, &task->groups[i]);
+        ND_TRY(nd_window_await_minor(stream, d.minor, &out->minor));
+        if (out->minor) out->group = i;
+    }
+    return nd_ok();
+}
+
+nd_status nd_mfac_step(nd_stream *stream, const nd_mfac_task *task, void *workspace,
+                       nd_mfac_verdict *out)
+{
+    nd_workspace rest = {workspace};
+    const bench b = take_bench(&rest, stream->device, task);
+    ND_TRY(draft_all(stream, task, rest, &b));
+    ND_TRY(await_verdict(stream, task, rest, out));
+    for (size_t i = 0; i < task->count && !out->minor; i++) {
+        const draft d = take_draft(&rest, &task->groups[i]);
+        ND_TRY(commit(stream, &task->groups[i], &d, &b));
+    }
+    return nd_ok();
+}

@@ -1,0 +1,84 @@
+#include "kernels/optim/mfac/window.h"
+
+#include "kernels/cholesky/cholesky.h"
+
+nd_window nd_window_rows(const nd_window *window, int64_t first, int64_t rows)
+{
+    const int64_t skipped = first * nd_mfac_row_slots(window);
+    nd_window part = *window;
+    part.m = part.live = rows;
+    if (skipped == 0) return part; /* empty arrays may be NULL */
+    part.values = (char *)part.values + skipped * nd_dtype_size(part.dtype);
+    if (part.sparse) part.indices += skipped;
+    return part;
+}
+
+nd_sparse_task nd_window_beside(const nd_window *window, nd_dtype dtype, void *dense)
+{
+    return (nd_sparse_task){.pattern = window->pattern,
+                            .rows = window->live,
+                            .dense_dtype = dtype,
+                            .value_dtype = window->dtype,
+                            .dense = dense,
+                            .indices = window->indices,
+                            .values = window->values};
+}
+
+nd_status nd_window_expand(nd_stream *stream, const nd_window *window, float *dense)
+{
+    const nd_sparse_task task = nd_window_beside(window, ND_F32, dense);
+    ND_TRY(nd_stream_fill(stream, dense, 0, window->live * window->pattern.count * sizeof *dense));
+    return nd_sparse_for(stream->device)->scatter(stream, &task);
+}
+
+static nd_factor_task factor_task(const nd_window *window)
+{
+    return (nd_factor_task){.matrices = {ND_F64, 1, window->live}};
+}
+
+static nd_solve_task solve_task(const nd_window *window, int64_t vectors)
+{
+    return (nd_solve_task){.matrices = {ND_F64, vectors, window->live},
+                           .kind = ND_SOLVE_CHOLESKY,
+                           .columns = 1,
+                           .shared_factor = vectors > 1};
+}
+
+size_t nd_window_scratch(const nd_device *device, const nd_window *window, int64_t vectors)
+{
+    const nd_cholesky_kernels *cholesky = nd_cholesky_for(device);
+    const nd_factor_task factor = factor_task(window);
+    const nd_solve_task solve = solve_task(window, vectors);
+    const size_t to_factor = cholesky->factor_workspace(device, &factor);
+    const size_t to_solve = cholesky->solve_workspace(device, &solve);
+    const size_t to_pass = nd_mfac_passes_for(device)->scratch(device, window, vectors);
+    const size_t for_a = ND_MAX(to_factor, to_solve);
+    return ND_MAX(for_a, to_pass);
+}
+
+nd_status nd_window_factor(nd_stream *stream, const nd_window *window, double *a, int32_t *minor,
+                           void *scratch)
+{
+    nd_factor_task task = factor_task(window);
+    task.a = task.factor = a;
+    task.info = minor;
+    return nd_cholesky_for(stream->device)->factor(stream, &task, scratch);
+}
+
+nd_status nd_window_solve(nd_stream *stream, const nd_window *window, const double *factor,
+                          int64_t vectors, const double *b, double *c, void *scratch)
+{
+    nd_solve_task task = solve_task(window, vectors);
+    task.factor = factor;
+    task.b = b;
+    task.x = c;
+    return nd_cholesky_for(stream->device)->solve(stream, &task, scratch);
+}
+
+nd_status nd_window_await_minor(nd_stream *stream, const int32_t *minor, int32_t *out)
+{
+    /* First, because a copy to pageable memory spins until the stream gets to it. */
+    ND_TRY(nd_stream_wait(stream));
+    ND_TRY(nd_stream_copy(stream, out, minor, sizeof *out));
+    return nd_stream_wait(stream);
+}

@@ -1,0 +1,67 @@
+/* Writes the window's new row.
+ * Mapping: a team for each top-k block of each tensor (sparse/cuda/largest.cuh).
+ * Traffic: a bf16 gradient and its codes are 2.5 bytes an element; a twelfth is read again.
+ * Bound:   instructions, half of them for the two searches. */
+#include "kernels/optim/microadam/cuda/passes.cuh"
+#include "kernels/sparse/cuda/largest.cuh"
+
+namespace nd::microadam
+{
+namespace
+{
+
+struct topk_block {
+    int lead;
+    sums all;
+
+    __device__ topk_block(const nd_microadam_entry &entry, nd_grad_factors factors, int64_t start)
+        : lead(static_cast<int>(start % octet_size)), all(entry, factors, start - lead)
+    {
+    }
+
+    __device__ float at(int i) const
+    {
+        return all.at(lead + i);
+    }
+
+    __device__ octet eight(int i) const
+    {
+        return all.load(lead + i, octet_size);
+    }
+};
+
+/* A fourth block on each multiprocessor hides more latency than its few spills cost. */
+template <typename Team>
+__global__ void __launch_bounds__(team_threads, 4)
+    choose_kernel(int64_t first, nd_microadam_plan plan, int room_words)
+{
+    const int64_t piece = first + Team::number();
+    if (piece >= plan.pieces[ND_BY_TOPK_BLOCK]) return;
+    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TOPK_BLOCK, piece);
+    const nd_span span = nd_span_in(&entry, piece);
+    const topk_block block(entry, plan.factors, span.start);
+    block.all.prefetch(span.length, Team::rank(), Team::size);
+    find_largest<Team>(block, span.length, span.kept, room_words, entry.indices + span.first_slot,
+                       [&](int slot, float value) {
+                           entry.values[span.first_slot + slot] = nd_bf16_from_f32(value);
+                       });
+}
+
+template <typename Team>
+nd_status choose_by(nd_stream *stream, const nd_microadam_plan &plan, const nd_span &longest)
+{
+    const int words = room_for<Team>(stream->device, longest);
+    return Team::template launch_each<choose_kernel<Team>>(stream, plan.pieces[ND_BY_TOPK_BLOCK],
+                                                           words * sizeof(int), plan, words);
+}
+
+} // namespace
+
+nd_status choose(nd_stream *stream, const nd_microadam_plan &plan)
+{
+    const nd_span longest = nd_pattern_span(&plan.largest, 0);
+    return longest.length <= longest_for_a_warp ? choose_by<warp_team>(stream, plan, longest)
+                                                : choose_by<block_team>(stream, plan, longest);
+}
+
+} // namespace nd::microadam

@@ -1,0 +1,107 @@
+/* Replaces the error, by what the new row left over or by its own fading.
+ * Mapping: a thread block for each tile of each tensor (tile.cuh), and a warp to commit its ranges.
+ * Traffic: with a bf16 gradient, 2.5 bytes an element for the ranges and 3 for the codes; 44 more
+ *          for each block of codes.
+ * Bound:   instructions: both passes decode and add. */
+#include "kernels/optim/microadam/cuda/passes.cuh"
+
+namespace nd::microadam
+{
+namespace
+{
+
+enum class pass { survey, encode };
+
+template <pass Pass, typename Values>
+__device__ void take_pass(const nd_microadam_entry &entry, nd_stretch tile, nd_ruler ruler,
+                          Values values_at)
+{
+    if constexpr (Pass == pass::survey)
+        widen_ranges(ruler, entry.ranges, tile.length, values_at);
+    else
+        write_codes(ruler, entry.ranges, entry.error.codes + tile.start / 2, tile.length,
+                    values_at);
+}
+
+/* Sets a bit for each element of the tile that is in the newest row. */
+__device__ void mark_chosen(const nd_microadam_entry &entry, nd_stretch tile, unsigned *chosen)
+{
+    for (unsigned word = threadIdx.x; word < ND_TILE / 32; word += tile_threads)
+        chosen[word] = 0;
+    __syncthreads();
+    const nd_overlap overlap = nd_overlap_of(&entry, tile);
+    const uint16_t *indices = entry.indices + entry.newest_row * entry.slots + overlap.first_slot;
+    for (int slot = static_cast<int>(threadIdx.x); slot < overlap.slots; slot += tile_threads) {
+        const int place =
+            nd_place_of(&overlap, nd_origin_of(&overlap, slot), __ldca(indices + slot));
+        if (place >= 0) atomicOr(&chosen[place / 32], 1u << place % 32);
+    }
+    __syncthreads();
+}
+
+template <pass Pass>
+__global__ void __launch_bounds__(tile_threads, tiles_per_processor)
+    leftover_kernel(nd_microadam_plan plan)
+{
+    __shared__ unsigned chosen[ND_TILE / 32];
+    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
+    const nd_stretch tile = nd_tile_in(&entry, blockIdx.x);
+    const sums all(entry, plan.factors, tile.start);
+    all.prefetch(tile.length, static_cast<int>(threadIdx.x), tile_threads);
+    mark_chosen(entry, tile, chosen);
+    take_pass<Pass>(entry, tile, all.errors.ruler, [&](int i, int count) {
+        octet values = all.load(i, count);
+        const unsigned bits = reinterpret_cast<const uint8_t *>(chosen)[i >> 3];
+        for (int j = 0; j < octet_size; j++)
+            if (bits >> j & 1) values.at[j] = nd_left_over(values.at[j]);
+        return values;
+    });
+}
+
+template <pass Pass>
+__global__ void __launch_bounds__(tile_threads, tiles_per_processor)
+    fade_kernel(nd_microadam_plan plan)
+{
+    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
+    if (entry.alpha == 0) return;
+    const nd_stretch tile = nd_tile_in(&entry, blockIdx.x);
+    const decoder errors(entry.error, tile.start);
+    const float factor = entry.fade;
+    const nd_dtype dtype = entry.arithmetic;
+    take_pass<Pass>(entry, tile, errors.ruler,
+                    [&](int i, int count) { return errors.scaled(i, count, factor, dtype); });
+}
+
+__global__ void commit_kernel(int64_t first, nd_microadam_plan plan, bool fading)
+{
+    const int64_t piece = first + warp_team::number();
+    if (piece >= plan.pieces[ND_BY_TILE]) return;
+    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, piece);
+    if (fading && entry.alpha == 0) return;
+    nd_commit_ranges(&entry.error, entry.ranges, nd_tile_in(&entry, piece), lane(), warp_size);
+}
+
+template <auto Survey, auto Encode>
+nd_status replace_error(nd_stream *stream, const nd_microadam_plan &plan, bool fading)
+{
+    const int64_t tiles = plan.pieces[ND_BY_TILE];
+    ND_TRY(nd_stream_fill(stream, plan.ranges, ND_EMPTY_RANGE_BYTE, plan.range_bytes));
+    ND_TRY(launch<Survey>(stream, block_each(tiles), plan));
+    ND_TRY(launch<Encode>(stream, block_each(tiles), plan));
+    return warp_team::launch_each<commit_kernel>(stream, tiles, 0, plan, fading);
+}
+
+} // namespace
+
+nd_status keep_leftovers(nd_stream *stream, const nd_microadam_plan &plan)
+{
+    return replace_error<leftover_kernel<pass::survey>, leftover_kernel<pass::encode>>(stream, plan,
+                                                                                       false);
+}
+
+nd_status fade(nd_stream *stream, const nd_microadam_plan &plan)
+{
+    return replace_error<fade_kernel<pass::survey>, fade_kernel<pass::encode>>(stream, plan, true);
+}
+
+} // namespace nd::microadam

@@ -1,0 +1,81 @@
+#include "kernels/optim/microadam/plan.h"
+
+#include "kernels/common/workspace.h"
+
+static nd_pattern pattern_of(const nd_microadam_task *task, int64_t count)
+{
+    return nd_pattern_of_density(count, task->topk_block, task->density);
+}
+
+static void count_pieces(int64_t pieces[ND_CUT_COUNT], const nd_pattern *pattern)
+{
+    pieces[ND_BY_TILE] += nd_ceil_div(pattern->count, ND_TILE);
+    pieces[ND_BY_TOPK_BLOCK] += nd_pattern_blocks(pattern);
+}
+
+nd_microadam_plan nd_microadam_plan_of(const nd_microadam_task *task, void *workspace)
+{
+    nd_microadam_plan plan = {.count = (int64_t)task->count, .factors = task->factors};
+    int64_t ranges = 0;
+    for (const nd_microadam_tensor *t = task->tensors; t < task->tensors + task->count; t++) {
+        const nd_pattern pattern = pattern_of(task, t->target.count);
+        count_pieces(plan.pieces, &pattern);
+        ranges += nd_minmax4_blocks(&t->error);
+        if (pattern.count >= plan.largest.count) plan.largest = pattern;
+        plan.fades |= (float)t->alpha > 0;
+    }
+    nd_workspace room = {workspace};
+    plan.entries = ND_TAKE(&room, nd_microadam_entry, plan.count);
+    plan.ranges = ND_TAKE(&room, nd_range, ranges);
+    plan.range_bytes = ranges * sizeof *plan.ranges;
+    plan.bytes = room.bytes;
+    return plan;
+}
+
+static double bias_correction(double beta, int64_t step)
+{
+    return (1 - beta) / (1 - pow(beta, (double)step));
+}
+
+nd_microadam_entry nd_microadam_entry_of(const nd_microadam_task *task,
+                                         const nd_microadam_plan *plan, int64_t i,
+                                         const nd_microadam_entry *previous)
+{
+    const nd_microadam_tensor *t = &task->tensors[i];
+    const nd_pattern pattern = pattern_of(task, t->target.count);
+    nd_microadam_entry entry = {
+        .target = t->target,
+        .arithmetic = t->target.dtype == ND_BF16 && !t->target.master ? ND_BF16 : ND_F32,
+        .error = t->error,
+        .ranges = previous ? previous->ranges + nd_minmax4_blocks(&previous->error) : plan->ranges,
+        .pattern = pattern,
+        .slots = nd_pattern_slots(&pattern),
+        .newest_row = (t->step - 1) % task->window,
+        .live_rows = ND_MIN(t->step, task->window),
+        .indices = t->indices,
+        .values = t->values,
+        .newest_weights = {bias_correction(t->betas[0], t->step),
+                           bias_correction(t->betas[1], t->step)},
+        .betas = {t->betas[0], t->betas[1]},
+        .descent = nd_descent_of(t->lr, t->weight_decay),
+        .eps = (float)t->eps,
+        .alpha = (float)t->alpha,
+        .fade = (float)(1 - t->alpha)};
+    if (previous) {
+        memcpy(entry.first, previous->first, sizeof entry.first);
+        count_pieces(entry.first, &previous->pattern);
+    }
+    return entry;
+}
+
+size_t nd_microadam_workspace(const nd_device *device, const nd_microadam_task *task)
+{
+    (void)device;
+    return nd_microadam_plan_of(task, NULL).bytes;
+}
+
+size_t nd_minmax4_workspace(const nd_device *device, const nd_minmax4 *to)
+{
+    (void)device;
+    return nd_minmax4_blocks(to) * sizeof(nd_range);
+}

@@ -1,0 +1,165 @@
+/* A MicroAdam step as a table in its workspace, and the arithmetic of its passes.
+ *
+ * Each pass covers all tensors at once:
+ *   choose   for each top-k block, writes the window's new row from gradient + error;
+ *   encode   the three passes of minmax.h make the error what that row left over;
+ *   apply    for each tile, sums the window and moves the parameter;
+ *   encode   again, to fade the error of the tensors that have an alpha.
+ * gradient + error is formed anew by each pass that needs it, and never stored. */
+#pragma once
+
+#include "kernels/optim/first_order/descent.h"
+#include "kernels/optim/microadam/minmax.h"
+
+ND_BEGIN_C
+
+typedef enum { ND_BY_TILE, ND_BY_TOPK_BLOCK, ND_CUT_COUNT } nd_cut;
+
+/* What one row counts for in the two moments, bias correction included. */
+typedef struct {
+    double first, second;
+} nd_row_weights;
+
+typedef struct {
+    int64_t first[ND_CUT_COUNT]; /* pieces in the tensors before this one */
+    nd_target target;
+    nd_dtype arithmetic;
+    nd_minmax4 error;
+    nd_range *ranges;
+
+    nd_pattern pattern;
+    int64_t slots, newest_row, live_rows;
+    uint16_t *indices, *values;
+
+    nd_row_weights newest_weights, betas;
+    nd_descent descent;
+    float eps, alpha, fade;
+} nd_microadam_entry;
+
+typedef struct {
+    nd_microadam_entry *entries;
+    int64_t count, pieces[ND_CUT_COUNT];
+    nd_range *ranges; /* of all tensors */
+    size_t range_bytes, bytes;
+    nd_pattern largest; /* the pattern of the longest tensor */
+    nd_grad_factors factors;
+    bool fades;
+} nd_microadam_plan;
+
+/* workspace may be NULL. The entries are left for the back end to fill. */
+nd_microadam_plan nd_microadam_plan_of(const nd_microadam_task *task, void *workspace);
+/* previous is the entry of tensor i - 1, or NULL. */
+nd_microadam_entry nd_microadam_entry_of(const nd_microadam_task *task,
+                                         const nd_microadam_plan *plan, int64_t i,
+                                         const nd_microadam_entry *previous);
+size_t nd_microadam_workspace(const nd_device *device, const nd_microadam_task *task);
+size_t nd_minmax4_workspace(const nd_device *device, const nd_minmax4 *to);
+
+/* The last entry that starts at or before the piece, which passes over empty tensors. */
+ND_MATH const nd_microadam_entry *nd_owner_of(const nd_microadam_plan *plan, nd_cut cut,
+                                              int64_t piece)
+{
+    int64_t low = 0, high = plan->count;
+    while (high - low > 1) {
+        const int64_t middle = (low + high) >> 1;
+        if (plan->entries[middle].first[cut] <= piece)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &plan->entries[low];
+}
+
+ND_MATH nd_stretch nd_tile_in(const nd_microadam_entry *entry, int64_t piece)
+{
+    return nd_tile_of(entry->target.count, piece - entry->first[ND_BY_TILE]);
+}
+
+/* With first_slot in the newest row. */
+ND_MATH nd_span nd_span_in(const nd_microadam_entry *entry, int64_t piece)
+{
+    nd_span span = nd_pattern_span(&entry->pattern, piece - entry->first[ND_BY_TOPK_BLOCK]);
+    span.first_slot += entry->newest_row * entry->slots;
+    return span;
+}
+
+/* The slots, in any one row, of the top-k blocks that a tile touches. */
+typedef struct {
+    int64_t first_slot;
+    int slots, block, kept;
+    int origin, length; /* the first of those blocks starts at origin, counted from the tile */
+} nd_overlap;
+
+ND_MATH nd_overlap nd_overlap_of(const nd_microadam_entry *entry, nd_stretch tile)
+{
+    const int block = entry->pattern.block, kept = entry->pattern.kept;
+    const nd_ruler ruler = nd_ruler_from(block, tile.start);
+    const int64_t first = ruler.first * kept, blocks = nd_block_at(ruler, tile.length - 1) + 1;
+    const nd_overlap overlap = {first,
+                                (int)ND_MIN(blocks * kept, entry->slots - first),
+                                block,
+                                kept,
+                                nd_block_start(ruler, 0),
+                                tile.length};
+    return overlap;
+}
+
+/* Where the block of a slot starts, counted from the tile. */
+ND_MATH int nd_origin_of(const nd_overlap *overlap, uint32_t slot)
+{
+    return overlap->origin + (int)(slot / overlap->kept) * overlap->block;
+}
+
+/* Where in the tile an index points; negative if elsewhere, or if it is outside its block. */
+ND_MATH int nd_place_of(const nd_overlap *overlap, int origin, int index)
+{
+    return index < overlap->block && origin + index < overlap->length ? origin + index : -1;
+}
+
+/* Walks the live rows from the newest to the oldest. */
+typedef struct {
+    int64_t row;
+    nd_row_weights weights;
+} nd_row_walk;
+
+ND_MATH nd_row_walk nd_newest_row(const nd_microadam_entry *entry)
+{
+    const nd_row_walk walk = {entry->newest_row, entry->newest_weights};
+    return walk;
+}
+
+ND_MATH nd_row_walk nd_older_row(const nd_microadam_entry *entry, nd_row_walk walk)
+{
+    walk.row = (walk.row ? walk.row : entry->live_rows) - 1;
+    walk.weights.first *= entry->betas.first;
+    walk.weights.second *= entry->betas.second;
+    return walk;
+}
+
+/* The weights sum to at most 1, so first cannot overflow. If second does, the direction is 0. */
+ND_MATH void nd_add_to_moments(float *first, float *second, float first_weight, float second_weight,
+                               uint16_t half)
+{
+    const float value = nd_bf16_to_f32(half);
+    *first = fmaf(first_weight, value, *first);
+    *second = fmaf(second_weight * value, value, *second);
+}
+
+ND_MATH float nd_direction_of(float first, float second, float eps)
+{
+    return first / (second == 0 ? INFINITY : sqrtf(second) + eps);
+}
+
+/* Before rounding. A sum beyond bf16's range saturates, so that it cannot spoil the state. */
+ND_MATH float nd_with_error(float grad, nd_grad_factors factors, float error)
+{
+    return nd_saturate(grad * factors.unscale * factors.clip + error);
+}
+
+/* Of an element that went into the window. */
+ND_MATH float nd_left_over(float sum)
+{
+    return sum - nd_round_to_bf16(sum);
+}
+
+ND_END_C

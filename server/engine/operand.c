@@ -1,0 +1,128 @@
+#include "server/engine/operand.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/elementwise/elementwise.h"
+#include "server/engine/validate.h"
+
+bool nd_operand_is_given(const nd_operand *operand)
+{
+    return operand->buffer || operand->tensor.block;
+}
+
+nd_status nd_operand_name_buffer(nd_operand *operand, const char *name)
+{
+    ND_TRY(nd_check_buffer_name(name));
+    operand->buffer = strdup(name);
+    return operand->buffer ? nd_ok() : nd_no_host_memory();
+}
+
+void nd_operand_free(nd_operand *operand)
+{
+    free(operand->buffer);
+    nd_block_drop(operand->tensor.block);
+    *operand = (nd_operand){0};
+}
+
+nd_status nd_operands_add(nd_operands *list, const char *name, nd_operand **out)
+{
+    if (list->count == list->capacity) {
+        const size_t capacity = ND_MAX(2 * list->capacity, 2);
+        nd_named_operand *grown = reallocarray(list->items, capacity, sizeof *grown);
+        if (!grown) return nd_no_host_memory();
+        list->items = grown;
+        list->capacity = capacity;
+    }
+    nd_named_operand *item = &list->items[list->count];
+    *item = (nd_named_operand){.name = name ? strdup(name) : NULL};
+    if (name && !item->name) return nd_no_host_memory();
+    list->count++;
+    *out = &item->operand;
+    return nd_ok();
+}
+
+nd_status nd_operands_hold(nd_operands *list, const char *name, const nd_tensor *tensor)
+{
+    nd_operand *operand;
+    ND_TRY(nd_operands_add(list, name, &operand));
+    operand->tensor = (nd_tensor){tensor->spec, nd_block_hold(tensor->block)};
+    return nd_ok();
+}
+
+void nd_operands_free(nd_operands *list)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        free(list->items[i].name);
+        nd_operand_free(&list->items[i].operand);
+    }
+    free(list->items);
+    *list = (nd_operands){0};
+}
+
+nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_value *out)
+{
+    *out = (nd_value){operand->tensor, operand->untyped, .disposable = !operand->buffer};
+    if (operand->buffer) {
+        nd_buffer *buffer;
+        ND_TRY(nd_buffers_use(&scratch->client->buffers, operand->buffer, &buffer));
+        out->tensor = buffer->tensor;
+        if (!buffer->tensor.block->part && !operand->convert) out->proofs = &buffer->proofs;
+    } else if (operand->column_major && operand->tensor.spec.shape.rank > 1) {
+        const nd_tensor *given = &operand->tensor;
+        ND_TRY(nd_scratch_tensor(scratch, &given->spec, &out->tensor));
+        ND_TRY(nd_elementwise_for(scratch->device)
+                   ->to_row_major(scratch->stream, &given->spec, out->tensor.block->data,
+                                  given->block->data));
+    }
+    return operand->convert ? nd_value_convert(out, operand->dtype, scratch) : nd_ok();
+}
+
+static nd_status cast_checked(nd_cast_task *task, const nd_tensor *source, nd_scratch *scratch)
+{
+    nd_block *word;
+    int64_t at;
+    double value;
+    ND_TRY(nd_first_bad_open(scratch, &word));
+    task->first_lost = word->data;
+    ND_TRY(nd_elementwise_for(scratch->device)->cast(scratch->stream, task));
+    ND_TRY(nd_first_bad_read(scratch, word, &at));
+    if (at < 0) return nd_ok();
+    ND_TRY(nd_fetch_real(scratch, source, at, &value));
+    return nd_fail(ND_BAD_ARGUMENT, "element %" PRId64 " is %.10g, which %s cannot hold", at, value,
+                   nd_dtype_name(task->to));
+}
+
+nd_status nd_value_convert(nd_value *value, nd_dtype dtype, nd_scratch *scratch)
+{
+    const nd_tensor source = value->tensor;
+    if (source.spec.dtype == dtype) return nd_ok();
+    ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){dtype, source.spec.shape}, &value->tensor));
+    value->disposable = true;
+
+    nd_cast_task task = {.to = dtype,
+                         .from = source.spec.dtype,
+                         .count = nd_shape_count(&source.spec.shape),
+                         .dst = value->tensor.block->data,
+                         .src = source.block->data};
+    const bool always_fits = dtype == ND_F64 || (dtype == ND_F32 && task.from != ND_F64);
+    if (always_fits) return nd_elementwise_for(scratch->device)->cast(scratch->stream, &task);
+    return cast_checked(&task, &source, scratch);
+}
+
+bool nd_value_is_reusable(const nd_value *value, const nd_scratch *scratch)
+{
+    const nd_placement placement = value->tensor.block->placement;
+    return value->disposable && (placement == ND_RESIDENT || placement == scratch->placement);
+}
+
+nd_status nd_value_own(nd_value *value, nd_scratch *scratch)
+{
+    if (nd_value_is_reusable(value, scratch)) return nd_ok();
+    const nd_tensor source = value->tensor;
+    ND_TRY(nd_scratch_tensor(scratch, &source.spec, &value->tensor));
+    value->disposable = true;
+    return nd_stream_copy(scratch->stream, value->tensor.block->data, source.block->data,
+                          source.block->bytes);
+}

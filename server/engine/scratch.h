@@ -1,0 +1,32 @@
+/* The memory that one task works in. Blocks are lent by the scratch, which lets go of them only
+ * when the stream is idle; so a task can fail at any point and simply return. */
+#pragma once
+
+#include "server/core/client.h"
+#include "server/core/holdings.h"
+
+typedef struct {
+    nd_client *client; /* whose turn it is */
+    nd_heap *heap;     /* of the blocks to come: the client's, at first */
+    nd_stream *stream;
+    nd_device *device;
+    nd_placement placement; /* of the blocks to come */
+    nd_holdings lent;
+} nd_scratch;
+
+nd_scratch nd_scratch_begin(nd_client *client);
+/* Waits for the stream and drops every block. Returns st, or if that is a success, the wait's. */
+nd_status nd_scratch_end(nd_scratch *scratch, nd_status st);
+
+/* None is cleared. To keep a block past the end, take a hold on it. */
+nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out);
+nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
+                           nd_block **out);
+nd_status nd_scratch_tensor(nd_scratch *scratch, const nd_spec *spec, nd_tensor *out);
+/* Cleared bytes for kernels to set and the host to fetch. Where a cell is idle they lie in it, so
+ * that neither clearing nor fetching them puts any work on the stream. */
+nd_status nd_scratch_alarms(nd_scratch *scratch, size_t bytes, nd_block **out);
+
+/* For loops: waits for the stream, then drops the blocks lent since the mark was taken. */
+size_t nd_scratch_mark(const nd_scratch *scratch);
+nd_status nd_scratch_rewind(nd_scratch *scratch, size_t mark);

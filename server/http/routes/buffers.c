@@ -1,0 +1,335 @@
+/* /v1/buffers. Handlers named *_in_turn run in the client's turn. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/engine/call.h"
+#include "server/http/headers.h"
+#include "server/http/routes/table.h"
+#include "server/optim/gradients.h"
+
+/* ---- What the routes share ---- */
+
+/* Appends the members of its info, without the braces. */
+static void print_info(nd_text *json, const nd_buffer *buffer)
+{
+    const nd_block *block = buffer->tensor.block;
+    nd_text_print(json, "\"name\": ");
+    nd_text_quote(json, buffer->name);
+    nd_text_print(json, ", ");
+    nd_print_spec(json, &buffer->tensor.spec);
+    nd_text_print(json, ", \"bytes\": %" PRIu64, block->bytes);
+    if (block->part) nd_text_print(json, ", \"mappable\": true");
+    if (buffer->bound_to) nd_text_print(json, ", \"optimizer\": \"%s\"", buffer->bound_to);
+}
+
+static void print_list_item(nd_text *json, const nd_buffer *buffer, size_t index)
+{
+    nd_text_print(json, index ? ", {" : "{");
+    print_info(json, buffer);
+    nd_text_print(json, "}");
+}
+
+static nd_status answer_info(nd_request *request, const nd_buffer *buffer)
+{
+    nd_reply_tag(&request->reply, nd_buffer_tag(&request->client->buffers, buffer));
+    print_list_item(&request->reply.json, buffer, 0);
+    return nd_ok();
+}
+
+static nd_status find_buffer(const nd_request *request, nd_buffer **out)
+{
+    return nd_buffers_use(&request->client->buffers, request->name, out);
+}
+
+static nd_status check_name(nd_request *request)
+{
+    return nd_check_buffer_name(request->name);
+}
+
+static const char *prefix_of(const nd_request *request)
+{
+    const char *prefix = nd_uri_get(&request->uri, "prefix");
+    return prefix ? prefix : "";
+}
+
+/* ---- Storing ---- */
+
+typedef struct {
+    nd_store_options store;
+    bool zeros, move;
+} put_options;
+
+static nd_status read_put_options(const nd_request *request, put_options *out)
+{
+    nd_scalar ttl, mappable, zeros, move;
+    ND_TRY(nd_request_scalar(request, &(nd_argument){"mappable", ND_ARGUMENT_BOOL}, &mappable));
+    ND_TRY(nd_request_scalar(request, &nd_ttl_argument, &ttl));
+    ND_TRY(nd_request_scalar(request, &(nd_argument){"zeros", ND_ARGUMENT_BOOL}, &zeros));
+    ND_TRY(nd_request_scalar(request, &(nd_argument){"move", ND_ARGUMENT_BOOL}, &move));
+    *out = (put_options){{.ttl = ttl.real, .mappable = mappable.flag}, zeros.flag, move.flag};
+    return nd_store_check_options(out->store);
+}
+
+static nd_status begin_put(nd_request *request)
+{
+    put_options options;
+    ND_TRY(check_name(request));
+    ND_TRY(read_put_options(request, &options));
+    if (!options.zeros) return nd_request_expect_tensors(request, ND_RESIDENT);
+    if (request->length != 0 || options.move)
+        return nd_fail(ND_BAD_REQUEST, "zeros=true takes neither a body nor move");
+    return nd_ok();
+}
+
+static nd_status describe_zeros(const nd_request *request, nd_spec *out)
+{
+    const char *dtype = nd_uri_get(&request->uri, "dtype");
+    const char *shape = nd_uri_get(&request->uri, "shape");
+    if (!shape) return nd_fail(ND_BAD_ARGUMENT, "zeros=true needs a shape, like shape=2,3");
+    ND_TRY(nd_dtype_parse(dtype ? dtype : "f64", &out->dtype));
+    ND_TRY(nd_shape_parse(shape, &out->shape));
+    return nd_check_rank(&out->shape, nd_request_limits(request));
+}
+
+static nd_status put_in_turn(nd_request *request, const put_options *options,
+                             nd_named_operand *item)
+{
+    nd_client *client = request->client;
+    ND_TRY(nd_preconditions_check(&request->preconditions, client, request->name, NULL));
+    const nd_buffer *old = nd_buffers_peek(&client->buffers, request->name);
+    request->reply.status = old ? MHD_HTTP_OK : MHD_HTTP_CREATED;
+    ND_TRY(options->move ? nd_store_move(client, item->name, item->operand.buffer, options->store)
+                         : nd_store_put(client, item, 1, options->store));
+    return answer_info(request, nd_buffers_peek(&client->buffers, request->name));
+}
+
+static nd_status put_buffer(nd_request *request)
+{
+    put_options options;
+    ND_TRY(read_put_options(request, &options));
+    nd_named_operand item = {.name = (char *)request->name};
+    nd_status st = options.zeros ? describe_zeros(request, &item.operand.tensor.spec)
+                                 : nd_body_take_only(&request->body, false, &item.operand);
+    nd_body_close(&request->body);
+    if (!st.code && options.move && (!item.operand.buffer || item.operand.convert))
+        st = nd_fail(ND_BAD_ARGUMENT, "move=true takes the body {\"buffer\": NAME}, and no dtype");
+    if (!st.code) {
+        nd_place_await_turn(&request->place);
+        st = put_in_turn(request, &options, &item);
+    }
+    nd_operand_free(&item.operand);
+    return st;
+}
+
+static nd_status begin_checkpoint(nd_request *request)
+{
+    put_options options;
+    ND_TRY(read_put_options(request, &options));
+    return nd_request_expect_tensors(request, ND_RESIDENT);
+}
+
+static nd_status add_prefix(const char *prefix, char **name)
+{
+    nd_text joined = {0};
+    nd_text_print(&joined, "%s%s", prefix, *name);
+    free(*name);
+    *name = joined.data;
+    ND_TRY(nd_text_status(&joined));
+    return nd_check_buffer_name(*name);
+}
+
+static nd_status checkpoint_in_turn(nd_request *request)
+{
+    nd_body *body = &request->body;
+    put_options options;
+    ND_TRY(read_put_options(request, &options));
+    if (body->format != ND_FORMAT_SAFETENSORS)
+        return nd_fail(ND_BAD_REQUEST, "this route takes a safetensors file; PUT /v1/buffers/NAME "
+                                       "stores one tensor in any format");
+    for (size_t i = 0; i < body->tensors.count; i++) {
+        char **name = &body->tensors.items[i].name;
+        ND_TRY(add_prefix(prefix_of(request), name));
+        ND_TRY(nd_preconditions_check(&request->preconditions, request->client, *name, NULL));
+    }
+
+    ND_TRY(nd_store_put(request->client, body->tensors.items, body->tensors.count, options.store));
+
+    nd_text *json = &request->reply.json;
+    nd_text_print(json, "{\"buffers\": [");
+    for (size_t i = 0; i < body->tensors.count; i++)
+        print_list_item(json,
+                        nd_buffers_peek(&request->client->buffers, body->tensors.items[i].name), i);
+    nd_text_print(json, "]}");
+    return nd_ok();
+}
+
+/* ---- Changing ---- */
+
+static nd_status read_offset(const nd_request *request, uint64_t *out)
+{
+    static const nd_argument offset = {"offset", ND_ARGUMENT_INTEGER, .max = 0x1p63};
+    nd_scalar value;
+    ND_TRY(nd_request_scalar(request, &offset, &value));
+    if (!value.given) return nd_fail(ND_BAD_ARGUMENT, "PATCH needs ?offset=BYTES");
+    *out = (uint64_t)value.integer;
+    return nd_ok();
+}
+
+static nd_status begin_patch(nd_request *request)
+{
+    uint64_t offset;
+    ND_TRY(check_name(request));
+    ND_TRY(read_offset(request, &offset));
+    return nd_request_expect_bytes(request);
+}
+
+static nd_status patch_in_turn(nd_request *request)
+{
+    uint64_t offset;
+    nd_buffer *buffer;
+    ND_TRY(read_offset(request, &offset));
+    ND_TRY(find_buffer(request, &buffer));
+    ND_TRY(nd_store_patch(request->client, buffer, offset, request->body.received,
+                          &request->body.pieces));
+    return answer_info(request, buffer);
+}
+
+static nd_status delete_in_turn(nd_request *request)
+{
+    nd_buffer *buffer;
+    ND_TRY(find_buffer(request, &buffer));
+    request->reply.status = MHD_HTTP_NO_CONTENT;
+    return nd_store_delete(request->client, buffer);
+}
+
+/* ---- Reading ---- */
+
+static nd_status answer_raw(nd_request *request, const nd_tensor *tensor, const char *tag)
+{
+    nd_reply *reply = &request->reply;
+    const uint64_t size = tensor->block->bytes;
+    const char *unless_changed = nd_request_header(request, MHD_HTTP_HEADER_IF_RANGE);
+    const bool whole = unless_changed && strcmp(unless_changed, tag);
+    nd_range range;
+    const nd_status st = nd_header_range(
+        whole ? NULL : nd_request_header(request, MHD_HTTP_HEADER_RANGE), size, &range);
+    if (st.code) {
+        nd_reply_header(reply, MHD_HTTP_HEADER_CONTENT_RANGE, "bytes */%" PRIu64, size);
+        return st;
+    }
+    nd_reply_header(reply, MHD_HTTP_HEADER_ACCEPT_RANGES, "bytes");
+    if (range.partial) {
+        reply->status = MHD_HTTP_PARTIAL_CONTENT;
+        nd_reply_header(reply, MHD_HTTP_HEADER_CONTENT_RANGE,
+                        "bytes %" PRIu64 "-%" PRIu64 "/%" PRIu64, range.offset,
+                        range.offset + range.length - 1, size);
+    }
+    return nd_reply_bytes(reply, request->client, tensor, range.offset, range.length);
+}
+
+static nd_status answer_map(nd_request *request, const nd_buffer *buffer)
+{
+    const nd_block *block = buffer->tensor.block;
+    if (!block->part)
+        return nd_fail(ND_CONFLICT, "\"%s\" is not mappable; store it with ?mappable=true",
+                       buffer->name);
+    nd_mapping mapping;
+    ND_TRY(nd_part_invite(block->part, &mapping));
+
+    const nd_device *device = request->client->stream->device;
+    nd_text *json = &request->reply.json;
+    nd_text_print(json, "{\"kind\": \"%s\", \"socket\": ", device->shared_kind);
+    nd_text_quote(json, request->service->map_socket);
+    nd_text_print(json,
+                  ", \"ticket\": \"%s\", \"slab\": \"%s\", \"slab_bytes\": %" PRIu64
+                  ", \"offset\": %" PRIu64 ", \"device_uuid\": \"%s\", ",
+                  mapping.ticket, mapping.slab.text, mapping.slab_bytes, mapping.offset,
+                  device->uuid);
+    print_info(json, buffer);
+    nd_text_print(json, "}");
+    nd_reply_header(&request->reply, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
+    return nd_ok();
+}
+
+static nd_status get_in_turn(nd_request *request)
+{
+    enum { INFO, MAP };
+    static const char *const views[] = {[INFO] = "info", [MAP] = "map", NULL};
+    nd_scalar view;
+    nd_buffer *buffer;
+    ND_TRY(nd_request_scalar(request, &(nd_argument){"view", ND_ARGUMENT_CHOICE, .choices = views},
+                             &view));
+    ND_TRY(find_buffer(request, &buffer));
+    if (view.given) return (view.choice == MAP ? answer_map : answer_info)(request, buffer);
+
+    nd_format format;
+    ND_TRY(nd_request_accept(request, ND_FORMAT_JSON, &format));
+    const nd_tag tag = nd_buffer_tag(&request->client->buffers, buffer);
+    nd_reply_tag(&request->reply, tag);
+    if (format == ND_FORMAT_RAW) return answer_raw(request, &buffer->tensor, tag.text);
+    return nd_reply_tensor(&request->reply, request->client, format, buffer->name, &buffer->tensor);
+}
+
+static nd_status add_to_checkpoint(nd_request *request, nd_buffer *buffer, nd_operands *out)
+{
+    if (!buffer->bound_to && nd_names_gradient(request->client, buffer->name)) return nd_ok();
+    const char *name = buffer->name + strlen(prefix_of(request));
+    const bool mid_character = ((unsigned char)*name & 0xc0) == 0x80;
+    if (mid_character || !strcmp(name, "__metadata__"))
+        return nd_fail(ND_BAD_ARGUMENT, "without the prefix, \"%s\" is no name for a tensor",
+                       buffer->name);
+    nd_buffer_touch(buffer);
+    return nd_operands_hold(out, name, &buffer->tensor);
+}
+
+static nd_status answer_checkpoint(nd_request *request, nd_buffer *const *buffers, size_t count)
+{
+    nd_operands tensors = {0};
+    nd_status st = nd_ok();
+    for (size_t i = 0; i < count && !st.code; i++)
+        st = add_to_checkpoint(request, buffers[i], &tensors);
+    if (!st.code) st = nd_reply_safetensors(&request->reply, request->client, &tensors, NULL);
+    nd_operands_free(&tensors);
+    return st;
+}
+
+static nd_status answer_list(nd_request *request, nd_buffer *const *buffers, size_t count)
+{
+    nd_text *json = &request->reply.json;
+    nd_text_print(json, "{\"buffers\": [");
+    for (size_t i = 0; i < count; i++)
+        print_list_item(json, buffers[i], i);
+    nd_text_print(json, "]}");
+    return nd_ok();
+}
+
+static nd_status list_in_turn(nd_request *request)
+{
+    nd_format format;
+    ND_TRY(nd_request_accept(request, ND_FORMAT_JSON, &format));
+    if (format != ND_FORMAT_JSON && format != ND_FORMAT_SAFETENSORS)
+        return nd_fail(ND_NOT_ACCEPTABLE, "a list of buffers comes as JSON or as safetensors");
+    nd_buffer **buffers;
+    size_t count;
+    ND_TRY(nd_buffers_list(&request->client->buffers, prefix_of(request), &buffers, &count));
+    const nd_status st = format == ND_FORMAT_JSON ? answer_list(request, buffers, count)
+                                                  : answer_checkpoint(request, buffers, count);
+    free(buffers);
+    return st;
+}
+
+const nd_route nd_buffer_routes[] = {
+    {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_KEYS("view"), .subject = ND_ABOUT_BUFFER},
+    {"PUT", "/v1/buffers/*", put_buffer, begin_put,
+     ND_KEYS("dtype", "shape", "zeros", "ttl", "mappable", "move"), ND_QUEUED,
+     .subject = ND_ABOUT_BUFFER},
+    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_KEYS("offset"),
+     .subject = ND_ABOUT_BUFFER},
+    {"DELETE", "/v1/buffers/*", delete_in_turn, check_name, ND_NO_KEYS, .subject = ND_ABOUT_BUFFER},
+    {"GET", "/v1/buffers", list_in_turn, ND_KEYS("prefix")},
+    {"POST", "/v1/buffers", checkpoint_in_turn, begin_checkpoint,
+     ND_KEYS("prefix", "dtype", "ttl", "mappable"), .subject = ND_ABOUT_STORED},
+    {0},
+};

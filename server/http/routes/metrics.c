@@ -1,0 +1,261 @@
+/* /metrics. It has no client and takes no turn, and no lock that it takes is ever held across a
+ * wait, so it answers however busy the daemon is. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/core/log.h"
+#include "server/http/exposition.h"
+#include "server/http/routes/table.h"
+
+#define EACH "numd_"
+#define ALL "numd_daemon_"
+
+/* ---- Counters, which are the same for a client and for the daemon ---- */
+
+static void add_requests(const nd_family *family, const nd_counts *counts)
+{
+    for (size_t i = 0; i < counts->kinds; i++) {
+        const nd_request_kind *kind = &counts->requests[i].kind;
+        char status[16] = "none";
+        if (kind->status) snprintf(status, sizeof status, "%u", kind->status);
+        nd_family_add(family,
+                      (nd_labels){"client", counts->name, "method", kind->method, "route",
+                                  kind->route, "status", status, NULL},
+                      (double)counts->requests[i].count);
+    }
+}
+
+static void add_number(const nd_family *family, const char *client, double value)
+{
+    nd_family_add(family, (nd_labels){"client", client, NULL}, value);
+}
+
+static void add_received(const nd_family *family, const nd_counts *counts)
+{
+    add_number(family, counts->name, (double)counts->received);
+}
+
+static void add_sent(const nd_family *family, const nd_counts *counts)
+{
+    add_number(family, counts->name, (double)counts->sent);
+}
+
+static void add_queue_time(const nd_family *family, const nd_counts *counts)
+{
+    nd_family_add_histogram(family, counts->name, &counts->queue);
+}
+
+static void add_device_time(const nd_family *family, const nd_counts *counts)
+{
+    nd_family_add_histogram(family, counts->name, &counts->device);
+}
+
+static void add_failed_saves(const nd_family *family, const nd_counts *counts)
+{
+    add_number(family, counts->name, (double)counts->failed_saves);
+}
+
+static const struct {
+    const char *name, *type, *help;
+    void (*add)(const nd_family *family, const nd_counts *counts);
+} counters[] = {
+    {"requests_total", "counter", "Requests, by route and status.", add_requests},
+    {"received_bytes_total", "counter", "Bytes in the bodies of requests.", add_received},
+    {"sent_bytes_total", "counter", "Bytes in the bodies of replies.", add_sent},
+    {"queue_seconds", "histogram", "How long ops and steps waited.", add_queue_time},
+    {"device_seconds", "histogram", "How long ops and steps ran.", add_device_time},
+    {"snapshot_failures_total", "counter", "Snapshots that were not saved.", add_failed_saves},
+};
+
+static void print_counters(nd_text *text, const char *prefix, const nd_counts *rows, size_t count)
+{
+    for (size_t i = 0; i < ND_COUNT(counters); i++) {
+        const nd_family family =
+            nd_family_begin(text, prefix, counters[i].name, counters[i].type, counters[i].help);
+        for (size_t row = 0; row < count; row++)
+            counters[i].add(&family, &rows[row]);
+    }
+}
+
+/* ---- What clients hold ---- */
+
+enum {
+    MEMORY,
+    QUOTA,
+    HOST_MEMORY,
+    BUFFERS,
+    OPTIMIZERS,
+    PRUNERS,
+    JOBS,
+    REQUESTS,
+    DEPTH,
+    WAITING,
+    GAUGES
+};
+typedef uint64_t gauge_values[GAUGES];
+
+static const struct {
+    const char *name, *help;
+} gauges[GAUGES] = {
+    [MEMORY] = {"memory_used_bytes", "Memory charged to the client's quota."},
+    [QUOTA] = {"memory_limit_bytes", "The client's quota."},
+    [HOST_MEMORY] = {"host_memory_used_bytes", "What the client has of --host-memory."},
+    [BUFFERS] = {"buffers", "Buffers that the client holds."},
+    [OPTIMIZERS] = {"optimizers", "Optimizers that the client holds."},
+    [PRUNERS] = {"pruners", "Pruners that the client holds."},
+    [JOBS] = {"jobs", "Jobs that the client holds, pending or finished."},
+    [REQUESTS] = {"open_requests", "Requests that the client has open."},
+    [DEPTH] = {"queue_depth", "Work that has the client's turn or waits for it."},
+    [WAITING] = {"waiting_steps", "Workers' steps that wait for the rest of their round."},
+};
+
+static void read_gauges(nd_client *client, gauge_values out)
+{
+    out[MEMORY] = client->heap.account.used;
+    out[HOST_MEMORY] = client->heap.host.used;
+    out[BUFFERS] = client->buffers.count;
+    out[OPTIMIZERS] = client->optimizers.count;
+    out[PRUNERS] = client->pruners.count;
+    out[JOBS] = client->jobs.count;
+    out[REQUESTS] = client->requests;
+    out[DEPTH] = nd_queue_depth(&client->queue);
+    out[WAITING] = client->jobs.deferral_count;
+}
+
+static int compare_name(const void *name, const void *counts)
+{
+    return strcmp(name, ((const nd_counts *)counts)->name);
+}
+
+/* A name without a client holds nothing, and shows zeros so that its series have no gaps. */
+static nd_status read_clients(const nd_service *service, const nd_statement *statement,
+                              gauge_values *out)
+{
+    nd_client **clients;
+    size_t count;
+    ND_TRY(nd_registry_list(service->registry, &clients, &count));
+    for (size_t i = 0; i < count; i++) {
+        const nd_counts *row = bsearch(clients[i]->name, statement->clients, statement->count,
+                                       sizeof *row, compare_name);
+        if (row) read_gauges(clients[i], out[row - statement->clients]);
+        nd_client_drop(clients[i]);
+    }
+    free(clients);
+    for (size_t i = 0; i < statement->count; i++) {
+        const nd_terms terms = nd_access_terms(service->access, statement->clients[i].name);
+        out[i][QUOTA] = ND_MIN(terms.memory, service->registry->limits.memory);
+    }
+    return nd_ok();
+}
+
+static nd_status print_gauges(nd_text *text, const nd_service *service,
+                              const nd_statement *statement)
+{
+    gauge_values *values = calloc(statement->count + 1, sizeof *values);
+    if (!values) return nd_no_host_memory();
+    const nd_status st = read_clients(service, statement, values);
+    for (size_t i = 0; i < GAUGES && !st.code; i++) {
+        const nd_family family =
+            nd_family_begin(text, EACH, gauges[i].name, "gauge", gauges[i].help);
+        for (size_t row = 0; row < statement->count; row++)
+            add_number(&family, statement->clients[row].name, (double)values[row][i]);
+    }
+    free(values);
+    return st;
+}
+
+/* ---- Snapshots ---- */
+
+static void add_age(void *family, const nd_snapshot_state *state)
+{
+    if (!state->unrestored) add_number(family, state->client, state->age);
+}
+
+static void add_unrestored(void *family, const nd_snapshot_state *state)
+{
+    add_number(family, state->client, state->unrestored != NULL);
+}
+
+static void print_snapshots(nd_text *text, nd_snapshots *snapshots, const char *only)
+{
+    nd_family family = nd_family_begin(text, EACH, "snapshot_age_seconds", "gauge",
+                                       "Time since the snapshot was known to match the client.");
+    nd_snapshots_each(snapshots, only, add_age, &family);
+    family = nd_family_begin(text, EACH, "snapshot_unrestored", "gauge",
+                             "1 if the snapshot could not be restored.");
+    nd_snapshots_each(snapshots, only, add_unrestored, &family);
+}
+
+/* ---- The daemon ---- */
+
+static void print_gauge(nd_text *text, const char *prefix, const char *name, const char *help,
+                        double value)
+{
+    const nd_family family = nd_family_begin(text, prefix, name, "gauge", help);
+    nd_family_add(&family, (nd_labels){NULL}, value);
+}
+
+/* What any caller may know. */
+static void print_identity(nd_text *text, const nd_service *service)
+{
+    const nd_device *device = service->registry->memory.device;
+    const nd_family family =
+        nd_family_begin(text, EACH, "build_info", "gauge", "The version and the device.");
+    nd_family_add(&family,
+                  (nd_labels){"version", ND_VERSION, "backend", nd_backend_name(device->backend),
+                              "device", device->name, NULL},
+                  1);
+    print_gauge(text, EACH, "ready", "1 unless the daemon is stopping or its GPU has faulted.",
+                !nd_service_ready(service).code);
+    print_gauge(text, EACH, "start_time_seconds", "When the daemon started, in Unix time.",
+                (double)service->started_at);
+}
+
+static void print_totals(nd_text *text, const nd_service *service, const nd_counts *totals)
+{
+    const nd_memory *memory = &service->registry->memory;
+    print_counters(text, ALL, totals, 1);
+    print_gauge(text, ALL, "memory_used_bytes", "Memory charged to all clients.",
+                (double)memory->total.used);
+    print_gauge(text, ALL, "memory_limit_bytes", "--memory.", (double)memory->total.limit);
+    print_gauge(text, ALL, "host_memory_used_bytes", "What all clients have of --host-memory.",
+                (double)memory->host.used);
+    print_gauge(text, ALL, "host_memory_limit_bytes", "--host-memory.", (double)memory->host.limit);
+    print_gauge(text, ALL, "connections", "Connections that are open.",
+                (double)nd_watchdog_count(service->watchdog));
+    print_gauge(text, ALL, "connections_limit", "--max-connections.",
+                (double)service->registry->limits.max_connections);
+    const nd_family dropped = nd_family_begin(text, ALL, "log_lines_dropped_total", "counter",
+                                              "Lines that the log's reader did not take in time.");
+    nd_family_add(&dropped, (nd_labels){NULL}, (double)nd_log_dropped());
+}
+
+static nd_status answer_metrics(nd_request *request)
+{
+    const nd_service *service = request->service;
+    /* Totals would tell a tenant what the others do. */
+    const char *only = request->caller.role == ND_TENANT ? request->caller.name : NULL;
+    nd_text *text = &request->reply.json;
+    nd_statement statement;
+    nd_status st = nd_usage_read(service->registry->usage, only, &statement);
+    if (st.code) goto done;
+    print_identity(text, service);
+    print_counters(text, EACH, statement.clients, statement.count);
+    st = print_gauges(text, service, &statement);
+    if (st.code) goto done;
+    print_snapshots(text, service->snapshots, only);
+    if (!only) print_totals(text, service, &statement.totals);
+
+    request->reply.media_type = ND_EXPOSITION_MEDIA_TYPE;
+    nd_reply_header(&request->reply, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
+    st = nd_text_status(text);
+done:
+    nd_statement_free(&statement);
+    return st;
+}
+
+const nd_route nd_metrics_routes[] = {
+    {"GET", "/metrics", answer_metrics, ND_NO_KEYS, ND_MONITORING},
+    {0},
+};

@@ -1,0 +1,91 @@
+/* /v1/pruners. Whatever carries tensors is a call of one of the pruner's ops. */
+#include "server/http/routes/table.h"
+#include "server/prune/pruner.h"
+
+static nd_status check_name(nd_request *request)
+{
+    return nd_check_label(request->name, "pruner");
+}
+
+static nd_status get_in_turn(nd_request *request)
+{
+    nd_pruner *pruner;
+    ND_TRY(nd_pruner_find(request->client, request->name, &pruner));
+    nd_pruner_print(pruner, &request->reply.json);
+    return nd_ok();
+}
+
+static nd_status list_in_turn(nd_request *request)
+{
+    nd_text *json = &request->reply.json;
+    nd_text_print(json, "{\"pruners\": [");
+    for (const nd_resource *item = request->client->pruners.first; item; item = item->next) {
+        nd_pruner_print((const nd_pruner *)item, json);
+        if (item->next) nd_text_print(json, ", ");
+    }
+    nd_text_print(json, "]}");
+    return nd_ok();
+}
+
+static nd_status delete_in_turn(nd_request *request)
+{
+    nd_pruner *pruner;
+    ND_TRY(nd_pruner_find(request->client, request->name, &pruner));
+    nd_client_remove_pruner(request->client, &pruner->resource);
+    request->reply.status = MHD_HTTP_NO_CONTENT;
+    return nd_ok();
+}
+
+static nd_status begin(nd_request *request, const nd_op *op, nd_placement placement)
+{
+    ND_TRY(check_name(request));
+    ND_TRY(nd_begin_call(request, op, request->name));
+    return nd_request_expect_tensors(request, placement);
+}
+
+static nd_status begin_define(nd_request *request)
+{
+    return begin(request, &nd_pruner_define_op, ND_RESIDENT);
+}
+
+/* Gradients are read once, so a body that would crowd the quota can as well wait in host memory. */
+static nd_status begin_gradients(nd_request *request)
+{
+    const nd_heap *heap = &request->client->heap;
+    const bool crowds = request->length > nd_account_room(&heap->account) / 2 &&
+                        request->length <= nd_heap_paged_room(heap);
+    return begin(request, &nd_pruner_gradients_op, crowds ? ND_PAGED : ND_RESIDENT);
+}
+
+static nd_status begin_prune(nd_request *request)
+{
+    return begin(request, &nd_pruner_prune_op, ND_RESIDENT);
+}
+
+static nd_status begin_solve(nd_request *request)
+{
+    return begin(request, &nd_pruner_solve_op, ND_RESIDENT);
+}
+
+static nd_status begin_terms(nd_request *request)
+{
+    return begin(request, &nd_pruner_terms_op, ND_RESIDENT);
+}
+
+const nd_route nd_pruner_routes[] = {
+    {"GET", "/v1/pruners", list_in_turn, ND_NO_KEYS},
+    {"GET", "/v1/pruners/{name}", get_in_turn, check_name, ND_NO_KEYS, .subject = ND_ABOUT_PRUNER},
+    {"DELETE", "/v1/pruners/{name}", delete_in_turn, check_name, ND_NO_KEYS,
+     .subject = ND_ABOUT_PRUNER},
+    {"PUT", "/v1/pruners/{name}", nd_answer_call, begin_define, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER},
+    {"POST", "/v1/pruners/{name}/gradients", nd_answer_call, begin_gradients, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER},
+    {"POST", "/v1/pruners/{name}/prune", nd_answer_call, begin_prune, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER},
+    {"POST", "/v1/pruners/{name}/solve", nd_answer_call, begin_solve, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER},
+    {"POST", "/v1/pruners/{name}/terms", nd_answer_call, begin_terms, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER},
+    {0},
+};

@@ -1,0 +1,78 @@
+/* /healthz, /readyz and /v1/info. None of them waits for the device or for a turn. */
+#include <inttypes.h>
+
+#include "server/http/routes/table.h"
+
+nd_status nd_service_ready(const nd_service *service)
+{
+    nd_device *device = service->registry->memory.device;
+    if (service->stopping) return nd_fail(ND_UNAVAILABLE, "the daemon is stopping");
+    if (!device->healthy(device))
+        return nd_fail(ND_UNAVAILABLE, "the GPU has faulted, and the daemon must be restarted");
+    return nd_ok();
+}
+
+static nd_status answer_health(nd_request *request)
+{
+    nd_text_print(&request->reply.json, "{\"status\": \"ok\"}");
+    return nd_ok();
+}
+
+static nd_status answer_ready(nd_request *request)
+{
+    ND_TRY(nd_service_ready(request->service));
+    return answer_health(request);
+}
+
+static void print_limits(nd_text *json, const nd_limits *limits)
+{
+    const struct {
+        const char *name;
+        uint64_t value;
+    } rows[] = {
+        {"memory", limits->memory},
+        {"host_memory", limits->host_memory},
+        {"max_body", limits->max_body},
+        {"max_json", limits->max_json},
+        {"max_structure", limits->max_structure},
+        {"max_nesting", limits->max_nesting},
+        {"max_dimensions", limits->max_dimensions},
+        {"max_buffers", limits->max_buffers},
+        {"max_jobs", limits->max_jobs},
+        {"job_ttl", limits->job_ttl},
+        {"max_clients", limits->max_clients},
+        {"max_connections", limits->max_connections},
+        {"max_client_connections", limits->max_client_connections},
+        {"header_timeout", limits->header_timeout},
+        {"min_rate", limits->min_rate},
+        {"rate_window", limits->rate_window},
+    };
+    for (size_t i = 0; i < ND_COUNT(rows); i++)
+        nd_text_print(json, "%s\"%s\": %" PRIu64, i ? ", " : "{", rows[i].name, rows[i].value);
+    nd_text_print(json, "}");
+}
+
+static nd_status answer_info(nd_request *request)
+{
+    const nd_device *device = request->service->registry->memory.device;
+    const nd_account *account = &request->client->heap.account;
+    nd_text *json = &request->reply.json;
+    nd_text_print(json, "{\"version\": \"%s\", \"backend\": \"%s\", \"device\": ", ND_VERSION,
+                  nd_backend_name(device->backend));
+    nd_text_quote(json, device->name);
+    nd_text_print(json,
+                  ", \"client\": \"%s\", \"memory_used\": %" PRIu64 ", \"memory_limit\": %" PRIu64
+                  ", \"priority\": \"%s\", \"limits\": ",
+                  request->client->name, (uint64_t)account->used, (uint64_t)account->limit,
+                  nd_priority_name(request->client->priority));
+    print_limits(json, nd_request_limits(request));
+    nd_text_print(json, "}");
+    return nd_ok();
+}
+
+const nd_route nd_service_routes[] = {
+    {"GET", "/healthz", answer_health, .ordering = ND_PROBE},
+    {"GET", "/readyz", answer_ready, .ordering = ND_PROBE},
+    {"GET", "/v1/info", answer_info, ND_NO_KEYS, ND_UNQUEUED},
+    {0},
+};

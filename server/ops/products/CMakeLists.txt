@@ -1,1 +1,0 @@
-target_sources(nd_ops PRIVATE linear.c spmm.c)

@@ -1,1 +1,0 @@
-target_sources(nd_ops PRIVATE blockwise.c packed.c)

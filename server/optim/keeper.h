@@ -1,0 +1,69 @@
+/* A keeper has arrays of state and a count of steps. Each parameter is one, and so is each group of
+ * an algorithm whose state spans parameters. */
+#pragma once
+
+#include "server/engine/scratch.h"
+#include "server/optim/definition.h"
+
+/* A family numbers its own arrays from 0, below the master copy that any parameter can have. Sets
+ * of arrays are masks, with a bit for each. */
+enum { ND_MASTER_ARRAY = 7, ND_ARRAY_COUNT };
+
+typedef struct nd_keeper nd_keeper;
+
+/* What follows the keeper's name and a colon in a state file, and the array's dtype and shape. */
+typedef struct {
+    char name[32];
+    nd_spec spec;
+} nd_array_form;
+
+/* What a family has its parameters keep, or its groups. */
+typedef struct {
+    /* The arrays that a step with hyper uses; with NULL, those that any step could. */
+    unsigned (*uses)(const nd_keeper *keeper, const nd_hyper *hyper);
+    nd_array_form (*form)(const nd_keeper *keeper, int array);
+    /* Refuses imported state that no run of so many steps could have left, or that a step could
+     * not safely use. The keeper has the arrays that it needs, in their forms. */
+    nd_status (*validate)(const nd_keeper *keeper, int64_t steps, nd_scratch *scratch);
+
+    /* Optional: the arrays that their first step sets rather than updates. */
+    unsigned (*starts_blank)(const nd_keeper *keeper);
+    /* Optional: fills an array as it is before any step, if that is not with zeros. */
+    nd_status (*start)(const nd_keeper *keeper, int array, nd_scratch *scratch);
+} nd_keeping;
+
+struct nd_keeper {
+    const nd_keeping *keeping;
+    const nd_definition *definition;
+    const char *name; /* borrowed */
+    size_t group;
+    nd_spec spec;  /* a group's is that of its parameters end to end, in f32 */
+    int64_t count; /* of spec's elements */
+    int64_t steps;
+    /* Held. An array that a step's own hyperparameters call for is added by that step. */
+    nd_block *arrays[ND_ARRAY_COUNT];
+    unsigned blank;     /* those that start blank, and have yet to be stepped */
+    unsigned unstarted; /* those that are reserved, and hold an earlier owner's bytes */
+};
+
+/* The arrays that it has; and those that a step with hyper uses, or with NULL that any could. */
+unsigned nd_keeper_has(const nd_keeper *keeper);
+unsigned nd_keeper_uses(const nd_keeper *keeper, const nd_hyper *hyper);
+unsigned nd_keeper_starts_blank(const nd_keeper *keeper);
+nd_array_form nd_keeper_form(const nd_keeper *keeper, int array);
+/* bad_argument, in the words of an import, unless it has all of the arrays. */
+nd_status nd_keeper_require(const nd_keeper *keeper, unsigned arrays);
+
+static inline void *nd_keeper_data(const nd_keeper *keeper, int array)
+{
+    return keeper->arrays[array] ? keeper->arrays[array]->data : NULL;
+}
+
+/* Adds those of the arrays that it lacks. The scratch keeps them alive too, so they can be dropped
+ * at any time. */
+nd_status nd_keeper_reserve(nd_keeper *keeper, unsigned arrays, nd_scratch *scratch);
+/* Fills what has been reserved, as it is before any step. A master is made from weights. */
+nd_status nd_keeper_start(nd_keeper *keeper, const nd_block *weights, nd_scratch *scratch);
+/* Adds one array with the contents of block, which it shares if that lies in the right memory. */
+nd_status nd_keeper_adopt(nd_keeper *keeper, int array, nd_block *block, nd_scratch *scratch);
+void nd_keeper_drop(nd_keeper *keeper, unsigned arrays);

@@ -1,0 +1,254 @@
+#include "server/optim/optimizer.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/optim/family.h"
+#include "server/optim/round.h"
+
+nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name)
+{
+    return (nd_optimizer *)nd_resource_peek(&client->optimizers, name);
+}
+
+nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **out)
+{
+    *out = nd_optimizer_peek(client, name);
+    if (*out) return nd_ok();
+    return nd_fail(ND_NOT_FOUND, "this client has no optimizer named \"%s\"", name);
+}
+
+nd_keeper *nd_optimizer_keeper_named(const nd_optimizer *optimizer, const char *name)
+{
+    const ptrdiff_t index = nd_definition_find(&optimizer->definition, name);
+    if (index >= 0) return &optimizer->parameters[index].keeper;
+
+    const size_t stem = strlen(ND_GROUP_PREFIX);
+    if (!optimizer->groups || strncmp(name, ND_GROUP_PREFIX, stem)) return NULL;
+    const size_t number = strtoul(name + stem, NULL, 10);
+    if (number >= optimizer->definition.group_count) return NULL;
+    nd_group *group = &optimizer->groups[number];
+    return strcmp(name, group->name) ? NULL : &group->keeper;
+}
+
+void nd_optimizer_free(nd_optimizer *optimizer)
+{
+    if (!optimizer) return;
+    nd_round_abandon(optimizer, ND_NOT_FOUND, "deleted");
+    for (size_t i = 0; i < optimizer->keeper_count; i++)
+        nd_keeper_drop(nd_optimizer_keeper(optimizer, i), ~0u);
+    free(optimizer->parameters);
+    free(optimizer->groups);
+    nd_definition_free(&optimizer->definition);
+    free(optimizer);
+}
+
+static void destroy_resource(nd_resource *resource)
+{
+    nd_optimizer_free((nd_optimizer *)resource);
+}
+
+/* They have no elements until their parameters are claimed. */
+static nd_status open_groups(nd_optimizer *draft)
+{
+    const nd_definition *definition = &draft->definition;
+    const nd_keeping *keeping = definition->algorithm->family->groups;
+    if (!keeping) return nd_ok();
+    draft->groups = calloc(definition->group_count, sizeof *draft->groups);
+    if (!draft->groups) return nd_no_host_memory();
+    for (size_t i = 0; i < definition->group_count; i++) {
+        nd_group *group = &draft->groups[i];
+        snprintf(group->name, sizeof group->name, ND_GROUP_PREFIX "%zu", i);
+        group->keeper = (nd_keeper){keeping, definition, group->name, i, {ND_F32, {1, {0}}}};
+    }
+    draft->keeper_count += definition->group_count;
+    return nd_ok();
+}
+
+nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition *definition,
+                             nd_optimizer **out)
+{
+    nd_optimizer *draft = *out = calloc(1, sizeof *draft);
+    if (!draft) return nd_no_host_memory();
+    snprintf(draft->resource.name, sizeof draft->resource.name, "%s", name);
+    draft->resource.destroy = destroy_resource;
+    draft->definition = *definition;
+    *definition = (nd_definition){0};
+    draft->parameters = calloc(draft->definition.member_count, sizeof *draft->parameters);
+    if (!draft->parameters) return nd_no_host_memory();
+    draft->keeper_count = draft->definition.member_count;
+    ND_TRY(open_groups(draft));
+
+    const nd_optimizer *old = nd_optimizer_peek(client, name);
+    draft->id = old ? old->id : nd_id_new();
+    return old ? nd_definition_check_fit(&old->definition, &draft->definition) : nd_ok();
+}
+
+nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t index,
+                             const nd_spec *spec)
+{
+    const nd_definition *definition = &draft->definition;
+    const nd_member *member = &definition->members[index];
+    const nd_buffer *buffer = nd_buffers_peek(&client->buffers, member->name);
+    if (buffer && buffer->bound_to && strcmp(buffer->bound_to, draft->resource.name))
+        return nd_fail(ND_IN_USE, "\"%s\" is already a parameter of the optimizer \"%s\"",
+                       member->name, buffer->bound_to);
+    if (spec->dtype != ND_F32 && spec->dtype != ND_F16 && spec->dtype != ND_BF16)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "the parameter \"%s\" is %s, not f32, f16 or bf16; store it with ?dtype=f32",
+                       member->name, nd_dtype_name(spec->dtype));
+
+    const int64_t count = nd_shape_count(&spec->shape);
+    draft->parameters[index].keeper = (nd_keeper){definition->algorithm->family->parameters,
+                                                  definition,
+                                                  member->name,
+                                                  member->group,
+                                                  *spec,
+                                                  count};
+    if (draft->groups) {
+        nd_keeper *group = &draft->groups[member->group].keeper;
+        group->spec.shape.dims[0] = group->count += count;
+    }
+    return nd_ok();
+}
+
+static const nd_hypers *hypers_of(const nd_keeper *keeper)
+{
+    return &keeper->definition->groups[keeper->group];
+}
+
+unsigned nd_optimizer_needs(const nd_keeper *keeper)
+{
+    /* It cannot fail: the definition was settled when it was read. */
+    nd_hyper hyper = {0};
+    nd_hypers_settle(hypers_of(keeper), keeper->definition->algorithm, &hyper);
+    return nd_keeper_uses(keeper, &hyper);
+}
+
+/* For every array that a step could add, so that no step is refused for a record. */
+static nd_status charge_records(nd_optimizer *draft)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < draft->keeper_count; i++) {
+        const nd_keeper *keeper = nd_optimizer_keeper(draft, i);
+        bytes += __builtin_popcount(nd_keeper_uses(keeper, NULL)) * nd_record_bytes(keeper->name);
+    }
+    return nd_charge_add(&draft->definition.record, bytes);
+}
+
+nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch)
+{
+    ND_TRY(charge_records(draft));
+    /* All the room first, so that state which does not fit is refused before any is filled. */
+    for (size_t i = 0; i < draft->keeper_count; i++) {
+        nd_keeper *keeper = nd_optimizer_keeper(draft, i);
+        ND_TRY(nd_keeper_reserve(keeper, nd_optimizer_needs(keeper), scratch));
+    }
+    for (size_t i = 0; i < draft->keeper_count; i++) {
+        nd_keeper *keeper = nd_optimizer_keeper(draft, i);
+        const nd_buffer *buffer = nd_buffers_peek(&scratch->client->buffers, keeper->name);
+        ND_TRY(nd_keeper_start(keeper, buffer ? buffer->tensor.block : NULL, scratch));
+    }
+    return nd_ok();
+}
+
+void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
+{
+    for (size_t i = 0; i < optimizer->definition.member_count; i++)
+        optimizer->parameters[i].buffer->bound_to = NULL;
+    nd_resource_unlink(&client->optimizers, &optimizer->resource);
+    client->edits++;
+    nd_optimizer_free(optimizer);
+}
+
+void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
+{
+    nd_resource *resource = &draft->resource;
+    nd_optimizer *old = nd_optimizer_peek(client, resource->name);
+    if (old) {
+        nd_round_abandon(old, ND_CONFLICT, "given other state");
+        nd_optimizer_delete(client, old);
+    }
+    for (size_t i = 0; i < draft->definition.member_count; i++) {
+        nd_buffer *buffer = nd_buffers_peek(&client->buffers, draft->definition.members[i].name);
+        buffer->bound_to = resource->name;
+        buffer->ttl = 0;
+        draft->parameters[i].buffer = buffer;
+    }
+    nd_resource_link(&client->optimizers, resource);
+    client->edits++;
+}
+
+static nd_status inherit(nd_keeper *heir, const nd_keeper *old, nd_scratch *scratch)
+{
+    const bool starts_otherwise = hypers_of(heir)->at[ND_INITIAL_ACCUMULATOR].real !=
+                                  hypers_of(old)->at[ND_INITIAL_ACCUMULATOR].real;
+    if (old->steps == 0 && starts_otherwise) return nd_ok();
+
+    heir->steps = old->steps;
+    heir->blank = old->blank;
+    for (int array = 0; array < ND_ARRAY_COUNT; array++)
+        if (old->arrays[array]) ND_TRY(nd_keeper_adopt(heir, array, old->arrays[array], scratch));
+    return nd_ok();
+}
+
+static nd_status build(nd_optimizer *draft, nd_scratch *scratch)
+{
+    nd_client *client = scratch->client;
+    for (size_t i = 0; i < draft->definition.member_count; i++) {
+        nd_buffer *buffer;
+        ND_TRY(nd_buffers_use(&client->buffers, draft->definition.members[i].name, &buffer));
+        ND_TRY(nd_optimizer_claim(draft, client, i, &buffer->tensor.spec));
+    }
+    const nd_optimizer *old = nd_optimizer_peek(client, draft->resource.name);
+    if (old) draft->last = old->last;
+    for (size_t i = 0; old && i < draft->keeper_count; i++) {
+        nd_keeper *heir = nd_optimizer_keeper(draft, i);
+        ND_TRY(inherit(heir, nd_optimizer_keeper_named(old, heir->name), scratch));
+    }
+    return nd_optimizer_complete(draft, scratch);
+}
+
+nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition *definition)
+{
+    nd_optimizer *draft;
+    nd_scratch scratch = nd_scratch_begin(client);
+    nd_status st = nd_optimizer_draft(client, name, definition, &draft);
+    if (!st.code) st = build(draft, &scratch);
+    st = nd_scratch_end(&scratch, st);
+    if (st.code) {
+        nd_optimizer_free(draft);
+        return st;
+    }
+    nd_optimizer *old = nd_optimizer_peek(client, name);
+    if (old) nd_round_bequeath(old, draft);
+    nd_optimizer_attach(draft, client);
+    return st;
+}
+
+void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
+{
+    const nd_definition *definition = &optimizer->definition;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < optimizer->keeper_count; i++) {
+        const nd_keeper *keeper = nd_optimizer_keeper(optimizer, i);
+        for (int array = 0; array < ND_ARRAY_COUNT; array++)
+            if (keeper->arrays[array]) bytes += keeper->arrays[array]->bytes;
+    }
+
+    nd_text_print(out, "{\"name\": \"%s\", \"id\": \"%s\", ", optimizer->resource.name,
+                  optimizer->id.text);
+    nd_definition_print(definition, out);
+    if (definition->has_groups) {
+        nd_text_print(out, ", \"params\": ");
+        nd_definition_print_names(definition, 0, definition->member_count, out);
+    }
+    if (nd_definition_workers(definition) > 1) {
+        nd_text_print(out, ", \"waiting\": ");
+        nd_round_print_waiting(optimizer->round, out);
+    }
+    nd_text_print(out, ", \"step\": %" PRId64 ", \"state_bytes\": %" PRIu64 "}",
+                  optimizer->last.number, bytes);
+}

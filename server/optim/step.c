@@ -1,0 +1,211 @@
+#include "server/optim/step.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "server/optim/family.h"
+
+/* What a step knows about one of the optimizer's keepers. */
+typedef struct {
+    bool enlisted;
+    unsigned used;  /* arrays */
+    unsigned added; /* those that this step brought, and takes back if it is refused */
+} participant;
+
+typedef struct {
+    nd_optimizer *optimizer;
+    const nd_step_arguments *arguments;
+    const nd_gradient *const *workers;
+    nd_scratch scratch;
+    nd_hyper *groups;
+    nd_gradient *gradients;    /* a parameter without one is skipped */
+    participant *participants; /* one for each keeper */
+    nd_move move;
+} step;
+
+/* ---- Hyperparameters ---- */
+
+nd_status nd_step_hypers(const nd_definition *definition, const nd_step_arguments *arguments,
+                         size_t group, nd_hypers *out)
+{
+    *out = definition->groups[group];
+    ND_TRY(nd_hypers_override(out, definition->algorithm, &arguments->all_groups));
+    if (!arguments->groups) return nd_ok();
+    return nd_hypers_override(out, definition->algorithm, &arguments->groups[group]);
+}
+
+static nd_status settle_group(const nd_definition *definition, const nd_step_arguments *arguments,
+                              size_t group, nd_hyper *out)
+{
+    nd_hypers values;
+    ND_TRY(nd_step_hypers(definition, arguments, group, &values));
+    if (values.at[ND_INITIAL_ACCUMULATOR].real !=
+        definition->groups[group].at[ND_INITIAL_ACCUMULATOR].real)
+        return nd_fail(ND_BAD_ARGUMENT, "a step cannot change initial_accumulator_value");
+    return nd_hypers_settle(&values, definition->algorithm, out);
+}
+
+nd_status nd_step_settle(const nd_definition *definition, const nd_step_arguments *arguments,
+                         nd_hyper *out)
+{
+    const size_t count = definition->group_count;
+    if (arguments->groups && arguments->group_count != count)
+        return nd_fail(ND_BAD_ARGUMENT, "the step gives %zu groups, but the optimizer has %zu",
+                       arguments->group_count, count);
+    for (size_t group = 0; group < count; group++) {
+        nd_hyper unwanted;
+        nd_status st = settle_group(definition, arguments, group, out ? &out[group] : &unwanted);
+        if (count > 1) nd_status_locate(&st, "group %zu", group);
+        if (st.code) return st;
+    }
+    return nd_ok();
+}
+
+/* ---- The step itself ---- */
+
+static nd_status require_every_gradient(const step *s)
+{
+    const nd_definition *definition = &s->optimizer->definition;
+    for (size_t i = 0; i < definition->member_count; i++)
+        if (!s->gradients[i].block)
+            return nd_fail(ND_BAD_ARGUMENT,
+                           "%s needs every parameter's gradient at each step, and \"%s\" has none",
+                           definition->algorithm->name, definition->members[i].name);
+    return nd_ok();
+}
+
+/* Returns whether the arrays that the step uses are there and unshared, as they nearly always are.
+ * A status for each of hundreds of parameters would show in a step's time. */
+static bool enlist(step *s, size_t index)
+{
+    const nd_keeper *keeper = nd_optimizer_keeper(s->optimizer, index);
+    participant *part = &s->participants[index];
+    part->enlisted = true;
+    part->used = nd_keeper_uses(keeper, &s->groups[keeper->group]);
+    for (unsigned left = part->used; left; left &= left - 1) {
+        const nd_block *block = keeper->arrays[__builtin_ctz(left)];
+        if (!block || nd_block_is_shared(block)) return false;
+    }
+    return true;
+}
+
+/* Makes them so. weights is NULL for a group. */
+static nd_status make_ready(step *s, size_t index, const nd_block *weights)
+{
+    nd_keeper *keeper = nd_optimizer_keeper(s->optimizer, index);
+    participant *part = &s->participants[index];
+    part->added = part->used & ~nd_keeper_has(keeper);
+    for (int array = 0; array < ND_ARRAY_COUNT; array++)
+        if ((part->used & ~part->added) >> array & 1)
+            ND_TRY(nd_block_unshare(&keeper->arrays[array], s->scratch.stream));
+    ND_TRY(nd_keeper_reserve(keeper, part->added, &s->scratch));
+    return nd_keeper_start(keeper, weights, &s->scratch);
+}
+
+static nd_status enlist_parameters(step *s)
+{
+    for (size_t i = 0; i < s->optimizer->definition.member_count; i++) {
+        const nd_gradient *gradient = &s->gradients[i];
+        if (!gradient->block) continue;
+        const nd_keeper *keeper = &s->optimizer->parameters[i].keeper;
+        nd_block **weights = &s->optimizer->parameters[i].buffer->tensor.block;
+        if (nd_block_is_shared(*weights)) ND_TRY(nd_block_unshare(weights, s->scratch.stream));
+        if (!enlist(s, i)) ND_TRY(make_ready(s, i, *weights));
+
+        s->move.keepers[s->move.count] = keeper;
+        s->move.targets[s->move.count++] =
+            (nd_target){.count = keeper->count,
+                        .dtype = keeper->spec.dtype,
+                        .param = (*weights)->data,
+                        .master = nd_keeper_data(keeper, ND_MASTER_ARRAY),
+                        .grad_dtype = gradient->dtype,
+                        .grad = nd_gradient_data(gradient)};
+    }
+    return nd_ok();
+}
+
+static void record(const step *s)
+{
+    nd_optimizer *optimizer = s->optimizer;
+    for (size_t i = 0; i < optimizer->keeper_count; i++) {
+        const participant *part = &s->participants[i];
+        if (!part->enlisted) continue;
+        nd_keeper *keeper = nd_optimizer_keeper(optimizer, i);
+        keeper->steps++;
+        keeper->blank &= ~part->used;
+        if (i < optimizer->definition.member_count)
+            nd_buffers_changed(&s->scratch.client->buffers, optimizer->parameters[i].buffer);
+    }
+    optimizer->last = (nd_step_record){optimizer->last.number + 1,
+                                       s->move.check || s->move.clip_norm > 0, s->move.grad_norm};
+}
+
+static nd_status perform(step *s)
+{
+    nd_optimizer *optimizer = s->optimizer;
+    ND_TRY(nd_step_settle(&optimizer->definition, s->arguments, s->groups));
+    ND_TRY(s->workers ? nd_gradients_average(optimizer, s->workers, &s->scratch, s->gradients)
+                      : nd_gradients_find(optimizer, s->arguments, &s->scratch, s->gradients));
+    if (optimizer->groups) ND_TRY(require_every_gradient(s));
+    ND_TRY(enlist_parameters(s));
+    for (size_t i = optimizer->definition.member_count; i < optimizer->keeper_count; i++)
+        if (!enlist(s, i)) ND_TRY(make_ready(s, i, NULL));
+    ND_TRY(optimizer->definition.algorithm->family->step(&s->move));
+    record(s);
+    return nd_ok();
+}
+
+static nd_status refuse_number(const nd_optimizer *optimizer, int64_t number)
+{
+    nd_status st = nd_fail(ND_STEP_MISMATCH,
+                           "this is step %" PRId64 ", but the optimizer has taken %" PRId64
+                           " and the next is %" PRId64,
+                           number, optimizer->last.number, optimizer->last.number + 1);
+    nd_status_add_detail(&st, "step", optimizer->last.number);
+    return st;
+}
+
+nd_status nd_step_check_number(const nd_optimizer *optimizer, const nd_step_arguments *arguments,
+                               bool *is_next)
+{
+    const nd_scalar *number = &arguments->options[ND_STEP_NUMBER];
+    *is_next = !number->given || number->integer == optimizer->last.number + 1;
+    const bool repeat = number->integer == optimizer->last.number && number->integer > 0;
+    return *is_next || repeat ? nd_ok() : refuse_number(optimizer, number->integer);
+}
+
+nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_arguments *arguments,
+                  const nd_gradient *const *workers)
+{
+    const size_t count = optimizer->definition.member_count;
+    step s = {.optimizer = optimizer,
+              .arguments = arguments,
+              .workers = workers,
+              .scratch = nd_scratch_begin(client),
+              .groups = calloc(optimizer->definition.group_count, sizeof *s.groups),
+              .gradients = calloc(count, sizeof *s.gradients),
+              .participants = calloc(optimizer->keeper_count, sizeof *s.participants)};
+    s.move = (nd_move){.optimizer = optimizer,
+                       .scratch = &s.scratch,
+                       .hypers = s.groups,
+                       .keepers = malloc(count * sizeof(nd_keeper *)),
+                       .targets = malloc(count * sizeof(nd_target)),
+                       .grad_scale = arguments->options[ND_GRAD_SCALE].real,
+                       .clip_norm = arguments->options[ND_CLIP_NORM].real,
+                       .check = arguments->options[ND_CHECK].flag};
+    const bool allocated =
+        s.groups && s.gradients && s.participants && s.move.keepers && s.move.targets;
+    /* A trainer stands still until its step is over, and waking a blocked thread can add a tenth to
+     * a step of a few milliseconds. */
+    client->stream->urgent = true;
+    const nd_status st = nd_scratch_end(&s.scratch, allocated ? perform(&s) : nd_no_host_memory());
+    client->stream->urgent = false;
+    for (size_t i = 0; i < optimizer->keeper_count && st.code && allocated; i++)
+        nd_keeper_drop(nd_optimizer_keeper(optimizer, i), s.participants[i].added);
+    free(s.groups);
+    free(s.gradients);
+    free(s.participants);
+    free(s.move.keepers);
+    free(s.move.targets);
+    return st;
+}

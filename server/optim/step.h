@@ -1,0 +1,21 @@
+/* One step of an optimizer, in the client's turn. It takes effect whole or not at all. */
+#pragma once
+
+#include "server/optim/gradients.h"
+
+/* step_mismatch unless the arguments are for the next step, or repeat the last. */
+nd_status nd_step_check_number(const nd_optimizer *optimizer, const nd_step_arguments *arguments,
+                               bool *is_next);
+/* Refuses hyperparameters that the optimizer could not step with. out is NULL, or has room for each
+ * group's. */
+nd_status nd_step_settle(const nd_definition *definition, const nd_step_arguments *arguments,
+                         nd_hyper *out);
+/* A group's hyperparameters with the step's laid over them. If the step gives groups, it must give
+ * as many as there are. */
+nd_status nd_step_hypers(const nd_definition *definition, const nd_step_arguments *arguments,
+                         size_t group, nd_hypers *out);
+
+/* Takes the next step; optimizer->last is then its outcome. workers is NULL, or has each worker's
+ * gradients, whose mean takes the place of the arguments' own. */
+nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_arguments *arguments,
+                  const nd_gradient *const *workers);
