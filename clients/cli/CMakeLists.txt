@@ -1,8 +1,8 @@
 # Matrix and tensor files. libnumd hides its own copies of the last two.
 add_library(numctl_files STATIC files/asides.c files/cell.c files/convert.c files/dialect.c
                                 files/labels.c files/layout.c files/lines.c files/market.c
-                                files/read.c files/source.c files/table.c files/write.c
-                                ../c/draft.c ../c/tensor_list.c)
+                                files/read.c files/row.c files/source.c files/table.c
+                                files/write.c ../c/draft.c ../c/tensor_list.c)
 target_link_libraries(numctl_files PUBLIC libnumd nd_proto
                                    PRIVATE PkgConfig::ARCHIVE PkgConfig::ZLIB)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "clients/cli/options.h"
+#include "clients/cli/progress.h"
 
 typedef struct {
     const nd_options *options;
@@ -46,9 +47,6 @@ nd_pair nd_pair_split(const char *operand);
 
 /* A numd_fact_visitor that prints a line. */
 void nd_print_fact(void *context, const char *key, const char *value);
-
-/* The outcome of the libnumd function that has just returned. It also clears the progress bar. */
-nd_status nd_outcome(numd_status status);
 
 /* Reads FILE, or the one tensor that FILE:NAME picks, and applies --dtype. The caller clears *out
  * whatever the outcome. */

@@ -84,14 +84,6 @@ static void print_help(FILE *out)
           out);
 }
 
-nd_status nd_outcome(numd_status status)
-{
-    nd_progress_end();
-    if (!status) return nd_ok();
-    if (status != NUMD_REFUSED) return nd_fail(ND_UNAVAILABLE, "%s", numd_error_message());
-    return nd_fail(ND_BAD_REQUEST, "%s (%s)", numd_error_message(), numd_error_code());
-}
-
 static bool takes_second_word(const char *first)
 {
     const size_t length = strlen(first);

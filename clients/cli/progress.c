@@ -115,3 +115,11 @@ void nd_progress_end_task(void)
     task.active = false;
     nd_progress_end();
 }
+
+nd_status nd_outcome(numd_status status)
+{
+    nd_progress_end();
+    if (!status) return nd_ok();
+    if (status != NUMD_REFUSED) return nd_fail(ND_UNAVAILABLE, "%s", numd_error_message());
+    return nd_fail(ND_BAD_REQUEST, "%s (%s)", numd_error_message(), numd_error_code());
+}

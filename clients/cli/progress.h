@@ -9,6 +9,8 @@
 void nd_progress_watch(numd_client *client);
 /* The transfer is over. If a signal came during it, that signal now takes its course. */
 void nd_progress_end(void);
+/* The outcome of the libnumd function that has just returned. It also clears the progress bar. */
+nd_status nd_outcome(numd_status status);
 
 /* A task is many transfers under one bar. A signal makes it fail, and takes its course only at the
  * task's end, once the command has cleaned up. total is in bytes, as is advance. */

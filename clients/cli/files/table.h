@@ -1,7 +1,7 @@
 /* Delimited text, read in steps: dialect.c finds how it is written, layout.c where in it the
- * numbers are, asides.c whether the other lines can be left out, and table.c reads the rows. A step
- * that could go two ways is settled by an option, by the rest of the file or by what the command
- * needs. Failing those, the file is refused. */
+ * numbers are, asides.c whether the other lines can be left out, and table.c reads the rows. row.c
+ * splits a line for all of them. A step that could go two ways is settled by an option, by the rest
+ * of the file or by what the command needs. Failing those, the file is refused. */
 #pragma once
 
 #include "clients/cli/files/cell.h"
