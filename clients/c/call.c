@@ -17,7 +17,7 @@ numd_status numd_call_new(numd_client *client, const char *op, numd_call **out)
         return nd_error_no_memory();
     }
     call->client = client;
-    call->apart = ND_ENTRY_STORE;
+    call->apart = ND_ITEM_STORE;
     *out = call;
     return NUMD_OK;
 }
@@ -25,57 +25,57 @@ numd_status numd_call_new(numd_client *client, const char *op, numd_call **out)
 void numd_call_free(numd_call *call)
 {
     if (!call) return;
-    for (size_t i = 0; i < call->entry_count; i++) {
-        free(call->entries[i].key);
-        free(call->entries[i].value);
+    for (size_t i = 0; i < call->item_count; i++) {
+        free(call->items[i].key);
+        free(call->items[i].value);
     }
     nd_tensor_list_clear(&call->outputs);
-    free(call->entries);
+    free(call->items);
     free(call->op);
     free(call);
 }
 
-static numd_status append_entry(numd_call *call, nd_entry_kind kind, const char *key,
-                                const char *value, const numd_tensor *tensor)
+static numd_status append_item(numd_call *call, nd_call_item_kind kind, const char *key,
+                               const char *value, const numd_tensor *tensor)
 {
     ND_REQUIRE(key);
     ND_REQUIRE(value);
-    if (kind == ND_ENTRY_TENSOR) ND_CLIENT_TRY(nd_tensor_check(tensor));
-    for (size_t i = 0; i < call->entry_count; i++) {
-        const nd_entry *other = &call->entries[i];
+    if (kind == ND_ITEM_TENSOR) ND_CLIENT_TRY(nd_tensor_check(tensor));
+    for (size_t i = 0; i < call->item_count; i++) {
+        const nd_call_item *other = &call->items[i];
         if ((other->kind == call->apart) == (kind == call->apart) && !strcmp(other->key, key))
             return nd_error_raise(NUMD_INVALID, "\"%.100s\" is given twice", key);
     }
 
-    nd_entry *entries = realloc(call->entries, (call->entry_count + 1) * sizeof *entries);
-    if (!entries) return nd_error_no_memory();
-    call->entries = entries;
-    nd_entry *entry = &entries[call->entry_count++];
-    *entry = (nd_entry){.kind = kind, .key = strdup(key), .value = strdup(value)};
-    if (tensor) entry->tensor = *tensor;
-    return entry->key && entry->value ? NUMD_OK : nd_error_no_memory();
+    nd_call_item *items = realloc(call->items, (call->item_count + 1) * sizeof *items);
+    if (!items) return nd_error_no_memory();
+    call->items = items;
+    nd_call_item *item = &items[call->item_count++];
+    *item = (nd_call_item){.kind = kind, .key = strdup(key), .value = strdup(value)};
+    if (tensor) item->tensor = *tensor;
+    return item->key && item->value ? NUMD_OK : nd_error_no_memory();
 }
 
-static void add(numd_call *call, nd_entry_kind kind, const char *key, const char *value,
+static void add(numd_call *call, nd_call_item_kind kind, const char *key, const char *value,
                 const numd_tensor *tensor)
 {
-    if (call && !call->fault.status && append_entry(call, kind, key, value, tensor))
+    if (call && !call->fault.status && append_item(call, kind, key, value, tensor))
         call->fault = *nd_last_error();
 }
 
 void numd_call_tensor(numd_call *call, const char *key, const numd_tensor *tensor)
 {
-    add(call, ND_ENTRY_TENSOR, key, "", tensor);
+    add(call, ND_ITEM_TENSOR, key, "", tensor);
 }
 
 void numd_call_buffer(numd_call *call, const char *key, const char *name)
 {
-    add(call, ND_ENTRY_BUFFER, key, name, NULL);
+    add(call, ND_ITEM_BUFFER, key, name, NULL);
 }
 
 void numd_call_text(numd_call *call, const char *key, const char *value)
 {
-    add(call, ND_ENTRY_ARGUMENT, key, value, NULL);
+    add(call, ND_ITEM_ARGUMENT, key, value, NULL);
 }
 
 void nd_argument_print(double value, char out[ND_NUMBER_CAPACITY])
@@ -97,26 +97,26 @@ void numd_call_number(numd_call *call, const char *key, double value)
 
 void numd_call_store(numd_call *call, const char *output, const char *name)
 {
-    add(call, ND_ENTRY_STORE, output, name, NULL);
+    add(call, ND_ITEM_STORE, output, name, NULL);
 }
 
-size_t nd_call_count(const numd_call *call, nd_entry_kind kind)
+size_t nd_call_count(const numd_call *call, nd_call_item_kind kind)
 {
     size_t count = 0;
-    for (size_t i = 0; i < call->entry_count; i++)
-        count += call->entries[i].kind == kind;
+    for (size_t i = 0; i < call->item_count; i++)
+        count += call->items[i].kind == kind;
     return count;
 }
 
 nd_status nd_call_encode_tensors(const numd_call *call, nd_encoder **out)
 {
-    nd_encoder_tensor *tensors = calloc(call->entry_count + 1, sizeof *tensors);
+    nd_encoder_tensor *tensors = calloc(call->item_count + 1, sizeof *tensors);
     if (!tensors) return nd_no_host_memory();
     size_t count = 0;
-    for (size_t i = 0; i < call->entry_count; i++) {
-        const nd_entry *entry = &call->entries[i];
-        if (entry->kind == ND_ENTRY_TENSOR && !entry->staged.name[0])
-            tensors[count++] = nd_memory_tensor(entry->key, &entry->tensor);
+    for (size_t i = 0; i < call->item_count; i++) {
+        const nd_call_item *item = &call->items[i];
+        if (item->kind == ND_ITEM_TENSOR && !item->staged.name[0])
+            tensors[count++] = nd_memory_tensor(item->key, &item->tensor);
     }
     nd_status st = count ? nd_encoder_open(nd_memory_source(), out) : nd_ok();
     if (*out) {

@@ -115,8 +115,8 @@ void numd_close(numd_client *client)
 {
     if (!client) return;
     nd_text_free(&client->ca_file);
-    for (int lane = 0; lane < ND_MAX_CONNECTIONS; lane++)
-        curl_easy_cleanup(client->lanes[lane]);
+    for (int i = 0; i < ND_MAX_CONNECTIONS; i++)
+        curl_easy_cleanup(client->handles[i]);
     nd_text_free(&client->url);
     nd_text_free(&client->base);
     nd_text_free(&client->name_header);

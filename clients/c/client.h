@@ -16,10 +16,11 @@ struct numd_client {
     nd_text token_header;
     nd_text ca_file; /* or empty, for the system's authorities */
 
-    /* A lane is a connection and the thread that uses it; the caller's is lane 0. Handles are made
-     * on first use, and keep their connection open between requests. */
+    /* Each connection has a thread of its own during a striped transfer, and the caller's thread
+     * has connection 0. A handle is made on first use, and keeps its connection open between
+     * requests. */
     int connections;
-    CURL *lanes[ND_MAX_CONNECTIONS];
+    CURL *handles[ND_MAX_CONNECTIONS];
 
     numd_progress progress;
     void *progress_context;

@@ -71,13 +71,13 @@ static numd_status write_range(void *context, const void *bytes, size_t length)
     return NUMD_OK;
 }
 
-static numd_status fetch_range(range *part, int lane)
+static numd_status fetch_range(range *part, int connection)
 {
     download *down = part->down;
     char header[64];
     snprintf(header, sizeof header, "Range: bytes=%" PRIu64 "-%" PRIu64, part->at, part->end - 1);
     nd_request request = nd_buffer_request("GET", down->name);
-    request.lane = lane;
+    request.connection = connection;
     request.accept = ND_FORMAT_RAW;
     request.headers[0] = part->end == WHOLE ? NULL : header;
     request.headers[1] = part->at == 0 ? NULL : down->if_match;
@@ -88,10 +88,10 @@ static numd_status fetch_range(range *part, int lane)
     return nd_error_raise(NUMD_BAD_REPLY, "the server sent fewer bytes than were asked for");
 }
 
-static numd_status fetch_piece(void *context, int lane, uint64_t offset, uint64_t length)
+static numd_status fetch_piece(void *context, int connection, uint64_t offset, uint64_t length)
 {
     range part = {context, offset, offset + length};
-    return fetch_range(&part, lane);
+    return fetch_range(&part, connection);
 }
 
 static numd_status attempt(download *down, uint64_t opening_bytes)

@@ -124,7 +124,7 @@ static int on_progress(void *context, curl_off_t to_receive, curl_off_t received
     const uint64_t done = atomic_load(&meter->done);
     ex->metered = moved;
 
-    if (ex->request->lane == 0 && !meter->cancelled &&
+    if (ex->request->connection == 0 && !meter->cancelled &&
         client->progress(client->progress_context, ND_MIN(done, meter->total), meter->total))
         meter->cancelled = true;
     if (!meter->cancelled) return 0;
@@ -254,9 +254,9 @@ static numd_status conclude(exchange *ex, CURLcode result)
 
 static numd_status perform(numd_client *client, const nd_request *request, const char *url)
 {
-    CURL **lane = &client->lanes[request->lane];
-    if (!*lane) *lane = curl_easy_init();
-    CURL *curl = *lane;
+    CURL **handle = &client->handles[request->connection];
+    if (!*handle) *handle = curl_easy_init();
+    CURL *curl = *handle;
     if (!curl) return nd_error_no_memory();
 
     exchange ex = {.client = client, .request = request};

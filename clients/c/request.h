@@ -9,7 +9,7 @@
 
 /* A transfer's progress, which all of its requests add to. */
 typedef struct {
-    uint64_t total; /* only lane 0 uses it */
+    uint64_t total; /* only connection 0 uses it */
     bool inbound;   /* it counts the replies' bytes, not the requests' */
     _Atomic uint64_t done;
     atomic_bool cancelled;
@@ -24,7 +24,7 @@ typedef struct {
 } nd_receiver;
 
 typedef struct {
-    int lane;
+    int connection; /* its index among the client's */
     const char *method;
     nd_text target; /* path and query, escaped; sending frees it */
     nd_format content_type, accept;
@@ -55,7 +55,7 @@ void nd_target_escape(nd_text *target, const char *text);
 void nd_target_query(nd_text *target, const char *key_mark, const char *key, const char *value_mark,
                      const char *value);
 
-/* An error reply is NUMD_REFUSED. Requests on different lanes may be sent at once. */
+/* An error reply is NUMD_REFUSED. Requests on different connections may be sent at once. */
 numd_status nd_request_send(numd_client *client, nd_request *request);
 /* Gets path. The caller frees *out whatever the outcome. */
 numd_status nd_request_json(numd_client *client, const char *path, nd_json *out);

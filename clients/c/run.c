@@ -17,13 +17,13 @@ typedef struct {
 static bool expects_large_output(const numd_call *call)
 {
     /* The ttl of a temporary would also fall on the caller's stored outputs. */
-    if (call->client->connections == 1 || nd_call_count(call, ND_ENTRY_STORE)) return false;
-    const bool resident = nd_call_count(call, ND_ENTRY_TENSOR) == 0;
-    for (size_t i = 0; i < call->entry_count; i++) {
-        const nd_entry *entry = &call->entries[i];
-        numd_tensor input = entry->tensor;
-        if (resident && entry->kind == ND_ENTRY_BUFFER &&
-            numd_describe(call->client, entry->value, &input))
+    if (call->client->connections == 1 || nd_call_count(call, ND_ITEM_STORE)) return false;
+    const bool resident = nd_call_count(call, ND_ITEM_TENSOR) == 0;
+    for (size_t i = 0; i < call->item_count; i++) {
+        const nd_call_item *item = &call->items[i];
+        numd_tensor input = item->tensor;
+        if (resident && item->kind == ND_ITEM_BUFFER &&
+            numd_describe(call->client, item->value, &input))
             return false; /* the call itself reports what is wrong */
         if (nd_worth_striping(call->client, numd_tensor_bytes(&input))) return true;
     }
@@ -57,19 +57,20 @@ static numd_status plan_held_output(const numd_call *call, held_output *held)
 
 static numd_status stage_inputs(numd_call *call)
 {
-    for (size_t i = 0; i < call->entry_count; i++) {
-        nd_entry *entry = &call->entries[i];
-        if (entry->kind == ND_ENTRY_TENSOR &&
-            nd_worth_striping(call->client, numd_tensor_bytes(&entry->tensor)))
-            ND_CLIENT_TRY(nd_temporary_upload(call->client, &entry->tensor, &entry->staged));
+    for (size_t i = 0; i < call->item_count; i++) {
+        nd_call_item *item = &call->items[i];
+        if (item->kind == ND_ITEM_TENSOR &&
+            nd_worth_striping(call->client, numd_tensor_bytes(&item->tensor)))
+            ND_CLIENT_TRY(nd_temporary_upload(call->client, &item->tensor, &item->staged));
     }
     return NUMD_OK;
 }
 
-static void add_to_query(nd_text *target, nd_entry_kind kind, const char *key, const char *value)
+static void add_to_query(nd_text *target, nd_call_item_kind kind, const char *key,
+                         const char *value)
 {
-    nd_target_query(target, kind == ND_ENTRY_STORE ? "store." : "", key,
-                    kind == ND_ENTRY_BUFFER ? "@" : "", value);
+    nd_target_query(target, kind == ND_ITEM_STORE ? "store." : "", key,
+                    kind == ND_ITEM_BUFFER ? "@" : "", value);
 }
 
 static nd_text make_target(const numd_call *call, const held_output *held)
@@ -77,15 +78,15 @@ static nd_text make_target(const numd_call *call, const held_output *held)
     nd_text target = {0};
     nd_text_print(&target, "/v1/ops/");
     nd_target_escape(&target, call->op);
-    for (size_t i = 0; i < call->entry_count; i++) {
-        const nd_entry *entry = &call->entries[i];
-        if (entry->kind != ND_ENTRY_TENSOR)
-            add_to_query(&target, entry->kind, entry->key, entry->value);
-        else if (entry->staged.name[0])
-            add_to_query(&target, ND_ENTRY_BUFFER, entry->key, entry->staged.name);
+    for (size_t i = 0; i < call->item_count; i++) {
+        const nd_call_item *item = &call->items[i];
+        if (item->kind != ND_ITEM_TENSOR)
+            add_to_query(&target, item->kind, item->key, item->value);
+        else if (item->staged.name[0])
+            add_to_query(&target, ND_ITEM_BUFFER, item->key, item->staged.name);
     }
     if (held->buffer.name[0]) {
-        add_to_query(&target, ND_ENTRY_STORE, held->key.data, held->buffer.name);
+        add_to_query(&target, ND_ITEM_STORE, held->key.data, held->buffer.name);
         nd_text_print(&target, "&ttl=%d", ND_TEMPORARY_SECONDS);
     }
     return target;
@@ -100,7 +101,7 @@ static numd_status send_call(numd_call *call, const held_output *held)
         const nd_request request = {.method = "POST",
                                     .target = make_target(call, held),
                                     .content_type = ND_FORMAT_SAFETENSORS,
-                                    .once = nd_call_count(call, ND_ENTRY_STORE) > 0};
+                                    .once = nd_call_count(call, ND_ITEM_STORE) > 0};
         status = nd_exchange(call->client, request, body, &call->outputs);
     }
     nd_encoder_close(body);
@@ -134,8 +135,8 @@ numd_status numd_call_run(numd_call *call)
         held.buffer = (nd_temporary){0};
         status = send_call(call, &held);
     }
-    for (size_t i = 0; i < call->entry_count; i++)
-        nd_temporary_discard(call->client, &call->entries[i].staged);
+    for (size_t i = 0; i < call->item_count; i++)
+        nd_temporary_discard(call->client, &call->items[i].staged);
     if (!status && held.buffer.name[0]) status = collect_held_output(call, &held);
     nd_temporary_discard(call->client, &held.buffer);
     nd_text_free(&held.key);

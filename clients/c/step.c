@@ -20,7 +20,7 @@ numd_status numd_step_new(numd_optimizer *optimizer, numd_step **out)
     ND_REQUIRE(optimizer);
     numd_call *call;
     ND_CLIENT_TRY(numd_call_new(optimizer->client, "step", &call));
-    call->apart = ND_ENTRY_ARGUMENT; /* a parameter may be called "lr" */
+    call->apart = ND_ITEM_ARGUMENT; /* a parameter may be called "lr" */
     if (!(*out = malloc(sizeof **out))) {
         numd_call_free(call);
         return nd_error_no_memory();
@@ -62,8 +62,8 @@ void numd_step_number(numd_step *step, const char *key, double value)
 
 static bool has_argument(const numd_call *call, const char *key)
 {
-    for (size_t i = 0; i < call->entry_count; i++)
-        if (call->entries[i].kind == ND_ENTRY_ARGUMENT && !strcmp(call->entries[i].key, key))
+    for (size_t i = 0; i < call->item_count; i++)
+        if (call->items[i].kind == ND_ITEM_ARGUMENT && !strcmp(call->items[i].key, key))
             return true;
     return false;
 }
@@ -93,18 +93,17 @@ static nd_status encode_as_json(const numd_call *call, nd_encoder **out)
 {
     ND_TRY(nd_encoder_open(nd_memory_source(), out));
     const char *before = "{\"grads\":{";
-    for (const nd_entry *entry = call->entries; entry < call->entries + call->entry_count;
-         entry++) {
-        if (entry->kind == ND_ENTRY_ARGUMENT) continue;
+    for (const nd_call_item *item = call->items; item < call->items + call->item_count; item++) {
+        if (item->kind == ND_ITEM_ARGUMENT) continue;
         nd_encoder_print(*out, "%s", before);
         before = ",";
-        nd_encoder_quote(*out, entry->key);
-        if (entry->kind == ND_ENTRY_BUFFER) {
+        nd_encoder_quote(*out, item->key);
+        if (item->kind == ND_ITEM_BUFFER) {
             nd_encoder_print(*out, ":{\"buffer\":");
-            nd_encoder_quote(*out, entry->value);
+            nd_encoder_quote(*out, item->value);
             nd_encoder_print(*out, "}");
         } else {
-            const nd_encoder_tensor gradient = nd_memory_tensor(entry->key, &entry->tensor);
+            const nd_encoder_tensor gradient = nd_memory_tensor(item->key, &item->tensor);
             nd_encoder_print(*out, ":");
             nd_encoder_add_tensor(*out, ND_FORMAT_JSON, &gradient);
         }
@@ -119,16 +118,16 @@ static nd_request make_request(const numd_step *step)
     nd_request request = nd_pinned_request(step->optimizer, "POST", "/step");
     if (!has_argument(call, "step"))
         nd_text_print(&request.target, "?step=%" PRIu64, (uint64_t)step->optimizer->steps + 1);
-    for (size_t i = 0; i < call->entry_count; i++)
-        if (call->entries[i].kind == ND_ENTRY_ARGUMENT)
-            nd_target_query(&request.target, "", call->entries[i].key, "", call->entries[i].value);
+    for (size_t i = 0; i < call->item_count; i++)
+        if (call->items[i].kind == ND_ITEM_ARGUMENT)
+            nd_target_query(&request.target, "", call->items[i].key, "", call->items[i].value);
     return request;
 }
 
 static numd_status send_step(const numd_step *step, nd_json *results)
 {
     numd_call *call = step->call;
-    const bool as_json = nd_call_count(call, ND_ENTRY_BUFFER) > 0;
+    const bool as_json = nd_call_count(call, ND_ITEM_BUFFER) > 0;
     nd_encoder *body = NULL;
     numd_status status = nd_error_adopt(
         as_json ? encode_as_json(call, &body) : nd_call_encode_tensors(call, &body), NUMD_INVALID);

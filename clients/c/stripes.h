@@ -12,8 +12,9 @@ static inline bool nd_worth_striping(const numd_client *client, uint64_t bytes)
     return client->connections > 1 && bytes >= ND_STRIPE_BYTES;
 }
 
-/* Runs on the lane's own thread. */
-typedef numd_status (*nd_piece_mover)(void *context, int lane, uint64_t offset, uint64_t length);
+/* Runs on the connection's own thread. */
+typedef numd_status (*nd_piece_mover)(void *context, int connection, uint64_t offset,
+                                      uint64_t length);
 
 /* Moves [begin, end). After a failure no further piece starts, but those under way run to their
  * end, so that the daemon holds nothing for them once this returns the first failure. */

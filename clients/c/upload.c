@@ -40,12 +40,12 @@ static numd_status put_whole(numd_client *client, const char *name, const numd_t
     return NUMD_OK;
 }
 
-static numd_status send_piece(void *context, int lane, uint64_t offset, uint64_t length)
+static numd_status send_piece(void *context, int connection, uint64_t offset, uint64_t length)
 {
     upload *up = context;
     nd_request request = nd_buffer_request("PATCH", up->name);
     nd_text_print(&request.target, "?offset=%" PRIu64, offset);
-    request.lane = lane;
+    request.connection = connection;
     request.content_type = ND_FORMAT_RAW;
     request.body = up->bytes + offset;
     request.length = length;

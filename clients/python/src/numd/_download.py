@@ -74,8 +74,8 @@ def _fetch_striped(transport: Transport, name: str, sink: Sink) -> None:
                 raise BadReply("the server ignored a Range")
             _receive(reply, data[piece])
 
-    lanes = transport.connections
-    _stripes.run(fetch, _stripes.pieces(len(opening), len(data), lanes), lanes)
+    connections = transport.connections
+    _stripes.run(fetch, _stripes.pieces(len(opening), len(data), connections), connections)
 
 
 def _range_request(name: str, piece: slice, headers: Mapping[str, str]) -> Request:

@@ -23,15 +23,15 @@ def worth_striping(transport: Transport, nbytes: int) -> bool:
     return transport.connections > 1 and nbytes >= STRIPE_BYTES
 
 
-def pieces(begin: int, end: int, lanes: int) -> list[slice]:
-    """Whole pages, in a size that gives every lane the same number of pieces."""
-    rounds = max(-((begin - end) // (lanes * _LARGEST_PIECE)), 1)
-    size = max(-((begin - end) // (rounds * lanes * _PAGE)) * _PAGE, _SMALLEST_PIECE)
+def pieces(begin: int, end: int, connections: int) -> list[slice]:
+    """Whole pages, in a size that gives every connection the same number of pieces."""
+    rounds = max(-((begin - end) // (connections * _LARGEST_PIECE)), 1)
+    size = max(-((begin - end) // (rounds * connections * _PAGE)) * _PAGE, _SMALLEST_PIECE)
     return [slice(at, min(at + size, end)) for at in range(begin, end, size)]
 
 
-def run(work: Callable[[Task], object], tasks: Iterable[Task], lanes: int) -> None:
-    """Does every task, on the calling thread and on up to `lanes` - 1 others.
+def run(work: Callable[[Task], object], tasks: Iterable[Task], connections: int) -> None:
+    """Does every task, on the calling thread and on up to `connections` - 1 others.
 
     After a failure no further task starts, but those under way run to their end, so that neither
     the daemon nor the caller's memory is in use once the first failure is raised.
@@ -52,8 +52,8 @@ def run(work: Callable[[Task], object], tasks: Iterable[Task], lanes: int) -> No
 
     threads = []
     try:
-        with suppress(RuntimeError):  # no thread can start: the lanes there are do all the work
-            for _ in range(min(lanes, len(waiting)) - 1):
+        with suppress(RuntimeError):  # no thread can start: the threads there are do all the work
+            for _ in range(min(connections, len(waiting)) - 1):
                 thread = threading.Thread(target=drain, name="numd-transfer", daemon=True)
                 thread.start()
                 threads.append(thread)

@@ -92,8 +92,8 @@ class Temporaries:
             where = buffer_target(name, offset=piece.start)
             transport.json(Request("PATCH", where, [tensor.data[piece].data], RAW))
 
-        lanes = transport.connections
-        _stripes.run(send, _stripes.pieces(0, tensor.data.size, lanes), lanes)
+        connections = transport.connections
+        _stripes.run(send, _stripes.pieces(0, tensor.data.size, connections), connections)
 
 
 def _bundles(tensors: Mapping[str, HostTensor]) -> Iterator[dict[str, HostTensor]]:
