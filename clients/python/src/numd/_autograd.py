@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import _derivatives
+from . import _derivatives, _download
 from ._buffers import Buffer, version_of
-from ._client import Client
 from ._errors import Changed
+from ._http import Transport
 from ._inputs import refuse_masked, to_numpy
-from ._linalg import OPS, LinearAlgebra
 from ._shards import ShardedBuffer
-from ._tensors import needs_gradient
+from ._tensors import Sink, needs_gradient
 
 Outputs = dict[str, Any]
 Entry = TypeVar("Entry")
@@ -34,8 +33,15 @@ def call_without_backward(
 
 
 @_outside_compile
-def call_with_backward(caller: LinearAlgebra, op: str, given: Mapping[str, Any]) -> Outputs:
-    return _LinearAlgebraNode(caller, op, given).apply()
+def call_with_backward(
+    op: str,
+    matrices_key: str,
+    given: Mapping[str, Any],
+    call: Callable[..., Outputs],
+    transport: Transport | None,
+) -> Outputs:
+    """`call` is that of a Client or a Cluster. `transport` leads to the daemon of any Buffer."""
+    return _LinearAlgebraNode(op, matrices_key, given, call, transport).apply()
 
 
 class _Node:
@@ -78,9 +84,17 @@ class _Node:
 
 
 class _LinearAlgebraNode(_Node):
-    def __init__(self, caller: LinearAlgebra, op: str, given: Mapping[str, Any]) -> None:
-        self._caller = caller
-        self._name = OPS[op].matrices
+    def __init__(
+        self,
+        op: str,
+        matrices_key: str,
+        given: Mapping[str, Any],
+        call: Callable[..., Outputs],
+        transport: Transport | None,
+    ) -> None:
+        self._call = call
+        self._transport = transport
+        self._name = matrices_key
         self._version: str | None = None
         given = dict(given)
         for key, value in given.items():
@@ -88,7 +102,7 @@ class _LinearAlgebraNode(_Node):
                 if needs_gradient(value):
                     raise TypeError(f"{op} gives no gradient for {key}; detach() it")
                 given[key] = value.tolist()  # the backward pass repeats the arguments
-        super().__init__(op, lambda inputs: caller.call(op, **inputs), given)
+        super().__init__(op, lambda inputs: call(op, **inputs), given)
         upper, check = self._flag("upper"), self._flag("check") is not False
         self._upper, self._transpose = bool(upper), bool(self._flag("transpose"))
 
@@ -113,10 +127,11 @@ class _LinearAlgebraNode(_Node):
         """Matrices that autograd cannot watch, in a form in which a change cannot go unnoticed."""
         if not isinstance(matrices, Buffer | ShardedBuffer):
             return to_numpy(matrices).copy()
-        if isinstance(matrices, Buffer) and isinstance(self._caller, Client):
-            self._version = version_of(self._caller._transport, matrices)
+        if isinstance(matrices, Buffer) and self._transport is not None:
+            self._version = version_of(self._transport, matrices)
             if self._version is None:
-                return self._caller.get(matrices, widen=True)
+                sink = Sink(f"buffer {matrices.name!r}", widen=True)
+                return _download.get(self._transport, matrices.name, sink)
         return matrices  # a shard has its version in its name
 
     def save(self, ctx: Any, tensors: tuple[Tensor, ...], outputs: tuple[Any, ...]) -> None:
@@ -141,7 +156,7 @@ class _LinearAlgebraNode(_Node):
         self, matrices: Tensor | None, result: Tensor, grad: Tensor, of_matrices: bool
     ) -> dict[str, Tensor]:
         if self._op == "cholesky":
-            return {"a": _derivatives.cholesky(self._caller.call, result, grad, self._upper)}
+            return {"a": _derivatives.cholesky(self._call, result, grad, self._upper)}
         grads = {"b": self._solve_transposed(matrices, grad)} if "b" in self._given else {}
         if matrices is not None and of_matrices:
             matrices = matrices.to(result).to_dense()
@@ -170,10 +185,10 @@ class _LinearAlgebraNode(_Node):
 
     def _check_version(self) -> None:
         """No version recurs, so one seen before the first solve and after the last served both."""
-        if self._version is None or not isinstance(self._caller, Client):
+        if self._version is None or self._transport is None:
             return
         buffer = self._given[self._name]
-        if version_of(self._caller._transport, buffer) != self._version:
+        if version_of(self._transport, buffer) != self._version:
             raise Changed(
                 f"the buffer {buffer.name!r} has changed since {self._op} used it, and the "
                 "backward pass needs it as it was; store the next one under another name"

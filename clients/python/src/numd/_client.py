@@ -226,6 +226,9 @@ class Client(LinearAlgebra):
 
     # Ops
 
+    def _home(self) -> Transport:
+        return self._transport
+
     def _call(
         self, op: str, given: Mapping[str, Any], store: str | Mapping[str, str] | None = None
     ) -> dict[str, Any]:

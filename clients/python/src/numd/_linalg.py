@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ._buffers import Buffer
 from ._calls import vet
 from ._errors import NotPositiveDefinite
+from ._http import Transport
 from ._tensors import Array
 
 
@@ -43,6 +44,10 @@ class LinearAlgebra(ABC):
     ) -> dict[str, Any]:
         """As `call`, outside autograd."""
 
+    def _home(self) -> Transport | None:
+        """The way to the daemon that holds a Buffer, if there is only one daemon."""
+        return None
+
     def call(
         self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
     ) -> dict[str, Any]:
@@ -55,7 +60,9 @@ class LinearAlgebra(ABC):
         from . import _autograd
 
         if op in OPS:
-            return _autograd.call_with_backward(self, op, given)
+            return _autograd.call_with_backward(
+                op, OPS[op].matrices, given, self.call, self._home()
+            )
         return _autograd.call_without_backward(op, partial(self._call, op), given)
 
     def cholesky(
