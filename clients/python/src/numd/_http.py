@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException, HTTPResponse
-from typing import Any
+from io import BufferedReader
+from typing import Any, cast
 from urllib.parse import quote
 
 from ._connections import Pool, is_readable, watch
@@ -197,7 +198,9 @@ class Transport:
         """Sends the request and reads the reply's head. On failure the connection is closed."""
         with ExitStack() as on_failure:
             on_failure.enter_context(connection)
-            response = on_failure.enter_context(HTTPResponse(connection, method=request.method))
+            incoming = _Incoming(connection)
+            response = HTTPResponse(cast(socket.socket, incoming), method=request.method)
+            on_failure.enter_context(response)
             head = self._head(request)
             # A refusal can close the connection under the body. Its reply is there to be read.
             with suppress(ConnectionError, ssl.SSLEOFError):
@@ -205,7 +208,7 @@ class Transport:
                     _send(connection, [memoryview(head), *request.body])
                 else:
                     connection.sendall(head)
-                    if _is_body_wanted(connection, response):
+                    if incoming.is_body_wanted():
                         _send(connection, request.body)
             watch(connection, request.spin_seconds)
             response.begin()
@@ -232,10 +235,24 @@ def _length(request: Request) -> int:
     return sum(part.nbytes for part in request.body)
 
 
-def _is_body_wanted(connection: socket.socket, response: HTTPResponse) -> bool:
-    if not is_readable(connection, _ASKING_SECONDS):
-        return True  # something on the way ignores Expect
-    return b"100".startswith(response.fp.peek()[len("HTTP/1.1 ") :][:3])
+class _Incoming:
+    """Stands in for the socket of an HTTPResponse, so that both can use one read buffer.
+
+    HTTPResponse skips a 100 Continue and waits for the final reply, and a TLS socket cannot peek.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._stream = connection.makefile("rb")
+
+    def makefile(self, mode: str) -> BufferedReader:
+        """The response takes the stream over, and closes it."""
+        return self._stream
+
+    def is_body_wanted(self) -> bool:
+        if not is_readable(self._connection, _ASKING_SECONDS):
+            return True  # something on the way ignores Expect
+        return b"100".startswith(self._stream.peek()[len("HTTP/1.1 ") :][:3])
 
 
 def _send(connection: socket.socket, parts: Sequence[memoryview]) -> None:
