@@ -21,6 +21,9 @@ typedef struct nd_team nd_team;
 typedef struct {
     nd_device *device;
     bool urgent; /* its waits spin for longer before they block; whoever sets this clears it */
+    /* NULL, or a flag that another thread sets to cancel the work being queued. Whoever sets this
+     * pointer clears it. */
+    const int *cancelled;
 } nd_stream;
 
 /* Device memory that another process can map, given its descriptor. */
@@ -109,6 +112,14 @@ static inline nd_status nd_stream_fill(nd_stream *stream, void *dst, uint8_t byt
 static inline nd_status nd_stream_wait(nd_stream *stream)
 {
     return stream->device->wait(stream);
+}
+
+/* Long work asks this between its launches or chunks, and passes a failure straight up. Its outputs
+ * are then unfinished, and what it has already queued still runs. */
+static inline nd_status nd_stream_check_cancelled(const nd_stream *stream)
+{
+    if (!stream->cancelled || !__atomic_load_n(stream->cancelled, __ATOMIC_RELAXED)) return nd_ok();
+    return nd_fail(ND_CONFLICT, "the work was cancelled");
 }
 
 /* Picks a kernel family's table for a device. A build without CUDA never names the second. */

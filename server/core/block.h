@@ -28,10 +28,20 @@ typedef struct {
     nd_part *part; /* of a slab, if it is mappable */
 } nd_block;
 
+/* A contiguous view of a block. A buffer's tensor is always the whole of its block, since copy on
+ * write counts a block's holders; other views last for one request. */
 typedef struct {
     nd_spec spec;
     nd_block *block;
+    uint64_t offset; /* in bytes */
 } nd_tensor;
+
+/* NULL for a tensor that has no block, such as an optional input that was left out. */
+static inline void *nd_tensor_data(const nd_tensor *tensor)
+{
+    char *data = tensor->block ? tensor->block->data : NULL;
+    return data ? data + tensor->offset : NULL;
+}
 
 /* RESIDENT, PAGED or PINNED, which becomes RESIDENT without a cell. Not cleared: it holds an
  * earlier owner's bytes, so its maker fills it whole or drops it. */

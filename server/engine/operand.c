@@ -73,8 +73,8 @@ nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_
         const nd_tensor *given = &operand->tensor;
         ND_TRY(nd_scratch_tensor(scratch, &given->spec, &out->tensor));
         ND_TRY(nd_elementwise_for(scratch->device)
-                   ->to_row_major(scratch->stream, &given->spec, out->tensor.block->data,
-                                  given->block->data));
+                   ->to_row_major(scratch->stream, &given->spec, nd_tensor_data(&out->tensor),
+                                  nd_tensor_data(given)));
     }
     return operand->convert ? nd_value_convert(out, operand->dtype, scratch) : nd_ok();
 }
@@ -104,8 +104,8 @@ nd_status nd_value_convert(nd_value *value, nd_dtype dtype, nd_scratch *scratch)
     nd_cast_task task = {.to = dtype,
                          .from = source.spec.dtype,
                          .count = nd_shape_count(&source.spec.shape),
-                         .dst = value->tensor.block->data,
-                         .src = source.block->data};
+                         .dst = nd_tensor_data(&value->tensor),
+                         .src = nd_tensor_data(&source)};
     const bool always_fits = dtype == ND_F64 || (dtype == ND_F32 && task.from != ND_F64);
     if (always_fits) return nd_elementwise_for(scratch->device)->cast(scratch->stream, &task);
     return cast_checked(&task, &source, scratch);
@@ -123,6 +123,6 @@ nd_status nd_value_own(nd_value *value, nd_scratch *scratch)
     const nd_tensor source = value->tensor;
     ND_TRY(nd_scratch_tensor(scratch, &source.spec, &value->tensor));
     value->disposable = true;
-    return nd_stream_copy(scratch->stream, value->tensor.block->data, source.block->data,
+    return nd_stream_copy(scratch->stream, nd_tensor_data(&value->tensor), nd_tensor_data(&source),
                           source.block->bytes);
 }

@@ -17,6 +17,11 @@ nd_status nd_scratch_end(nd_scratch *scratch, nd_status st)
     return st.code ? st : waited;
 }
 
+void nd_scratch_release(nd_scratch *scratch)
+{
+    nd_holdings_trim(&scratch->lent, 0);
+}
+
 nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
                            nd_block **out)
 {

@@ -17,6 +17,8 @@ typedef struct {
 nd_scratch nd_scratch_begin(nd_client *client);
 /* Waits for the stream and drops every block. Returns st, or if that is a success, the wait's. */
 nd_status nd_scratch_end(nd_scratch *scratch, nd_status st);
+/* The same without the wait, for a task that has waited since it last queued work. */
+void nd_scratch_release(nd_scratch *scratch);
 
 /* None is cleared. To keep a block past the end, take a hold on it. */
 nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out);

@@ -106,7 +106,7 @@ static nd_status make_contents(const nd_named_operand *item, bool mappable, nd_s
         const bool in_slab = mappable && !nd_buffers_peek(&scratch->client->buffers, item->name);
         ND_TRY(nd_scratch_place(scratch, nd_spec_bytes(&out->spec),
                                 in_slab ? ND_MAPPABLE : ND_RESIDENT, &out->block));
-        return nd_stream_fill(scratch->stream, out->block->data, 0, out->block->bytes);
+        return nd_stream_fill(scratch->stream, nd_tensor_data(out), 0, out->block->bytes);
     }
     nd_value value;
     ND_TRY(nd_operand_resolve(operand, scratch, &value));
@@ -169,7 +169,7 @@ nd_status nd_store_patch(nd_client *client, nd_buffer *buffer, uint64_t offset, 
 
     nd_scratch scratch = nd_scratch_begin(client);
     nd_status st = nd_ok();
-    char *dst = (char *)buffer->tensor.block->data + offset;
+    char *dst = (char *)nd_tensor_data(&buffer->tensor) + offset;
     for (size_t i = 0; i < pieces->count && !st.code; i++) {
         const uint64_t bytes = ND_MIN(pieces->blocks[i]->bytes, length);
         st = nd_stream_copy(scratch.stream, dst, pieces->blocks[i]->data, bytes);

@@ -101,7 +101,7 @@ static nd_status validate(nd_scratch *scratch, nd_validation_task task, const nd
     ND_TRY(nd_first_bad_open(scratch, &word));
     task.count = nd_shape_count(&tensor->spec.shape);
     task.dtype = tensor->spec.dtype;
-    task.src = tensor->block->data;
+    task.src = nd_tensor_data(tensor);
     task.first_bad = word->data;
     ND_TRY(nd_elementwise_for(scratch->device)->validate(scratch->stream, &task));
     return nd_first_bad_read(scratch, word, first_bad);
@@ -145,6 +145,6 @@ nd_status nd_indices_widen(nd_scratch *scratch, const nd_block *indices, const n
 {
     ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){ND_I32, *shape}, out));
     const nd_validation_task task = {ND_WIDEN_INDICES, nd_shape_count(shape), .src = indices->data,
-                                     .dst = out->block->data};
+                                     .dst = nd_tensor_data(out)};
     return nd_elementwise_for(scratch->device)->validate(scratch->stream, &task);
 }

@@ -57,7 +57,7 @@ static nd_status run_arange(nd_frame *frame)
                        count - 1, nd_dtype_name(spec.dtype));
     ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
     return nd_elementwise_for(scratch->device)
-        ->arange(scratch->stream, spec.dtype, frame->outputs[0].block->data, count);
+        ->arange(scratch->stream, spec.dtype, nd_tensor_data(&frame->outputs[0]), count);
 }
 
 static nd_status run_mul(nd_frame *frame)
@@ -72,8 +72,8 @@ static nd_status run_mul(nd_frame *frame)
     ND_TRY(nd_take_as(scratch, "a", &frame->inputs[0], dtype));
     ND_TRY(nd_take_as(scratch, "b", &frame->inputs[1], dtype));
     ND_TRY(nd_scratch_tensor(scratch, &a->spec, &frame->outputs[0]));
-    const nd_multiply_task task = {dtype, nd_shape_count(&a->spec.shape), a->block->data,
-                                   b->block->data, frame->outputs[0].block->data};
+    const nd_multiply_task task = {dtype, nd_shape_count(&a->spec.shape), nd_tensor_data(a),
+                                   nd_tensor_data(b), nd_tensor_data(&frame->outputs[0])};
     return nd_elementwise_for(scratch->device)->multiply(scratch->stream, &task);
 }
 

@@ -37,7 +37,7 @@ static double rank_at(double share, int64_t count)
 static nd_status estimate_by_chunks(nd_scratch *scratch, const nd_tensor *x,
                                     const quantile_levels *levels, nd_block *out)
 {
-    nd_quantiles_task task = {x->spec.dtype, nd_shape_count(&x->spec.shape), x->block->data,
+    nd_quantiles_task task = {x->spec.dtype, nd_shape_count(&x->spec.shape), nd_tensor_data(x),
                               levels->wanted, .quantiles = out->data};
     for (int j = 0; j < task.wanted; j++)
         task.ranks[j] = (uint16_t)rank_at(levels->shares[j], nd_chunk_length(task.count));
@@ -63,7 +63,7 @@ typedef struct {
 static nd_status count_below(const ranking *r, const uint32_t *keys, uint32_t raise, double *below)
 {
     nd_stream *stream = r->scratch->stream;
-    nd_bins_task task = {r->x->spec.dtype, nd_shape_count(&r->x->spec.shape), r->x->block->data,
+    nd_bins_task task = {r->x->spec.dtype, nd_shape_count(&r->x->spec.shape), nd_tensor_data(r->x),
                          .bins = r->bins->data};
     for (int j = 0; j < ND_MOST_QUANTILES; j++)
         task.pivots[j] = j < r->levels->wanted ? keys[j] + raise : UINT32_MAX;
@@ -160,7 +160,7 @@ static nd_status take_indices(nd_frame *frame, index_input *in)
     ND_TRY(nd_take_integers(frame->scratch, in->name, &frame->inputs[in->input]));
     ND_TRY(nd_first_bad_open(frame->scratch, &in->first_bad));
     const int64_t bound = frame->inputs[HISTOGRAM].tensor.spec.shape.dims[in->input - ROWS];
-    *in->axis = (nd_axis){given->spec.dtype, given->block->data, bound, in->first_bad->data};
+    *in->axis = (nd_axis){given->spec.dtype, nd_tensor_data(given), bound, in->first_bad->data};
     return nd_ok();
 }
 
@@ -190,10 +190,10 @@ static nd_status add_entries(nd_frame *frame, nd_histogram_task *task)
     ND_TRY(zeroed_workspace(scratch, cells * sizeof *task->sums, &sums));
     task->bits = nd_fixed_bits(task->count);
     task->dtype = values->spec.dtype;
-    task->values = values->block->data;
+    task->values = nd_tensor_data(values);
     task->scales = scales->data;
     task->sums = sums->data;
-    task->cells = frame->outputs[0].block->data;
+    task->cells = nd_tensor_data(&frame->outputs[0]);
     return nd_stats_for(scratch->device)->histogram(scratch->stream, task);
 }
 
@@ -258,7 +258,7 @@ static nd_status measure_norm(nd_scratch *scratch, nd_value *grad, double *out)
     const nd_step_tensor tensor =
         nd_tensor_to_measure(&(nd_target){.count = nd_shape_count(&grad->tensor.spec.shape),
                                           .grad_dtype = grad->tensor.spec.dtype,
-                                          .grad = grad->tensor.block->data});
+                                          .grad = nd_tensor_data(&grad->tensor)});
     const nd_step_task task = {.tensors = &tensor, .count = 1, .grad_scale = 1, .check = true};
     const nd_optim_kernels *kernels = nd_optim_for(scratch->device);
     nd_block *workspace;

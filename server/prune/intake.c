@@ -73,7 +73,7 @@ static nd_status admit(const intake *in, nd_pass_kind kind, int64_t first, const
                        nd_block *verdict)
 {
     const nd_dtype dtype = in->values->spec.dtype;
-    const char *given = in->values->block->data;
+    const char *given = nd_tensor_data(in->values);
     const nd_pass pass = {kind,
                           1,
                           to->rows,

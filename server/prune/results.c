@@ -99,13 +99,13 @@ static nd_status prepare_surgery(const query *q, nd_frame *frame, nd_surgery_pas
     ND_TRY(new_array(q, ND_F32, spec->shape, &outputs[DIAGONAL]));
     ND_TRY(new_array(q, ND_F32, spec->shape, &shift));
     *out = (nd_surgery_pass){.dtype = spec->dtype,
-                             .weights = weights->block->data,
+                             .weights = nd_tensor_data(weights),
                              .mask = nd_pruner_mask(q->pruner),
-                             .diagonal = outputs[DIAGONAL].block->data,
-                             .saliency = outputs[SALIENCY].block->data,
-                             .shift = shift.block->data,
-                             .new_mask = outputs[MASK].block->data,
-                             .new_weights = outputs[WEIGHTS].block->data};
+                             .diagonal = nd_tensor_data(&outputs[DIAGONAL]),
+                             .saliency = nd_tensor_data(&outputs[SALIENCY]),
+                             .shift = nd_tensor_data(&shift),
+                             .new_mask = nd_tensor_data(&outputs[MASK]),
+                             .new_weights = nd_tensor_data(&outputs[WEIGHTS])};
     return nd_ok();
 }
 
@@ -135,7 +135,7 @@ static nd_status prune(nd_frame *frame)
     nd_surgery_pass surgery;
     ND_TRY(begin_query(frame, &q));
     ND_TRY(prepare_surgery(&q, frame, &surgery));
-    float *diagonal = frame->outputs[DIAGONAL].block->data;
+    float *diagonal = nd_tensor_data(&frame->outputs[DIAGONAL]);
     ND_TRY(run_inverse(&q, (nd_inverse_task){ND_INVERSE_DIAGONAL, .x = diagonal}));
     ND_TRY(
         run_checked(&q, (nd_pass){ND_PASS_SALIENCY, .surgery = surgery}, "weights is not finite"));
@@ -155,8 +155,8 @@ static nd_status solve(nd_frame *frame)
     ND_TRY(begin_query(frame, &q));
     ND_TRY(check_vector(&q, "b", &b->spec));
     ND_TRY(new_array(&q, ND_F32, b->spec.shape, &frame->outputs[0]));
-    float *x = frame->outputs[0].block->data;
-    const nd_scale_pass copy = {ND_F32, b->spec.dtype, 1, x, b->block->data};
+    float *x = nd_tensor_data(&frame->outputs[0]);
+    const nd_scale_pass copy = {ND_F32, b->spec.dtype, 1, x, nd_tensor_data(b)};
     ND_TRY(run_checked(&q, (nd_pass){ND_PASS_SCALE, .scale = copy}, "b is not finite as an f32"));
     return run_inverse(&q, (nd_inverse_task){ND_INVERSE_SOLVE, .needs_damping = true, .x = x});
 }
@@ -172,8 +172,8 @@ static nd_status terms(nd_frame *frame)
     nd_tensor *out = frame->outputs;
     ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, window->size}}, &out[0]));
     ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, nd_gradient_blocks(window)}}, &out[1]));
-    return run_inverse(
-        &q, (nd_inverse_task){ND_INVERSE_TERMS, .v = out[0].block->data, .q = out[1].block->data});
+    return run_inverse(&q, (nd_inverse_task){ND_INVERSE_TERMS, .v = nd_tensor_data(&out[0]),
+                                             .q = nd_tensor_data(&out[1])});
 }
 
 // clang-format off

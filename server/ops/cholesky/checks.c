@@ -124,7 +124,8 @@ nd_status nd_factor_check_begin(nd_scratch *scratch, const nd_matrix_input *fact
         ND_TRY(nd_triangle_check_open(scratch, factor->value, matrices, shape, &out->triangle));
     /* The eigenvalues of T T^T are the squares of T's singular values. */
     const double limit = pow(factor->singular_limit, use == ND_AS_TRIANGLE ? 2 : 1);
-    const nd_probe_task task = {*matrices, factor->value->tensor.block->data, limit, .solve = solve,
+    const nd_probe_task task = {*matrices, nd_tensor_data(&factor->value->tensor), limit,
+                                .solve = solve,
                                 .above = out->triangle.alarm ? out->triangle.alarm->data : NULL};
     return nd_probe_begin(scratch, task, &out->probe);
 }
@@ -134,9 +135,9 @@ static nd_status count_singular(nd_scratch *scratch, const nd_probe_task *found,
 {
     nd_tensor info;
     ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){ND_I32, {1, {found->matrices.batch}}}, &info));
-    ND_TRY(nd_stream_fill(scratch->stream, info.block->data, 0, info.block->bytes));
+    ND_TRY(nd_stream_fill(scratch->stream, nd_tensor_data(&info), 0, info.block->bytes));
     const nd_probe_task task = {found->matrices, found->factor, found->limit,
-                                .info = info.block->data};
+                                .info = nd_tensor_data(&info)};
     nd_probe probe;
     ND_TRY(nd_probe_begin(scratch, task, &probe));
     ND_TRY(nd_probe_finish(&probe, &(bool){false}));

@@ -181,8 +181,9 @@ nd_status nd_is_semidefinite(nd_scratch *scratch, const nd_factor_plan *plan, co
 {
     const nd_block *whole = a->tensor.block;
     const size_t bytes = whole->bytes / plan->matrices.batch;
-    void *const copy = failed->factor.block->data;
-    nd_factor_task task = {plan->matrices, .a = copy, .factor = copy, failed->info.block->data};
+    void *const copy = nd_tensor_data(&failed->factor);
+    nd_factor_task task = {plan->matrices, .a = copy, .factor = copy,
+                           nd_tensor_data(&failed->info)};
     task.matrices.batch = 1;
     ND_TRY(nd_stream_copy(scratch->stream, copy,
                           (const char *)whole->data + failed->failures.first * bytes, bytes));
@@ -218,8 +219,8 @@ nd_status nd_factorize(nd_scratch *scratch, const nd_factor_plan *plan, const nd
         ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){spec->dtype, batch}, &out->jitter));
 
     const size_t mark = nd_scratch_mark(scratch);
-    const nd_factor_task task = {plan->matrices, plan->fast, a->tensor.block->data,
-                                 out->factor.block->data, out->info.block->data};
+    const nd_factor_task task = {plan->matrices, plan->fast, nd_tensor_data(&a->tensor),
+                                 nd_tensor_data(&out->factor), nd_tensor_data(&out->info)};
     /* A retry would waste the solve, so then only one that costs next to nothing goes along. */
     nd_solve_task solve = plan->solve ? *plan->solve : (nd_solve_task){0};
     solve.factor = task.factor;

@@ -78,8 +78,8 @@ static nd_status take_right_sides(nd_frame *frame, const char *name, const nd_ma
                            .kind = kind,
                            .columns = vectors ? 1 : shape->dims[shape->rank - 1],
                            .shared_factor = batch.rank > matrix_batch.rank,
-                           .b = b->tensor.block->data,
-                           .x = x->block->data};
+                           .b = nd_tensor_data(&b->tensor),
+                           .x = nd_tensor_data(x)};
     out->matrices.batch = nd_shape_count(&batch);
     return nd_ok();
 }
@@ -132,7 +132,7 @@ static nd_status solve_with_factor(nd_frame *frame, nd_solve_kind kind)
     nd_factor_check check;
     ND_TRY(take_matrices(frame, "factor", &factor));
     ND_TRY(take_right_sides(frame, "factor", &factor.matrices, kind, &task));
-    task.factor = factor.value->tensor.block->data;
+    task.factor = nd_tensor_data(&factor.value->tensor);
     ND_TRY(nd_factor_check_begin(frame->scratch, &factor, use, &task, &check));
     if (!check.probes) ND_TRY(solve(frame->scratch, &task));
     return nd_factor_check_finish(frame->scratch, &check);
@@ -157,7 +157,7 @@ static nd_status run_spd_solve(nd_frame *frame)
     ND_TRY(take_matrices(frame, "a", &a));
     ND_TRY(take_right_sides(frame, "a", &a.matrices, ND_SOLVE_CHOLESKY, &task));
     ND_TRY(factorize(frame, &a, &task, &result));
-    task.factor = result.factor.block->data;
+    task.factor = nd_tensor_data(&result.factor);
     return result.solved ? nd_ok() : solve(frame->scratch, &task);
 }
 
@@ -172,8 +172,8 @@ static nd_status invert(nd_frame *frame, const nd_matrices *matrices, const nd_t
     nd_block *workspace;
     ND_TRY(nd_scratch_block(scratch, kernels->invert_workspace(scratch->device, matrices),
                             &workspace));
-    return kernels->invert(scratch->stream, matrices, factor->block->data, inverse->block->data,
-                           workspace->data);
+    return kernels->invert(scratch->stream, matrices, nd_tensor_data(factor),
+                           nd_tensor_data(inverse), workspace->data);
 }
 
 static nd_status run_inverse(nd_frame *frame)
@@ -197,8 +197,8 @@ static nd_status run_logdet(nd_frame *frame)
     ND_TRY(
         nd_scratch_tensor(scratch, &(nd_spec){factor.matrices.dtype, batch_shape(frame)}, logdet));
     ND_TRY(nd_cholesky_for(scratch->device)
-               ->logdet(scratch->stream, &factor.matrices, factor.value->tensor.block->data,
-                        logdet->block->data));
+               ->logdet(scratch->stream, &factor.matrices, nd_tensor_data(&factor.value->tensor),
+                        nd_tensor_data(logdet)));
     return nd_factor_check_finish(scratch, &check);
 }
 

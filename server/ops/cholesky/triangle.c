@@ -31,7 +31,7 @@ static bool is_needed(const nd_triangle_check *check)
 static nd_status inspect(const nd_triangle_check *check, nd_inspect_task task)
 {
     task.matrices = check->matrices;
-    task.data = check->value->tensor.block->data;
+    task.data = nd_tensor_data(&check->value->tensor);
     return nd_cholesky_for(check->scratch->device)->inspect(check->scratch->stream, &task);
 }
 

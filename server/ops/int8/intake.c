@@ -67,7 +67,7 @@ nd_status nd_int8_take_vector(nd_scratch *scratch, const char *name, nd_value *v
                        shape->rank != 1 ? " or " : "",
                        shape->rank != 1 ? nd_shape_show(shape).text : "");
     ND_TRY(nd_take_floats(scratch, name, value));
-    *out = (nd_int8_vector){tensor->spec.dtype, tensor->block->data, shared ? 0 : length};
+    *out = (nd_int8_vector){tensor->spec.dtype, nd_tensor_data(tensor), shared ? 0 : length};
     return nd_ok();
 }
 
@@ -86,9 +86,10 @@ nd_status nd_int8_quantizer_open(nd_scratch *scratch, const char *name, nd_value
     ND_TRY(nd_int8_output(scratch, ND_F32, &rows, &out->row_absmax));
     ND_TRY(nd_first_bad_open(scratch, &out->first_bad));
     const float limit = threshold > 0 ? fmaxf((float)threshold, FLT_TRUE_MIN) : INFINITY;
-    out->task = (nd_int8_quantization){{extent, x->tensor.spec.dtype, x->tensor.block->data, limit},
-                                       out->first_bad->data,
-                                       out->row_absmax.block->data};
+    out->task =
+        (nd_int8_quantization){{extent, x->tensor.spec.dtype, nd_tensor_data(&x->tensor), limit},
+                               out->first_bad->data,
+                               nd_tensor_data(&out->row_absmax)};
     return nd_ok();
 }
 

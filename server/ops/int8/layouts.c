@@ -57,7 +57,7 @@ static nd_status take_source(nd_frame *frame, nd_int8_move *task, nd_shape *batc
                             : measure_flat(&shape, stated, layout, task));
     ND_TRY(nd_int8_take_sums(frame->scratch, "a", &frame->inputs[0]));
     task->dtype = a->spec.dtype;
-    task->src = a->block->data;
+    task->src = nd_tensor_data(a);
     *batch = nd_shape_prefix(&shape, shape.rank - (layout == ND_ROW ? 2 : 1));
     return nd_ok();
 }
@@ -73,7 +73,7 @@ static nd_status move_to(nd_frame *frame, nd_int8_move *task, const nd_shape *ba
     ND_TRY(nd_shape_append(&shape, layout == ND_ROW ? task->to.columns : size));
     ND_TRY(nd_int8_output(frame->scratch, task->dtype, &shape, &frame->outputs[0]));
     if (nd_shape_count(&shape) == 0) return nd_ok();
-    task->dst = frame->outputs[0].block->data;
+    task->dst = nd_tensor_data(&frame->outputs[0]);
     return nd_int8_for(frame->scratch->device)->move(frame->scratch->stream, task);
 }
 
@@ -113,7 +113,7 @@ nd_status nd_run_int8_columns(nd_frame *frame)
     ND_TRY(nd_take_integers(scratch, "indices", indices));
     ND_TRY(nd_take_as(scratch, "indices", indices, ND_I64));
     ND_TRY(nd_first_bad_open(scratch, &first_bad));
-    task.picks = indices->tensor.block->data;
+    task.picks = nd_tensor_data(&indices->tensor);
     task.source_columns = task.extent.columns;
     task.first_bad = first_bad->data;
     task.extent.columns = listed.dims[0];

@@ -56,8 +56,8 @@ static nd_status take_operands(nd_frame *frame, nd_int8_product *task, nd_shape 
                                    turn_b ? right.rows : right.columns};
     *task = (nd_int8_product){{extent},
                               depth,
-                              {a->block->data, turn_a ? ND_COL : ND_ROW},
-                              {b->block->data, turn_b ? ND_ROW : ND_COL, b_batch.rank == 0}};
+                              {nd_tensor_data(a), turn_a ? ND_COL : ND_ROW},
+                              {nd_tensor_data(b), turn_b ? ND_ROW : ND_COL, b_batch.rank == 0}};
     *shape = nd_int8_reshape(&a_shape, 2, extent.rows);
     return nd_shape_append(shape, extent.columns);
 }
@@ -93,7 +93,7 @@ nd_status nd_run_int8_matmul(nd_frame *frame)
     ND_TRY(nd_int8_take_vector(scratch, "row_scale", row_scale, &rows, &task.result.row_scale));
     if (task.result.row_scale.data) ND_TRY(check_row_scale(scratch, row_scale));
     ND_TRY(nd_int8_output(scratch, task.result.dtype, &shape, &frame->outputs[0]));
-    task.result.data = frame->outputs[0].block->data;
+    task.result.data = nd_tensor_data(&frame->outputs[0]);
     return multiply(scratch, &task);
 }
 
@@ -121,10 +121,10 @@ nd_status nd_run_int8_dequantize(nd_frame *frame)
     ND_TRY(nd_int8_take_vector(scratch, "bias", &inputs[BIAS], &columns, &result.bias));
     ND_TRY(nd_int8_take_sums(scratch, "q", &inputs[Q]));
     ND_TRY(nd_int8_output(scratch, result.dtype, &shape, &frame->outputs[0]));
-    result.data = frame->outputs[0].block->data;
+    result.data = nd_tensor_data(&frame->outputs[0]);
     if (nd_shape_count(&shape) == 0) return nd_ok();
     return nd_int8_for(scratch->device)
-        ->dequantize(scratch->stream, &result, q->spec.dtype, q->block->data);
+        ->dequantize(scratch->stream, &result, q->spec.dtype, nd_tensor_data(q));
 }
 
 /* ---- linear_int8 ---- */
@@ -148,14 +148,14 @@ static nd_status take_layer(nd_frame *frame, nd_int8_extent x, nd_int8_product *
     const nd_spec *given = &inputs[X].tensor.spec;
     *task = (nd_int8_product){{{1, x.batches * x.rows, columns.dims[0]}, given->dtype},
                               x.columns,
-                              .b = {w->block->data, ND_ROW}};
+                              .b = {nd_tensor_data(w), ND_ROW}};
     nd_int8_result *result = &task->result;
     ND_TRY(nd_int8_take_vector(scratch, "row_absmax", &inputs[W_ABSMAX], &columns,
                                &result->col_scale));
     ND_TRY(nd_int8_take_vector(scratch, "bias", &inputs[BIAS], &columns, &result->bias));
     const nd_shape shape = nd_int8_reshape(&given->shape, 1, columns.dims[0]);
     ND_TRY(nd_int8_output(scratch, result->dtype, &shape, &frame->outputs[0]));
-    result->data = frame->outputs[0].block->data;
+    result->data = nd_tensor_data(&frame->outputs[0]);
     return nd_ok();
 }
 

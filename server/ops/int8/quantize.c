@@ -13,7 +13,7 @@ static nd_status add_col_absmax(nd_scratch *scratch, nd_int8_quantizer *quantize
     const nd_shape *shape = &quantizer->x->spec.shape;
     const nd_shape columns = nd_int8_reshape(shape, 2, quantizer->task.x.extent.columns);
     ND_TRY(nd_int8_output(scratch, ND_F32, &columns, out));
-    quantizer->task.col_absmax = out->block->data;
+    quantizer->task.col_absmax = nd_tensor_data(out);
     return nd_ok();
 }
 
@@ -33,7 +33,7 @@ nd_status nd_run_int8_statistics(nd_frame *frame)
     ND_TRY(add_col_absmax(frame->scratch, &quantizer, &outputs[COL_ABSMAX]));
     ND_TRY(nd_int8_output(frame->scratch, ND_I64, &quantizer.row_absmax.spec.shape,
                           &outputs[ROW_OUTLIERS]));
-    quantizer.task.row_outliers = outputs[ROW_OUTLIERS].block->data;
+    quantizer.task.row_outliers = nd_tensor_data(&outputs[ROW_OUTLIERS]);
     return quantize(frame->scratch, &quantizer);
 }
 
@@ -62,7 +62,7 @@ static nd_status quantize_vectorwise(nd_scratch *scratch, nd_int8_quantizer *qua
     ND_TRY(kernels->take_out_columns(scratch->stream, &marked));
     ND_TRY(nd_block_fetch(count, scratch->stream, 0, &marked.capacity, sizeof marked.capacity));
     ND_TRY(make_list(scratch, ND_I64, marked.capacity, list));
-    marked.list = list->block->data;
+    marked.list = nd_tensor_data(list);
     return marked.capacity ? kernels->take_out_columns(scratch->stream, &marked) : nd_ok();
 }
 
@@ -85,7 +85,7 @@ static nd_status quantize_double(nd_scratch *scratch, nd_int8_quantizer *quantiz
 {
     ND_TRY(add_col_absmax(scratch, quantizer, &outputs[COL_ABSMAX]));
     ND_TRY(nd_scratch_tensor(scratch, &outputs[Q].spec, &outputs[Q_COL]));
-    quantizer->task.q_col = outputs[Q_COL].block->data;
+    quantizer->task.q_col = nd_tensor_data(&outputs[Q_COL]);
     ND_TRY(quantize(scratch, quantizer));
 
     nd_int8_triples task = {quantizer->task.x};
@@ -94,9 +94,9 @@ static nd_status quantize_double(nd_scratch *scratch, nd_int8_quantizer *quantiz
     ND_TRY(make_list(scratch, ND_I32, total, &outputs[ROWS]));
     ND_TRY(make_list(scratch, ND_I32, total, &outputs[COLUMNS]));
     ND_TRY(make_list(scratch, task.x.dtype, total, &outputs[VALUES]));
-    task.rows = outputs[ROWS].block->data;
-    task.columns = outputs[COLUMNS].block->data;
-    task.values = outputs[VALUES].block->data;
+    task.rows = nd_tensor_data(&outputs[ROWS]);
+    task.columns = nd_tensor_data(&outputs[COLUMNS]);
+    task.values = nd_tensor_data(&outputs[VALUES]);
     return total ? nd_int8_for(scratch->device)->fill_triples(scratch->stream, &task) : nd_ok();
 }
 
@@ -107,7 +107,7 @@ nd_status nd_run_int8_quantize(nd_frame *frame)
     ND_TRY(open_quantizer(frame, &quantizer));
     outputs[ROW_ABSMAX] = quantizer.row_absmax;
     ND_TRY(nd_int8_output(frame->scratch, ND_I8, &quantizer.x->spec.shape, &outputs[Q]));
-    quantizer.task.q_row = outputs[Q].block->data;
+    quantizer.task.q_row = nd_tensor_data(&outputs[Q]);
     if (frame->arguments[ND_INT8_SCHEME].choice == ND_INT8_DOUBLE)
         return quantize_double(frame->scratch, &quantizer, outputs);
     return quantize_vectorwise(frame->scratch, &quantizer, &outputs[OUTLIER_COLUMNS]);

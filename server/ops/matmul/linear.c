@@ -19,7 +19,7 @@ static nd_status take_x(nd_frame *frame, nd_linear_task *task)
     *task = (nd_linear_task){.rows = nd_shape_count(&leading),
                              .depth = shape.dims[shape.rank - 1],
                              .dtype = x->spec.dtype,
-                             .x = x->block->data};
+                             .x = nd_tensor_data(x)};
     return nd_ok();
 }
 
@@ -32,7 +32,7 @@ static nd_status take_bias(nd_scratch *scratch, nd_value *bias, nd_linear_task *
                        "bias has shape %s and must have [%" PRId64 "], one for each output",
                        nd_shape_show(shape).text, task->outputs);
     ND_TRY(nd_take_as(scratch, "bias", bias, task->dtype));
-    task->bias = bias->tensor.block->data;
+    task->bias = nd_tensor_data(&bias->tensor);
     return nd_ok();
 }
 
@@ -45,7 +45,7 @@ static nd_status multiply(nd_frame *frame, nd_value *bias, nd_linear_task *task)
     ND_TRY(take_bias(scratch, bias, task));
     ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
     if (task->rows == 0 || task->outputs == 0) return nd_ok();
-    task->y = frame->outputs[0].block->data;
+    task->y = nd_tensor_data(&frame->outputs[0]);
 
     const nd_matmul_kernels *kernels = nd_matmul_for(scratch->device);
     const size_t bytes = kernels->linear_workspace(scratch->device, task);
@@ -69,7 +69,7 @@ static nd_status run_linear(nd_frame *frame)
                        nd_dtype_name(given.dtype));
     ND_TRY(nd_take_as(frame->scratch, "weight", weight, task.dtype));
     task.outputs = given.shape.dims[0];
-    task.dense = weight->tensor.block->data;
+    task.dense = nd_tensor_data(&weight->tensor);
     return multiply(frame, &frame->inputs[BIAS], &task);
 }
 

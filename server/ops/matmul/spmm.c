@@ -39,12 +39,12 @@ static nd_status take_b(nd_frame *frame, nd_spmm_task *task)
                             "one for each column of y"));
         ND_TRY(nd_take_as(frame->scratch, "b_absmax", absmax, ND_F32));
         ND_TRY(nd_take_as(frame->scratch, "b", b, ND_I8));
-        task->b_absmax = absmax->tensor.block->data;
+        task->b_absmax = nd_tensor_data(&absmax->tensor);
     } else if (given.dtype != ND_I8) {
         ND_TRY(nd_take_floats(frame->scratch, "b", b));
     }
     task->b_dtype = b->tensor.spec.dtype;
-    task->b = b->tensor.block->data;
+    task->b = nd_tensor_data(&b->tensor);
     return nd_ok();
 }
 
@@ -76,7 +76,7 @@ static nd_status make_y(nd_frame *frame, nd_spmm_task *task)
         ND_TRY(nd_scratch_tensor(frame->scratch, &spec, y));
     }
     task->y_dtype = y->spec.dtype;
-    task->y = y->block->data;
+    task->y = nd_tensor_data(y);
     return nd_ok();
 }
 
@@ -113,9 +113,15 @@ static nd_status take_triples(nd_frame *frame, nd_spmm_task *task)
     nd_block *triples, *words[ND_TRIPLE_FINDINGS];
     ND_TRY(nd_scratch_place(scratch, task->count * sizeof(nd_triple), ND_RESIDENT, &triples));
     task->triples = triples->data;
-    nd_triples_task taking = {task->count,       task->rows,           task->depth,
-                              rows->spec.dtype,  columns->spec.dtype,  values->spec.dtype,
-                              rows->block->data, columns->block->data, values->block->data,
+    nd_triples_task taking = {task->count,
+                              task->rows,
+                              task->depth,
+                              rows->spec.dtype,
+                              columns->spec.dtype,
+                              values->spec.dtype,
+                              nd_tensor_data(rows),
+                              nd_tensor_data(columns),
+                              nd_tensor_data(values),
                               task->triples};
     for (int kind = 0; kind < ND_TRIPLE_FINDINGS; kind++) {
         ND_TRY(nd_first_bad_open(scratch, &words[kind]));

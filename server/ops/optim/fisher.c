@@ -72,7 +72,7 @@ static nd_status take_window(nd_frame *frame, int64_t count, nd_window *out)
     ND_TRY(take_sizes(frame, out));
     ND_TRY(sparse ? take_sparse(frame, count, out) : take_dense(frame, count, out));
     out->dtype = frame->inputs[WINDOW].tensor.spec.dtype;
-    out->values = frame->inputs[WINDOW].tensor.block->data;
+    out->values = nd_tensor_data(&frame->inputs[WINDOW].tensor);
     return nd_ok();
 }
 
@@ -113,8 +113,8 @@ static nd_status run_fisher_solve(nd_frame *frame)
 
     task.vectors = nd_shape_count(&x->spec.shape) / count;
     ND_TRY(nd_check_work("this call", work_of(&task)));
-    task.x = x->block->data;
-    task.y = y->block->data;
+    task.x = nd_tensor_data(x);
+    task.y = nd_tensor_data(y);
     nd_block *workspace;
     nd_mfac_verdict verdict;
     ND_TRY(nd_scratch_place(scratch, nd_fisher_workspace(scratch->device, &task), ND_RESIDENT,

@@ -35,16 +35,16 @@ static nd_status run_quantize(nd_frame *frame)
         ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[part]));
     }
     if (coded.count == 0) return nd_ok();
-    coded.codes = frame->outputs[CODES].block->data;
-    coded.lo = frame->outputs[LO].block->data;
-    coded.hi = frame->outputs[HI].block->data;
+    coded.codes = nd_tensor_data(&frame->outputs[CODES]);
+    coded.lo = nd_tensor_data(&frame->outputs[LO]);
+    coded.hi = nd_tensor_data(&frame->outputs[HI]);
 
     const nd_microadam_kernels *kernels = nd_microadam_for(scratch->device);
     nd_block *word, *workspace;
     ND_TRY(nd_first_bad_open(scratch, &word));
     ND_TRY(nd_scratch_place(scratch, kernels->encode_workspace(scratch->device, &coded),
                             ND_RESIDENT, &workspace));
-    ND_TRY(kernels->encode(scratch->stream, x->spec.dtype, x->block->data, &coded, word->data,
+    ND_TRY(kernels->encode(scratch->stream, x->spec.dtype, nd_tensor_data(x), &coded, word->data,
                            workspace->data));
     return nd_first_bad_refuse(scratch, word, "x", x, "and a block's range must be finite in bf16");
 }
@@ -95,14 +95,14 @@ static nd_status run_dequantize(nd_frame *frame)
         ND_TRY(take_part(frame, &coded, part));
     ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
     if (coded.count == 0) return nd_ok();
-    coded.codes = frame->inputs[CODES].tensor.block->data;
-    coded.lo = frame->inputs[LO].tensor.block->data;
-    coded.hi = frame->inputs[HI].tensor.block->data;
+    coded.codes = nd_tensor_data(&frame->inputs[CODES].tensor);
+    coded.lo = nd_tensor_data(&frame->inputs[LO].tensor);
+    coded.hi = nd_tensor_data(&frame->inputs[HI].tensor);
 
     const nd_block *addend = frame->inputs[ADDEND].tensor.block;
     return nd_microadam_for(scratch->device)
         ->decode(scratch->stream, &coded, (float)frame->arguments[ALPHA].real, spec.dtype,
-                 addend ? addend->data : NULL, frame->outputs[0].block->data);
+                 addend ? addend->data : NULL, nd_tensor_data(&frame->outputs[0]));
 }
 
 // clang-format off

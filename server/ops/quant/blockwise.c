@@ -34,7 +34,7 @@ static nd_status add_output(const quantizer *job, int output, nd_spec spec)
 
 static void *output_data(const quantizer *job, int output)
 {
-    return job->frame->outputs[output].block->data;
+    return nd_tensor_data(&job->frame->outputs[output]);
 }
 
 static nd_status encode(const quantizer *job, nd_dtype dtype, const void *x, const nd_quantized *to)
@@ -111,7 +111,7 @@ static nd_status run_quantize(nd_frame *frame)
         ND_TRY(add_output(&job, ABSMAX, vector_of(ND_F32, nd_quantized_blocks(&to))));
         to.absmax = output_data(&job, ABSMAX);
     }
-    ND_TRY(encode(&job, x->spec.dtype, x->block->data, &to));
+    ND_TRY(encode(&job, x->spec.dtype, nd_tensor_data(x), &to));
     ND_TRY(nd_first_bad_refuse(scratch, job.first_bad, "x", x,
                                "and only finite values can be quantized"));
     return frame->arguments[NESTED].flag ? nest(&job, &to, x->spec.dtype) : nd_ok();
@@ -151,7 +151,7 @@ static nd_status run_dequantize(nd_frame *frame)
     ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
     if (from.count == 0) return nd_ok();
     return nd_quant_for(scratch->device)
-        ->decode(scratch->stream, &from, spec.dtype, frame->outputs[0].block->data);
+        ->decode(scratch->stream, &from, spec.dtype, nd_tensor_data(&frame->outputs[0]));
 }
 
 // clang-format off

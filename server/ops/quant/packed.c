@@ -146,7 +146,7 @@ static nd_status take_scales(nd_scratch *scratch, const char *name, nd_value *sc
 {
     ND_TRY(check_scale_count(name, scales, tensor));
     ND_TRY(nd_take_as(scratch, name, scales, ND_F32));
-    tensor->absmax = scales->tensor.block->data;
+    tensor->absmax = nd_tensor_data(&scales->tensor);
     return nd_ok();
 }
 
@@ -167,8 +167,8 @@ static nd_status take_nested(nd_scratch *scratch, nd_value *inputs, nd_quantized
     ND_TRY(nd_take_as(scratch, "nested_offset", offset, ND_F32));
     ND_TRY(nd_values_take(scratch, "nested_code", &inputs[ND_PACKED_NESTED_CODE], &nested.centred));
     if (tensor->count == 0) return nd_ok();
-    nested.centred.codes = absmax->tensor.block->data;
-    nested.offset = offset->tensor.block->data;
+    nested.centred.codes = nd_tensor_data(&absmax->tensor);
+    nested.offset = nd_tensor_data(&offset->tensor);
 
     nd_block *expanded;
     ND_TRY(nd_scratch_place(scratch, nested.centred.count * sizeof(float), ND_RESIDENT, &expanded));

@@ -28,7 +28,7 @@ static nd_status take_vectors(nd_frame *frame, sparse_call *out)
     /* Empty vectors may be ever so many, and make no rows. */
     out->task.rows = count ? nd_shape_count(&out->shape) / count : 0;
     out->task.dense_dtype = out->task.value_dtype = x->spec.dtype;
-    out->task.dense = x->block->data;
+    out->task.dense = nd_tensor_data(x);
     out->shape.dims[out->shape.rank - 1] = nd_pattern_slots(&out->task.pattern);
     return nd_ok();
 }
@@ -52,7 +52,7 @@ static nd_status make_values(nd_frame *frame, sparse_call *call, nd_tensor *valu
     if (wanted->given) ND_TRY(nd_check_float_dtype("out_dtype", wanted->dtype));
     ND_TRY(
         nd_scratch_tensor(frame->scratch, &(nd_spec){call->task.value_dtype, call->shape}, values));
-    call->task.values = values->block->data;
+    call->task.values = nd_tensor_data(values);
     return nd_ok();
 }
 
@@ -112,7 +112,7 @@ static nd_status copy_vectors(nd_frame *frame, nd_sparse_task *task)
 {
     ND_TRY(nd_value_own(&frame->inputs[X], frame->scratch));
     frame->outputs[0] = frame->inputs[X].tensor;
-    task->dense = frame->outputs[0].block->data;
+    task->dense = nd_tensor_data(&frame->outputs[0]);
     return nd_ok();
 }
 
@@ -125,7 +125,7 @@ static nd_status run_scatter(nd_frame *frame)
     ND_TRY(nd_check_row_shape("values", values, &call.shape, &call.task.pattern));
     ND_TRY(nd_refuse_repeats(scratch, &call.task, &frame->inputs[INDICES].tensor));
     ND_TRY(nd_take_as(scratch, "values", values, call.task.value_dtype));
-    call.task.values = values->tensor.block->data;
+    call.task.values = nd_tensor_data(&values->tensor);
     ND_TRY(copy_vectors(frame, &call.task));
     return nd_sparse_for(scratch->device)->scatter(scratch->stream, &call.task);
 }

@@ -110,7 +110,7 @@ nd_status nd_sort_slots(nd_scratch *scratch, const nd_sparse_task *task, const n
                                      dtype,
                                      dense->data,
                                      task->indices + row * slots,
-                                     (char *)values->tensor.block->data + row * slots * size};
+                                     (char *)nd_tensor_data(&values->tensor) + row * slots * size};
         ND_TRY(sort_rows(scratch, &part, marks, sorted));
     }
     return nd_scratch_rewind(scratch, mark);
