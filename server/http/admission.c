@@ -5,7 +5,7 @@
 
 #include "server/http/guard.h"
 #include "server/http/headers.h"
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 
 /* What a client may have open however many others have: enough for one striped transfer. */
 #define FAIR_REQUESTS 8

@@ -5,7 +5,8 @@
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "server/http/request.h"
+#include "server/http/connection.h"
+#include "server/http/service.h"
 
 #define TLS_PRIORITIES "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"
 #define FAREWELL_SECONDS 10

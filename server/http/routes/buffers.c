@@ -6,7 +6,7 @@
 
 #include "server/engine/call.h"
 #include "server/http/headers.h"
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 #include "server/optim/gradients.h"
 
 /* ---- What the routes share ---- */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 
 /* The clients that the registry has and those that could not be restored are both in order of name,
  * and are merged as they are printed. */

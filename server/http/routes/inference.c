@@ -20,11 +20,6 @@ typedef struct {
     nd_format named_as[ND_MAX_OUTPUTS];
 } inference;
 
-bool nd_is_inference_target(const char *target)
-{
-    return !strncmp(target, "/v2", 3) && strchr("/?", target[3]);
-}
-
 static const cJSON *member(const cJSON *object, const char *key)
 {
     return cJSON_GetObjectItemCaseSensitive(object, key);

@@ -6,7 +6,7 @@
 
 #include "server/core/log.h"
 #include "server/http/exposition.h"
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 
 #define EACH "numd_"
 #define ALL "numd_daemon_"

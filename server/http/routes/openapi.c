@@ -4,7 +4,7 @@
 
 #include "server/engine/call.h"
 #include "server/http/embed.h"
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 #include "server/optim/hyper.h"
 #include "server/prune/pruner.h"
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "server/engine/call.h"
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
+#include "server/http/work.h"
 
 typedef struct nd_call_work {
     nd_http_work base;
@@ -17,3 +18,8 @@ typedef struct nd_call_work {
 nd_status nd_begin_call_work(nd_request *request, nd_call_work *work, const nd_op *op);
 /* In the route's answer, once the call has its inputs: checks it, and then is nd_dispatch. */
 nd_status nd_dispatch_call(nd_request *request, nd_format natural);
+
+/* For a queued route that calls an op. Its begin uses the first, which reads the query and copies
+ * subject, and then expects tensors. The second is its answer. */
+nd_status nd_begin_call(nd_request *request, const nd_op *op, const char *subject);
+nd_status nd_answer_call(nd_request *request);

@@ -1,5 +1,5 @@
 /* /v1/optimizers, all but stepping. Handlers named *_in_turn run in the client's turn. */
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 #include "server/optim/round.h"
 #include "server/optim/state_file.h"
 

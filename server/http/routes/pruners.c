@@ -1,5 +1,5 @@
 /* /v1/pruners. Whatever carries tensors is a call of one of the pruner's ops. */
-#include "server/http/routes/table.h"
+#include "server/http/routes/ops.h"
 #include "server/prune/pruner.h"
 
 static nd_status check_name(nd_request *request)

@@ -1,16 +1,7 @@
 /* /healthz, /readyz and /v1/info. None of them waits for the device or for a turn. */
 #include <inttypes.h>
 
-#include "server/http/routes/table.h"
-
-nd_status nd_service_ready(const nd_service *service)
-{
-    nd_device *device = service->registry->memory.device;
-    if (service->stopping) return nd_fail(ND_UNAVAILABLE, "the daemon is stopping");
-    if (!device->healthy(device))
-        return nd_fail(ND_UNAVAILABLE, "the GPU has faulted, and the daemon must be restarted");
-    return nd_ok();
-}
+#include "server/http/route.h"
 
 static nd_status answer_health(nd_request *request)
 {

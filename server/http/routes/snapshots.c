@@ -1,7 +1,7 @@
 /* /v1/snapshots. A save takes the client's turn by itself, and only for a part of its time. */
 #include <inttypes.h>
 
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 
 static nd_status answer_save(nd_request *request)
 {

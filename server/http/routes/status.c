@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "server/http/embed.h"
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 
 ND_EMBED(nd_status_page, "status.html");
 

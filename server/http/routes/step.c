@@ -6,7 +6,8 @@
 #include <string.h>
 
 #include "proto_json/number.h"
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
+#include "server/http/work.h"
 #include "server/optim/round.h"
 #include "server/optim/step.h"
 

@@ -7,6 +7,12 @@ static const nd_route *const resources[] = {
     nd_pruner_routes,  nd_snapshot_routes, nd_client_routes, nd_service_routes, nd_inference_routes,
     nd_openapi_routes, nd_metrics_routes,  nd_status_routes};
 
+nd_protocol nd_protocol_of(const char *target)
+{
+    const bool is_v2 = !strncmp(target, "/v2", 3) && strchr("/?", target[3]);
+    return is_v2 ? ND_INFERENCE_PROTOCOL : ND_NATIVE_PROTOCOL;
+}
+
 /* The part of a path that a pattern leaves open. */
 typedef struct {
     size_t start, length;

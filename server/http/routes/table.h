@@ -1,61 +1,13 @@
-/* The routes. Each resource has a file with its handlers and its rows of the table. */
+/* Finds a request's route among the rows of all resources. */
 #pragma once
 
-#include "server/engine/op.h"
-#include "server/http/request.h"
+#include "server/http/route.h"
 
-/* How a route stands to its client's queue. */
-typedef enum {
-    ND_IN_TURN,        /* it is answered in its turn */
-    ND_QUEUED,         /* it has a place, and awaits its turn once it has prepared */
-    ND_UNQUEUED,       /* it waits for nothing that is queued */
-    ND_PROBE,          /* it has no client, and is answered whatever the load */
-    ND_ADMINISTRATIVE, /* it has no client, and is for admins */
-    ND_MONITORING,     /* it has no client, is for every role, and is answered during a stop too */
-} nd_ordering;
+/* The Open Inference Protocol, under /v2, gives errors a shape of its own. */
+typedef enum { ND_NATIVE_PROTOCOL, ND_INFERENCE_PROTOCOL } nd_protocol;
 
-struct nd_route {
-    const char *method; /* a GET row serves HEAD too */
-    const char *path;   /* "{name}" stands for one segment, and a last "*" for all the rest */
-    /* With the whole request; fills in request->reply. */
-    nd_status (*answer)(nd_request *request);
-    /* Optional. With the headers alone; refuses what it can, and says what body it expects. */
-    nd_status (*begin)(nd_request *request);
-    /* The query's, ending with NULL; or NULL if begin checks them. */
-    const char *const *keys;
-    nd_ordering ordering;
-    /* What its preconditions are about. They are checked before answer, unless the route is queued
-     * or they are about what it stores: then it checks them itself, once it has the turn. */
-    nd_subject subject;
-};
-
-#define ND_KEYS(...) .keys = ((const char *const[]){__VA_ARGS__, NULL})
-#define ND_NO_KEYS .keys = ((const char *const[]){NULL})
-
-/* Each ends with a row that has no method. */
-extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[],
-    nd_optimizer_routes[], nd_step_routes[], nd_pruner_routes[], nd_snapshot_routes[],
-    nd_client_routes[], nd_inference_routes[], nd_openapi_routes[], nd_metrics_routes[],
-    nd_status_routes[];
-
-/* Whether a request is for /v2, whose errors have a shape of their own. */
-bool nd_is_inference_target(const char *target);
+/* Judges by the path alone, so that a request without a route is refused in its protocol too. */
+nd_protocol nd_protocol_of(const char *target);
 
 /* Sets the request's route and name. */
 nd_status nd_route_find(nd_request *request, const char *method);
-
-/* unavailable if the daemon is stopping or its device has failed. */
-nd_status nd_service_ready(const nd_service *service);
-
-/* In a route's begin: gives the request its work, whose three functions are set. The work
- * takes over the request's preconditions. */
-nd_status nd_begin_work(nd_request *request, nd_http_work *work);
-/* Runs the request's work and answers, or makes it a job if the caller prefers. natural is the
- * format to use unless Accept names one. The body is closed first, so work must have all it needs.
- */
-nd_status nd_dispatch(nd_request *request, nd_format natural);
-
-/* For a queued route that calls an op. Its begin uses the first, which reads the query and copies
- * subject, and then expects tensors. The second is its answer. */
-nd_status nd_begin_call(nd_request *request, const nd_op *op, const char *subject);
-nd_status nd_answer_call(nd_request *request);

@@ -1,0 +1,24 @@
+/* What all requests share. */
+#pragma once
+
+#include "server/access/access.h"
+#include "server/core/registry.h"
+#include "server/http/watchdog.h"
+#include "server/snapshots/snapshots.h"
+
+typedef struct {
+    nd_registry *registry;
+    nd_snapshots *snapshots; /* NULL if no state is kept */
+    nd_access *access;
+    nd_watchdog *watchdog;
+    const char *map_socket;
+    const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
+    bool log_requests;
+    time_t started_at;
+    atomic_bool stopping, allows_reads;
+    atomic_uint answering; /* requests whose routes are at work */
+    atomic_uint replying;  /* those, and the ones whose replies are being sent */
+} nd_service;
+
+/* Fails with unavailable if the daemon is stopping or its device has failed. */
+nd_status nd_service_ready(const nd_service *service);
