@@ -38,7 +38,7 @@ static nd_status round_to_parameter(search *s, nd_gradient *found, const nd_spec
 static nd_status check_gradient(search *s, size_t index, const nd_buffer *buffer,
                                 const nd_value *value)
 {
-    const nd_spec *spec = &s->optimizer->parameters[index].keeper.spec;
+    const nd_spec *spec = &s->optimizer->parameters[index].state.spec;
     const nd_spec *given = &value->tensor.spec;
     if (buffer && buffer->bound_to)
         return nd_fail(ND_BAD_ARGUMENT, "\"%.200s\" is itself a parameter", buffer->name);
@@ -190,7 +190,7 @@ static uint64_t lay_out_means(const nd_optimizer *optimizer, const nd_gradient *
     for (size_t i = 0; i < optimizer->definition.member_count; i++) {
         for (int worker = 0; worker < workers && !out[i].block; worker++)
             out[i] = (nd_gradient){each[worker][i].block, room.bytes, ND_F32};
-        if (out[i].block) ND_TAKE(&room, float, optimizer->parameters[i].keeper.count);
+        if (out[i].block) ND_TAKE(&room, float, optimizer->parameters[i].state.count);
     }
     return room.bytes;
 }
@@ -202,7 +202,7 @@ static void list_terms(const nd_optimizer *optimizer, const nd_gradient *const *
 {
     for (size_t i = 0; i < optimizer->definition.member_count; i++) {
         if (!found[i].block) continue;
-        const int64_t count = optimizer->parameters[i].keeper.count;
+        const int64_t count = optimizer->parameters[i].state.count;
         means[task->count++] = (nd_mean){task->chunks, count, nd_gradient_data(&found[i])};
         task->chunks += nd_ceil_div(count, ND_AVERAGE_CHUNK);
         for (int worker = 0; worker < task->workers; worker++)

@@ -9,20 +9,20 @@
 
 enum { GRAM = ND_WINDOW_ARRAYS };
 
-static nd_dtype dtype_of(const nd_keeper *group)
+static nd_dtype dtype_of(const nd_state *group)
 {
     const nd_scalar *setting = &group->definition->settings[ND_SET_STATE_DTYPE];
     return setting->given && setting->choice == ND_CHOSE_BF16 ? ND_BF16 : ND_F32;
 }
 
-static unsigned parameter_uses(const nd_keeper *parameter, const nd_hyper *hyper)
+static unsigned parameter_uses(const nd_state *parameter, const nd_hyper *hyper)
 {
     (void)parameter, (void)hyper;
     return 0;
 }
 
 /* Without elements there is nothing to solve for. */
-static unsigned group_uses(const nd_keeper *group, const nd_hyper *hyper)
+static unsigned group_uses(const nd_state *group, const nd_hyper *hyper)
 {
     (void)hyper;
     const unsigned dense = 1u << ND_WINDOW_VALUES | 1u << GRAM;
@@ -31,7 +31,7 @@ static unsigned group_uses(const nd_keeper *group, const nd_hyper *hyper)
     return nd_window_is_sparse(group->definition) ? sparse : dense;
 }
 
-static nd_array_form form_of(const nd_keeper *group, int array)
+static nd_array_form form_of(const nd_state *group, int array)
 {
     const int64_t m = nd_window_length(group->definition);
     switch (array) {
@@ -42,18 +42,18 @@ static nd_array_form form_of(const nd_keeper *group, int array)
 }
 
 /* No parameter or group ever misses a step. */
-static nd_status validate(const nd_keeper *keeper, int64_t steps, nd_scratch *scratch)
+static nd_status validate(const nd_state *state, int64_t steps, nd_scratch *scratch)
 {
-    if (keeper->steps != steps) return nd_window_refuse_count(keeper, steps);
-    return nd_window_validate(keeper, scratch);
+    if (state->steps != steps) return nd_window_refuse_count(state, steps);
+    return nd_window_validate(state, scratch);
 }
 
-static nd_mfac_group describe(const nd_move *move, size_t first, size_t end)
+static nd_mfac_group describe(const nd_step_context *context, size_t first, size_t end)
 {
-    const nd_keeper *group = &move->optimizer->groups[move->keepers[first]->group].keeper;
-    const nd_hyper *hyper = &move->hypers[group->group];
+    const nd_state *group = &context->optimizer->groups[context->states[first]->group].state;
+    const nd_hyper *hyper = &context->hypers[group->group];
     const int64_t m = nd_window_length(group->definition), step = group->steps + 1;
-    return (nd_mfac_group){.targets = &move->targets[first],
+    return (nd_mfac_group){.targets = &context->targets[first],
                            .count = end - first,
                            .step = step,
                            .lr = hyper->lr,
@@ -64,64 +64,64 @@ static nd_mfac_group describe(const nd_move *move, size_t first, size_t end)
                                       .sparse = nd_window_is_sparse(group->definition),
                                       .pattern = nd_window_pattern(group),
                                       .dtype = dtype_of(group),
-                                      .values = nd_keeper_data(group, ND_WINDOW_VALUES),
-                                      .indices = nd_keeper_data(group, ND_WINDOW_INDICES)},
-                           .gram = nd_keeper_data(group, GRAM),
-                           .error = nd_keeper_data(group, ND_WINDOW_ERROR)};
+                                      .values = nd_state_data(group, ND_WINDOW_VALUES),
+                                      .indices = nd_state_data(group, ND_WINDOW_INDICES)},
+                           .gram = nd_state_data(group, GRAM),
+                           .error = nd_state_data(group, ND_WINDOW_ERROR)};
 }
 
 /* Returns how many groups have elements. */
-static size_t describe_groups(const nd_move *move, nd_mfac_group *out)
+static size_t describe_groups(const nd_step_context *context, nd_mfac_group *out)
 {
     size_t count = 0;
-    for (size_t first = 0, end = 0; first < move->count; first = end) {
-        while (end < move->count && move->keepers[end]->group == move->keepers[first]->group)
+    for (size_t first = 0, end = 0; first < context->count; first = end) {
+        while (end < context->count && context->states[end]->group == context->states[first]->group)
             end++;
-        const nd_mfac_group group = describe(move, first, end);
+        const nd_mfac_group group = describe(context, first, end);
         if (group.window.pattern.count) out[count++] = group;
     }
     return count;
 }
 
-static nd_status refuse(const nd_move *move, const nd_mfac_group *failed, int32_t minor)
+static nd_status refuse(const nd_step_context *context, const nd_mfac_group *failed, int32_t minor)
 {
-    const size_t group = move->keepers[failed->targets - move->targets]->group;
+    const size_t group = context->states[failed->targets - context->targets]->group;
     nd_status st =
         nd_fail(ND_NOT_POSITIVE_DEFINITE,
                 "the window of group %zu cannot be factored at a damp of %g, so nothing was "
                 "changed; its gradients are nearly dependent%s: raise damp",
-                group, failed->damp, move->check ? " or huge" : ", huge or not finite");
+                group, failed->damp, context->check ? " or huge" : ", huge or not finite");
     nd_status_add_detail(&st, "index", (int64_t)group);
     nd_status_add_detail(&st, "minor", minor);
     nd_status_add_detail(&st, "failed", 1);
     return st;
 }
 
-static nd_status run(nd_move *move, nd_mfac_group *groups)
+static nd_status run(nd_step_context *context, nd_mfac_group *groups)
 {
-    nd_mfac_task task = {groups, describe_groups(move, groups)};
-    ND_TRY(nd_move_measure(move, &task.factors));
+    nd_mfac_task task = {groups, describe_groups(context, groups)};
+    ND_TRY(nd_measure_gradients(context, &task.factors));
     if (!task.count) return nd_ok();
 
-    nd_scratch *scratch = move->scratch;
+    nd_scratch *scratch = context->scratch;
     nd_block *workspace;
     nd_mfac_verdict verdict;
     ND_TRY(nd_scratch_block(scratch, nd_mfac_workspace(scratch->device, &task), &workspace));
     ND_TRY(nd_mfac_step(scratch->stream, &task, workspace->data, &verdict));
-    return verdict.minor ? refuse(move, &groups[verdict.group], verdict.minor) : nd_ok();
+    return verdict.minor ? refuse(context, &groups[verdict.group], verdict.minor) : nd_ok();
 }
 
-static nd_status step(nd_move *move)
+static nd_status step(nd_step_context *context)
 {
-    nd_mfac_group *groups = calloc(move->optimizer->definition.group_count, sizeof *groups);
-    const nd_status st = groups ? run(move, groups) : nd_no_host_memory();
+    nd_mfac_group *groups = calloc(context->optimizer->definition.group_count, sizeof *groups);
+    const nd_status st = groups ? run(context, groups) : nd_no_host_memory();
     free(groups);
     return st;
 }
 
 const nd_family nd_mfac_family = {
-    .parameters = &(const nd_keeping){parameter_uses, .validate = validate},
-    .groups = &(const nd_keeping){group_uses, form_of, validate},
+    .parameters = &(const nd_state_layout){parameter_uses, .validate = validate},
+    .groups = &(const nd_state_layout){group_uses, form_of, validate},
     .why_not_8bit = "it keeps gradients, not running averages; sparse_mfac has a smaller window, "
                     "and a state_dtype of bf16",
     .step = step,

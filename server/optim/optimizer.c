@@ -20,25 +20,25 @@ nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **
     return nd_fail(ND_NOT_FOUND, "this client has no optimizer named \"%s\"", name);
 }
 
-nd_keeper *nd_optimizer_keeper_named(const nd_optimizer *optimizer, const char *name)
+nd_state *nd_optimizer_state_named(const nd_optimizer *optimizer, const char *name)
 {
     const ptrdiff_t index = nd_definition_find(&optimizer->definition, name);
-    if (index >= 0) return &optimizer->parameters[index].keeper;
+    if (index >= 0) return &optimizer->parameters[index].state;
 
     const size_t stem = strlen(ND_GROUP_PREFIX);
     if (!optimizer->groups || strncmp(name, ND_GROUP_PREFIX, stem)) return NULL;
     const size_t number = strtoul(name + stem, NULL, 10);
     if (number >= optimizer->definition.group_count) return NULL;
     nd_group *group = &optimizer->groups[number];
-    return strcmp(name, group->name) ? NULL : &group->keeper;
+    return strcmp(name, group->name) ? NULL : &group->state;
 }
 
 void nd_optimizer_free(nd_optimizer *optimizer)
 {
     if (!optimizer) return;
     nd_round_abandon(optimizer, ND_NOT_FOUND, "deleted");
-    for (size_t i = 0; i < optimizer->keeper_count; i++)
-        nd_keeper_drop(nd_optimizer_keeper(optimizer, i), ~0u);
+    for (size_t i = 0; i < optimizer->state_count; i++)
+        nd_state_drop(nd_optimizer_state(optimizer, i), ~0u);
     free(optimizer->parameters);
     free(optimizer->groups);
     nd_definition_free(&optimizer->definition);
@@ -54,16 +54,16 @@ static void destroy_resource(nd_resource *resource)
 static nd_status open_groups(nd_optimizer *draft)
 {
     const nd_definition *definition = &draft->definition;
-    const nd_keeping *keeping = definition->algorithm->family->groups;
-    if (!keeping) return nd_ok();
+    const nd_state_layout *layout = definition->algorithm->family->groups;
+    if (!layout) return nd_ok();
     draft->groups = calloc(definition->group_count, sizeof *draft->groups);
     if (!draft->groups) return nd_no_host_memory();
     for (size_t i = 0; i < definition->group_count; i++) {
         nd_group *group = &draft->groups[i];
         snprintf(group->name, sizeof group->name, ND_GROUP_PREFIX "%zu", i);
-        group->keeper = (nd_keeper){keeping, definition, group->name, i, {ND_F32, {1, {0}}}};
+        group->state = (nd_state){layout, definition, group->name, i, {ND_F32, {1, {0}}}};
     }
-    draft->keeper_count += definition->group_count;
+    draft->state_count += definition->group_count;
     return nd_ok();
 }
 
@@ -78,7 +78,7 @@ nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition 
     *definition = (nd_definition){0};
     draft->parameters = calloc(draft->definition.member_count, sizeof *draft->parameters);
     if (!draft->parameters) return nd_no_host_memory();
-    draft->keeper_count = draft->definition.member_count;
+    draft->state_count = draft->definition.member_count;
     ND_TRY(open_groups(draft));
 
     const nd_optimizer *old = nd_optimizer_peek(client, name);
@@ -101,39 +101,39 @@ nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t inde
                        member->name, nd_dtype_name(spec->dtype));
 
     const int64_t count = nd_shape_count(&spec->shape);
-    draft->parameters[index].keeper = (nd_keeper){definition->algorithm->family->parameters,
-                                                  definition,
-                                                  member->name,
-                                                  member->group,
-                                                  *spec,
-                                                  count};
+    draft->parameters[index].state = (nd_state){definition->algorithm->family->parameters,
+                                                definition,
+                                                member->name,
+                                                member->group,
+                                                *spec,
+                                                count};
     if (draft->groups) {
-        nd_keeper *group = &draft->groups[member->group].keeper;
+        nd_state *group = &draft->groups[member->group].state;
         group->spec.shape.dims[0] = group->count += count;
     }
     return nd_ok();
 }
 
-static const nd_hypers *hypers_of(const nd_keeper *keeper)
+static const nd_hypers *hypers_of(const nd_state *state)
 {
-    return &keeper->definition->groups[keeper->group];
+    return &state->definition->groups[state->group];
 }
 
-unsigned nd_optimizer_needs(const nd_keeper *keeper)
+unsigned nd_optimizer_needs(const nd_state *state)
 {
     /* It cannot fail: the definition was settled when it was read. */
     nd_hyper hyper = {0};
-    nd_hypers_settle(hypers_of(keeper), keeper->definition->algorithm, &hyper);
-    return nd_keeper_uses(keeper, &hyper);
+    nd_hypers_settle(hypers_of(state), state->definition->algorithm, &hyper);
+    return nd_state_uses(state, &hyper);
 }
 
 /* For every array that a step could add, so that no step is refused for a record. */
 static nd_status charge_records(nd_optimizer *draft)
 {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < draft->keeper_count; i++) {
-        const nd_keeper *keeper = nd_optimizer_keeper(draft, i);
-        bytes += __builtin_popcount(nd_keeper_uses(keeper, NULL)) * nd_record_bytes(keeper->name);
+    for (size_t i = 0; i < draft->state_count; i++) {
+        const nd_state *state = nd_optimizer_state(draft, i);
+        bytes += __builtin_popcount(nd_state_uses(state, NULL)) * nd_record_bytes(state->name);
     }
     return nd_charge_add(&draft->definition.record, bytes);
 }
@@ -142,14 +142,14 @@ nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch)
 {
     ND_TRY(charge_records(draft));
     /* All the room first, so that state which does not fit is refused before any is filled. */
-    for (size_t i = 0; i < draft->keeper_count; i++) {
-        nd_keeper *keeper = nd_optimizer_keeper(draft, i);
-        ND_TRY(nd_keeper_reserve(keeper, nd_optimizer_needs(keeper), scratch));
+    for (size_t i = 0; i < draft->state_count; i++) {
+        nd_state *state = nd_optimizer_state(draft, i);
+        ND_TRY(nd_state_reserve(state, nd_optimizer_needs(state), scratch));
     }
-    for (size_t i = 0; i < draft->keeper_count; i++) {
-        nd_keeper *keeper = nd_optimizer_keeper(draft, i);
-        const nd_buffer *buffer = nd_buffers_peek(&scratch->client->buffers, keeper->name);
-        ND_TRY(nd_keeper_start(keeper, buffer ? buffer->tensor.block : NULL, scratch));
+    for (size_t i = 0; i < draft->state_count; i++) {
+        nd_state *state = nd_optimizer_state(draft, i);
+        const nd_buffer *buffer = nd_buffers_peek(&scratch->client->buffers, state->name);
+        ND_TRY(nd_state_start(state, buffer ? buffer->tensor.block : NULL, scratch));
     }
     return nd_ok();
 }
@@ -181,16 +181,17 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
     client->edits++;
 }
 
-static nd_status inherit(nd_keeper *heir, const nd_keeper *old, nd_scratch *scratch)
+static nd_status inherit(nd_state *successor, const nd_state *old, nd_scratch *scratch)
 {
-    const bool starts_otherwise = hypers_of(heir)->at[ND_INITIAL_ACCUMULATOR].real !=
+    const bool starts_otherwise = hypers_of(successor)->at[ND_INITIAL_ACCUMULATOR].real !=
                                   hypers_of(old)->at[ND_INITIAL_ACCUMULATOR].real;
     if (old->steps == 0 && starts_otherwise) return nd_ok();
 
-    heir->steps = old->steps;
-    heir->blank = old->blank;
+    successor->steps = old->steps;
+    successor->blank = old->blank;
     for (int array = 0; array < ND_ARRAY_COUNT; array++)
-        if (old->arrays[array]) ND_TRY(nd_keeper_adopt(heir, array, old->arrays[array], scratch));
+        if (old->arrays[array])
+            ND_TRY(nd_state_adopt(successor, array, old->arrays[array], scratch));
     return nd_ok();
 }
 
@@ -204,9 +205,9 @@ static nd_status build(nd_optimizer *draft, nd_scratch *scratch)
     }
     const nd_optimizer *old = nd_optimizer_peek(client, draft->resource.name);
     if (old) draft->last = old->last;
-    for (size_t i = 0; old && i < draft->keeper_count; i++) {
-        nd_keeper *heir = nd_optimizer_keeper(draft, i);
-        ND_TRY(inherit(heir, nd_optimizer_keeper_named(old, heir->name), scratch));
+    for (size_t i = 0; old && i < draft->state_count; i++) {
+        nd_state *successor = nd_optimizer_state(draft, i);
+        ND_TRY(inherit(successor, nd_optimizer_state_named(old, successor->name), scratch));
     }
     return nd_optimizer_complete(draft, scratch);
 }
@@ -223,7 +224,7 @@ nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition
         return st;
     }
     nd_optimizer *old = nd_optimizer_peek(client, name);
-    if (old) nd_round_bequeath(old, draft);
+    if (old) nd_round_transfer(old, draft);
     nd_optimizer_attach(draft, client);
     return st;
 }
@@ -232,10 +233,10 @@ void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
 {
     const nd_definition *definition = &optimizer->definition;
     uint64_t bytes = 0;
-    for (size_t i = 0; i < optimizer->keeper_count; i++) {
-        const nd_keeper *keeper = nd_optimizer_keeper(optimizer, i);
+    for (size_t i = 0; i < optimizer->state_count; i++) {
+        const nd_state *state = nd_optimizer_state(optimizer, i);
         for (int array = 0; array < ND_ARRAY_COUNT; array++)
-            if (keeper->arrays[array]) bytes += keeper->arrays[array]->bytes;
+            if (state->arrays[array]) bytes += state->arrays[array]->bytes;
     }
 
     nd_text_print(out, "{\"name\": \"%s\", \"id\": \"%s\", ", optimizer->resource.name,

@@ -4,21 +4,21 @@
  * which takes its place only when nothing more can fail. */
 #pragma once
 
-#include "server/optim/keeper.h"
+#include "server/optim/state.h"
 
 typedef struct {
-    nd_keeper keeper;
+    nd_state state;
     nd_buffer *buffer; /* once its optimizer is attached */
     /* Its P.grad as last found, or NULL; good while the buffers' count of removals is this. */
     nd_buffer *grad;
     uint64_t grad_as_of;
 } nd_parameter;
 
-/* A group's keeper is named by this and its number. No buffer's name starts with a slash. */
+/* A group's state is named by this and its number. No buffer's name starts with a slash. */
 #define ND_GROUP_PREFIX "/group"
 
 typedef struct {
-    nd_keeper keeper;
+    nd_state state;
     char name[sizeof ND_GROUP_PREFIX + 20];
 } nd_group;
 
@@ -37,21 +37,21 @@ typedef struct {
     nd_definition definition;
     nd_parameter *parameters; /* one for each of the definition's members */
     nd_group *groups;         /* one for each of its groups if those keep state, or NULL */
-    size_t keeper_count;      /* of both */
+    size_t state_count;       /* of both */
     nd_step_record last;
     nd_round *round; /* of the workers that wait for its next step, or NULL */
 } nd_optimizer;
 
 /* The parameters come first, and then the groups. */
-static inline nd_keeper *nd_optimizer_keeper(const nd_optimizer *optimizer, size_t index)
+static inline nd_state *nd_optimizer_state(const nd_optimizer *optimizer, size_t index)
 {
     const size_t parameters = optimizer->definition.member_count;
-    return index < parameters ? &optimizer->parameters[index].keeper
-                              : &optimizer->groups[index - parameters].keeper;
+    return index < parameters ? &optimizer->parameters[index].state
+                              : &optimizer->groups[index - parameters].state;
 }
 
 /* Both give NULL if there is none. */
-nd_keeper *nd_optimizer_keeper_named(const nd_optimizer *optimizer, const char *name);
+nd_state *nd_optimizer_state_named(const nd_optimizer *optimizer, const char *name);
 nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name);
 nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **out);
 
@@ -73,9 +73,9 @@ nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition 
  * all are claimed, the groups are open too. */
 nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t index,
                              const nd_spec *spec);
-/* The arrays that the hyperparameters of the keeper's group call for. */
-unsigned nd_optimizer_needs(const nd_keeper *keeper);
-/* Adds those of them that each keeper lacks. A master is made from the parameter's buffer. */
+/* The arrays that the hyperparameters of the state's group call for. */
+unsigned nd_optimizer_needs(const nd_state *state);
+/* Adds those of them that each state lacks. A master is made from the parameter's buffer. */
 nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch);
 /* Every parameter's buffer must exist, and the stream be idle. */
 void nd_optimizer_attach(nd_optimizer *draft, nd_client *client);

@@ -42,7 +42,7 @@ static void drop_gradients(const nd_round *round, nd_worker *worker)
 }
 
 /* The worker may be gone on return. */
-static void send_away(nd_round *round, nd_worker *worker, const nd_status *outcome)
+static void dismiss(nd_round *round, nd_worker *worker, const nd_status *outcome)
 {
     drop_gradients(round, worker);
     round->workers[number_of(worker)] = NULL;
@@ -60,7 +60,7 @@ static void end(nd_round *round, const nd_status *outcome)
         nd_worker *worker = round->workers[i];
         if (!worker) continue;
         if (!outcome->code) worker->collect(worker->deferral.work, round->optimizer);
-        send_away(round, worker, outcome);
+        dismiss(round, worker, outcome);
     }
     round->optimizer->round = NULL;
     free(round);
@@ -115,7 +115,7 @@ nd_status nd_round_withdraw(nd_optimizer *optimizer, const nd_scalar *worker)
     if (!round || !round->workers[worker->integer]) return nd_ok();
     const nd_status withdrawn =
         nd_fail(ND_CONFLICT, "worker %" PRId64 " has withdrawn this step", worker->integer);
-    send_away(round, round->workers[worker->integer], &withdrawn);
+    dismiss(round, round->workers[worker->integer], &withdrawn);
     if (round->present == 0) end(round, &withdrawn);
     return nd_ok();
 }
@@ -139,15 +139,15 @@ static bool in_same_order(const nd_definition *a, const nd_definition *b)
     return a->group_count == b->group_count;
 }
 
-void nd_round_bequeath(nd_optimizer *old, nd_optimizer *heir)
+void nd_round_transfer(nd_optimizer *old, nd_optimizer *successor)
 {
     if (!old->round) return;
-    if (!in_same_order(&old->definition, &heir->definition)) {
+    if (!in_same_order(&old->definition, &successor->definition)) {
         nd_round_abandon(old, ND_CONFLICT, "given other groups or another order");
         return;
     }
-    heir->round = old->round;
-    heir->round->optimizer = heir;
+    successor->round = old->round;
+    successor->round->optimizer = successor;
     old->round = NULL;
 }
 
@@ -218,7 +218,7 @@ static nd_status admit(nd_round *round, nd_worker *worker)
         const nd_status replaced = nd_fail(
             ND_CONFLICT, "worker %d has sent this step again, and that replaces this request",
             number_of(worker));
-        send_away(round, earlier, &replaced);
+        dismiss(round, earlier, &replaced);
     }
     ND_TRY(nd_step_settle(&round->optimizer->definition, worker->arguments, NULL));
     ND_TRY(check_agreement(round, worker));

@@ -35,7 +35,7 @@ nd_status nd_round_join(nd_client *client, nd_optimizer *optimizer, nd_worker *w
 nd_status nd_round_withdraw(nd_optimizer *optimizer, const nd_scalar *worker);
 
 /* Moves old's round, if it has one, to the redefinition that is about to replace it. */
-void nd_round_bequeath(nd_optimizer *old, nd_optimizer *heir);
+void nd_round_transfer(nd_optimizer *old, nd_optimizer *successor);
 /* Ends the optimizer's round, if it has one. The failure says that the optimizer "was <what>". */
 void nd_round_abandon(nd_optimizer *optimizer, nd_code code, const char *what);
 

@@ -25,17 +25,17 @@ static nd_status export_tensor(nd_state_file *file, const char *owner, const cha
     return nd_operands_hold(&file->tensors, name, &(nd_tensor){*spec, block});
 }
 
-static nd_status export_keeper(nd_client *client, const nd_keeper *keeper, nd_state_file *file)
+static nd_status export_state(nd_client *client, const nd_state *state, nd_state_file *file)
 {
-    const unsigned arrays = nd_keeper_has(keeper) & ~keeper->blank;
+    const unsigned arrays = nd_state_has(state) & ~state->blank;
     for (int array = 0; array < ND_ARRAY_COUNT; array++) {
         if (!(arrays >> array & 1)) continue;
-        const nd_array_form form = nd_keeper_form(keeper, array);
-        ND_TRY(export_tensor(file, keeper->name, form.name, &form.spec, keeper->arrays[array]));
+        const nd_array_form form = nd_state_form(state, array);
+        ND_TRY(export_tensor(file, state->name, form.name, &form.spec, state->arrays[array]));
     }
     nd_block *steps;
-    ND_TRY(nd_block_of_value(&client->heap, &keeper->steps, sizeof keeper->steps, &steps));
-    const nd_status st = export_tensor(file, keeper->name, STEP_ARRAY, &step_spec, steps);
+    ND_TRY(nd_block_of_value(&client->heap, &state->steps, sizeof state->steps, &steps));
+    const nd_status st = export_tensor(file, state->name, STEP_ARRAY, &step_spec, steps);
     nd_block_drop(steps);
     return st;
 }
@@ -61,11 +61,11 @@ static nd_status export_metadata(const nd_optimizer *optimizer, nd_state_file *f
     return nd_text_status(&file->definition);
 }
 
-nd_status nd_state_export(nd_client *client, const nd_optimizer *optimizer, bool with_parameters,
-                          nd_state_file *out)
+nd_status nd_state_file_export(nd_client *client, const nd_optimizer *optimizer,
+                               bool with_parameters, nd_state_file *out)
 {
-    for (size_t i = 0; i < optimizer->keeper_count; i++) {
-        ND_TRY(export_keeper(client, nd_optimizer_keeper(optimizer, i), out));
+    for (size_t i = 0; i < optimizer->state_count; i++) {
+        ND_TRY(export_state(client, nd_optimizer_state(optimizer, i), out));
         if (!with_parameters || i >= optimizer->definition.member_count) continue;
         const nd_buffer *buffer = optimizer->parameters[i].buffer;
         ND_TRY(export_tensor(out, buffer->name, NULL, &buffer->tensor.spec, buffer->tensor.block));
@@ -141,7 +141,7 @@ static nd_status read_metadata(nd_client *client, const cJSON *metadata, nd_defi
     return st;
 }
 
-nd_status nd_state_is_paged(nd_client *client, const cJSON *metadata, bool *out)
+nd_status nd_state_file_is_paged(nd_client *client, const cJSON *metadata, bool *out)
 {
     nd_definition definition = {0};
     const nd_status st = read_metadata(client, metadata, &definition, &(nd_step_record){0});
@@ -180,22 +180,22 @@ static nd_status check_spec(const nd_spec *found, const nd_spec *wanted)
                    nd_dtype_name(wanted->dtype), nd_shape_show(&wanted->shape).text);
 }
 
-static nd_status import_array(import *in, nd_keeper *keeper, const char *suffix,
+static nd_status import_array(import *in, nd_state *state, const char *suffix,
                               const nd_tensor *tensor)
 {
     if (!strcmp(suffix, STEP_ARRAY)) {
         ND_TRY(check_spec(&tensor->spec, &step_spec));
-        ND_TRY(nd_block_fetch(tensor->block, in->scratch.stream, 0, &keeper->steps,
-                              sizeof keeper->steps));
-        if (is_count_of_steps(in->scratch.client, keeper->steps)) return nd_ok();
-        return nd_fail(ND_BAD_ARGUMENT, "%" PRId64 " is no count of steps", keeper->steps);
+        ND_TRY(nd_block_fetch(tensor->block, in->scratch.stream, 0, &state->steps,
+                              sizeof state->steps));
+        if (is_count_of_steps(in->scratch.client, state->steps)) return nd_ok();
+        return nd_fail(ND_BAD_ARGUMENT, "%" PRId64 " is no count of steps", state->steps);
     }
     for (int array = 0; array < ND_ARRAY_COUNT; array++) {
-        if (!(nd_keeper_uses(keeper, NULL) >> array & 1)) continue;
-        const nd_array_form form = nd_keeper_form(keeper, array);
+        if (!(nd_state_uses(state, NULL) >> array & 1)) continue;
+        const nd_array_form form = nd_state_form(state, array);
         if (strcmp(suffix, form.name)) continue;
         ND_TRY(check_spec(&tensor->spec, &form.spec));
-        return nd_keeper_adopt(keeper, array, tensor->block, &in->scratch);
+        return nd_state_adopt(state, array, tensor->block, &in->scratch);
     }
     return nd_fail(ND_BAD_ARGUMENT, "this optimizer keeps no such state");
 }
@@ -207,21 +207,21 @@ static nd_status import_tensor(import *in, const nd_named_operand *item)
     char owner[ND_MAX_BUFFER_NAME + 2];
     const char *colon = strrchr(item->name, ':');
     snprintf(owner, sizeof owner, "%.*s", colon ? (int)(colon - item->name) : 0, item->name);
-    nd_keeper *keeper = colon ? nd_optimizer_keeper_named(in->draft, owner) : NULL;
-    if (!keeper)
+    nd_state *state = colon ? nd_optimizer_state_named(in->draft, owner) : NULL;
+    if (!state)
         return nd_fail(ND_BAD_ARGUMENT, "it belongs to none of the parameters%s",
                        in->draft->groups ? " or groups" : "");
-    return import_array(in, keeper, colon + 1, &item->operand.tensor);
+    return import_array(in, state, colon + 1, &item->operand.tensor);
 }
 
-static nd_status validate(import *in, const nd_keeper *keeper)
+static nd_status validate(import *in, const nd_state *state)
 {
-    if (keeper->steps < 0)
-        return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", keeper->name);
-    ND_TRY(nd_keeper_require(keeper, nd_optimizer_needs(keeper) & ~nd_keeper_starts_blank(keeper)));
+    if (state->steps < 0)
+        return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", state->name);
+    ND_TRY(nd_state_require(state, nd_optimizer_needs(state) & ~nd_state_starts_blank(state)));
     nd_heap *own = in->scratch.heap;
     in->scratch.heap = &in->validation;
-    const nd_status st = keeper->keeping->validate(keeper, in->draft->last.number, &in->scratch);
+    const nd_status st = state->layout->validate(state, in->draft->last.number, &in->scratch);
     in->scratch.heap = own;
     return st;
 }
@@ -229,21 +229,21 @@ static nd_status validate(import *in, const nd_keeper *keeper)
 static nd_status build(import *in)
 {
     ND_TRY(claim_parameters(in));
-    for (size_t i = 0; i < in->draft->keeper_count; i++)
-        nd_optimizer_keeper(in->draft, i)->steps = -1; /* until the file gives it */
+    for (size_t i = 0; i < in->draft->state_count; i++)
+        nd_optimizer_state(in->draft, i)->steps = -1; /* until the file gives it */
     for (size_t i = 0; i < in->tensors->count; i++) {
         nd_status st = import_tensor(in, &in->tensors->items[i]);
         nd_status_locate(&st, "\"%.200s\" in the state file", in->tensors->items[i].name);
         if (st.code) return st;
     }
-    for (size_t i = 0; i < in->draft->keeper_count; i++)
-        ND_TRY(validate(in, nd_optimizer_keeper(in->draft, i)));
+    for (size_t i = 0; i < in->draft->state_count; i++)
+        ND_TRY(validate(in, nd_optimizer_state(in->draft, i)));
     ND_TRY(nd_optimizer_complete(in->draft, &in->scratch));
     return nd_store_commit(&in->scratch, in->restored, in->restored_count, (nd_store_options){0});
 }
 
-nd_status nd_state_import(nd_client *client, const char *name, const cJSON *metadata,
-                          const nd_operands *tensors, nd_scalar paged)
+nd_status nd_state_file_import(nd_client *client, const char *name, const cJSON *metadata,
+                               const nd_operands *tensors, nd_scalar paged)
 {
     const nd_optimizer *old = nd_optimizer_peek(client, name);
 import in = {.scratch = nd_scratch_begin(client), .tensors = tensors };

@@ -18,15 +18,15 @@ typedef struct {
 } nd_state_file;
 
 /* Takes no memory from the client's quota. */
-nd_status nd_state_export(nd_client *client, const nd_optimizer *optimizer, bool with_parameters,
-                          nd_state_file *out);
+nd_status nd_state_file_export(nd_client *client, const nd_optimizer *optimizer,
+                               bool with_parameters, nd_state_file *out);
 void nd_state_file_free(nd_state_file *file);
 
 /* Whether the file's own definition keeps its arrays in host memory. */
-nd_status nd_state_is_paged(nd_client *client, const cJSON *metadata, bool *out);
+nd_status nd_state_file_is_paged(nd_client *client, const cJSON *metadata, bool *out);
 
 /* Replaces the optimizer's state and hyperparameters, or creates it, and restores the parameters
  * that the file holds: all or nothing. Unless paged is given, an optimizer keeps its own setting
  * and a new one takes the file's. metadata may be NULL. */
-nd_status nd_state_import(nd_client *client, const char *name, const cJSON *metadata,
-                          const nd_operands *tensors, nd_scalar paged);
+nd_status nd_state_file_import(nd_client *client, const char *name, const cJSON *metadata,
+                               const nd_operands *tensors, nd_scalar paged);

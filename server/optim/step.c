@@ -5,7 +5,7 @@
 
 #include "server/optim/family.h"
 
-/* What a step knows about one of the optimizer's keepers. */
+/* What a step knows about one of the optimizer's states. */
 typedef struct {
     bool enlisted;
     unsigned used;  /* arrays */
@@ -19,8 +19,8 @@ typedef struct {
     nd_scratch scratch;
     nd_hyper *groups;
     nd_gradient *gradients;    /* a parameter without one is skipped */
-    participant *participants; /* one for each keeper */
-    nd_move move;
+    participant *participants; /* one for each state */
+    nd_step_context context;
 } step;
 
 /* ---- Hyperparameters ---- */
@@ -78,12 +78,12 @@ static nd_status require_every_gradient(const step *s)
  * A status for each of hundreds of parameters would show in a step's time. */
 static bool enlist(step *s, size_t index)
 {
-    const nd_keeper *keeper = nd_optimizer_keeper(s->optimizer, index);
+    const nd_state *state = nd_optimizer_state(s->optimizer, index);
     participant *part = &s->participants[index];
     part->enlisted = true;
-    part->used = nd_keeper_uses(keeper, &s->groups[keeper->group]);
+    part->used = nd_state_uses(state, &s->groups[state->group]);
     for (unsigned left = part->used; left; left &= left - 1) {
-        const nd_block *block = keeper->arrays[__builtin_ctz(left)];
+        const nd_block *block = state->arrays[__builtin_ctz(left)];
         if (!block || nd_block_is_shared(block)) return false;
     }
     return true;
@@ -92,14 +92,14 @@ static bool enlist(step *s, size_t index)
 /* Makes them so. weights is NULL for a group. */
 static nd_status make_ready(step *s, size_t index, const nd_block *weights)
 {
-    nd_keeper *keeper = nd_optimizer_keeper(s->optimizer, index);
+    nd_state *state = nd_optimizer_state(s->optimizer, index);
     participant *part = &s->participants[index];
-    part->added = part->used & ~nd_keeper_has(keeper);
+    part->added = part->used & ~nd_state_has(state);
     for (int array = 0; array < ND_ARRAY_COUNT; array++)
         if ((part->used & ~part->added) >> array & 1)
-            ND_TRY(nd_block_unshare(&keeper->arrays[array], s->scratch.stream));
-    ND_TRY(nd_keeper_reserve(keeper, part->added, &s->scratch));
-    return nd_keeper_start(keeper, weights, &s->scratch);
+            ND_TRY(nd_block_unshare(&state->arrays[array], s->scratch.stream));
+    ND_TRY(nd_state_reserve(state, part->added, &s->scratch));
+    return nd_state_start(state, weights, &s->scratch);
 }
 
 static nd_status enlist_parameters(step *s)
@@ -107,17 +107,17 @@ static nd_status enlist_parameters(step *s)
     for (size_t i = 0; i < s->optimizer->definition.member_count; i++) {
         const nd_gradient *gradient = &s->gradients[i];
         if (!gradient->block) continue;
-        const nd_keeper *keeper = &s->optimizer->parameters[i].keeper;
+        const nd_state *state = &s->optimizer->parameters[i].state;
         nd_block **weights = &s->optimizer->parameters[i].buffer->tensor.block;
         if (nd_block_is_shared(*weights)) ND_TRY(nd_block_unshare(weights, s->scratch.stream));
         if (!enlist(s, i)) ND_TRY(make_ready(s, i, *weights));
 
-        s->move.keepers[s->move.count] = keeper;
-        s->move.targets[s->move.count++] =
-            (nd_target){.count = keeper->count,
-                        .dtype = keeper->spec.dtype,
+        s->context.states[s->context.count] = state;
+        s->context.targets[s->context.count++] =
+            (nd_target){.count = state->count,
+                        .dtype = state->spec.dtype,
                         .param = (*weights)->data,
-                        .master = nd_keeper_data(keeper, ND_MASTER_ARRAY),
+                        .master = nd_state_data(state, ND_MASTER_ARRAY),
                         .grad_dtype = gradient->dtype,
                         .grad = nd_gradient_data(gradient)};
     }
@@ -127,17 +127,18 @@ static nd_status enlist_parameters(step *s)
 static void record(const step *s)
 {
     nd_optimizer *optimizer = s->optimizer;
-    for (size_t i = 0; i < optimizer->keeper_count; i++) {
+    for (size_t i = 0; i < optimizer->state_count; i++) {
         const participant *part = &s->participants[i];
         if (!part->enlisted) continue;
-        nd_keeper *keeper = nd_optimizer_keeper(optimizer, i);
-        keeper->steps++;
-        keeper->blank &= ~part->used;
+        nd_state *state = nd_optimizer_state(optimizer, i);
+        state->steps++;
+        state->blank &= ~part->used;
         if (i < optimizer->definition.member_count)
             nd_buffers_changed(&s->scratch.client->buffers, optimizer->parameters[i].buffer);
     }
-    optimizer->last = (nd_step_record){optimizer->last.number + 1,
-                                       s->move.check || s->move.clip_norm > 0, s->move.grad_norm};
+    optimizer->last =
+        (nd_step_record){optimizer->last.number + 1, s->context.check || s->context.clip_norm > 0,
+                         s->context.grad_norm};
 }
 
 static nd_status perform(step *s)
@@ -148,9 +149,9 @@ static nd_status perform(step *s)
                       : nd_gradients_find(optimizer, s->arguments, &s->scratch, s->gradients));
     if (optimizer->groups) ND_TRY(require_every_gradient(s));
     ND_TRY(enlist_parameters(s));
-    for (size_t i = optimizer->definition.member_count; i < optimizer->keeper_count; i++)
+    for (size_t i = optimizer->definition.member_count; i < optimizer->state_count; i++)
         if (!enlist(s, i)) ND_TRY(make_ready(s, i, NULL));
-    ND_TRY(optimizer->definition.algorithm->family->step(&s->move));
+    ND_TRY(optimizer->definition.algorithm->family->step(&s->context));
     record(s);
     return nd_ok();
 }
@@ -184,28 +185,28 @@ nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_argu
               .scratch = nd_scratch_begin(client),
               .groups = calloc(optimizer->definition.group_count, sizeof *s.groups),
               .gradients = calloc(count, sizeof *s.gradients),
-              .participants = calloc(optimizer->keeper_count, sizeof *s.participants)};
-    s.move = (nd_move){.optimizer = optimizer,
-                       .scratch = &s.scratch,
-                       .hypers = s.groups,
-                       .keepers = malloc(count * sizeof(nd_keeper *)),
-                       .targets = malloc(count * sizeof(nd_target)),
-                       .grad_scale = arguments->options[ND_GRAD_SCALE].real,
-                       .clip_norm = arguments->options[ND_CLIP_NORM].real,
-                       .check = arguments->options[ND_CHECK].flag};
+              .participants = calloc(optimizer->state_count, sizeof *s.participants)};
+    s.context = (nd_step_context){.optimizer = optimizer,
+                                  .scratch = &s.scratch,
+                                  .hypers = s.groups,
+                                  .states = malloc(count * sizeof(nd_state *)),
+                                  .targets = malloc(count * sizeof(nd_target)),
+                                  .grad_scale = arguments->options[ND_GRAD_SCALE].real,
+                                  .clip_norm = arguments->options[ND_CLIP_NORM].real,
+                                  .check = arguments->options[ND_CHECK].flag};
     const bool allocated =
-        s.groups && s.gradients && s.participants && s.move.keepers && s.move.targets;
+        s.groups && s.gradients && s.participants && s.context.states && s.context.targets;
     /* A trainer stands still until its step is over, and waking a blocked thread can add a tenth to
      * a step of a few milliseconds. */
     client->stream->urgent = true;
     const nd_status st = nd_scratch_end(&s.scratch, allocated ? perform(&s) : nd_no_host_memory());
     client->stream->urgent = false;
-    for (size_t i = 0; i < optimizer->keeper_count && st.code && allocated; i++)
-        nd_keeper_drop(nd_optimizer_keeper(optimizer, i), s.participants[i].added);
+    for (size_t i = 0; i < optimizer->state_count && st.code && allocated; i++)
+        nd_state_drop(nd_optimizer_state(optimizer, i), s.participants[i].added);
     free(s.groups);
     free(s.gradients);
     free(s.participants);
-    free(s.move.keepers);
-    free(s.move.targets);
+    free(s.context.states);
+    free(s.context.targets);
     return st;
 }

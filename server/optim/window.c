@@ -6,30 +6,29 @@
 
 #define INDICES "window.indices"
 
-nd_pattern nd_window_pattern(const nd_keeper *keeper)
+nd_pattern nd_window_pattern(const nd_state *state)
 {
-    const nd_scalar *settings = keeper->definition->settings;
-    if (!nd_window_is_sparse(keeper->definition)) return nd_pattern_of_count(keeper->count, 1, 1);
-    return nd_pattern_of_density(keeper->count, (int)settings[ND_SET_TOPK_BLOCK].integer,
+    const nd_scalar *settings = state->definition->settings;
+    if (!nd_window_is_sparse(state->definition)) return nd_pattern_of_count(state->count, 1, 1);
+    return nd_pattern_of_density(state->count, (int)settings[ND_SET_TOPK_BLOCK].integer,
                                  settings[ND_SET_DENSITY].real);
 }
 
-nd_array_form nd_window_form(const nd_keeper *keeper, int array, nd_dtype values)
+nd_array_form nd_window_form(const nd_state *state, int array, nd_dtype values)
 {
-    const nd_pattern pattern = nd_window_pattern(keeper);
-    const nd_shape shape = {2, {nd_window_length(keeper->definition), nd_pattern_slots(&pattern)}};
+    const nd_pattern pattern = nd_window_pattern(state);
+    const nd_shape shape = {2, {nd_window_length(state->definition), nd_pattern_slots(&pattern)}};
     /* There is no u16 on the wire, so indices travel as their bits. */
     if (array == ND_WINDOW_INDICES) return (nd_array_form){INDICES, {ND_I16, shape}};
     return (nd_array_form){"window", {values, shape}};
 }
 
-nd_status nd_window_validate(const nd_keeper *keeper, nd_scratch *scratch)
+nd_status nd_window_validate(const nd_state *state, nd_scratch *scratch)
 {
-    const nd_block *indices = keeper->arrays[ND_WINDOW_INDICES];
+    const nd_block *indices = state->arrays[ND_WINDOW_INDICES];
     if (!indices || !indices->bytes) return nd_ok();
-    const nd_sparse_task task = {.pattern = nd_window_pattern(keeper),
-                                 .rows =
-                                     ND_MIN(keeper->steps, nd_window_length(keeper->definition)),
+    const nd_sparse_task task = {.pattern = nd_window_pattern(state),
+                                 .rows = ND_MIN(state->steps, nd_window_length(state->definition)),
                                  .indices = indices->data};
     int64_t bad;
     ND_TRY(nd_find_bad_slot(scratch, &task, true, &bad));
@@ -42,14 +41,14 @@ nd_status nd_window_validate(const nd_keeper *keeper, nd_scratch *scratch)
     return nd_fail(ND_BAD_ARGUMENT,
                    "\"%.200s:" INDICES "\" in the state file: slot %" PRId64 " of row %" PRId64
                    " has the index %d, which is %s its block of %d",
-                   keeper->name, slot, bad / slots, index,
+                   state->name, slot, bad / slots, index,
                    index >= length ? "outside" : "repeated or out of order in", length);
 }
 
-nd_status nd_window_refuse_count(const nd_keeper *keeper, int64_t steps)
+nd_status nd_window_refuse_count(const nd_state *state, int64_t steps)
 {
     return nd_fail(ND_BAD_ARGUMENT,
                    "\"%.200s:step\" in the state file is %" PRId64
                    ", but the optimizer's step is %" PRId64,
-                   keeper->name, keeper->steps, steps);
+                   state->name, state->steps, steps);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/sparse/sparse.h"
-#include "server/optim/keeper.h"
+#include "server/optim/state.h"
 
 /* Their first arrays. Only a sparse window has indices and an error. */
 enum { ND_WINDOW_VALUES, ND_WINDOW_INDICES, ND_WINDOW_ERROR, ND_WINDOW_ARRAYS };
@@ -18,10 +18,10 @@ static inline bool nd_window_is_sparse(const nd_definition *definition)
 }
 
 /* A dense window's has a slot for every element. */
-nd_pattern nd_window_pattern(const nd_keeper *keeper);
+nd_pattern nd_window_pattern(const nd_state *state);
 /* Of the indices, or of values of that dtype. */
-nd_array_form nd_window_form(const nd_keeper *keeper, int array, nd_dtype values);
-/* Refuses indices that no step could have written, in the rows that the keeper's steps filled. */
-nd_status nd_window_validate(const nd_keeper *keeper, nd_scratch *scratch);
-/* The failure for a keeper whose count cannot be, in an optimizer that has taken so many steps. */
-nd_status nd_window_refuse_count(const nd_keeper *keeper, int64_t steps);
+nd_array_form nd_window_form(const nd_state *state, int array, nd_dtype values);
+/* Refuses indices that no step could have written, in the rows that the state's steps filled. */
+nd_status nd_window_validate(const nd_state *state, nd_scratch *scratch);
+/* The failure for a state whose count cannot be, in an optimizer that has taken so many steps. */
+nd_status nd_window_refuse_count(const nd_state *state, int64_t steps);

@@ -118,7 +118,8 @@ static nd_status find_optimizers(restoration *r)
             return nd_no_host_memory();
     }
     for (size_t i = 0; i < r->optimizer_count; i++)
-        ND_TRY(nd_state_is_paged(r->client, r->optimizers[i].metadata, &r->optimizers[i].paged));
+        ND_TRY(
+            nd_state_file_is_paged(r->client, r->optimizers[i].metadata, &r->optimizers[i].paged));
     return nd_ok();
 }
 
@@ -285,7 +286,8 @@ static nd_status restore_optimizer(nd_client *client, const saved_optimizer *sav
     if (!text || strspn(text, "0123456789abcdef") != sizeof id.text - 1 || text[sizeof id.text - 1])
         return nd_fail(ND_BAD_ARGUMENT, "it has no id");
     memcpy(id.text, text, sizeof id.text);
-    ND_TRY(nd_state_import(client, saved->name, saved->metadata, &saved->tensors, (nd_scalar){0}));
+    ND_TRY(nd_state_file_import(client, saved->name, saved->metadata, &saved->tensors,
+                                (nd_scalar){0}));
     nd_optimizer_peek(client, saved->name)->id = id;
     return nd_ok();
 }

@@ -69,7 +69,7 @@ static nd_status list_state(inventory *list, const nd_optimizer *optimizer,
 static nd_status list_optimizer(inventory *list, nd_client *client, const nd_optimizer *optimizer)
 {
     nd_state_file file = {0};
-    nd_status st = nd_state_export(client, optimizer, false, &file);
+    nd_status st = nd_state_file_export(client, optimizer, false, &file);
     if (!st.code) st = list_state(list, optimizer, &file);
     nd_status_locate(&st, "the optimizer \"%s\"", optimizer->resource.name);
     nd_state_file_free(&file);

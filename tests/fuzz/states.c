@@ -113,7 +113,8 @@ static bool import_state(const uint8_t *data, size_t size)
     nd_status st = nd_decoder_open(&options, &decoder);
     if (!st.code) st = nd_decoder_feed(decoder, data, size);
     if (!st.code) st = nd_decoder_finish(decoder);
-    if (!st.code) st = nd_state_import(client, "o", state.metadata, &state.tensors, (nd_scalar){0});
+    if (!st.code)
+        st = nd_state_file_import(client, "o", state.metadata, &state.tensors, (nd_scalar){0});
     nd_operands_free(&state.tensors);
     nd_decoder_close(decoder);
     return accepted(st);

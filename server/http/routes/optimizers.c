@@ -90,7 +90,7 @@ static nd_status export_in_turn(nd_request *request)
     ND_TRY(nd_optimizer_find(request->client, request->name, &optimizer));
 
     nd_state_file file = {0};
-    nd_status st = nd_state_export(request->client, optimizer, with_parameters.given, &file);
+    nd_status st = nd_state_file_export(request->client, optimizer, with_parameters.given, &file);
     if (!st.code)
         st = nd_reply_safetensors(&request->reply, request->client, &file.tensors, file.metadata);
     nd_state_file_free(&file);
@@ -116,7 +116,8 @@ static nd_status import_in_turn(nd_request *request)
     nd_scalar paged;
     ND_TRY(nd_request_scalar(request, &paged_argument, &paged));
     choose_put_status(request);
-    ND_TRY(nd_state_import(request->client, request->name, body->metadata, &body->tensors, paged));
+    ND_TRY(nd_state_file_import(request->client, request->name, body->metadata, &body->tensors,
+                                paged));
     return get_in_turn(request);
 }
 

@@ -1,5 +1,5 @@
-/* A keeper has arrays of state and a count of steps. Each parameter is one, and so is each group of
- * an algorithm whose state spans parameters. */
+/* What an optimizer keeps between steps. An nd_state is some state arrays and a count of steps.
+ * Each parameter has one, and so does each group of an algorithm whose state spans parameters. */
 #pragma once
 
 #include "server/engine/scratch.h"
@@ -9,9 +9,9 @@
  * of arrays are masks, with a bit for each. */
 enum { ND_MASTER_ARRAY = 7, ND_ARRAY_COUNT };
 
-typedef struct nd_keeper nd_keeper;
+typedef struct nd_state nd_state;
 
-/* What follows the keeper's name and a colon in a state file, and the array's dtype and shape. */
+/* What follows the state's name and a colon in a state file, and the array's dtype and shape. */
 typedef struct {
     char name[32];
     nd_spec spec;
@@ -20,20 +20,20 @@ typedef struct {
 /* What a family has its parameters keep, or its groups. */
 typedef struct {
     /* The arrays that a step with hyper uses; with NULL, those that any step could. */
-    unsigned (*uses)(const nd_keeper *keeper, const nd_hyper *hyper);
-    nd_array_form (*form)(const nd_keeper *keeper, int array);
+    unsigned (*uses)(const nd_state *state, const nd_hyper *hyper);
+    nd_array_form (*form)(const nd_state *state, int array);
     /* Refuses imported state that no run of so many steps could have left, or that a step could
-     * not safely use. The keeper has the arrays that it needs, in their forms. */
-    nd_status (*validate)(const nd_keeper *keeper, int64_t steps, nd_scratch *scratch);
+     * not safely use. The state has the arrays that it needs, in their forms. */
+    nd_status (*validate)(const nd_state *state, int64_t steps, nd_scratch *scratch);
 
     /* Optional: the arrays that their first step sets rather than updates. */
-    unsigned (*starts_blank)(const nd_keeper *keeper);
+    unsigned (*starts_blank)(const nd_state *state);
     /* Optional: fills an array as it is before any step, if that is not with zeros. */
-    nd_status (*start)(const nd_keeper *keeper, int array, nd_scratch *scratch);
-} nd_keeping;
+    nd_status (*start)(const nd_state *state, int array, nd_scratch *scratch);
+} nd_state_layout;
 
-struct nd_keeper {
-    const nd_keeping *keeping;
+struct nd_state {
+    const nd_state_layout *layout;
     const nd_definition *definition;
     const char *name; /* borrowed */
     size_t group;
@@ -47,23 +47,23 @@ struct nd_keeper {
 };
 
 /* The arrays that it has; and those that a step with hyper uses, or with NULL that any could. */
-unsigned nd_keeper_has(const nd_keeper *keeper);
-unsigned nd_keeper_uses(const nd_keeper *keeper, const nd_hyper *hyper);
-unsigned nd_keeper_starts_blank(const nd_keeper *keeper);
-nd_array_form nd_keeper_form(const nd_keeper *keeper, int array);
+unsigned nd_state_has(const nd_state *state);
+unsigned nd_state_uses(const nd_state *state, const nd_hyper *hyper);
+unsigned nd_state_starts_blank(const nd_state *state);
+nd_array_form nd_state_form(const nd_state *state, int array);
 /* bad_argument, in the words of an import, unless it has all of the arrays. */
-nd_status nd_keeper_require(const nd_keeper *keeper, unsigned arrays);
+nd_status nd_state_require(const nd_state *state, unsigned arrays);
 
-static inline void *nd_keeper_data(const nd_keeper *keeper, int array)
+static inline void *nd_state_data(const nd_state *state, int array)
 {
-    return keeper->arrays[array] ? keeper->arrays[array]->data : NULL;
+    return state->arrays[array] ? state->arrays[array]->data : NULL;
 }
 
 /* Adds those of the arrays that it lacks. The scratch keeps them alive too, so they can be dropped
  * at any time. */
-nd_status nd_keeper_reserve(nd_keeper *keeper, unsigned arrays, nd_scratch *scratch);
+nd_status nd_state_reserve(nd_state *state, unsigned arrays, nd_scratch *scratch);
 /* Fills what has been reserved, as it is before any step. A master is made from weights. */
-nd_status nd_keeper_start(nd_keeper *keeper, const nd_block *weights, nd_scratch *scratch);
+nd_status nd_state_start(nd_state *state, const nd_block *weights, nd_scratch *scratch);
 /* Adds one array with the contents of block, which it shares if that lies in the right memory. */
-nd_status nd_keeper_adopt(nd_keeper *keeper, int array, nd_block *block, nd_scratch *scratch);
-void nd_keeper_drop(nd_keeper *keeper, unsigned arrays);
+nd_status nd_state_adopt(nd_state *state, int array, nd_block *block, nd_scratch *scratch);
+void nd_state_drop(nd_state *state, unsigned arrays);
