@@ -21,22 +21,25 @@ OPENING = """\
 
 <!-- Written by scripts/ops_page.py from the rows in server/ops. Change those, and run it. -->
 
-`POST /v1/ops/OP` [calls an op](api.md#ops), and `GET /v1/ops` gives this page as JSON. Inputs and
-outputs are tensors, and arguments are scalars. What is in [brackets] is optional. No op changes its
-inputs: to change a buffer, store an output over it.
+This page lists every op with its inputs, arguments and outputs. `POST /v1/ops/OP`
+[calls an op](api.md#ops), and `GET /v1/ops` returns this list as JSON.
+
+Inputs and outputs are tensors, and arguments are scalars. A name in [brackets] is optional, and
+`name=value` shows an argument's default. In a shape, `...` stands for any batch dimensions. No op
+changes its inputs, so to change a buffer, store an output over it.
 """
 
 # Where a family is explained at length.
 GUIDES = {
     "Linear algebra": "../guide/linear-algebra.md",
-    "Quantization": "../guide/quantization.md",
-    "Linear layers": "../guide/products.md#linear-layers",
-    "Int8": "../guide/int8.md",
-    "Sparse products": "../guide/products.md#sparse-times-dense",
-    "Statistics": "../guide/statistics.md",
-    "Sparse rows": "../guide/sparse-ops.md#sparse-rows",
-    "Four-bit ranges": "../guide/sparse-ops.md#four-bit-ranges",
-    "The Fisher product": "../guide/sparse-ops.md#the-fisher-product",
+    "Quantization": "../guide/ops.md#block-wise-quantization",
+    "Linear layers": "../guide/ops.md#linear-layers",
+    "Int8": "../guide/ops.md#int8",
+    "Sparse products": "../guide/ops.md#sparse-times-dense",
+    "Statistics": "../guide/ops.md#statistics",
+    "Sparse rows": "../guide/ops.md#sparse-rows",
+    "Four-bit ranges": "../guide/ops.md#four-bit-ranges",
+    "The Fisher product": "../guide/ops.md#the-fisher-product",
 }
 
 Json = dict[str, Any]
@@ -123,10 +126,7 @@ def link(op: str) -> str:
 def family_lines(family: str, ops: list[Json]) -> Iterator[str]:
     yield from ("", f"## {family}")
     if family in GUIDES:
-        yield from (
-            "",
-            f"[{Path(GUIDES[family]).name.split('#')[0]}]({GUIDES[family]}) explains these.",
-        )
+        yield from ("", f"[The guide]({GUIDES[family]}) explains the ops of this family.")
     first_seen: dict[Row, str] = {}
     for op in ops:
         yield from ("", f"### {op['name']}", "", escaped(op["doc"]), "")

@@ -19,7 +19,7 @@ VECTOR = np.array([1.0, 2.0])
 SOLUTION = np.linalg.solve(MATRIX, VECTOR)
 CURL_REFUSED = 22
 
-# Around clients.md's fragment. Its gradient is that of a parabola whose lowest point is 0.25.
+# Around libnumd.md's fragment. Its gradient is that of a parabola whose lowest point is 0.25.
 TRAINING_PROGRAM = """\
 #include <numd.h>
 
@@ -98,7 +98,7 @@ def api(page):
     assert np.load("x.npy") == pytest.approx(SOLUTION, rel=1e-5)
 
 
-def clients(page):
+def numctl(page):
     np.savetxt("covariance.csv", MATRIX, delimiter=",")
     np.save("kernel.npy", MATRIX)
     Path("stiffness.mtx").write_text("%%MatrixMarket matrix array real symmetric\n2 2\n4\n2\n3\n")
@@ -111,9 +111,11 @@ def clients(page):
     weights = small_model().state_dict()
     save_file(weights, "model.safetensors")
     save_file({name: torch.ones_like(w) for name, w in weights.items()}, "grads.safetensors")
-    page.run(before="numd_open")
+    page.run()
     assert_close(load_file("run.safetensors")["net/0.bias"], weights["0.bias"] - 1e-3)
 
+
+def libnumd(page):
     fragment = page.take("numd_definition_new")
     page.run_block(fragment._replace(text=TRAINING_PROGRAM.replace("FRAGMENT", fragment.text)))
     assert page.client.optimizer("train").steps == 1000
@@ -138,13 +140,6 @@ def checkpoints(page):
     assert_near(loaded(tokens.to(loaded.device)).logits.cpu(), model(tokens).logits, 0.25)
 
 
-def int8(page):
-    weight, x = torch.randn(16, 64), torch.randn(4, 64)
-    page.names.update(weight=weight, x=x)
-    page.run()
-    assert_near(page.names["y"], x @ weight.T, 0.02)
-
-
 def interop(page):
     pytest.importorskip("tritonclient.http")
     page.run()
@@ -162,7 +157,7 @@ def low_memory(page):
     assert_optimizer_trains(page)
 
 
-def operations(page):
+def snapshots(page):
     page.run(before="alice ls")
     snapshot = Path("state/alice.snapshot.safetensors")
     whole = snapshot.read_bytes()
@@ -175,13 +170,6 @@ def operations(page):
     snapshot.write_bytes(whole)
     page.run()
     assert page.names["weights"].tolist() == [1, 2, 3]
-
-
-def products(page):
-    weight, x = torch.randn(16, 64), torch.randn(4, 64)
-    page.names.update(weight=weight, x=x)
-    page.run()
-    assert_near(page.names["y"], x @ weight.T, 0.15)
 
 
 def pruning(page):
@@ -206,20 +194,16 @@ def python(page):
     assert_close(page.names["c"].get("w"), page.names["weights"])
 
 
-def quantization(page):
-    pytest.importorskip("bitsandbytes")
-    page.names["weight"] = weight = torch.randn(16, 64)
-    page.run(before="import bitsandbytes")
+def ops(page):
+    weight, x = torch.randn(16, 64), torch.randn(4, 64)
+    page.names.update(weight=weight, x=x)
+    from_bitsandbytes = page.take("import bitsandbytes")
     assert_near(page.names["y"], weight, 0.12)
-    page.run()
-    assert_near(page.names["y"], weight, 0.12)
+    page.run(before="linear_int8")
+    assert_near(page.names["y"], x @ weight.T, 0.15)
+    page.run(before="spmm")
+    assert_near(page.names["y"], x @ weight.T, 0.02)
 
-
-def security(page):
-    page.swaps["gpu1"] = "localhost"
-
-
-def statistics(page):
     np.save("weights.npy", np.float32(torch.randn(4096)))
     grads = [torch.ones(4), torch.full((4,), 10.0)]
     page.names.update(rows=[1, 1], columns=[2, 2], values=[3, 4], grads=grads)
@@ -227,19 +211,30 @@ def statistics(page):
     assert page.client.get("h")[1, 2] == 7
     assert_close(grads[1], torch.ones(4))
 
+    pytest.importorskip("bitsandbytes")  # last, so that the rest is checked without it
+    page.run_block(from_bitsandbytes)
+    assert_near(page.names["y"], weight, 0.12)
+
+
+def security(page):
+    page.swaps["gpu1"] = "localhost"
+
+
+def workers(page):
+    block = page.take("workers=4")
+    given = {"batches": small_batches(8), "loss_of": loss_of}
+    team = [given | {"model": small_model(), "rank": rank} for rank in range(4)]
+    with ThreadPoolExecutor(len(team)) as pool:
+        list(pool.map(lambda names: page.run_python(block, names), team))
+    for names in team:
+        assert names["optimizer"].steps == 2
+        assert_close(names["model"].state_dict(), team[0]["model"].state_dict(), rtol=0, atol=0)
+
 
 def torch_(page):
-    batches = small_batches(8)
-    page.names.update(model=small_model(), batches=batches, loss_of=loss_of)
-    block = page.take("workers=4")
+    page.names.update(model=small_model(), batches=small_batches(8), loss_of=loss_of)
+    page.run(before="Trainer")
     assert page.names["optimizer"].steps == 8
-
-    workers = [page.names | {"model": small_model(), "rank": rank} for rank in range(4)]
-    with ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(lambda names: page.run_python(block, names), workers))
-    for names in workers:
-        assert names["optimizer"].steps == 2
-        assert_close(names["model"].state_dict(), workers[0]["model"].state_dict(), rtol=0, atol=0)
 
     pytest.importorskip("accelerate")
     arguments = pytest.importorskip("transformers").TrainingArguments(
@@ -253,19 +248,18 @@ def torch_(page):
 
 WALKS = {
     "README.md": readme,
-    "docs/reference/api.md": api,
     "docs/guide/checkpoints.md": checkpoints,
-    "docs/guide/clients.md": clients,
-    "docs/guide/int8.md": int8,
-    "docs/reference/interop.md": interop,
+    "docs/guide/libnumd.md": libnumd,
     "docs/guide/linear-algebra.md": linear_algebra,
     "docs/guide/low-memory.md": low_memory,
-    "docs/operate/snapshots.md": operations,
-    "docs/guide/products.md": products,
+    "docs/guide/numctl.md": numctl,
+    "docs/guide/ops.md": ops,
     "docs/guide/pruning.md": pruning,
     "docs/guide/python.md": python,
-    "docs/guide/quantization.md": quantization,
-    "docs/operate/security.md": security,
-    "docs/guide/statistics.md": statistics,
     "docs/guide/torch.md": torch_,
+    "docs/guide/workers.md": workers,
+    "docs/operate/security.md": security,
+    "docs/operate/snapshots.md": snapshots,
+    "docs/reference/api.md": api,
+    "docs/reference/interop.md": interop,
 }

@@ -92,6 +92,10 @@ def test_each_listing_excuses_one_block():
                 assert f'"{words}"' in source, f"{reason} does not ask for {words}"
 
 
+def test_each_walk_has_a_page():
+    assert WALKS.keys() <= set(PAGES)
+
+
 def test_no_fence_is_overlooked():
     for page in PAGES:
         lines = (ROOT / page).read_text(encoding="utf-8").splitlines()
