@@ -50,15 +50,49 @@ need_unpacked() {
   rm -r "$tools/apt"
 }
 
+# install_from_conda_forge FOLDER PACKAGE...
+install_from_conda_forge() {
+  local folder=$PWD/$1
+  if ! command -v micromamba >/dev/null; then
+    echo "micromamba is needed to fetch ${*:2}; see docs/internals/testing.md" >&2
+    exit 1
+  fi
+  say "Installing into $1 with micromamba: ${*:2}"
+  rm -rf "$folder" # An interrupted run may have left a part.
+  # micromamba keeps its downloads and a list of environments in the home folder.
+  HOME=$folder.home micromamba create --yes --prefix "$folder" --no-pyc --override-channels \
+    --channel conda-forge "${@:2}" >/dev/null
+  rm -r "$folder.home"
+}
+
+# Prints the path of the nvcc that the configured build/ uses, or nothing.
+nvcc_of_build() { sed -n 's|^CMAKE_CUDA_COMPILER:[A-Z]*=/|/|p' build/CMakeCache.txt; }
+
 # Modules are compiled at their first import and kept. Otherwise every script that a test starts
 # would spend most of its time compiling torch.
 unset PYTHONDONTWRITEBYTECODE
-export PYTHONPYCACHEPREFIX=$PWD/build/pycache
+export PYTHONPYCACHEPREFIX=$PWD/build/pycache PYTHONNOUSERSITE=1
 PATH=$PWD/build/venv/bin:$PATH
 
-# Installs the packages in these requirements files into build/venv. Needs python3-venv.
+# Makes build/venv, unless it exists. build/ must have been configured.
+#
+# PyPI's torch brings gigabytes of CUDA libraries, so where those are of no use the venv inherits
+# conda-forge's CPU torch. That environment stays off the PATH, where its programs and libraries
+# would hide the system's.
+need_venv() {
+  [[ ! -x build/venv/bin/pip ]] || return 0
+  if [[ $(nvcc_of_build) ]] && nvidia-smi --list-gpus &>/dev/null; then
+    need_packages python3-venv
+    python3 -m venv build/venv
+  else
+    install_from_conda_forge build/cpu-torch python=3.11 'pytorch=2.13=cpu_*'
+    build/cpu-torch/bin/python -m venv --system-site-packages build/venv
+  fi
+}
+
+# Installs the packages in these requirements files into build/venv.
 need_python() {
-  [[ -x build/venv/bin/pip ]] || python3 -m venv build/venv
+  need_venv
   say "Installing into build/venv with pip, unless already there:" "$(grep -hv '^#' "$@" | xargs)"
   build/venv/bin/pip install --quiet --disable-pip-version-check --no-compile "${@/#/--requirement=}"
 }

@@ -95,6 +95,7 @@ def data():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: left out when NUMD_TEST_SMALL is set")
+    config.addinivalue_line("markers", "deploy: needs a download that only --deploy allows")
 
 
 def pytest_runtest_setup(item):

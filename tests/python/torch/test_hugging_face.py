@@ -98,6 +98,7 @@ def distilgpt2(daemon, tmp_path_factory):
 
 
 @pytest.mark.large
+@pytest.mark.deploy
 def test_distilgpt2(distilgpt2, options):
     run, expected = distilgpt2
     assert len(expected) == 3
