@@ -1,5 +1,5 @@
 add_library(cholesky_test_rig STATIC factor_check.c kinds.c reference.c rig.c)
-target_link_libraries(cholesky_test_rig PUBLIC nd_kernels test_support PkgConfig::CMOCKA)
+target_link_libraries(cholesky_test_rig PUBLIC test_rig)
 
 foreach(name accuracy crowd faults solve)
   numd_test(cholesky_${name} SOURCES ${name}.c LIBRARIES cholesky_test_rig)

@@ -237,6 +237,6 @@ int main(int argc, char **argv)
         cmocka_unit_test(power_network),
         cmocka_unit_test(beam_model),
     };
-    rig_start(argc, argv);
-    return cmocka_run_group_tests(tests, NULL, rig_stop);
+    rig_configure(argc, argv);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

@@ -56,6 +56,6 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(hundreds_of_clients_at_once)};
     if (test_on_cuda() || test_small()) return 77;
-    rig_start(argc, argv);
-    return cmocka_run_group_tests(tests, NULL, rig_stop);
+    rig_configure(argc, argv);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

@@ -368,6 +368,6 @@ int main(int argc, char **argv)
         cmocka_unit_test(same_bits_beside_other_clients),
         cmocka_unit_test(identity_past_two_billion_elements),
     };
-    rig_start(argc, argv);
-    return cmocka_run_group_tests(tests, NULL, rig_stop);
+    rig_configure(argc, argv);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

@@ -5,8 +5,7 @@
 #pragma once
 
 #include "kernels/cholesky/cholesky.h"
-#include "tests/support/check.h"
-#include "tests/support/environment.h"
+#include "tests/support/rig.h"
 
 /* One thread's way to the device, and the case that it is working on. */
 typedef struct {
@@ -16,9 +15,8 @@ typedef struct {
     char label[96]; /* whatever else names the case */
 } rig;
 
-/* Before a program's cases: opens the device. A first argument picks cases by name or pattern. */
-void rig_start(int argc, char **argv);
-int rig_stop(void **state);
+/* A program calls this before its cases. A first argument picks cases by name or pattern. */
+void rig_configure(int argc, char **argv);
 
 rig rig_open(void);
 void rig_close(rig *r);
@@ -32,9 +30,8 @@ void rig_verdict(void);
 /* Calls run for each index, on several streams at once where the host would be the bottleneck. */
 void rig_sweep(size_t count, void (*run)(rig *r, const void *plan, size_t index), const void *plan);
 
-/* Both end the program if they fail, since no later case could be trusted. */
+/* Ends the program on a failure, since no later case could be trusted. */
 void rig_require(const rig *r, nd_status st);
-void *zeroed(int64_t count, size_t size);
 
 enum { OUT_OF_PLACE = 0, IN_PLACE = 1, FAST = 2 };
 

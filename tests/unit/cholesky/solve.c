@@ -239,6 +239,6 @@ int main(int argc, char **argv)
         cmocka_unit_test(logdet_and_shift_match_float64),
         cmocka_unit_test(zero_on_the_diagonal_is_not_hidden),
     };
-    rig_start(argc, argv);
-    return cmocka_run_group_tests(tests, NULL, rig_stop);
+    rig_configure(argc, argv);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

@@ -154,5 +154,5 @@ int main(void)
         cmocka_unit_test(a_group_may_have_very_many_tensors),
         cmocka_unit_test(the_same_run_gives_the_same_bits),
     };
-    return cmocka_run_group_tests(tests, rig_start, rig_stop);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

@@ -110,5 +110,5 @@ int main(void)
         WITH_GROUPS(gradients_of_any_finite_size_are_taken),
         WITH_GROUPS(an_index_outside_its_block_is_passed_over),
     };
-    return cmocka_run_group_tests(tests, rig_start, rig_stop);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

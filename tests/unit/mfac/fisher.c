@@ -2,9 +2,9 @@
 #include "tests/unit/mfac/reference.h"
 
 /* The first vector is a row of the window, for which the subtraction cancels most. */
-static mirror draw_vectors(const group *g, int64_t vectors)
+static array draw_vectors(const group *g, int64_t vectors)
 {
-    mirror x = open_array(ND_F32, vectors * g->count);
+    array x = array_or_none(ND_F32, vectors * g->count, false);
     double *rows = rows_in_full(g);
     for (int64_t i = 0; i < x.count; i++)
         set(&x, i, i < g->count && g->steps ? rows[i] : random_normal(&rig_random));
@@ -12,7 +12,7 @@ static mirror draw_vectors(const group *g, int64_t vectors)
     return x;
 }
 
-static void compare_vector(const mirror *y, const double *wanted, int64_t first, int64_t count)
+static void compare_vector(const array *y, const double *wanted, int64_t first, int64_t count)
 {
     double error = 0, size = 0;
     for (int64_t i = first; i < first + count; i++) {
@@ -27,7 +27,7 @@ static void check(settings how, int64_t count, int64_t live, int64_t vectors, ki
 {
     group g = group_of(how, count);
     skip_steps(&g, live, gradients);
-    mirror x = draw_vectors(&g, vectors), y = open_array(ND_F32, x.count);
+    array x = draw_vectors(&g, vectors), y = array_or_none(ND_F32, x.count, false);
     double *wanted = zeroed(x.count, sizeof *wanted);
     for (int64_t i = 0; i < x.count; i++)
         wanted[i] = get(&x, i);
@@ -37,8 +37,8 @@ static void check(settings how, int64_t count, int64_t live, int64_t vectors, ki
     for (int64_t i = 0; i < vectors; i++)
         compare_vector(&y, wanted, i * count, count);
     free(wanted);
-    close_array(&x);
-    close_array(&y);
+    array_close(&x);
+    array_close(&y);
     group_close(&g);
 }
 
@@ -90,10 +90,10 @@ static void a_row_that_is_not_finite_is_named(void **state)
         group g = group_of((settings){6, block, 0.5}, 40);
         skip_steps(&g, 6, INDEPENDENT);
         set(&g.values, 3 * g.slots + 1, NAN);
-        mirror x = draw_vectors(&g, 1), y = open_array(ND_F32, x.count);
+        array x = draw_vectors(&g, 1), y = array_or_none(ND_F32, x.count, false);
         assert_int_equal(solve_fisher(&g, 1, &x, &y).minor, 4);
-        close_array(&x);
-        close_array(&y);
+        array_close(&x);
+        array_close(&y);
         group_close(&g);
     }
 }
@@ -107,5 +107,5 @@ int main(void)
         cmocka_unit_test(rows_and_vectors_may_need_several_batches),
         cmocka_unit_test(a_row_that_is_not_finite_is_named),
     };
-    return cmocka_run_group_tests(tests, rig_start, rig_stop);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

@@ -10,26 +10,13 @@ typedef struct {
 
 static void *filled(holdings *held, size_t bytes, uint8_t byte)
 {
-    void **block = &held->blocks[held->count++];
-    assert_ok(rig_device->alloc(rig_device, bytes, block));
-    assert_ok(nd_stream_fill(rig_stream, *block, byte, bytes));
-    return *block;
-}
-
-static double peek(nd_dtype dtype, const void *memory, int64_t i)
-{
-    const size_t size = nd_dtype_size(dtype);
-    double cell;
-    assert_ok(nd_stream_copy(rig_stream, &cell, (const char *)memory + i * size, size));
-    assert_ok(nd_stream_wait(rig_stream));
-    return nd_load_real(dtype, &cell, 0);
+    return held->blocks[held->count++] = device_filled(bytes, byte);
 }
 
 /* The second step has two equal rows h, so its update is h / (damp + |h|^2). */
 static void check(nd_window window)
 {
     const int64_t count = window.pattern.count;
-    if (!test_on_cuda() || test_small() || rig_device->memory < 40 * ND_GIB) skip();
     const int64_t slots = window.sparse ? nd_pattern_slots(&window.pattern) : count;
     const double g = nd_bf16_to_f32(GRADIENT_BYTE * 0x101), squares = g * g * (double)slots;
     holdings held = {0};
@@ -56,31 +43,31 @@ static void check(nd_window window)
     }
 
     for (int i = 0; i < M * M; i++)
-        assert_near(peek(ND_F64, all.gram, i), squares, 1e-12 * squares);
+        assert_near(device_element(ND_F64, all.gram, i), squares, 1e-12 * squares);
     /* Of equal magnitudes, a block keeps its first. */
     const int64_t places[] = {0, count - 66, count - 65, count - 1};
     for (size_t i = 0; i < ND_COUNT(places); i++) {
         const bool kept = !window.sparse || i % 2 == 0;
-        assert_true(peek(ND_BF16, target.param, places[i]) == (kept ? -g : 0));
-        if (window.sparse) assert_true(peek(ND_BF16, all.error, places[i]) == (kept ? 0 : g));
+        assert_true(device_element(ND_BF16, target.param, places[i]) == (kept ? -g : 0));
+        if (window.sparse)
+            assert_true(device_element(ND_BF16, all.error, places[i]) == (kept ? 0 : g));
     }
-    assert_true(peek(ND_BF16, target.param, count) == 0);
+    assert_true(device_element(ND_BF16, target.param, count) == 0);
     while (held.count)
-        rig_device->free(rig_device, held.blocks[--held.count]);
+        device_free(held.blocks[--held.count]);
 }
-
-static const int64_t past_two_to_the_31 = ((int64_t)1 << 31) + 65;
 
 static void a_dense_group_steps_to_its_end(void **state)
 {
     (void)state;
-    check((nd_window){M, M, false, {past_two_to_the_31}, ND_F32});
+    check((nd_window){M, M, false, {huge_count_or_skip(20)}, ND_F32});
 }
 
 static void a_sparse_group_steps_to_its_end(void **state)
 {
     (void)state;
-    check((nd_window){M, M, true, nd_pattern_of_density(past_two_to_the_31, 16384, 0.5), ND_BF16});
+    check((nd_window){M, M, true, nd_pattern_of_density(huge_count_or_skip(20), 16384, 0.5),
+                      ND_BF16});
 }
 
 int main(void)
@@ -89,5 +76,5 @@ int main(void)
         cmocka_unit_test(a_dense_group_steps_to_its_end),
         cmocka_unit_test(a_sparse_group_steps_to_its_end),
     };
-    return cmocka_run_group_tests(tests, rig_start, rig_stop);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

@@ -188,10 +188,10 @@ void skip_steps(group *g, int64_t steps, kind how)
     free(rows);
 }
 
-static mirror copy_of(const mirror *a)
+static array copy_of(const array *a)
 {
-    mirror copy = open_array(a->dtype, a->count);
-    if (copy.host) memcpy(copy.host, a->host, a->count * nd_dtype_size(a->dtype));
+    array copy = array_or_none(a->dtype, a->count, false);
+    if (copy.host) memcpy(copy.host, a->host, array_bytes(a));
     return copy;
 }
 
@@ -224,10 +224,9 @@ static forecast foresee(const group *g, nd_grad_factors factors)
     return f;
 }
 
-static void compare_exactly(const mirror *got, const mirror *wanted)
+static void compare_exactly(const array *got, const array *wanted)
 {
-    if (got->count)
-        assert_true(!memcmp(got->host, wanted->host, got->count * nd_dtype_size(got->dtype)));
+    if (got->count) assert_true(!memcmp(got->host, wanted->host, array_bytes(got)));
 }
 
 static void compare_gram(const group *got, const group *wanted)
@@ -250,7 +249,7 @@ static void compare_weights(const group *g, const tensor *got, const tensor *old
                             const double *update)
 {
     const bool has_master = got->master.count > 0;
-    const mirror *moved = has_master ? &got->master : &got->param;
+    const array *moved = has_master ? &got->master : &got->param;
     const float keep = (float)(1 - g->lr * g->weight_decay);
     for (int64_t i = 0; i < got->param.count; i++) {
         double weight = get(&old->param, i);

@@ -4,32 +4,14 @@
  * and inputs must come back unchanged. */
 #pragma once
 
-#include "common/element.h"
 #include "kernels/optim/mfac/mfac.h"
-#include "tests/support/check.h"
-#include "tests/support/environment.h"
+#include "tests/support/array.h"
 #include "tests/support/random.h"
 
-extern nd_device *rig_device;
-extern nd_stream *rig_stream;
 extern test_random rig_random;
-int rig_start(void **state);
-int rig_stop(void **state);
-void *zeroed(int64_t count, size_t size);
 
-/* An array on the host and its copy for the device. Without elements it has neither. */
-typedef struct {
-    nd_dtype dtype;
-    int64_t count;
-    uint8_t *host;
-    void *device;
-} mirror;
-
-/* Full of NaN, which spreads if it is read. */
-mirror open_array(nd_dtype dtype, int64_t count);
-void close_array(mirror *a);
-double get(const mirror *a, int64_t i);
-void set(mirror *a, int64_t i, double value);
+double get(const array *a, int64_t i);
+void set(array *a, int64_t i, double value);
 
 typedef struct {
     int64_t count;
@@ -38,7 +20,7 @@ typedef struct {
 } layout;
 
 typedef struct {
-    mirror param, master, grad;
+    array param, master, grad;
 } tensor;
 
 /* The window is dense if block is 0. */
@@ -56,7 +38,7 @@ typedef struct {
     double lr, weight_decay, damp;
     tensor *tensors;
     size_t tensor_count;
-    mirror values, indices, gram, error;
+    array values, indices, gram, error;
 } group;
 
 /* With random weights, damp 1e-6 and no steps taken. */
@@ -77,4 +59,4 @@ void draw_gradients(group *g, kind how);
 
 nd_mfac_verdict take_step(group *groups, size_t count, nd_grad_factors factors);
 /* With the group's window as it stands. */
-nd_mfac_verdict solve_fisher(group *g, int64_t vectors, mirror *x, mirror *y);
+nd_mfac_verdict solve_fisher(group *g, int64_t vectors, array *x, array *y);

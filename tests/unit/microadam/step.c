@@ -206,7 +206,7 @@ static void reaches_past_two_billion_elements(void **state)
                                       device_filled(2 * blocks, 0)};
     const nd_microadam_task task = {&huge, 1, 1, BLOCK, m.shape.density, m.factors};
     const nd_microadam_kernels *kernels = nd_microadam_for(rig_device);
-    void *workspace = device_filled((int64_t)kernels->workspace(rig_device, &task), 0);
+    void *workspace = device_filled(kernels->workspace(rig_device, &task), 0);
     assert_ok(kernels->step(rig_stream, &task, workspace));
 
     const struct {
@@ -227,7 +227,7 @@ static void reaches_past_two_billion_elements(void **state)
     void *owned[] = {param,         grad,         huge.error.codes, huge.error.lo,
                      huge.error.hi, huge.indices, huge.values,      workspace};
     for (size_t i = 0; i < ND_COUNT(owned); i++)
-        rig_device->free(rig_device, owned[i]);
+        device_free(owned[i]);
     model_close(&m);
 }
 

@@ -90,58 +90,40 @@ static void a_block_of_zeros_gets_the_code_of_zero(void **state)
     }
 }
 
-static void *filled(size_t bytes, uint8_t byte)
-{
-    void *memory;
-    assert_ok(rig_device->alloc(rig_device, bytes, &memory));
-    assert_ok(nd_stream_fill(rig_stream, memory, byte, bytes));
-    return memory;
-}
-
-static double peek(nd_dtype dtype, const void *memory, int64_t i)
-{
-    double cell;
-    const size_t size = nd_dtype_size(dtype);
-    assert_ok(nd_stream_copy(rig_stream, &cell, (const char *)memory + i * size, size));
-    assert_ok(nd_stream_wait(rig_stream));
-    return nd_load_real(dtype, &cell, 0);
-}
-
 static void a_tensor_past_two_to_the_31_steps_to_its_end(void **state)
 {
     (void)state;
-    const int64_t count = ((int64_t)1 << 31) + 65, blocks = nd_ceil_div(count, ND_STATE_BLOCK);
-    if (!test_on_cuda() || test_small() || rig_device->memory < 14 * ND_GIB) skip();
+    const int64_t count = huge_count_or_skip(7), blocks = nd_ceil_div(count, ND_STATE_BLOCK);
     const double g = nd_bf16_to_f32(0x3f3f);
     const nd_hyper hyper = {PLAIN, .lr = 1, .momentum = 0.9};
-    void *grad = filled(2 * count, 0x3f);
+    void *grad = device_filled(2 * count, 0x3f);
     const nd_step_tensor t = {count,
                               1,
                               &hyper,
                               ND_BF16,
-                              filled(2 * (count + 1), 0),
+                              device_filled(2 * (count + 1), 0),
                               .grad_dtype = ND_BF16,
                               .grad = grad,
                               .kind = ND_STATE_BLOCKWISE8,
-                              .slots = {filled(count, 0)},
-                              .absmax = {filled(4 * blocks, 0)},
+                              .slots = {device_filled(count, 0)},
+                              .absmax = {device_filled(4 * blocks, 0)},
                               .first_momentum = true};
     const nd_step_task task = {ND_SGD, &t, 1, .grad_scale = 1, .check = true};
-    void *workspace = filled(nd_optim_for(rig_device)->workspace(rig_device, &task), 0xff);
+    void *workspace = device_filled(nd_optim_for(rig_device)->workspace(rig_device, &task), 0xff);
     nd_step_verdict verdict;
     assert_ok(nd_optim_for(rig_device)->step(rig_stream, &task, workspace, &verdict));
 
     assert_near(verdict.grad_norm, g * sqrt((double)count), 1e-6);
     const int64_t places[] = {0, count / 2, count - 66, count - 65, count - 1};
     for (size_t i = 0; i < ND_COUNT(places); i++) {
-        assert_true(peek(ND_BF16, t.param, places[i]) == -g);
-        assert_true(peek(ND_U8, t.slots[0], places[i]) == ND_CODE_OF_ONE);
-        assert_true(peek(ND_F32, t.absmax[0], places[i] / ND_STATE_BLOCK) == g);
+        assert_true(device_element(ND_BF16, t.param, places[i]) == -g);
+        assert_true(device_element(ND_U8, t.slots[0], places[i]) == ND_CODE_OF_ONE);
+        assert_true(device_element(ND_F32, t.absmax[0], places[i] / ND_STATE_BLOCK) == g);
     }
-    assert_true(peek(ND_BF16, t.param, count) == 0);
+    assert_true(device_element(ND_BF16, t.param, count) == 0);
     void *const all[] = {t.param, grad, t.slots[0], t.absmax[0], workspace};
     for (size_t i = 0; i < ND_COUNT(all); i++)
-        rig_device->free(rig_device, all[i]);
+        device_free(all[i]);
 }
 
 int main(void)

@@ -1,9 +1,5 @@
 #include "tests/unit/optim/rig.h"
 
-#include "common/element.h"
-
-enum { NAN_BYTE = 0xff, GUARD_BYTES = 256 };
-
 /* eps and the rates are large, so that a term out of place shows. */
 #define COMMON .lr = 0.1, .percentile_clipping = 100
 #define MOMENTS COMMON, .betas = {0.8, 0.9, 0.97}, .eps = 1e-3
@@ -37,78 +33,6 @@ const variant *variant_named(const char *name)
     return &variants[i];
 }
 
-nd_device *rig_device;
-nd_stream *rig_stream;
-
-int rig_start(void **state)
-{
-    (void)state;
-    assert_ok(nd_device_open(test_on_cuda() ? ND_BACKEND_CUDA : ND_BACKEND_CPU, 0, &rig_device));
-    assert_ok(rig_device->open_stream(rig_device, &rig_stream));
-    return 0;
-}
-
-int rig_stop(void **state)
-{
-    (void)state;
-    rig_device->close_stream(rig_stream);
-    rig_device->close(rig_device);
-    return 0;
-}
-
-void *zeroed(int64_t count, size_t size)
-{
-    void *memory = calloc(count + 1, size);
-    if (!memory) abort();
-    return memory;
-}
-
-static size_t bytes_of(const mirror *a)
-{
-    return a->count * nd_dtype_size(a->dtype);
-}
-
-/* Under a sanitizer an array ends where its data does, so that stray reads are caught too. */
-static size_t extent(const mirror *a)
-{
-    return bytes_of(a) + (test_small() ? 0 : GUARD_BYTES);
-}
-
-static mirror open_array(nd_dtype dtype, int64_t count, uint8_t byte, bool pinned)
-{
-    mirror a = {dtype, count, .pinned = pinned};
-    if (!count) return a;
-    a.host = zeroed((int64_t)extent(&a), 1);
-    memset(a.host, NAN_BYTE, extent(&a));
-    memset(a.host, byte, bytes_of(&a));
-    assert_ok(
-        (pinned ? rig_device->alloc_pinned : rig_device->alloc)(rig_device, extent(&a), &a.device));
-    return a;
-}
-
-static void close_array(mirror *a)
-{
-    if (a->count) (a->pinned ? rig_device->free_pinned : rig_device->free)(rig_device, a->device);
-    free(a->host);
-}
-
-static void send_array(const mirror *a)
-{
-    if (a->count) assert_ok(nd_stream_copy(rig_stream, a->device, a->host, extent(a)));
-}
-
-static void fetch_array(mirror *a, bool read_only)
-{
-    if (!a->count) return;
-    uint8_t *fetched = zeroed((int64_t)extent(a), 1);
-    assert_ok(nd_stream_copy(rig_stream, fetched, a->device, extent(a)));
-    assert_ok(nd_stream_wait(rig_stream));
-    const size_t from = read_only ? 0 : bytes_of(a);
-    assert_true(!memcmp(fetched + from, a->host + from, extent(a) - from));
-    free(a->host);
-    a->host = fetched;
-}
-
 double get(const tensor *t, int which, int64_t i)
 {
     return nd_load_real(t->arrays[which].dtype, t->arrays[which].host, i);
@@ -129,7 +53,7 @@ void model_close(model *m)
 {
     for (size_t i = 0; i < m->task.count; i++)
         for (int which = 0; which < ARRAYS; which++)
-            close_array(&m->tensors[i].arrays[which]);
+            array_close(&m->tensors[i].arrays[which]);
     free(m->tensors);
 }
 
@@ -141,11 +65,13 @@ static void open_state(tensor *t, nd_algorithm algorithm)
     const int64_t blocks = nd_ceil_div(l.count, ND_STATE_BLOCK);
     const int64_t scales = l.kind == ND_STATE_STATIC8 ? ND_MIN(blocks, 1) : coded * blocks;
     for (int i = 0; i < ND_MAX_SLOTS; i++) {
-        const uint8_t byte = nd_slots_in_use(algorithm, &t->hyper) >> i & 1 ? 0 : NAN_BYTE;
-        t->arrays[SLOT + i] = open_array(coded ? ND_U8 : ND_F32, l.count, byte, l.paged);
-        t->arrays[ABSMAX + i] = open_array(ND_F32, scales, byte, l.paged);
+        t->arrays[SLOT + i] = array_or_none(coded ? ND_U8 : ND_F32, l.count, l.paged);
+        t->arrays[ABSMAX + i] = array_or_none(ND_F32, scales, l.paged);
+        if (!(nd_slots_in_use(algorithm, &t->hyper) >> i & 1)) continue;
+        array_clear(&t->arrays[SLOT + i]);
+        array_clear(&t->arrays[ABSMAX + i]);
     }
-    t->arrays[HISTORY] = open_array(ND_F32, ND_HISTORY_LENGTH, NAN_BYTE, l.paged);
+    t->arrays[HISTORY] = array_or_none(ND_F32, ND_HISTORY_LENGTH, l.paged);
 }
 
 tensor *model_add(model *m, nd_hyper hyper, layout shape)
@@ -155,9 +81,10 @@ tensor *model_add(model *m, nd_hyper hyper, layout shape)
     m->tensors = grown;
     tensor *t = &grown[m->task.count++];
     *t = (tensor){shape, hyper};
-    t->arrays[PARAM] = open_array(shape.dtype, shape.count, 0, false);
-    t->arrays[MASTER] = open_array(ND_F32, shape.master * shape.count, 0, shape.paged);
-    t->arrays[GRAD] = open_array(shape.grad_dtype, shape.count, 0, shape.paged);
+    t->arrays[PARAM] = array_or_none(shape.dtype, shape.count, false);
+    t->arrays[MASTER] = array_or_none(ND_F32, shape.master * shape.count, shape.paged);
+    t->arrays[GRAD] = array_or_none(shape.grad_dtype, shape.count, shape.paged);
+    array_clear(&t->arrays[GRAD]);
     open_state(t, m->task.algorithm);
     for (int64_t i = 0; i < shape.count; i++) {
         const float weight = (float)(2 * random_uniform(&m->random) - 1);
@@ -198,9 +125,9 @@ void model_draw_gradients(model *m, double size)
 
 static nd_step_tensor send_tensor(const tensor *t)
 {
-    const mirror *a = t->arrays;
+    const array *a = t->arrays;
     for (int which = 0; which < ARRAYS; which++)
-        send_array(&a[which]);
+        array_send(&a[which]);
     return (nd_step_tensor){
         .count = t->layout.count,
         .step = t->steps + 1,
@@ -218,12 +145,20 @@ static nd_step_tensor send_tensor(const tensor *t)
         .first_history = !t->steps};
 }
 
+static void fetch_array(array *a, bool read_only)
+{
+    if (read_only)
+        assert_untouched(a);
+    else
+        array_fetch(a);
+}
+
 static void fetch_tensor(tensor *t, nd_algorithm algorithm)
 {
     const unsigned in_use = nd_slots_in_use(algorithm, &t->hyper);
-    fetch_array(&t->arrays[PARAM], false);
-    fetch_array(&t->arrays[MASTER], false);
-    fetch_array(&t->arrays[GRAD], true);
+    array_fetch(&t->arrays[PARAM]);
+    array_fetch(&t->arrays[MASTER]);
+    assert_untouched(&t->arrays[GRAD]);
     fetch_array(&t->arrays[HISTORY], t->hyper.percentile_clipping == 100);
     for (int i = 0; i < ND_MAX_SLOTS; i++) {
         fetch_array(&t->arrays[SLOT + i], !(in_use >> i & 1));
@@ -242,16 +177,14 @@ static nd_step_verdict run_pass(model *m, bool steps)
         sent[i] = steps ? t : nd_tensor_to_measure(&target);
     }
     task.tensors = sent;
-    mirror workspace =
-        open_array(ND_U8, (int64_t)kernels->workspace(rig_device, &task), NAN_BYTE, false);
-    send_array(&workspace);
+    array workspace = array_or_none(ND_U8, (int64_t)kernels->workspace(rig_device, &task), false);
 
     nd_step_verdict verdict;
     nd_optim_pass *pass = steps ? kernels->step : kernels->measure;
     assert_ok(pass(rig_stream, &task, workspace.device, &verdict));
 
-    fetch_array(&workspace, false);
-    close_array(&workspace);
+    array_fetch(&workspace);
+    array_close(&workspace);
     for (size_t i = 0; i < task.count; i++) {
         fetch_tensor(&m->tensors[i], task.algorithm);
         m->tensors[i].steps += steps && verdict.non_finite < 0;
@@ -272,13 +205,9 @@ nd_step_verdict model_measure(model *m)
 
 uint64_t model_digest(const model *m)
 {
-    uint64_t digest = 0xcbf29ce484222325; /* FNV-1a */
-    for (const tensor *t = m->tensors; t < m->tensors + m->task.count; t++) {
-        for (int which = 0; which < ARRAYS; which++) {
-            const size_t bytes = which == GRAD ? 0 : bytes_of(&t->arrays[which]);
-            for (size_t i = 0; i < bytes; i++)
-                digest = (digest ^ t->arrays[which].host[i]) * 0x100000001b3;
-        }
-    }
+    uint64_t digest = 0;
+    for (const tensor *t = m->tensors; t < m->tensors + m->task.count; t++)
+        for (int which = 0; which < ARRAYS; which++)
+            if (which != GRAD) digest = array_digest(digest, &t->arrays[which]);
     return digest;
 }

@@ -5,8 +5,7 @@
 #pragma once
 
 #include "kernels/optim/first_order/optim.h"
-#include "tests/support/check.h"
-#include "tests/support/environment.h"
+#include "tests/support/array.h"
 #include "tests/support/random.h"
 
 enum {
@@ -19,15 +18,6 @@ enum {
     ARRAYS = ABSMAX + ND_MAX_SLOTS
 };
 
-/* An array on the host and its copy for the device. */
-typedef struct {
-    nd_dtype dtype;
-    int64_t count; /* 0 if the tensor has no such array */
-    uint8_t *host;
-    void *device;
-    bool pinned;
-} mirror;
-
 typedef struct {
     int64_t count;
     nd_dtype dtype, grad_dtype;
@@ -38,8 +28,8 @@ typedef struct {
 typedef struct {
     layout layout;
     nd_hyper hyper;
-    int64_t steps; /* taken so far */
-    mirror arrays[ARRAYS];
+    int64_t steps;        /* taken so far */
+    array arrays[ARRAYS]; /* those that the tensor lacks are empty */
 } tensor;
 
 typedef struct {
@@ -58,12 +48,6 @@ typedef struct {
 extern const variant variants[];
 extern const size_t variant_count;
 const variant *variant_named(const char *name);
-
-extern nd_device *rig_device;
-extern nd_stream *rig_stream;
-int rig_start(void **state);
-int rig_stop(void **state);
-void *zeroed(int64_t count, size_t size);
 
 /* With check on and no tensors. The same calls on two models draw the same numbers. */
 model model_open(nd_algorithm algorithm);

@@ -1,3 +1,3 @@
 foreach(name choose product)
-  numd_test(prune_${name} SOURCES ${name}.c rig.c LIBRARIES nd_kernels test_support)
+  numd_test(prune_${name} SOURCES ${name}.c LIBRARIES test_rig)
 endforeach()

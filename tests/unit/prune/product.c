@@ -1,30 +1,16 @@
 /* The batched product, in every orientation. Small whole numbers make it exact in either dtype. */
-#include "common/element.h"
 #include "kernels/cholesky/cholesky.h"
+#include "tests/support/array.h"
 #include "tests/support/random.h"
-#include "tests/unit/prune/rig.h"
 
-typedef struct {
-    void *host, *device;
-    size_t bytes;
-} operand;
-
-static operand random_operand(nd_stream *stream, nd_dtype dtype, int64_t count)
+static array random_operand(nd_dtype dtype, int64_t count)
 {
     static test_random random;
-    operand made = {.bytes = count * nd_dtype_size(dtype)};
-    made.host = malloc(made.bytes);
-    assert_non_null(made.host);
+    array made = array_open(dtype, count);
     for (int64_t i = 0; i < count; i++)
         nd_store_real(dtype, made.host, i, (double)random_below(&random, 9) - 4);
-    made.device = rig_array(stream, made.host, made.bytes);
+    array_send(&made);
     return made;
-}
-
-static void free_operand(nd_stream *stream, operand *each)
-{
-    free(each->host);
-    rig_free(stream, each->device);
 }
 
 /* Element (i, j) of one matrix of the product. */
@@ -41,19 +27,19 @@ static double expected(const nd_product_task *t, const void *a, const void *b, i
     return sum;
 }
 
-static void check_product(nd_stream *stream, nd_product_task t)
+static void check_product(nd_product_task t)
 {
-    const nd_cholesky_kernels *kernels = nd_cholesky_for(stream->device);
-    operand a = random_operand(stream, t.dtype, t.batch * t.rows * t.depth);
-    operand b = random_operand(stream, t.dtype, t.batch * t.depth * t.columns);
-    operand c = random_operand(stream, t.dtype, t.batch * t.rows * t.columns);
-    const operand *right = t.symmetric ? &a : &b;
-    void *workspace = rig_array(stream, NULL, kernels->product_workspace(stream->device));
-    void *after = malloc(c.bytes);
-    assert_non_null(after);
+    const nd_cholesky_kernels *kernels = nd_cholesky_for(rig_device);
+    array a = random_operand(t.dtype, t.batch * t.rows * t.depth);
+    array b = random_operand(t.dtype, t.batch * t.depth * t.columns);
+    array c = random_operand(t.dtype, t.batch * t.rows * t.columns);
+    const array *right = t.symmetric ? &a : &b;
+    void *workspace = device_filled(kernels->product_workspace(rig_device), NAN_BYTE);
+    void *after = zeroed(c.count, nd_dtype_size(c.dtype));
     t.a = a.device, t.b = right->device, t.c = c.device;
-    assert_ok(kernels->subtract_product(stream, &t, workspace));
-    rig_copy(stream, after, c.device, c.bytes);
+    assert_ok(kernels->subtract_product(rig_stream, &t, workspace));
+    copy_and_wait(after, c.device, array_bytes(&c));
+    assert_ok(array_check_guard(rig_stream, &c));
 
     for (int64_t at = 0; at < t.batch * t.rows * t.columns; at++) {
         const int64_t matrix = at / t.columns / t.rows, i = at / t.columns % t.rows;
@@ -63,14 +49,15 @@ static void check_product(nd_stream *stream, nd_product_task t)
                     expected(&t, a.host, right->host, matrix, i, j), 0);
     }
     free(after);
-    rig_free(stream, workspace);
-    free_operand(stream, &a);
-    free_operand(stream, &b);
-    free_operand(stream, &c);
+    device_free(workspace);
+    array_close(&a);
+    array_close(&b);
+    array_close(&c);
 }
 
 static void test_every_orientation(void **state)
 {
+    (void)state;
     /* batch, rows, columns and depth */
     static const int64_t sizes[][4] = {
         {3, 5, 7, 4}, {3, 1, 7, 4}, {3, 5, 1, 4},     {3, 5, 7, 1},    {3, 1, 1, 4},
@@ -86,9 +73,9 @@ static void test_every_orientation(void **state)
                                     size[3],
                                     variant & 1,
                                     variant & 2};
-            check_product(*state, task);
+            check_product(task);
             task.symmetric = task.rows == task.columns && task.transpose_a != task.transpose_b;
-            if (task.symmetric) check_product(*state, task);
+            if (task.symmetric) check_product(task);
         }
     }
 }
@@ -96,5 +83,5 @@ static void test_every_orientation(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(test_every_orientation)};
-    return cmocka_run_group_tests(tests, rig_open, rig_close);
+    return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);
 }

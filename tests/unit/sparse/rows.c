@@ -248,7 +248,7 @@ static void reaches_past_two_billion_elements(void **state)
     }
     copy_and_wait(&last, dense + count - 1, sizeof last);
     assert_int_equal(last, 0);
-    rig_device->free(rig_device, dense);
+    device_free(dense);
     array_close(&indices);
     array_close(&values);
 }
