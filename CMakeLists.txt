@@ -20,6 +20,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 pkg_check_modules(ARCHIVE REQUIRED IMPORTED_TARGET libarchive)
+pkg_check_modules(BSD REQUIRED libbsd) # only for the header sys/tree.h, so it is not linked
 pkg_check_modules(CJSON REQUIRED IMPORTED_TARGET libcjson>=1.7.13) # cJSON_GetNumberValue
 pkg_check_modules(CURL REQUIRED IMPORTED_TARGET libcurl>=7.80) # CURLOPT_PREREQFUNCTION
 pkg_check_modules(MHD REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.71) # enum MHD_Result

@@ -14,7 +14,7 @@ FROM ${BASE} AS tools
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       build-essential cmake pkg-config libmicrohttpd-dev libcjson-dev libcurl4-openssl-dev \
-      libopenblas-dev libxxhash-dev libarchive-dev zlib1g-dev \
+      libopenblas-dev libxxhash-dev libarchive-dev zlib1g-dev libbsd-dev \
  && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 

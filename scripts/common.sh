@@ -5,7 +5,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # shellcheck disable=SC2034 # the scripts use it
 BUILD_PACKAGES=(build-essential cmake pkg-config libmicrohttpd-dev libcjson-dev
-                libcurl4-openssl-dev libopenblas-dev libxxhash-dev libarchive-dev zlib1g-dev)
+                libcurl4-openssl-dev libopenblas-dev libxxhash-dev libarchive-dev zlib1g-dev
+                libbsd-dev)
 
 say() { printf '\n== %s\n' "$*"; }
 

@@ -6,6 +6,7 @@ function(numd_layer folder)
 endfunction()
 
 numd_layer(core nd_kernels)
+target_include_directories(nd_core SYSTEM PUBLIC ${BSD_INCLUDE_DIRS})
 numd_layer(engine nd_core nd_proto)
 numd_layer(ops nd_engine)
 numd_layer(optim nd_ops)

@@ -60,11 +60,11 @@ static void halt(void *context, nd_client *client)
 
 static void report_losses(void *snapshots, nd_client *client)
 {
-    const size_t buffers = client->buffers.count, pruners = client->pruners.count;
+    const size_t buffers = client->buffers.count, pruners = client->resources.counts[ND_PRUNERS];
     if (!snapshots && (buffers || pruners))
         nd_log("discarding the client %s, since no state is kept: buffers %zu, optimizers %zu, "
                "pruners %zu (%s)",
-               client->name, buffers, (size_t)client->optimizers.count, pruners,
+               client->name, buffers, (size_t)client->resources.counts[ND_OPTIMIZERS], pruners,
                nd_size_show(client->heap.account.used).text);
     if (client->jobs.count)
         nd_log("discarding the jobs of the client %s (%zu), since those are never saved",

@@ -2,25 +2,11 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/clock.h"
-
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
-static void destroy(void *node)
-{
-    nd_buffer *buffer = node;
-    nd_block_drop(buffer->tensor.block);
-    nd_charge_refund(&buffer->record);
-    free(buffer);
-}
 
 void nd_buffers_open(nd_buffers *buffers, size_t limit, nd_account *records)
 {
@@ -28,15 +14,9 @@ void nd_buffers_open(nd_buffers *buffers, size_t limit, nd_account *records)
         .limit = limit, .records = records, .epoch = nd_id_new(), .next_expiry = INFINITY};
 }
 
-void nd_buffers_close(nd_buffers *buffers)
-{
-    tdestroy(buffers->tree, destroy);
-}
-
 nd_buffer *nd_buffers_peek(nd_buffers *buffers, const char *name)
 {
-    nd_buffer **found = tfind(&name, &buffers->tree, compare_names);
-    return found ? *found : NULL;
+    return nd_index_find(&buffers->names, name);
 }
 
 void nd_buffer_touch(nd_buffer *buffer)
@@ -61,12 +41,13 @@ static nd_status reserve(nd_buffers *buffers, const char *name)
     if (!buffer) return nd_no_host_memory();
     buffer->name = memcpy(buffer + 1, name, name_size);
     buffer->record.account = buffers->records;
-    nd_status st = nd_charge_add(&buffer->record, nd_record_bytes(name));
-    if (!st.code && !tsearch(buffer, &buffers->tree, compare_names)) st = nd_no_host_memory();
-    if (st.code)
-        destroy(buffer);
-    else
-        buffers->count++;
+    const nd_status st = nd_charge_add(&buffer->record, nd_record_bytes(name));
+    if (st.code) {
+        free(buffer);
+        return st;
+    }
+    nd_index_add(&buffers->names, &buffer->node, buffer->name);
+    buffers->count++;
     return st;
 }
 
@@ -120,58 +101,37 @@ void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer)
 
 void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer)
 {
-    tdelete(buffer, &buffers->tree, compare_names);
+    nd_index_remove(&buffers->names, &buffer->node);
     buffers->count--;
     buffers->removals++;
-    destroy(buffer);
+    nd_block_drop(buffer->tensor.block);
+    nd_charge_refund(&buffer->record);
+    free(buffer);
 }
 
 void nd_buffers_clear(nd_buffers *buffers)
 {
-    tdestroy(buffers->tree, destroy);
-    buffers->tree = NULL;
-    buffers->removals += buffers->count;
-    buffers->count = 0;
+    for (nd_buffer *buffer; (buffer = nd_buffers_next(buffers, "", NULL));)
+        nd_buffers_remove(buffers, buffer);
 }
 
-typedef struct {
-    const char *prefix;
-    nd_buffer **found;
-    size_t count;
-} listing;
-
-static void collect(const void *node, VISIT visit, void *context)
+nd_buffer *nd_buffers_next(nd_buffers *buffers, const char *prefix, const nd_buffer *previous)
 {
-    listing *list = context;
-    nd_buffer *buffer = *(nd_buffer *const *)node;
-    const bool in_order = visit == postorder || visit == leaf;
-    if (in_order && !strncmp(buffer->name, list->prefix, strlen(list->prefix)))
-        list->found[list->count++] = buffer;
-}
-
-nd_status nd_buffers_list(nd_buffers *buffers, const char *prefix, nd_buffer ***out, size_t *count)
-{
-    listing list = {prefix, calloc(buffers->count + 1, sizeof(nd_buffer *)), 0};
-    if (!list.found) return nd_no_host_memory();
-    twalk_r(buffers->tree, collect, &list);
-    *out = list.found;
-    *count = list.count;
-    return nd_ok();
+    nd_buffer *next =
+        previous ? nd_index_next(&previous->node) : nd_index_from(&buffers->names, prefix);
+    return next && !strncmp(next->name, prefix, strlen(prefix)) ? next : NULL;
 }
 
 void nd_buffers_expire(nd_buffers *buffers, double now)
 {
-    nd_buffer **all;
-    size_t count;
-    if (nd_buffers_list(buffers, "", &all, &count).code) return; /* the next sweep tries again */
     buffers->next_expiry = INFINITY;
-    for (size_t i = 0; i < count; i++) {
-        if (all[i]->ttl > 0 && all[i]->used_at + all[i]->ttl <= now)
-            nd_buffers_remove(buffers, all[i]);
+    for (nd_buffer *buffer = nd_buffers_next(buffers, "", NULL), *next; buffer; buffer = next) {
+        next = nd_buffers_next(buffers, "", buffer);
+        if (buffer->ttl > 0 && buffer->used_at + buffer->ttl <= now)
+            nd_buffers_remove(buffers, buffer);
         else
-            expect_expiry(buffers, all[i]);
+            expect_expiry(buffers, buffer);
     }
-    free(all);
 }
 
 nd_tag nd_buffer_tag(const nd_buffers *buffers, const nd_buffer *buffer)

@@ -3,10 +3,12 @@
 #pragma once
 
 #include "server/core/block.h"
+#include "server/core/index.h"
 #include "server/core/names.h"
 
 typedef struct {
-    const char *name; /* first, so that the tree can be searched with a pointer to a name */
+    nd_index_node node;
+    const char *name;
     nd_tensor tensor;
     uint64_t version; /* new whenever the contents change */
     uint32_t proofs;  /* a bit for each check that this version has passed; ops define them */
@@ -17,7 +19,7 @@ typedef struct {
 } nd_buffer;
 
 typedef struct {
-    void *tree; /* of nd_buffer, for tsearch */
+    nd_index names;
     atomic_size_t count;
     size_t limit;
     nd_account *records;
@@ -28,7 +30,6 @@ typedef struct {
 } nd_buffers;
 
 void nd_buffers_open(nd_buffers *buffers, size_t limit, nd_account *records);
-void nd_buffers_close(nd_buffers *buffers);
 
 /* NULL if there is none. Does not count as a use. */
 nd_buffer *nd_buffers_peek(nd_buffers *buffers, const char *name);
@@ -55,8 +56,9 @@ void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer);
 /* Removes them all. No optimizer may be left. */
 void nd_buffers_clear(nd_buffers *buffers);
 
-/* Those whose names start with prefix. The caller frees the array. */
-nd_status nd_buffers_list(nd_buffers *buffers, const char *prefix, nd_buffer ***out, size_t *count);
+/* Walks the buffers whose names start with prefix: gives the one after previous, or with NULL the
+ * first. Returns NULL at the end. */
+nd_buffer *nd_buffers_next(nd_buffers *buffers, const char *prefix, const nd_buffer *previous);
 
 /* Removes those that had gone unused for their ttl by then. */
 void nd_buffers_expire(nd_buffers *buffers, double now);

@@ -8,40 +8,11 @@
 #include "common/clock.h"
 #include "server/core/log.h"
 
-void nd_client_add_pruner(nd_client *client, nd_resource *pruner)
-{
-    nd_resource *old = nd_resource_peek(&client->pruners, pruner->name);
-    if (old) nd_client_remove_pruner(client, old);
-    nd_resource_link(&client->pruners, pruner);
-    client->edits++;
-    client->next_pruner_expiry = fmin(client->next_pruner_expiry, pruner->expires_at);
-}
-
-void nd_client_remove_pruner(nd_client *client, nd_resource *pruner)
-{
-    nd_resource_unlink(&client->pruners, pruner);
-    pruner->destroy(pruner);
-    client->edits++;
-}
-
-static void expire_pruners(nd_client *client, double now)
-{
-    double soonest = INFINITY;
-    for (nd_resource *pruner = client->pruners.first, *next; pruner; pruner = next) {
-        next = pruner->next;
-        if (pruner->expires_at <= now)
-            nd_client_remove_pruner(client, pruner);
-        else
-            soonest = fmin(soonest, pruner->expires_at);
-    }
-    client->next_pruner_expiry = soonest;
-}
-
 static void expire(nd_task *task)
 {
     nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, expiry));
     nd_buffers_expire(&client->buffers, client->expiry_posted_at);
-    expire_pruners(client, client->expiry_posted_at);
+    nd_resources_expire(&client->resources, client->expiry_posted_at);
     nd_jobs_time_out(&client->jobs, client->expiry_posted_at);
     client->expiry_posted = false;
 }
@@ -123,7 +94,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     client->ranking.run = rank;
     nd_client_set_terms(client, &ND_USUAL_TERMS);
     client->expiry.run = expire;
-    client->next_pruner_expiry = INFINITY;
+    nd_resources_open(&client->resources);
     nd_queue_open(&client->queue);
     nd_jobs_open(&client->jobs, limits, client->usage);
     nd_buffers_open(&client->buffers, limits->max_buffers, &client->heap.records);
@@ -136,9 +107,8 @@ void nd_client_close(nd_client *client)
     if (!client) return;
     nd_queue_close(&client->queue);
     nd_jobs_close(&client->jobs);
-    nd_resources_clear(&client->optimizers);
-    nd_resources_clear(&client->pruners);
-    nd_buffers_close(&client->buffers);
+    nd_resources_clear(&client->resources);
+    nd_buffers_clear(&client->buffers);
     client->stream->device->close_stream(client->stream);
     nd_client_usage_drop(client->usage);
     free(client);
@@ -146,11 +116,9 @@ void nd_client_close(nd_client *client)
 
 bool nd_client_empty_in_turn(nd_client *client)
 {
-    const bool held = client->buffers.count || client->pruners.count || client->jobs.count;
+    const bool held = client->buffers.count || client->resources.total || client->jobs.count;
 
-    nd_resources_clear(&client->optimizers);
-    client->edits++;
-    nd_resources_clear(&client->pruners);
+    nd_resources_clear(&client->resources);
     nd_buffers_clear(&client->buffers);
     nd_jobs_delete_finished(&client->jobs);
     nd_slab_retire_all(&client->heap);
@@ -183,13 +151,13 @@ bool nd_client_is_vacant(nd_client *client)
 {
     /* In this order: only a holder makes jobs, and only a holder or a job makes the rest. */
     return client->holders == 0 && client->jobs.count == 0 && client->buffers.count == 0 &&
-           client->pruners.count == 0;
+           client->resources.total == 0;
 }
 
 void nd_client_sweep(nd_client *client)
 {
     nd_jobs_expire(&client->jobs);
-    const double due = fmin(fmin(client->buffers.next_expiry, client->next_pruner_expiry),
+    const double due = fmin(fmin(client->buffers.next_expiry, client->resources.next_expiry),
                             client->jobs.next_deadline);
     if (due > nd_now() || atomic_exchange(&client->expiry_posted, true)) return;
     client->expiry_posted_at = nd_now();

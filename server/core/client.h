@@ -23,11 +23,8 @@ typedef struct nd_client {
     /* For whoever has the turn. The stream is idle between turns. */
     nd_stream *stream;
     nd_buffers buffers;
-    nd_resources optimizers; /* each has buffers bound to it */
-    nd_resources pruners;
-    uint64_t edits; /* rises when an optimizer or a pruner changes other than by a step */
+    nd_resources resources;
     bool restoring; /* from its snapshot, so what it once held is not refused */
-    _Atomic double next_pruner_expiry; /* none expires sooner; anyone may read it */
 
     /* Requests and replies that are using it. While there are any, it is not evicted. */
     atomic_uint holders;
@@ -69,13 +66,8 @@ nd_client *nd_client_hold(nd_client *client);
 /* Accepts NULL. */
 void nd_client_drop(nd_client *client);
 
-/* In the client's turn. The first takes the place of any pruner of that name; the second destroys.
- */
-void nd_client_add_pruner(nd_client *client, nd_resource *pruner);
-void nd_client_remove_pruner(nd_client *client, nd_resource *pruner);
-
 /* Whether closing it would lose nothing. */
 bool nd_client_is_vacant(nd_client *client);
-/* Lets go of what has expired. Buffers and pruners go in a turn of their own, so never under queued
- * work. */
+/* Lets go of what has expired. Buffers and resources go in a turn of their own, so never under
+ * queued work. */
 void nd_client_sweep(nd_client *client);

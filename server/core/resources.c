@@ -1,84 +1,72 @@
-/* The index is a treap: a search tree by name in which each node has drawn a higher lot than those
- * below it, which keeps it shallow. Unlike tsearch it allocates nothing, so a commit cannot fail.
- */
 #include "server/core/resources.h"
 
-#include <string.h>
+#include <math.h>
 
-static void split(nd_resource *node, const char *name, nd_resource **before, nd_resource **after)
+void nd_resources_open(nd_resources *resources)
 {
-    if (!node) {
-        *before = *after = NULL;
-    } else if (strcmp(node->name, name) < 0) {
-        *before = node;
-        split(node->right, name, &node->right, after);
-    } else {
-        *after = node;
-        split(node->left, name, before, &node->left);
+    *resources = (nd_resources){.next_expiry = INFINITY};
+}
+
+nd_resource *nd_resources_peek(const nd_resources *resources, nd_namespace space, const char *name)
+{
+    return nd_index_find(&resources->names[space], name);
+}
+
+nd_resource *nd_resources_first(const nd_resources *resources, nd_namespace space)
+{
+    return nd_index_from(&resources->names[space], "");
+}
+
+nd_resource *nd_resource_next(const nd_resource *resource)
+{
+    return nd_index_next(&resource->node);
+}
+
+static double expiry_of(const nd_resource *resource)
+{
+    return resource->expires_at > 0 ? resource->expires_at : INFINITY;
+}
+
+void nd_resources_add(nd_resources *resources, nd_resource *resource)
+{
+    const nd_resource_kind *kind = resource->kind;
+    nd_resource *old = nd_resources_peek(resources, kind->space, resource->name);
+    if (old) nd_resources_remove(resources, old);
+    nd_index_add(&resources->names[kind->space], &resource->node, resource->name);
+    resources->counts[kind->space]++;
+    resources->total++;
+    resources->saved += kind->saved;
+    resources->edits++;
+    resources->next_expiry = fmin(resources->next_expiry, expiry_of(resource));
+}
+
+void nd_resources_remove(nd_resources *resources, nd_resource *resource)
+{
+    const nd_resource_kind *kind = resource->kind;
+    nd_index_remove(&resources->names[kind->space], &resource->node);
+    resources->counts[kind->space]--;
+    resources->total--;
+    resources->saved -= kind->saved;
+    resources->edits++;
+    kind->destroy(resource);
+}
+
+void nd_resources_expire(nd_resources *resources, double now)
+{
+    double soonest = INFINITY;
+    for (nd_namespace space = 0; space < ND_NAMESPACE_COUNT; space++) {
+        for (nd_resource *item = nd_resources_first(resources, space), *next; item; item = next) {
+            next = nd_resource_next(item);
+            if (expiry_of(item) <= now)
+                nd_resources_remove(resources, item);
+            else
+                soonest = fmin(soonest, expiry_of(item));
+        }
     }
+    resources->next_expiry = soonest;
 }
 
-static nd_resource *join(nd_resource *before, nd_resource *after)
+void nd_resources_clear(nd_resources *resources)
 {
-    if (!before || !after) return before ? before : after;
-    if (strcmp(before->lot.text, after->lot.text) > 0) {
-        before->right = join(before->right, after);
-        return before;
-    }
-    after->left = join(before, after->left);
-    return after;
-}
-
-/* The link in the list that leads, or would lead, to that name. */
-static nd_resource **link_to(nd_resources *list, const char *name)
-{
-    nd_resource **link = &list->first;
-    for (nd_resource *node = list->root; node;) {
-        const bool before = strcmp(node->name, name) < 0;
-        if (before) link = &node->next;
-        node = before ? node->right : node->left;
-    }
-    return link;
-}
-
-nd_resource *nd_resource_peek(const nd_resources *list, const char *name)
-{
-    nd_resource *node = list->root;
-    for (int order; node && (order = strcmp(node->name, name));)
-        node = order < 0 ? node->right : node->left;
-    return node;
-}
-
-void nd_resource_link(nd_resources *list, nd_resource *resource)
-{
-    nd_resource **link = link_to(list, resource->name), *before, *after;
-    resource->next = *link;
-    *link = resource;
-
-    resource->left = resource->right = NULL;
-    resource->lot = nd_id_new();
-    split(list->root, resource->name, &before, &after);
-    list->root = join(join(before, resource), after);
-    list->count++;
-}
-
-void nd_resource_unlink(nd_resources *list, nd_resource *resource)
-{
-    *link_to(list, resource->name) = resource->next;
-
-    nd_resource **branch = &list->root;
-    while (*branch && *branch != resource)
-        branch = strcmp((*branch)->name, resource->name) < 0 ? &(*branch)->right : &(*branch)->left;
-    *branch = join(resource->left, resource->right);
-    list->count--;
-}
-
-void nd_resources_clear(nd_resources *list)
-{
-    for (nd_resource *item = list->first, *next; item; item = next) {
-        next = item->next;
-        item->destroy(item);
-    }
-    list->first = list->root = NULL;
-    list->count = 0;
+    nd_resources_expire(resources, INFINITY);
 }

@@ -10,7 +10,7 @@
 
 nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name)
 {
-    return (nd_optimizer *)nd_resource_peek(&client->optimizers, name);
+    return (nd_optimizer *)nd_resources_peek(&client->resources, ND_OPTIMIZERS, name);
 }
 
 nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **out)
@@ -50,6 +50,8 @@ static void destroy_resource(nd_resource *resource)
     nd_optimizer_free((nd_optimizer *)resource);
 }
 
+static const nd_resource_kind kind = {ND_OPTIMIZERS, destroy_resource, .saved = true};
+
 /* They have no elements until their parameters are claimed. */
 static nd_status open_groups(nd_optimizer *draft)
 {
@@ -73,7 +75,7 @@ nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition 
     nd_optimizer *draft = *out = calloc(1, sizeof *draft);
     if (!draft) return nd_no_host_memory();
     snprintf(draft->resource.name, sizeof draft->resource.name, "%s", name);
-    draft->resource.destroy = destroy_resource;
+    draft->resource.kind = &kind;
     draft->definition = *definition;
     *definition = (nd_definition){0};
     draft->parameters = calloc(draft->definition.member_count, sizeof *draft->parameters);
@@ -158,9 +160,7 @@ void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
 {
     for (size_t i = 0; i < optimizer->definition.member_count; i++)
         optimizer->parameters[i].buffer->bound_to = NULL;
-    nd_resource_unlink(&client->optimizers, &optimizer->resource);
-    client->edits++;
-    nd_optimizer_free(optimizer);
+    nd_resources_remove(&client->resources, &optimizer->resource);
 }
 
 void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
@@ -177,8 +177,7 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
         buffer->ttl = 0;
         draft->parameters[i].buffer = buffer;
     }
-    nd_resource_link(&client->optimizers, resource);
-    client->edits++;
+    nd_resources_add(&client->resources, resource);
 }
 
 static nd_status inherit(nd_state *successor, const nd_state *old, nd_scratch *scratch)

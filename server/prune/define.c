@@ -123,7 +123,7 @@ static nd_status define(nd_frame *frame)
     nd_client *client = scratch->client;
     nd_pruner draft = {0}, *pruner;
     frame->report->created = nd_pruner_enter(frame, &pruner).code == ND_NOT_FOUND;
-    if (frame->report->created && client->pruners.count >= MOST_PRUNERS)
+    if (frame->report->created && client->resources.counts[ND_PRUNERS] >= MOST_PRUNERS)
         return nd_fail(ND_TOO_LARGE, "a client may have %d pruners; delete one", MOST_PRUNERS);
 
     if (frame->inputs[0].tensor.block)

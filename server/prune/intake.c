@@ -161,7 +161,7 @@ static nd_status add_gradients(nd_frame *frame)
         ND_TRY(check_place(&in, index));
         ND_TRY(write_rows(&in));
         pruner->gradients += in.rows;
-        frame->scratch->client->edits++;
+        frame->scratch->client->resources.edits++;
     }
     nd_text_print(&frame->report->json, "{\"gradients\": %" PRId64 ", \"applied\": %s}",
                   pruner->gradients, is_repeat ? "false" : "true");

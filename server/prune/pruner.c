@@ -13,12 +13,12 @@
 void nd_pruner_touch(nd_pruner *pruner)
 {
     const double ttl = pruner->settings.ttl;
-    pruner->resource.expires_at = ttl > 0 ? nd_now() + ttl : INFINITY;
+    pruner->resource.expires_at = ttl > 0 ? nd_now() + ttl : 0;
 }
 
 nd_status nd_pruner_find(nd_client *client, const char *name, nd_pruner **out)
 {
-    *out = (nd_pruner *)nd_resource_peek(&client->pruners, name);
+    *out = (nd_pruner *)nd_resources_peek(&client->resources, ND_PRUNERS, name);
     if (!*out) return nd_fail(ND_NOT_FOUND, "this client has no pruner named \"%s\"", name);
     nd_pruner_touch(*out);
     return nd_ok();
@@ -34,6 +34,8 @@ static void destroy(nd_resource *resource)
     free(pruner);
 }
 
+static const nd_resource_kind kind = {ND_PRUNERS, destroy, .saved = true};
+
 nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner *draft)
 {
     ND_TRY(nd_registry_seat(client));
@@ -41,7 +43,7 @@ nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner 
     if (!pruner) return nd_no_host_memory();
     *pruner = *draft;
     snprintf(pruner->resource.name, sizeof pruner->resource.name, "%s", name);
-    pruner->resource.destroy = destroy;
+    pruner->resource.kind = &kind;
     nd_block_hold(pruner->values);
     if (pruner->indices) nd_block_hold(pruner->indices);
     if (pruner->mask) nd_block_hold(pruner->mask);
@@ -52,7 +54,7 @@ nd_status nd_pruner_attach(nd_client *client, const char *name, const nd_pruner 
         return st;
     }
     nd_pruner_touch(pruner);
-    nd_client_add_pruner(client, &pruner->resource);
+    nd_resources_add(&client->resources, &pruner->resource);
     return nd_ok();
 }
 

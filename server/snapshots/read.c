@@ -304,7 +304,7 @@ static nd_status commit(restoration *r, nd_contents *contents)
         if (st.code) return st;
     }
     ND_TRY(nd_pruner_reader_finish(&r->pruners));
-    contents->pruners = r->client->pruners.count;
+    contents->pruners = r->client->resources.counts[ND_PRUNERS];
     contents->buffers = r->buffers.count;
     contents->optimizers = r->optimizer_count;
     return nd_ok();

@@ -29,7 +29,8 @@ nd_status nd_pruner_reader_place(nd_pruner_reader *reader, const nd_wire_tensor 
     char name[ND_MAX_LABEL + 1];
     const char *rest;
     ND_TRY(nd_snapshot_split_key(tensor->name, "pruner", name, &rest));
-    const nd_pruner *pruner = (nd_pruner *)nd_resource_peek(&reader->client->pruners, name);
+    const nd_pruner *pruner =
+        (nd_pruner *)nd_resources_peek(&reader->client->resources, ND_PRUNERS, name);
     nd_operands own = {0};
     const nd_status st = pruner ? nd_pruner_list_tensors(pruner, &own) : nd_ok();
     *out = NULL;
@@ -47,7 +48,7 @@ nd_status nd_pruner_reader_place(nd_pruner_reader *reader, const nd_wire_tensor 
 nd_status nd_pruner_reader_finish(const nd_pruner_reader *reader)
 {
     if (reader->awaited) return nd_fail(ND_BAD_REQUEST, "it lacks a tensor of one of its pruners");
-    for (nd_resource *item = reader->client->pruners.first; item; item = item->next) {
+    ND_EACH_RESOURCE (item, &reader->client->resources, ND_PRUNERS) {
         nd_status st = nd_pruner_validate(reader->client, (nd_pruner *)item);
         nd_status_locate(&st, "the pruner \"%s\"", item->name);
         if (st.code) return st;

@@ -73,8 +73,9 @@ static nd_client *hold_still_and_lock(nd_record *record, nd_place *place)
 static nd_mark mark_of(const nd_client *client)
 {
     const nd_buffers *buffers = &client->buffers;
-    nd_mark mark = {buffers->epoch, buffers->last_version, buffers->removals, client->edits};
-    for (const nd_resource *item = client->optimizers.first; item; item = item->next)
+    nd_mark mark = {buffers->epoch, buffers->last_version, buffers->removals,
+                    client->resources.edits};
+    ND_EACH_RESOURCE (item, &client->resources, ND_OPTIMIZERS)
         mark.steps += (uint64_t)((const nd_optimizer *)item)->last.number;
     return mark;
 }
@@ -169,7 +170,7 @@ static bool is_saved(const nd_record *record, nd_client *client, const nd_mark *
 static nd_status write_draft(const nd_record *record, nd_client *client, bool even_if_unchanged,
                              draft *out)
 {
-    if (client->buffers.count == 0 && client->pruners.count == 0) return nd_ok();
+    if (client->buffers.count == 0 && client->resources.saved == 0) return nd_ok();
     out->mark = mark_of(client);
     out->outcome = !even_if_unchanged && is_saved(record, client, &out->mark) ? KEEP : REPLACE;
     if (out->outcome == KEEP) return nd_ok();

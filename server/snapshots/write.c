@@ -66,8 +66,9 @@ static nd_status list_state(inventory *list, const nd_optimizer *optimizer,
     return list_tensors(list, prefix, &file->tensors);
 }
 
-static nd_status list_optimizer(inventory *list, nd_client *client, const nd_optimizer *optimizer)
+static nd_status list_optimizer(inventory *list, nd_client *client, const nd_resource *resource)
 {
+    const nd_optimizer *optimizer = (const nd_optimizer *)resource;
     nd_state_file file = {0};
     nd_status st = nd_state_file_export(client, optimizer, false, &file);
     if (!st.code) st = list_state(list, optimizer, &file);
@@ -77,8 +78,9 @@ static nd_status list_optimizer(inventory *list, nd_client *client, const nd_opt
     return st;
 }
 
-static nd_status list_pruner(inventory *list, const nd_pruner *pruner)
+static nd_status list_pruner(inventory *list, const nd_resource *resource)
 {
+    const nd_pruner *pruner = (const nd_pruner *)resource;
     char prefix[sizeof ND_PRUNER_PREFIX + ND_MAX_LABEL + 1];
     snprintf(prefix, sizeof prefix, ND_PRUNER_PREFIX "%s/", pruner->resource.name);
     nd_text definition = {0};
@@ -97,19 +99,16 @@ static nd_status list_pruner(inventory *list, const nd_pruner *pruner)
 static nd_status take_inventory(inventory *list, nd_client *client)
 {
     note(list, "", "checksum", ND_BLANK_CHECKSUM); /* first, which gives it its offset */
-    note(list, "", "format", client->pruners.count ? "2" : "1");
+    note(list, "", "format", client->resources.counts[ND_PRUNERS] ? "2" : "1");
 
-    nd_buffer **buffers;
-    ND_TRY(nd_buffers_list(&client->buffers, "", &buffers, &list->contents.buffers));
-    nd_status st = nd_ok();
-    for (size_t i = 0; i < list->contents.buffers && !st.code; i++)
-        st = list_buffer(list, buffers[i]);
-    free(buffers);
-    for (const nd_resource *item = client->optimizers.first; item && !st.code; item = item->next)
-        st = list_optimizer(list, client, (const nd_optimizer *)item);
-    for (const nd_resource *item = client->pruners.first; item && !st.code; item = item->next)
-        st = list_pruner(list, (const nd_pruner *)item);
-    return st.code ? st : nd_text_status(&list->metadata);
+    list->contents.buffers = client->buffers.count;
+    for (const nd_buffer *buffer = NULL; (buffer = nd_buffers_next(&client->buffers, "", buffer));)
+        ND_TRY(list_buffer(list, buffer));
+    ND_EACH_RESOURCE (item, &client->resources, ND_OPTIMIZERS)
+        ND_TRY(list_optimizer(list, client, item));
+    ND_EACH_RESOURCE (item, &client->resources, ND_PRUNERS)
+        ND_TRY(list_pruner(list, item));
+    return nd_text_status(&list->metadata);
 }
 
 static nd_status plan(const inventory *list, nd_encoder *encoder)

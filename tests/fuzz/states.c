@@ -156,10 +156,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         is_snapshot ? restore_with_checksum_mended(data, size) : import_state(data, size);
     if (taken) save_and_restore();
     bool stepped = false;
-    for (nd_resource *item = client->optimizers.first; item; item = item->next)
+    ND_EACH_RESOURCE (item, &client->resources, ND_OPTIMIZERS)
         stepped |= step((nd_optimizer *)item);
     if (stepped) save_and_restore();
-    REQUIRE(taken || (!client->optimizers.first && client->buffers.count == 0));
+    REQUIRE(taken || (!client->resources.counts[ND_OPTIMIZERS] && client->buffers.count == 0));
     nd_place_leave(&turn);
     nd_client_empty(client);
     REQUIRE(registry->memory.total.used == 0 && registry->memory.host.used == 0);

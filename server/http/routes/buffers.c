@@ -284,40 +284,36 @@ static nd_status add_to_checkpoint(nd_request *request, nd_buffer *buffer, nd_op
     return nd_operands_hold(out, name, &buffer->tensor);
 }
 
-static nd_status answer_checkpoint(nd_request *request, nd_buffer *const *buffers, size_t count)
+static nd_buffer *next_listed(const nd_request *request, const nd_buffer *previous)
+{
+    return nd_buffers_next(&request->client->buffers, prefix_of(request), previous);
+}
+
+static nd_status answer_checkpoint(nd_request *request)
 {
     nd_operands tensors = {0};
     nd_status st = nd_ok();
-    for (size_t i = 0; i < count && !st.code; i++)
-        st = add_to_checkpoint(request, buffers[i], &tensors);
+    for (nd_buffer *buffer = NULL; !st.code && (buffer = next_listed(request, buffer));)
+        st = add_to_checkpoint(request, buffer, &tensors);
     if (!st.code) st = nd_reply_safetensors(&request->reply, request->client, &tensors, NULL);
     nd_operands_free(&tensors);
     return st;
-}
-
-static nd_status answer_list(nd_request *request, nd_buffer *const *buffers, size_t count)
-{
-    nd_text *json = &request->reply.json;
-    nd_text_print(json, "{\"buffers\": [");
-    for (size_t i = 0; i < count; i++)
-        print_list_item(json, buffers[i], i);
-    nd_text_print(json, "]}");
-    return nd_ok();
 }
 
 static nd_status list_in_turn(nd_request *request)
 {
     nd_format format;
     ND_TRY(nd_request_accept(request, ND_FORMAT_JSON, &format));
-    if (format != ND_FORMAT_JSON && format != ND_FORMAT_SAFETENSORS)
+    if (format == ND_FORMAT_SAFETENSORS) return answer_checkpoint(request);
+    if (format != ND_FORMAT_JSON)
         return nd_fail(ND_NOT_ACCEPTABLE, "a list of buffers comes as JSON or as safetensors");
-    nd_buffer **buffers;
-    size_t count;
-    ND_TRY(nd_buffers_list(&request->client->buffers, prefix_of(request), &buffers, &count));
-    const nd_status st = format == ND_FORMAT_JSON ? answer_list(request, buffers, count)
-                                                  : answer_checkpoint(request, buffers, count);
-    free(buffers);
-    return st;
+    nd_text *json = &request->reply.json;
+    nd_text_print(json, "{\"buffers\": [");
+    size_t count = 0;
+    for (const nd_buffer *buffer = NULL; (buffer = next_listed(request, buffer));)
+        print_list_item(json, buffer, count++);
+    nd_text_print(json, "]}");
+    return nd_ok();
 }
 
 const nd_route nd_buffer_routes[] = {

@@ -35,8 +35,8 @@ static void print_client(listing *list, const char *name, const nd_client *clien
     nd_text_print(list->json,
                   ", \"buffers\": %zu, \"optimizers\": %zu, \"pruners\": %zu, "
                   "\"jobs\": %zu, \"requests\": %u",
-                  (size_t)client->buffers.count, (size_t)client->optimizers.count,
-                  (size_t)client->pruners.count, (size_t)client->jobs.count,
+                  (size_t)client->buffers.count, (size_t)client->resources.counts[ND_OPTIMIZERS],
+                  (size_t)client->resources.counts[ND_PRUNERS], (size_t)client->jobs.count,
                   (unsigned)client->requests);
 }
 

@@ -115,8 +115,8 @@ static void read_gauges(nd_client *client, gauge_values out)
     out[MEMORY] = client->heap.account.used;
     out[HOST_MEMORY] = client->heap.host.used;
     out[BUFFERS] = client->buffers.count;
-    out[OPTIMIZERS] = client->optimizers.count;
-    out[PRUNERS] = client->pruners.count;
+    out[OPTIMIZERS] = client->resources.counts[ND_OPTIMIZERS];
+    out[PRUNERS] = client->resources.counts[ND_PRUNERS];
     out[JOBS] = client->jobs.count;
     out[REQUESTS] = client->requests;
     out[DEPTH] = nd_queue_depth(&client->queue);

@@ -26,9 +26,9 @@ static nd_status list_in_turn(nd_request *request)
 {
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"optimizers\": [");
-    for (const nd_resource *item = request->client->optimizers.first; item; item = item->next) {
+    ND_EACH_RESOURCE (item, &request->client->resources, ND_OPTIMIZERS) {
         nd_optimizer_print((const nd_optimizer *)item, json);
-        if (item->next) nd_text_print(json, ", ");
+        if (nd_resource_next(item)) nd_text_print(json, ", ");
     }
     nd_text_print(json, "], \"algorithms\": ");
     nd_algorithms_describe(json);

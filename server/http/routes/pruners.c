@@ -19,9 +19,9 @@ static nd_status list_in_turn(nd_request *request)
 {
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"pruners\": [");
-    for (const nd_resource *item = request->client->pruners.first; item; item = item->next) {
+    ND_EACH_RESOURCE (item, &request->client->resources, ND_PRUNERS) {
         nd_pruner_print((const nd_pruner *)item, json);
-        if (item->next) nd_text_print(json, ", ");
+        if (nd_resource_next(item)) nd_text_print(json, ", ");
     }
     nd_text_print(json, "]}");
     return nd_ok();
@@ -31,7 +31,7 @@ static nd_status delete_in_turn(nd_request *request)
 {
     nd_pruner *pruner;
     ND_TRY(nd_pruner_find(request->client, request->name, &pruner));
-    nd_client_remove_pruner(request->client, &pruner->resource);
+    nd_resources_remove(&request->client->resources, &pruner->resource);
     request->reply.status = MHD_HTTP_NO_CONTENT;
     return nd_ok();
 }

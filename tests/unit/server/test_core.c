@@ -238,31 +238,74 @@ static void only_a_vacant_client_gives_up_its_seat(void **state)
     nd_client_drop(third);
 }
 
+typedef struct {
+    nd_resource resource;
+    bool held;
+} test_resource;
+
+static void release_resource(nd_resource *resource)
+{
+    test_resource *item = (test_resource *)resource;
+    assert_true(item->held);
+    item->held = false;
+}
+
+/* The items are in order of name, and are those of one namespace. Returns how many are held. */
+static size_t check_namespace(const nd_resources *all, nd_namespace space,
+                              const test_resource *items, size_t count, double now)
+{
+    const nd_resource *next = nd_resources_first(all, space);
+    size_t held = 0;
+    for (const test_resource *item = items; item < items + count; item++) {
+        assert_ptr_equal(nd_resources_peek(all, space, item->resource.name),
+                         item->held ? item : NULL);
+        if (!item->held) continue;
+        assert_ptr_equal(next, item);
+        const double expiry = item->resource.expires_at;
+        assert_true(expiry == 0 || (expiry > now && expiry >= all->next_expiry));
+        next = nd_resource_next(next);
+        held++;
+    }
+    assert_null(next);
+    assert_int_equal(all->counts[space], held);
+    return held;
+}
+
 static void resources_stay_in_order_as_they_come_and_go(void **state)
 {
     (void)state;
-    static nd_resource items[200];
-    bool linked[ND_COUNT(items)] = {0};
-    nd_resources list = {0};
-    for (size_t round = 0; round < 2000; round++) {
-        const size_t chosen = (round * round + round / 3) * 7919 % 1009 % ND_COUNT(items);
-        snprintf(items[chosen].name, sizeof items[chosen].name, "%03zu", chosen);
-        assert_ptr_equal(nd_resource_peek(&list, items[chosen].name),
-                         linked[chosen] ? &items[chosen] : NULL);
-        (linked[chosen] ? nd_resource_unlink : nd_resource_link)(&list, &items[chosen]);
-        linked[chosen] = !linked[chosen];
-
-        const nd_resource *next = list.first;
-        size_t count = 0;
-        for (size_t i = 0; i < ND_COUNT(items); i++) {
-            if (!linked[i]) continue;
-            assert_ptr_equal(next, &items[i]);
-            next = items[i].next;
-            count++;
+    enum { NAMES = 200 };
+    static const nd_resource_kind kinds[] = {{ND_OPTIMIZERS, release_resource, .saved = true},
+                                             {ND_PRUNERS, release_resource}};
+    static test_resource items[2][NAMES];
+    nd_resources all;
+    nd_resources_open(&all);
+    for (size_t round = 1; round <= 2000; round++) {
+        const size_t chosen = (round * round + round / 3) * 7919 % 1009 % NAMES;
+        const double now = (double)round;
+        nd_resource *resource = &items[round % 2][chosen].resource;
+        const uint64_t edits = all.edits;
+        if (items[round % 2][chosen].held) {
+            nd_resources_remove(&all, resource);
+        } else {
+            *resource = (nd_resource){.kind = &kinds[round % 2],
+                                      .expires_at = round % 3 ? 0 : now + (double)chosen + 1};
+            snprintf(resource->name, sizeof resource->name, "%03zu", chosen);
+            items[round % 2][chosen].held = true;
+            nd_resources_add(&all, resource);
         }
-        assert_null(next);
-        assert_int_equal(list.count, count);
+        assert_true(all.edits > edits);
+        if (all.next_expiry <= now) nd_resources_expire(&all, now);
+
+        const size_t saved = check_namespace(&all, ND_OPTIMIZERS, items[0], NAMES, now);
+        assert_int_equal(all.saved, saved);
+        assert_int_equal(all.total,
+                         saved + check_namespace(&all, ND_PRUNERS, items[1], NAMES, now));
     }
+    assert_true(all.total > 0);
+    nd_resources_clear(&all);
+    for (nd_namespace space = 0; space < ND_NAMESPACE_COUNT; space++)
+        assert_int_equal(check_namespace(&all, space, items[space], NAMES, 0), 0);
 }
 
 static atomic_int priority_set;
