@@ -2,14 +2,14 @@
 
 import numd.torch
 import pytest
-from numd.torch import _tenancy
+from numd.torch import _ownership
 from numd.torch._run import Run
 from snapshot_files import crash
 from twins import Trainer, adamw, assert_same, make_model, weights_of
 
 
 def as_if_in_another_process():
-    _tenancy._tenancies.clear()
+    _ownership._owners.clear()
 
 
 def fail_once(monkeypatch, owner, method, *, after):

@@ -1,10 +1,9 @@
 """What torch.distributed.checkpoint (DCP) needs from an optimizer, beyond torch.optim's interface.
 
-DCP steps an optimizer whose `state` is empty, loads only the slots that the optimizer already has,
-and keeps nothing of a state_dict but `state` and `param_groups`. So DCP is shown every slot, even
-before the first step, and the header travels as one more slot of each parameter: the stamp.
-
-DCP does not announce itself, and so it is looked for among the callers.
+DCP steps an optimizer whose `state` is empty, loads only the state arrays that the optimizer
+already has, and keeps nothing of a state_dict but `state` and `param_groups`. So DCP is shown every
+state array, even before the first step, and the header travels as one more array of each parameter:
+the stamp.
 """
 
 import inspect
@@ -37,26 +36,30 @@ def _callers() -> Iterator[str]:
 
 
 def stamped(
-    header: Mapping[str, Any], slots: Mapping[str, Tensor], placeholders: Mapping[str, Tensor]
+    header: Mapping[str, Any], arrays: Mapping[str, Tensor], placeholders: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """A parameter's state for DCP. `placeholders` are zeros for slots that it may yet get."""
-    text = json.dumps({**header, "slots": list(slots)}).encode().ljust(_STAMP_BYTES)
+    """A parameter's state for DCP. `placeholders` are zeros for arrays that it may yet get."""
+    text = json.dumps({**header, "slots": list(arrays)}).encode().ljust(_STAMP_BYTES)
     stamp = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
-    return {**placeholders, **slots, _STAMP: stamp}
+    return {**placeholders, **arrays, _STAMP: stamp}
 
 
 def unstamped(saved: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """Undoes `stamped`. The header is None for state that did not come that way."""
-    slots = dict(saved)
-    stamp = slots.pop(_STAMP, None)
+    arrays = dict(saved)
+    stamp = arrays.pop(_STAMP, None)
     # A torch.optim optimizer that loads a stamp converts it to floats, and then steps on.
     if stamp is None or stamp.dtype != torch.uint8:
-        return None, slots
+        return None, arrays
     header = json.loads(bytes(stamp.tolist()))
     real = header.pop("slots")
-    if lacking := [slot for slot in real if slot not in slots]:
+    if lacking := [array_name for array_name in real if array_name not in arrays]:
         raise ValueError(
             f"the checkpoint has {lacking[0]}, which torch.distributed.checkpoint left out because "
             "this optimizer keeps none; make it with the arguments that the saved one had"
         )
-    return header, {slot: value for slot, value in slots.items() if slot in real or value.any()}
+    return header, {
+        array_name: value
+        for array_name, value in arrays.items()
+        if array_name in real or value.any()
+    }

@@ -25,13 +25,13 @@ _log = logging.getLogger("numd")
 
 
 class Link(ABC):
-    """Each member has a twin: a row-major tensor of this process with the daemon's weights."""
+    """Each member has a replica: a row-major tensor of this process with the daemon's weights."""
 
     transport: Transport
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
-        self._twins: dict[Member, Tensor] = {}
+        self._replicas: dict[Member, Tensor] = {}
 
     @abstractmethod
     def give(self, members: Sequence[Member]) -> None:
@@ -39,11 +39,11 @@ class Link(ABC):
 
     @abstractmethod
     def fetch(self, members: Sequence[Member]) -> None:
-        """Brings the twins up to date."""
+        """Brings the replicas up to date."""
 
     @abstractmethod
     def adopt(self, members: Iterable[Member]) -> None:
-        """Sets the parameters to their twins' values."""
+        """Sets the parameters to their replicas' values."""
 
     @abstractmethod
     def publish(self) -> None:
@@ -57,14 +57,14 @@ class Link(ABC):
         can have any."""
 
     @abstractmethod
-    def house_gradients(self) -> None:
+    def relocate_gradients(self) -> None:
         """Moves each .grad to where a step costs least. Its values are lost."""
 
 
 class MappedLink(Link):
-    """Twins are the daemon's own memory, and a row-major parameter is moved onto its twin.
+    """Replicas are the daemon's own memory, and a row-major parameter is moved onto its replica.
 
-    Any other keeps its layout, and is copied to and from its twin around each step. So buffers
+    Any other keeps its layout, and is copied to and from its replica around each step. So buffers
     and saved state mean the same whatever the layout of the model that reads them.
     """
 
@@ -79,35 +79,35 @@ class MappedLink(Link):
 
     def give(self, members: Sequence[Member]) -> None:
         self.fetch(members)
-        # A parameter may have become a view of a twin: its own transposed, or another's.
-        shared = {twin.data_ptr() for twin in self._twins.values()}
+        # A parameter may have become a view of a replica: its own transposed, or another's.
+        shared = {replica.data_ptr() for replica in self._replicas.values()}
         for param in (member.param for member in members):
             if param.untyped_storage().data_ptr() in shared:
                 param.data = param.detach().clone()
         for member in members:
-            self._twins[member].copy_(member.param.detach())
+            self._replicas[member].copy_(member.param.detach())
         self.adopt(members)
         self._finish_device_work()
 
     def fetch(self, members: Sequence[Member]) -> None:
-        for member in (member for member in members if member not in self._twins):
+        for member in (member for member in members if member not in self._replicas):
             dtype, shape = member.dtype, member.shape
             self._grads[member] = self._mapper.map(member.grad_name, dtype, shape)
             self._references[member] = Buffer(member.grad_name, dtype_name(dtype), tuple(shape))
-            self._twins[member] = self._mapper.map(member.name, dtype, shape)
+            self._replicas[member] = self._mapper.map(member.name, dtype, shape)
 
     def adopt(self, members: Iterable[Member]) -> None:
         for member in list(members):
             if member.param.is_contiguous():
-                member.param.data = _alias(self._twins[member])
+                member.param.data = _alias(self._replicas[member])
                 self._copied.discard(member)
             else:
-                member.param.detach().copy_(self._twins[member])
+                member.param.detach().copy_(self._replicas[member])
                 self._copied.add(member)
 
     def publish(self) -> None:
         for member in self._copied:
-            self._twins[member].copy_(member.param.detach())
+            self._replicas[member].copy_(member.param.detach())
         self._finish_device_work()
 
     def step(
@@ -115,7 +115,7 @@ class MappedLink(Link):
     ) -> StepResult:
         self._gather(gradients)
         # Without a list, the daemon would also use what a skipped parameter's buffer last held.
-        everyone = len(gradients) == len(self._twins)
+        everyone = len(gradients) == len(self._replicas)
         listed = None if everyone else {m.name: self._references[m] for m in gradients}
         torch.autograd.graph.increment_version([member.param for member in moving])
         self.publish()
@@ -123,12 +123,12 @@ class MappedLink(Link):
         self.adopt(self._copied)
         return result
 
-    def house_gradients(self) -> None:
-        for member, twin in self._twins.items():
+    def relocate_gradients(self) -> None:
+        for member, replica in self._replicas.items():
             param, home = member.param, self._grads[member]
             if param.grad is None or param.grad.dtype != home.dtype or param.grad.is_sparse:
                 continue
-            if param.data_ptr() == twin.data_ptr() and param.grad.data_ptr() != home.data_ptr():
+            if param.data_ptr() == replica.data_ptr() and param.grad.data_ptr() != home.data_ptr():
                 param.grad = _alias(home)
 
     def _gather(self, gradients: Gradients) -> None:
@@ -152,7 +152,7 @@ class MappedLink(Link):
 
 
 class SentLink(Link):
-    """Twins are copies in host memory. Comparing with them shows what the trainer has written,
+    """Replicas are copies in host memory. Comparing with them shows what the trainer has written,
     even through .data, which no version counter records."""
 
     transport = "send"
@@ -163,20 +163,20 @@ class SentLink(Link):
 
     def give(self, members: Sequence[Member]) -> None:
         for member in members:
-            twin = _blank_twin(member).copy_(member.param.detach())
-            self._client.put(member.name, twin)
-            self._twins[member] = twin
+            replica = _blank_replica(member).copy_(member.param.detach())
+            self._client.put(member.name, replica)
+            self._replicas[member] = replica
 
     def fetch(self, members: Sequence[Member]) -> None:
         for member in members:
-            self._twins[member] = self._client.get(member.name, out=_blank_twin(member))
+            self._replicas[member] = self._client.get(member.name, out=_blank_replica(member))
 
     def adopt(self, members: Iterable[Member]) -> None:
         for member in members:
-            member.param.detach().copy_(self._twins[member])
+            member.param.detach().copy_(self._replicas[member])
 
     def publish(self) -> None:
-        self.give([member for member in self._twins if self._was_written(member)])
+        self.give([member for member in self._replicas if self._was_written(member)])
 
     def step(
         self, remote: Optimizer, gradients: Gradients, moving: Collection[Member], **arguments: Any
@@ -184,19 +184,19 @@ class SentLink(Link):
         self.publish()
         result = remote.step(
             {member.name: grad for member, grad in gradients.items()},
-            into={member.name: self._twins[member] for member in moving},
+            into={member.name: self._replicas[member] for member in moving},
             **arguments,
         )
         self.adopt(moving)
         return result
 
-    def house_gradients(self) -> None:
+    def relocate_gradients(self) -> None:
         """One place is as good as another."""
 
     def _was_written(self, member: Member) -> bool:
         member.check_unchanged()
         bits = torch.int32 if member.dtype == torch.float32 else torch.int16  # NaN equals itself
-        return not torch.equal(member.param.cpu().view(bits), self._twins[member].view(bits))
+        return not torch.equal(member.param.cpu().view(bits), self._replicas[member].view(bits))
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -207,7 +207,7 @@ def _alias(tensor: Tensor) -> Tensor:
     return from_dlpack(to_dlpack(tensor.view(-1))).view(tensor.shape)
 
 
-def _blank_twin(member: Member) -> Tensor:
+def _blank_replica(member: Member) -> Tensor:
     return torch.empty(member.shape, dtype=member.dtype, device="cpu")
 
 

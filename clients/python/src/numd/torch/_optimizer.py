@@ -25,11 +25,11 @@ from ._options import (
 )
 from ._run import Hyperparameters, Run, prefix_of
 from ._scaling import overflowed, report_overflow
-from ._state import Slots, blank_slots
+from ._state import StateArrays, blank_arrays
 from ._state_copy import Entries, StateCopy
 from ._state_dict import header_of, saved_groups, saved_state, without_numpy
-from ._state_view import Mirror, Source
-from ._team import team_of
+from ._state_view import Source, StateCache
+from ._world import world_of
 
 _log = logging.getLogger("numd")
 # This key stands in for state that `_restore` has taken from torch's hands.
@@ -68,7 +68,7 @@ class Optimizer(torch.optim.Optimizer):
         """`own` has the algorithm's hyperparameters; `window`, its window's settings if any."""
         window = window or {}
         check_options(options, window)
-        self._team = team_of(options)
+        self._world = world_of(options)
         given: Mapping[str, Any] = options
         defaults = {"lr": lr, **own, "weight_decay": weight_decay}
         if not window:
@@ -86,9 +86,9 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("the optimizer got no parameter that has elements")
         self._layout = self._find_layout()
         settings = {"algorithm": algorithm, **state_settings(options, window)}
-        self._run = Run(settings, options, self._team, self._members, self._hyperparameters())
+        self._run = Run(settings, options, self._world, self._members, self._hyperparameters())
         this = weakref.proxy(self)  # A cycle would keep mapped memory until garbage is collected.
-        self._mirror = Mirror(
+        self._cache = StateCache(
             Source(
                 has=lambda param: any(id(param) in group for group in this._layout),
                 fetch=lambda: this._fetch_state(),
@@ -100,12 +100,12 @@ class Optimizer(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Any]:
         """As torch's. Writes reach the daemon before the next step, or raise."""
-        return self._mirror.view
+        return self._cache.view
 
     @state.setter
     def state(self, entries: Mapping[Tensor, Any]) -> None:
-        if hasattr(self, "_mirror"):  # torch's constructor sets an empty one
-            self._mirror.replace(entries)
+        if hasattr(self, "_cache"):  # torch's constructor sets an empty one
+            self._cache.replace(entries)
 
     @property
     def steps(self) -> int:
@@ -162,14 +162,14 @@ class Optimizer(torch.optim.Optimizer):
         if self._find_layout() != self._layout:
             raise RuntimeError("param_groups has other parameters now; use add_param_group")
         gradients = {m: grad for m in self._members if (grad := m.param.grad) is not None}
-        self._mirror.flush()
+        self._cache.flush()
         try:
-            if self._team.size > 1:
+            if self._world.size > 1:
                 self._step_together(gradients)
             elif gradients and not getattr(self, "found_inf", False):
                 self._apply(gradients, self.check)
         finally:
-            if self._mirror.refresh() and not self._warned_of_held_state:
+            if self._cache.refresh() and not self._warned_of_held_state:
                 self._warned_of_held_state = True
                 _log.warning(
                     "%s: each step fetches the whole state while you hold a tensor of "
@@ -219,8 +219,8 @@ class Optimizer(torch.optim.Optimizer):
         if set_to_none:
             super().zero_grad()
             return
-        if not self._run.weights.tenancy.ended:
-            self._run.weights.link.house_gradients()
+        if not self._run.weights.ownership.ended:
+            self._run.weights.link.relocate_gradients()
         grads = [grad for member in self._members if (grad := member.param.grad) is not None]
         if grads:
             torch._foreach_zero_(
@@ -244,8 +244,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's layout, with tensors on the CPU, and the run's step and settings under "numd"."""
-        self._mirror.flush()
-        self._mirror.refresh()
+        self._cache.flush()
+        self._cache.refresh()
         with self.register_state_dict_post_hook(lambda _, saved: self._fill(saved), prepend=True):
             return super().state_dict()
 
@@ -257,16 +257,16 @@ class Optimizer(torch.optim.Optimizer):
     def discard(self) -> None:
         """Frees all that numd holds for this run. The model keeps its weights."""
         self._run.discard()
-        self._mirror.forget()
+        self._cache.forget()
 
     def _fill(self, saved: dict[str, Any]) -> dict[str, Any]:
-        copy = self._mirror.take()
+        copy = self._cache.take()
         self._run.catch_up()  # A run that is gone must not pass for one without state.
         state = self._state_for_dcp(copy) if _dcp.is_running() else copy.stored
         keys = self._keys(saved)
         groups = [{k: without_numpy(v) for k, v in g.items()} for g in saved["param_groups"]]
         return {
-            "state": {keys[param]: slots for param, slots in state.items()},
+            "state": {keys[param]: arrays for param, arrays in state.items()},
             "param_groups": groups,
             "numd": header_of(self._run.settings, copy.step),
         }
@@ -279,7 +279,7 @@ class Optimizer(torch.optim.Optimizer):
         hyperparameters = [self._reader.read(group) for group in groups]
         named = self._admit({param: state.get(key, {}) for param, key in keys.items()})
         self._run.restore(named, step, hyperparameters)
-        self._mirror.forget()
+        self._cache.forget()
         return {"state": {_LOADED: {}}, "param_groups": groups}
 
     def _fetch_state(self) -> StateCopy:
@@ -301,12 +301,14 @@ class Optimizer(torch.optim.Optimizer):
         self._run.rewrite(self._admit(entries), self._hyperparameters())
 
     def _admit(self, entries: Entries) -> dict[str, dict[str, Any]]:
-        """The entries that have slots, by name. Their parameters are brought into the run."""
-        state = {member: slots for member in self._members if (slots := entries.get(member.param))}
+        """The entries that are not empty, by name. Their parameters are brought into the run."""
+        state = {
+            member: arrays for member in self._members if (arrays := entries.get(member.param))
+        }
         self._hold(state, self._hyperparameters())
-        return {member.name: slots for member, slots in state.items()}
+        return {member.name: arrays for member, arrays in state.items()}
 
-    def _state_for_dcp(self, copy: StateCopy) -> dict[Tensor, Slots]:
+    def _state_for_dcp(self, copy: StateCopy) -> dict[Tensor, StateArrays]:
         groups, settings = self._hyperparameters(), self._run.settings
         header = header_of(settings, copy.step)
         members = [m for m in self._members if m.param.requires_grad or m.param in copy.fetched]
@@ -316,7 +318,7 @@ class Optimizer(torch.optim.Optimizer):
         params = chain(*(group["params"] for group in self.param_groups))
         state = {param: _dcp.stamped(header, {}, {}) for param in params if param.requires_grad}
         for member in members:
-            blanks = blank_slots(member, settings, groups[member.group])
+            blanks = blank_arrays(member, settings, groups[member.group])
             state[member.param] = _dcp.stamped(header, whole[member.name], blanks)
         return state
 
@@ -339,7 +341,7 @@ class Optimizer(torch.optim.Optimizer):
         return [self._reader.read(group) for group in self.param_groups]
 
     def _find_members(self) -> list[Member]:
-        return members_of(self.param_groups, prefix_of(self.name), self._team.suffix)
+        return members_of(self.param_groups, prefix_of(self.name), self._world.suffix)
 
     def _find_layout(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.param_groups]

@@ -15,11 +15,11 @@ from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, choose_link
 from ._members import Member, check_trainable, difference, grouping
 from ._options import CommonOptions
-from ._state import Slots, read_state, whole_state, write_state
-from ._team import Team
-from ._tenancy import Progress, progress_of
+from ._ownership import Progress, progress_of
+from ._state import StateArrays, read_state, whole_state, write_state
 from ._weights import Weights, current_step
 from ._windows import spans_groups
+from ._world import World
 
 Hyperparameters = Sequence[Mapping[str, Any]]
 """For each of torch's groups. The daemon has only the groups in which it holds a parameter."""
@@ -34,14 +34,14 @@ class Run:
         self,
         settings: Mapping[str, Any],
         options: CommonOptions,
-        team: Team,
+        world: World,
         members: Sequence[Member],
         groups: Hyperparameters,
     ) -> None:
         self.client, self.name = options["client"], options["name"]
         self.settings = settings
         """The algorithm, and all else that decides which state there is."""
-        self._team = team
+        self._world = world
         self._spans_groups = spans_groups(settings["algorithm"])
         self._paged = options.get("paged", False)
         self._may_go_back = "resume" in options
@@ -55,12 +55,12 @@ class Run:
 
         trainable = [member for member in members if member.param.requires_grad] or members
         check_trainable(trainable)
-        self._rehearse(groups)
+        self._check_settings(groups)
         self._instance = self.client.instance()
         transport = options.get("transport", "auto")
-        connect = partial(choose_link, self.client, self._prefix, team.suffix, transport)
-        with team.founding(self.client, self.name, self._find):
-            self.weights = Weights(connect, trainable, team.worker)
+        connect = partial(choose_link, self.client, self._prefix, world.suffix, transport)
+        with world.starting(self.client, self.name, self._find):
+            self.weights = Weights(connect, trainable, world.worker)
             if options.get("resume", True):
                 self._resume_or_start(members, trainable, groups)
             else:
@@ -77,7 +77,7 @@ class Run:
         self, gradients: Gradients, groups: Hyperparameters, **arguments: Any
     ) -> StepResult | None:
         self._check_whole()
-        alone = self._team.size == 1
+        alone = self._world.size == 1
         if alone and self._spans_groups and len(gradients) < len(self.weights.members):
             lacking = next(member for member in self.weights.members if member not in gradients)
             raise RuntimeError(
@@ -102,7 +102,7 @@ class Run:
         """The daemon cannot add parameters to an optimizer, so a new one takes over the state."""
         if not members:
             return
-        if self._team.worker is not None:
+        if self._world.worker is not None:
             raise RuntimeError(
                 f"{members[0].name} cannot join a run that has several workers; give the "
                 "optimizer every parameter that will be trained, unfrozen, from the start"
@@ -123,7 +123,7 @@ class Run:
         current_step(self._remote)
         self.weights.settle(self._remote)
 
-    def export(self) -> tuple[dict[str, Slots], int]:
+    def export(self) -> tuple[dict[str, StateArrays], int]:
         self.catch_up()
         if not self.steps and not self._given_state:
             return {}, 0
@@ -131,11 +131,11 @@ class Run:
 
     def completed(
         self,
-        state: Mapping[str, Slots],
+        state: Mapping[str, StateArrays],
         step: int,
         members: Iterable[Member],
         groups: Hyperparameters,
-    ) -> dict[str, Slots]:
+    ) -> dict[str, StateArrays]:
         """What `export` gave, with starting state for the other parameters, `members` included."""
         named = {member.name: member for member in [*self.weights.members, *members]}
         listed = _listed(groups, named.values())
@@ -156,7 +156,7 @@ class Run:
 
     def rewrite(self, state: Mapping[str, Mapping[str, Any]], groups: Hyperparameters) -> None:
         """Replaces the state, and leaves the count of steps."""
-        if self._team.size > 1:
+        if self._world.size > 1:
             raise ValueError("the run has several workers, and none can change its state alone")
         self.catch_up()
         if (step := current_step(self._remote)) != self._remote.steps:
@@ -166,7 +166,7 @@ class Run:
         self._load(self._state_file(state, step, groups))
 
     def discard(self) -> None:
-        self._check_tenancy()
+        self._check_ownership()
         if (existing := self._find()) and existing.id != self._remote.id:
             raise Changed(f"another trainer has replaced the run {self.name!r}, so it is left be")
         self._clear()
@@ -194,7 +194,7 @@ class Run:
         except NotFound:
             return None
 
-    def _rehearse(self, groups: Hyperparameters) -> None:
+    def _check_settings(self, groups: Hyperparameters) -> None:
         """Lets the daemon refuse bad settings before a run is discarded or a weight is moved.
 
         It reads a definition before it looks for the buffers, and these do not exist.
@@ -231,7 +231,7 @@ class Run:
 
     def _resume(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         found = {"workers": 1} | self._remote.describe()
-        for key, value in {**self.settings, "workers": self._team.size}.items():
+        for key, value in {**self.settings, "workers": self._world.size}.items():
             if found[key] != value:
                 raise self._conflict(f"it has {key}={found[key]!r}, not {value!r}")
         if not self._may_go_back:
@@ -247,7 +247,7 @@ class Run:
     def _check_not_behind(self, members: Sequence[Member]) -> None:
         """After a crash of the daemon, the model may hold the only copy of the latest weights."""
         params = (member.param for member in members)
-        ours = progress_of(self.client, self.name + self._team.suffix, params)
+        ours = progress_of(self.client, self.name + self._world.suffix, params)
         found = self._remote
         if not ours or ours.instance == self._instance:
             return
@@ -260,7 +260,7 @@ class Run:
         )
 
     def _note_progress(self) -> None:
-        self.weights.tenancy.progress = Progress(
+        self.weights.ownership.progress = Progress(
             self._instance, self._remote.id, self._remote.steps
         )
 
@@ -286,10 +286,10 @@ class Run:
 
     def _take_over(self, members: Sequence[Member]) -> None:
         params = (member.param for member in members)
-        self.weights.tenancy.begin(self.client, self.name + self._team.suffix, params)
+        self.weights.ownership.begin(self.client, self.name + self._world.suffix, params)
 
-    def _check_tenancy(self) -> None:
-        if self.weights.tenancy.ended:
+    def _check_ownership(self) -> None:
+        if self.weights.ownership.ended:
             raise Changed(
                 f"a newer optimizer in this process has taken over the run {self.name!r}; "
                 "use that one, or give each a name of its own"
@@ -297,7 +297,7 @@ class Run:
 
     def _check_current(self) -> None:
         """A restored run has its old id, but not the memory that this process has mapped."""
-        self._check_tenancy()
+        self._check_ownership()
         if self.client.instance() != self._instance:
             raise Changed(
                 "numd has restarted since this optimizer was made; "
@@ -312,14 +312,14 @@ class Run:
             )
 
     def _conflict(self, cause: str) -> Conflict:
-        other_way = ", or resume=False, which discards that run" if self._team.size == 1 else ""
+        other_way = ", or resume=False, which discards that run" if self._world.size == 1 else ""
         return Conflict(
             f"cannot carry on the run {self.name!r}: {cause}. "
             f"To start anew, give another name{other_way}"
         )
 
     def _definition(self, listed: list[dict[str, Any]]) -> dict[str, Any]:
-        return {**self.settings, **self._team.settings, "paged": self._paged, "groups": listed}
+        return {**self.settings, **self._world.settings, "paged": self._paged, "groups": listed}
 
     def _state_file(
         self, state: Mapping[str, Mapping[str, Any]], step: int, groups: Hyperparameters
@@ -342,7 +342,7 @@ class Run:
         try:
             self._import(file)
         except QuotaExceeded:
-            if self._team.size > 1 or current_step(self._remote):
+            if self._world.size > 1 or current_step(self._remote):
                 raise
             self._recreate(self._remote.export_state(), file)
 

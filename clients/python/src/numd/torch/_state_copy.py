@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._state import Slots
+from ._state import StateArrays
 
 Entries = dict[Tensor, dict[str, Any]]
 
@@ -17,15 +17,15 @@ class StateCopy:
     """`fetched` is the daemon's state at `step`. It is on the CPU, and the trainer never gets it.
     It is what the daemon has `stored`, and the state that other parameters are `implied` to have.
 
-    `entries` is the trainer's. An entry is the fetched dict itself until `slots` lends it out.
+    `entries` is the trainer's. An entry is the fetched dict itself until `arrays` lends it out.
     Writes are found by comparing the two, since no version counter records those through `.data`.
     """
 
     def __init__(
         self,
-        stored: Mapping[Tensor, Slots],
+        stored: Mapping[Tensor, StateArrays],
         step: int,
-        implied: Mapping[Tensor, Slots] | None = None,
+        implied: Mapping[Tensor, StateArrays] | None = None,
     ) -> None:
         self.stored = stored
         self.fetched = {**stored, **(implied or {})}
@@ -33,7 +33,7 @@ class StateCopy:
         self.entries: Entries = dict(self.fetched)
         self._recent: deque[Tensor] = deque()
 
-    def slots(self, param: Tensor) -> dict[str, Any]:
+    def arrays(self, param: Tensor) -> dict[str, Any]:
         """The parameter's entry, with its tensors on its device as torch has them."""
         if self.entries.setdefault(param, {}) is self.fetched.get(param):
             # A loop over all the state must not gather it on the device. The loop's variables
@@ -48,18 +48,18 @@ class StateCopy:
         return any(self._is_written(param) for param in self.entries.keys() | self.fetched.keys())
 
     def check_writes(self) -> None:
-        """Refuses a write to one slot that means something only together with others."""
+        """Refuses a write to one state array that means something only together with others."""
         for param, fetched in self.fetched.items():
-            slots = self.entries.get(param, {})
-            for slot in slots.keys() & fetched.keys():
-                partners = _partners(slot, fetched)
+            arrays = self.entries.get(param, {})
+            for array_name in arrays.keys() & fetched.keys():
+                partners = _partners(array_name, fetched)
                 if (
                     any(fetched[each].any() for each in partners)
-                    and all(same(slots.get(each), fetched[each]) for each in partners)
-                    and not same(slots[slot], fetched[slot])
+                    and all(same(arrays.get(each), fetched[each]) for each in partners)
+                    and not same(arrays[array_name], fetched[array_name])
                 ):
                     raise ValueError(
-                        f"{slot} can only be changed together with {' and '.join(partners)}; "
+                        f"{array_name} can only be changed together with {' and '.join(partners)}; "
                         "to clear it, zero them all"
                     )
 
@@ -68,16 +68,16 @@ class StateCopy:
         return {param: held for param in list(self.entries) if (held := self._release(param))}
 
     def _is_written(self, param: Tensor) -> bool:
-        slots, fetched = self.entries.get(param, {}), self.fetched.get(param, {})
-        return slots is not fetched and (
-            slots.keys() != fetched.keys() or not all(same(slots[k], fetched[k]) for k in slots)
+        arrays, fetched = self.entries.get(param, {}), self.fetched.get(param, {})
+        return arrays is not fetched and (
+            arrays.keys() != fetched.keys() or not all(same(arrays[k], fetched[k]) for k in arrays)
         )
 
     def _lend(self, param: Tensor) -> None:
         with torch.inference_mode(False):  # A tensor that is made in that mode is read-only.
             self.entries[param] = {
-                slot: tensor.to("cpu" if slot == "step" else param.device, copy=True)
-                for slot, tensor in self.fetched[param].items()
+                array_name: tensor.to("cpu" if array_name == "step" else param.device, copy=True)
+                for array_name, tensor in self.fetched[param].items()
             }
 
     def _take_back(self, param: Tensor) -> None:
@@ -85,7 +85,7 @@ class StateCopy:
             self._lend(param)
             self.entries[param] |= held
 
-    def _release(self, param: Tensor) -> Slots:
+    def _release(self, param: Tensor) -> StateArrays:
         """Lets go of the entry's tensors, and returns those that outlive that."""
         fetched = self.fetched.get(param, {})
         if self.entries[param] is fetched:
@@ -120,8 +120,8 @@ def same(value: object, known: Tensor) -> bool:
     )
 
 
-def _partners(slot: str, slots: Slots) -> list[str]:
+def _partners(array_name: str, arrays: StateArrays) -> list[str]:
     """Codes have their scales, and M-FAC's window has the products of its rows."""
-    if slots[slot].dtype == torch.uint8:
-        return [other for other in slots if other.startswith(f"{slot}.")]
-    return ["gram"] if slot == "window" and "gram" in slots else []
+    if arrays[array_name].dtype == torch.uint8:
+        return [other for other in arrays if other.startswith(f"{array_name}.")]
+    return ["gram"] if array_name == "window" and "gram" in arrays else []

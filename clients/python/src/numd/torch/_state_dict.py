@@ -26,15 +26,17 @@ def without_numpy(value: Any) -> Any:
 def saved_state(
     saved: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> tuple[dict[Any, dict[str, Any]], int]:
-    """The slots by key, and the run's step. Refuses state of another kind than `settings`."""
+    """The arrays by key, and the run's step. Refuses state of another kind than `settings`."""
     stamp, state = None, {}
-    for key, slots in saved["state"].items():
-        found, state[key] = _dcp.unstamped(slots)
+    for key, arrays in saved["state"].items():
+        found, state[key] = _dcp.unstamped(arrays)
         stamp = stamp or found
     header = saved.get("numd")
     if header is None:
-        counts = [int(slots.get("step", 1)) for slots in state.values() if slots]
-        coded = any(slot.endswith(".absmax") for slots in state.values() for slot in slots)
+        counts = [int(arrays.get("step", 1)) for arrays in state.values() if arrays]
+        coded = any(
+            array_name.endswith(".absmax") for arrays in state.values() for array_name in arrays
+        )
         header = stamp or header_of({} if coded else {"state": "fp32"}, 0)
         # The stamp is the loading optimizer's own if the checkpoint is torch.optim's.
         header["step"] = max([header["step"], *counts])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._errors import Error, QuotaExceeded
 from . import _dcp
-from ._state import Slots
+from ._state import StateArrays
 from ._state_copy import Entries, StateCopy, same
 
 _Key = TypeVar("_Key")
@@ -29,19 +29,19 @@ class Source:
     """Whether that is one of its parameters."""
     fetch: Callable[[], StateCopy]
     store: Callable[[Entries], None]
-    for_dcp: Callable[[StateCopy], Mapping[Tensor, Slots]]
+    for_dcp: Callable[[StateCopy], Mapping[Tensor, StateArrays]]
 
 
-class Mirror:
+class StateCache:
     """Keeps the trainer's copy of the state, if there is one, in step with the daemon."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.view = State(self)
         self._copy: StateCopy | None = None
-        self._dcp_slots: dict[Tensor, list[str]] | None = None
+        self._dcp_arrays: dict[Tensor, list[str]] | None = None
         self._held: list[tuple[Tensor, str, Tensor, Tensor]] = []
-        """Tensors that await the next copy: the parameter, the slot, the tensor and its values."""
+        """Tensors that await the next copy: the parameter, the key, the tensor and its values."""
 
     def current(self) -> StateCopy:
         if self._copy is None:
@@ -49,11 +49,11 @@ class Mirror:
             self._update_held(self._copy)
         return self._copy
 
-    def dcp_slots(self, param: Tensor) -> list[str]:
-        if self._dcp_slots is None:
+    def dcp_arrays(self, param: Tensor) -> list[str]:
+        if self._dcp_arrays is None:
             state = self.source.for_dcp(self.current())
-            self._dcp_slots = {param: list(slots) for param, slots in state.items()}
-        return self._dcp_slots.get(param, [])
+            self._dcp_arrays = {param: list(arrays) for param, arrays in state.items()}
+        return self._dcp_arrays.get(param, [])
 
     def flush(self) -> bool:
         """Sends the copy if it has been written, and says whether it had. `refresh` must follow.
@@ -83,8 +83,8 @@ class Mirror:
             return False
         held = self._copy.give_up()
         self.forget()
-        for param, slots in held.items():
-            self._held += [(param, k, tensor, tensor.clone()) for k, tensor in slots.items()]
+        for param, arrays in held.items():
+            self._held += [(param, k, tensor, tensor.clone()) for k, tensor in arrays.items()]
         if held:
             with suppress(Error):  # A step that was taken must not raise. `flush` tries again.
                 self.current()
@@ -105,7 +105,7 @@ class Mirror:
         """The old view keeps its entries and becomes a plain mapping, as torch's dict would."""
         if entries is self.view:
             return
-        checked = {param: self.entry(param, slots) for param, slots in entries.items()}
+        checked = {param: self.entry(param, arrays) for param, arrays in entries.items()}
         old = self.current()
         self.view.detach(old)
         self.view, self._copy = State(self), StateCopy(old.fetched, old.step)
@@ -113,15 +113,15 @@ class Mirror:
         self.commit()
 
     def forget(self) -> None:
-        self._copy, self._dcp_slots, self._held = None, None, []
+        self._copy, self._dcp_arrays, self._held = None, None, []
 
-    def entry(self, param: object, slots: object) -> dict[str, Any]:
+    def entry(self, param: object, arrays: object) -> dict[str, Any]:
         """A dict is kept rather than copied, since the trainer may go on to fill it."""
         if not self.source.has(param):
             raise KeyError("the keys of optimizer.state are the optimizer's parameters")
-        if not isinstance(slots, Mapping):
-            raise TypeError(f"a parameter's state is a dict, not a {type(slots).__name__}")
-        return slots if isinstance(slots, dict) else dict(slots)
+        if not isinstance(arrays, Mapping):
+            raise TypeError(f"a parameter's state is a dict, not a {type(arrays).__name__}")
+        return arrays if isinstance(arrays, dict) else dict(arrays)
 
     def _update_held(self, copy: StateCopy) -> None:
         held, self._held = self._held, []
@@ -130,10 +130,10 @@ class Mirror:
                 "a tensor of optimizer.state was written while numd was out of reach, and may have "
                 "been out of date; that write is undone, so read optimizer.state again"
             )
-        for param, slot, tensor, _ in held:
-            if slot in copy.fetched.get(param, ()):
+        for param, array_name, tensor, _ in held:
+            if array_name in copy.fetched.get(param, ()):
                 with torch.no_grad():
-                    copy.slots(param)[slot] = tensor.copy_(copy.fetched[param][slot])
+                    copy.arrays(param)[array_name] = tensor.copy_(copy.fetched[param][array_name])
 
 
 class _View(MutableMapping[_Key, Any]):
@@ -150,40 +150,40 @@ class _View(MutableMapping[_Key, Any]):
 
 
 class ParameterState(_View[str]):
-    """One parameter's slots. It holds none of them, so keeping it costs a step nothing."""
+    """One parameter's state arrays. It holds none of them, so keeping it costs a step nothing."""
 
     def __init__(
-        self, slots: Callable[[], dict[str, Any]], dcp_slots: Callable[[], list[str]]
+        self, arrays: Callable[[], dict[str, Any]], dcp_arrays: Callable[[], list[str]]
     ) -> None:
-        self._slots = slots
-        self._dcp_slots = dcp_slots
+        self._arrays = arrays
+        self._dcp_arrays = dcp_arrays
 
     def detach(self) -> None:
-        slots = self._slots()
-        self._slots = lambda: slots
+        arrays = self._arrays()
+        self._arrays = lambda: arrays
 
-    def __getitem__(self, slot: str) -> Any:
-        return self._slots()[slot]
+    def __getitem__(self, array_name: str) -> Any:
+        return self._arrays()[array_name]
 
-    def __setitem__(self, slot: str, value: Any) -> None:
-        self._slots()[slot] = value
+    def __setitem__(self, array_name: str, value: Any) -> None:
+        self._arrays()[array_name] = value
 
-    def __delitem__(self, slot: str) -> None:
-        del self._slots()[slot]
+    def __delitem__(self, array_name: str) -> None:
+        del self._arrays()[array_name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._dcp_slots() if _dcp.is_calling() else list(self._slots()))
+        return iter(self._dcp_arrays() if _dcp.is_calling() else list(self._arrays()))
 
     def __len__(self) -> int:
-        return len(self._slots())
+        return len(self._arrays())
 
 
 class State(_View[Tensor]):
-    """Slots by parameter. As in torch's defaultdict, a parameter without state has no slots."""
+    """State arrays by parameter. As in torch's defaultdict, a parameter may have none."""
 
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
-        self._current: Callable[[], StateCopy] = mirror.current
+    def __init__(self, cache: StateCache) -> None:
+        self._cache = cache
+        self._current: Callable[[], StateCopy] = cache.current
         self._views: WeakValueDictionary[Tensor, ParameterState] = WeakValueDictionary()
 
     def detach(self, copy: StateCopy) -> None:
@@ -191,15 +191,15 @@ class State(_View[Tensor]):
 
     def __getitem__(self, param: Tensor) -> ParameterState:
         if param not in self:
-            self._current().entries[param] = self._mirror.entry(param, {})
+            self._current().entries[param] = self._cache.entry(param, {})
         view = ParameterState(
-            lambda: self._current().slots(param), lambda: self._mirror.dcp_slots(param)
+            lambda: self._current().arrays(param), lambda: self._cache.dcp_arrays(param)
         )
         return self._views.setdefault(param, view)
 
-    def __setitem__(self, param: Tensor, slots: Mapping[str, Any]) -> None:
-        if slots is not self._views.get(param, self):
-            entry = self._mirror.entry(param, slots)
+    def __setitem__(self, param: Tensor, arrays: Mapping[str, Any]) -> None:
+        if arrays is not self._views.get(param, self):
+            entry = self._cache.entry(param, arrays)
             self._detach_view(param)
             self._current().entries[param] = entry
 
@@ -239,7 +239,7 @@ class State(_View[Tensor]):
     def clear(self) -> None:
         for param in self:
             del self[param]
-        self._mirror.commit()
+        self._cache.commit()
 
     def _detach_view(self, param: Tensor) -> None:
         """An entry that is replaced or removed stays whole for whoever holds it."""

@@ -13,7 +13,7 @@ from .._errors import Changed, Error, NonFiniteGradient, StepMismatch, WorkersMi
 from .._optimizer import Optimizer, StepResult
 from ._links import Gradients, Link
 from ._members import Member, check_trainable
-from ._tenancy import Tenancy
+from ._ownership import Ownership
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Weights:
         self._worker = worker
         self._devices = {member.param.device for member in members}
         self.link = connect(self._devices)
-        self.tenancy = Tenancy()
+        self.ownership = Ownership()
         self.members: list[Member] = []
         self._params: list[Tensor] = []
         self._places: list[tuple[int, bool]] = []
@@ -163,7 +163,7 @@ class Weights:
         self.members = members
         self._params = [member.param for member in members]
         self._places = self._find_places()
-        self.tenancy.record(self._params, mapped=self.link.transport == "map")
+        self.ownership.record(self._params, mapped=self.link.transport == "map")
 
     def _find_places(self) -> list[tuple[int, bool]]:
         return [(param.data_ptr(), param.is_contiguous()) for param in self._params]

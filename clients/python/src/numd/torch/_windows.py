@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-_PARAMETER_SLOTS = ("step", "master")
+_PARAMETER_ARRAYS = ("step", "master")
 
 
 def spans_groups(algorithm: str) -> bool:
@@ -46,7 +46,7 @@ def split_group(
     state: Mapping[str, Mapping[str, Any]],
     step: int,
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The slots of a group whose parameters have so many elements, and those of each parameter."""
+    """The arrays of a group whose parameters have so many elements, and those of each parameter."""
     names = list(counts)
     counted = {"step": step}
     lacking = [name for name in names if not state.get(name)]
@@ -59,16 +59,18 @@ def split_group(
         )
     first = dict(state[names[0]])
     own = {name: dict(state[name]) for name in names}
-    own[names[0]] = {slot: first.pop(slot) for slot in _PARAMETER_SLOTS if slot in first}
+    own[names[0]] = {
+        array_name: first.pop(array_name) for array_name in _PARAMETER_ARRAYS if array_name in first
+    }
     return first | counted, own
 
 
 def _sparse_rows(settings: Mapping[str, Any], count: int, dtype: torch.dtype) -> dict[str, Tensor]:
     block, m = settings["topk_block"], settings["m"]
     kept, kept_last = (math.ceil(size * settings["density"]) for size in (block, count % block))
-    slots = count // block * kept + kept_last
-    indices = (torch.arange(slots, device="cpu") % kept).to(torch.int16).repeat(m, 1)
-    return {"window": _zeros(dtype, m, slots), "window.indices": indices}
+    entries = count // block * kept + kept_last
+    indices = (torch.arange(entries, device="cpu") % kept).to(torch.int16).repeat(m, 1)
+    return {"window": _zeros(dtype, m, entries), "window.indices": indices}
 
 
 def _zeros(dtype: torch.dtype, *shape: int) -> Tensor:

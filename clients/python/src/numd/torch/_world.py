@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     """`worker` is None for a trainer that is alone."""
 
     size: int = 1
@@ -35,7 +35,7 @@ class Team:
         return {} if self.worker is None else {"workers": self.size, "timeout": self.timeout}
 
     @contextmanager
-    def founding(self, client: Client, name: str, exists: Callable[[], object]) -> Iterator[None]:
+    def starting(self, client: Client, name: str, exists: Callable[[], object]) -> Iterator[None]:
         """Waits until the run exists, or until no other worker can start it during the block."""
         lease = f"torch/{name}.starting"
         while self.worker is not None and not exists():
@@ -69,7 +69,7 @@ def _keeping(client: Client, lease: str) -> Iterator[None]:
             client.delete(lease)
 
 
-def team_of(options: CommonOptions) -> Team:
+def world_of(options: CommonOptions) -> World:
     size, worker = options.get("workers", 1), options.get("worker")
     if size == "env":
         size = _from_environment("WORLD_SIZE")
@@ -77,7 +77,7 @@ def team_of(options: CommonOptions) -> Team:
     if not isinstance(size, int) or size < 1:
         raise ValueError(f"workers must be a count of processes or 'env', not {size!r}")
     if size == 1 and not worker:
-        return Team()
+        return World()
     if not isinstance(worker, int) or not 0 <= worker < size:
         raise ValueError(f"with workers={size}, worker must be 0 to {size - 1}, not {worker!r}")
     if not options.get("resume", True):
@@ -85,7 +85,7 @@ def team_of(options: CommonOptions) -> Team:
             "with resume=False each worker would discard the run that the others have joined; "
             "give a new name, or discard the old run before the workers start"
         )
-    return Team(size, worker, options.get("timeout"))
+    return World(size, worker, options.get("timeout"))
 
 
 def _from_environment(variable: str) -> int:

@@ -17,7 +17,7 @@ class Progress(NamedTuple):
     steps: int
 
 
-class Tenancy:
+class Ownership:
     """Outlives its optimizer, as the model on the daemon's memory may."""
 
     def __init__(self) -> None:
@@ -31,11 +31,11 @@ class Tenancy:
         self._mapped = mapped
 
     def begin(self, client: Client, name: str, params: Iterable[Tensor]) -> None:
-        """Ends the run's last tenancy. Its parameters, other than these, get their own memory."""
+        """Ends the run's last ownership. Its parameters, other than these, get their own memory."""
         key = _key(client, name)
-        if last := _tenancies.get(key):
+        if last := _owners.get(key):
             last._end(staying=set(map(id, params)))
-        _tenancies[key] = self
+        _owners[key] = self
 
     def _end(self, staying: set[int]) -> None:
         self.ended = True
@@ -46,7 +46,7 @@ class Tenancy:
                     param.grad = param.grad.detach().clone()
 
 
-_tenancies: dict[tuple[str, str, str], Tenancy] = {}
+_owners: dict[tuple[str, str, str], Ownership] = {}
 
 
 def _key(client: Client, name: str) -> tuple[str, str, str]:
@@ -55,7 +55,7 @@ def _key(client: Client, name: str) -> tuple[str, str, str]:
 
 def progress_of(client: Client, name: str, params: Iterable[Tensor]) -> Progress | None:
     """How far this process took the run, if it did so with any of these parameters."""
-    last = _tenancies.get(_key(client, name))
+    last = _owners.get(_key(client, name))
     if last is None:
         return None
     trained = {id(reference()) for reference in last._params}
