@@ -92,12 +92,13 @@ static nd_status read_group(const cJSON *group, nd_definition *out)
         if (strcmp(member->string, "params"))
             ND_TRY(nd_hypers_read_json(&given, member, (const char *const[]){"params", NULL}));
 
-    nd_hypers *values = &out->groups[out->group_count];
+    nd_group_definition *made = &out->groups[out->group_count];
     nd_hyper settled;
-    *values = out->shared;
-    ND_TRY(nd_hypers_override(values, out->algorithm, &given));
-    ND_TRY(nd_hypers_settle(values, out->algorithm, &settled));
+    *made = (nd_group_definition){out->shared, out->member_count};
+    ND_TRY(nd_hypers_override(&made->hypers, out->algorithm, &given));
+    ND_TRY(nd_hypers_settle(&made->hypers, out->algorithm, &settled));
     ND_TRY(read_names(member_named(group, "params"), out));
+    made->end = out->member_count;
     out->group_count++;
     return nd_ok();
 }
@@ -179,6 +180,18 @@ nd_status nd_definition_read(const cJSON *json, nd_account *records, nd_definiti
     return index_members(out);
 }
 
+nd_status nd_definition_regroup(const nd_definition *old, const cJSON *json, nd_definition *out)
+{
+    *out = (nd_definition){old->algorithm, .shared = old->shared, .record = {old->record.account}};
+    memcpy(out->settings, old->settings, sizeof out->settings);
+    if (!cJSON_IsObject(json) || cJSON_GetArraySize(json) != 1 || !member_named(json, "groups"))
+        return nd_fail(ND_BAD_REQUEST,
+                       "the body is a JSON object with groups and no other key, like "
+                       "{\"groups\": [{\"params\": [\"w\"]}, {\"params\": [\"v\"]}]}");
+    ND_TRY(read_groups(json, out));
+    return index_members(out);
+}
+
 void nd_definition_free(nd_definition *definition)
 {
     for (size_t i = 0; i < definition->member_count; i++)
@@ -207,20 +220,47 @@ static const char *first_missing(const nd_definition *from, const nd_definition 
     return NULL;
 }
 
-/* The two have the same parameters. */
-static nd_status find_regrouping(const nd_definition *kept, const nd_definition *wanted)
+ptrdiff_t nd_definition_find_group(const nd_definition *definition, size_t group,
+                                   const nd_definition *other)
 {
-    if (kept->group_count != wanted->group_count)
-        return nd_fail(ND_CONFLICT, "it keeps state for %zu groups, not %zu", kept->group_count,
-                       wanted->group_count);
-    for (size_t i = 0; i < kept->member_count; i++) {
-        const nd_member *was = &kept->members[i], *is = &wanted->members[i];
-        if (was->group != is->group || strcmp(was->name, is->name))
+    const size_t first = definition->groups[group].first, end = definition->groups[group].end;
+    const ptrdiff_t at =
+        first < end ? nd_definition_find(other, definition->members[first].name) : -1;
+    if (at < 0) return -1;
+    const nd_group_definition *found = &other->groups[other->members[at].group];
+    if (found->end - found->first != end - first) return -1;
+    for (size_t i = 0; i < end - first; i++)
+        if (strcmp(definition->members[first + i].name, other->members[found->first + i].name))
+            return -1;
+    return found - other->groups;
+}
+
+const char *nd_definition_first_moved(const nd_definition *a, const nd_definition *b)
+{
+    for (size_t i = 0; i < a->member_count; i++)
+        if (i == b->member_count || a->members[i].group != b->members[i].group ||
+            strcmp(a->members[i].name, b->members[i].name))
+            return a->members[i].name;
+    return NULL;
+}
+
+nd_status nd_definition_check_growth(const nd_definition *kept, const nd_definition *wanted,
+                                     bool whole_groups)
+{
+    const char *name = first_missing(kept, wanted);
+    if (name)
+        return nd_fail(
+            ND_CONFLICT,
+            "the groups leave out \"%.200s\"; list the optimizer's parameters as well as "
+            "the new ones",
+            name);
+    for (size_t group = 0; whole_groups && group < kept->group_count; group++)
+        if (kept->groups[group].first < kept->groups[group].end &&
+            nd_definition_find_group(kept, group, wanted) < 0)
             return nd_fail(ND_CONFLICT,
-                           "its state depends on the groups and their order, in which \"%.200s\" "
-                           "has moved",
-                           was->name);
-    }
+                           "the window of group %zu has begun, so its parameters and their order "
+                           "cannot change; put new parameters in groups of their own",
+                           group);
     return nd_ok();
 }
 
@@ -235,7 +275,16 @@ static nd_status find_misfit(const nd_definition *kept, const nd_definition *wan
     if (name) return nd_fail(ND_CONFLICT, "it has no parameter \"%s\"", name);
     name = first_missing(kept, wanted);
     if (name) return nd_fail(ND_CONFLICT, "it also has the parameter \"%s\"", name);
-    return kept->algorithm->family->groups ? find_regrouping(kept, wanted) : nd_ok();
+    if (!kept->algorithm->family->groups) return nd_ok();
+
+    if (kept->group_count != wanted->group_count)
+        return nd_fail(ND_CONFLICT, "it keeps state for %zu groups, not %zu", kept->group_count,
+                       wanted->group_count);
+    name = nd_definition_first_moved(kept, wanted);
+    if (!name) return nd_ok();
+    return nd_fail(ND_CONFLICT,
+                   "its state depends on the groups and their order, in which \"%.200s\" has moved",
+                   name);
 }
 
 nd_status nd_definition_check_fit(const nd_definition *kept, const nd_definition *wanted)
@@ -269,14 +318,12 @@ void nd_definition_print(const nd_definition *definition, nd_text *out)
         nd_definition_print_names(definition, 0, definition->member_count, out);
         return;
     }
-    for (size_t group = 0, first = 0, end = 0; group < definition->group_count; group++) {
-        while (end < definition->member_count && definition->members[end].group == group)
-            end++;
-        nd_text_print(out, "%s{\"params\": ", group ? ", " : ", \"groups\": [");
-        nd_definition_print_names(definition, first, end, out);
-        nd_hypers_print(&definition->groups[group], out);
+    for (size_t i = 0; i < definition->group_count; i++) {
+        const nd_group_definition *group = &definition->groups[i];
+        nd_text_print(out, "%s{\"params\": ", i ? ", " : ", \"groups\": [");
+        nd_definition_print_names(definition, group->first, group->end, out);
+        nd_hypers_print(&group->hypers, out);
         nd_text_print(out, "}");
-        first = end;
     }
     nd_text_print(out, "]");
 }

@@ -12,12 +12,17 @@ typedef struct {
 } nd_member;
 
 typedef struct {
+    nd_hypers hypers;  /* a value for each that the algorithm has */
+    size_t first, end; /* its members */
+} nd_group_definition;
+
+typedef struct {
     const nd_algorithm_row *algorithm;
     nd_scalar settings[ND_SETTING_COUNT]; /* given are all the algorithm's */
 
-    nd_hypers shared;  /* as given beside the groups, or by default */
-    bool has_groups;   /* otherwise there is one, made of "params" */
-    nd_hypers *groups; /* each with a value for all the algorithm's */
+    nd_hypers shared; /* as given beside the groups, or by default */
+    bool has_groups;  /* otherwise there is one, made of "params" */
+    nd_group_definition *groups;
     size_t group_count;
 
     nd_member *members; /* in the order given, so group by group */
@@ -35,11 +40,23 @@ static inline int nd_definition_workers(const nd_definition *definition)
 /* Charges records, unless that is NULL. The caller ends *out with nd_definition_free, whatever the
  * outcome. */
 nd_status nd_definition_read(const cJSON *json, nd_account *records, nd_definition *out);
+/* The same for {"groups": [...]}, which takes the place of old's groups. */
+nd_status nd_definition_regroup(const nd_definition *old, const cJSON *json, nd_definition *out);
 /* Leaves it at {0}. */
 void nd_definition_free(nd_definition *definition);
 
 /* The index of the member of that name, or -1. */
 ptrdiff_t nd_definition_find(const nd_definition *definition, const char *name);
+/* The index of the group in other that has the same members in the same order, or -1. An empty
+ * group matches none. */
+ptrdiff_t nd_definition_find_group(const nd_definition *definition, size_t group,
+                                   const nd_definition *other);
+/* The first of a's members that b has in another place or group, or NULL. */
+const char *nd_definition_first_moved(const nd_definition *a, const nd_definition *b);
+/* conflict unless wanted has all of kept's parameters; and, with whole_groups, all of its groups.
+ */
+nd_status nd_definition_check_growth(const nd_definition *kept, const nd_definition *wanted,
+                                     bool whole_groups);
 /* conflict unless state kept under the one definition would fit the other. */
 nd_status nd_definition_check_fit(const nd_definition *kept, const nd_definition *wanted);
 

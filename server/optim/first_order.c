@@ -80,7 +80,7 @@ static unsigned starts_blank(const nd_state *state)
 static nd_status start(const nd_state *state, int array, nd_scratch *scratch)
 {
     const nd_block *block = state->arrays[array];
-    const nd_hypers *hypers = &state->definition->groups[state->group];
+    const nd_hypers *hypers = &state->definition->groups[state->group].hypers;
     const float value = array == HISTORY ? 0 : (float)hypers->at[ND_INITIAL_ACCUMULATOR].real;
     if (array < SCALES && kind_of(state) != ND_STATE_FP32) {
         const uint8_t zero =

@@ -41,6 +41,36 @@ static nd_array_form form_of(const nd_state *group, int array)
     }
 }
 
+/* Fills data up to total bytes with copies of its first so many. */
+static nd_status repeat(nd_stream *stream, char *data, uint64_t filled, uint64_t total)
+{
+    for (; filled < total; filled *= 2)
+        ND_TRY(nd_stream_copy(stream, data + filled, data, ND_MIN(filled, total - filled)));
+    return nd_ok();
+}
+
+/* A group that joins late has rows of zeros for the steps that it missed. Those count as written,
+ * so the indices of each block must ascend. */
+static nd_status start(const nd_state *group, int array, nd_scratch *scratch)
+{
+    nd_block *block = group->arrays[array];
+    if (array != ND_WINDOW_INDICES || !group->steps)
+        return nd_stream_fill(scratch->stream, block->data, 0, block->bytes);
+
+    const uint64_t row_bytes = block->bytes / nd_window_length(group->definition);
+    const uint64_t kept = nd_window_pattern(group).kept;
+    const uint64_t bytes = ND_MIN(kept * sizeof(uint16_t), row_bytes);
+    uint16_t *indices = malloc(kept * sizeof *indices);
+    if (!indices) return nd_no_host_memory();
+    for (uint64_t i = 0; i < kept; i++)
+        indices[i] = (uint16_t)i;
+    const nd_status sent = nd_block_send(block, scratch->stream, 0, indices, bytes);
+    free(indices);
+    ND_TRY(sent);
+    ND_TRY(repeat(scratch->stream, block->data, bytes, row_bytes));
+    return repeat(scratch->stream, block->data, row_bytes, block->bytes);
+}
+
 /* No parameter or group ever misses a step. */
 static nd_status validate(const nd_state *state, int64_t steps, nd_scratch *scratch)
 {
@@ -121,7 +151,7 @@ static nd_status step(nd_step_context *context)
 
 const nd_family nd_mfac_family = {
     .parameters = &(const nd_state_layout){parameter_uses, .validate = validate},
-    .groups = &(const nd_state_layout){group_uses, form_of, validate},
+    .groups = &(const nd_state_layout){group_uses, form_of, validate, .start = start},
     .why_not_8bit = "it keeps gradients, not running averages; sparse_mfac has a smaller window, "
                     "and a state_dtype of bf16",
     .step = step,

@@ -85,7 +85,7 @@ nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition 
 
     const nd_optimizer *old = nd_optimizer_peek(client, name);
     draft->id = old ? old->id : nd_id_new();
-    return old ? nd_definition_check_fit(&old->definition, &draft->definition) : nd_ok();
+    return nd_ok();
 }
 
 nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t index,
@@ -118,7 +118,7 @@ nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t inde
 
 static const nd_hypers *hypers_of(const nd_state *state)
 {
-    return &state->definition->groups[state->group];
+    return &state->definition->groups[state->group].hypers;
 }
 
 unsigned nd_optimizer_needs(const nd_state *state)
@@ -180,6 +180,16 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
     nd_resources_add(&client->resources, resource);
 }
 
+/* The state in old that the draft's state of that index carries on, or NULL. */
+static const nd_state *predecessor(const nd_optimizer *draft, size_t index, const nd_optimizer *old)
+{
+    const nd_state *state = nd_optimizer_state(draft, index);
+    if (index < draft->definition.member_count) return nd_optimizer_state_named(old, state->name);
+    const ptrdiff_t group =
+        nd_definition_find_group(&draft->definition, state->group, &old->definition);
+    return group < 0 ? NULL : &old->groups[group].state;
+}
+
 static nd_status inherit(nd_state *successor, const nd_state *old, nd_scratch *scratch)
 {
     const bool starts_otherwise = hypers_of(successor)->at[ND_INITIAL_ACCUMULATOR].real !=
@@ -206,12 +216,15 @@ static nd_status build(nd_optimizer *draft, nd_scratch *scratch)
     if (old) draft->last = old->last;
     for (size_t i = 0; old && i < draft->state_count; i++) {
         nd_state *successor = nd_optimizer_state(draft, i);
-        ND_TRY(inherit(successor, nd_optimizer_state_named(old, successor->name), scratch));
+        const nd_state *kept = predecessor(draft, i, old);
+        /* Where state spans groups nothing misses a step, so a newcomer counts those before it. */
+        if (draft->groups) successor->steps = old->last.number;
+        if (kept) ND_TRY(inherit(successor, kept, scratch));
     }
     return nd_optimizer_complete(draft, scratch);
 }
 
-nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition *definition)
+static nd_status replace(nd_client *client, const char *name, nd_definition *definition)
 {
     nd_optimizer *draft;
     nd_scratch scratch = nd_scratch_begin(client);
@@ -225,6 +238,26 @@ nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition
     nd_optimizer *old = nd_optimizer_peek(client, name);
     if (old) nd_round_transfer(old, draft);
     nd_optimizer_attach(draft, client);
+    return st;
+}
+
+nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition *definition)
+{
+    const nd_optimizer *old = nd_optimizer_peek(client, name);
+    if (old) ND_TRY(nd_definition_check_fit(&old->definition, definition));
+    return replace(client, name, definition);
+}
+
+nd_status nd_optimizer_set_groups(nd_client *client, const char *name, const cJSON *json)
+{
+    nd_optimizer *old;
+    ND_TRY(nd_optimizer_find(client, name, &old));
+    const bool has_windows = old->groups && old->last.number > 0;
+    nd_definition grown;
+    nd_status st = nd_definition_regroup(&old->definition, json, &grown);
+    if (!st.code) st = nd_definition_check_growth(&old->definition, &grown, has_windows);
+    if (!st.code) st = replace(client, name, &grown);
+    nd_definition_free(&grown);
     return st;
 }
 

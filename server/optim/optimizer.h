@@ -57,6 +57,8 @@ nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **
 
 /* Creates it, or redefines it and keeps its state and its round. Takes over the definition. */
 nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition *definition);
+/* Redefines it with the groups that json lists, which may have more parameters than it has. */
+nd_status nd_optimizer_set_groups(nd_client *client, const char *name, const cJSON *json);
 /* The parameters stay, as ordinary buffers. */
 void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer);
 
@@ -65,8 +67,7 @@ void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out);
 
 /* ---- The steps of building one, which importing shares ---- */
 
-/* Takes over the definition. conflict if it cannot replace an optimizer of that name. The caller
- * ends *out with nd_optimizer_attach or nd_optimizer_free. */
+/* Takes over the definition. The caller ends *out with nd_optimizer_attach or nd_optimizer_free. */
 nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition *definition,
                              nd_optimizer **out);
 /* Opens parameter index for a buffer of that spec, unless another optimizer has the buffer. Once

@@ -129,14 +129,10 @@ void nd_round_abandon(nd_optimizer *optimizer, nd_code code, const char *what)
     end(optimizer->round, &outcome);
 }
 
-/* Gradients and a step's groups go by position. The two have the same parameters. */
+/* Gradients and a step's groups go by position. b has all of a's parameters. */
 static bool in_same_order(const nd_definition *a, const nd_definition *b)
 {
-    for (size_t i = 0; i < a->member_count; i++)
-        if (a->members[i].group != b->members[i].group ||
-            strcmp(a->members[i].name, b->members[i].name))
-            return false;
-    return a->group_count == b->group_count;
+    return a->group_count == b->group_count && !nd_definition_first_moved(b, a);
 }
 
 void nd_round_transfer(nd_optimizer *old, nd_optimizer *successor)

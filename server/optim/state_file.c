@@ -257,6 +257,7 @@ import in = {.scratch = nd_scratch_begin(client), .tensors = tensors };
     in.weights = calloc(definition.member_count + 1, sizeof(nd_operand *));
     in.restored = calloc(definition.member_count + 1, sizeof *in.restored);
     if (!st.code && (!in.weights || !in.restored)) st = nd_no_host_memory();
+    if (!st.code && old) st = nd_definition_check_fit(&old->definition, &definition);
     if (!st.code) st = nd_optimizer_draft(client, name, &definition, &in.draft);
     if (!st.code) {
         in.draft->last = last;

@@ -28,7 +28,7 @@ typedef struct {
 nd_status nd_step_hypers(const nd_definition *definition, const nd_step_arguments *arguments,
                          size_t group, nd_hypers *out)
 {
-    *out = definition->groups[group];
+    *out = definition->groups[group].hypers;
     ND_TRY(nd_hypers_override(out, definition->algorithm, &arguments->all_groups));
     if (!arguments->groups) return nd_ok();
     return nd_hypers_override(out, definition->algorithm, &arguments->groups[group]);
@@ -40,7 +40,7 @@ static nd_status settle_group(const nd_definition *definition, const nd_step_arg
     nd_hypers values;
     ND_TRY(nd_step_hypers(definition, arguments, group, &values));
     if (values.at[ND_INITIAL_ACCUMULATOR].real !=
-        definition->groups[group].at[ND_INITIAL_ACCUMULATOR].real)
+        definition->groups[group].hypers.at[ND_INITIAL_ACCUMULATOR].real)
         return nd_fail(ND_BAD_ARGUMENT, "a step cannot change initial_accumulator_value");
     return nd_hypers_settle(&values, definition->algorithm, out);
 }

@@ -78,6 +78,12 @@ static nd_status define_in_turn(nd_request *request)
     return st.code ? st : get_in_turn(request);
 }
 
+static nd_status set_groups_in_turn(nd_request *request)
+{
+    ND_TRY(nd_optimizer_set_groups(request->client, request->name, request->body.json.root));
+    return get_in_turn(request);
+}
+
 static nd_status export_in_turn(nd_request *request)
 {
     nd_scalar with_parameters;
@@ -128,6 +134,8 @@ const nd_route nd_optimizer_routes[] = {
     {"GET", "/v1/optimizers/{name}", get_in_turn, check_name, ND_NO_KEYS,
      .subject = ND_ABOUT_OPTIMIZER},
     {"DELETE", "/v1/optimizers/{name}", delete_in_turn, check_name, ND_NO_KEYS,
+     .subject = ND_ABOUT_OPTIMIZER},
+    {"PUT", "/v1/optimizers/{name}/groups", set_groups_in_turn, begin_define, ND_NO_KEYS,
      .subject = ND_ABOUT_OPTIMIZER},
     {"DELETE", "/v1/optimizers/{name}/waiting", withdraw_in_turn, check_name, ND_KEYS("worker"),
      .subject = ND_ABOUT_OPTIMIZER},

@@ -156,6 +156,13 @@ def of_optimizer(request, *setup, others=()):
     return Case(request, (*PARAMETERS, *setup), STATE, others)
 
 
+def grow(algorithm, **settings):
+    """Adds a group to an optimizer that has taken a step."""
+    groups = {"groups": [{"params": ["b"], "lr": 1}, {"params": ["w"]}]}
+    setup = define(algorithm, params=["w"], **settings), step(grads={"w": X})
+    return of_optimizer(Request("PUT /v1/optimizers/o/groups", groups), *setup)
+
+
 ADAM = define("adam", state="blockwise8", min_8bit_size=8)
 TEAM = define("adam", workers=2)
 # The second request has its turn only once the job has joined the round.
@@ -164,6 +171,9 @@ CASES |= {
     "define": of_optimizer(ADAM),
     "define_paged": of_optimizer(define("mfac", m=3, paged=True)),
     "redefine": of_optimizer(define("sgd", momentum=0.5), define("sgd"), step()),
+    "grow": grow("adam", state="blockwise8", min_8bit_size=4),
+    "grow_microadam": grow("microadam", m=3, density=0.3),
+    "grow_sparse_mfac": grow("sparse_mfac", m=3, damp=1, density=0.5, topk_block=2),
     "get_optimizer": of_optimizer(Request("GET /v1/optimizers/o"), ADAM),
     "list_optimizers": of_optimizer(Request("GET /v1/optimizers"), ADAM),
     "delete_optimizer": of_optimizer(Request("DELETE /v1/optimizers/o"), ADAM),

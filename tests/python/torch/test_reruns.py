@@ -125,20 +125,6 @@ def test_rerun_adds_its_groups_again(options, device):
     assert rerun.train([2]).optimizer.steps == 3
 
 
-def test_death_while_adding_a_group_spares_the_weights(options, device, client, monkeypatch):
-    def unreachable(*arguments, **keywords):
-        raise numd.ConnectionFailed("gone")
-
-    model = make_model(device)
-    trainer = Trainer(model, numd.torch.AdamW(model[0].parameters(), **options)).train([0])
-    monkeypatch.setattr(numd.Client, "import_optimizer", unreachable)
-    with pytest.raises(numd.ConnectionFailed):
-        trainer.optimizer.add_param_group({"params": model[2].parameters()})
-    with pytest.raises(numd.Conflict, match="weights are in the buffers"):
-        adamw(make_model(device, seed=1), options)
-    assert client.get("torch/run/0").tolist() == model[0].weight.tolist()
-
-
 @pytest.mark.parametrize("applied", [False, True])
 @pytest.mark.parametrize("repeat", [False, True])
 def test_interrupted_step(twins, monkeypatch, applied, repeat):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numd.torch
 import pytest
 import torch
-from numd.torch import _team
+from numd.torch import _world
 from twins import Trainer, adamw, assert_same, checkpoint, load, loss_of, make_model, step_with_mean
 
 TRANSPORTS = ["map", "send", "map"]
@@ -100,8 +100,8 @@ def test_a_worker_that_died_while_starting_is_outwaited(client, join, check):
 
 
 def test_a_slow_starter_keeps_its_lease(client, monkeypatch):
-    monkeypatch.setattr(_team, "_LEASE_SECONDS", 1.0)
-    with _team.Team(2, 0).founding(client, "run", lambda: False):
+    monkeypatch.setattr(_world, "_LEASE_SECONDS", 1.0)
+    with _world.World(2, 0).starting(client, "run", lambda: False):
         time.sleep(1.5)
         with pytest.raises(numd.Exists):
             client.zeros("torch/run.starting", (), replace=False)

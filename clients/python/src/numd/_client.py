@@ -20,7 +20,7 @@ from ._buffers import (
 from ._calls import Call, Op, list_ops
 from ._http import Request, Transport, target
 from ._linalg import LinearAlgebra
-from ._optimizer import Optimizer, optimizer_target
+from ._optimizer import Optimizer, named_groups, names_of, optimizer_target
 from ._pruner import Pruner, pruner_path, send
 from ._tensors import Array, Sink, dtype_name, refuse_computed, to_host
 
@@ -257,12 +257,9 @@ class Client(LinearAlgebra):
         definition = {key: value for key, value in settings.items() if value is not None}
         definition["algorithm"] = algorithm
         if params is not None:
-            definition["params"] = _names(params)
+            definition["params"] = names_of(params)
         if groups is not None:
-            definition["groups"] = [
-                {key: _names(value) if key == "params" else value for key, value in group.items()}
-                for group in groups
-            ]
+            definition["groups"] = named_groups(groups)
         return self._optimizer(Request.of_json("PUT", optimizer_target(name), definition))
 
     def optimizer(self, name: str) -> Optimizer:
@@ -310,9 +307,3 @@ class Client(LinearAlgebra):
         """A handle on each of this client's pruners."""
         listed = self._transport.json(Request("GET", "/v1/pruners"))["pruners"]
         return [Pruner(self._transport, entry) for entry in listed]
-
-
-def _names(params: Iterable[str | Buffer]) -> list[str]:
-    if isinstance(params, str | Buffer | Mapping):
-        raise TypeError("params is a list of buffers, or of their names")
-    return [name_of(param) for param in params]

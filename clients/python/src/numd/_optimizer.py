@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -38,6 +38,19 @@ def optimizer_target(name: str, part: str = "", query: Mapping[str, object] | No
     return target(f"/v1/optimizers/{escape(name)}{part}", query)
 
 
+def names_of(params: Iterable[str | Buffer]) -> list[str]:
+    if isinstance(params, str | Buffer | Mapping):
+        raise TypeError("params is a list of buffers, or of their names")
+    return [name_of(param) for param in params]
+
+
+def named_groups(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {key: names_of(value) if key == "params" else value for key, value in group.items()}
+        for group in groups
+    ]
+
+
 class Optimizer:
     """An optimizer in the daemon. `Client` makes these; one thread at a time steps each.
 
@@ -64,6 +77,24 @@ class Optimizer:
     def delete(self) -> None:
         """Frees the state. The parameters stay."""
         self._transport.json(Request("DELETE", optimizer_target(self.name), once=True))
+
+    def add_group(self, params: Iterable[str | Buffer], **hyperparameters: Any) -> None:
+        """Adds these buffers as a last group, with fresh state. The others keep theirs."""
+        found = self.describe()
+        groups = found.get("groups", [{"params": found["params"]}])
+        self.set_groups([*groups, {**hyperparameters, "params": params}])
+
+    def set_groups(self, groups: Iterable[Mapping[str, Any]]) -> None:
+        """Replaces the groups, whole or not at all. After any failure it can be repeated.
+
+        They must list every parameter that the optimizer has, and each of those keeps its state.
+        Any other buffer that they list becomes a parameter.
+        """
+        where = optimizer_target(self.name, "/groups")
+        request = Request.of_json("PUT", where, {"groups": named_groups(groups)})
+        request.headers = {**request.headers, "If-Match": f'"{self.id}"'}
+        self._specs = {}
+        self._transport.json(request)
 
     def step(
         self,
@@ -99,7 +130,9 @@ class Optimizer:
             with self._transport.open(request) as reply:
                 self._was_brief = time.monotonic() - sent_at < _BRIEF_STEP_SECONDS
                 if in_reply:
-                    outcome = json.loads(_safetensors.read(reply, sinks.__getitem__)[1]["numd"])
+                    # Another handle may have added parameters, which the reply then holds too.
+                    _, metadata = _safetensors.read(reply, lambda n: sinks.get(n) or Sink(repr(n)))
+                    outcome = json.loads(metadata["numd"])
                 else:
                     outcome = reply.json()
         if not (outcome["applied"] or reply.resent or is_repeat):
@@ -150,7 +183,8 @@ class Optimizer:
 
     def _sinks(self, into: Mapping[Any, Array]) -> dict[str, Sink]:
         """Checked beforehand, so that a destination that does not fit costs no step."""
-        if not self._specs:  # a bound buffer keeps its dtype and shape
+        # A bound buffer keeps its dtype and shape.
+        if not self._specs.keys() >= set(map(name_of, into)):
             names = set(self.describe()["params"])
             self._specs = {
                 buffer.name: Spec(buffer.dtype, buffer.shape)

@@ -228,7 +228,7 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As torch's. The state of the whole run travels here and back."""
+        """As torch's, whole or not at all. After an exception it is safe to call again."""
         self._reader.check(param_group)
         super().add_param_group(param_group)
         if not hasattr(self, "_run"):  # torch's constructor adds the first groups

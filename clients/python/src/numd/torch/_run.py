@@ -46,12 +46,13 @@ class Run:
         self._paged = options.get("paged", False)
         self._may_go_back = "resume" in options
         self._prefix = prefix_of(self.name)
-        self._growing = f"{self._prefix}.growing"
         self._stored: list[list[str]] = []
         """The daemon's groups. Unless the script has yet to add some, they are `members`."""
         self._group_indices: list[int] = []
         self._given_state = False
         """Whether the run may have state although it has taken no step."""
+        self._may_have_grown = False
+        """Whether a request to add parameters has failed, perhaps after the daemon took it."""
 
         trainable = [member for member in members if member.param.requires_grad] or members
         check_trainable(trainable)
@@ -77,6 +78,8 @@ class Run:
         self, gradients: Gradients, groups: Hyperparameters, **arguments: Any
     ) -> StepResult | None:
         self._check_whole()
+        if self._may_have_grown:
+            self._check_not_grown()
         alone = self._world.size == 1
         if alone and self._spans_groups and len(gradients) < len(self.weights.members):
             lacking = next(member for member in self.weights.members if member not in gradients)
@@ -99,7 +102,7 @@ class Run:
             self.grow([member for member in members if member.param.requires_grad], groups)
 
     def grow(self, members: Sequence[Member], groups: Hyperparameters) -> None:
-        """The daemon cannot add parameters to an optimizer, so a new one takes over the state."""
+        """Adds members that the daemon lacks. It takes on all of them or none, in one request."""
         if not members:
             return
         if self._world.worker is not None:
@@ -109,13 +112,14 @@ class Run:
             )
         self.catch_up()
         self._check_windows_admit(members)
-        before = self._remote.export_state()
         self.weights.add(members, from_daemon=False)
         try:
-            self._recreate(before, self._state_file(*read_state(before), groups))
+            self._remote.set_groups(_listed(groups, self.weights.members))
         except BaseException:
+            self._may_have_grown = True
             self.weights.remove(members)
             raise
+        self._bind(self._remote)
 
     def catch_up(self) -> None:
         """Makes sure that the state in the daemon is this run's, before it is read or replaced."""
@@ -149,7 +153,7 @@ class Run:
         self.weights.follow()
         self.weights.link.publish()
         if state or step or self._remote.steps or self.export()[0]:
-            self._load(self._state_file(state, step, groups))
+            self._load(self._state_file(state, step, groups), groups)
         else:  # An import would end a round in which other workers wait.
             self._define(groups)
         self.weights.forget_attempt()
@@ -163,7 +167,7 @@ class Run:
             raise StepMismatch(
                 f"another trainer has taken {self.name!r} to step {step}", details={"step": step}
             )
-        self._load(self._state_file(state, step, groups))
+        self._load(self._state_file(state, step, groups), groups)
 
     def discard(self) -> None:
         self._check_ownership()
@@ -177,6 +181,17 @@ class Run:
         for buffer in self.client.buffers(self._prefix):
             with suppress(NotFound):
                 self.client.delete(buffer)
+
+    def _check_not_grown(self) -> None:
+        """A step would move a parameter that the daemon has and this trainer has given up on."""
+        ours = {member.name for member in self.weights.members}
+        for name in self._remote.describe()["params"]:
+            if name not in ours:
+                raise Conflict(
+                    f"numd has added {name} to the run {self.name!r}, although the call that "
+                    "asked for it failed; repeat that call"
+                )
+        self._may_have_grown = False
 
     def _check_windows_admit(self, members: Sequence[Member]) -> None:
         if not self._spans_groups or not self._remote.steps:
@@ -209,11 +224,6 @@ class Run:
         if existing := self._find():
             self._remote, self._given_state = existing, True
             self._resume(members, groups)
-        elif self.client.buffers(self._growing):
-            raise self._conflict(
-                "its trainer died while adding parameters or loading state, which lost the state; "
-                f"the weights are in the buffers under {self._prefix}"
-            )
         else:
             self._start(trainable, groups)
 
@@ -240,8 +250,6 @@ class Run:
         self._stored = [group["params"] for group in found.get("groups", [found])]
         self._attach(members, groups)
         self._take_over(self.weights.members)
-        with suppress(NotFound):
-            self.client.delete(self._growing)
         _log.info("%s: resumes at step %d, with numd's weights", self._prefix[:-1], found["step"])
 
     def _check_not_behind(self, members: Sequence[Member]) -> None:
@@ -337,27 +345,21 @@ class Run:
         self._given_state = True
         self._bind(self.client.import_optimizer(self.name, file, paged=self._paged))
 
-    def _load(self, file: bytes) -> None:
-        """An import needs room beside the old state, which a lone, unstepped run can give up."""
+    def _load(self, file: bytes, groups: Hyperparameters) -> None:
+        """An import needs room beside the old state. A lone run that has only the state that it
+        began with can give that up: if its trainer dies meanwhile, a rerun begins the same way."""
         try:
             self._import(file)
         except QuotaExceeded:
-            if self._world.size > 1 or current_step(self._remote):
+            if self._world.size > 1 or current_step(self._remote) or self.export()[0]:
                 raise
-            self._recreate(self._remote.export_state(), file)
-
-    def _recreate(self, before: bytes, after: bytes) -> None:
-        """While there is no optimizer, a marker keeps a rerun from discarding the weights."""
-        self.client.zeros(self._growing, ())
-        try:
-            self._remote.delete()
-            self._import(after)
-        except BaseException:
-            with suppress(Error):
-                self._remote = self.client.import_optimizer(self.name, before, paged=self._paged)
-                self.client.delete(self._growing)
-            raise
-        self.client.delete(self._growing)
+            try:
+                self._remote.delete()
+                self._import(file)
+            except BaseException:
+                with suppress(Error):
+                    self._define(groups)
+                raise
 
     def _bind(self, remote: Optimizer) -> None:
         self._remote = remote
