@@ -16,7 +16,6 @@ from .._errors import Error
 from .._pruner import Pruner
 from .._upload import TEMPORARY_SECONDS
 from ._batches import cycle, default_loss
-from ._progress import Progress
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -55,24 +54,27 @@ def prune(
     settings = {"block": block, "damp": damp, "grad_topk": grad_topk, "compensated": compensated}
     supply = cycle(batches, rounds * m)
 
+    from tqdm import tqdm  # here, so that training needs only torch and NumPy
+
     with ExitStack() as stack:
         client = client or stack.enter_context(Client())
-        bar = stack.enter_context(Progress(rounds * (m + 1), progress))
+        hidden = None if progress is None else not progress  # tqdm's None shows it at a terminal
+        bar = stack.enter_context(tqdm(total=rounds * (m + 1), disable=hidden, dynamic_ncols=True))
         stack.enter_context(_evaluating(model))
         stack.enter_context(chosen.undone_on_failure())
         gone = chosen.size - int(mask.count_nonzero())
         chosen.zero_outside(mask)
         for number, aim in enumerate(_schedule(gone / chosen.size, sparsity, rounds), 1):
             with _pruner(client, chosen.size, m, mask=mask, paged=paged, **settings) as pruner:
-                bar.describe(f"round {number} of {rounds}: gradients")
+                bar.set_description(f"round {number} of {rounds}: gradients")
                 for batch in islice(supply, m):
                     pruner.add(chosen.gradient(loss or default_loss, model, batch))
-                    bar.advance()
-                bar.describe(f"round {number} of {rounds}: pruning to {aim:.1%}")
+                    bar.update()
+                bar.set_description(f"round {number} of {rounds}: pruning to {aim:.1%}")
                 pruned = pruner.prune(chosen.weights(), aim)
             chosen.assign(torch.as_tensor(pruned.weights))
             mask = torch.as_tensor(pruned.mask)
-            bar.advance()
+            bar.update()
         return {name: part.to(param.device, copy=True) for name, param, part in chosen.split(mask)}
 
 
