@@ -28,6 +28,9 @@ typedef struct {
     const void *a;
     void *factor;  /* may be a itself */
     int32_t *info; /* [batch] */
+    /* NULL, or a byte that is set to 1 if any info is not 0, and is otherwise left alone. It gets
+     * few enough stores that it can be pinned memory. */
+    uint8_t *failed;
 } nd_factor_task;
 
 typedef enum {

@@ -61,6 +61,7 @@ static inline void nd_settle_factor(const nd_factor_task *task, int64_t index, i
 {
     const int64_t size = task->matrices.n * task->matrices.n;
     task->info[index] = info;
+    if (info && task->failed) __atomic_store_n(task->failed, 1, __ATOMIC_RELAXED);
     for (int64_t i = 0; info && i < size; i++)
         nd_store_real(task->matrices.dtype, task->factor, index * size + i, NAN);
 }

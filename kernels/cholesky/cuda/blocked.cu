@@ -24,6 +24,7 @@ struct factorization {
     view lower;
     int64_t batch, n;
     int32_t *info;
+    uint8_t *failed;
 
     /* Finishes the columns from begin up to end, which all earlier ones have updated. */
     nd_status factor(int64_t begin, int64_t end) const
@@ -40,7 +41,8 @@ struct factorization {
     {
         const view corner = lower.from(0, begin, begin);
         const int width = static_cast<int>(end - begin);
-        ND_TRY(factor_block(stream, {corner, corner, batch, width, static_cast<int>(begin), info}));
+        ND_TRY(factor_block(stream,
+                            {corner, corner, batch, width, static_cast<int>(begin), info, failed}));
         if (end == n) return nd_ok();
         const view below = lower.from(0, end, begin).transposed();
         return substitute(stream, {corner, below, below, batch, width, n - end, true, false});
@@ -123,7 +125,8 @@ nd_status factor_blocked(nd_stream *stream, const nd_factor_task &task, void *wo
     cublasHandle_t blas;
     ND_TRY(nd_cuda_blas(stream, workspace, blocked_workspace, &blas));
     const view lower = as_lower(matrices, task.factor);
-    const factorization work{stream, blas, lower, matrices.batch, matrices.n, task.info};
+    const factorization work{stream,     blas,      lower,      matrices.batch,
+                             matrices.n, task.info, task.failed};
     return work.factor(0, matrices.n);
 }
 

@@ -40,8 +40,10 @@ __global__ void __launch_bounds__(threads<Order>, 512 / threads<Order>)
     own.store(task.n, info != 0, within(task.factor));
     if (info) own.store_rest(task.n, true, within(task.factor));
 
-    if (threadIdx.x == 0 && (task.pivots_before == 0 || (info && !task.info[matrix])))
+    if (threadIdx.x == 0 && (task.pivots_before == 0 || (info && !task.info[matrix]))) {
         task.info[matrix] = task.pivots_before + info;
+        if (info && task.failed) *task.failed = 1;
+    }
 }
 
 template <typename T, int Order>

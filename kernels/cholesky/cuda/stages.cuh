@@ -22,6 +22,7 @@ struct block_task {
     int64_t batch;
     int n, pivots_before;
     int32_t *info;
+    uint8_t *failed; /* as in nd_factor_task */
 };
 nd_status factor_block(nd_stream *stream, const block_task &task);
 

@@ -43,7 +43,8 @@ nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
     if (matrices.n <= small_order) return factor_small(stream, *task);
     if (fits_a_block(matrices))
         return factor_block(stream, {as_lower(matrices, task->a), as_lower(matrices, task->factor),
-                                     matrices.batch, static_cast<int>(matrices.n), 0, task->info});
+                                     matrices.batch, static_cast<int>(matrices.n), 0, task->info,
+                                     task->failed});
 
     const bool apart = task->factor != task->a;
     if (matrices.dtype == ND_F32 ? apart : matrices.n <= largest_tiled_f64)

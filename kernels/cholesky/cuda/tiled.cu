@@ -120,24 +120,25 @@ struct slice {
  * Mapping: blockIdx.x is the matrix, and the blocks along y share its elements.
  * Bound:   the launch, unless a matrix has failed. */
 template <typename T>
-__global__ void report_kernel(const __grid_constant__ attempt task, int32_t *info)
+__global__ void report_kernel(const __grid_constant__ attempt task, int32_t *info, uint8_t *failed)
 {
     const int32_t verdict = task.verdicts[blockIdx.x];
     if (blockIdx.y == 0 && threadIdx.x == 0) info[blockIdx.x] = verdict;
     if (!verdict) return;
+    if (blockIdx.y == 0 && threadIdx.x == 0 && failed) *failed = 1;
     T *const factor = &task.factor.at<T>(blockIdx.x, 0, 0);
     for (int64_t i = blockIdx.y * blockDim.x + threadIdx.x; i < int64_t{task.n} * task.n;
          i += gridDim.y * blockDim.x)
         factor[i] = CUDART_NAN_F;
 }
 
-nd_status report(nd_stream *stream, const attempt &task, int32_t *info)
+nd_status report(nd_stream *stream, const attempt &task, int32_t *info, uint8_t *failed)
 {
     const auto sharers =
         static_cast<unsigned>(nd_ceil_div(2 * stream->device->processors, task.batch));
     return with_real(task.a.dtype, [&](auto real) {
         return launch<report_kernel<decltype(real)>>(
-            stream, {{static_cast<unsigned>(task.batch), sharers}, 256}, task, info);
+            stream, {{static_cast<unsigned>(task.batch), sharers}, 256}, task, info, failed);
     });
 }
 
@@ -165,7 +166,7 @@ nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *work
 
         ND_TRY(nd_stream_fill(stream, memory, 0, plan.diagonal_at));
         ND_TRY(part.run_attempts(task.fast));
-        ND_TRY(report(stream, part.task, task.info + first));
+        ND_TRY(report(stream, part.task, task.info + first, task.failed));
     }
     return nd_ok();
 }

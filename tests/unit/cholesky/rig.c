@@ -190,15 +190,23 @@ double *run_factor(rig *r, int options, const double *a, int32_t *info)
     array source = triangles(r, a, batch);
     array factor = options & IN_PLACE ? source : output(r, elements(r));
     array verdicts = poisoned(r, ND_I32, batch, HUGE_BYTE);
-    const nd_factor_task task = {r->matrices, options & FAST, source.device, factor.device,
-                                 verdicts.device};
+    array failed = poisoned(r, ND_U8, 1, HUGE_BYTE);
+    const nd_factor_task task = {r->matrices,   options & FAST,  source.device,
+                                 factor.device, verdicts.device, failed.device};
     array workspace = scratch(r, kernels()->factor_workspace(rig_device, &task));
     rig_require(r, kernels()->factor(r->stream, &task, workspace.device));
 
     double *orders = end_output(r, "info", &verdicts);
-    for (int64_t i = 0; i < batch; i++)
+    bool any_failed = false;
+    for (int64_t i = 0; i < batch; i++) {
         info[i] = (int32_t)orders[i];
+        any_failed |= info[i] != 0;
+    }
     free(orders);
+    double *flag = end_output(r, "failed", &failed);
+    rig_expect(r, *flag == (any_failed ? 1 : HUGE_BYTE), "failed is %g, though %s info is set",
+               *flag, any_failed ? "an" : "no");
+    free(flag);
     end_array(r, "the workspace", &workspace);
     if (!(options & IN_PLACE)) end_input(r, "a", &source);
     return end_output(r, "the factor", &factor);
