@@ -28,10 +28,10 @@ ND_MATH int64_t nd_load_index(nd_dtype dtype, const void *array, int64_t i)
     return dtype == ND_I16 ? ((const uint16_t *)array)[i] : nd_load_integer(dtype, array, i);
 }
 
-/* The block that a slot belongs to, counted through any number of rows. */
-ND_MATH nd_span nd_span_of_slot(const nd_pattern *pattern, int64_t slot)
+/* The block that an entry belongs to, counted through any number of rows. */
+ND_MATH nd_span nd_span_of_entry(const nd_pattern *pattern, int64_t entry)
 {
-    return nd_pattern_span(pattern, slot % nd_pattern_slots(pattern) / pattern->kept);
+    return nd_pattern_span(pattern, entry % nd_pattern_entries(pattern) / pattern->kept);
 }
 
 /* False if element i is bad. It is read once, so what is written is what was judged. */
@@ -42,7 +42,7 @@ ND_MATH bool nd_validate_element(const nd_validation_task *task, int64_t i)
         ((int32_t *)task->dst)[i] = ((const uint16_t *)task->src)[i];
         return true;
     }
-    const uint16_t largest = (uint16_t)(nd_span_of_slot(&task->pattern, i).length - 1);
+    const uint16_t largest = (uint16_t)(nd_span_of_entry(&task->pattern, i).length - 1);
     const uint64_t index = (uint64_t)nd_load_index(task->dtype, task->src, i);
     ((uint16_t *)task->dst)[i] = (uint16_t)ND_MIN(index, largest);
     return index <= largest;

@@ -50,7 +50,7 @@ static nd_status load(const range *r, const nd_panel *panel)
     nd_pass pass = panel_pass(r, ND_PASS_LOAD, panel, r->plan->panel, NULL);
     if (pattern->kept) {
         ND_TRY(clear(r, r->plan->panel, panel->rows * panel->columns));
-        pass.kind = ND_PASS_LOAD_SLOTS;
+        pass.kind = ND_PASS_LOAD_ENTRIES;
         pass.columns = nd_pattern_span(pattern, r->first_block).kept;
     }
     return nd_pass_run(r->stream, &pass);

@@ -50,7 +50,7 @@ ND_MATH bool nd_admit_value(const nd_intake_pass *p, int64_t index, int64_t elem
     return isfinite(value);
 }
 
-ND_MATH bool nd_admit_slot(const nd_intake_pass *p, nd_item at)
+ND_MATH bool nd_admit_entry(const nd_intake_pass *p, nd_item at)
 {
     const nd_span span = nd_pattern_span(&p->pattern, at.column / p->pattern.kept);
     return nd_admit_value(p, at.index, span.start + p->indices[at.index]);
@@ -70,15 +70,15 @@ ND_MATH bool nd_load_dense(const nd_panel_pass *p, nd_item at)
     return true;
 }
 
-/* The items are the slots of the panel's blocks and rows. It starts as zeros. */
-ND_MATH bool nd_load_slot(const nd_panel_pass *p, nd_item at)
+/* The items are the entries of the panel's blocks and rows. It starts as zeros. */
+ND_MATH bool nd_load_entry(const nd_panel_pass *p, nd_item at)
 {
-    const int64_t slot = (p->panel.first_row + at.row) * nd_gradient_width(&p->window) +
-                         (p->panel.first_block + at.block) * p->window.pattern.kept + at.column;
-    const int64_t column = p->window.indices[slot] - p->panel.first_column;
+    const int64_t entry = (p->panel.first_row + at.row) * nd_gradient_width(&p->window) +
+                          (p->panel.first_block + at.block) * p->window.pattern.kept + at.column;
+    const int64_t column = p->window.indices[entry] - p->panel.first_column;
     if (column >= 0 && column < p->panel.columns)
         nd_store_working(p->dtype, p->data, nd_panel_offset(&p->panel, at.block, at.row, column),
-                         (double)p->window.values[slot]);
+                         (double)p->window.values[entry]);
     return true;
 }
 
@@ -205,9 +205,9 @@ ND_MATH bool nd_pass_item(nd_pass_kind kind, const nd_pass *pass, nd_item at)
 {
     switch (kind) {
     case ND_PASS_ADMIT: return nd_admit_value(&pass->intake, at.index, at.column);
-    case ND_PASS_ADMIT_SLOTS: return nd_admit_slot(&pass->intake, at);
+    case ND_PASS_ADMIT_ENTRIES: return nd_admit_entry(&pass->intake, at);
     case ND_PASS_LOAD: return nd_load_dense(&pass->part, at);
-    case ND_PASS_LOAD_SLOTS: return nd_load_slot(&pass->part, at);
+    case ND_PASS_LOAD_ENTRIES: return nd_load_entry(&pass->part, at);
     case ND_PASS_DAMP: return nd_damp(&pass->part, at);
     case ND_PASS_PIVOTS: return nd_validate_pivot(&pass->part, at);
     case ND_PASS_DIRECT_DIAGONAL: return nd_direct_diagonal(&pass->part, at);

@@ -23,7 +23,7 @@ typedef struct {
     const void *given;
     const uint8_t *mask;
     float *values;
-    /* For slots only. The indices are the window's own, and lie within their blocks. */
+    /* For entries only. The indices are the window's own, and lie within their blocks. */
     nd_pattern pattern;
     const uint16_t *indices;
 } nd_intake_pass;
@@ -62,9 +62,9 @@ typedef struct {
 /* items.h says what each does to an item, and what makes one bad. */
 typedef enum {
     ND_PASS_ADMIT,
-    ND_PASS_ADMIT_SLOTS,
+    ND_PASS_ADMIT_ENTRIES,
     ND_PASS_LOAD,
-    ND_PASS_LOAD_SLOTS,
+    ND_PASS_LOAD_ENTRIES,
     ND_PASS_DAMP,
     ND_PASS_PIVOTS,
     ND_PASS_DIRECT_DIAGONAL,

@@ -15,7 +15,7 @@ typedef struct {
 
 ND_MATH int64_t nd_gradient_width(const nd_gradients *window)
 {
-    return window->pattern.kept ? nd_pattern_slots(&window->pattern) : window->size;
+    return window->pattern.kept ? nd_pattern_entries(&window->pattern) : window->size;
 }
 
 ND_MATH int64_t nd_gradient_blocks(const nd_gradients *window)

@@ -14,8 +14,8 @@ ND_BEGIN_C
 enum { ND_MAX_TOPK_BLOCK = 65536 };
 
 /* A vector of count elements is cut into blocks, of which the last may be short. A row has kept
- * slots for each whole block and kept_last for a short one, block after block. A slot is a value
- * and a uint16_t index within its block. */
+ * entries for each whole block and kept_last for a short one, block after block. An entry is a
+ * value and a uint16_t index within its block. */
 typedef struct {
     int64_t count;
     int block;     /* from 1 to ND_MAX_TOPK_BLOCK */
@@ -44,14 +44,14 @@ ND_MATH int64_t nd_pattern_blocks(const nd_pattern *pattern)
     return nd_ceil_div(pattern->count, pattern->block);
 }
 
-ND_MATH int64_t nd_pattern_slots(const nd_pattern *pattern)
+ND_MATH int64_t nd_pattern_entries(const nd_pattern *pattern)
 {
     return pattern->count / pattern->block * pattern->kept + pattern->kept_last;
 }
 
 /* One block of a pattern. */
 typedef struct {
-    int64_t start, first_slot;
+    int64_t start, first_entry;
     int length, kept;
 } nd_span;
 
@@ -64,7 +64,7 @@ ND_MATH nd_span nd_pattern_span(const nd_pattern *pattern, int64_t block)
     return span;
 }
 
-/* dense is [rows, count]; indices and values are [rows, slots]. */
+/* dense is [rows, count]; indices and values are [rows, entries]. */
 typedef struct {
     nd_pattern pattern;
     int64_t rows;
@@ -76,8 +76,8 @@ typedef struct {
 
 typedef struct {
     /* Writes indices and values: each block's largest magnitudes, in ascending order of index. Of
-     * equal magnitudes the lower index wins, and NaN is the largest. Every slot is written, with an
-     * index in its block, even if another process writes dense meanwhile. */
+     * equal magnitudes the lower index wins, and NaN is the largest. Every entry is written, with
+     * an index in its block, even if another process writes dense meanwhile. */
     nd_status (*select)(nd_stream *stream, const nd_sparse_task *task);
 
     /* An index outside its block gathers 0, and is passed over by the other two. */
@@ -85,7 +85,7 @@ typedef struct {
     nd_status (*scatter)(nd_stream *stream, const nd_sparse_task *task);
     nd_status (*zero)(nd_stream *stream, const nd_sparse_task *task); /* reads no values */
 
-    /* Lowers *first_bad to the first slot, counted through all rows, whose index is outside its
+    /* Lowers *first_bad to the first entry, counted through all rows, whose index is outside its
      * block or repeats an earlier one of that block. With ascending, one that is below its
      * predecessor is bad too. Reads only pattern, rows and indices. */
     nd_status (*check)(nd_stream *stream, const nd_sparse_task *task, bool ascending,

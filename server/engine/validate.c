@@ -128,7 +128,7 @@ nd_status nd_indices_narrow_into(nd_scratch *scratch, const char *name, const nd
                    "%s: element %" PRId64 " is %" PRId64 ", outside its block of %d; an index "
                    "counts from the start of its block",
                    name, at, nd_load_index(given->spec.dtype, &element, 0),
-                   nd_span_of_slot(pattern, at).length);
+                   nd_span_of_entry(pattern, at).length);
 }
 
 nd_status nd_indices_narrow(nd_scratch *scratch, const char *name, nd_value *indices,

@@ -17,7 +17,7 @@ nd_pattern nd_window_pattern(const nd_state *state)
 nd_array_form nd_window_form(const nd_state *state, int array, nd_dtype values)
 {
     const nd_pattern pattern = nd_window_pattern(state);
-    const nd_shape shape = {2, {nd_window_length(state->definition), nd_pattern_slots(&pattern)}};
+    const nd_shape shape = {2, {nd_window_length(state->definition), nd_pattern_entries(&pattern)}};
     /* There is no u16 on the wire, so indices travel as their bits. */
     if (array == ND_WINDOW_INDICES) return (nd_array_form){INDICES, {ND_I16, shape}};
     return (nd_array_form){"window", {values, shape}};
@@ -36,7 +36,7 @@ nd_status nd_window_validate(const nd_state *state, nd_scratch *scratch)
 
     uint16_t index;
     ND_TRY(nd_block_fetch(indices, scratch->stream, bad * sizeof index, &index, sizeof index));
-    const int64_t slots = nd_pattern_slots(&task.pattern), slot = bad % slots;
+    const int64_t slots = nd_pattern_entries(&task.pattern), slot = bad % slots;
     const int length = nd_pattern_span(&task.pattern, slot / task.pattern.kept).length;
     return nd_fail(ND_BAD_ARGUMENT,
                    "\"%.200s:" INDICES "\" in the state file: slot %" PRId64 " of row %" PRId64

@@ -114,7 +114,7 @@ static nd_status write_rows(const intake *in)
         ND_TRY(nd_indices_narrow_into(in->scratch, "indices", in->indices, &rows.pattern,
                                       rows.indices));
         ND_TRY(nd_refuse_repeats(in->scratch, &rows, in->indices));
-        ND_TRY(admit(in, ND_PASS_ADMIT_SLOTS, 0, &rows, non_finite));
+        ND_TRY(admit(in, ND_PASS_ADMIT_ENTRIES, 0, &rows, non_finite));
     } else {
         ND_TRY(rows.indices ? compress(in, non_finite)
                             : admit(in, ND_PASS_ADMIT, 0, &rows, non_finite));

@@ -23,7 +23,7 @@ typedef struct {
 static int64_t batch_size(const nd_window *window, int64_t wanted)
 {
     const int64_t length = ND_MAX(window->pattern.count, window->live);
-    const int64_t brief = PANEL_WORK / (window->live * nd_mfac_panel_at(window, 0).slots + 1);
+    const int64_t brief = PANEL_WORK / (window->live * nd_mfac_panel_at(window, 0).entries + 1);
     const int64_t small = ND_MIN(BATCH_ELEMENTS / (length + 1), LARGEST_BATCH);
     const int64_t fitting = ND_MIN(small, brief);
     const int64_t size = ND_MAX(fitting, window->sparse ? 1 : LEAST_DENSE_BATCH);

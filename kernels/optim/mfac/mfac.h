@@ -18,8 +18,8 @@ typedef struct {
     bool sparse;
     nd_pattern pattern; /* of a dense window, only count is read */
     nd_dtype dtype;     /* of values: f32, or if sparse also bf16 */
-    void *values;       /* [m, count], or if sparse [m, slots] */
-    uint16_t *indices;  /* [m, slots], in ascending order within a block */
+    void *values;       /* [m, count], or if sparse [m, entries] */
+    uint16_t *indices;  /* [m, entries], in ascending order within a block */
 } nd_window;
 
 /* The parameters that share a window, one after another. */

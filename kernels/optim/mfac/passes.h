@@ -127,13 +127,13 @@ ND_MATH void nd_mfac_damp_at(double *a, int64_t live, double shift, int64_t row)
 enum { ND_MFAC_PANEL = 12288 };
 
 typedef struct {
-    int64_t start, first_slot;
-    int length, slots; /* in a dense row, each element is a slot */
+    int64_t start, first_entry;
+    int length, entries; /* in a dense row, each element is an entry */
 } nd_mfac_panel;
 
-ND_MATH int64_t nd_mfac_row_slots(const nd_window *window)
+ND_MATH int64_t nd_mfac_row_entries(const nd_window *window)
 {
-    return window->sparse ? nd_pattern_slots(&window->pattern) : window->pattern.count;
+    return window->sparse ? nd_pattern_entries(&window->pattern) : window->pattern.count;
 }
 
 ND_MATH int nd_mfac_panel_width(const nd_window *window)
@@ -154,9 +154,9 @@ ND_MATH nd_mfac_panel nd_mfac_panel_at(const nd_window *window, int64_t index)
     const int length = (int)ND_MIN(pattern->count - index * width, width);
     nd_mfac_panel panel = {index * width, index * width, length, length};
     if (window->sparse) {
-        panel.first_slot = index * (width / pattern->block) * pattern->kept;
-        panel.slots = length / pattern->block * pattern->kept +
-                      (length % pattern->block ? pattern->kept_last : 0);
+        panel.first_entry = index * (width / pattern->block) * pattern->kept;
+        panel.entries = length / pattern->block * pattern->kept +
+                        (length % pattern->block ? pattern->kept_last : 0);
     }
     return panel;
 }

@@ -25,13 +25,13 @@ typedef struct {
 static draft take_draft(nd_workspace *workspace, const nd_mfac_group *group)
 {
     const nd_window *window = &group->window;
-    const int64_t count = window->pattern.count, slots = nd_mfac_row_slots(window);
+    const int64_t count = window->pattern.count, entries = nd_mfac_row_entries(window);
     draft d = {.fresh = nd_window_rows(window, 0, 1)};
     d.members = ND_TAKE(workspace, nd_mfac_member, (int64_t)group->count);
     d.fresh.values = d.row = ND_TAKE(workspace, float, count);
     if (window->sparse) {
-        d.fresh.values = nd_workspace_take(workspace, slots, nd_dtype_size(window->dtype));
-        d.fresh.indices = ND_TAKE(workspace, uint16_t, slots);
+        d.fresh.values = nd_workspace_take(workspace, entries, nd_dtype_size(window->dtype));
+        d.fresh.indices = ND_TAKE(workspace, uint16_t, entries);
         d.error = nd_workspace_take(workspace, count, nd_dtype_size(window->dtype));
     }
     d.products = ND_TAKE(workspace, double, window->live);
@@ -140,12 +140,12 @@ static nd_status commit_row(nd_stream *stream, const nd_mfac_group *group, const
 {
     const nd_window *window = &group->window;
     const nd_window home = nd_window_rows(window, (group->step - 1) % window->m, 1);
-    const size_t slots = nd_mfac_row_slots(window), size = nd_dtype_size(window->dtype);
-    ND_TRY(nd_stream_copy(stream, home.values, d->fresh.values, slots * size));
+    const size_t entries = nd_mfac_row_entries(window), size = nd_dtype_size(window->dtype);
+    ND_TRY(nd_stream_copy(stream, home.values, d->fresh.values, entries * size));
     if (!window->sparse) return nd_ok();
 
     const nd_sparse_task kept = nd_window_beside(&d->fresh, window->dtype, group->error);
-    ND_TRY(nd_stream_copy(stream, home.indices, d->fresh.indices, slots * sizeof *home.indices));
+    ND_TRY(nd_stream_copy(stream, home.indices, d->fresh.indices, entries * sizeof *home.indices));
     ND_TRY(nd_stream_copy(stream, group->error, d->error, window->pattern.count * size));
     return nd_sparse_for(stream->device)->zero(stream, &kept);
 }

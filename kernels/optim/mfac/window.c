@@ -4,7 +4,7 @@
 
 nd_window nd_window_rows(const nd_window *window, int64_t first, int64_t rows)
 {
-    const int64_t skipped = first * nd_mfac_row_slots(window);
+    const int64_t skipped = first * nd_mfac_row_entries(window);
     nd_window part = *window;
     part.m = part.live = rows;
     if (skipped == 0) return part; /* empty arrays may be NULL */

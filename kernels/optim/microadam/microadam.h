@@ -27,8 +27,8 @@ typedef struct {
     double lr, betas[2], eps, weight_decay, alpha;
 
     nd_minmax4 error;
-    /* [window, slots] of nd_pattern_of_density, in ascending order of index within a block. Step t
-     * writes row (t - 1) mod window, and no row is read before it has been written. */
+    /* [window, entries] of nd_pattern_of_density, in ascending order of index within a block. Step
+     * t writes row (t - 1) mod window, and no row is read before it has been written. */
     uint16_t *indices;
     uint16_t *values; /* bf16 */
 } nd_microadam_tensor;

@@ -25,7 +25,7 @@ nd_microadam_plan nd_microadam_plan_of(const nd_microadam_task *task, void *work
         plan.fades |= (float)t->alpha > 0;
     }
     nd_workspace room = {workspace};
-    plan.entries = ND_TAKE(&room, nd_microadam_entry, plan.count);
+    plan.records = ND_TAKE(&room, nd_microadam_record, plan.count);
     plan.ranges = ND_TAKE(&room, nd_range, ranges);
     plan.range_bytes = ranges * sizeof *plan.ranges;
     plan.bytes = room.bytes;
@@ -37,19 +37,19 @@ static double bias_correction(double beta, int64_t step)
     return (1 - beta) / (1 - pow(beta, (double)step));
 }
 
-nd_microadam_entry nd_microadam_entry_of(const nd_microadam_task *task,
-                                         const nd_microadam_plan *plan, int64_t i,
-                                         const nd_microadam_entry *previous)
+nd_microadam_record nd_microadam_record_of(const nd_microadam_task *task,
+                                           const nd_microadam_plan *plan, int64_t i,
+                                           const nd_microadam_record *previous)
 {
     const nd_microadam_tensor *t = &task->tensors[i];
     const nd_pattern pattern = pattern_of(task, t->target.count);
-    nd_microadam_entry entry = {
+    nd_microadam_record record = {
         .target = t->target,
         .arithmetic = t->target.dtype == ND_BF16 && !t->target.master ? ND_BF16 : ND_F32,
         .error = t->error,
         .ranges = previous ? previous->ranges + nd_minmax4_blocks(&previous->error) : plan->ranges,
         .pattern = pattern,
-        .slots = nd_pattern_slots(&pattern),
+        .entries = nd_pattern_entries(&pattern),
         .newest_row = (t->step - 1) % task->window,
         .live_rows = ND_MIN(t->step, task->window),
         .indices = t->indices,
@@ -62,10 +62,10 @@ nd_microadam_entry nd_microadam_entry_of(const nd_microadam_task *task,
         .alpha = (float)t->alpha,
         .fade = (float)(1 - t->alpha)};
     if (previous) {
-        memcpy(entry.first, previous->first, sizeof entry.first);
-        count_pieces(entry.first, &previous->pattern);
+        memcpy(record.first, previous->first, sizeof record.first);
+        count_pieces(record.first, &previous->pattern);
     }
-    return entry;
+    return record;
 }
 
 size_t nd_microadam_workspace(const nd_device *device, const nd_microadam_task *task)

@@ -28,16 +28,16 @@ typedef struct {
     nd_range *ranges;
 
     nd_pattern pattern;
-    int64_t slots, newest_row, live_rows;
+    int64_t entries, newest_row, live_rows;
     uint16_t *indices, *values;
 
     nd_row_weights newest_weights, betas;
     nd_descent descent;
     float eps, alpha, fade;
-} nd_microadam_entry;
+} nd_microadam_record;
 
 typedef struct {
-    nd_microadam_entry *entries;
+    nd_microadam_record *records;
     int64_t count, pieces[ND_CUT_COUNT];
     nd_range *ranges; /* of all tensors */
     size_t range_bytes, bytes;
@@ -46,57 +46,57 @@ typedef struct {
     bool fades;
 } nd_microadam_plan;
 
-/* workspace may be NULL. The entries are left for the back end to fill. */
+/* workspace may be NULL. The records are left for the back end to fill. */
 nd_microadam_plan nd_microadam_plan_of(const nd_microadam_task *task, void *workspace);
-/* previous is the entry of tensor i - 1, or NULL. */
-nd_microadam_entry nd_microadam_entry_of(const nd_microadam_task *task,
-                                         const nd_microadam_plan *plan, int64_t i,
-                                         const nd_microadam_entry *previous);
+/* previous is the record of tensor i - 1, or NULL. */
+nd_microadam_record nd_microadam_record_of(const nd_microadam_task *task,
+                                           const nd_microadam_plan *plan, int64_t i,
+                                           const nd_microadam_record *previous);
 size_t nd_microadam_workspace(const nd_device *device, const nd_microadam_task *task);
 size_t nd_minmax4_workspace(const nd_device *device, const nd_minmax4 *to);
 
-/* The last entry that starts at or before the piece, which passes over empty tensors. */
-ND_MATH const nd_microadam_entry *nd_owner_of(const nd_microadam_plan *plan, nd_cut cut,
-                                              int64_t piece)
+/* The last record that starts at or before the piece, which passes over empty tensors. */
+ND_MATH const nd_microadam_record *nd_owner_of(const nd_microadam_plan *plan, nd_cut cut,
+                                               int64_t piece)
 {
     int64_t low = 0, high = plan->count;
     while (high - low > 1) {
         const int64_t middle = (low + high) >> 1;
-        if (plan->entries[middle].first[cut] <= piece)
+        if (plan->records[middle].first[cut] <= piece)
             low = middle;
         else
             high = middle;
     }
-    return &plan->entries[low];
+    return &plan->records[low];
 }
 
-ND_MATH nd_stretch nd_tile_in(const nd_microadam_entry *entry, int64_t piece)
+ND_MATH nd_stretch nd_tile_in(const nd_microadam_record *record, int64_t piece)
 {
-    return nd_tile_of(entry->target.count, piece - entry->first[ND_BY_TILE]);
+    return nd_tile_of(record->target.count, piece - record->first[ND_BY_TILE]);
 }
 
-/* With first_slot in the newest row. */
-ND_MATH nd_span nd_span_in(const nd_microadam_entry *entry, int64_t piece)
+/* With first_entry in the newest row. */
+ND_MATH nd_span nd_span_in(const nd_microadam_record *record, int64_t piece)
 {
-    nd_span span = nd_pattern_span(&entry->pattern, piece - entry->first[ND_BY_TOPK_BLOCK]);
-    span.first_slot += entry->newest_row * entry->slots;
+    nd_span span = nd_pattern_span(&record->pattern, piece - record->first[ND_BY_TOPK_BLOCK]);
+    span.first_entry += record->newest_row * record->entries;
     return span;
 }
 
-/* The slots, in any one row, of the top-k blocks that a tile touches. */
+/* The entries, in any one row, of the top-k blocks that a tile touches. */
 typedef struct {
-    int64_t first_slot;
-    int slots, block, kept;
+    int64_t first_entry;
+    int entries, block, kept;
     int origin, length; /* the first of those blocks starts at origin, counted from the tile */
 } nd_overlap;
 
-ND_MATH nd_overlap nd_overlap_of(const nd_microadam_entry *entry, nd_stretch tile)
+ND_MATH nd_overlap nd_overlap_of(const nd_microadam_record *record, nd_stretch tile)
 {
-    const int block = entry->pattern.block, kept = entry->pattern.kept;
+    const int block = record->pattern.block, kept = record->pattern.kept;
     const nd_ruler ruler = nd_ruler_from(block, tile.start);
     const int64_t first = ruler.first * kept, blocks = nd_block_at(ruler, tile.length - 1) + 1;
     const nd_overlap overlap = {first,
-                                (int)ND_MIN(blocks * kept, entry->slots - first),
+                                (int)ND_MIN(blocks * kept, record->entries - first),
                                 block,
                                 kept,
                                 nd_block_start(ruler, 0),
@@ -104,10 +104,10 @@ ND_MATH nd_overlap nd_overlap_of(const nd_microadam_entry *entry, nd_stretch til
     return overlap;
 }
 
-/* Where the block of a slot starts, counted from the tile. */
-ND_MATH int nd_origin_of(const nd_overlap *overlap, uint32_t slot)
+/* Where the block of an entry starts, counted from the tile. */
+ND_MATH int nd_origin_of(const nd_overlap *overlap, uint32_t entry)
 {
-    return overlap->origin + (int)(slot / overlap->kept) * overlap->block;
+    return overlap->origin + (int)(entry / overlap->kept) * overlap->block;
 }
 
 /* Where in the tile an index points; negative if elsewhere, or if it is outside its block. */
@@ -122,17 +122,17 @@ typedef struct {
     nd_row_weights weights;
 } nd_row_walk;
 
-ND_MATH nd_row_walk nd_newest_row(const nd_microadam_entry *entry)
+ND_MATH nd_row_walk nd_newest_row(const nd_microadam_record *record)
 {
-    const nd_row_walk walk = {entry->newest_row, entry->newest_weights};
+    const nd_row_walk walk = {record->newest_row, record->newest_weights};
     return walk;
 }
 
-ND_MATH nd_row_walk nd_older_row(const nd_microadam_entry *entry, nd_row_walk walk)
+ND_MATH nd_row_walk nd_older_row(const nd_microadam_record *record, nd_row_walk walk)
 {
-    walk.row = (walk.row ? walk.row : entry->live_rows) - 1;
-    walk.weights.first *= entry->betas.first;
-    walk.weights.second *= entry->betas.second;
+    walk.row = (walk.row ? walk.row : record->live_rows) - 1;
+    walk.weights.first *= record->betas.first;
+    walk.weights.second *= record->betas.second;
     return walk;
 }
 

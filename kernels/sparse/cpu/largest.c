@@ -35,14 +35,14 @@ static int32_t find_threshold(const float *values, int length, int kept)
 ND_PER_LEVEL static void find_largest(const float *values, int length, int kept, uint16_t *indices)
 {
     const int32_t threshold = find_threshold(values, length, kept);
-    int ties = kept - count_from(values, length, threshold + 1), slot = 0;
+    int ties = kept - count_from(values, length, threshold + 1), entry = 0;
     int32_t least = ties ? threshold : threshold + 1;
-    for (int start = 0; start < length && slot < kept; start += STRIDE) {
+    for (int start = 0; start < length && entry < kept; start += STRIDE) {
         if (start + STRIDE <= length && !count_from(values + start, STRIDE, least)) continue;
-        for (int i = start; i < ND_MIN(start + STRIDE, length) && slot < kept; i++) {
+        for (int i = start; i < ND_MIN(start + STRIDE, length) && entry < kept; i++) {
             const int32_t key = nd_magnitude_key(values[i]);
-            indices[slot] = (uint16_t)i;
-            slot += key >= least;
+            indices[entry] = (uint16_t)i;
+            entry += key >= least;
             if (key == threshold && --ties == 0) least++;
         }
     }

@@ -7,27 +7,27 @@
 
 /* Rough nanoseconds. */
 #define ELEMENT_COST 2.0
-#define SLOT_COST 3.0
+#define ENTRY_COST 3.0
 
 static void gather_block(const void *job, int64_t block)
 {
     const nd_span span = nd_span_in_rows(job, block);
-    for (int slot = 0; slot < span.kept; slot++)
-        nd_gather_slot(job, &span, slot);
+    for (int entry = 0; entry < span.kept; entry++)
+        nd_gather_entry(job, &span, entry);
 }
 
 static void scatter_block(const void *job, int64_t block)
 {
     const nd_span span = nd_span_in_rows(job, block);
-    for (int slot = 0; slot < span.kept; slot++)
-        nd_scatter_slot(job, &span, slot);
+    for (int entry = 0; entry < span.kept; entry++)
+        nd_scatter_entry(job, &span, entry);
 }
 
 static void zero_block(const void *job, int64_t block)
 {
     const nd_span span = nd_span_in_rows(job, block);
-    for (int slot = 0; slot < span.kept; slot++)
-        nd_zero_slot(job, &span, slot);
+    for (int entry = 0; entry < span.kept; entry++)
+        nd_zero_entry(job, &span, entry);
 }
 
 /* Chooses from a copy, which no other process can change. */
@@ -38,7 +38,7 @@ static void select_block(const void *job, int64_t block)
     float copy[ND_MAX_TOPK_BLOCK];
     const float *values = nd_widen(task->dense_dtype, task->dense, span.start, span.length, copy);
     if (values != copy) memcpy(copy, values, span.length * sizeof *copy);
-    nd_find_largest(copy, span.length, span.kept, task->indices + span.first_slot);
+    nd_find_largest(copy, span.length, span.kept, task->indices + span.first_entry);
     gather_block(job, block);
 }
 
@@ -49,14 +49,14 @@ typedef struct {
 } check_job;
 
 /* span->kept if there is none. */
-static int first_bad_slot(const uint16_t *indices, const nd_span *span, bool ascending)
+static int first_bad_entry(const uint16_t *indices, const nd_span *span, bool ascending)
 {
     uint8_t seen[ND_MAX_TOPK_BLOCK / 8];
     memset(seen, 0, nd_ceil_div(span->length, 8));
-    for (int slot = 0; slot < span->kept; slot++) {
-        const int index = indices[slot];
-        if (index >= span->length || seen[index / 8] >> index % 8 & 1) return slot;
-        if (ascending && slot && index < indices[slot - 1]) return slot;
+    for (int entry = 0; entry < span->kept; entry++) {
+        const int index = indices[entry];
+        if (index >= span->length || seen[index / 8] >> index % 8 & 1) return entry;
+        if (ascending && entry && index < indices[entry - 1]) return entry;
         seen[index / 8] |= 1 << index % 8;
     }
     return span->kept;
@@ -66,15 +66,15 @@ static void check_block(const void *context, int64_t block)
 {
     const check_job *job = context;
     const nd_span span = nd_span_in_rows(job->task, block);
-    const int slot = first_bad_slot(job->task->indices + span.first_slot, &span, job->ascending);
-    if (slot < span.kept) ND_LOWER_ATOMICALLY(job->first_bad, span.first_slot + slot);
+    const int entry = first_bad_entry(job->task->indices + span.first_entry, &span, job->ascending);
+    if (entry < span.kept) ND_LOWER_ATOMICALLY(job->first_bad, span.first_entry + entry);
 }
 
 static nd_status spread(nd_stream *stream, const nd_sparse_task *task, double element_cost,
                         nd_piece *piece, const void *job)
 {
     const nd_span first = nd_pattern_span(&task->pattern, 0);
-    const double cost = first.length * element_cost + first.kept * SLOT_COST;
+    const double cost = first.length * element_cost + first.kept * ENTRY_COST;
     nd_spread(stream->device, nd_blocks_in_rows(task), cost, piece, job);
     return nd_ok();
 }

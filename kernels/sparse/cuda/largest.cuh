@@ -127,8 +127,8 @@ __device__ int find_threshold(Team &team, const Keys &keys, int kept)
     return threshold;
 }
 
-/* Calls emit(slot, i) for the kept largest keys, with slots in the order of i. Keys that change
- * meanwhile can leave slots out, but no slot is beyond kept. Ends with a barrier. */
+/* Calls emit(entry, i) for the kept largest keys, with entries in the order of i. Keys that change
+ * meanwhile can leave entries out, but no entry is beyond kept. Ends with a barrier. */
 template <typename Team, typename Keys, typename Emit>
 __device__ void emit_largest(Team &team, const Keys &keys, int kept, Emit emit)
 {
@@ -144,15 +144,15 @@ __device__ void emit_largest(Team &team, const Keys &keys, int kept, Emit emit)
     const auto aboves = team.add(above), equals = team.add(equal);
     const int all_ties = kept - aboves.all;
     int ties = all_ties - equals.earlier_warps;
-    int first_slot = aboves.earlier_warps + ND_MIN(equals.earlier_warps, all_ties);
+    int first_entry = aboves.earlier_warps + ND_MIN(equals.earlier_warps, all_ties);
     for (int start = from; start < to; start += warp_size) {
         const int i = start + lane(), key = i < to ? keys.at(i) : no_key;
         const unsigned tied = __ballot_sync(whole_warp, key == threshold);
         const bool wins = key > threshold || (key == threshold && count_below(tied) < ties);
         const unsigned winners = __ballot_sync(whole_warp, wins);
-        const int slot = first_slot + count_below(winners);
-        if (wins && slot >= 0 && slot < kept) emit(slot, i);
-        first_slot += __popc(winners);
+        const int entry = first_entry + count_below(winners);
+        if (wins && entry >= 0 && entry < kept) emit(entry, i);
+        first_entry += __popc(winners);
         ties -= __popc(tied);
     }
     Team::sync();
@@ -188,21 +188,21 @@ __device__ void find_by_octets(Team &team, const Source &source, int length, int
     const auto peaks = stored_keys<Team>::fill(
         room, (source.lead + length + octet_size - 1) / octet_size,
         [&](int k) { return peak_of(octet_from(source, start_of(k), length)); });
-    emit_largest(team, peaks, kept, [&](int slot, int k) { octets[slot] = k; });
+    emit_largest(team, peaks, kept, [&](int entry, int k) { octets[entry] = k; });
 
-    for (int slot = Team::rank(); slot < kept; slot += Team::size) {
-        const int i = start_of(octets[slot]);
+    for (int entry = Team::rank(); entry < kept; entry += Team::size) {
+        const int i = start_of(octets[entry]);
         const octet values = octet_from(source, i, length);
         for (int j = 0; j < octet_size; j++)
-            room[slot * octet_size + j] =
+            room[entry * octet_size + j] =
                 is_within(i + j, length) ? nd_magnitude_key(values.at[j]) : no_key;
     }
-    emit_largest(team, stored_keys<Team>(room, kept * octet_size), kept, [&](int slot, int k) {
-        indices[slot] = start_of(octets[k / octet_size]) + k % octet_size;
+    emit_largest(team, stored_keys<Team>(room, kept * octet_size), kept, [&](int entry, int k) {
+        indices[entry] = start_of(octets[k / octet_size]) + k % octet_size;
     });
 }
 
-/* Writes the block's indices as select does, and calls keep(slot, value) for each. room_words is
+/* Writes the block's indices as select does, and calls keep(entry, value) for each. room_words is
  * what room_for gave; the launch has so many for each team. */
 template <typename Team, typename Source, typename Keep>
 __device__ void find_largest(const Source &source, int length, int kept, int room_words,
@@ -211,12 +211,12 @@ __device__ void find_largest(const Source &source, int length, int kept, int roo
     Team team;
     int *room = dynamic_shared<int>() + threadIdx.x / Team::size * room_words;
     const route way = route_for(length, kept, Team::size);
-    const auto emit = [&](int slot, int i) { indices[slot] = i; };
+    const auto emit = [&](int entry, int i) { indices[entry] = i; };
     const fresh_keys<Team, Source> fresh{source, length};
     if (kept == length || way.words > room_words) {
-        /* The answer if all are kept, and otherwise for slots that changing keys leave out. */
-        for (int slot = Team::rank(); slot < kept; slot += Team::size)
-            emit(slot, slot);
+        /* The answer if all are kept, and otherwise for entries that changing keys leave out. */
+        for (int entry = Team::rank(); entry < kept; entry += Team::size)
+            emit(entry, entry);
         Team::sync();
         if (kept < length) emit_largest(team, fresh, kept, emit);
     } else if (way.narrows) {
@@ -226,9 +226,9 @@ __device__ void find_largest(const Source &source, int length, int kept, int roo
         const auto keys = stored_keys<Team>::fill(room, length, [&](int i) { return fresh.at(i); });
         emit_largest(team, keys, kept, emit);
     }
-    for (int slot = Team::rank(); slot < kept; slot += Team::size) {
-        const int index = indices[slot];
-        keep(slot, source.at(ND_MIN(index, length - 1)));
+    for (int entry = Team::rank(); entry < kept; entry += Team::size) {
+        const int index = indices[entry];
+        keep(entry, source.at(ND_MIN(index, length - 1)));
     }
 }
 

@@ -1,8 +1,8 @@
 /* Sparse rows on the card.
- * Mapping: select gives each block of each row a team (largest.cuh); the moves give each slot a
+ * Mapping: select gives each block of each row a team (largest.cuh); the moves give each entry a
  *          thread; check gives each block a warp.
  * Traffic: select reads the dense rows once, and at a density of 0.01 a twelfth of them again.
- *          A move touches one 32-byte sector of the dense rows for each slot.
+ *          A move touches one 32-byte sector of the dense rows for each entry.
  * Bound:   memory, but for select on short blocks or at high densities, which counting bounds. */
 #include "kernels/sparse/cuda/largest.cuh"
 #include "kernels/sparse/rows.h"
@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(team_threads, 5)
     if (block >= blocks) return;
     const nd_span span = nd_span_in_rows(&task, block);
     find_largest<Team>(dense_block(task, span.start), span.length, span.kept, room_words,
-                       task.indices + span.first_slot, [&](int slot, float value) {
-                           nd_store_f32(task.value_dtype, task.values, span.first_slot + slot,
+                       task.indices + span.first_entry, [&](int entry, float value) {
+                           nd_store_f32(task.value_dtype, task.values, span.first_entry + entry,
                                         value);
                        });
 }
@@ -60,33 +60,34 @@ nd_status select(nd_stream *stream, const nd_sparse_task *task)
 }
 
 template <auto Move>
-__global__ void move_kernel(nd_sparse_task task, int64_t row_slots, int64_t row_blocks)
+__global__ void move_kernel(nd_sparse_task task, int64_t row_entries, int64_t row_blocks)
 {
-    for (int64_t slot = grid_index(); slot < task.rows * row_slots; slot += grid_stride()) {
-        const int64_t row = slot / row_slots, block = (slot - row * row_slots) / task.pattern.kept;
+    for (int64_t entry = grid_index(); entry < task.rows * row_entries; entry += grid_stride()) {
+        const int64_t row = entry / row_entries,
+                      block = (entry - row * row_entries) / task.pattern.kept;
         const nd_span span = nd_span_in_rows(&task, row * row_blocks + block);
-        Move(&task, &span, static_cast<int>(slot - span.first_slot));
+        Move(&task, &span, static_cast<int>(entry - span.first_entry));
     }
 }
 
 template <auto Move>
 nd_status move(nd_stream *stream, const nd_sparse_task *task)
 {
-    const int64_t slots = nd_pattern_slots(&task->pattern);
-    return launch<move_kernel<Move>>(stream, strided(stream, task->rows * slots), *task, slots,
+    const int64_t entries = nd_pattern_entries(&task->pattern);
+    return launch<move_kernel<Move>>(stream, strided(stream, task->rows * entries), *task, entries,
                                      nd_pattern_blocks(&task->pattern));
 }
 
-/* Goes through a block 32 slots at a time, and returns span.kept if none is bad. seen has a bit for
- * each element; ascending indices cannot repeat, and need none. */
-__device__ int first_bad_slot(const uint16_t *indices, const nd_span &span, bool ascending,
-                              unsigned *seen)
+/* Goes through a block 32 entries at a time, and returns span.kept if none is bad. seen has a bit
+ * for each element; ascending indices cannot repeat, and need none. */
+__device__ int first_bad_entry(const uint16_t *indices, const nd_span &span, bool ascending,
+                               unsigned *seen)
 {
     for (int start = 0; start < span.kept; start += warp_size) {
-        const int slot = start + lane(), index = slot < span.kept ? indices[slot] : span.length;
+        const int entry = start + lane(), index = entry < span.kept ? indices[entry] : span.length;
         bool bad = index >= span.length;
         if (ascending) {
-            bad = bad || (slot && index <= indices[slot - 1]);
+            bad = bad || (entry && index <= indices[entry - 1]);
         } else {
             const bool twin = count_below(__match_any_sync(whole_warp, index));
             bad = bad || twin || seen[index / 32] >> index % 32 & 1;
@@ -109,9 +110,9 @@ __global__ void check_kernel(nd_sparse_task task, int64_t blocks, bool ascending
             seen[word] = 0;
         __syncwarp();
         const nd_span span = nd_span_in_rows(&task, block);
-        const int slot = first_bad_slot(task.indices + span.first_slot, span, ascending, seen);
-        if (slot == span.kept) continue;
-        if (lane() == 0) atomicMin(first_bad, span.first_slot + slot);
+        const int entry = first_bad_entry(task.indices + span.first_entry, span, ascending, seen);
+        if (entry == span.kept) continue;
+        if (lane() == 0) atomicMin(first_bad, span.first_entry + entry);
         return; /* this warp's other blocks come later */
     }
 }
@@ -129,6 +130,6 @@ nd_status check(nd_stream *stream, const nd_sparse_task *task, bool ascending, u
 } // namespace
 } // namespace nd::sparse
 
-const nd_sparse_kernels nd_sparse_cuda = {nd::sparse::select, nd::sparse::move<nd_gather_slot>,
-                                          nd::sparse::move<nd_scatter_slot>,
-                                          nd::sparse::move<nd_zero_slot>, nd::sparse::check};
+const nd_sparse_kernels nd_sparse_cuda = {nd::sparse::select, nd::sparse::move<nd_gather_entry>,
+                                          nd::sparse::move<nd_scatter_entry>,
+                                          nd::sparse::move<nd_zero_entry>, nd::sparse::check};

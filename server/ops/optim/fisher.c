@@ -52,7 +52,7 @@ static nd_status take_sparse(nd_frame *frame, int64_t count, nd_window *out)
     if (!frame->arguments[ND_TOPK_BLOCK].given)
         return nd_fail(ND_BAD_ARGUMENT, "the argument topk_block is missing, and indices need it");
     ND_TRY(nd_pattern_from_arguments(frame->arguments, count, &out->pattern));
-    const nd_shape shape = {2, {out->live, nd_pattern_slots(&out->pattern)}};
+    const nd_shape shape = {2, {out->live, nd_pattern_entries(&out->pattern)}};
     ND_TRY(nd_check_row_shape("window", window, &shape, &out->pattern));
     ND_TRY(nd_check_row_shape("indices", given, &shape, &out->pattern));
     if (window->tensor.spec.dtype != ND_BF16)
@@ -81,7 +81,7 @@ static double work_of(const nd_fisher_task *task)
 {
     const nd_window *window = &task->window;
     const double n = (double)window->live, count = (double)window->pattern.count;
-    const double slots = window->sparse ? (double)nd_pattern_slots(&window->pattern) : count;
+    const double slots = window->sparse ? (double)nd_pattern_entries(&window->pattern) : count;
     return n * (count + n * slots / 2 + n * n / 6 + (double)task->vectors * (n + 2 * slots));
 }
 

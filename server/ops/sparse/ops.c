@@ -29,7 +29,7 @@ static nd_status take_vectors(nd_frame *frame, sparse_call *out)
     out->task.rows = count ? nd_shape_count(&out->shape) / count : 0;
     out->task.dense_dtype = out->task.value_dtype = x->spec.dtype;
     out->task.dense = nd_tensor_data(x);
-    out->shape.dims[out->shape.rank - 1] = nd_pattern_slots(&out->task.pattern);
+    out->shape.dims[out->shape.rank - 1] = nd_pattern_entries(&out->task.pattern);
     return nd_ok();
 }
 
@@ -75,9 +75,9 @@ static nd_status refuse_nan(nd_scratch *scratch, const nd_pattern *pattern, cons
     ND_TRY(nd_find_nan(scratch, values, &slot));
     if (slot < 0) return nd_ok();
     ND_TRY(nd_block_fetch(indices, scratch->stream, slot * sizeof index, &index, sizeof index));
-    const int64_t row = slot / nd_pattern_slots(pattern);
+    const int64_t row = slot / nd_pattern_entries(pattern);
     return nd_fail(ND_BAD_ARGUMENT, "x: element %" PRId64 " is NaN, which has no magnitude to rank",
-                   row * pattern->count + nd_span_of_slot(pattern, slot).start + index);
+                   row * pattern->count + nd_span_of_entry(pattern, slot).start + index);
 }
 
 static nd_status run_topk(nd_frame *frame)

@@ -76,7 +76,7 @@ static nd_status sort_rows(nd_scratch *scratch, const nd_sparse_task *task, cons
     selecting.values = marks->data;
 
     const size_t size = nd_dtype_size(task->dense_dtype);
-    const int64_t slots = task->rows * nd_pattern_slots(&task->pattern);
+    const int64_t slots = task->rows * nd_pattern_entries(&task->pattern);
     ND_TRY(nd_stream_fill(stream, task->dense, 0, task->rows * task->pattern.count * size));
     ND_TRY(nd_stream_fill(stream, marks->data, 0x3f, slots * size));
     ND_TRY(kernels->scatter(stream, &marking));
@@ -98,7 +98,7 @@ nd_status nd_sort_slots(nd_scratch *scratch, const nd_sparse_task *task, const n
 
     const nd_dtype dtype = values->tensor.spec.dtype;
     const size_t size = nd_dtype_size(dtype), mark = nd_scratch_mark(scratch);
-    const int64_t count = task->pattern.count, slots = nd_pattern_slots(&task->pattern);
+    const int64_t count = task->pattern.count, slots = nd_pattern_entries(&task->pattern);
     const int64_t most = ND_MIN(task->rows, ND_MAX(SORTED_AT_ONCE / count, 1));
     ND_TRY(nd_scratch_block(scratch, most * count * size, &dense));
     ND_TRY(nd_scratch_block(scratch, most * slots * size, &marks));

@@ -91,9 +91,9 @@ static void an_index_outside_its_block_is_passed_over(void **state)
     group *groups = *state;
     for (group *g = groups + 1; g < groups + GROUPS; g++) {
         indices_of(g)[0] = (uint16_t)g->settings.block;
-        indices_of(g)[g->slots - 1] = (uint16_t)(g->count % g->settings.block);
-        indices_of(g)[3 * g->slots - 1] = UINT16_MAX;
-        skip_steps(g, 0, INDEPENDENT); /* for the Gram matrix without those slots */
+        indices_of(g)[g->entries - 1] = (uint16_t)(g->count % g->settings.block);
+        indices_of(g)[3 * g->entries - 1] = UINT16_MAX;
+        skip_steps(g, 0, INDEPENDENT); /* for the Gram matrix without those entries */
     }
     draw_all(groups);
     step_and_compare(groups, GROUPS, plain);

@@ -89,7 +89,7 @@ static void a_row_that_is_not_finite_is_named(void **state)
     for (int block = 0; block <= 10; block += 10) {
         group g = group_of((settings){6, block, 0.5}, 40);
         skip_steps(&g, 6, INDEPENDENT);
-        set(&g.values, 3 * g.slots + 1, NAN);
+        set(&g.values, 3 * g.entries + 1, NAN);
         array x = draw_vectors(&g, 1), y = array_or_none(ND_F32, x.count, false);
         assert_int_equal(solve_fisher(&g, 1, &x, &y).minor, 4);
         array_close(&x);

@@ -17,16 +17,16 @@ static void *filled(holdings *held, size_t bytes, uint8_t byte)
 static void check(nd_window window)
 {
     const int64_t count = window.pattern.count;
-    const int64_t slots = window.sparse ? nd_pattern_slots(&window.pattern) : count;
-    const double g = nd_bf16_to_f32(GRADIENT_BYTE * 0x101), squares = g * g * (double)slots;
+    const int64_t entries = window.sparse ? nd_pattern_entries(&window.pattern) : count;
+    const double g = nd_bf16_to_f32(GRADIENT_BYTE * 0x101), squares = g * g * (double)entries;
     holdings held = {0};
     const nd_target target = {.count = count,
                               .dtype = ND_BF16,
                               .param = filled(&held, 2 * (count + 1), 0),
                               .grad_dtype = ND_BF16,
                               .grad = filled(&held, 2 * count, GRADIENT_BYTE)};
-    window.values = filled(&held, M * slots * nd_dtype_size(window.dtype), 0xff);
-    if (window.sparse) window.indices = filled(&held, M * slots * sizeof *window.indices, 0xff);
+    window.values = filled(&held, M * entries * nd_dtype_size(window.dtype), 0xff);
+    if (window.sparse) window.indices = filled(&held, M * entries * sizeof *window.indices, 0xff);
     nd_mfac_group all = {&target, 1, .damp = squares, .window = window};
     all.gram = filled(&held, sizeof(double[M][M]), 0xff);
     if (window.sparse) all.error = filled(&held, 2 * count, 0);

@@ -11,10 +11,10 @@ double *rows_in_full(const group *g)
 {
     const int block = g->settings.block;
     double *rows = zeroed(live_rows(g) * g->count, sizeof *rows);
-    for (int64_t at = 0; at < live_rows(g) * g->slots; at++) {
-        const int64_t row = at / g->slots, slot = at % g->slots;
+    for (int64_t at = 0; at < live_rows(g) * g->entries; at++) {
+        const int64_t row = at / g->entries, entry = at % g->entries;
         const int64_t index = block ? indices_of(g)[at] : 0;
-        const int64_t position = block ? slot / kept_of(g, block) * block + index : slot;
+        const int64_t position = block ? entry / kept_of(g, block) * block + index : entry;
         if (!block || (index < block && position < g->count))
             rows[row * g->count + position] = get(&g->values, at);
     }
@@ -132,7 +132,7 @@ static int by_rank(const void *left, const void *right)
     return a->size == b->size ? by_index(a, b) : a->size > b->size ? -1 : 1;
 }
 
-/* Moves the error's largest elements to the slots from at on. */
+/* Moves the error's largest elements to the entries from at on. */
 static void compress(group *g, int64_t at)
 {
     candidate *all = zeroed(g->settings.block, sizeof *all);
@@ -153,7 +153,7 @@ static void compress(group *g, int64_t at)
 
 static void take_gradients(group *g, nd_grad_factors factors)
 {
-    const int64_t first = g->steps++ % g->settings.m * g->slots;
+    const int64_t first = g->steps++ % g->settings.m * g->entries;
     int64_t at = 0;
     for (const tensor *t = g->tensors; t < g->tensors + g->tensor_count; t++) {
         for (int64_t i = 0; i < t->grad.count; i++, at++) {

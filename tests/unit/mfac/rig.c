@@ -44,9 +44,9 @@ group group_open(settings how, const layout *layouts, size_t count)
     }
     const nd_pattern pattern = pattern_of(&g);
     const nd_dtype dtype = how.bf16 ? ND_BF16 : ND_F32;
-    g.slots = how.block ? nd_pattern_slots(&pattern) : g.count;
-    g.values = array_or_none(dtype, how.m * g.slots, false);
-    g.indices = array_or_none(ND_I16, how.block ? how.m * g.slots : 0, false);
+    g.entries = how.block ? nd_pattern_entries(&pattern) : g.count;
+    g.values = array_or_none(dtype, how.m * g.entries, false);
+    g.indices = array_or_none(ND_I16, how.block ? how.m * g.entries : 0, false);
     g.gram = array_or_none(ND_F64, how.m * how.m, false);
     g.error = array_or_none(dtype, how.block ? g.count : 0, false);
     array_clear(&g.error);

@@ -33,8 +33,8 @@ typedef struct {
 
 typedef struct {
     settings settings;
-    int64_t count, slots; /* of a row */
-    int64_t steps;        /* taken so far */
+    int64_t count, entries; /* of a row */
+    int64_t steps;          /* taken so far */
     double lr, weight_decay, damp;
     tensor *tensors;
     size_t tensor_count;

@@ -29,8 +29,8 @@ tensor *model_add(model *m, layout l, settings s)
                   .param = array_open(l.dtype, l.count),
                   .master = array_open(ND_F32, l.master * l.count),
                   .grad = array_open(l.grad_dtype, l.count),
-                  .indices = array_open(ND_I16, m->shape.window * plain.slots),
-                  .values = array_open(ND_BF16, m->shape.window * plain.slots),
+                  .indices = array_open(ND_I16, m->shape.window * plain.entries),
+                  .values = array_open(ND_BF16, m->shape.window * plain.entries),
                   .error = packed_codes_open(&plain.error),
                   .plain = plain};
     array_clear(&t->error.codes);
@@ -135,11 +135,11 @@ static forecast *foresee(tensor *t, nd_grad_factors factors)
 static void compare(tensor *t, const forecast *wanted)
 {
     const plain_adam *plain = &t->plain;
-    for (int64_t slot = 0; slot < t->indices.count; slot++) {
-        const bool live = slot / plain->slots < t->steps;
-        assert_int_equal(((const uint16_t *)t->indices.host)[slot],
-                         live ? plain->positions[slot] % plain->shape.topk_block : UINT16_MAX);
-        assert_same("values", slot, get(&t->values, slot), live ? plain->values[slot] : NAN);
+    for (int64_t entry = 0; entry < t->indices.count; entry++) {
+        const bool live = entry / plain->entries < t->steps;
+        assert_int_equal(((const uint16_t *)t->indices.host)[entry],
+                         live ? plain->positions[entry] % plain->shape.topk_block : UINT16_MAX);
+        assert_same("values", entry, get(&t->values, entry), live ? plain->values[entry] : NAN);
     }
     assert_codes_equal(&t->error, &plain->error);
     int64_t unequal = 0;

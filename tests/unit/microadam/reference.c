@@ -97,9 +97,9 @@ plain_adam plain_adam_open(window_shape shape, nd_dtype arithmetic, int64_t coun
 {
     plain_adam adam = {shape, arithmetic, .error = plain_codes_open(count, quant_block)};
     for (int64_t start = 0; start < count; start += shape.topk_block)
-        adam.slots += kept_from(&adam, start);
-    adam.positions = zeroed(shape.window * adam.slots, sizeof *adam.positions);
-    adam.values = zeroed(shape.window * adam.slots, sizeof *adam.values);
+        adam.entries += kept_from(&adam, start);
+    adam.positions = zeroed(shape.window * adam.entries, sizeof *adam.positions);
+    adam.values = zeroed(shape.window * adam.entries, sizeof *adam.values);
     return adam;
 }
 
@@ -114,12 +114,12 @@ void plain_adam_close(plain_adam *adam)
 static void take_row(plain_adam *adam, float *sums)
 {
     static uint16_t indices[UINT16_MAX + 1];
-    int64_t slot = adam->steps++ % adam->shape.window * adam->slots;
+    int64_t entry = adam->steps++ % adam->shape.window * adam->entries;
     for (int64_t start = 0; start < adam->error.count; start += adam->shape.topk_block) {
         sort_out_largest(sums + start, length_from(adam, start), kept_from(adam, start), indices);
-        for (int k = 0; k < kept_from(adam, start); k++, slot++) {
-            const int64_t i = adam->positions[slot] = start + indices[k];
-            sums[i] -= adam->values[slot] = nd_round_to(ND_BF16, sums[i]);
+        for (int k = 0; k < kept_from(adam, start); k++, entry++) {
+            const int64_t i = adam->positions[entry] = start + indices[k];
+            sums[i] -= adam->values[entry] = nd_round_to(ND_BF16, sums[i]);
         }
     }
 }
@@ -133,11 +133,11 @@ static void find_directions(const plain_adam *adam, const settings *s, float *up
     for (int64_t row = 0; row < ND_MIN(adam->steps, adam->shape.window); row++) {
         const double age = (double)((adam->steps - 1 - row) % adam->shape.window);
         const double decays[] = {pow(s->betas[0], age), pow(s->betas[1], age)};
-        for (int64_t slot = row * adam->slots; slot < (row + 1) * adam->slots; slot++) {
-            const double value = adam->values[slot];
-            sums[adam->positions[slot]].first += decays[0] * value;
-            sums[adam->positions[slot]].unsigned_first += decays[0] * fabs(value);
-            sums[adam->positions[slot]].second += decays[1] * value * value;
+        for (int64_t entry = row * adam->entries; entry < (row + 1) * adam->entries; entry++) {
+            const double value = adam->values[entry];
+            sums[adam->positions[entry]].first += decays[0] * value;
+            sums[adam->positions[entry]].unsigned_first += decays[0] * fabs(value);
+            sums[adam->positions[entry]].second += decays[1] * value * value;
         }
     }
     const double c1 = (1 - s->betas[0]) / (1 - pow(s->betas[0], (double)adam->steps));

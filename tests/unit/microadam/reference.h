@@ -37,9 +37,9 @@ typedef struct {
 typedef struct {
     window_shape shape;
     nd_dtype arithmetic;
-    int64_t steps, slots;
+    int64_t steps, entries;
     plain_codes error;
-    int64_t *positions; /* [window, slots], in the whole vector */
+    int64_t *positions; /* [window, entries], in the whole vector */
     float *values;
 } plain_adam;
 

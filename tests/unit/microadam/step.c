@@ -155,9 +155,9 @@ static void passes_over_indices_outside_their_blocks(void **state)
     model_draw_gradients(&m, NORMAL);
     model_step_and_compare(&m);
     uint16_t *indices = t->indices.host;
-    const int64_t slots = t->plain.slots;
-    for (int64_t slot = 0; slot < slots; slot++)
-        indices[slot] = slot % 2 ? UINT16_MAX : slot < 8 * 50L ? 1000 : 500;
+    const int64_t entries = t->plain.entries;
+    for (int64_t entry = 0; entry < entries; entry++)
+        indices[entry] = entry % 2 ? UINT16_MAX : entry < 8 * 50L ? 1000 : 500;
     /* With nothing new either, no weight may move. */
     array_clear(&t->grad);
     array_clear(&t->error.lo);
@@ -170,8 +170,8 @@ static void passes_over_indices_outside_their_blocks(void **state)
 
     /* Out of order and repeated, they may spoil the result but not the guard zones. That is a race,
      * and no state with such indices is imported, so it is kept from the sanitizers. */
-    for (int64_t slot = 0; slot < 2 * slots && !test_small(); slot++)
-        indices[slot] = (uint16_t)random_below(&m.random, 1100);
+    for (int64_t entry = 0; entry < 2 * entries && !test_small(); entry++)
+        indices[entry] = (uint16_t)random_below(&m.random, 1100);
     model_step(&m);
     assert_finite(&t->param);
     free(before);

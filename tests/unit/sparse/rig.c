@@ -49,7 +49,7 @@ void sort_out_largest(const float *values, int length, int kept, uint16_t *indic
         all[i] = (contender){fabsf(values[i]), i};
     qsort(all, length, sizeof *all, by_size);
     qsort(all, kept, sizeof *all, by_index);
-    for (int slot = 0; slot < kept; slot++)
-        indices[slot] = (uint16_t)all[slot].index;
+    for (int entry = 0; entry < kept; entry++)
+        indices[entry] = (uint16_t)all[entry].index;
     free(all);
 }

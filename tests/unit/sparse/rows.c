@@ -6,18 +6,18 @@ static const nd_dtype dtypes[] = {ND_F32, ND_BF16, ND_F16};
 
 typedef struct {
     nd_sparse_task task;
-    int64_t slots; /* in a row */
+    int64_t entries; /* in a row */
     array dense, indices, values;
 } rows;
 
 static rows rows_open(nd_pattern pattern, int64_t count, nd_dtype dense, nd_dtype value)
 {
-    const int64_t slots = nd_pattern_slots(&pattern);
+    const int64_t entries = nd_pattern_entries(&pattern);
     return (rows){{pattern, count, dense, value},
-                  slots,
+                  entries,
                   array_open(dense, count * pattern.count),
-                  array_open(ND_I16, count * slots),
-                  array_open(value, count * slots)};
+                  array_open(ND_I16, count * entries),
+                  array_open(value, count * entries)};
 }
 
 static void rows_close(rows *r)
@@ -35,21 +35,21 @@ static const nd_sparse_task *sent(rows *r)
     return &r->task;
 }
 
-/* Of the block that a slot belongs to. */
-static int64_t block_start(const rows *r, int64_t slot, int *length)
+/* Of the block that an entry belongs to. */
+static int64_t block_start(const rows *r, int64_t entry, int *length)
 {
     const nd_pattern *p = &r->task.pattern;
-    const int64_t start = slot % r->slots / p->kept * p->block;
+    const int64_t start = entry % r->entries / p->kept * p->block;
     *length = (int)ND_MIN(p->count - start, p->block);
-    return slot / r->slots * p->count + start;
+    return entry / r->entries * p->count + start;
 }
 
 /* In the dense rows; negative for an index outside its block. */
-static int64_t position(const rows *r, int64_t slot)
+static int64_t position(const rows *r, int64_t entry)
 {
     int length;
-    const int64_t start = block_start(r, slot, &length);
-    const int index = ((const uint16_t *)r->indices.host)[slot];
+    const int64_t start = block_start(r, entry, &length);
+    const int index = ((const uint16_t *)r->indices.host)[entry];
     return index < length ? start + index : -1;
 }
 
@@ -61,16 +61,16 @@ static void select_and_compare(rows *r)
     assert_untouched(&r->dense);
     array_fetch(&r->indices);
     array_fetch(&r->values);
-    for (int64_t slot = 0; slot < r->indices.count;) {
+    for (int64_t entry = 0; entry < r->indices.count;) {
         int length;
-        const int64_t start = block_start(r, slot, &length);
-        const int kept = (int)ND_MIN(r->task.pattern.kept, r->slots - slot % r->slots);
+        const int64_t start = block_start(r, entry, &length);
+        const int kept = (int)ND_MIN(r->task.pattern.kept, r->entries - entry % r->entries);
         for (int i = 0; i < length; i++)
             block[i] = get(&r->dense, start + i);
         sort_out_largest(block, length, kept, wanted);
-        for (int k = 0; k < kept; k++, slot++) {
-            assert_int_equal(position(r, slot), start + wanted[k]);
-            assert_same("values", slot, get(&r->values, slot),
+        for (int k = 0; k < kept; k++, entry++) {
+            assert_int_equal(position(r, entry), start + wanted[k]);
+            assert_same("values", entry, get(&r->values, entry),
                         nd_round_to(r->values.dtype, block[wanted[k]]));
         }
     }
@@ -125,10 +125,10 @@ static rows rows_to_move(nd_dtype dense, nd_dtype value, test_random *random)
     array_draw(&r.dense, NORMAL, random);
     select_and_compare(&r);
     array_draw(&r.values, NORMAL, random);
-    for (int64_t slot = 0; slot < r.indices.count; slot += 5) {
+    for (int64_t entry = 0; entry < r.indices.count; entry += 5) {
         int length;
-        block_start(&r, slot, &length);
-        ((uint16_t *)r.indices.host)[slot] = slot % 2 ? UINT16_MAX : length;
+        block_start(&r, entry, &length);
+        ((uint16_t *)r.indices.host)[entry] = entry % 2 ? UINT16_MAX : length;
     }
     return r;
 }
@@ -143,9 +143,9 @@ static void gathers_zero_from_outside_a_block(void **state)
         assert_untouched(&r.dense);
         assert_untouched(&r.indices);
         array_fetch(&r.values);
-        for (int64_t slot = 0; slot < r.indices.count; slot++) {
-            const float value = position(&r, slot) < 0 ? 0 : get(&r.dense, position(&r, slot));
-            assert_same("values", slot, get(&r.values, slot), nd_round_to(r.values.dtype, value));
+        for (int64_t entry = 0; entry < r.indices.count; entry++) {
+            const float value = position(&r, entry) < 0 ? 0 : get(&r.dense, position(&r, entry));
+            assert_same("values", entry, get(&r.values, entry), nd_round_to(r.values.dtype, value));
         }
         rows_close(&r);
     }
@@ -162,9 +162,9 @@ static void scatters_and_zeroes_nothing_else(void **state)
         nd_sparse_task task = *sent(&r);
         if (zeroes) task.values = NULL;
         assert_ok((zeroes ? kernels->zero : kernels->scatter)(rig_stream, &task));
-        for (int64_t slot = 0; slot < r.indices.count; slot++)
-            if (position(&r, slot) >= 0)
-                set(&r.dense, position(&r, slot), zeroes ? 0 : get(&r.values, slot));
+        for (int64_t entry = 0; entry < r.indices.count; entry++)
+            if (position(&r, entry) >= 0)
+                set(&r.dense, position(&r, entry), zeroes ? 0 : get(&r.values, entry));
         assert_untouched(&r.dense);
         assert_untouched(&r.values);
         rows_close(&r);
@@ -184,15 +184,15 @@ static uint64_t first_bad(rows *r, bool ascending, uint64_t before)
 }
 
 /* Each fault is put before the last, and so takes its place. */
-static void check_finds_the_first_bad_slot(void **state)
+static void check_finds_the_first_bad_entry(void **state)
 {
     (void)state;
     enum { KEPT = 100, ROW = 2 * KEPT + 70 };
     rows r = rows_open(nd_pattern_of_count(2 * 65536 + 70, 65536, KEPT), 2, ND_BF16, ND_BF16);
     uint16_t *indices = r.indices.host;
-    for (int slot = 0; slot < 2 * ROW; slot++)
-        indices[slot] = slot % ROW < 2 * KEPT ? 65535 - 600 * (KEPT - 1 - slot % ROW % KEPT)
-                                              : slot % ROW % KEPT;
+    for (int entry = 0; entry < 2 * ROW; entry++)
+        indices[entry] = entry % ROW < 2 * KEPT ? 65535 - 600 * (KEPT - 1 - entry % ROW % KEPT)
+                                                : entry % ROW % KEPT;
     assert_int_equal(first_bad(&r, true, UINT64_MAX), UINT64_MAX);
     assert_int_equal(first_bad(&r, false, UINT64_MAX), UINT64_MAX);
 
@@ -232,7 +232,7 @@ static void reaches_past_two_billion_elements(void **state)
     (void)state;
     const int64_t count = huge_count_or_skip(3);
     const nd_pattern pattern = nd_pattern_of_count(count, 65536, 1);
-    array indices = array_open(ND_I16, nd_pattern_slots(&pattern));
+    array indices = array_open(ND_I16, nd_pattern_entries(&pattern));
     array values = array_open(ND_F32, indices.count);
     uint16_t *dense = device_filled(2 * count, 0), last = nd_bf16_from_f32(-3);
     copy_and_wait(dense + count - 1, &last, sizeof last);
@@ -241,10 +241,10 @@ static void reaches_past_two_billion_elements(void **state)
     assert_ok(nd_sparse_for(rig_device)->zero(rig_stream, &task));
     array_fetch(&indices);
     array_fetch(&values);
-    for (int64_t slot = 0; slot < indices.count; slot++) {
-        const bool is_last = slot == indices.count - 1;
-        assert_int_equal(((const uint16_t *)indices.host)[slot], is_last ? 64 : 0);
-        assert_same("values", slot, get(&values, slot), is_last ? -3 : 0);
+    for (int64_t entry = 0; entry < indices.count; entry++) {
+        const bool is_last = entry == indices.count - 1;
+        assert_int_equal(((const uint16_t *)indices.host)[entry], is_last ? 64 : 0);
+        assert_same("values", entry, get(&values, entry), is_last ? -3 : 0);
     }
     copy_and_wait(&last, dense + count - 1, sizeof last);
     assert_int_equal(last, 0);
@@ -260,7 +260,7 @@ int main(void)
         cmocka_unit_test(ranks_every_nan_alike_and_above_infinity),
         cmocka_unit_test(gathers_zero_from_outside_a_block),
         cmocka_unit_test(scatters_and_zeroes_nothing_else),
-        cmocka_unit_test(check_finds_the_first_bad_slot),
+        cmocka_unit_test(check_finds_the_first_bad_entry),
         cmocka_unit_test(no_rows_are_no_work),
         cmocka_unit_test(reaches_past_two_billion_elements),
     };

@@ -1,5 +1,5 @@
 /* Mapping: a piece of work is a panel of some rows, or a run of a group's elements.
- * Bound:   memory for dense rows; one scattered access to the cache for each slot of sparse ones.
+ * Bound:   memory for dense rows; one scattered access to the cache for each entry of sparse ones.
  * Order:   no operation is fused or regrouped, so the bits do not depend on the processor. */
 #include "kernels/common/cpu/clones.h"
 #include "kernels/device/thread_pool.h"
@@ -7,7 +7,7 @@
 
 enum { LANES = 32, ROWS_A_PIECE = 32, ROWS_AT_ONCE = 4, RUN_SIZE = 1 << 16 };
 
-/* Rough nanoseconds for a slot of the window, and for an element of a parameter. */
+/* Rough nanoseconds for an entry of the window, and for an element of a parameter. */
 #define DENSE_COST 0.3
 #define SPARSE_COST 1.5
 #define ELEMENT_COST 2.0
@@ -39,7 +39,7 @@ static int64_t widest_panel(const nd_window *window)
 /* Of one row. */
 static double panel_cost(const nd_window *window)
 {
-    return nd_mfac_panel_at(window, 0).slots * (window->sparse ? SPARSE_COST : DENSE_COST);
+    return nd_mfac_panel_at(window, 0).entries * (window->sparse ? SPARSE_COST : DENSE_COST);
 }
 
 static size_t scratch_bytes(const nd_device *device, const nd_window *window, int64_t vectors)
@@ -73,12 +73,12 @@ static double dense_product(const nd_window *window, nd_mfac_panel panel, int64_
     return sum;
 }
 
-/* The block that starts at offset in a panel, with its slots counted through all rows. */
+/* The block that starts at offset in a panel, with its entries counted through all rows. */
 static nd_span block_in(const nd_window *window, nd_mfac_panel panel, int64_t row, int offset)
 {
     const nd_pattern *pattern = &window->pattern;
     nd_span span = nd_pattern_span(pattern, (panel.start + offset) / pattern->block);
-    span.first_slot += row * nd_pattern_slots(pattern);
+    span.first_entry += row * nd_pattern_entries(pattern);
     return span;
 }
 
@@ -88,9 +88,9 @@ static double sparse_product(const nd_window *window, nd_mfac_panel panel, int64
     double sum = 0;
     for (int offset = 0; offset < panel.length; offset += window->pattern.block) {
         const nd_span span = block_in(window, panel, row, offset);
-        for (int64_t slot = span.first_slot; slot < span.first_slot + span.kept; slot++) {
-            const int index = window->indices[slot];
-            const double value = nd_load_f32(window->dtype, window->values, slot);
+        for (int64_t entry = span.first_entry; entry < span.first_entry + span.kept; entry++) {
+            const int index = window->indices[entry];
+            const double value = nd_load_f32(window->dtype, window->values, entry);
             if (index < span.length) sum += value * x[offset + index];
         }
     }
@@ -149,9 +149,9 @@ static void add_sparse_row(const nd_window *window, nd_mfac_panel panel, int64_t
 {
     for (int offset = 0; offset < panel.length; offset += window->pattern.block) {
         const nd_span span = block_in(window, panel, row, offset);
-        for (int64_t slot = span.first_slot; slot < span.first_slot + span.kept; slot++) {
-            const int index = window->indices[slot];
-            const double value = nd_load_f32(window->dtype, window->values, slot);
+        for (int64_t entry = span.first_entry; entry < span.first_entry + span.kept; entry++) {
+            const int index = window->indices[entry];
+            const double value = nd_load_f32(window->dtype, window->values, entry);
             if (index < span.length) sums[offset + index] += weight * value;
         }
     }

@@ -24,12 +24,12 @@ template <typename Launch>
 nd_status in_launches(const nd_stream *stream, const nd_window &window, int64_t vectors,
                       Launch launch)
 {
-    constexpr int64_t slots_a_processor = 1 << 24, tallest_grid = 65535;
+    constexpr int64_t entries_a_processor = 1 << 24, tallest_grid = 65535;
     const int64_t panels = nd_mfac_panels(&window);
     const nd_mfac_panel widest = nd_mfac_panel_at(&window, 0);
-    const int64_t work = vectors * (window.live * widest.slots + widest.length) + 1;
-    const int64_t most =
-        std::clamp(slots_a_processor * stream->device->processors / work, int64_t{1}, tallest_grid);
+    const int64_t work = vectors * (window.live * widest.entries + widest.length) + 1;
+    const int64_t most = std::clamp(entries_a_processor * stream->device->processors / work,
+                                    int64_t{1}, tallest_grid);
     /* Runs of one length, since a short last one would leave the card half idle. */
     const int64_t run = panels ? nd_ceil_div(panels, nd_ceil_div(panels, most)) : 1;
     for (int64_t first = 0; first < panels; first += run)

@@ -1,13 +1,15 @@
 /* The two readings of a sparse window. Each keeps its dense side in shared memory.
  *
  * Mapping: for products, a block stages a panel of the vector, or as much as fits, and each warp
- *          takes 4 rows at a time along the panel's slots. For a combination, a block holds the f64
- *          sums of a panel, or of a part if that does not fit. A thread takes the same slot of
- * every row, 16 rows ahead of adding it. Traffic: the window once, and 4 bytes for each element of
- * a vector. The parts of a panel run side by side and meet in L2. Bound:   memory for products. A
- * combination is bound by shared memory's latency: a load, an addition, a store and a barrier for
- * each row of up to 384 slots. Order:   fixed by the pattern alone. A row's positions are distinct,
- * so the barrier between rows does the work of atomics. */
+ *          takes 4 rows at a time along the panel's entries. For a combination, a block holds the
+ *          f64 sums of a panel, or of a part if that does not fit. A thread takes the same entry of
+ *          every row, 16 rows ahead of adding it.
+ * Traffic: the window once, and 4 bytes for each element of a vector. The parts of a panel run side
+ *          by side and meet in L2.
+ * Bound:   memory for products. A combination is bound by shared memory's latency: a load, an
+ *          addition, a store and a barrier for each row of up to 384 entries.
+ * Order:   fixed by the pattern alone. A row's positions are distinct, so the barrier between rows
+ *          does the work of atomics. */
 #include "kernels/optim/mfac/cuda/passes.cuh"
 
 namespace nd::mfac
@@ -15,7 +17,7 @@ namespace nd::mfac
 namespace
 {
 
-constexpr int product_threads = 384, rows_a_warp = 4, slots_in_flight = 2;
+constexpr int product_threads = 384, rows_a_warp = 4, entries_in_flight = 2;
 constexpr int rows_a_round = product_threads / warp_size * rows_a_warp;
 /* Rows are divided until there are so many blocks; each one more stages its panel again. */
 constexpr int product_blocks_a_processor = 12;
@@ -34,14 +36,14 @@ __device__ double widen(uint16_t value)
     return nd_bf16_to_f32(value);
 }
 
-/* The block of the pattern that a slot belongs to, within its panel. */
+/* The block of the pattern that an entry belongs to, within its panel. */
 struct home {
     int start, length;
 };
 
-/* A slot as it was loaded. Nothing waits for that until it is used. */
+/* An entry as it was loaded. Nothing waits for that until it is used. */
 template <typename Value>
-struct entry {
+struct loaded_entry {
     int index = no_index;
     Value value = 0;
 };
@@ -51,22 +53,22 @@ struct cursor {
     const uint16_t *index;
     const Value *value;
 
-    __device__ void advance(int64_t slots)
+    __device__ void advance(int64_t entries)
     {
-        index += slots;
-        value += slots;
+        index += entries;
+        value += entries;
     }
 
     /* Plain loads, which the compiler may not put off until after a barrier. */
-    __device__ entry<Value> load_if(bool there, int ahead = 0) const
+    __device__ loaded_entry<Value> load_if(bool there, int ahead = 0) const
     {
-        return there ? entry<Value>{index[ahead], value[ahead]} : entry<Value>{};
+        return there ? loaded_entry<Value>{index[ahead], value[ahead]} : loaded_entry<Value>{};
     }
 };
 
-/* A panel's slots in every row. */
+/* A panel's entries in every row. */
 template <typename Value>
-struct panel_slots {
+struct panel_entries {
     nd_mfac_panel panel;
     cursor<Value> origin;
     int64_t pitch;
@@ -74,25 +76,25 @@ struct panel_slots {
     int block;
     unsigned kept;
 
-    __device__ panel_slots(const nd_window &window, int64_t number)
+    __device__ panel_entries(const nd_window &window, int64_t number)
         : panel(nd_mfac_panel_at(&window, number)), origin{window.indices,
                                                            static_cast<const Value *>(
                                                                window.values)},
-          pitch(nd_mfac_row_slots(&window)), live(static_cast<int>(window.live)),
+          pitch(nd_mfac_row_entries(&window)), live(static_cast<int>(window.live)),
           block(window.pattern.block), kept(window.pattern.kept)
     {
     }
 
-    __device__ cursor<Value> at(int row, int slot) const
+    __device__ cursor<Value> at(int row, int entry) const
     {
         cursor<Value> c = origin;
-        c.advance(row * pitch + panel.first_slot + slot);
+        c.advance(row * pitch + panel.first_entry + entry);
         return c;
     }
 
-    __device__ home home_of(int slot) const
+    __device__ home home_of(int entry) const
     {
-        const int start = slot / kept * block;
+        const int start = entry / kept * block;
         return {start, ND_MIN(block, panel.length - start)};
     }
 };
@@ -109,29 +111,29 @@ struct staged_panel {
     }
 };
 
-/* Adds up the lane's slots of rows_a_warp rows. Past the last row, that one is repeated. */
+/* Adds up the lane's entries of rows_a_warp rows. Past the last row, that one is repeated. */
 template <typename Value, bool Whole>
-__device__ void add_products(const panel_slots<Value> &g, const staged_panel<Whole> &x,
+__device__ void add_products(const panel_entries<Value> &g, const staged_panel<Whole> &x,
                              int first_row, int lane, double (&sums)[rows_a_warp])
 {
     cursor<Value> rows[rows_a_warp];
     for (int row = 0; row < rows_a_warp; row++)
         rows[row] = g.at(ND_MIN(first_row + row, g.live - 1), lane);
 #pragma unroll 1
-    for (int slot = lane; slot < g.panel.slots; slot += slots_in_flight * warp_size) {
-        entry<Value> entries[slots_in_flight][rows_a_warp];
+    for (int entry = lane; entry < g.panel.entries; entry += entries_in_flight * warp_size) {
+        loaded_entry<Value> entries[entries_in_flight][rows_a_warp];
 #pragma unroll
         for (int row = 0; row < rows_a_warp; row++) {
-            for (int i = 0; i < slots_in_flight; i++)
+            for (int i = 0; i < entries_in_flight; i++)
                 entries[i][row] =
-                    rows[row].load_if(slot + i * warp_size < g.panel.slots, i * warp_size);
-            rows[row].advance(slots_in_flight * warp_size);
+                    rows[row].load_if(entry + i * warp_size < g.panel.entries, i * warp_size);
+            rows[row].advance(entries_in_flight * warp_size);
         }
 #pragma unroll
-        for (int i = 0; i < slots_in_flight; i++) {
-            const home h = g.home_of(slot + i * warp_size);
+        for (int i = 0; i < entries_in_flight; i++) {
+            const home h = g.home_of(entry + i * warp_size);
             for (int row = 0; row < rows_a_warp; row++) {
-                const entry<Value> e = entries[i][row];
+                const loaded_entry<Value> e = entries[i][row];
                 const bool valid = e.index < h.length;
                 const float factor = x[valid ? h.start + e.index : 0];
                 sums[row] += widen(e.value) * (valid ? factor : 0);
@@ -147,7 +149,7 @@ __global__ void __launch_bounds__(product_threads, Whole ? 2 : 1)
                     double *partials)
 {
     const int64_t number = first_panel + blockIdx.y;
-    const panel_slots<Value> g(task.window, number);
+    const panel_entries<Value> g(task.window, number);
     const auto vectors = static_cast<unsigned>(task.vectors);
     const unsigned vector = blockIdx.x % vectors, share = blockIdx.x / vectors;
     float *const shared = dynamic_shared<float>();
@@ -194,16 +196,16 @@ nd_status multiply_as(nd_stream *stream, const nd_mfac_products &task, double *p
     });
 }
 
-/* One slot of rows_ahead rows. */
+/* One entry of rows_ahead rows. */
 template <typename Value>
 struct batch {
-    entry<Value> entries[rows_ahead];
+    loaded_entry<Value> entries[rows_ahead];
     double weight; /* of the lane's row */
 
-    __device__ batch(const panel_slots<Value> &g, const double *weights, int first, int slot)
+    __device__ batch(const panel_entries<Value> &g, const double *weights, int first, int entry)
     {
-        const int rows = slot < g.panel.slots ? g.live - first : 0;
-        cursor<Value> c = g.at(first, slot);
+        const int rows = entry < g.panel.entries ? g.live - first : 0;
+        cursor<Value> c = g.at(first, entry);
 #pragma unroll
         for (int row = 0; row < rows_ahead; row++, c.advance(g.pitch))
             entries[row] = c.load_if(row < rows);
@@ -230,7 +232,7 @@ struct terms {
         const unsigned length = p.length, spare = length + threadIdx.x;
 #pragma unroll
         for (int row = 0; row < rows_ahead; row++) {
-            const entry<Value> e = loaded.entries[row];
+            const loaded_entry<Value> e = loaded.entries[row];
             const unsigned column = h.start - p.start + e.index;
             columns[row] = e.index < h.length && column < length ? column : spare;
             values[row] = __shfl_sync(whole_warp, loaded.weight, row) * widen(e.value);
@@ -250,13 +252,13 @@ struct terms {
 /* Loads start and end within one turn of the loop. Were they carried into the next, a use of one
  * batch could wait for the loads of the following one too. */
 template <typename Value>
-__device__ void add_slot(const panel_slots<Value> &g, const double *weights, int slot, part p)
+__device__ void add_entry(const panel_entries<Value> &g, const double *weights, int entry, part p)
 {
-    const home h = g.home_of(slot);
-    terms ready(batch<Value>(g, weights, 0, slot), h, p);
+    const home h = g.home_of(entry);
+    terms ready(batch<Value>(g, weights, 0, entry), h, p);
 #pragma unroll 1
     for (int first = 0; first < g.live; first += rows_ahead) {
-        const batch<Value> next(g, weights, first + rows_ahead, slot);
+        const batch<Value> next(g, weights, first + rows_ahead, entry);
         ready.add_to(p);
         ready = terms(next, h, p);
     }
@@ -267,7 +269,7 @@ template <typename Value>
 __global__ void __launch_bounds__(most_combination_threads, 1)
     combine_kernel(nd_mfac_combination task, int64_t first_panel, int room)
 {
-    const panel_slots<Value> g(task.window, first_panel + blockIdx.y);
+    const panel_entries<Value> g(task.window, first_panel + blockIdx.y);
     const auto vectors = static_cast<unsigned>(task.vectors);
     const int64_t vector = blockIdx.x % vectors;
     const int start = blockIdx.x / vectors * room;
@@ -277,8 +279,8 @@ __global__ void __launch_bounds__(most_combination_threads, 1)
     for (unsigned i = threadIdx.x; i < p.length + blockDim.x; i += blockDim.x)
         p.sums[i] = 0;
     __syncthreads();
-    for (int first = 0; first < g.panel.slots; first += blockDim.x)
-        add_slot(g, task.weights + vector * g.live, first + threadIdx.x, p);
+    for (int first = 0; first < g.panel.entries; first += blockDim.x)
+        add_entry(g, task.weights + vector * g.live, first + threadIdx.x, p);
 
     const int64_t position = vector * task.window.pattern.count + g.panel.start + p.start;
     for (int i = threadIdx.x; i < p.length; i += blockDim.x)
@@ -289,8 +291,8 @@ template <typename Value>
 nd_status combine_as(nd_stream *stream, const nd_mfac_combination &task)
 {
     const nd_mfac_panel widest = nd_mfac_panel_at(&task.window, 0);
-    const int64_t rounds = nd_ceil_div(widest.slots, most_combination_threads);
-    const int64_t busy = nd_round_up(nd_ceil_div(widest.slots, rounds), warp_size);
+    const int64_t rounds = nd_ceil_div(widest.entries, most_combination_threads);
+    const int64_t busy = nd_round_up(nd_ceil_div(widest.entries, rounds), warp_size);
     const auto threads = static_cast<unsigned>(ND_MAX(busy, fewest_combination_threads));
     const auto fitting = static_cast<int>(stream->device->shared_per_block / sizeof(double));
     const int64_t parts = nd_ceil_div(widest.length, fitting - threads);

@@ -11,44 +11,44 @@
 #define RANGE_COST 2.0
 
 /* gradient + error, for at most a tile's length. */
-static void form_sums(const nd_microadam_entry *entry, nd_grad_factors factors, nd_stretch stretch,
-                      float *restrict sums)
+static void form_sums(const nd_microadam_record *record, nd_grad_factors factors,
+                      nd_stretch stretch, float *restrict sums)
 {
-    const nd_target *target = &entry->target;
+    const nd_target *target = &record->target;
     float room[ND_TILE];
     const float *grads =
         nd_widen(target->grad_dtype, target->grad, stretch.start, stretch.length, room);
-    nd_decode_stretch(&entry->error, stretch, 1, entry->arithmetic, sums);
+    nd_decode_stretch(&record->error, stretch, 1, record->arithmetic, sums);
     for (int i = 0; i < stretch.length; i++)
         sums[i] = nd_with_error(grads[i], factors, sums[i]);
-    nd_round_all(entry->arithmetic, sums, stretch.length);
+    nd_round_all(record->arithmetic, sums, stretch.length);
 }
 
 ND_PER_LEVEL static void choose(const void *job, int64_t piece)
 {
     const nd_microadam_plan *plan = job;
-    const nd_microadam_entry *entry = nd_owner_of(plan, ND_BY_TOPK_BLOCK, piece);
-    const nd_span span = nd_span_in(entry, piece);
+    const nd_microadam_record *record = nd_owner_of(plan, ND_BY_TOPK_BLOCK, piece);
+    const nd_span span = nd_span_in(record, piece);
     float sums[ND_MAX_TOPK_BLOCK];
     for (int done = 0; done < span.length; done += ND_TILE) {
         const nd_stretch stretch = {span.start + done, ND_MIN(span.length - done, ND_TILE)};
-        form_sums(entry, plan->factors, stretch, sums + done);
+        form_sums(record, plan->factors, stretch, sums + done);
     }
-    uint16_t *indices = entry->indices + span.first_slot;
+    uint16_t *indices = record->indices + span.first_entry;
     nd_find_largest(sums, span.length, span.kept, indices);
-    for (int slot = 0; slot < span.kept; slot++)
-        entry->values[span.first_slot + slot] = nd_bf16_from_f32(sums[indices[slot]]);
+    for (int entry = 0; entry < span.kept; entry++)
+        record->values[span.first_entry + entry] = nd_bf16_from_f32(sums[indices[entry]]);
 }
 
-static void form_leftovers(const nd_microadam_entry *entry, nd_grad_factors factors,
+static void form_leftovers(const nd_microadam_record *record, nd_grad_factors factors,
                            nd_stretch tile, float *values)
 {
-    form_sums(entry, factors, tile, values);
-    const nd_overlap overlap = nd_overlap_of(entry, tile);
+    form_sums(record, factors, tile, values);
+    const nd_overlap overlap = nd_overlap_of(record, tile);
     const uint16_t *indices =
-        entry->indices + entry->newest_row * entry->slots + overlap.first_slot;
-    for (int slot = 0; slot < overlap.slots; slot++) {
-        const int place = nd_place_of(&overlap, nd_origin_of(&overlap, slot), indices[slot]);
+        record->indices + record->newest_row * record->entries + overlap.first_entry;
+    for (int entry = 0; entry < overlap.entries; entry++) {
+        const int place = nd_place_of(&overlap, nd_origin_of(&overlap, entry), indices[entry]);
         if (place >= 0) values[place] = nd_left_over(values[place]);
     }
 }
@@ -63,53 +63,54 @@ typedef struct {
 ND_PER_LEVEL static void recode(const void *context, int64_t piece)
 {
     const recoding *job = context;
-    const nd_microadam_entry *entry = nd_owner_of(job->plan, ND_BY_TILE, piece);
-    const nd_stretch tile = nd_tile_in(entry, piece);
-    if (job->fading && entry->alpha == 0) return;
+    const nd_microadam_record *record = nd_owner_of(job->plan, ND_BY_TILE, piece);
+    const nd_stretch tile = nd_tile_in(record, piece);
+    if (job->fading && record->alpha == 0) return;
     if (job->pass == COMMIT) {
-        nd_commit_ranges(&entry->error, entry->ranges, tile, 0, 1);
+        nd_commit_ranges(&record->error, record->ranges, tile, 0, 1);
         return;
     }
     float values[ND_TILE];
     if (job->fading)
-        nd_decode_stretch(&entry->error, tile, entry->fade, entry->arithmetic, values);
+        nd_decode_stretch(&record->error, tile, record->fade, record->arithmetic, values);
     else
-        form_leftovers(entry, job->plan->factors, tile, values);
+        form_leftovers(record, job->plan->factors, tile, values);
     if (job->pass == SURVEY)
-        nd_widen_ranges(&entry->error, entry->ranges, tile, values);
+        nd_widen_ranges(&record->error, record->ranges, tile, values);
     else
-        nd_write_codes(&entry->error, entry->ranges, tile, values);
+        nd_write_codes(&record->error, record->ranges, tile, values);
 }
 
-static void form_directions(const nd_microadam_entry *entry, nd_stretch tile, float *restrict first)
+static void form_directions(const nd_microadam_record *record, nd_stretch tile,
+                            float *restrict first)
 {
     float second[ND_TILE];
     memset(first, 0, tile.length * sizeof *first);
     memset(second, 0, tile.length * sizeof *second);
-    const nd_overlap overlap = nd_overlap_of(entry, tile);
-    nd_row_walk walk = nd_newest_row(entry);
-    for (int64_t age = 0; age < entry->live_rows; age++, walk = nd_older_row(entry, walk)) {
-        const int64_t row = walk.row * entry->slots + overlap.first_slot;
-        for (int slot = 0; slot < overlap.slots; slot++) {
+    const nd_overlap overlap = nd_overlap_of(record, tile);
+    nd_row_walk walk = nd_newest_row(record);
+    for (int64_t age = 0; age < record->live_rows; age++, walk = nd_older_row(record, walk)) {
+        const int64_t row = walk.row * record->entries + overlap.first_entry;
+        for (int entry = 0; entry < overlap.entries; entry++) {
             const int place =
-                nd_place_of(&overlap, nd_origin_of(&overlap, slot), entry->indices[row + slot]);
+                nd_place_of(&overlap, nd_origin_of(&overlap, entry), record->indices[row + entry]);
             if (place < 0) continue;
             nd_add_to_moments(&first[place], &second[place], (float)walk.weights.first,
-                              (float)walk.weights.second, entry->values[row + slot]);
+                              (float)walk.weights.second, record->values[row + entry]);
         }
     }
     for (int i = 0; i < tile.length; i++)
-        first[i] = nd_direction_of(first[i], second[i], entry->eps);
-    nd_round_all(entry->arithmetic, first, tile.length);
+        first[i] = nd_direction_of(first[i], second[i], record->eps);
+    nd_round_all(record->arithmetic, first, tile.length);
 }
 
-static void add_error(const nd_microadam_entry *entry, nd_stretch tile, float *updates)
+static void add_error(const nd_microadam_record *record, nd_stretch tile, float *updates)
 {
     float errors[ND_TILE];
-    nd_decode_stretch(&entry->error, tile, entry->alpha, entry->arithmetic, errors);
+    nd_decode_stretch(&record->error, tile, record->alpha, record->arithmetic, errors);
     for (int i = 0; i < tile.length; i++)
         updates[i] += errors[i];
-    nd_round_all(entry->arithmetic, updates, tile.length);
+    nd_round_all(record->arithmetic, updates, tile.length);
 }
 
 /* Inlined with a constant dtype, which lets the loops vectorize. */
@@ -127,15 +128,15 @@ static void descend_as(nd_dtype dtype, nd_target target, nd_descent descent, nd_
 
 ND_PER_LEVEL static void apply(const void *job, int64_t piece)
 {
-    const nd_microadam_entry *entry = nd_owner_of(job, ND_BY_TILE, piece);
-    const nd_stretch tile = nd_tile_in(entry, piece);
+    const nd_microadam_record *record = nd_owner_of(job, ND_BY_TILE, piece);
+    const nd_stretch tile = nd_tile_in(record, piece);
     float updates[ND_TILE];
-    form_directions(entry, tile, updates);
-    if (entry->alpha > 0) add_error(entry, tile, updates);
-    switch (entry->target.dtype) {
-    case ND_BF16: descend_as(ND_BF16, entry->target, entry->descent, tile, updates); break;
-    case ND_F16: descend_as(ND_F16, entry->target, entry->descent, tile, updates); break;
-    default: descend_as(ND_F32, entry->target, entry->descent, tile, updates); break;
+    form_directions(record, tile, updates);
+    if (record->alpha > 0) add_error(record, tile, updates);
+    switch (record->target.dtype) {
+    case ND_BF16: descend_as(ND_BF16, record->target, record->descent, tile, updates); break;
+    case ND_F16: descend_as(ND_F16, record->target, record->descent, tile, updates); break;
+    default: descend_as(ND_F32, record->target, record->descent, tile, updates); break;
     }
 }
 
@@ -161,7 +162,7 @@ static nd_status step(nd_stream *stream, const nd_microadam_task *task, void *wo
     if (!plan.largest.count) return nd_ok();
     double cost = 0;
     for (int64_t i = 0; i < plan.count; i++) {
-        plan.entries[i] = nd_microadam_entry_of(task, &plan, i, i ? &plan.entries[i - 1] : NULL);
+        plan.records[i] = nd_microadam_record_of(task, &plan, i, i ? &plan.records[i - 1] : NULL);
         cost += ELEMENT_COST * (double)task->tensors[i].target.count;
     }
     spread(stream, &plan, ND_BY_TOPK_BLOCK, cost, choose, &plan);

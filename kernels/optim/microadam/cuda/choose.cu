@@ -14,8 +14,8 @@ struct topk_block {
     int lead;
     sums all;
 
-    __device__ topk_block(const nd_microadam_entry &entry, nd_grad_factors factors, int64_t start)
-        : lead(static_cast<int>(start % octet_size)), all(entry, factors, start - lead)
+    __device__ topk_block(const nd_microadam_record &record, nd_grad_factors factors, int64_t start)
+        : lead(static_cast<int>(start % octet_size)), all(record, factors, start - lead)
     {
     }
 
@@ -37,13 +37,13 @@ __global__ void __launch_bounds__(team_threads, 4)
 {
     const int64_t piece = first + Team::number();
     if (piece >= plan.pieces[ND_BY_TOPK_BLOCK]) return;
-    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TOPK_BLOCK, piece);
-    const nd_span span = nd_span_in(&entry, piece);
-    const topk_block block(entry, plan.factors, span.start);
+    const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TOPK_BLOCK, piece);
+    const nd_span span = nd_span_in(&record, piece);
+    const topk_block block(record, plan.factors, span.start);
     block.all.prefetch(span.length, Team::rank(), Team::size);
-    find_largest<Team>(block, span.length, span.kept, room_words, entry.indices + span.first_slot,
-                       [&](int slot, float value) {
-                           entry.values[span.first_slot + slot] = nd_bf16_from_f32(value);
+    find_largest<Team>(block, span.length, span.kept, room_words, record.indices + span.first_entry,
+                       [&](int entry, float value) {
+                           record.values[span.first_entry + entry] = nd_bf16_from_f32(value);
                        });
 }
 

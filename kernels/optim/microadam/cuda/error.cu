@@ -13,27 +13,29 @@ namespace
 enum class pass { survey, encode };
 
 template <pass Pass, typename Values>
-__device__ void take_pass(const nd_microadam_entry &entry, nd_stretch tile, nd_ruler ruler,
+__device__ void take_pass(const nd_microadam_record &record, nd_stretch tile, nd_ruler ruler,
                           Values values_at)
 {
     if constexpr (Pass == pass::survey)
-        widen_ranges(ruler, entry.ranges, tile.length, values_at);
+        widen_ranges(ruler, record.ranges, tile.length, values_at);
     else
-        write_codes(ruler, entry.ranges, entry.error.codes + tile.start / 2, tile.length,
+        write_codes(ruler, record.ranges, record.error.codes + tile.start / 2, tile.length,
                     values_at);
 }
 
 /* Sets a bit for each element of the tile that is in the newest row. */
-__device__ void mark_chosen(const nd_microadam_entry &entry, nd_stretch tile, unsigned *chosen)
+__device__ void mark_chosen(const nd_microadam_record &record, nd_stretch tile, unsigned *chosen)
 {
     for (unsigned word = threadIdx.x; word < ND_TILE / 32; word += tile_threads)
         chosen[word] = 0;
     __syncthreads();
-    const nd_overlap overlap = nd_overlap_of(&entry, tile);
-    const uint16_t *indices = entry.indices + entry.newest_row * entry.slots + overlap.first_slot;
-    for (int slot = static_cast<int>(threadIdx.x); slot < overlap.slots; slot += tile_threads) {
+    const nd_overlap overlap = nd_overlap_of(&record, tile);
+    const uint16_t *indices =
+        record.indices + record.newest_row * record.entries + overlap.first_entry;
+    for (int entry = static_cast<int>(threadIdx.x); entry < overlap.entries;
+         entry += tile_threads) {
         const int place =
-            nd_place_of(&overlap, nd_origin_of(&overlap, slot), __ldca(indices + slot));
+            nd_place_of(&overlap, nd_origin_of(&overlap, entry), __ldca(indices + entry));
         if (place >= 0) atomicOr(&chosen[place / 32], 1u << place % 32);
     }
     __syncthreads();
@@ -44,12 +46,12 @@ __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
     leftover_kernel(nd_microadam_plan plan)
 {
     __shared__ unsigned chosen[ND_TILE / 32];
-    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
-    const nd_stretch tile = nd_tile_in(&entry, blockIdx.x);
-    const sums all(entry, plan.factors, tile.start);
+    const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
+    const nd_stretch tile = nd_tile_in(&record, blockIdx.x);
+    const sums all(record, plan.factors, tile.start);
     all.prefetch(tile.length, static_cast<int>(threadIdx.x), tile_threads);
-    mark_chosen(entry, tile, chosen);
-    take_pass<Pass>(entry, tile, all.errors.ruler, [&](int i, int count) {
+    mark_chosen(record, tile, chosen);
+    take_pass<Pass>(record, tile, all.errors.ruler, [&](int i, int count) {
         octet values = all.load(i, count);
         const unsigned bits = reinterpret_cast<const uint8_t *>(chosen)[i >> 3];
         for (int j = 0; j < octet_size; j++)
@@ -62,13 +64,13 @@ template <pass Pass>
 __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
     fade_kernel(nd_microadam_plan plan)
 {
-    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
-    if (entry.alpha == 0) return;
-    const nd_stretch tile = nd_tile_in(&entry, blockIdx.x);
-    const decoder errors(entry.error, tile.start);
-    const float factor = entry.fade;
-    const nd_dtype dtype = entry.arithmetic;
-    take_pass<Pass>(entry, tile, errors.ruler,
+    const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
+    if (record.alpha == 0) return;
+    const nd_stretch tile = nd_tile_in(&record, blockIdx.x);
+    const decoder errors(record.error, tile.start);
+    const float factor = record.fade;
+    const nd_dtype dtype = record.arithmetic;
+    take_pass<Pass>(record, tile, errors.ruler,
                     [&](int i, int count) { return errors.scaled(i, count, factor, dtype); });
 }
 
@@ -76,9 +78,9 @@ __global__ void commit_kernel(int64_t first, nd_microadam_plan plan, bool fading
 {
     const int64_t piece = first + warp_team::number();
     if (piece >= plan.pieces[ND_BY_TILE]) return;
-    const nd_microadam_entry &entry = *nd_owner_of(&plan, ND_BY_TILE, piece);
-    if (fading && entry.alpha == 0) return;
-    nd_commit_ranges(&entry.error, entry.ranges, nd_tile_in(&entry, piece), lane(), warp_size);
+    const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TILE, piece);
+    if (fading && record.alpha == 0) return;
+    nd_commit_ranges(&record.error, record.ranges, nd_tile_in(&record, piece), lane(), warp_size);
 }
 
 template <auto Survey, auto Encode>

@@ -24,9 +24,9 @@ struct sums {
     nd_grad_factors factors;
     bool narrow, in_pairs;
 
-    __device__ sums(const nd_microadam_entry &entry, nd_grad_factors of_task, int64_t start)
-        : grads(entry.target.grad_dtype, entry.target.grad, start), errors(entry.error, start),
-          factors(of_task), narrow(entry.arithmetic == ND_BF16),
+    __device__ sums(const nd_microadam_record &record, nd_grad_factors of_task, int64_t start)
+        : grads(record.target.grad_dtype, record.target.grad, start), errors(record.error, start),
+          factors(of_task), narrow(record.arithmetic == ND_BF16),
           in_pairs(narrow && factors.unscale == 1 && factors.clip == 1)
     {
     }

@@ -11,8 +11,8 @@ nd_status step(nd_stream *stream, const nd_microadam_task *task, void *workspace
 {
     const nd_microadam_plan plan = nd_microadam_plan_of(task, workspace);
     if (!plan.largest.count) return nd_ok();
-    ND_TRY(send_table(stream, plan.entries, plan.count, [&](int64_t i, const auto *previous) {
-        return nd_microadam_entry_of(task, &plan, i, previous);
+    ND_TRY(send_table(stream, plan.records, plan.count, [&](int64_t i, const auto *previous) {
+        return nd_microadam_record_of(task, &plan, i, previous);
     }));
     ND_TRY(choose(stream, plan));
     ND_TRY(keep_leftovers(stream, plan));
