@@ -69,7 +69,7 @@ static nd_status cpu_open_stream(nd_device *device, nd_stream **out)
 {
     *out = malloc(sizeof **out);
     if (!*out) return nd_no_host_memory();
-    (*out)->device = device;
+    **out = (nd_stream){device};
     return nd_ok();
 }
 
@@ -142,7 +142,7 @@ static bool cpu_healthy(nd_device *device)
 
 static void cpu_close(nd_device *device)
 {
-    nd_team_stop(device->team);
+    nd_thread_pool_stop(device->thread_pool);
     nd_cpu_memory_release(0);
     free(device);
 }
@@ -220,7 +220,7 @@ nd_status nd_cpu_open(nd_device **out)
         .close = cpu_close,
     };
     read_line("/proc/cpuinfo", "model name", device->name, sizeof device->name);
-    const nd_status st = nd_team_start(device->processors, &device->team);
+    const nd_status st = nd_thread_pool_start(device->processors, &device->thread_pool);
     if (st.code)
         free(device);
     else

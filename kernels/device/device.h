@@ -15,7 +15,7 @@ typedef enum { ND_LOW, ND_NORMAL, ND_HIGH, ND_PRIORITY_COUNT } nd_priority;
 
 typedef struct nd_device nd_device;
 typedef struct nd_event nd_event;
-typedef struct nd_team nd_team;
+typedef struct nd_thread_pool nd_thread_pool;
 
 /* Back ends extend this with their own handles. */
 typedef struct {
@@ -45,8 +45,8 @@ struct nd_device {
     /* A device that cannot map has NULL and 0 here, and alloc_shared must not be called on it. */
     const char *shared_kind; /* what its descriptors are: "cuda_vmm" or "memfd" */
     size_t shared_granule;
-    char uuid[48]; /* of a GPU */
-    nd_team *team; /* the CPU's threads: see team.h */
+    char uuid[48];               /* of a GPU */
+    nd_thread_pool *thread_pool; /* on the CPU only */
 
     /* Not cleared; aligned to 256 bytes. Usable at once, on any stream. bytes is above 0. */
     nd_status (*alloc)(nd_device *device, size_t bytes, void **out);
@@ -114,11 +114,17 @@ static inline nd_status nd_stream_wait(nd_stream *stream)
     return stream->device->wait(stream);
 }
 
+/* Once this is true, it stays true for the rest of the work. */
+static inline bool nd_stream_is_cancelled(const nd_stream *stream)
+{
+    return stream->cancelled && __atomic_load_n(stream->cancelled, __ATOMIC_RELAXED);
+}
+
 /* Long work asks this between its launches or chunks, and passes a failure straight up. Its outputs
  * are then unfinished, and what it has already queued still runs. */
 static inline nd_status nd_stream_check_cancelled(const nd_stream *stream)
 {
-    if (!stream->cancelled || !__atomic_load_n(stream->cancelled, __ATOMIC_RELAXED)) return nd_ok();
+    if (!nd_stream_is_cancelled(stream)) return nd_ok();
     return nd_fail(ND_CONFLICT, "the work was cancelled");
 }
 

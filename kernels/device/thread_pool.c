@@ -5,21 +5,22 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-/* In nanoseconds: the least work that repays waking a team, and one thread's helping of it. */
-#define TEAM_COST 1e6
-#define HELPING_COST 20e3
+/* In nanoseconds: the least work that repays waking the workers, and what one takes at a time. */
+#define WAKING_COST 1e6
+#define GRAIN_COST 20e3
 
 typedef struct {
-    nd_piece *piece; /* NULL ends the team */
+    const nd_stream *stream;
+    nd_piece *piece; /* NULL stops the workers */
     const void *job;
-    int64_t end, helping;
-} errand;
+    int64_t end, grain;
+} loop;
 
-struct nd_team {
-    int helpers; /* the thread that brings the work joins them */
-    pthread_t leader;
-    atomic_bool taken;
-    errand errand; /* its taker's to write */
+struct nd_thread_pool {
+    int workers; /* the thread that brings a loop joins them */
+    pthread_t primary;
+    atomic_bool busy;
+    loop current; /* written by the thread that set busy */
     _Atomic int64_t next;
     sem_t sent, done;
 };
@@ -30,55 +31,59 @@ static void await(sem_t *semaphore)
         continue;
 }
 
-static void take_helpings(nd_team *team)
+static void run_pieces(nd_thread_pool *pool)
 {
-    const errand e = team->errand;
-    for (int64_t first; (first = atomic_fetch_add(&team->next, e.helping)) < e.end;)
-        for (int64_t i = first; i < ND_MIN(first + e.helping, e.end); i++)
-            e.piece(e.job, i);
+    const loop work = pool->current;
+    for (int64_t first; (first = atomic_fetch_add(&pool->next, work.grain)) < work.end;) {
+        for (int64_t i = first; i < ND_MIN(first + work.grain, work.end); i++) {
+            if (nd_stream_is_cancelled(work.stream)) return;
+            work.piece(work.job, i);
+        }
+    }
 }
 
-/* One region for good. Between regions OpenMP's threads would spin for milliseconds, on the cores
- * that the reply and its reader need. */
-static void *lead(void *context)
+/* The region lasts as long as the pool. Between regions OpenMP's threads would spin for
+ * milliseconds, on the cores that the reply and its reader need. */
+static void *run_workers(void *context)
 {
-    nd_team *team = context;
-#pragma omp parallel num_threads(team->helpers)
-    for (await(&team->sent); team->errand.piece; await(&team->sent)) {
-        take_helpings(team);
-        sem_post(&team->done);
+    nd_thread_pool *pool = context;
+#pragma omp parallel num_threads(pool->workers)
+    for (await(&pool->sent); pool->current.piece; await(&pool->sent)) {
+        run_pieces(pool);
+        sem_post(&pool->done);
     }
     return NULL;
 }
 
-static void rouse(nd_team *team)
+static void wake_workers(nd_thread_pool *pool)
 {
-    for (int i = 0; i < team->helpers; i++)
-        sem_post(&team->sent);
+    for (int i = 0; i < pool->workers; i++)
+        sem_post(&pool->sent);
 }
 
-static bool try_to_share(nd_team *team, errand work, int64_t first)
+static bool try_in_parallel(nd_thread_pool *pool, loop work, int64_t first)
 {
-    if (team->taken || atomic_exchange(&team->taken, true)) return false;
-    team->errand = work;
-    team->next = first;
-    rouse(team);
-    take_helpings(team);
-    for (int i = 0; i < team->helpers; i++)
-        await(&team->done);
-    team->taken = false;
+    if (pool->busy || atomic_exchange(&pool->busy, true)) return false;
+    pool->current = work;
+    pool->next = first;
+    wake_workers(pool);
+    run_pieces(pool);
+    for (int i = 0; i < pool->workers; i++)
+        await(&pool->done);
+    pool->busy = false;
     return true;
 }
 
-void nd_spread(const nd_device *device, int64_t count, double cost, nd_piece *piece,
-               const void *job)
+nd_status nd_parallel_for(const nd_stream *stream, int64_t count, double cost, nd_piece *piece,
+                          const void *job)
 {
-    const int64_t helping = 1 + (int64_t)(HELPING_COST / (1 + cost));
-    for (int64_t i = 0; i < count; i++) {
-        const bool pays = count - i > 1 && (double)(count - i) * cost >= TEAM_COST;
-        if (pays && try_to_share(device->team, (errand){piece, job, count, helping}, i)) return;
+    const loop work = {stream, piece, job, count, 1 + (int64_t)(GRAIN_COST / (1 + cost))};
+    for (int64_t i = 0; i < count && !nd_stream_is_cancelled(stream); i++) {
+        const bool pays = count - i > 1 && (double)(count - i) * cost >= WAKING_COST;
+        if (pays && try_in_parallel(stream->device->thread_pool, work, i)) break;
         piece(job, i);
     }
+    return nd_stream_check_cancelled(stream);
 }
 
 static void nothing(const void *job, int64_t index)
@@ -86,26 +91,27 @@ static void nothing(const void *job, int64_t index)
     (void)job, (void)index;
 }
 
-nd_status nd_team_start(int size, nd_team **out)
+nd_status nd_thread_pool_start(int size, nd_thread_pool **out)
 {
-    nd_team *team = calloc(1, sizeof *team);
-    if (!team) return nd_no_host_memory();
-    team->helpers = size - 1;
-    sem_init(&team->sent, 0, 0);
-    sem_init(&team->done, 0, 0);
-    if (team->helpers > 0 && pthread_create(&team->leader, NULL, lead, team)) {
-        free(team);
+    nd_thread_pool *pool = calloc(1, sizeof *pool);
+    if (!pool) return nd_no_host_memory();
+    pool->workers = size - 1;
+    sem_init(&pool->sent, 0, 0);
+    sem_init(&pool->done, 0, 0);
+    if (pool->workers > 0 && pthread_create(&pool->primary, NULL, run_workers, pool)) {
+        free(pool);
         return nd_fail(ND_UNAVAILABLE, "no thread can be started");
     }
-    try_to_share(team, (errand){nothing, NULL, 0, 1}, 0); /* returns once the threads are there */
-    *out = team;
+    /* An empty loop returns once the threads are there. */
+    try_in_parallel(pool, (loop){.piece = nothing, .grain = 1}, 0);
+    *out = pool;
     return nd_ok();
 }
 
-void nd_team_stop(nd_team *team)
+void nd_thread_pool_stop(nd_thread_pool *pool)
 {
-    team->errand.piece = NULL;
-    rouse(team);
-    if (team->helpers > 0) pthread_join(team->leader, NULL);
-    free(team);
+    pool->current.piece = NULL;
+    wake_workers(pool);
+    if (pool->workers > 0) pthread_join(pool->primary, NULL);
+    free(pool);
 }

@@ -1,19 +1,32 @@
-/* Independent pieces of work, shared among the host's cores when that pays.
+/* Parallel loops for the CPU back end, which can be cancelled between their pieces.
  *
- * This holds the only OpenMP parallel region. OpenMP keeps a team for every thread that ever
- * opened one, and ends the process if it cannot start another; so the CPU device has one team, with
- * a leader of its own, started before any request. */
+ * The thread pool is the only OpenMP parallel region. OpenMP keeps a team for every thread that
+ * ever opened one, and ends the process if it cannot start another; so the CPU device has one pool,
+ * with a primary thread of its own, started before any request. */
 #pragma once
 
 #include "kernels/device/device.h"
 
+/* One iteration of a loop. It should take a few milliseconds at most. One that can take longer
+ * returns early when nd_stream_is_cancelled, and its loop then fails for it. */
 typedef void nd_piece(const void *job, int64_t index);
 
-/* Calls piece(job, i) for each i below count, in any order, and returns when all are done.
+/* Calls piece(job, i) for each i below count, in any order, and returns when none is running. It
+ * fails only if the stream is cancelled, and any of the pieces may then have been left out.
+ *
  * cost is one piece's, in rough nanoseconds. Little work stays on the calling thread, and so does
- * any work for as long as the team is another caller's. */
-void nd_spread(const nd_device *device, int64_t count, double cost, nd_piece *piece,
-               const void *job);
+ * any work for as long as another loop has the pool. So loops may nest. */
+__attribute__((warn_unused_result)) nd_status nd_parallel_for(const nd_stream *stream,
+                                                              int64_t count, double cost,
+                                                              nd_piece *piece, const void *job);
 
-nd_status nd_team_start(int size, nd_team **out);
-void nd_team_stop(nd_team *team);
+/* For iteration i of a serial loop: now and then, returns the failure of a cancelled stream. */
+#define ND_POLL_CANCELLED(stream, i)                                                               \
+    do {                                                                                           \
+        if ((i) % 65536 == 0 && nd_stream_is_cancelled(stream))                                    \
+            return nd_stream_check_cancelled(stream);                                              \
+    } while (0)
+
+/* size counts the thread that calls nd_parallel_for. */
+nd_status nd_thread_pool_start(int size, nd_thread_pool **out);
+void nd_thread_pool_stop(nd_thread_pool *pool);

@@ -8,7 +8,7 @@
 enum { PANEL = 128, BAND = 256 };
 
 typedef struct {
-    const nd_device *device;
+    const nd_stream *stream;
     const nd_factor_task *task;
 } batch_job;
 
@@ -70,8 +70,9 @@ static void update_band(const void *job, int64_t index)
                              band, nd_view_at(step->trailing, below, left));
 }
 
-/* Factors a's lower triangle in place, and returns its info. */
-static int sweep(const nd_device *device, int n, nd_view a)
+/* Factors a's lower triangle in place, and returns its info, which means nothing if the stream has
+ * been cancelled. */
+static int sweep(const nd_stream *stream, int n, nd_view a)
 {
     for (int at = 0;; at += PANEL) {
         const int next = ND_MIN(at + PANEL, n);
@@ -82,39 +83,42 @@ static int sweep(const nd_device *device, int n, nd_view a)
         const step_job step = {n - next, nd_view_at(a, at, at), nd_view_at(a, next, at),
                                nd_view_at(a, next, next)};
         const int64_t bands = nd_ceil_div(step.rows, BAND);
-        nd_spread(device, bands, nd_triangle_cost(PANEL, BAND), solve_band, &step);
-        nd_spread(device, bands, nd_triangle_cost(BAND, step.rows / 2), update_band, &step);
+        const double solve_cost = nd_triangle_cost(PANEL, BAND);
+        const double update_cost = nd_triangle_cost(BAND, step.rows / 2);
+        if (nd_parallel_for(stream, bands, solve_cost, solve_band, &step).code ||
+            nd_parallel_for(stream, bands, update_cost, update_band, &step).code)
+            return 0;
     }
 }
 
 static void factor_matrix(const void *job, int64_t index)
 {
     const batch_job *batch = job;
+    const nd_stream *stream = batch->stream;
     const nd_factor_task *task = batch->task;
     const int64_t n = task->matrices.n;
     const copy_job copy = {(int)n, nd_lower_view(&task->matrices, task->a, index),
                            nd_lower_view(&task->matrices, task->factor, index)};
-    nd_spread(batch->device, n, (double)n / 4, copy_row, &copy);
-    nd_settle_factor(task, index, sweep(batch->device, copy.n, copy.factor));
+    if (nd_parallel_for(stream, n, (double)n / 4, copy_row, &copy).code) return;
+    const int info = sweep(stream, copy.n, copy.factor);
+    nd_record_info(task, index, info);
+    for (int64_t row = 0; info && row < n && !nd_stream_is_cancelled(stream); row++)
+        nd_fill_with_nan(task, (index * n + row) * n, n);
 }
 
 nd_status nd_cpu_factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
 {
     (void)workspace;
-    const nd_device *device = stream->device;
     const int64_t batch = task->matrices.batch, n = task->matrices.n;
     if (n == 0) return nd_stream_fill(stream, task->info, 0, batch * sizeof *task->info);
 
     const double cost = nd_triangle_cost(n, n / 3);
-    const batch_job job = {device, task};
-    if (n <= ND_LANES_MAX_N) {
-        nd_spread(device, nd_ceil_div(batch, ND_LANES), cost * ND_LANES, nd_lanes.factor, task);
-    } else if (batch < ND_MIN(device->processors, n / (2 * BAND))) {
-        /* The bands of one matrix keep more cores busy than the batch would. */
-        for (int64_t i = 0; i < batch; i++)
-            factor_matrix(&job, i);
-    } else {
-        nd_spread(device, batch, cost, factor_matrix, &job);
-    }
-    return nd_ok();
+    if (n <= ND_LANES_MAX_N)
+        return nd_parallel_for(stream, nd_ceil_div(batch, ND_LANES), cost * ND_LANES,
+                               nd_lanes.factor, task);
+    /* The bands of a few large matrices keep more cores busy than the batch would. A loop that
+     * costs nothing leaves the pool to them. */
+    const bool by_bands = batch < ND_MIN(stream->device->processors, n / (2 * BAND));
+    return nd_parallel_for(stream, batch, by_bands ? 0 : cost, factor_matrix,
+                           &(batch_job){stream, task});
 }

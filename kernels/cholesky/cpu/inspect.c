@@ -88,7 +88,6 @@ static void inspect_band(const void *job, int64_t index)
 nd_status nd_cpu_inspect(nd_stream *stream, const nd_inspect_task *task)
 {
     const int64_t n = task->matrices.n;
-    nd_spread(stream->device, task->matrices.batch * nd_ceil_div(n, TILE),
-              10 + (double)(n * ND_MIN(n, TILE)) / 2, inspect_band, task);
-    return nd_ok();
+    return nd_parallel_for(stream, task->matrices.batch * nd_ceil_div(n, TILE),
+                           10 + (double)(n * ND_MIN(n, TILE)) / 2, inspect_band, task);
 }

@@ -147,7 +147,8 @@ PER_PROCESSOR static void factor_group(const void *job, int64_t index)
         int good = 0;
         while (good < g.n && nd_is_good_root(row_of(&g, good)[good][lane]))
             good++;
-        nd_settle_factor(task, g.first + lane, good == g.n ? 0 : good + 1);
+        nd_record_info(task, g.first + lane, good == g.n ? 0 : good + 1);
+        if (good < g.n) nd_fill_with_nan(task, (g.first + lane) * g.n * g.n, g.n * g.n);
     }
 }
 

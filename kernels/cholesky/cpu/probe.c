@@ -68,8 +68,8 @@ static void start_band(const void *job, int64_t index)
 static nd_status start(nd_stream *stream, const nd_probe_task *task)
 {
     const int64_t n = task->matrices.n;
-    nd_spread(stream->device, task->matrices.batch * nd_ceil_div(n, BAND),
-              (double)ND_MIN(n, BAND) * (10 + (double)n / 8), start_band, task);
+    ND_TRY(nd_parallel_for(stream, task->matrices.batch * nd_ceil_div(n, BAND),
+                           (double)ND_MIN(n, BAND) * (10 + (double)n / 8), start_band, task));
     if (task->above)
         ND_TRY(nd_cpu_inspect(stream, &(nd_inspect_task){task->matrices, ND_ZERO_ABOVE,
                                                          task->factor, .alarm = task->above}));
@@ -97,7 +97,6 @@ nd_status nd_cpu_probe(nd_stream *stream, const nd_probe_task *task, void *works
     if (task->round == 0) ND_TRY(start(stream, task));
     const nd_solve_task solve = nd_probe_solve(task);
     ND_TRY(nd_cpu_solve(stream, &solve, workspace));
-    nd_spread(stream->device, task->matrices.batch, 10 + 4 * (double)task->matrices.n, judge_matrix,
-              task);
-    return nd_ok();
+    return nd_parallel_for(stream, task->matrices.batch, 10 + 4 * (double)task->matrices.n,
+                           judge_matrix, task);
 }

@@ -39,6 +39,5 @@ nd_status nd_cpu_subtract_product(nd_stream *stream, const nd_product_task *task
     const int64_t tiles = nd_ceil_div(task->rows, TILE) * nd_ceil_div(task->columns, TILE);
     const double elements = (double)(ND_MIN(task->rows, TILE) * task->depth);
     const double cost = 100 + elements * (0.5 + (double)ND_MIN(task->columns, TILE) / 16);
-    nd_spread(stream->device, task->batch * tiles, cost, subtract_tile, task);
-    return nd_ok();
+    return nd_parallel_for(stream, task->batch * tiles, cost, subtract_tile, task);
 }

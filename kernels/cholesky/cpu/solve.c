@@ -50,7 +50,6 @@ static void solve_vectors(const void *job, int64_t index)
 nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
 {
     (void)workspace;
-    const nd_device *device = stream->device;
     const int64_t batch = task->matrices.batch, n = task->matrices.n, columns = task->columns;
     if (batch == 0 || n == 0 || columns == 0) return nd_ok();
     if (columns > INT_MAX)
@@ -58,15 +57,13 @@ nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *works
                        columns, INT_MAX);
 
     const double cost = nd_triangle_cost(n, 2 * ND_MIN(columns, STRIP));
-    if (task->shared_factor && columns == 1) {
-        nd_spread(device, nd_ceil_div(batch, STRIP), nd_triangle_cost(n, 2 * STRIP), solve_vectors,
-                  task);
-    } else if (n <= ND_LANES_MAX_N && columns <= LANES_MAX_COLUMNS) {
-        nd_spread(device, nd_ceil_div(batch, ND_LANES), cost * ND_LANES, nd_lanes.solve, task);
-    } else {
-        nd_spread(device, batch * nd_ceil_div(columns, STRIP), cost, solve_strip, task);
-    }
-    return nd_ok();
+    if (task->shared_factor && columns == 1)
+        return nd_parallel_for(stream, nd_ceil_div(batch, STRIP), nd_triangle_cost(n, 2 * STRIP),
+                               solve_vectors, task);
+    if (n <= ND_LANES_MAX_N && columns <= LANES_MAX_COLUMNS)
+        return nd_parallel_for(stream, nd_ceil_div(batch, ND_LANES), cost * ND_LANES,
+                               nd_lanes.solve, task);
+    return nd_parallel_for(stream, batch * nd_ceil_div(columns, STRIP), cost, solve_strip, task);
 }
 
 /* The first width columns of the identity of order n. */
@@ -114,11 +111,8 @@ nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const vo
 
     const nd_invert_task task = {*matrices, factor, inverse};
     const double cost = nd_triangle_cost(n, 2 * ND_MIN(n, STRIP));
-    if (n <= LANES_MAX_INVERSE) {
-        nd_spread(stream->device, nd_ceil_div(batch, ND_LANES), cost * ND_LANES, nd_lanes.invert,
-                  &task);
-    } else {
-        nd_spread(stream->device, batch * nd_ceil_div(n, STRIP), cost, invert_strip, &task);
-    }
-    return nd_ok();
+    if (n <= LANES_MAX_INVERSE)
+        return nd_parallel_for(stream, nd_ceil_div(batch, ND_LANES), cost * ND_LANES,
+                               nd_lanes.invert, &task);
+    return nd_parallel_for(stream, batch * nd_ceil_div(n, STRIP), cost, invert_strip, &task);
 }

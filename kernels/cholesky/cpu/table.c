@@ -66,8 +66,7 @@ static nd_status log_determinants(nd_stream *stream, const nd_matrices *matrices
                                   const void *factor, void *logdet)
 {
     const logdet_job job = {matrices, factor, logdet};
-    nd_spread(stream->device, matrices->batch, 5 * (double)matrices->n, sum_logs, &job);
-    return nd_ok();
+    return nd_parallel_for(stream, matrices->batch, 5 * (double)matrices->n, sum_logs, &job);
 }
 
 static nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a,

@@ -21,7 +21,6 @@ typedef struct {
 
 /* Each piece takes the task of its name, and does one group of ND_LANES matrices. */
 typedef struct {
-
     nd_piece *factor, *solve, *invert;
 } nd_lane_kernels;
 
@@ -36,7 +35,7 @@ static inline nd_view nd_lower_view(const nd_matrices *matrices, const void *bat
                      (char *)batch + index * bytes};
 }
 
-/* Rough nanoseconds to apply a triangle of order n to that many columns, for nd_spread. */
+/* Rough nanoseconds to apply a triangle of order n to that many columns, for nd_parallel_for. */
 static inline double nd_triangle_cost(int64_t n, int64_t columns)
 {
     return 20 + (double)n * (double)n * (0.5 + (double)columns / 32);
@@ -56,14 +55,17 @@ static inline bool nd_is_good_root(double root)
     return root > 0 && isfinite(root);
 }
 
-/* Records one matrix's info, and turns its factor to NaN if it failed. */
-static inline void nd_settle_factor(const nd_factor_task *task, int64_t index, int32_t info)
+static inline void nd_record_info(const nd_factor_task *task, int64_t index, int32_t info)
 {
-    const int64_t size = task->matrices.n * task->matrices.n;
     task->info[index] = info;
     if (info && task->failed) __atomic_store_n(task->failed, 1, __ATOMIC_RELAXED);
-    for (int64_t i = 0; info && i < size; i++)
-        nd_store_real(task->matrices.dtype, task->factor, index * size + i, NAN);
+}
+
+/* For the elements of a factor that has failed. */
+static inline void nd_fill_with_nan(const nd_factor_task *task, int64_t start, int64_t count)
+{
+    for (int64_t i = start; i < start + count; i++)
+        nd_store_real(task->matrices.dtype, task->factor, i, NAN);
 }
 
 /* Whether a solve applies the inverse of the lower factor, and then that of its transpose. */

@@ -30,8 +30,9 @@ static void cast_piece(const void *context, int64_t index)
 static nd_status cast(nd_stream *stream, const nd_cast_task *task)
 {
     _Atomic uint64_t first_lost = task->first_lost ? *task->first_lost : UINT64_MAX;
-    nd_spread(stream->device, nd_ceil_div(task->count, CAST_PIECE),
-              CAST_PIECE * NANOSECONDS_PER_ELEMENT, cast_piece, &(cast_job){*task, &first_lost});
+    ND_TRY(nd_parallel_for(stream, nd_ceil_div(task->count, CAST_PIECE),
+                           CAST_PIECE * NANOSECONDS_PER_ELEMENT, cast_piece,
+                           &(cast_job){*task, &first_lost}));
     if (task->first_lost) *task->first_lost = first_lost;
     return nd_ok();
 }
@@ -79,8 +80,8 @@ static nd_status to_row_major(nd_stream *stream, const nd_spec *spec, void *dst,
     if (count == 0) return nd_ok();
     const int64_t width = spec->shape.rank ? spec->shape.dims[spec->shape.rank - 1] : 1;
     const reorder_job job = {spec, count / width, width, dst, src};
-    nd_spread(stream->device, job.rows, (double)width * NANOSECONDS_PER_ELEMENT, reorder_row, &job);
-    return nd_ok();
+    return nd_parallel_for(stream, job.rows, (double)width * NANOSECONDS_PER_ELEMENT, reorder_row,
+                           &job);
 }
 
 static void validate_piece(const void *context, int64_t index)
@@ -94,9 +95,8 @@ static void validate_piece(const void *context, int64_t index)
 
 static nd_status validate(nd_stream *stream, const nd_validation_task *task)
 {
-    nd_spread(stream->device, nd_ceil_div(task->count, CAST_PIECE),
-              CAST_PIECE * NANOSECONDS_PER_ELEMENT, validate_piece, task);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_ceil_div(task->count, CAST_PIECE),
+                           CAST_PIECE * NANOSECONDS_PER_ELEMENT, validate_piece, task);
 }
 
 enum { PIECE = 1 << 15 }; /* elements, of about a nanosecond each */
@@ -118,8 +118,8 @@ static void fill_piece(const void *context, int64_t index)
 static nd_status fill(nd_stream *stream, void *dst, uint64_t word, int64_t bytes)
 {
     const int64_t words = bytes / 8;
-    nd_spread(stream->device, nd_ceil_div(words, PIECE), PIECE, fill_piece,
-              &(writing){dst, words, word});
+    ND_TRY(nd_parallel_for(stream, nd_ceil_div(words, PIECE), PIECE, fill_piece,
+                           &(writing){dst, words, word}));
     if (bytes % 8) memcpy((uint64_t *)dst + words, &word, bytes % 8);
     return nd_ok();
 }
@@ -133,9 +133,8 @@ static void arange_piece(const void *context, int64_t index)
 
 static nd_status arange(nd_stream *stream, nd_dtype dtype, void *dst, int64_t count)
 {
-    nd_spread(stream->device, nd_ceil_div(count, PIECE), PIECE, arange_piece,
-              &(writing){dst, count, .dtype = dtype});
-    return nd_ok();
+    return nd_parallel_for(stream, nd_ceil_div(count, PIECE), PIECE, arange_piece,
+                           &(writing){dst, count, .dtype = dtype});
 }
 
 static void multiply_as(nd_dtype dtype, nd_multiply_task task, int64_t index)
@@ -157,8 +156,7 @@ ND_PER_LEVEL static void multiply_piece(const void *job, int64_t index)
 
 static nd_status multiply(nd_stream *stream, const nd_multiply_task *task)
 {
-    nd_spread(stream->device, nd_ceil_div(task->count, PIECE), PIECE, multiply_piece, task);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_ceil_div(task->count, PIECE), PIECE, multiply_piece, task);
 }
 
 const nd_elementwise_kernels nd_elementwise_cpu = {cast, move_rows, fill_words, to_row_major,

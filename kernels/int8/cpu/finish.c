@@ -105,7 +105,6 @@ nd_status nd_int8_cpu_dequantize(nd_stream *stream, const nd_int8_result *result
                                  const void *sums)
 {
     const int64_t tiles = nd_int8_tile_count(result->extent, SIDE, SIDE);
-    nd_spread(stream->device, tiles, (double)nd_int8_elements(result->extent) / (double)tiles,
-              dequantize_tile, &(dequantize_job){result, dtype, sums});
-    return nd_ok();
+    return nd_parallel_for(stream, tiles, (double)nd_int8_elements(result->extent) / (double)tiles,
+                           dequantize_tile, &(dequantize_job){result, dtype, sums});
 }

@@ -37,7 +37,7 @@ nd_status nd_int8_cpu_move(nd_stream *stream, const nd_int8_move *task)
 {
     const nd_int8_extent extent = nd_int8_padded_extent(task);
     const int64_t tiles = nd_int8_tile_count(extent, SIDE, SIDE);
-    nd_spread(stream->device, tiles, (double)nd_int8_elements(extent) / (double)ND_MAX(tiles, 1),
-              move_tile, task);
-    return nd_ok();
+    return nd_parallel_for(stream, tiles,
+                           (double)nd_int8_elements(extent) / (double)ND_MAX(tiles, 1), move_tile,
+                           task);
 }

@@ -18,9 +18,8 @@ nd_status nd_int8_cpu_take_out_columns(nd_stream *stream, const nd_int8_marked *
         for (uint32_t bits = task->marks[word]; bits; bits &= bits - 1, count++)
             if (task->list) task->list[count] = 32 * word + __builtin_ctz(bits);
     *task->count = count;
-    if (task->list && count)
-        nd_spread(stream->device, task->rows, (double)count, zero_in_row, task);
-    return nd_ok();
+    if (!task->list || !count) return nd_ok();
+    return nd_parallel_for(stream, task->rows, (double)count, zero_in_row, task);
 }
 
 static int chunk_length(const nd_int8_floats *x, int64_t chunk)
@@ -44,7 +43,7 @@ ND_PER_LEVEL static void count_chunk(const void *job, int64_t chunk)
 nd_status nd_int8_cpu_count_triples(nd_stream *stream, const nd_int8_triples *task)
 {
     const int64_t chunks = nd_int8_chunks(task->x.extent);
-    nd_spread(stream->device, chunks, 0.25 * ND_INT8_CHUNK, count_chunk, task);
+    ND_TRY(nd_parallel_for(stream, chunks, 0.25 * ND_INT8_CHUNK, count_chunk, task));
     task->starts[0] = 0;
     for (int64_t chunk = 0; chunk < chunks; chunk++)
         task->starts[chunk + 1] += task->starts[chunk];
@@ -67,6 +66,5 @@ static void fill_chunk(const void *job, int64_t chunk)
 
 nd_status nd_int8_cpu_fill_triples(nd_stream *stream, const nd_int8_triples *task)
 {
-    nd_spread(stream->device, nd_int8_chunks(task->x.extent), ND_INT8_CHUNK, fill_chunk, task);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_int8_chunks(task->x.extent), ND_INT8_CHUNK, fill_chunk, task);
 }

@@ -65,7 +65,6 @@ nd_status nd_int8_cpu_multiply(nd_stream *stream, const nd_int8_product *task, v
     (void)workspace;
     const nd_int8_extent extent = task->result.extent;
     const int64_t area = ND_MIN(extent.rows + 4, SIDE) * ND_MIN(extent.columns, SIDE);
-    nd_spread(stream->device, nd_int8_tile_count(extent, SIDE, SIDE),
-              (double)area * (1 + (double)task->depth / 64), multiply_tile, task);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_int8_tile_count(extent, SIDE, SIDE),
+                           (double)area * (1 + (double)task->depth / 64), multiply_tile, task);
 }

@@ -99,7 +99,6 @@ nd_status nd_int8_cpu_quantize(nd_stream *stream, const nd_int8_quantization *ta
     const int64_t tiles = nd_int8_tile_count(task->x.extent, HEIGHT, WIDTH);
     const double cost = 0.5 * (double)nd_int8_elements(task->x.extent) / (double)ND_MAX(tiles, 1);
     ND_TRY(nd_int8_clear_statistics(stream, task));
-    nd_spread(stream->device, tiles, cost, measure_tile, task);
-    if (task->q_row) nd_spread(stream->device, tiles, cost, encode_tile, task);
-    return nd_ok();
+    ND_TRY(nd_parallel_for(stream, tiles, cost, measure_tile, task));
+    return task->q_row ? nd_parallel_for(stream, tiles, cost, encode_tile, task) : nd_ok();
 }

@@ -114,14 +114,13 @@ static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *wor
     linear_job job = {.task = *task, .widened = workspace};
     if (!task->dense) nd_fill_nibble_table(&task->packed, &job.table);
     if (task->dtype != ND_F32)
-        nd_spread(stream->device, nd_ceil_div(task->rows * task->depth, WIDENING_PIECE),
-                  WIDENING_PIECE / 4.0, widen_piece, &job);
+        ND_TRY(nd_parallel_for(stream, nd_ceil_div(task->rows * task->depth, WIDENING_PIECE),
+                               WIDENING_PIECE / 4.0, widen_piece, &job));
     const int64_t tiles =
         nd_ceil_div(task->rows, TILE_ROWS) * nd_ceil_div(task->outputs, TILE_OUTPUTS);
     const double per_weight = 0.1 + 0.02 * ND_MIN(task->rows, TILE_ROWS);
-    nd_spread(stream->device, tiles, per_weight * TILE_OUTPUTS * (task->depth + 8), linear_piece,
-              &job);
-    return nd_ok();
+    return nd_parallel_for(stream, tiles, per_weight * TILE_OUTPUTS * (task->depth + 8),
+                           linear_piece, &job);
 }
 
 /* ---- Sparse times dense ----
@@ -199,9 +198,8 @@ static nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspa
     const spmm_job job = {*task, workspace, (int64_t *)workspace + task->rows + 1};
     sort_by_row(&job);
     const double per_column = 2 + 0.3 * task->count / task->rows;
-    nd_spread(stream->device, task->rows * nd_ceil_div(task->columns, STRETCH),
-              per_column * ND_MIN(task->columns, STRETCH), spmm_piece, &job);
-    return nd_ok();
+    return nd_parallel_for(stream, task->rows * nd_ceil_div(task->columns, STRETCH),
+                           per_column * ND_MIN(task->columns, STRETCH), spmm_piece, &job);
 }
 
 static nd_status prepare(nd_stream *stream)

@@ -37,9 +37,8 @@ static nd_status run_pass(nd_stream *stream, const nd_pass *pass)
 {
     const pass_job job = {pass, pass->blocks * pass->rows * pass->columns,
                           nd_ceil_div(PIECE, nd_pass_depth(pass))};
-    nd_spread(stream->device, nd_ceil_div(job.items, job.piece), PIECE * NANOSECONDS_PER_ELEMENT,
-              pass_piece, &job);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_ceil_div(job.items, job.piece),
+                           PIECE * NANOSECONDS_PER_ELEMENT, pass_piece, &job);
 }
 
 static void count_piece(const void *context, int64_t index)
@@ -58,8 +57,9 @@ static void count_piece(const void *context, int64_t index)
 static nd_status count(nd_stream *stream, const nd_census *census)
 {
     _Atomic uint64_t counts[ND_DIGITS] = {0};
-    nd_spread(stream->device, nd_ceil_div(census->size, PIECE), PIECE * NANOSECONDS_PER_ELEMENT,
-              count_piece, &(census_job){census, counts});
+    ND_TRY(nd_parallel_for(stream, nd_ceil_div(census->size, PIECE),
+                           PIECE * NANOSECONDS_PER_ELEMENT, count_piece,
+                           &(census_job){census, counts}));
     for (int digit = 0; digit < ND_DIGITS; digit++)
         census->counts[digit] += counts[digit];
     return nd_ok();

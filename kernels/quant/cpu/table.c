@@ -20,10 +20,9 @@ static int block_length(const nd_quantized *tensor)
 }
 
 /* A tile takes about a nanosecond an element. */
-static nd_status spread_tiles(nd_stream *stream, int64_t count, nd_piece *tile, const void *job)
+static nd_status for_tiles(nd_stream *stream, int64_t count, nd_piece *tile, const void *job)
 {
-    nd_spread(stream->device, nd_ceil_div(count, TILE), TILE, tile, job);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_ceil_div(count, TILE), TILE, tile, job);
 }
 
 /* ---- Encoding ---- */
@@ -133,10 +132,10 @@ static nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const 
     int32_t negated_size = 0;
     const encoding job = {dtype, x, *to, first_bad, &negated_size};
     if (to->absmax && !nd_is_blockwise(to)) {
-        ND_TRY(spread_tiles(stream, to->count, survey_tile, &job));
+        ND_TRY(for_tiles(stream, to->count, survey_tile, &job));
         *to->absmax = nd_absmax_of(-negated_size);
     }
-    return spread_tiles(stream, to->count, encode_tile, &job);
+    return for_tiles(stream, to->count, encode_tile, &job);
 }
 
 /* ---- Decoding ---- */
@@ -176,7 +175,7 @@ static nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dt
 {
     decoding job = {.from = *from, .dtype = dtype, .y = y};
     if (from->format != ND_DYNAMIC8) nd_fill_nibble_table(from, &job.table);
-    return spread_tiles(stream, from->count, decode_tile, &job);
+    return for_tiles(stream, from->count, decode_tile, &job);
 }
 
 /* ---- Nesting, which touches one number for each block and so stays on one thread ---- */

@@ -70,39 +70,38 @@ static void check_block(const void *context, int64_t block)
     if (entry < span.kept) ND_LOWER_ATOMICALLY(job->first_bad, span.first_entry + entry);
 }
 
-static nd_status spread(nd_stream *stream, const nd_sparse_task *task, double element_cost,
-                        nd_piece *piece, const void *job)
+static nd_status for_blocks(nd_stream *stream, const nd_sparse_task *task, double element_cost,
+                            nd_piece *piece, const void *job)
 {
     const nd_span first = nd_pattern_span(&task->pattern, 0);
     const double cost = first.length * element_cost + first.kept * ENTRY_COST;
-    nd_spread(stream->device, nd_blocks_in_rows(task), cost, piece, job);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_blocks_in_rows(task), cost, piece, job);
 }
 
 static nd_status select_rows(nd_stream *stream, const nd_sparse_task *task)
 {
-    return spread(stream, task, ELEMENT_COST, select_block, task);
+    return for_blocks(stream, task, ELEMENT_COST, select_block, task);
 }
 
 static nd_status gather(nd_stream *stream, const nd_sparse_task *task)
 {
-    return spread(stream, task, 0, gather_block, task);
+    return for_blocks(stream, task, 0, gather_block, task);
 }
 
 static nd_status scatter(nd_stream *stream, const nd_sparse_task *task)
 {
-    return spread(stream, task, 0, scatter_block, task);
+    return for_blocks(stream, task, 0, scatter_block, task);
 }
 
 static nd_status zero(nd_stream *stream, const nd_sparse_task *task)
 {
-    return spread(stream, task, 0, zero_block, task);
+    return for_blocks(stream, task, 0, zero_block, task);
 }
 
 static nd_status check(nd_stream *stream, const nd_sparse_task *task, bool ascending,
                        uint64_t *first_bad)
 {
-    return spread(stream, task, 0, check_block, &(check_job){task, ascending, first_bad});
+    return for_blocks(stream, task, 0, check_block, &(check_job){task, ascending, first_bad});
 }
 
 const nd_sparse_kernels nd_sparse_cpu = {select_rows, gather, scatter, zero, check};

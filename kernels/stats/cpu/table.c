@@ -47,8 +47,8 @@ static void tally_chunks(const void *job, int64_t index)
 static nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
 {
     const int tallies = nd_tally_count(task->count);
-    nd_spread(stream->device, tallies, (double)task->count / tallies * NANOSECONDS_PER_KEY,
-              tally_chunks, task);
+    ND_TRY(nd_parallel_for(stream, tallies, (double)task->count / tallies * NANOSECONDS_PER_KEY,
+                           tally_chunks, task));
     for (int64_t i = task->count - task->count % nd_chunk_length(task->count); i < task->count; i++)
         load_checked(task, i);
     for (int i = 0; i < task->wanted; i++)
@@ -69,9 +69,8 @@ static void bin_piece(const void *job, int64_t index)
 
 static nd_status count_bins(nd_stream *stream, const nd_bins_task *task)
 {
-    nd_spread(stream->device, nd_ceil_div(task->count, KEYS_TO_BIN),
-              KEYS_TO_BIN * NANOSECONDS_PER_KEY, bin_piece, task);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_ceil_div(task->count, KEYS_TO_BIN),
+                           KEYS_TO_BIN * NANOSECONDS_PER_KEY, bin_piece, task);
 }
 
 /* ---- The histogram, on one thread: more would have to share the cells ---- */

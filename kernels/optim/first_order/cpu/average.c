@@ -28,9 +28,9 @@ static void average_chunk(const void *context, int64_t index)
 
 static nd_status average(nd_stream *stream, const nd_average_task *task)
 {
-    nd_spread(stream->device, task->chunks, NANOSECONDS_PER_TERM * ND_AVERAGE_CHUNK * task->workers,
-              average_chunk, task);
-    return nd_ok();
+    return nd_parallel_for(stream, task->chunks,
+                           NANOSECONDS_PER_TERM * ND_AVERAGE_CHUNK * task->workers, average_chunk,
+                           task);
 }
 
 const nd_average_kernels nd_average_cpu = {average};

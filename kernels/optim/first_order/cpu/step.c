@@ -25,9 +25,11 @@ static double fill_entries(const nd_step_task *task, const nd_plan *plan)
     return (double)elements / (double)ND_MAX(plan->chunks, 1);
 }
 
-static nd_step_verdict judge(nd_stream *stream, const nd_plan *plan, double chunk_length)
+static nd_status judge(nd_stream *stream, const nd_plan *plan, double chunk_length,
+                       nd_step_verdict *out)
 {
-    nd_spread(stream->device, plan->chunks, chunk_length * MEASURE_COST, nd_passes.measure, plan);
+    ND_TRY(nd_parallel_for(stream, plan->chunks, chunk_length * MEASURE_COST, nd_passes.measure,
+                           plan));
     nd_measure all = nd_no_measure();
     for (int64_t i = 0; i < plan->count; i++) {
         nd_step_entry *entry = &plan->entries[i];
@@ -35,7 +37,8 @@ static nd_step_verdict judge(nd_stream *stream, const nd_plan *plan, double chun
             entry->grad_squares += plan->grad_squares[entry->first_chunk + k];
         all = nd_join_measures(all, nd_measure_of(plan, i));
     }
-    return nd_verdict_on(plan, all);
+    *out = nd_verdict_on(plan, all);
+    return nd_ok();
 }
 
 static void settle(const nd_plan *plan, nd_step_entry *entry)
@@ -53,26 +56,25 @@ static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspa
     const double length = fill_entries(task, &plan);
     *out = (nd_step_verdict){.non_finite = -1};
     if (plan.measures) {
-        *out = *plan.verdict = judge(stream, &plan, length);
+        ND_TRY(judge(stream, &plan, length, out));
+        *plan.verdict = *out;
         if (nd_is_refused(&plan)) return nd_ok();
         for (int64_t i = 0; i < plan.count; i++)
             nd_set_clipping(&plan, &plan.entries[i]);
     }
     if (plan.surveys) {
-        nd_spread(stream->device, plan.chunks, length * STEP_COST, nd_passes.survey, &plan);
+        ND_TRY(nd_parallel_for(stream, plan.chunks, length * STEP_COST, nd_passes.survey, &plan));
         for (int64_t i = 0; i < plan.count; i++)
             if (plan.entries[i].surveyed) settle(&plan, &plan.entries[i]);
     }
-    nd_spread(stream->device, plan.chunks, length * STEP_COST, nd_passes.apply, &plan);
-    return nd_ok();
+    return nd_parallel_for(stream, plan.chunks, length * STEP_COST, nd_passes.apply, &plan);
 }
 
 static nd_status measure(nd_stream *stream, const nd_step_task *task, void *workspace,
                          nd_step_verdict *out)
 {
     const nd_plan plan = nd_plan_step(task, CHUNK_SIZE, workspace);
-    *out = judge(stream, &plan, fill_entries(task, &plan));
-    return nd_ok();
+    return judge(stream, &plan, fill_entries(task, &plan), out);
 }
 
 const nd_optim_kernels nd_optim_cpu = {workspace_bytes, step, measure};

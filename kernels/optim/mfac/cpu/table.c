@@ -20,6 +20,7 @@ typedef struct {
 
 /* Each worker has room for the sums of one panel, and takes every so-manyth. */
 typedef struct {
+    const nd_stream *stream;
     const nd_mfac_combination *task;
     int64_t panels, workers;
     double *sums;
@@ -119,8 +120,8 @@ static nd_status multiply(nd_stream *stream, const nd_mfac_products *task, void 
     const products_job job = {task, nd_mfac_panels(window), nd_ceil_div(window->live, ROWS_A_PIECE),
                               scratch};
     const int64_t rows = ND_MIN(window->live, ROWS_A_PIECE) * task->vectors;
-    nd_spread(stream->device, job.panels * job.row_groups, (double)rows * panel_cost(window),
-              multiply_piece, &job);
+    ND_TRY(nd_parallel_for(stream, job.panels * job.row_groups, (double)rows * panel_cost(window),
+                           multiply_piece, &job));
 
     const double *partial = job.partials;
     for (int64_t vector = 0; vector < task->vectors; vector++) {
@@ -179,6 +180,7 @@ ND_PER_LEVEL static void combine_piece(const void *argument, int64_t worker)
     const nd_window *window = &task->window;
     double *sums = job->sums + worker * widest_panel(window);
     for (int64_t item = worker; item < task->vectors * job->panels; item += job->workers) {
+        if (nd_stream_is_cancelled(job->stream)) return;
         const int64_t vector = item % task->vectors;
         const nd_mfac_panel panel = nd_mfac_panel_at(window, item / task->vectors);
         memset(sums, 0, panel.length * sizeof *sums);
@@ -191,12 +193,11 @@ ND_PER_LEVEL static void combine_piece(const void *argument, int64_t worker)
 static nd_status combine(nd_stream *stream, const nd_mfac_combination *task, void *scratch)
 {
     const nd_window *window = &task->window;
-    const combination_job job = {task, nd_mfac_panels(window),
+    const combination_job job = {stream, task, nd_mfac_panels(window),
                                  workers_for(stream->device, window, task->vectors), scratch};
     const double cost = (double)(task->vectors * job.panels * window->live) * panel_cost(window);
-    nd_spread(stream->device, job.workers, cost / (double)ND_MAX(job.workers, 1), combine_piece,
-              &job);
-    return nd_ok();
+    return nd_parallel_for(stream, job.workers, cost / (double)ND_MAX(job.workers, 1),
+                           combine_piece, &job);
 }
 
 /* Elements of one member, from position until end at most. */
@@ -237,20 +238,20 @@ ND_PER_LEVEL static void descend_run(const void *job, int64_t run)
     }
 }
 
-static nd_status spread_runs(nd_stream *stream, int64_t count, nd_piece *piece, const void *job)
+static nd_status for_runs(nd_stream *stream, int64_t count, nd_piece *piece, const void *job)
 {
-    nd_spread(stream->device, nd_ceil_div(count, RUN_SIZE), RUN_SIZE * ELEMENT_COST, piece, job);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_ceil_div(count, RUN_SIZE), RUN_SIZE * ELEMENT_COST, piece,
+                           job);
 }
 
 static nd_status gather(nd_stream *stream, const nd_mfac_gathering *task)
 {
-    return spread_runs(stream, task->roster.count, gather_run, task);
+    return for_runs(stream, task->roster.count, gather_run, task);
 }
 
 static nd_status descend(nd_stream *stream, const nd_mfac_descent *task)
 {
-    return spread_runs(stream, task->roster.count, descend_run, task);
+    return for_runs(stream, task->roster.count, descend_run, task);
 }
 
 static nd_status form(nd_stream *stream, const nd_mfac_system *system)

@@ -55,9 +55,8 @@ nd_status nd_minmax4_encode_cpu(nd_stream *stream, nd_dtype dtype, const void *x
     const int64_t tiles = nd_ceil_div(to->count, ND_TILE);
     ND_TRY(nd_stream_fill(stream, job.ranges, ND_EMPTY_RANGE_BYTE,
                           nd_minmax4_blocks(to) * sizeof *job.ranges));
-    nd_spread(stream->device, tiles, TILE_COST, survey_tile, &job);
-    nd_spread(stream->device, tiles, TILE_COST, encode_tile, &job);
-    return nd_ok();
+    ND_TRY(nd_parallel_for(stream, tiles, TILE_COST, survey_tile, &job));
+    return nd_parallel_for(stream, tiles, TILE_COST, encode_tile, &job);
 }
 
 typedef struct {
@@ -86,6 +85,5 @@ nd_status nd_minmax4_decode_cpu(nd_stream *stream, const nd_minmax4 *from, float
                                 nd_dtype dtype, const void *addend, void *y)
 {
     const decoding job = {from, alpha, dtype, addend, y};
-    nd_spread(stream->device, nd_ceil_div(from->count, ND_TILE), TILE_COST, decode_tile, &job);
-    return nd_ok();
+    return nd_parallel_for(stream, nd_ceil_div(from->count, ND_TILE), TILE_COST, decode_tile, &job);
 }

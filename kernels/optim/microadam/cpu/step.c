@@ -140,20 +140,21 @@ ND_PER_LEVEL static void apply(const void *job, int64_t piece)
     }
 }
 
-static void spread(nd_stream *stream, const nd_microadam_plan *plan, nd_cut cut, double cost,
-                   nd_piece *piece, const void *job)
+static nd_status run_pass(nd_stream *stream, const nd_microadam_plan *plan, nd_cut cut, double cost,
+                          nd_piece *piece, const void *job)
 {
-    nd_spread(stream->device, plan->pieces[cut], cost / (double)plan->pieces[cut], piece, job);
+    return nd_parallel_for(stream, plan->pieces[cut], cost / (double)plan->pieces[cut], piece, job);
 }
 
-static void replace_error(nd_stream *stream, const nd_microadam_plan *plan, double cost,
-                          bool fading)
+static nd_status replace_error(nd_stream *stream, const nd_microadam_plan *plan, double cost,
+                               bool fading)
 {
     const double commit_cost = RANGE_COST * (double)plan->range_bytes / sizeof(nd_range);
     memset(plan->ranges, ND_EMPTY_RANGE_BYTE, plan->range_bytes);
-    spread(stream, plan, ND_BY_TILE, cost, recode, &(recoding){plan, fading, SURVEY});
-    spread(stream, plan, ND_BY_TILE, cost, recode, &(recoding){plan, fading, ENCODE});
-    spread(stream, plan, ND_BY_TILE, commit_cost, recode, &(recoding){plan, fading, COMMIT});
+    ND_TRY(run_pass(stream, plan, ND_BY_TILE, cost, recode, &(recoding){plan, fading, SURVEY}));
+    ND_TRY(run_pass(stream, plan, ND_BY_TILE, cost, recode, &(recoding){plan, fading, ENCODE}));
+    return run_pass(stream, plan, ND_BY_TILE, commit_cost, recode,
+                    &(recoding){plan, fading, COMMIT});
 }
 
 static nd_status step(nd_stream *stream, const nd_microadam_task *task, void *workspace)
@@ -165,11 +166,10 @@ static nd_status step(nd_stream *stream, const nd_microadam_task *task, void *wo
         plan.records[i] = nd_microadam_record_of(task, &plan, i, i ? &plan.records[i - 1] : NULL);
         cost += ELEMENT_COST * (double)task->tensors[i].target.count;
     }
-    spread(stream, &plan, ND_BY_TOPK_BLOCK, cost, choose, &plan);
-    replace_error(stream, &plan, cost, false);
-    spread(stream, &plan, ND_BY_TILE, cost, apply, &plan);
-    if (plan.fades) replace_error(stream, &plan, cost, true);
-    return nd_ok();
+    ND_TRY(run_pass(stream, &plan, ND_BY_TOPK_BLOCK, cost, choose, &plan));
+    ND_TRY(replace_error(stream, &plan, cost, false));
+    ND_TRY(run_pass(stream, &plan, ND_BY_TILE, cost, apply, &plan));
+    return plan.fades ? replace_error(stream, &plan, cost, true) : nd_ok();
 }
 
 const nd_microadam_kernels nd_microadam_cpu = {nd_microadam_workspace, step, nd_minmax4_workspace,
