@@ -15,12 +15,17 @@
 #define SPIN_SECONDS 1e-3
 #define URGENT_SPIN_SECONDS 20e-3
 
+/* Work that can be cancelled has from one to two times so many launches queued. */
+enum { LAUNCHES_PER_CHECKPOINT = 16 };
+
 typedef struct cuda_stream {
     nd_stream base;
     /* A priority is fixed when a stream is made, so there is one for each that has been wanted. */
     cudaStream_t by_priority[ND_PRIORITY_COUNT];
     cudaStream_t native; /* the one in use */
     cudaEvent_t drained;
+    nd_event *checkpoints[2]; /* for pacing; they take turns */
+    int64_t launches;         /* that were paced, since the last wait or mark */
     cublasHandle_t blas;
     struct cuda_stream *next_spare;
 } cuda_stream;
@@ -167,10 +172,16 @@ static void cuda_close_event(nd_device *device, nd_event *event)
     if (event) cudaEventDestroy((cudaEvent_t)event);
 }
 
-static nd_status cuda_mark(nd_stream *stream, nd_event *event)
+static nd_status record(nd_stream *stream, nd_event *event)
 {
     return nd_cuda_check(cudaEventRecord((cudaEvent_t)event, nd_cuda_stream(stream)),
                          "marking a stream");
+}
+
+static nd_status cuda_mark(nd_stream *stream, nd_event *event)
+{
+    ((cuda_stream *)stream)->launches = 0;
+    return record(stream, event);
 }
 
 static nd_status cuda_wait_event(nd_device *device, nd_event *event)
@@ -185,8 +196,20 @@ static nd_status cuda_wait_event(nd_device *device, nd_event *event)
     return nd_cuda_check(state, "waiting for the GPU");
 }
 
+nd_status nd_cuda_pace(nd_stream *base)
+{
+    cuda_stream *stream = (cuda_stream *)base;
+    if (base->cancelled && ++stream->launches % LAUNCHES_PER_CHECKPOINT == 0) {
+        const int64_t turn = stream->launches / LAUNCHES_PER_CHECKPOINT;
+        ND_TRY(record(base, stream->checkpoints[turn % 2]));
+        if (turn > 1) ND_TRY(cuda_wait_event(base->device, stream->checkpoints[(turn - 1) % 2]));
+    }
+    return nd_stream_check_cancelled(base);
+}
+
 static nd_status cuda_wait(nd_stream *stream)
 {
+    ((cuda_stream *)stream)->launches = 0;
     nd_event *drained = (nd_event *)((cuda_stream *)stream)->drained;
     const double give_up = stream->urgent ? nd_now() + URGENT_SPIN_SECONDS : 0;
     cudaError_t state;
@@ -202,6 +225,8 @@ static void destroy_stream(cuda_stream *stream)
 {
     if (stream->blas) cublasDestroy(stream->blas);
     if (stream->drained) cudaEventDestroy(stream->drained);
+    for (size_t i = 0; i < ND_COUNT(stream->checkpoints); i++)
+        cuda_close_event(stream->base.device, stream->checkpoints[i]);
     for (size_t i = 0; i < ND_PRIORITY_COUNT; i++)
         if (stream->by_priority[i]) cudaStreamDestroy(stream->by_priority[i]);
     free(stream);
@@ -240,6 +265,8 @@ static nd_status cuda_open_stream(nd_device *base, nd_stream **out)
         nd_event *drained = NULL;
         nd_status st = cuda_open_event(base, &drained);
         stream->drained = (cudaEvent_t)drained;
+        for (size_t i = 0; i < ND_COUNT(stream->checkpoints) && !st.code; i++)
+            st = cuda_open_event(base, &stream->checkpoints[i]);
         if (!st.code) st = cuda_set_priority(&stream->base, ND_NORMAL);
         if (st.code) {
             destroy_stream(stream);

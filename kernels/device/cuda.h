@@ -11,6 +11,11 @@ ND_BEGIN_C
 /* Also makes the stream's card the calling thread's current one. */
 cudaStream_t nd_cuda_stream(nd_stream *stream);
 
+/* Call this before each launch. It fails if the stream is cancelled. While that can happen, it also
+ * keeps the host at most 32 launches ahead of the card, so that little is left to run by then. It
+ * waits only after that many launches since the last wait or mark, and 16 are then still queued. */
+nd_status nd_cuda_pace(nd_stream *stream);
+
 /* The stream's own cuBLAS handle, made at first use. It works in the given memory (aligned to
  * 256 bytes) until the next call, so what cuBLAS needs is charged like any other workspace. */
 nd_status nd_cuda_blas(nd_stream *stream, void *workspace, size_t bytes, cublasHandle_t *out);

@@ -64,6 +64,16 @@ ND_MATH float nd_quantized_element(const nd_quantized *tensor, int64_t i)
     return nd_quantized_value(tensor, code) * nd_quantized_scale(tensor, i);
 }
 
+/* count elements from first on, as a tensor of their own. first is the start of a block, unless the
+ * whole tensor is one, and of a byte. */
+static inline nd_quantized nd_quantized_part(nd_quantized tensor, int64_t first, int64_t count)
+{
+    tensor.count = count;
+    tensor.codes += tensor.format == ND_DYNAMIC8 ? first : first / 2;
+    if (tensor.absmax) tensor.absmax += first >> tensor.block_shift;
+    return tensor;
+}
+
 /* A tensor's absmax, less its mean, quantized in turn to eight bits. */
 typedef struct {
     nd_quantized centred; /* with values */

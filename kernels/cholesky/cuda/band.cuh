@@ -69,7 +69,7 @@ struct row_squares {
     {
         __syncthreads();
 #pragma unroll
-        for (int half = 0, r = threadIdx.x % warp_lanes; half < 2; half++, r += warp_lanes) {
+        for (int half = 0, r = threadIdx.x % warp_size; half < 2; half++, r += warp_size) {
             if (!probes || r >= own.rows) continue;
             T squares = 0;
 #pragma unroll

@@ -24,7 +24,7 @@ __global__ void logdet_kernel(const T *factor, int64_t batch, int64_t n, T *out,
     for (int64_t i = threadIdx.x; matrix < batch && i < n; i += blockDim.x)
         sum += log(fabs(static_cast<double>(factor[(matrix * n + i) * n + i])));
     for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2)
-        sum += __shfl_xor_sync(whole_warp, sum, distance);
+        sum += warp_shuffle_xor(sum, distance);
     if (matrix < batch && threadIdx.x == 0) out[matrix] = static_cast<T>(2 * sum);
 }
 
@@ -48,28 +48,24 @@ nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *fac
 {
     const int64_t batch = matrices->batch, n = matrices->n;
     const unsigned lanes = lanes_for(n), each = threads / lanes;
-    const int64_t elements = each * (n + 1) * sector;
-    return in_slices(stream, nd_ceil_div(batch, each), elements,
-                     [&](int64_t first, unsigned count) {
-                         return with_real(matrices->dtype, [&](auto real) {
-                             using T = decltype(real);
-                             return launch<logdet_kernel<T>>(stream, {count, {lanes, each}},
-                                                             static_cast<const T *>(factor), batch,
-                                                             n, static_cast<T *>(out), first);
-                         });
-                     });
+    const long_grid grid{
+        nd_ceil_div(batch, each), per_launch(stream, each * (n + 1) * sector), {lanes, each}};
+    return with_dtype<float, double>(matrices->dtype, [&](auto real) {
+        using T = decltype(real);
+        return launch_blocks<logdet_kernel<T>>(stream, grid, static_cast<const T *>(factor), batch,
+                                               n, static_cast<T *>(out));
+    });
 }
 
 nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double scale,
                          double shift)
 {
-    const int64_t rows = matrices->batch * matrices->n, blocks = nd_ceil_div(rows, threads);
-    return in_slices(stream, blocks, threads * sector, [&](int64_t first, unsigned count) {
-        return with_real(matrices->dtype, [&](auto real) {
-            using T = decltype(real);
-            return launch<shift_kernel<T>>(stream, {count, threads}, static_cast<T *>(a), rows,
-                                           matrices->n, scale, shift, first);
-        });
+    const int64_t rows = matrices->batch * matrices->n;
+    const long_grid grid{nd_ceil_div(rows, threads), per_launch(stream, threads * sector), threads};
+    return with_dtype<float, double>(matrices->dtype, [&](auto real) {
+        using T = decltype(real);
+        return launch_blocks<shift_kernel<T>>(stream, grid, static_cast<T *>(a), rows, matrices->n,
+                                              scale, shift);
     });
 }
 

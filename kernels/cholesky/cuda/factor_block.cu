@@ -47,24 +47,22 @@ __global__ void __launch_bounds__(threads<Order>, 512 / threads<Order>)
 }
 
 template <typename T, int Order>
-nd_status launch_blocks(nd_stream *stream, const block_task &task)
+nd_status launch_order(nd_stream *stream, const block_task &task)
 {
-    return in_slices(stream, task.batch, Order * Order, [&](int64_t first, unsigned count) {
-        const launch_shape shape{count, threads<Order>};
-        return task.a.column_stride == 1
-                   ? launch<factor_block_kernel<T, Order, true>>(stream, shape, task, first)
-                   : launch<factor_block_kernel<T, Order, false>>(stream, shape, task, first);
-    });
+    const long_grid grid{task.batch, per_launch(stream, Order * Order), threads<Order>};
+    return task.a.column_stride == 1
+               ? launch_blocks<factor_block_kernel<T, Order, true>>(stream, grid, task)
+               : launch_blocks<factor_block_kernel<T, Order, false>>(stream, grid, task);
 }
 
 } // namespace
 
 nd_status factor_block(nd_stream *stream, const block_task &task)
 {
-    if (task.n > block_order) return launch_blocks<float, block_order32>(stream, task);
-    return with_real(task.a.dtype, [&](auto real) {
+    if (task.n > block_order) return launch_order<float, block_order32>(stream, task);
+    return with_dtype<float, double>(task.a.dtype, [&](auto real) {
         return with_size<40, 48, 56, 64, 72, 80, 96, 112, block_order>(task.n, [&](auto order) {
-            return launch_blocks<decltype(real), decltype(order)::value>(stream, task);
+            return launch_order<decltype(real), decltype(order)::value>(stream, task);
         });
     });
 }

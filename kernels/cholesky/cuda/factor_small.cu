@@ -64,7 +64,7 @@ struct share_by_shuffle {
             if constexpr (side == 1)
                 return own.cell[i][j];
             else
-                return __shfl_sync(whole_warp, own.cell[i][j], row * side + k, side * side);
+                return warp_shuffle(own.cell[i][j], row * side + k, side * side);
         };
         typename Tile::pivot_column shared;
         shared.pivot = from_row(j, k);
@@ -87,8 +87,7 @@ __global__ void __launch_bounds__(threads)
     factor_small_kernel(nd_factor_task task, int64_t first_block)
 {
     using stage = staging<T, Order>;
-    extern __shared__ int4 shared_memory[];
-    const stage run{reinterpret_cast<T *>(shared_memory)};
+    const stage run{dynamic_shared<T>()};
     const int n = static_cast<int>(task.matrices.n);
     const int64_t first = (first_block + blockIdx.x) * stage::matrices;
     const int count = static_cast<int>(ND_MIN(task.matrices.batch - first, stage::matrices));
@@ -121,17 +120,16 @@ nd_status launch_small(nd_stream *stream, const nd_factor_task &task)
     const auto elements =
         static_cast<unsigned>(stage::matrices * task.matrices.n * task.matrices.n);
     const int64_t blocks = nd_ceil_div(task.matrices.batch, stage::matrices);
-    return in_slices(stream, blocks, elements, [&](int64_t first, unsigned count) {
-        const launch_shape shape{count, threads, stage::place(elements) * sizeof(T)};
-        return launch<factor_small_kernel<T, Order>>(stream, shape, task, first);
-    });
+    const long_grid grid{blocks, per_launch(stream, elements), threads,
+                         stage::place(elements) * sizeof(T)};
+    return launch_blocks<factor_small_kernel<T, Order>>(stream, grid, task);
 }
 
 } // namespace
 
 nd_status factor_small(nd_stream *stream, const nd_factor_task &task)
 {
-    return with_real(task.matrices.dtype, [&](auto real) {
+    return with_dtype<float, double>(task.matrices.dtype, [&](auto real) {
         return with_size<2, 4, 6, 8, 12, 16, 20, 24, 32, small_order>(
             task.matrices.n, [&](auto order) {
                 return launch_small<decltype(real), decltype(order)::value>(stream, task);

@@ -102,20 +102,20 @@ nd_status launch_inspect(nd_stream *stream, const nd_inspect_task &task)
     const int64_t across = nd_ceil_div(n, side), teams = threads * depth / (side * side);
     const auto per_matrix = static_cast<unsigned>(across * (across + 1) / 2);
     const int64_t resident = stream->device->processors * (blocks_per_processor * 4 / sizeof(T));
-    return in_slices(stream, task.matrices.batch, int64_t{per_matrix} * side * side / 2,
-                     [&](int64_t first, unsigned count) {
-                         const tiling tiles{side, per_matrix, count * per_matrix, first};
-                         const int64_t blocks = std::min(nd_ceil_div(tiles.count, teams), resident);
-                         return launch<inspect_kernel<T, Property>>(
-                             stream, {static_cast<unsigned>(blocks), threads}, task, tiles);
-                     });
+    const int64_t chunk = per_launch(stream, int64_t{per_matrix} * side * side / 2);
+    return for_chunks(task.matrices.batch, chunk, [&](int64_t first, unsigned count) {
+        const tiling tiles{side, per_matrix, count * per_matrix, first};
+        const int64_t blocks = std::min(nd_ceil_div(tiles.count, teams), resident);
+        return launch<inspect_kernel<T, Property>>(stream, {static_cast<unsigned>(blocks), threads},
+                                                   task, tiles);
+    });
 }
 
 } // namespace
 
 nd_status inspect(nd_stream *stream, const nd_inspect_task *task)
 {
-    return with_real(task->matrices.dtype, [&](auto real) {
+    return with_dtype<float, double>(task->matrices.dtype, [&](auto real) {
         using T = decltype(real);
         switch (task->property) {
         case ND_FINITE: return launch_inspect<T, ND_FINITE>(stream, *task);

@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(strip_threads, 2)
     const int n = static_cast<int>(own.n);
     fetch_triangles<T, vector::side>(triangles, own.lower, first, count, n);
 
-    constexpr int sharers = ND_MIN(ND_MAX(Order * Order / 16, warp_lanes), strip_threads);
+    constexpr int sharers = ND_MIN(ND_MAX(Order * Order / 16, warp_size), strip_threads);
     bool filled = false;
     for (int held = threadIdx.x / sharers; task.above && held < count;
          held += strip_threads / sharers)
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(strip_threads, 2)
 
     const int team = threadIdx.x / vector::side, held = team >> own.columns;
     const bool callers = team & own.columns, real = held < count;
-    if (!__any_sync(whole_warp, real)) return;
+    if (!warp_any(real)) return;
     const T *const b = static_cast<T *>(callers ? own.b.data : task.b) + (first + held) * n;
     T *const x = static_cast<T *>(callers ? own.x.data : task.x) + (first + held) * n;
     vector part{static_cast<int>(threadIdx.x % vector::side), n,
@@ -85,12 +85,10 @@ nd_status launch_start(nd_stream *stream, const nd_probe_task &task, const syste
     const int64_t teams = strip<T, Order, 1>::teams / (own.columns + 1);
     const int per_block = triangles_that_fit<T>(own.n, std::min(teams, own.batch));
     const int64_t staged = staged_elements<Order>(own.n, per_block);
-    return in_slices(stream, nd_ceil_div(own.batch, per_block), 2 * staged + teams * Order,
-                     [&](int64_t first, unsigned count) {
-                         const launch_shape shape{count, strip_threads, staged * sizeof(T)};
-                         return launch<start_kernel<T, Order>>(stream, shape, task, own, per_block,
-                                                               first);
-                     });
+    const long_grid grid{nd_ceil_div(own.batch, per_block),
+                         per_launch(stream, 2 * staged + teams * Order), strip_threads,
+                         staged * sizeof(T)};
+    return launch_blocks<start_kernel<T, Order>>(stream, grid, task, own, per_block);
 }
 
 /* For the whole block, whose threads share sums in groups of `parts` adjacent ones. The first of a
@@ -148,7 +146,7 @@ __global__ void __launch_bounds__(judge_threads)
 
 nd_status start_small_probe(nd_stream *stream, const nd_probe_task &task, const systems &own)
 {
-    return with_real(task.matrices.dtype, [&](auto real) {
+    return with_dtype<float, double>(task.matrices.dtype, [&](auto real) {
         return with_size<8, 16, 32, 64, block_order>(own.n, [&](auto order) {
             return launch_start<decltype(real), decltype(order)::value>(stream, task, own);
         });
@@ -162,13 +160,11 @@ nd_status judge_probe(nd_stream *stream, const nd_probe_task &task)
     while (parts < judge_threads && int64_t{parts} * judge_depth < n)
         parts *= 2;
     const unsigned each = judge_threads / parts;
-    return in_slices(stream, nd_ceil_div(task.matrices.batch, each), 4 * each * n,
-                     [&](int64_t first, unsigned count) {
-                         return with_real(task.matrices.dtype, [&](auto real) {
-                             return launch<judge_kernel<decltype(real)>>(
-                                 stream, {count, judge_threads}, task, parts, first);
-                         });
-                     });
+    const long_grid grid{nd_ceil_div(task.matrices.batch, each), per_launch(stream, 4 * each * n),
+                         judge_threads};
+    return with_dtype<float, double>(task.matrices.dtype, [&](auto real) {
+        return launch_blocks<judge_kernel<decltype(real)>>(stream, grid, task, parts);
+    });
 }
 
 } // namespace nd::cholesky

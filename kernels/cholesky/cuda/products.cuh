@@ -6,9 +6,8 @@
  * operands have the same layout, and the tiles of one row, end to end, are one stream. */
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include "kernels/cholesky/cuda/dispatch.cuh"
+#include "kernels/common/cuda/ptx.cuh"
 
 namespace nd::cholesky
 {
@@ -25,7 +24,7 @@ struct sums {
     template <typename Visit>
     __device__ __forceinline__ void each(Visit visit)
     {
-        const int lane = threadIdx.x % warp_lanes;
+        const int lane = threadIdx.x % warp_size;
 #pragma unroll
         for (int band = 0; band < Bands; band++)
 #pragma unroll
@@ -59,11 +58,7 @@ __device__ inline float undo_scale(float power_of_two)
 
 __device__ __forceinline__ void multiply_halves(float (&sum)[4], uint4 left, uint4 right, int half)
 {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(half ? right.z : right.x),
-          "r"(half ? right.w : right.y));
+    ptx::multiply_add<ND_F16>(sum, left, {half ? right.z : right.x, half ? right.w : right.y});
 }
 
 __device__ __forceinline__ void multiply_doubles(double (&sum)[4], uint4 left, uint4 right,
@@ -72,18 +67,7 @@ __device__ __forceinline__ void multiply_doubles(double (&sum)[4], uint4 left, u
     double a[2], b[2];
     memcpy(a, &left, sizeof a);
     memcpy(b, &right, sizeof b);
-#if __CUDA_ARCH__ >= 900
-    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
-        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
-        : "d"(a[0]), "d"(a[1]), "d"(b[half]));
-#else
-#pragma unroll
-    for (int row = 0; row < 2; row++)
-        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+d"(sum[2 * row]), "+d"(sum[2 * row + 1])
-            : "d"(a[row]), "d"(b[half]));
-#endif
+    ptx::multiply_add(sum, a, b[half]);
 }
 
 /* One fp16 part keeps 11 bits of each element; a second, of what the first left over, makes 22. */
@@ -101,14 +85,14 @@ struct halves {
     template <typename Element>
     __device__ __forceinline__ static void pack(uint4 *band, Element element)
     {
-        __half2 *const words = reinterpret_cast<__half2 *>(band) + threadIdx.x % warp_lanes;
+        __half2 *const words = reinterpret_cast<__half2 *>(band) + threadIdx.x % warp_size;
 #pragma unroll
         for (int word = 0; word < 4; word++) {
             float2 rest{element(word % 2, word / 2 * 2), element(word % 2, word / 2 * 2 + 1)};
 #pragma unroll
             for (int part = 0; part < parts; part++) {
                 const __half2 rounded = __float22half2_rn(rest);
-                words[(4 * part + word) * warp_lanes] = rounded;
+                words[(4 * part + word) * warp_size] = rounded;
                 rest = {rest.x - __low2float(rounded), rest.y - __high2float(rounded)};
             }
         }
@@ -117,16 +101,9 @@ struct halves {
     /* A right operand needs each row's two words in adjacent registers, and a left one does not. */
     __device__ __forceinline__ static uint4 load(const uint4 *packets, bool right)
     {
-        const int lane = threadIdx.x % warp_lanes, place = lane / 8;
+        const int lane = threadIdx.x % warp_size, place = lane / 8;
         const int word = right ? place / 2 + place % 2 * 2 : place;
-        const auto line =
-            static_cast<unsigned>(__cvta_generic_to_shared(packets + 8 * word + lane % 8));
-        uint4 packet;
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(packet.x), "=r"(packet.y), "=r"(packet.z), "=r"(packet.w)
-                     : "r"(line)
-                     : "memory");
-        return packet;
+        return ptx::ldmatrix(packets + 8 * word + lane % 8);
     }
 
     template <int Bands>
@@ -172,13 +149,12 @@ struct doubles {
     template <typename Element>
     __device__ __forceinline__ static void pack(uint4 *band, Element element)
     {
-        reinterpret_cast<double2 *>(band)[threadIdx.x % warp_lanes] = {element(0, 0),
-                                                                       element(1, 0)};
+        reinterpret_cast<double2 *>(band)[threadIdx.x % warp_size] = {element(0, 0), element(1, 0)};
     }
 
     __device__ __forceinline__ static uint4 load(const uint4 *packets, bool)
     {
-        return packets[threadIdx.x % warp_lanes];
+        return packets[threadIdx.x % warp_size];
     }
 
     template <int Bands>
@@ -205,14 +181,14 @@ struct tensor_product {
     using real = typename Format::real;
     static constexpr bool scaled = Format::scaled;
     static constexpr int parts = Format::parts, slices = tile_order / Format::depth;
-    static constexpr int band_packets = parts * warp_lanes;
+    static constexpr int band_packets = parts * warp_size;
     static constexpr int slice_packets = tile_bands * band_packets;
     static constexpr int tile_packets = slices * slice_packets;
 
     template <int Bands, typename Element>
     __device__ __forceinline__ static void pack(uint4 *tile, int first_band, Element element)
     {
-        const int lane = threadIdx.x % warp_lanes;
+        const int lane = threadIdx.x % warp_size;
 #pragma unroll 1
         for (int slice = 0; slice < slices; slice++) {
 #pragma unroll
@@ -250,7 +226,7 @@ struct tensor_product {
 #pragma unroll
         for (int part = 0; part < parts; part++)
             out[part] = Format::load(
-                tile + slice * slice_packets + band * band_packets + part * warp_lanes, right);
+                tile + slice * slice_packets + band * band_packets + part * warp_size, right);
     }
 
     __device__ static int first_row_of(int packet)
@@ -278,8 +254,8 @@ struct plain_product {
     template <int Bands, typename Element>
     __device__ __forceinline__ static void pack(uint4 *tile, int first_band, Element element)
     {
-        static_assert(Bands * band_rows == warp_lanes, "a lane packs a row");
-        const int row = band_rows * first_band + threadIdx.x % warp_lanes;
+        static_assert(Bands * band_rows == warp_size, "a lane packs a row");
+        const int row = band_rows * first_band + threadIdx.x % warp_size;
         for (int slice = 0, k = 0; slice < slices; slice++, k += 4)
             reinterpret_cast<float4 *>(tile)[slice * tile_order + row] = {
                 element(row, k), element(row, k + 1), element(row, k + 2), element(row, k + 3)};

@@ -50,7 +50,7 @@ enum class duty {
 };
 
 template <typename T, int Width>
-struct desk {
+struct shared_tile {
     T triangle[order][order + 1];
     T partial[Width][side][order + 1];
     T solved[2][order][Width]; /* two, so that one barrier a tile is enough */
@@ -62,17 +62,17 @@ struct desk {
 template <typename T>
 __device__ void substitute_column(T (&rest)[2], const T (&triangle)[order][order + 1])
 {
-    const int lane = threadIdx.x % warp_lanes;
+    const int lane = threadIdx.x % warp_size;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const int own = warp_lanes * half + lane;
+        const int own = warp_size * half + lane;
         const T scale = T{1} / triangle[own][own];
 #pragma unroll 8
-        for (int k = 0; k < warp_lanes; k++) {
-            const T unknown = __shfl_sync(whole_warp, rest[half] * scale, k);
+        for (int k = 0; k < warp_size; k++) {
+            const T unknown = warp_shuffle(rest[half] * scale, k);
             if (lane > k)
-                rest[half] = fma(-triangle[own][warp_lanes * half + k], unknown, rest[half]);
-            if (half == 0) rest[1] = fma(-triangle[own + warp_lanes][k], unknown, rest[1]);
+                rest[half] = fma(-triangle[own][warp_size * half + k], unknown, rest[half]);
+            if (half == 0) rest[1] = fma(-triangle[own + warp_size][k], unknown, rest[1]);
         }
         rest[half] *= scale;
     }
@@ -98,14 +98,14 @@ template <typename T, int Width, duty Duty>
 __global__ void __launch_bounds__(threads, least_blocks<T, Width, Duty>)
     sweep_kernel(const __grid_constant__ sweep task, const __grid_constant__ nd_probe_task probe)
 {
-    auto &shared = *dynamic_shared<desk<T, Width>>();
+    auto &shared = *dynamic_shared<shared_tile<T, Width>>();
     if (threadIdx.x == 0) shared.ticket = atomicAdd(task.tickets, 1) + 1;
     __syncthreads();
     const int groups = (task.columns + Width - 1) / Width, first = shared.ticket % groups * Width;
     const int64_t matrix = task.first_matrix + shared.ticket / groups % task.batch;
     const int top = shared.ticket / groups / task.batch * order, rows = min(order, task.n - top);
     const int width = min(Width, task.columns - first);
-    const int warp = threadIdx.x / warp_lanes, lane = threadIdx.x % warp_lanes;
+    const int warp = threadIdx.x / warp_size, lane = threadIdx.x % warp_size;
     const bool measures = Duty == duty::start && first + width == task.columns;
     const bool probes = Duty != duty::none && first + warp == task.columns - 1;
 
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(threads, least_blocks<T, Width, Duty>)
     T rest[2];
     const bool has_b = warp < width && !(measures && probes);
 #pragma unroll
-    for (int half = 0, r = lane; half < 2; half++, r += warp_lanes)
+    for (int half = 0, r = lane; half < 2; half++, r += warp_size)
         rest[half] = has_b && r < rows ? task.b.at<T>(matrix, top + r, first + warp) : 0;
     __shared__ row_squares<T> squares;
     const int unmeasured = max(top - measured_ahead * order, 0);
@@ -165,11 +165,11 @@ __global__ void __launch_bounds__(threads, least_blocks<T, Width, Duty>)
     if (warp < width) {
 #pragma unroll
         for (int i = 0; i < 2 * side; i++)
-            rest[i % 2] -= shared.partial[warp][i / 2][warp_lanes * (i % 2) + lane];
+            rest[i % 2] -= shared.partial[warp][i / 2][warp_size * (i % 2) + lane];
         substitute_column(rest, shared.triangle);
         const view &x = probes ? task.probe_x : task.x;
 #pragma unroll
-        for (int half = 0, r = lane; half < 2; half++, r += warp_lanes) {
+        for (int half = 0, r = lane; half < 2; half++, r += warp_size) {
             if (r >= rows) continue;
             const T answer = is_pending(rest[half]) ? T{CUDART_NAN_F} : rest[half];
             static_cast<volatile T &>(task.unknowns.at<T>(matrix, top + r, first + warp)) = answer;
@@ -204,14 +204,14 @@ sweep backward(sweep all)
 template <typename T, int Width, duty Duty>
 nd_status launch_sweep(nd_stream *stream, sweep all, int64_t batch, const nd_probe_task &probe)
 {
-    static_assert(sizeof(desk<T, Width>) <= 90 * ND_KIB && Width <= threads / warp_lanes);
+    static_assert(sizeof(shared_tile<T, Width>) <= 90 * ND_KIB && Width <= threads / warp_size);
     const int64_t n = all.n, blocks = nd_ceil_div(n, order) * nd_ceil_div(all.columns, Width);
-    return in_slices(stream, batch, n * n / 4, [&](int64_t first, unsigned count) {
+    return for_chunks(batch, per_launch(stream, n * n / 4), [&](int64_t first, unsigned count) {
         all.first_matrix = first;
         all.batch = static_cast<int>(count);
         if (first > 0) ND_TRY(nd_stream_fill(stream, all.tickets, 0xff, sizeof *all.tickets));
         const launch_shape shape{static_cast<unsigned>(count * blocks), threads,
-                                 sizeof(desk<T, Width>)};
+                                 sizeof(shared_tile<T, Width>)};
         return launch<sweep_kernel<T, Width, Duty>>(stream, shape, all, probe);
     });
 }
@@ -221,7 +221,7 @@ nd_status run_sweep(nd_stream *stream, const sweep &all, int64_t batch,
                     const nd_probe_task &probe = {})
 {
     constexpr int narrow = Duty == duty::none ? 1 : 2;
-    return with_real(all.lower.dtype, [&](auto real) {
+    return with_dtype<float, double>(all.lower.dtype, [&](auto real) {
         using T = decltype(real);
         return all.columns <= narrow
                    ? launch_sweep<T, narrow, Duty>(stream, all, batch, probe)

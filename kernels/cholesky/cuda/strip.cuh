@@ -54,7 +54,7 @@ struct strip {
         T unknown[Width];
 #pragma unroll
         for (int w = 0; w < Width; w++) {
-            unknown[w] = __shfl_sync(whole_warp, cell[j][w] * scale, k, side);
+            unknown[w] = warp_shuffle(cell[j][w] * scale, k, side);
             if (lane == k) solved[w] = unknown[w];
         }
 #pragma unroll

@@ -36,8 +36,7 @@ template <typename T, int Order, int Width>
 __global__ void __launch_bounds__(strip_threads, 2)
     substitute_kernel(systems task, split plan, int64_t first_block)
 {
-    extern __shared__ int4 shared_memory[];
-    T *const triangles = reinterpret_cast<T *>(shared_memory);
+    T *const triangles = dynamic_shared<T>();
     const int64_t block = first_block + blockIdx.x;
     const int64_t first = block / plan.blocks_per_triangle * plan.triangles_per_block;
     const int count = static_cast<int>(ND_MIN(plan.triangles - first, plan.triangles_per_block));
@@ -70,7 +69,7 @@ __global__ void __launch_bounds__(strip_threads, 2)
     each_element(task.b, [](T &cell, const T *element, bool real) { cell = real ? *element : 0; });
     __pipeline_wait_prior(0);
     __syncthreads();
-    if (!__any_sync(whole_warp, start[0] >= 0)) return;
+    if (!warp_any(start[0] >= 0)) return;
     if (task.forward) own.template sweep<true>();
     if (task.backward) own.template sweep<false>();
     each_element(task.x, [](T cell, T *element, bool real) {
@@ -91,11 +90,9 @@ nd_status launch_substitute(nd_stream *stream, const systems &task, split plan)
     const int64_t blocks =
         nd_ceil_div(plan.triangles, plan.triangles_per_block) * plan.blocks_per_triangle;
     const int64_t staged = staged_elements<Order>(task.n, plan.triangles_per_block);
-    return in_slices(
-        stream, blocks, staged + teams * Width * Order, [&](int64_t first, unsigned count) {
-            const launch_shape shape{count, strip_threads, staged * sizeof(T)};
-            return launch<substitute_kernel<T, Order, Width>>(stream, shape, task, plan, first);
-        });
+    const long_grid grid{blocks, per_launch(stream, staged + teams * Width * Order), strip_threads,
+                         staged * sizeof(T)};
+    return launch_blocks<substitute_kernel<T, Order, Width>>(stream, grid, task, plan);
 }
 
 } // namespace
@@ -108,7 +105,7 @@ nd_status substitute(nd_stream *stream, const systems &task)
     /* One vector a team finishes soonest, until there are enough to keep the card busy. */
     const bool few =
         plan.vectors < 4 || task.batch * task.columns <= 32 * stream->device->processors;
-    return with_real(task.x.dtype, [&](auto real) {
+    return with_dtype<float, double>(task.x.dtype, [&](auto real) {
         return with_size<8, 16, 32, 64, block_order>(task.n, [&](auto order) {
             using T = decltype(real);
             constexpr int Order = decltype(order)::value;

@@ -100,7 +100,7 @@ nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
     if (flows(stream->device, all)) return solve_by_flow(stream, all, nullptr, workspace);
 
     const size_t size = nd_dtype_size(all.x.dtype);
-    ND_TRY(in_slices(stream, elements, 1, [&](int64_t first, unsigned count) {
+    ND_TRY(for_chunks(elements, per_launch(stream, 1), [&](int64_t first, int64_t count) {
         return nd_stream_copy(stream, all.x.data + first * size, all.b.data + first * size,
                               count * size);
     }));

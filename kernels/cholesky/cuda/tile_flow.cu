@@ -10,10 +10,10 @@ namespace nd::cholesky
 namespace
 {
 
-constexpr int threads = tile_order, warp_bands = warp_lanes / band_rows;
+constexpr int threads = tile_order, warp_bands = warp_size / band_rows;
 
 template <typename T>
-struct desk {
+struct shared_tile {
     /* While a tile is being summed, these two hold its left and right operands instead.
      * The padding lets each thread read packets of its own row without bank conflicts. */
     alignas(16) T work[tile_order][tile_order + packet<T>::width];
@@ -28,19 +28,16 @@ struct desk {
 __device__ int await(const int *counter, int after, bool urgent)
 {
     int seen = 0;
-    if (threadIdx.x % warp_lanes == 0) {
+    if (threadIdx.x % warp_size == 0) {
         for (;;) {
-            asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
-                         : "=r"(seen)
-                         : "l"(counter)
-                         : "memory");
+            seen = ptx::load_acquire(counter);
             if (seen > after) break;
             while (*static_cast<const volatile int *>(counter) <= after)
                 __nanosleep(urgent ? 20 : 1000);
         }
     }
     __syncwarp();
-    return __shfl_sync(whole_warp, seen, 0);
+    return warp_shuffle(seen, 0);
 }
 
 /* Starts copying, with the whole block, the packets that are wanted(index). */
@@ -70,7 +67,7 @@ __device__ void finish_fetching()
 /* Solves row * L^T = row in place, 16 unknowns at a time. Substitution is stable where a product
  * with L's inverse is not. */
 template <typename T>
-__device__ void substitute_row(T *row, const desk<T> &shared)
+__device__ void substitute_row(T *row, const shared_tile<T> &shared)
 {
     constexpr int step = 16, width = packet<T>::width;
     const auto load = [](T(&to)[step], const T *from) {
@@ -116,12 +113,12 @@ struct tile_job {
     using T = typename Product::real;
 
     const attempt &task;
-    desk<T> &shared;
+    shared_tile<T> &shared;
     int matrix, row, column;
 
     __device__ int first_band() const
     {
-        return threadIdx.x / warp_lanes * warp_bands;
+        return threadIdx.x / warp_size * warp_bands;
     }
 
     __device__ T *diagonal_tile() const
@@ -287,7 +284,7 @@ struct tile_job {
 /* Draws tickets until one is for a tile that needs doing. Column by column, they give every
  * matrix's diagonal tile, and then each matrix's others together, which share a row in L2. */
 template <typename T>
-__device__ void draw_tile(const attempt &task, column_range columns, desk<T> &shared)
+__device__ void draw_tile(const attempt &task, column_range columns, shared_tile<T> &shared)
 {
     for (;;) {
         int ticket = atomicAdd(task.tickets + columns.begin, 1), column = columns.begin;
@@ -322,8 +319,7 @@ template <typename Product>
 __global__ void __launch_bounds__(threads, blocks_per_processor<Product>)
     flow_kernel(const __grid_constant__ attempt task, column_range columns)
 {
-    extern __shared__ int4 shared_memory[];
-    auto &shared = *reinterpret_cast<desk<typename Product::real> *>(shared_memory);
+    auto &shared = *dynamic_shared<shared_tile<typename Product::real>>();
     if (!task.is_wanted(task.batch)) return;
     for (;;) {
         if (threadIdx.x == 0) draw_tile(task, columns, shared);
@@ -348,7 +344,7 @@ nd_status flow_tiles(nd_stream *stream, const attempt &task, column_range column
     const int64_t tiles = int64_t{task.batch} * (columns.end - columns.begin) *
                           (2 * task.tiles - columns.begin - columns.end + 1) / 2;
     const launch_shape shape{static_cast<unsigned>(std::min(tiles, most)), threads,
-                             sizeof(desk<typename Product::real>)};
+                             sizeof(shared_tile<typename Product::real>)};
     return launch<flow_kernel<Product>>(stream, shape, task, columns);
 }
 

@@ -136,7 +136,7 @@ nd_status report(nd_stream *stream, const attempt &task, int32_t *info, uint8_t 
 {
     const auto sharers =
         static_cast<unsigned>(nd_ceil_div(2 * stream->device->processors, task.batch));
-    return with_real(task.a.dtype, [&](auto real) {
+    return with_dtype<float, double>(task.a.dtype, [&](auto real) {
         return launch<report_kernel<decltype(real)>>(
             stream, {{static_cast<unsigned>(task.batch), sharers}, 256}, task, info, failed);
     });
@@ -154,11 +154,11 @@ nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *work
     const nd_matrices &all = task.matrices;
     const layout plan(stream->device, all);
     char *const memory = static_cast<char *>(workspace);
-    for (int64_t first = 0; first < all.batch; first += plan.matrices) {
+    return for_chunks(all.batch, plan.matrices, [&](int64_t first, int batch) {
         slice part{stream, plan, {}, static_cast<int *>(workspace)};
         part.task.a = as_lower(all, task.a).from(first, 0, 0);
         part.task.factor = as_lower(all, task.factor).from(first, 0, 0);
-        part.task.batch = static_cast<int>(std::min(plan.matrices, all.batch - first));
+        part.task.batch = batch;
         part.task.n = static_cast<int>(all.n);
         part.task.tiles = plan.tiles;
         part.task.diagonal = memory + plan.diagonal_at;
@@ -166,9 +166,8 @@ nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *work
 
         ND_TRY(nd_stream_fill(stream, memory, 0, plan.diagonal_at));
         ND_TRY(part.run_attempts(task.fast));
-        ND_TRY(report(stream, part.task, task.info + first, task.failed));
-    }
-    return nd_ok();
+        return report(stream, part.task, task.info + first, task.failed);
+    });
 }
 
 } // namespace nd::cholesky

@@ -90,12 +90,10 @@ nd_status run_pass(nd_stream *stream, const nd_matrices &matrices, Argument argu
 {
     const unsigned lanes = lanes_for(matrices.n), rows = threads / lanes;
     const int64_t blocks = nd_ceil_div(matrices.batch * matrices.n, rows);
-    return in_slices(stream, blocks, rows * matrices.n, [&](int64_t first, unsigned count) {
-        return with_real(matrices.dtype, [&](auto real) {
-            return launch<pass_kernel<Pass<decltype(real)>, Argument>>(
-                stream, {count, {lanes, rows}}, argument, matrices.batch,
-                static_cast<int>(matrices.n), first);
-        });
+    const long_grid grid{blocks, per_launch(stream, rows * matrices.n), {lanes, rows}};
+    return with_dtype<float, double>(matrices.dtype, [&](auto real) {
+        return launch_blocks<pass_kernel<Pass<decltype(real)>, Argument>>(
+            stream, grid, argument, matrices.batch, static_cast<int>(matrices.n));
     });
 }
 

@@ -9,14 +9,15 @@ namespace nd::cholesky
 namespace
 {
 
-constexpr int warps = 4, threads = warps * warp_lanes, blocks_per_processor = 2;
+constexpr int warps = 4, threads = warps * warp_size, blocks_per_processor = 2;
 constexpr int stages = 3, chunk_packets = 512; /* of one row of tiles, in one stage */
 
-struct desk {
+struct shared_tile {
     uint4 chunks[stages][warps][chunk_packets]; /* two left rows, then two right ones */
     float scales[warps][tile_order];
 };
-static_assert(sizeof(desk) <= 99 * ND_KIB, "the least shared memory that a supported card has");
+static_assert(sizeof(shared_tile) <= 99 * ND_KIB,
+              "the least shared memory that a supported card has");
 
 /* One tile of a view, which may hang over the matrix's edge or straddle its diagonal. */
 template <typename T>
@@ -52,8 +53,7 @@ template <typename Product>
 __global__ void __launch_bounds__(threads, blocks_per_processor)
     wide_kernel(const __grid_constant__ attempt task, int begin, int across, int64_t first_block)
 {
-    extern __shared__ int4 shared_memory[];
-    desk &shared = *reinterpret_cast<desk *>(shared_memory);
+    shared_tile &shared = *dynamic_shared<shared_tile>();
     const int down = (task.tiles - begin + 1) / 2;
     const int64_t block = first_block + blockIdx.x;
     const int matrix = static_cast<int>(block / across / down);
@@ -61,14 +61,14 @@ __global__ void __launch_bounds__(threads, blocks_per_processor)
     const int side = begin + 2 * static_cast<int>(block % across);
     if (side > top || !task.is_wanted(matrix) || task.verdicts[matrix]) return;
 
-    const int warp = threadIdx.x / warp_lanes, lane = threadIdx.x % warp_lanes;
+    const int warp = threadIdx.x / warp_size, lane = threadIdx.x % warp_size;
     const int streamed = min((warp < 2 ? top : side) + warp % 2, task.tiles - 1);
     const uint4 *const stream = task.packed_row<Product>(matrix, streamed) + lane;
     const int chunks = begin * (Product::tile_packets / chunk_packets);
     const auto fetch = [&](int chunk) {
         if (chunk < chunks) {
 #pragma unroll
-            for (int at = 0; at < chunk_packets; at += warp_lanes)
+            for (int at = 0; at < chunk_packets; at += warp_size)
                 __pipeline_memcpy_async(&shared.chunks[chunk % stages][warp][at + lane],
                                         stream + chunk * chunk_packets + at, sizeof(uint4));
         }
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(threads, blocks_per_processor)
     };
     for (int chunk = 0; chunk < stages - 1; chunk++)
         fetch(chunk);
-    for (int r = lane; r < tile_order; r += warp_lanes)
+    for (int r = lane; r < tile_order; r += warp_size)
         shared.scales[warp][r] = task.scale_of(matrix, streamed * tile_order + r);
     __syncthreads();
 
@@ -114,12 +114,8 @@ nd_status update_wide(nd_stream *stream, const attempt &task, int begin, int end
     const int64_t slice = wave * std::max(launch_depth / begin, 1);
     const int across = (end - begin + 1) / 2;
     const int64_t blocks = int64_t{task.batch} * across * ((task.tiles - begin + 1) / 2);
-    for (int64_t first = 0; first < blocks; first += slice) {
-        const launch_shape shape{static_cast<unsigned>(std::min(slice, blocks - first)), threads,
-                                 sizeof(desk)};
-        ND_TRY(launch<wide_kernel<Product>>(stream, shape, task, begin, across, first));
-    }
-    return nd_ok();
+    return launch_blocks<wide_kernel<Product>>(
+        stream, {blocks, slice, threads, sizeof(shared_tile)}, task, begin, across);
 }
 
 template nd_status update_wide<half_product>(nd_stream *, const attempt &, int, int);

@@ -30,6 +30,7 @@ template <auto Kernel, typename... Arguments>
 nd_status launch(nd_stream *stream, launch_shape shape, Arguments... arguments)
 {
     static_cast<void>(&enlisted<Kernel>);
+    ND_TRY(nd_cuda_pace(stream));
     Kernel<<<shape.blocks, shape.threads, shape.shared_bytes, nd_cuda_stream(stream)>>>(
         arguments...);
     return nd_cuda_check(cudaGetLastError(), "launching a kernel");

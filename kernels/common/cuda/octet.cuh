@@ -1,12 +1,8 @@
 /* Eight adjacent elements, which one thread moves with 16-byte accesses. */
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
 #include "common/element.h"
+#include "kernels/common/cuda/dtype.cuh"
 #include "kernels/common/cuda/launch.cuh"
 
 namespace nd
@@ -14,9 +10,70 @@ namespace nd
 
 constexpr int octet_size = 8;
 
-struct octet {
-    float at[octet_size];
+template <typename T>
+struct octet_of {
+    using vector = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
+    static constexpr int vector_count = octet_size * sizeof(T) / sizeof(vector);
+
+    /* Narrow elements are kept in words, so that they share registers until they are used. */
+    std::conditional_t<sizeof(T) == 4, T, uint32_t> at[octet_size * sizeof(T) / 4];
+
+    __device__ T operator[](int j) const
+    {
+        T value;
+        memcpy(static_cast<void *>(&value), reinterpret_cast<const char *>(at) + j * sizeof(T),
+               sizeof(T));
+        return value;
+    }
+
+    __device__ void set(int j, T value)
+    {
+        memcpy(reinterpret_cast<char *>(at) + j * sizeof(T), &value, sizeof(T));
+    }
+
+    __device__ static bool fits_vectors(const T *memory, int count)
+    {
+        return count >= octet_size && reinterpret_cast<uintptr_t>(memory) % sizeof(vector) == 0;
+    }
+
+    /* For rows that start anywhere. count is what is left of the row, which may be more than an
+     * octet or less than nothing. Elements past it are 0. */
+    __device__ static octet_of load(const T *memory, int count)
+    {
+        octet_of out{};
+        if (fits_vectors(memory, count)) {
+            for (int k = 0; k < vector_count; k++) {
+                const vector bits = __ldca(reinterpret_cast<const vector *>(memory) + k);
+                memcpy(out.at + k * sizeof bits / 4, &bits, sizeof bits);
+            }
+        } else {
+            for (int j = 0; j < octet_size; j++)
+                if (j < count) out.set(j, memory[j]);
+        }
+        return out;
+    }
+
+    /* Stores element(j) for each j, with count as for load. */
+    template <typename Element>
+    __device__ static void store(T *memory, int count, Element element)
+    {
+        octet_of out{};
+#pragma unroll
+        for (int j = 0; j < octet_size; j++)
+            out.set(j, static_cast<T>(element(j)));
+        if (fits_vectors(memory, count)) {
+            vector bits[vector_count];
+            memcpy(bits, out.at, sizeof bits);
+            for (int k = 0; k < vector_count; k++)
+                __stwb(reinterpret_cast<vector *>(memory) + k, bits[k]);
+        } else {
+            for (int j = 0; j < octet_size; j++)
+                if (j < count) memory[j] = out[j];
+        }
+    }
 };
+
+using octet = octet_of<float>;
 
 /* element(j) for j below count, and then zeros. This is the path for edges, so it is kept short
  * rather than quick: a loop that shifts, since a variable index would take the octet out of

@@ -1,4 +1,4 @@
-/* Instructions that CUDA C++ has no plain word for. All are in compute capability 8.0. */
+/* Instructions that CUDA C++ has no plain word for. All work from compute capability 8.0. */
 #pragma once
 
 #include <cuda_runtime.h>
@@ -27,6 +27,45 @@ __device__ __forceinline__ void multiply_add(float (&sum)[4], uint4 a, uint2 b)
             "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
             : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+/* The same in f64, with a depth of 4. A lane has column t of a's rows g and g + 8, and row t of b's
+ * column g. */
+__device__ __forceinline__ void multiply_add(double (&sum)[4], const double (&a)[2], double b)
+{
+#if __CUDA_ARCH__ >= 900
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
+        : "d"(a[0]), "d"(a[1]), "d"(b));
+#else
+#pragma unroll
+    for (int row = 0; row < 2; row++)
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+d"(sum[2 * row]), "+d"(sum[2 * row + 1])
+            : "d"(a[row]), "d"(b));
+#endif
+}
+
+/* For a whole warp: loads four 8 by 8 matrices of 16-bit elements, a word of each to a lane. Lane i
+ * names row i % 8 of matrix i / 8. */
+__device__ __forceinline__ uint4 ldmatrix(const uint4 *shared_row)
+{
+    const auto from = static_cast<unsigned>(__cvta_generic_to_shared(shared_row));
+    uint4 words;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(from)
+                 : "memory");
+    return words;
+}
+
+/* Later loads see whatever any block wrote before it released this value. */
+__device__ __forceinline__ int load_acquire(const int *global)
+{
+    int value;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
+    return value;
 }
 
 /* Asks for memory to be brought into the L2 cache. The calling threads have ranks below count. */

@@ -4,8 +4,8 @@
 #include <type_traits>
 
 #include "common/element.h"
+#include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/first_bad.cuh"
-#include "kernels/common/cuda/shares.cuh"
 #include "kernels/elementwise/elementwise.h"
 #include "kernels/elementwise/reorder.h"
 
@@ -95,8 +95,8 @@ __global__ void fill_kernel(void *dst, uint64_t word, int64_t bytes, int64_t beg
 
 nd_status fill(nd_stream *stream, void *dst, uint64_t word, int64_t bytes)
 {
-    return launch_in_shares<fill_kernel>(stream, nd_ceil_div(bytes, item_bytes), items_per_launch,
-                                         dst, word, bytes);
+    return launch_chunks<fill_kernel>(stream, nd_ceil_div(bytes, item_bytes), items_per_launch, dst,
+                                      word, bytes);
 }
 
 __global__ void arange_kernel(nd_dtype dtype, void *dst, int64_t begin, int64_t end)
@@ -107,7 +107,7 @@ __global__ void arange_kernel(nd_dtype dtype, void *dst, int64_t begin, int64_t 
 
 nd_status arange(nd_stream *stream, nd_dtype dtype, void *dst, int64_t count)
 {
-    return launch_in_shares<arange_kernel>(stream, count, items_per_launch, dtype, dst);
+    return launch_chunks<arange_kernel>(stream, count, items_per_launch, dtype, dst);
 }
 
 template <nd_dtype Dtype>
@@ -137,7 +137,7 @@ template <nd_dtype Dtype>
 nd_status multiply_as(nd_stream *stream, const nd_multiply_task &task)
 {
     const int64_t items = nd_ceil_div(task.count, item_of<Dtype>::length);
-    return launch_in_shares<multiply_kernel<Dtype>>(stream, items, items_per_launch, task);
+    return launch_chunks<multiply_kernel<Dtype>>(stream, items, items_per_launch, task);
 }
 
 nd_status multiply(nd_stream *stream, const nd_multiply_task *task)

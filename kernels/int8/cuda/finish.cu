@@ -5,14 +5,14 @@
  * Traffic: each sum is read once and each result written once. An outlier column costs a tile 256
  *          sectors, mostly from L2, beside 3,072 for i32 sums and a 16-bit result.
  * Bound:   memory; with many dozens of outlier columns, f32 arithmetic. */
-#include "kernels/int8/cuda/run.cuh"
+#include "kernels/int8/cuda/stages.cuh"
 
 namespace nd::int8
 {
 namespace
 {
 
-constexpr int threads_across = tile_side / run_length, threads = threads_across * threads_across;
+constexpr int threads_across = tile_side / octet_size, threads = threads_across * threads_across;
 constexpr int outliers_staged = 16;
 static_assert(threads == 2 * tile_side, "a thread for each row and each column of a tile");
 
@@ -22,8 +22,8 @@ struct place {
     int row, column;
 
     __device__ explicit place(const panel &part)
-        : row(static_cast<int>(threadIdx.x) / threads_across * run_length),
-          column(static_cast<int>(threadIdx.x) % threads_across * run_length)
+        : row(static_cast<int>(threadIdx.x) / threads_across * octet_size),
+          column(static_cast<int>(threadIdx.x) % threads_across * octet_size)
     {
         const int64_t top = blockIdx.y * tile_side, left = blockIdx.x * tile_side;
         tile = {part.batch + blockIdx.z, part.row + top, part.column + left,
@@ -38,13 +38,13 @@ struct place {
     }
 
     template <typename Sum>
-    __device__ void load(run<Sum> (&square)[run_length], matrices<const Sum> sums) const
+    __device__ void load(octet_of<Sum> (&square)[octet_size], matrices<const Sum> sums) const
     {
         const auto own =
             sums.from(blockIdx.z, blockIdx.y * tile_side + row, blockIdx.x * tile_side + column);
 #pragma unroll
-        for (int r = 0; r < run_length; r++)
-            square[r] = run<Sum>::load(own.data + r * own.pitch, count(r));
+        for (int r = 0; r < octet_size; r++)
+            square[r] = octet_of<Sum>::load(own.data + r * own.pitch, count(r));
     }
 
     /* Stores element(r, c) throughout the square. */
@@ -54,9 +54,9 @@ struct place {
         T *const own =
             static_cast<T *>(result.data) + nd_int8_tile_start(result.extent, &tile, row) + column;
 #pragma unroll
-        for (int r = 0; r < run_length; r++)
-            store_run(own + r * result.extent.columns, count(r),
-                      [&](int c) { return element(r, c); });
+        for (int r = 0; r < octet_size; r++)
+            octet_of<T>::store(own + r * result.extent.columns, count(r),
+                               [&](int c) { return element(r, c); });
     }
 };
 
@@ -67,14 +67,14 @@ __global__ void __launch_bounds__(threads, 2)
     integers_kernel(nd_int8_result result, panel part, matrices<const int32_t> sums)
 {
     const place own(part);
-    run<int32_t> square[run_length];
+    octet_of<int32_t> square[octet_size];
     own.load(square, sums);
     if constexpr (std::is_same_v<T, int32_t>) {
         own.store<T>(result, [&](int r, int c) { return square[r][c]; });
     } else {
-        float scales[run_length];
+        float scales[octet_size];
 #pragma unroll
-        for (int r = 0; r < run_length; r++) {
+        for (int r = 0; r < octet_size; r++) {
             const int64_t row = own.tile.row + ND_MIN(own.row + r, own.tile.rows - 1);
             scales[r] = nd_int8_entry(&result.row_scale, own.tile.batch, row, 1);
         }
@@ -93,26 +93,26 @@ struct alignas(16) edges {
 /* The row or column of the tile that a thread fetches for. Past the tile's edge it is the last. */
 struct edge_duty {
     bool is_row;
-    int slot;
+    int position;
     int64_t index;
 
     __device__ explicit edge_duty(const nd_int8_tile &tile)
-        : is_row(threadIdx.x < tile_side), slot(static_cast<int>(threadIdx.x % tile_side)),
-          index(is_row ? tile.row + ND_MIN(slot, tile.rows - 1)
-                       : tile.column + ND_MIN(slot, tile.columns - 1))
+        : is_row(threadIdx.x < tile_side), position(static_cast<int>(threadIdx.x % tile_side)),
+          index(is_row ? tile.row + ND_MIN(position, tile.rows - 1)
+                       : tile.column + ND_MIN(position, tile.columns - 1))
     {
     }
 
     __device__ float &in(edges &values) const
     {
-        return is_row ? values.rows[slot] : values.columns[slot];
+        return is_row ? values.rows[position] : values.columns[position];
     }
 };
 
 /* step is that of the thread's own edge_duty. */
 template <typename T>
 __device__ void add_outliers(const nd_int8_outliers &outliers, const place &own, float step,
-                             float (&values)[run_length][run_length])
+                             float (&values)[octet_size][octet_size])
 {
     __shared__ edges staged[outliers_staged];
     const edge_duty duty(own.tile);
@@ -133,8 +133,8 @@ __device__ void add_outliers(const nd_int8_outliers &outliers, const place &own,
         __syncthreads();
 #pragma unroll 1
         for (int j = 0; j < length; j++)
-            for (int r = 0; r < run_length; r++)
-                for (int c = 0; c < run_length; c++)
+            for (int r = 0; r < octet_size; r++)
+                for (int c = 0; c < octet_size; c++)
                     values[r][c] += staged[j].rows[own.row + r] * staged[j].columns[own.column + c];
         __syncthreads();
     }
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(threads, 2)
     __shared__ edges steps;
     __shared__ __align__(16) float biases[tile_side];
     const place own(part);
-    run<Sum> square[run_length];
+    octet_of<Sum> square[octet_size];
     own.load(square, sums);
 
     const edge_duty duty(own.tile);
@@ -155,14 +155,14 @@ __global__ void __launch_bounds__(threads, 2)
     const float step = nd_int8_step(&absmax, own.tile.batch, duty.index);
     duty.in(steps) = step;
     if (!duty.is_row)
-        biases[duty.slot] = nd_int8_entry(&result.bias, own.tile.batch, duty.index, 0);
+        biases[duty.position] = nd_int8_entry(&result.bias, own.tile.batch, duty.index, 0);
     __syncthreads();
 
-    float values[run_length][run_length];
+    float values[octet_size][octet_size];
 #pragma unroll
-    for (int r = 0; r < run_length; r++)
+    for (int r = 0; r < octet_size; r++)
 #pragma unroll
-        for (int c = 0; c < run_length; c++)
+        for (int c = 0; c < octet_size; c++)
             values[r][c] = nd_int8_decode(square[r][c], steps.rows[own.row + r],
                                           steps.columns[own.column + c], biases[own.column + c]);
     if constexpr (std::is_same_v<Sum, int32_t>)
@@ -183,7 +183,7 @@ template <typename Sum>
 nd_status to_floats(nd_stream *stream, const nd_int8_result &result, const panel &part,
                     matrices<const Sum> sums)
 {
-    return with_float_type(result.dtype, [&](auto element) {
+    return with_dtype(result.dtype, [&](auto element) {
         return launch<floats_kernel<decltype(element), Sum>>(stream, by_tiles(part), result, part,
                                                              sums);
     });
@@ -194,7 +194,7 @@ nd_status dequantize_from(nd_stream *stream, const nd_int8_result &result, const
 {
     /* Small enough that no side of a launch's grid passes 65,535. */
     const nd_int8_extent largest = largest_panel(result.extent, elements_per_launch);
-    return in_panels(result.extent, largest, [&](const panel &part) {
+    return for_panels(result.extent, largest, [&](const panel &part) {
         return to_floats(stream, result, part,
                          dense(sums, result.extent).from(part.batch, part.row, part.column));
     });
@@ -206,9 +206,10 @@ nd_status finish(nd_stream *stream, const nd_int8_result &result, const panel &p
                  matrices<const int32_t> sums)
 {
     if (nd_dtype_is_float(result.dtype)) return to_floats(stream, result, part, sums);
-    if (result.dtype == ND_I8)
-        return launch<integers_kernel<int8_t>>(stream, by_tiles(part), result, part, sums);
-    return launch<integers_kernel<int32_t>>(stream, by_tiles(part), result, part, sums);
+    return with_dtype<int8_t, int32_t>(result.dtype, [&](auto element) {
+        return launch<integers_kernel<decltype(element)>>(stream, by_tiles(part), result, part,
+                                                          sums);
+    });
 }
 
 nd_status dequantize(nd_stream *stream, const nd_int8_result *result, nd_dtype dtype,

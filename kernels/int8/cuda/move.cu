@@ -63,10 +63,9 @@ __global__ void __launch_bounds__(threads) move_kernel(nd_int8_move task, int64_
 nd_status move(nd_stream *stream, const nd_int8_move *task)
 {
     const int64_t all = nd_int8_tile_count(nd_int8_padded_extent(task), side, side);
-    return in_shares(all, tiles_per_launch, [&](int64_t first, int64_t tiles) {
-        const launch_shape shape{static_cast<unsigned>(tiles), threads};
-        if (task->dtype == ND_I8) return launch<move_kernel<int8_t>>(stream, shape, *task, first);
-        return launch<move_kernel<int32_t>>(stream, shape, *task, first);
+    return with_dtype<int8_t, int32_t>(task->dtype, [&](auto element) {
+        return launch_blocks<move_kernel<decltype(element)>>(
+            stream, {all, tiles_per_launch, threads}, *task);
     });
 }
 

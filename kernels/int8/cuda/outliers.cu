@@ -5,7 +5,7 @@
  * Traffic: a bit for each column, and a byte for each zeroed code. Triples read x once more, and
  *          again the chunks that hold any.
  * Bound:   launch latency for columns; memory for triples. */
-#include "kernels/int8/cuda/run.cuh"
+#include "kernels/int8/cuda/stages.cuh"
 
 namespace nd::int8
 {
@@ -28,7 +28,7 @@ __device__ int64_t scan(int64_t first, int64_t items, const int64_t *before, Cou
         const int own = i < items ? count(first + i) : 0;
         int through = own;
         for (int step = 1; step < warp_size; step *= 2) {
-            const int lower = __shfl_up_sync(whole_warp, through, step);
+            const int lower = warp_shuffle_up(through, step);
             if (lane() >= step) through += lower;
         }
         if (lane() == warp_size - 1) warp_sums[threadIdx.x / warp_size] = through;
@@ -47,7 +47,7 @@ __device__ int64_t scan(int64_t first, int64_t items, const int64_t *before, Cou
 template <auto Kernel, typename Task>
 nd_status launch_scans(nd_stream *stream, const Task &task, int64_t all)
 {
-    return in_shares(all, counts_per_scan, [&](int64_t first, int64_t items) {
+    return for_chunks(all, counts_per_scan, [&](int64_t first, int64_t items) {
         return launch<Kernel>(stream, {1, scan_threads}, task, first, items);
     });
 }
@@ -89,12 +89,12 @@ __global__ void count_kernel(nd_int8_triples task, int64_t first, int64_t chunks
     const T *const x = static_cast<const T *>(task.x.data) + chunk * ND_INT8_CHUNK;
     const int length = chunk_length(task.x, chunk);
     int count = 0;
-    for (int i = lane() * run_length; i < length; i += warp_size * run_length) {
-        const auto values = run<T>::load(x + i, length - i);
-        for (int j = 0; j < run_length; j++)
+    for (int i = lane() * octet_size; i < length; i += warp_size * octet_size) {
+        const auto values = octet_of<T>::load(x + i, length - i);
+        for (int j = 0; j < octet_size; j++)
             count += nd_int8_is_outlier(static_cast<float>(values[j]), task.x.limit);
     }
-    count = __reduce_add_sync(whole_warp, count);
+    count = warp_add(count);
     if (lane() == 0) task.starts[chunk] = count;
 }
 
@@ -117,8 +117,8 @@ __global__ void fill_kernel(nd_int8_triples task, int64_t first, int64_t chunks)
         const int64_t i = base + lane();
         const float value = i <= last ? nd_load_f32(task.x.dtype, task.x.data, i) : 0;
         const bool outlier = nd_int8_is_outlier(value, task.x.limit);
-        const unsigned found = __ballot_sync(whole_warp, outlier);
-        const int64_t own = at + __popc(found & ((1u << lane()) - 1));
+        const unsigned found = warp_ballot(outlier);
+        const int64_t own = at + count_below(found);
         if (outlier && own < end) nd_int8_put_triple(&task, own, i, value);
         at += __popc(found);
     }
@@ -129,8 +129,8 @@ __global__ void fill_kernel(nd_int8_triples task, int64_t first, int64_t chunks)
 template <auto Kernel>
 nd_status by_chunks(nd_stream *stream, const nd_int8_triples &task)
 {
-    constexpr int64_t share = elements_per_launch / ND_INT8_CHUNK;
-    return in_shares(nd_int8_chunks(task.x.extent), share, [&](int64_t first, int64_t chunks) {
+    constexpr int64_t chunk = elements_per_launch / ND_INT8_CHUNK;
+    return for_chunks(nd_int8_chunks(task.x.extent), chunk, [&](int64_t first, int64_t chunks) {
         return launch<Kernel>(stream, by_warps(chunks), task, first, chunks);
     });
 }
@@ -143,16 +143,16 @@ nd_status take_out_columns(nd_stream *stream, const nd_int8_marked *task)
     if (!task->list) return nd_ok();
     /* One wave of blocks at most, since the list is usually short and most would find no work. */
     const int64_t wave = int64_t{1024} * stream->device->processors;
-    return in_shares(task->rows * task->capacity, zeros_per_launch,
-                     [&](int64_t first, int64_t codes) {
-                         return launch<zero_kernel>(stream, strided(stream, ND_MIN(codes, wave)),
-                                                    *task, first, codes);
-                     });
+    return for_chunks(task->rows * task->capacity, zeros_per_launch,
+                      [&](int64_t first, int64_t codes) {
+                          return launch<zero_kernel>(stream, strided(stream, ND_MIN(codes, wave)),
+                                                     *task, first, codes);
+                      });
 }
 
 nd_status count_triples(nd_stream *stream, const nd_int8_triples *task)
 {
-    ND_TRY(with_float_type(task->x.dtype, [&](auto element) {
+    ND_TRY(with_dtype(task->x.dtype, [&](auto element) {
         return by_chunks<count_kernel<decltype(element)>>(stream, *task);
     }));
     return launch_scans<place_kernel>(stream, *task, nd_int8_chunks(task->x.extent));

@@ -44,7 +44,7 @@ struct operand {
     }
 };
 
-/* Batches that share b, and whose rows follow on in a and in the scales, are one tall matrix. */
+/* Batches that chunk b, and whose rows follow on in a and in the scales, are one tall matrix. */
 nd_int8_product stacked(nd_int8_product task)
 {
     nd_int8_extent &extent = task.result.extent;
@@ -126,8 +126,8 @@ nd_status multiply(nd_stream *stream, const nd_int8_product *task, void *workspa
     ND_TRY(move(stream, &route.a.copy));
     ND_TRY(move(stream, &route.b.copy));
     ND_TRY(nd_cuda_blas(stream, route.blas_memory, blas_workspace, &blas));
-    return in_panels(route.whole, route.largest,
-                     [&](const panel &part) { return route.make(stream, blas, part); });
+    return for_panels(route.whole, route.largest,
+                      [&](const panel &part) { return route.make(stream, blas, part); });
 }
 
 } // namespace nd::int8

@@ -1,39 +1,39 @@
 /* Statistics and codes.
  * Mapping: when only rows are scaled, a block holds a row of up to 32,768 elements in registers,
- *          finds its absmax and encodes it. Otherwise a warp takes a tile of 32 by 256, a run to a
- *          lane, once to raise the maxima with integer atomics and once more to encode.
+ *          finds its absmax and encodes it. Otherwise a warp takes a tile of 32 by 256, an octet to
+ *          a lane, once to raise the maxima with integer atomics and once more to encode.
  * Traffic: x is read once by rows, and twice by tiles; each code is written once.
  * Bound:   memory. */
-#include "kernels/int8/cuda/run.cuh"
+#include "kernels/int8/cuda/stages.cuh"
 
 namespace nd::int8
 {
 namespace
 {
 
-constexpr int runs_held = 4, most_threads = 1024;
-constexpr int held_by_thread = runs_held * run_length;
-constexpr int tile_height = 32, tile_width = warp_size * run_length;
+constexpr int octets_held = 4, most_threads = 1024;
+constexpr int held_by_thread = octets_held * octet_size;
+constexpr int tile_height = 32, tile_width = warp_size * octet_size;
 constexpr int rows_in_flight = 4;
 
 template <typename T>
-__device__ float inlier(const nd_int8_quantization &task, const run<T> &values, int j)
+__device__ float inlier(const nd_int8_quantization &task, const octet_of<T> &values, int j)
 {
     return nd_int8_inlier(static_cast<float>(values[j]), task.x.limit);
 }
 
-/* Marks the run's outliers, reports one that is not finite, and counts them. */
+/* Marks the octet's outliers, reports one that is not finite, and counts them. */
 template <typename T>
-__device__ int note_outliers(const nd_int8_quantization &task, const run<T> &values, int64_t start,
-                             int64_t column)
+__device__ int note_outliers(const nd_int8_quantization &task, const octet_of<T> &values,
+                             int64_t start, int64_t column)
 {
     bool any = false;
-    for (int j = 0; j < run_length; j++)
+    for (int j = 0; j < octet_size; j++)
         any |= nd_int8_is_outlier(static_cast<float>(values[j]), task.x.limit);
     if (!any) return 0;
 
     unsigned outliers = 0, bad = 0;
-    for (int j = 0; j < run_length; j++) {
+    for (int j = 0; j < octet_size; j++) {
         const float value = static_cast<float>(values[j]);
         outliers |= unsigned{nd_int8_is_outlier(value, task.x.limit)} << j;
         bad |= unsigned{nd_int8_is_outlier(value, INFINITY)} << j;
@@ -49,9 +49,9 @@ __device__ int note_outliers(const nd_int8_quantization &task, const run<T> &val
 }
 
 /* Magnitudes order as their bits do. */
-__device__ float warp_max(float magnitude)
+__device__ float largest_in_warp(float magnitude)
 {
-    return __uint_as_float(__reduce_max_sync(whole_warp, __float_as_uint(magnitude)));
+    return __uint_as_float(warp_max(__float_as_uint(magnitude)));
 }
 
 __device__ void raise_absmax(float *absmax, float magnitude)
@@ -69,32 +69,33 @@ __global__ void __launch_bounds__(most_threads)
     const int columns = static_cast<int>(task.x.extent.columns);
     const int64_t row = first + blockIdx.x, start = row * columns;
     const auto column = [](int k) {
-        return static_cast<int>(k * blockDim.x + threadIdx.x) * run_length;
+        return static_cast<int>(k * blockDim.x + threadIdx.x) * octet_size;
     };
 
-    run<T> held[runs_held];
+    octet_of<T> held[octets_held];
 #pragma unroll
-    for (int k = 0; k < runs_held; k++)
-        held[k] = run<T>::load(static_cast<const T *>(task.x.data) + start + column(k),
-                               columns - column(k));
+    for (int k = 0; k < octets_held; k++)
+        held[k] = octet_of<T>::load(static_cast<const T *>(task.x.data) + start + column(k),
+                                    columns - column(k));
     float most = 0;
 #pragma unroll
-    for (int k = 0; k < runs_held; k++) {
-        for (int j = 0; j < run_length; j++)
+    for (int k = 0; k < octets_held; k++) {
+        for (int j = 0; j < octet_size; j++)
             most = fmaxf(most, fabsf(inlier(task, held[k], j)));
         note_outliers(task, held[k], start + column(k), column(k));
     }
-    most = warp_max(most);
+    most = largest_in_warp(most);
     if (lane() == 0) warp_most[threadIdx.x / warp_size] = most;
     __syncthreads();
-    most = warp_max(lane() < blockDim.x / warp_size ? warp_most[lane()] : 0);
+    most = largest_in_warp(lane() < blockDim.x / warp_size ? warp_most[lane()] : 0);
     if (threadIdx.x == 0) task.row_absmax[row] = most;
 
     const nd_int8_scale scale = nd_int8_scale_for(most);
 #pragma unroll
-    for (int k = 0; k < runs_held; k++)
-        store_run(task.q_row + start + column(k), columns - column(k),
-                  [&](int j) { return nd_int8_encode(inlier(task, held[k], j), scale); });
+    for (int k = 0; k < octets_held; k++)
+        octet_of<int8_t>::store(task.q_row + start + column(k), columns - column(k), [&](int j) {
+            return nd_int8_encode(inlier(task, held[k], j), scale);
+        });
 }
 
 template <typename T>
@@ -103,10 +104,9 @@ nd_status by_rows(nd_stream *stream, const nd_int8_quantization &task)
     const nd_int8_extent extent = task.x.extent;
     const auto threads =
         static_cast<unsigned>(nd_round_up(nd_ceil_div(extent.columns, held_by_thread), warp_size));
-    const int64_t share = elements_per_launch / held_by_thread / threads;
-    return in_shares(extent.batches * extent.rows, share, [&](int64_t first, int64_t rows) {
-        return launch<rows_kernel<T>>(stream, {static_cast<unsigned>(rows), threads}, task, first);
-    });
+    const int64_t chunk = elements_per_launch / held_by_thread / threads;
+    return launch_blocks<rows_kernel<T>>(stream, {extent.batches * extent.rows, chunk, threads},
+                                         task);
 }
 
 /* ---- By tiles ---- */
@@ -119,7 +119,7 @@ struct stripe {
 
     __device__ stripe(nd_int8_extent whole, int64_t index)
         : extent(whole), tile(nd_int8_tile_at(whole, tile_height, tile_width, index)),
-          offset(lane() * run_length), count(tile.columns - offset)
+          offset(lane() * octet_size), count(tile.columns - offset)
     {
     }
 
@@ -134,10 +134,10 @@ struct stripe {
     {
         const auto start = [&](int r) { return nd_int8_tile_start(extent, &tile, r) + offset; };
         for (int r = 0; r < tile.rows; r += rows_in_flight) {
-            run<T> held[rows_in_flight];
+            octet_of<T> held[rows_in_flight];
 #pragma unroll
             for (int k = 0; k < rows_in_flight; k++)
-                held[k] = run<T>::load(x + start(r + k), r + k < tile.rows ? count : 0);
+                held[k] = octet_of<T>::load(x + start(r + k), r + k < tile.rows ? count : 0);
 #pragma unroll
             for (int k = 0; k < rows_in_flight; k++)
                 if (r + k < tile.rows)
@@ -151,25 +151,25 @@ __global__ void measure_kernel(nd_int8_quantization task, int64_t first, int64_t
 {
     if (warp_index() >= tiles) return;
     const stripe mine(task.x.extent, first + warp_index());
-    float column_most[run_length] = {};
-    mine.walk(
-        static_cast<const T *>(task.x.data), [&](const run<T> &values, int64_t row, int64_t start) {
-            float most = 0;
-            for (int j = 0; j < run_length; j++) {
-                most = fmaxf(most, fabsf(inlier(task, values, j)));
-                column_most[j] = fmaxf(column_most[j], fabsf(inlier(task, values, j)));
-            }
-            const int own = note_outliers(task, values, start, mine.tile.column + mine.offset);
-            const int outliers = __reduce_add_sync(whole_warp, own);
-            most = warp_max(most);
-            if (lane() > 0) return;
-            raise_absmax(&task.row_absmax[row], most);
-            if (outliers && task.row_outliers)
-                atomicAdd(reinterpret_cast<unsigned long long *>(&task.row_outliers[row]),
-                          static_cast<unsigned long long>(outliers));
-        });
+    float column_most[octet_size] = {};
+    mine.walk(static_cast<const T *>(task.x.data), [&](const octet_of<T> &values, int64_t row,
+                                                       int64_t start) {
+        float most = 0;
+        for (int j = 0; j < octet_size; j++) {
+            most = fmaxf(most, fabsf(inlier(task, values, j)));
+            column_most[j] = fmaxf(column_most[j], fabsf(inlier(task, values, j)));
+        }
+        const int own = note_outliers(task, values, start, mine.tile.column + mine.offset);
+        const int outliers = warp_add(own);
+        most = largest_in_warp(most);
+        if (lane() > 0) return;
+        raise_absmax(&task.row_absmax[row], most);
+        if (outliers && task.row_outliers)
+            atomicAdd(reinterpret_cast<unsigned long long *>(&task.row_outliers[row]),
+                      static_cast<unsigned long long>(outliers));
+    });
     if (!task.col_absmax) return;
-    for (int j = 0; j < run_length; j++)
+    for (int j = 0; j < octet_size; j++)
         if (j < mine.count) raise_absmax(mine.in(task.col_absmax) + j, column_most[j]);
 }
 
@@ -178,20 +178,21 @@ __global__ void encode_kernel(nd_int8_quantization task, int64_t first, int64_t 
 {
     if (warp_index() >= tiles) return;
     const stripe mine(task.x.extent, first + warp_index());
-    nd_int8_scale column_scales[run_length] = {};
+    nd_int8_scale column_scales[octet_size] = {};
     if (task.q_col) {
-        const auto absmax = run<float>::load(mine.in(task.col_absmax), mine.count);
+        const auto absmax = octet_of<float>::load(mine.in(task.col_absmax), mine.count);
 #pragma unroll
-        for (int j = 0; j < run_length; j++)
+        for (int j = 0; j < octet_size; j++)
             column_scales[j] = nd_int8_scale_for(absmax[j]);
     }
     mine.walk(static_cast<const T *>(task.x.data),
-              [&](const run<T> &values, int64_t row, int64_t start) {
+              [&](const octet_of<T> &values, int64_t row, int64_t start) {
                   const nd_int8_scale scale = nd_int8_scale_for(task.row_absmax[row]);
-                  store_run(task.q_row + start, mine.count,
-                            [&](int j) { return nd_int8_encode(inlier(task, values, j), scale); });
+                  octet_of<int8_t>::store(task.q_row + start, mine.count, [&](int j) {
+                      return nd_int8_encode(inlier(task, values, j), scale);
+                  });
                   if (!task.q_col) return;
-                  store_run(task.q_col + start, mine.count, [&](int j) {
+                  octet_of<int8_t>::store(task.q_col + start, mine.count, [&](int j) {
                       return nd_int8_encode(inlier(task, values, j), column_scales[j]);
                   });
               });
@@ -201,8 +202,8 @@ template <auto Kernel>
 nd_status by_tiles(nd_stream *stream, const nd_int8_quantization &task)
 {
     const int64_t all = nd_int8_tile_count(task.x.extent, tile_height, tile_width);
-    constexpr int64_t share = elements_per_launch / tile_height / tile_width;
-    return in_shares(all, share, [&](int64_t first, int64_t tiles) {
+    constexpr int64_t chunk = elements_per_launch / tile_height / tile_width;
+    return for_chunks(all, chunk, [&](int64_t first, int64_t tiles) {
         return launch<Kernel>(stream, by_warps(tiles), task, first, tiles);
     });
 }
@@ -213,7 +214,7 @@ nd_status quantize(nd_stream *stream, const nd_int8_quantization *task)
 {
     const int64_t columns = task->x.extent.columns;
     const bool rows_alone = task->q_row && !task->col_absmax && !task->row_outliers;
-    return with_float_type(task->x.dtype, [&](auto element) {
+    return with_dtype(task->x.dtype, [&](auto element) {
         using T = decltype(element);
         if (rows_alone && columns > 0 && columns <= most_threads * held_by_thread)
             return by_rows<T>(stream, *task);

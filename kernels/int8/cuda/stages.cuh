@@ -1,8 +1,9 @@
-/* The entries of the CUDA table, and what they share. */
+/* The entries of the CUDA table, and what they chunk. */
 #pragma once
 
+#include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/first_bad.cuh"
-#include "kernels/common/cuda/shares.cuh"
+#include "kernels/common/cuda/octet.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/int8/rules.h"
 #include "kernels/int8/tiles.h"
@@ -62,11 +63,11 @@ inline nd_int8_extent largest_panel(nd_int8_extent whole, int64_t area)
 }
 
 template <typename Launch>
-nd_status in_panels(nd_int8_extent whole, nd_int8_extent largest, Launch launch)
+nd_status for_panels(nd_int8_extent whole, nd_int8_extent largest, Launch launch)
 {
-    return in_shares(whole.batches, largest.batches, [&](int64_t batch, int64_t batches) {
-        return in_shares(whole.rows, largest.rows, [&](int64_t row, int64_t rows) {
-            return in_shares(whole.columns, largest.columns, [&](int64_t column, int64_t columns) {
+    return for_chunks(whole.batches, largest.batches, [&](int64_t batch, int64_t batches) {
+        return for_chunks(whole.rows, largest.rows, [&](int64_t row, int64_t rows) {
+            return for_chunks(whole.columns, largest.columns, [&](int64_t column, int64_t columns) {
                 return launch(panel{batch, row, column, {batches, rows, columns}});
             });
         });
@@ -99,7 +100,7 @@ nd_status finish(nd_stream *stream, const nd_int8_result &result, const panel &p
 
 constexpr size_t blas_workspace = 32 * ND_MIB;
 /* Its tensor-core kernels need lines of whole 16-byte vectors, and columns in fours. Eights also
- * let finish read whole runs. */
+ * let finish read whole octets. */
 constexpr int depth_multiple = 16, column_multiple = 8;
 
 /* sums = a * transpose(b). Everything is aligned to 16 bytes, and padded to the multiples above. */

@@ -247,9 +247,10 @@ nd_status run_octets(nd_stream *stream, const tiling &plan)
     const bool roomy = shared_bytes<Octets>(most_stages) <= stream->device->shared_per_block;
     const int stages = roomy ? most_stages : fewest_stages;
     const size_t bytes = shared_bytes<Octets>(stages);
-    if (plan.task.dtype == ND_F16)
-        return run_tiles<fused_kernel<ND_F16, Octets>>(stream, plan, threads, bytes, stages);
-    return run_tiles<fused_kernel<ND_BF16, Octets>>(stream, plan, threads, bytes, stages);
+    return with_dtype<__half, __nv_bfloat16>(plan.task.dtype, [&](auto element) {
+        return run_tiles<fused_kernel<dtype_of<decltype(element)>, Octets>>(stream, plan, threads,
+                                                                            bytes, stages);
+    });
 }
 
 } // namespace

@@ -91,10 +91,7 @@ nd_status open_panel(nd_stream *stream, const nd_linear_task &task, int64_t begi
         return nd_ok();
     }
     const int64_t first = begin - begin % decoding_granule;
-    nd_quantized part = task.packed;
-    part.count = end - first;
-    part.codes += first / 2;
-    part.absmax += first >> part.block_shift;
+    const nd_quantized part = nd_quantized_part(task.packed, first, end - first);
     *out = decoded + (begin - first) * size;
     return nd_quant_for(stream->device)->decode(stream, &part, task.dtype, decoded);
 }

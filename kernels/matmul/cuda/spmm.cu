@@ -181,12 +181,9 @@ nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspace)
     }
     ND_TRY(for_each(stream, task->rows + 1, search_cost,
                     find_start{triples, task->count, part.starts}));
-    switch (task->b_dtype) {
-    case ND_I8: return multiply<ND_I8>(stream, part);
-    case ND_F16: return multiply<ND_F16>(stream, part);
-    case ND_BF16: return multiply<ND_BF16>(stream, part);
-    default: return multiply<ND_F32>(stream, part);
-    }
+    return with_dtype<int8_t, __half, __nv_bfloat16, float>(task->b_dtype, [&](auto element) {
+        return multiply<dtype_of<decltype(element)>>(stream, part);
+    });
 }
 
 } // namespace nd::matmul

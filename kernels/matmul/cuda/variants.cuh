@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "kernels/common/cuda/shares.cuh"
+#include "kernels/common/cuda/chunks.cuh"
+#include "kernels/common/cuda/dtype.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/matmul/matmul.h"
 
@@ -27,7 +28,7 @@ nd_status for_each(nd_stream *stream, int64_t count, int64_t cost, Work work)
 {
     constexpr int64_t loads_per_launch = int64_t{1} << 31, least_cost = 16;
     const int64_t step = nd_ceil_div(loads_per_launch, cost + least_cost);
-    return launch_in_shares<each_kernel<Work>>(stream, count, step, work);
+    return launch_chunks<each_kernel<Work>>(stream, count, step, work);
 }
 
 /* ---- Tiles ----
@@ -87,10 +88,10 @@ nd_status run_tiles(nd_stream *stream, tiling plan, unsigned threads, size_t sha
     const int64_t most = nd_ceil_div(steps_per_launch, steps + 1) * plan.shape.per_processor *
                          stream->device->processors;
     const int64_t blocks = plan.row_tiles * plan.output_tiles * plan.slices;
-    for (plan.first_block = 0; plan.first_block < blocks; plan.first_block += most) {
-        const auto count = static_cast<unsigned>(std::min(most, blocks - plan.first_block));
-        ND_TRY(launch<Kernel>(stream, {count, threads, shared_bytes}, plan, arguments...));
-    }
+    ND_TRY(for_chunks(blocks, most, [&](int64_t first, unsigned count) {
+        plan.first_block = first;
+        return launch<Kernel>(stream, {count, threads, shared_bytes}, plan, arguments...);
+    }));
     return plan.slices == 1 ? nd_ok() : join(stream, plan.task, plan.partials, plan.slices);
 }
 

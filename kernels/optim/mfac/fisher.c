@@ -30,7 +30,7 @@ static int64_t batch_size(const nd_window *window, int64_t wanted)
     return ND_MIN(size, ND_MAX(wanted, 1));
 }
 
-/* A short last batch may be solved by another route, which needs more. */
+/* A short last batch may be solved by another variant, which needs more. */
 static size_t scratch_bytes(const nd_device *device, const nd_fisher_task *task, const layout *l)
 {
     const nd_window *window = &task->window;

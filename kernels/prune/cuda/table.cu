@@ -6,8 +6,8 @@
  * Order:   items never interact and counts are integers, so launch shapes change no result. */
 #include <algorithm>
 
+#include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/first_bad.cuh"
-#include "kernels/common/cuda/launch.cuh"
 #include "kernels/prune/items.h"
 
 namespace
@@ -70,13 +70,11 @@ nd_status run_pass(nd_stream *stream, const nd_pass *pass)
     const int64_t depth = nd_ceil_div(nd_pass_depth(pass), 8);
     const int64_t items = nd_ceil_div(stream->device->processors * launch_elements, depth);
     const int64_t columns = std::min(pass->columns, items), lines = items / columns;
-    const int64_t all_lines = pass->blocks * pass->rows;
-    for (int64_t line = 0; line < all_lines; line += lines)
-        for (int64_t column = 0; column < pass->columns; column += columns)
-            ND_TRY(launch_pass(stream, *pass,
-                               {line, std::min(line + lines, all_lines), column,
-                                std::min(column + columns, pass->columns)}));
-    return nd_ok();
+    return nd::for_chunks(pass->blocks * pass->rows, lines, [&](int64_t line, int64_t height) {
+        return nd::for_chunks(pass->columns, columns, [&](int64_t column, int64_t width) {
+            return launch_pass(stream, *pass, {line, line + height, column, column + width});
+        });
+    });
 }
 
 /* Each thread block counts in shared memory, and adds what it found to the totals. */
@@ -102,15 +100,13 @@ nd_status count(nd_stream *stream, const nd_census *census)
 {
     constexpr int64_t blocks_per_processor = 8;
     const int64_t processors = stream->device->processors, step = processors * launch_elements;
-    for (int64_t first = 0; first < census->size; first += step) {
-        const int64_t end = std::min(first + step, census->size);
+    return nd::for_chunks(census->size, step, [&](int64_t first, int64_t size) {
         const int64_t blocks =
-            std::min(nd_ceil_div(end - first, ND_DIGITS), processors * blocks_per_processor);
+            std::min(nd_ceil_div(size, ND_DIGITS), processors * blocks_per_processor);
         const nd::launch_shape shape{static_cast<unsigned>(blocks), threads,
                                      ND_DIGITS * sizeof(unsigned)};
-        ND_TRY(nd::launch<count_kernel>(stream, shape, *census, first, end));
-    }
-    return nd_ok();
+        return nd::launch<count_kernel>(stream, shape, *census, first, first + size);
+    });
 }
 
 } // namespace

@@ -4,9 +4,6 @@
  * Traffic: the codes are read once, and y is written once, 512 adjacent bytes by each warp.
  * Bound:   memory. The values are in shared memory, where sixteen never conflict and 256 cost at
  *          most about three turns a warp. */
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "kernels/quant/cuda/tiles.cuh"
 
 namespace nd::quant
@@ -89,7 +86,8 @@ __global__ void __launch_bounds__(threads) decode_kernel(nd_quantized from, void
 template <nd_dtype Dtype>
 nd_status decode_to(nd_stream *stream, const nd_quantized &from, void *y)
 {
-    return for_each_part(from, [&](const nd_quantized &part, int64_t first) {
+    return for_chunks(from.count, elements_per_launch, [&](int64_t first, int64_t count) {
+        const nd_quantized part = nd_quantized_part(from, first, count);
         const int64_t tiles = nd_ceil_div(part.count, int64_t{runs_per_tile} * run_size<Dtype>);
         const launch_shape shape{static_cast<unsigned>(tiles), threads};
         void *out = static_cast<char *>(y) + first * nd_dtype_size(Dtype);
@@ -103,8 +101,9 @@ nd_status decode_to(nd_stream *stream, const nd_quantized &from, void *y)
 
 nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dtype, void *y)
 {
-    return with_dtype(
-        dtype, [&](auto known) { return decode_to<decltype(known)::value>(stream, *from, y); });
+    return with_dtype(dtype, [&](auto element) {
+        return decode_to<dtype_of<decltype(element)>>(stream, *from, y);
+    });
 }
 
 } // namespace nd::quant

@@ -78,7 +78,7 @@ __device__ void max_over_lanes(int32_t (&sizes)[Count], int shift)
 #pragma unroll 1
     for (int distance = 1; distance < 1 << shift; distance *= 2)
         for (int32_t &size : sizes)
-            size = max(size, __shfl_xor_sync(whole_warp, size, distance));
+            size = max(size, warp_shuffle_xor(size, distance));
 }
 
 /* From the sizes of a thread's octets to those of their blocks. Successive tiles alternate between
@@ -88,14 +88,14 @@ __device__ void max_over_blocks(int32_t (&sizes)[rows_per_warp], int block_shift
 {
     if (block_shift <= row_shift) return max_over_lanes(sizes, block_shift - octet_shift);
     for (int k = 0; k < rows_per_warp; k++) {
-        const int32_t size = __reduce_max_sync(whole_warp, sizes[k]);
+        const int32_t size = warp_max(sizes[k]);
         if (lane() == 0) row_sizes[row_of(k)] = size;
     }
     __syncthreads();
     int32_t of_row[] = {row_sizes[lane() % rows]};
     max_over_lanes(of_row, block_shift - row_shift);
     for (int k = 0; k < rows_per_warp; k++)
-        sizes[k] = __shfl_sync(whole_warp, of_row[0], row_of(k));
+        sizes[k] = warp_shuffle(of_row[0], row_of(k));
 }
 
 /* Writes the codes of an octet that starts at element i, as far as the tensor goes. */
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(threads)
         for (int k = 0; k < rows_per_warp; k++)
             largest = max(largest, mine.size(k));
     }
-    largest = nd_size_bits(nd_absmax_of(__reduce_max_sync(whole_warp, largest)));
+    largest = nd_size_bits(nd_absmax_of(warp_max(largest)));
     auto *known = reinterpret_cast<int32_t *>(to.absmax);
     if (lane() == 0 && largest > __ldcg(known)) atomicMax(known, largest);
 }
@@ -192,8 +192,9 @@ template <auto Kernel, typename... Arguments>
 nd_status launch_over(nd_stream *stream, const void *x, const nd_quantized &to,
                       Arguments... arguments)
 {
-    return for_each_part(to, [&](const nd_quantized &part, int64_t first) {
-        return launch<Kernel>(stream, over_tiles(stream, part.count), x, first, part, arguments...);
+    return for_chunks(to.count, elements_per_launch, [&](int64_t first, int64_t count) {
+        return launch<Kernel>(stream, over_tiles(stream, count), x, first,
+                              nd_quantized_part(to, first, count), arguments...);
     });
 }
 
@@ -220,8 +221,8 @@ nd_status encode_from(nd_stream *stream, const void *x, const nd_quantized &to, 
 nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const nd_quantized *to,
                  uint64_t *first_bad, void *workspace)
 {
-    return with_dtype(dtype, [&](auto known) {
-        return encode_from<decltype(known)::value>(stream, x, *to, first_bad, workspace);
+    return with_dtype(dtype, [&](auto element) {
+        return encode_from<dtype_of<decltype(element)>>(stream, x, *to, first_bad, workspace);
     });
 }
 

@@ -32,12 +32,12 @@ ND_MATH int whole_vectors(int words)
 }
 
 /* How a block is searched, and the words of shared memory that a team needs for it. */
-struct route {
+struct variant {
     bool narrows;
     int key_words, words;
 };
 
-ND_MATH route route_for(int length, int kept, int team_size)
+ND_MATH variant variant_for(int length, int kept, int team_size)
 {
     if (length <= octet_size * team_size || 2 * octet_size * kept > length)
         return {false, whole_vectors(length), whole_vectors(length)};
@@ -50,7 +50,7 @@ template <typename Team>
 int room_for(const nd_device *device, const nd_span &longest)
 {
     const size_t most = ND_MIN(device->shared_per_block - ND_KIB, most_key_bytes) / Team::per_block;
-    const int words = route_for(longest.length, longest.kept, Team::size).words;
+    const int words = variant_for(longest.length, longest.kept, Team::size).words;
     return words * sizeof(int) <= most ? words : octet_size * Team::size;
 }
 
@@ -147,9 +147,9 @@ __device__ void emit_largest(Team &team, const Keys &keys, int kept, Emit emit)
     int first_entry = aboves.earlier_warps + ND_MIN(equals.earlier_warps, all_ties);
     for (int start = from; start < to; start += warp_size) {
         const int i = start + lane(), key = i < to ? keys.at(i) : no_key;
-        const unsigned tied = __ballot_sync(whole_warp, key == threshold);
+        const unsigned tied = warp_ballot(key == threshold);
         const bool wins = key > threshold || (key == threshold && count_below(tied) < ties);
-        const unsigned winners = __ballot_sync(whole_warp, wins);
+        const unsigned winners = warp_ballot(wins);
         const int entry = first_entry + count_below(winners);
         if (wins && entry >= 0 && entry < kept) emit(entry, i);
         first_entry += __popc(winners);
@@ -210,18 +210,18 @@ __device__ void find_largest(const Source &source, int length, int kept, int roo
 {
     Team team;
     int *room = dynamic_shared<int>() + threadIdx.x / Team::size * room_words;
-    const route way = route_for(length, kept, Team::size);
+    const variant chosen = variant_for(length, kept, Team::size);
     const auto emit = [&](int entry, int i) { indices[entry] = i; };
     const fresh_keys<Team, Source> fresh{source, length};
-    if (kept == length || way.words > room_words) {
+    if (kept == length || chosen.words > room_words) {
         /* The answer if all are kept, and otherwise for entries that changing keys leave out. */
         for (int entry = Team::rank(); entry < kept; entry += Team::size)
             emit(entry, entry);
         Team::sync();
         if (kept < length) emit_largest(team, fresh, kept, emit);
-    } else if (way.narrows) {
+    } else if (chosen.narrows) {
         find_by_octets(team, source, length, kept, room,
-                       reinterpret_cast<uint16_t *>(room + way.key_words), indices);
+                       reinterpret_cast<uint16_t *>(room + chosen.key_words), indices);
     } else {
         const auto keys = stored_keys<Team>::fill(room, length, [&](int i) { return fresh.at(i); });
         emit_largest(team, keys, kept, emit);

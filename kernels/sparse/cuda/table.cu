@@ -31,9 +31,9 @@ struct dense_block : float_array {
 
 template <typename Team>
 __global__ void __launch_bounds__(team_threads, 5)
-    select_kernel(int64_t first, nd_sparse_task task, int64_t blocks, int room_words)
+    select_kernel(nd_sparse_task task, int64_t blocks, int room_words, int64_t first_block)
 {
-    const int64_t block = first + Team::number();
+    const int64_t block = Team::number(first_block);
     if (block >= blocks) return;
     const nd_span span = nd_span_in_rows(&task, block);
     find_largest<Team>(dense_block(task, span.start), span.length, span.kept, room_words,
@@ -48,8 +48,8 @@ nd_status select_by(nd_stream *stream, const nd_sparse_task &task, const nd_span
 {
     const int64_t blocks = nd_blocks_in_rows(&task);
     const int words = room_for<Team>(stream->device, longest);
-    return Team::template launch_each<select_kernel<Team>>(stream, blocks, words * sizeof(int),
-                                                           task, blocks, words);
+    return Team::template launch_teams<select_kernel<Team>>(
+        stream, blocks, longest.length, words * sizeof(int), task, blocks, words);
 }
 
 nd_status select(nd_stream *stream, const nd_sparse_task *task)
@@ -59,10 +59,13 @@ nd_status select(nd_stream *stream, const nd_sparse_task *task)
                                                 : select_by<block_team>(stream, *task, longest);
 }
 
+constexpr int64_t entries_per_launch = int64_t{1} << 27;
+
 template <auto Move>
-__global__ void move_kernel(nd_sparse_task task, int64_t row_entries, int64_t row_blocks)
+__global__ void move_kernel(nd_sparse_task task, int64_t row_entries, int64_t row_blocks,
+                            int64_t begin, int64_t end)
 {
-    for (int64_t entry = grid_index(); entry < task.rows * row_entries; entry += grid_stride()) {
+    for (int64_t entry = begin + grid_index(); entry < end; entry += grid_stride()) {
         const int64_t row = entry / row_entries,
                       block = (entry - row * row_entries) / task.pattern.kept;
         const nd_span span = nd_span_in_rows(&task, row * row_blocks + block);
@@ -74,8 +77,8 @@ template <auto Move>
 nd_status move(nd_stream *stream, const nd_sparse_task *task)
 {
     const int64_t entries = nd_pattern_entries(&task->pattern);
-    return launch<move_kernel<Move>>(stream, strided(stream, task->rows * entries), *task, entries,
-                                     nd_pattern_blocks(&task->pattern));
+    return launch_chunks<move_kernel<Move>>(stream, task->rows * entries, entries_per_launch, *task,
+                                            entries, nd_pattern_blocks(&task->pattern));
 }
 
 /* Goes through a block 32 entries at a time, and returns span.kept if none is bad. seen has a bit
@@ -89,23 +92,24 @@ __device__ int first_bad_entry(const uint16_t *indices, const nd_span &span, boo
         if (ascending) {
             bad = bad || (entry && index <= indices[entry - 1]);
         } else {
-            const bool twin = count_below(__match_any_sync(whole_warp, index));
+            const bool twin = count_below(warp_match(index));
             bad = bad || twin || seen[index / 32] >> index % 32 & 1;
             __syncwarp();
             if (!bad) atomicOr(&seen[index / 32], 1u << index % 32);
             __syncwarp();
         }
-        const unsigned bads = __ballot_sync(whole_warp, bad);
+        const unsigned bads = warp_ballot(bad);
         if (bads) return start + __ffs(static_cast<int>(bads)) - 1;
     }
     return span.kept;
 }
 
-__global__ void check_kernel(nd_sparse_task task, int64_t blocks, bool ascending, int seen_words,
-                             unsigned long long *first_bad)
+__global__ void check_kernel(nd_sparse_task task, bool ascending, int seen_words,
+                             unsigned long long *first_bad, int64_t begin, int64_t end)
 {
     unsigned *seen = dynamic_shared<unsigned>() + threadIdx.x / warp_size * seen_words;
-    for (int64_t block = warp_team::number(); block < blocks; block += grid_stride() / warp_size) {
+    for (int64_t block = begin + grid_index() / warp_size; block < end;
+         block += grid_stride() / warp_size) {
         for (int word = lane(); word < seen_words; word += warp_size)
             seen[word] = 0;
         __syncwarp();
@@ -119,12 +123,15 @@ __global__ void check_kernel(nd_sparse_task task, int64_t blocks, bool ascending
 
 nd_status check(nd_stream *stream, const nd_sparse_task *task, bool ascending, uint64_t *first_bad)
 {
-    const int64_t blocks = nd_blocks_in_rows(task);
     const int words = ascending ? 0 : (nd_pattern_span(&task->pattern, 0).length + 31) / 32;
-    launch_shape shape = strided(stream, blocks * warp_size);
-    shape.shared_bytes = sizeof(unsigned) * words * (shape.threads.x / warp_size);
-    return launch<check_kernel>(stream, shape, *task, blocks, ascending, words,
-                                reinterpret_cast<unsigned long long *>(first_bad));
+    const int64_t chunk = entries_per_launch / (task->pattern.kept + words + warp_size);
+    return for_chunks(nd_blocks_in_rows(task), chunk, [&](int64_t first, int64_t blocks) {
+        launch_shape shape = strided(stream, blocks * warp_size);
+        shape.shared_bytes = sizeof(unsigned) * words * (shape.threads.x / warp_size);
+        return launch<check_kernel>(stream, shape, *task, ascending, words,
+                                    reinterpret_cast<unsigned long long *>(first_bad), first,
+                                    first + blocks);
+    });
 }
 
 } // namespace

@@ -1,18 +1,13 @@
 /* The threads that work on one block of a pattern together: a warp, or a whole thread block. */
 #pragma once
 
+#include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/warp.cuh"
 
 namespace nd::sparse
 {
 
 constexpr int team_threads = 256; /* in a thread block, for teams of either size */
-
-/* How many of the lanes below this one are in a ballot. */
-__device__ inline int count_below(unsigned ballot)
-{
-    return __popc(ballot & ((1u << lane()) - 1));
-}
 
 /* A kernel has one, and all its members make the same calls. */
 template <int Size>
@@ -25,26 +20,23 @@ struct team {
         return static_cast<int>(threadIdx.x % Size);
     }
 
-    /* Among the launch's teams. */
-    __device__ static int64_t number()
+    /* The team's piece. */
+    __device__ static int64_t number(int64_t first_block)
     {
-        return grid_index() / Size;
+        return first_block * per_block + grid_index() / Size;
     }
 
-    /* A team for each piece, and up to seven spare. Kernel's first argument is the piece of the
-     * first team; it takes a second launch only beyond a billion. */
+    /* Launches Kernel(arguments..., first_block) with a team for each piece, and up to seven spare.
+     * length is the most elements that a piece has. */
     template <auto Kernel, typename... Arguments>
-    static nd_status launch_each(nd_stream *stream, int64_t pieces, size_t shared_bytes_each,
-                                 Arguments... arguments)
+    static nd_status launch_teams(nd_stream *stream, int64_t pieces, int length,
+                                  size_t shared_bytes_each, Arguments... arguments)
     {
-        constexpr int64_t most = int64_t{1} << 30;
-        for (int64_t first = 0; first < pieces; first += most) {
-            const auto blocks =
-                static_cast<unsigned>(nd_ceil_div(ND_MIN(pieces - first, most), per_block));
-            ND_TRY(launch<Kernel>(stream, {blocks, team_threads, per_block * shared_bytes_each},
-                                  first, arguments...));
-        }
-        return nd_ok();
+        constexpr int64_t elements_per_launch = int64_t{1} << 31;
+        const long_grid grid{nd_ceil_div(pieces, per_block),
+                             elements_per_launch / per_block / ND_MAX(length, team_threads),
+                             team_threads, per_block * shared_bytes_each};
+        return launch_blocks<Kernel>(stream, grid, arguments...);
     }
 
     __device__ static void sync()
@@ -61,24 +53,24 @@ struct team {
 
     __device__ sums add(int value)
     {
-        value = __reduce_add_sync(whole_warp, value);
+        value = warp_add(value);
         if constexpr (warps == 1) return {value, 0};
         value = exchange(value);
-        const int all = __reduce_add_sync(whole_warp, value);
-        const int earlier = __reduce_add_sync(whole_warp, lane() < rank() / warp_size ? value : 0);
+        const int all = warp_add(value);
+        const int earlier = warp_add(lane() < rank() / warp_size ? value : 0);
         return {all, earlier};
     }
 
     __device__ int total(int value)
     {
-        value = __reduce_add_sync(whole_warp, value);
-        return warps == 1 ? value : __reduce_add_sync(whole_warp, exchange(value));
+        value = warp_add(value);
+        return warps == 1 ? value : warp_add(exchange(value));
     }
 
     __device__ unsigned unite(unsigned bits)
     {
-        bits = __reduce_or_sync(whole_warp, bits);
-        return warps == 1 ? bits : __reduce_or_sync(whole_warp, exchange(bits));
+        bits = warp_or(bits);
+        return warps == 1 ? bits : warp_or(exchange(bits));
     }
 
   private:

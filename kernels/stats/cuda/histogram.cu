@@ -31,12 +31,12 @@ __global__ void scale_kernel(nd_histogram_task task, int64_t begin, int64_t end)
 __device__ nd_fixed add_among(unsigned peers, int lane, nd_fixed sum)
 {
     int next = __ffs(static_cast<int>(peers & (~1u << lane))) - 1;
-    while (__any_sync(whole_warp, next >= 0)) {
+    while (warp_any(next >= 0)) {
         const int source = next >= 0 ? next : lane;
-        const int64_t high = __shfl_sync(whole_warp, sum.high, source);
-        const int64_t low = __shfl_sync(whole_warp, sum.low, source);
+        const int64_t high = warp_shuffle(sum.high, source);
+        const int64_t low = warp_shuffle(sum.low, source);
         if (next >= 0) sum = {sum.high + high, sum.low + low};
-        next = __shfl_sync(whole_warp, next, source);
+        next = warp_shuffle(next, source);
     }
     return sum;
 }
@@ -56,7 +56,7 @@ __global__ void add_kernel(nd_histogram_task task, int64_t begin, int64_t end)
         nd_fixed sum = {0, 0};
         if (i < end) entry = nd_read_entry(&task, i);
         if (entry.cell >= 0) sum = nd_to_fixed(entry.value, task.scales[entry.cell], task.bits);
-        const unsigned peers = __match_any_sync(whole_warp, entry.cell);
+        const unsigned peers = warp_match(entry.cell);
         sum = add_among(peers, lane, sum);
         if (entry.cell < 0 || lane != __ffs(static_cast<int>(peers)) - 1) continue;
         add_to(&task.sums[entry.cell].high, sum.high);
@@ -75,9 +75,9 @@ __global__ void finish_kernel(nd_histogram_task task, int64_t begin, int64_t end
 nd_status histogram(nd_stream *stream, const nd_histogram_task *task)
 {
     const int64_t cells = task->rows.bound * task->columns.bound;
-    ND_TRY(launch_in_shares<scale_kernel>(stream, task->count, entries_per_launch, *task));
-    ND_TRY(launch_in_shares<add_kernel>(stream, task->count, entries_per_launch, *task));
-    return launch_in_shares<finish_kernel>(stream, cells, cells_per_launch, *task);
+    ND_TRY(launch_chunks<scale_kernel>(stream, task->count, entries_per_launch, *task));
+    ND_TRY(launch_chunks<add_kernel>(stream, task->count, entries_per_launch, *task));
+    return launch_chunks<finish_kernel>(stream, cells, cells_per_launch, *task);
 }
 
 } // namespace nd::stats

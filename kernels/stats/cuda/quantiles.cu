@@ -129,16 +129,16 @@ nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
 {
     const int64_t chunks = nd_chunk_count(task->count);
     const launch_shape shape = {static_cast<unsigned>(nd_tally_count(task->count)), threads};
-    for (int64_t begin = 0; begin < chunks; begin += chunks_per_launch)
-        ND_TRY(launch<tally_kernel>(stream, shape, *task, begin,
-                                    ND_MIN(begin + chunks_per_launch, chunks)));
+    ND_TRY(for_chunks(chunks, chunks_per_launch, [&](int64_t first, int64_t count) {
+        return launch<tally_kernel>(stream, shape, *task, first, first + count);
+    }));
     return launch<finish_kernel>(stream, {1, threads}, *task);
 }
 
 nd_status count_bins(nd_stream *stream, const nd_bins_task *task)
 {
-    return launch_in_shares<bins_kernel>(stream, task->count, chunks_per_launch * ND_QUANTILE_CHUNK,
-                                         *task);
+    return launch_chunks<bins_kernel>(stream, task->count, chunks_per_launch * ND_QUANTILE_CHUNK,
+                                      *task);
 }
 
 } // namespace nd::stats

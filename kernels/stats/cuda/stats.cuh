@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/first_bad.cuh"
-#include "kernels/common/cuda/shares.cuh"
 #include "kernels/stats/stats.h"
 
 namespace nd::stats

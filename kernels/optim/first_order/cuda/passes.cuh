@@ -29,7 +29,7 @@ __device__ T from_lane_above(T value, int distance)
     uint32_t words[sizeof(T) / 4];
     memcpy(words, &value, sizeof value);
     for (uint32_t &word : words)
-        word = __shfl_down_sync(whole_warp, word, distance);
+        word = warp_shuffle_down(word, distance);
     memcpy(&value, words, sizeof value);
     return value;
 }

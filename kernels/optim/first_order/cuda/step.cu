@@ -1,4 +1,4 @@
-#include "kernels/common/cuda/shares.cuh"
+#include "kernels/common/cuda/chunks.cuh"
 #include "kernels/optim/first_order/cuda/passes.cuh"
 
 namespace nd::optim

@@ -145,7 +145,7 @@ __device__ float renew_scale(const context &c, nd_role role, int slot, int64_t b
 {
     const nd_step_tensor &t = c.entry.tensor;
     if (t.kind == ND_STATE_STATIC8) return *t.absmax[slot];
-    const uint32_t most = __reduce_max_sync(whole_warp, __float_as_uint(widen_absmax(0, state)));
+    const uint32_t most = warp_max(__float_as_uint(widen_absmax(0, state)));
     const float scale = nd_choose_scale(&c.entry.coding, role, __uint_as_float(most), smallness);
     if (threadIdx.x % warp_size == 0)
         t.absmax[slot][static_cast<uint64_t>(block_start) / ND_STATE_BLOCK] = scale;
@@ -189,9 +189,8 @@ __device__ void store(const context &c, share<Whole> mine, const values &v)
     if (t.dtype != ND_F32) mine.template store<uint16_t>(t.param, pack(t.dtype, v.weights));
     if (void *home = t.dtype == ND_F32 ? t.param : t.master)
         mine.template store<uint32_t>(home, pack(ND_F32, v.weights));
-    const uint32_t smallness = Coded && nd_has_square(Rule)
-                                   ? __reduce_max_sync(whole_warp, widen_smallness<Rule>(0, v))
-                                   : 0;
+    const uint32_t smallness =
+        Coded && nd_has_square(Rule) ? warp_max(widen_smallness<Rule>(0, v)) : 0;
 #pragma unroll
     for (int s = 0; s < most_slots<Rule>; s++) {
         if (!t.slots[s]) continue;

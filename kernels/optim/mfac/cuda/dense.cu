@@ -99,7 +99,7 @@ nd_status multiply_by(nd_stream *stream, const nd_mfac_products &task, double *p
     const int64_t vector_tiles = nd_ceil_div(task.vectors, Vectors);
     const auto tiles =
         static_cast<unsigned>(vector_tiles * nd_ceil_div(task.window.live, tile_rows));
-    return in_launches(stream, task.window, vector_tiles, [&](int64_t first, unsigned panels) {
+    return for_panels(stream, task.window, vector_tiles, [&](int64_t first, unsigned panels) {
         return launch<multiply_kernel<Vectors>>(stream, {{tiles, panels}, product_threads}, task,
                                                 first, nd_mfac_panels(&task.window), partials);
     });
@@ -153,7 +153,7 @@ nd_status combine_dense(nd_stream *stream, const nd_mfac_combination &task)
     const int width = nd_mfac_panel_at(&task.window, 0).length;
     const auto blocks =
         static_cast<unsigned>(task.vectors * nd_ceil_div(width, combination_threads));
-    return in_launches(stream, task.window, task.vectors, [&](int64_t first, unsigned panels) {
+    return for_panels(stream, task.window, task.vectors, [&](int64_t first, unsigned panels) {
         return launch<combine_kernel>(stream, {{blocks, panels}, combination_threads}, task, first);
     });
 }

@@ -55,11 +55,7 @@ nd_status over_runs(nd_stream *stream, const Task &task)
 {
     const int64_t runs = nd_ceil_div(task.roster.count, run_size);
     const int64_t most = elements_a_processor / run_size * stream->device->processors;
-    for (int64_t first = 0; first < runs; first += most) {
-        const auto blocks = static_cast<unsigned>(std::min(runs - first, most));
-        ND_TRY(launch<Kernel>(stream, {blocks, threads}, task, first));
-    }
-    return nd_ok();
+    return launch_blocks<Kernel>(stream, {runs, most, threads}, task);
 }
 
 } // namespace

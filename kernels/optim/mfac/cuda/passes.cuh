@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/optim/mfac/passes.h"
 
@@ -21,8 +22,8 @@ nd_status descend(nd_stream *stream, const nd_mfac_descent *task);
 
 /* Calls launch(first, count) for runs of panels that take a few milliseconds each. */
 template <typename Launch>
-nd_status in_launches(const nd_stream *stream, const nd_window &window, int64_t vectors,
-                      Launch launch)
+nd_status for_panels(const nd_stream *stream, const nd_window &window, int64_t vectors,
+                     Launch launch)
 {
     constexpr int64_t entries_a_processor = 1 << 24, tallest_grid = 65535;
     const int64_t panels = nd_mfac_panels(&window);
@@ -32,9 +33,7 @@ nd_status in_launches(const nd_stream *stream, const nd_window &window, int64_t 
                                     int64_t{1}, tallest_grid);
     /* Runs of one length, since a short last one would leave the card half idle. */
     const int64_t run = panels ? nd_ceil_div(panels, nd_ceil_div(panels, most)) : 1;
-    for (int64_t first = 0; first < panels; first += run)
-        ND_TRY(launch(first, static_cast<unsigned>(std::min(panels - first, run))));
-    return nd_ok();
+    return for_chunks(panels, run, launch);
 }
 
 } // namespace nd::mfac

@@ -182,7 +182,7 @@ nd_status multiply_as(nd_stream *stream, const nd_mfac_products &task, double *p
     const int width = nd_mfac_panel_at(&task.window, 0).length;
     const int room = std::min(width, static_cast<int>(device->shared_per_block / sizeof(float)));
     const int64_t wanted = int64_t{device->processors} * product_blocks_a_processor;
-    return in_launches(stream, task.window, task.vectors, [&](int64_t first, unsigned panels) {
+    return for_panels(stream, task.window, task.vectors, [&](int64_t first, unsigned panels) {
         const int64_t shares = std::min(nd_ceil_div(wanted, panels * task.vectors),
                                         nd_ceil_div(task.window.live, rows_a_round));
         const launch_shape shape{{static_cast<unsigned>(shares * task.vectors), panels},
@@ -235,7 +235,7 @@ struct terms {
             const loaded_entry<Value> e = loaded.entries[row];
             const unsigned column = h.start - p.start + e.index;
             columns[row] = e.index < h.length && column < length ? column : spare;
-            values[row] = __shfl_sync(whole_warp, loaded.weight, row) * widen(e.value);
+            values[row] = warp_shuffle(loaded.weight, row) * widen(e.value);
         }
     }
 
@@ -298,7 +298,7 @@ nd_status combine_as(nd_stream *stream, const nd_mfac_combination &task)
     const int64_t parts = nd_ceil_div(widest.length, fitting - threads);
     const int room = static_cast<int>(nd_ceil_div(widest.length, parts));
     const auto blocks = static_cast<unsigned>(task.vectors * parts);
-    return in_launches(stream, task.window, blocks, [&](int64_t first, unsigned panels) {
+    return for_panels(stream, task.window, blocks, [&](int64_t first, unsigned panels) {
         const launch_shape shape{{blocks, panels}, threads, (room + threads) * sizeof(double)};
         return launch<combine_kernel<Value>>(stream, shape, task, first, room);
     });

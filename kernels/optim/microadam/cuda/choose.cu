@@ -33,9 +33,9 @@ struct topk_block {
 /* A fourth block on each multiprocessor hides more latency than its few spills cost. */
 template <typename Team>
 __global__ void __launch_bounds__(team_threads, 4)
-    choose_kernel(int64_t first, nd_microadam_plan plan, int room_words)
+    choose_kernel(nd_microadam_plan plan, int room_words, int64_t first_block)
 {
-    const int64_t piece = first + Team::number();
+    const int64_t piece = Team::number(first_block);
     if (piece >= plan.pieces[ND_BY_TOPK_BLOCK]) return;
     const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TOPK_BLOCK, piece);
     const nd_span span = nd_span_in(&record, piece);
@@ -51,8 +51,8 @@ template <typename Team>
 nd_status choose_by(nd_stream *stream, const nd_microadam_plan &plan, const nd_span &longest)
 {
     const int words = room_for<Team>(stream->device, longest);
-    return Team::template launch_each<choose_kernel<Team>>(stream, plan.pieces[ND_BY_TOPK_BLOCK],
-                                                           words * sizeof(int), plan, words);
+    return Team::template launch_teams<choose_kernel<Team>>(
+        stream, plan.pieces[ND_BY_TOPK_BLOCK], longest.length, words * sizeof(int), plan, words);
 }
 
 } // namespace

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
             if (!nd_fits_bf16(values.at[j])) misfit = ND_MIN(misfit, i + j);
         return values;
     });
-    misfit = __reduce_min_sync(whole_warp, misfit);
+    misfit = warp_min(misfit);
     if (misfit < ND_TILE && lane() == 0) atomicMin(first_bad, tile.start + misfit);
 }
 
@@ -76,11 +76,10 @@ nd_status decode(nd_stream *stream, const nd_minmax4 *from, float alpha, nd_dtyp
 {
     if (!from->count) return nd_ok();
     const launch_shape shape = block_each(nd_ceil_div(from->count, ND_TILE));
-    switch (dtype) {
-    case ND_BF16: return launch<decode_kernel<ND_BF16>>(stream, shape, *from, alpha, addend, y);
-    case ND_F16: return launch<decode_kernel<ND_F16>>(stream, shape, *from, alpha, addend, y);
-    default: return launch<decode_kernel<ND_F32>>(stream, shape, *from, alpha, addend, y);
-    }
+    return with_dtype(dtype, [&](auto element) {
+        return launch<decode_kernel<dtype_of<decltype(element)>>>(stream, shape, *from, alpha,
+                                                                  addend, y);
+    });
 }
 
 } // namespace nd::microadam

@@ -74,9 +74,9 @@ __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
                     [&](int i, int count) { return errors.scaled(i, count, factor, dtype); });
 }
 
-__global__ void commit_kernel(int64_t first, nd_microadam_plan plan, bool fading)
+__global__ void commit_kernel(nd_microadam_plan plan, bool fading, int64_t first_block)
 {
-    const int64_t piece = first + warp_team::number();
+    const int64_t piece = warp_team::number(first_block);
     if (piece >= plan.pieces[ND_BY_TILE]) return;
     const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TILE, piece);
     if (fading && record.alpha == 0) return;
@@ -90,7 +90,7 @@ nd_status replace_error(nd_stream *stream, const nd_microadam_plan &plan, bool f
     ND_TRY(nd_stream_fill(stream, plan.ranges, ND_EMPTY_RANGE_BYTE, plan.range_bytes));
     ND_TRY(launch<Survey>(stream, block_each(tiles), plan));
     ND_TRY(launch<Encode>(stream, block_each(tiles), plan));
-    return warp_team::launch_each<commit_kernel>(stream, tiles, 0, plan, fading);
+    return warp_team::launch_teams<commit_kernel>(stream, tiles, warp_size, 0, plan, fading);
 }
 
 } // namespace

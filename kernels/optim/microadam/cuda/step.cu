@@ -1,5 +1,5 @@
 /* Queues a step: the table, and then five launches, or eight if some tensor has an alpha. */
-#include "kernels/common/cuda/shares.cuh"
+#include "kernels/common/cuda/chunks.cuh"
 #include "kernels/optim/microadam/cuda/passes.cuh"
 
 namespace nd::microadam

@@ -164,10 +164,10 @@ struct extremes {
     /* Once for each block that the warp has. Blocks ascend with lanes. */
     __device__ void publish_as_warp(nd_range *ranges)
     {
-        const unsigned fellows = __match_any_sync(whole_warp, block);
+        const unsigned fellows = warp_match(block);
         for (int distance = 1; distance < warp_size; distance *= 2) {
-            const float low = __shfl_down_sync(whole_warp, least, distance);
-            const float high = __shfl_down_sync(whole_warp, most, distance);
+            const float low = warp_shuffle_down(least, distance);
+            const float high = warp_shuffle_down(most, distance);
             if (fellows >> lane() >> distance & 1) include(low, high);
         }
         if (!count_below(fellows)) publish(ranges);
@@ -184,7 +184,7 @@ __device__ void widen_ranges(nd_ruler ruler, nd_range *all_ranges, int length, V
     bool holds = false;
     for_each_octet(length, [&](int i, int count) {
         const int block = nd_block_at(ruler, i);
-        if (__any_sync(whole_warp, block != held.block)) {
+        if (warp_any(block != held.block)) {
             if (holds) held.publish_as_warp(ranges);
             held = {block};
         }

@@ -1,0 +1,62 @@
+/* Long work, queued as chunks of a few milliseconds each. Nothing preempts a kernel, so their
+ * length bounds another client's wait and the time that cancelling takes. They also keep grids in
+ * range. */
+#pragma once
+
+#include "kernels/common/cuda/launch.cuh"
+
+namespace nd
+{
+
+/* Calls queue(first, count) for consecutive chunks of the items. */
+template <typename Queue>
+nd_status for_chunks(int64_t items, int64_t chunk, Queue queue)
+{
+    for (int64_t first = 0; first < items; first += chunk)
+        ND_TRY(queue(first, ND_MIN(chunk, items - first)));
+    return nd_ok();
+}
+
+/* Launches a strided Kernel(arguments..., begin, end) for each chunk. */
+template <auto Kernel, typename... Arguments>
+nd_status launch_chunks(nd_stream *stream, int64_t items, int64_t chunk, Arguments... arguments)
+{
+    return for_chunks(items, chunk, [&](int64_t first, int64_t count) {
+        return launch<Kernel>(stream, strided(stream, count), arguments..., first, first + count);
+    });
+}
+
+/* A grid of one dimension and any length. */
+struct long_grid {
+    int64_t blocks, blocks_per_launch;
+    dim3 threads;
+    size_t shared_bytes = 0;
+};
+
+/* Launches Kernel(arguments..., first_block) for each chunk of the grid. */
+template <auto Kernel, typename... Arguments>
+nd_status launch_blocks(nd_stream *stream, long_grid grid, Arguments... arguments)
+{
+    return for_chunks(grid.blocks, grid.blocks_per_launch, [&](int64_t first, unsigned count) {
+        return launch<Kernel>(stream, {count, grid.threads, grid.shared_bytes}, arguments...,
+                              first);
+    });
+}
+
+/* Fills a table on the device with entry(i, previous), where the first has no previous entry.
+ * It goes through the stack, so that nothing is allocated. */
+template <typename Entry, typename Make>
+nd_status send_table(nd_stream *stream, Entry *table, int64_t entries, Make entry)
+{
+    constexpr int64_t batch_size = 512;
+    Entry batch[batch_size];
+    const Entry *previous = nullptr;
+    return for_chunks(entries, batch_size, [&](int64_t first, int64_t count) {
+        for (int64_t i = 0; i < count; previous = &batch[i++])
+            batch[i] = entry(first + i, previous);
+        /* A copy from pageable memory has read its source by the time it returns. */
+        return nd_stream_copy(stream, table + first, batch, count * sizeof *batch);
+    });
+}
+
+} // namespace nd

@@ -1,0 +1,40 @@
+/* From a dtype that is known at run time to a kernel's template argument. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "common/dtype.h"
+#include "common/status.h"
+
+namespace nd
+{
+
+template <typename T>
+constexpr nd_dtype dtype_of = std::is_same_v<T, float>           ? ND_F32
+                              : std::is_same_v<T, double>        ? ND_F64
+                              : std::is_same_v<T, __half>        ? ND_F16
+                              : std::is_same_v<T, __nv_bfloat16> ? ND_BF16
+                              : std::is_same_v<T, int8_t>        ? ND_I8
+                                                                 : ND_I32;
+
+/* Calls visit with a value of the listed type that dtype names, or else of the last. */
+template <typename T, typename... Others, typename Visit>
+nd_status with_dtype(nd_dtype dtype, Visit visit)
+{
+    if constexpr (sizeof...(Others) > 0) {
+        if (dtype != dtype_of<T>) return with_dtype<Others...>(dtype, visit);
+    }
+    return visit(T{});
+}
+
+/* Without a list, the types are f32, f16 and bf16. */
+template <typename Visit>
+nd_status with_dtype(nd_dtype dtype, Visit visit)
+{
+    return with_dtype<float, __half, __nv_bfloat16>(dtype, visit);
+}
+
+} // namespace nd
