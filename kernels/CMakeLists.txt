@@ -16,7 +16,7 @@ function(numd_options option)
 endfunction()
 
 set(optimizer_loops
-  optim/first_order/cpu/passes.c optim/microadam/cpu/codec.c optim/microadam/cpu/step.c)
+  optim/first_order/cpu/passes.c optim/microadam/cpu/codec.c optim/microadam/cpu/table.c)
 set(coding_loops quant/cpu/table.c int8/cpu/finish.c int8/cpu/outliers.c int8/cpu/quantize.c)
 
 # These let square roots and choices vectorize, and change no result.

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "kernels/optim/first_order/optim.h"
+#include "kernels/optim/first_order/first_order.h"
 #include "kernels/stats/stats.h"
 #include "server/engine/op.h"
 #include "server/engine/validate.h"
@@ -260,7 +260,7 @@ static nd_status measure_norm(nd_scratch *scratch, nd_value *grad, double *out)
                                           .grad_dtype = grad->tensor.spec.dtype,
                                           .grad = nd_tensor_data(&grad->tensor)});
     const nd_step_task task = {.tensors = &tensor, .count = 1, .grad_scale = 1, .check = true};
-    const nd_optim_kernels *kernels = nd_optim_for(scratch->device);
+    const nd_first_order_kernels *kernels = nd_first_order_for(scratch->device);
     nd_block *workspace;
     nd_step_verdict verdict;
     ND_TRY(nd_scratch_place(scratch, kernels->workspace(scratch->device, &task), ND_RESIDENT,

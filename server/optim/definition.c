@@ -139,7 +139,7 @@ static int compare_members(const void *a, const void *b)
     return strcmp((*(nd_member *const *)a)->name, (*(nd_member *const *)b)->name);
 }
 
-/* A state file names a parameter's arrays P:SLOT, which must not be another parameter's name. */
+/* A state file names a parameter's arrays P:ARRAY, which must not be another parameter's name. */
 static nd_status check_unambiguous(const nd_definition *definition, const char *name)
 {
     char owner[ND_MAX_BUFFER_NAME + 1];

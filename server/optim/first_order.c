@@ -1,4 +1,4 @@
-/* SGD, Adam and their kin: up to three slots of state, each with an element for each of the
+/* SGD, Adam and their kin: up to three arrays of state, each with an element for each of the
  * parameter's, in f32 or in 8 bits. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,13 +7,13 @@
 #include "kernels/elementwise/elementwise.h"
 #include "server/optim/family.h"
 
-/* A slot's number is its array's. The scales of 8-bit slots follow them. */
-enum { SCALES = ND_MAX_SLOTS, HISTORY = 2 * ND_MAX_SLOTS };
+/* A state array's number is its array's. The scales of 8-bit arrays follow them. */
+enum { SCALES = ND_MAX_STATE_ARRAYS, HISTORY = 2 * ND_MAX_STATE_ARRAYS };
 _Static_assert((int)HISTORY < ND_MASTER_ARRAY, "the master's number is taken");
 
-static const nd_slot *slots_of(const nd_state *state)
+static const nd_state_array *arrays_of(const nd_state *state)
 {
-    return nd_slots_of(state->definition->algorithm->id);
+    return nd_state_arrays_of(state->definition->algorithm->id);
 }
 
 static nd_state_kind kind_of(const nd_state *state)
@@ -23,25 +23,25 @@ static nd_state_kind kind_of(const nd_state *state)
     return small ? ND_STATE_FP32 : (nd_state_kind)settings[ND_SET_STATE].choice;
 }
 
-static unsigned with_scales(const nd_state *state, unsigned slots)
+static unsigned with_scales(const nd_state *state, unsigned arrays)
 {
-    return kind_of(state) == ND_STATE_FP32 ? slots : slots | slots << SCALES;
+    return kind_of(state) == ND_STATE_FP32 ? arrays : arrays | arrays << SCALES;
 }
 
-static unsigned every_slot(const nd_state *state)
+static unsigned every_array(const nd_state *state)
 {
-    unsigned slots = 0;
-    for (int slot = 0; slot < ND_MAX_SLOTS; slot++)
-        if (slots_of(state)[slot].name) slots |= 1u << slot;
-    return slots;
+    unsigned arrays = 0;
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++)
+        if (arrays_of(state)[i].name) arrays |= 1u << i;
+    return arrays;
 }
 
 static unsigned uses(const nd_state *state, const nd_hyper *hyper)
 {
-    const unsigned slots =
-        hyper ? nd_slots_in_use(state->definition->algorithm->id, hyper) : every_slot(state);
+    const unsigned arrays = hyper ? nd_state_arrays_in_use(state->definition->algorithm->id, hyper)
+                                  : every_array(state);
     const bool history = !hyper || hyper->percentile_clipping < 100;
-    return with_scales(state, slots) | (unsigned)history << HISTORY;
+    return with_scales(state, arrays) | (unsigned)history << HISTORY;
 }
 
 static nd_array_form form_of(const nd_state *state, int array)
@@ -54,8 +54,8 @@ static nd_array_form form_of(const nd_state *state, int array)
     const int64_t blocks = nd_ceil_div(state->count, ND_STATE_BLOCK);
     nd_array_form form = {.spec = {kind == ND_STATE_FP32 ? ND_F32 : ND_U8, state->spec.shape}};
     if (scales) form.spec = (nd_spec){ND_F32, {1, {kind == ND_STATE_STATIC8 ? 1 : blocks}}};
-    snprintf(form.name, sizeof form.name, "%s%s", slots_of(state)[array % ND_MAX_SLOTS].name,
-             scales ? ".absmax" : "");
+    snprintf(form.name, sizeof form.name, "%s%s",
+             arrays_of(state)[array % ND_MAX_STATE_ARRAYS].name, scales ? ".absmax" : "");
     return form;
 }
 
@@ -64,16 +64,16 @@ static nd_status validate(const nd_state *state, int64_t steps, nd_scratch *scra
 {
     (void)steps, (void)scratch;
     const unsigned has = nd_state_has(state);
-    const unsigned slots = (has | has >> SCALES) & ((1u << ND_MAX_SLOTS) - 1);
-    return nd_state_require(state, with_scales(state, slots));
+    const unsigned arrays = (has | has >> SCALES) & ((1u << ND_MAX_STATE_ARRAYS) - 1);
+    return nd_state_require(state, with_scales(state, arrays));
 }
 
 static unsigned starts_blank(const nd_state *state)
 {
-    unsigned slots = 0;
-    for (int slot = 0; slot < ND_MAX_SLOTS; slot++)
-        if (slots_of(state)[slot].from_gradient) slots |= 1u << slot;
-    return with_scales(state, slots) | 1u << HISTORY;
+    unsigned arrays = 0;
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++)
+        if (arrays_of(state)[i].from_gradient) arrays |= 1u << i;
+    return with_scales(state, arrays) | 1u << HISTORY;
 }
 
 /* In 8 bits, a value everywhere is the code of one under that scale. */
@@ -84,7 +84,7 @@ static nd_status start(const nd_state *state, int array, nd_scratch *scratch)
     const float value = array == HISTORY ? 0 : (float)hypers->at[ND_INITIAL_ACCUMULATOR].real;
     if (array < SCALES && kind_of(state) != ND_STATE_FP32) {
         const uint8_t zero =
-            slots_of(state)[array].is_unsigned ? ND_UNSIGNED_CODE_OF_ZERO : ND_SIGNED_CODE_OF_ZERO;
+            arrays_of(state)[array].is_unsigned ? ND_UNSIGNED_CODE_OF_ZERO : ND_SIGNED_CODE_OF_ZERO;
         return nd_stream_fill(scratch->stream, block->data, value > 0 ? ND_CODE_OF_ONE : zero,
                               block->bytes);
     }
@@ -119,9 +119,9 @@ static void describe(const nd_step_context *context, size_t index, nd_step_tenso
                             .first_momentum = state->blank & 1,
                             .history = nd_state_data(state, HISTORY),
                             .first_history = state->blank >> HISTORY & 1};
-    for (int slot = 0; slot < ND_MAX_SLOTS; slot++) {
-        out->slots[slot] = nd_state_data(state, slot);
-        out->absmax[slot] = nd_state_data(state, SCALES + slot);
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++) {
+        out->arrays[i] = nd_state_data(state, i);
+        out->absmax[i] = nd_state_data(state, SCALES + i);
     }
 }
 

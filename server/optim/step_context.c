@@ -12,12 +12,12 @@ static nd_step_task task_of(const nd_step_context *context, const nd_step_tensor
                           .check = context->check};
 }
 
-static nd_status run(nd_step_context *context, const nd_step_task *task, nd_optim_pass *pass)
+static nd_status run(nd_step_context *context, const nd_step_task *task, nd_first_order_pass *pass)
 {
     const nd_device *device = context->scratch->device;
     nd_block *workspace;
     nd_step_verdict verdict;
-    ND_TRY(nd_scratch_block(context->scratch, nd_optim_for(device)->workspace(device, task),
+    ND_TRY(nd_scratch_block(context->scratch, nd_first_order_for(device)->workspace(device, task),
                             &workspace));
     ND_TRY(pass(context->scratch->stream, task, workspace->data, &verdict));
     context->grad_norm = verdict.grad_norm;
@@ -30,7 +30,7 @@ static nd_status run(nd_step_context *context, const nd_step_task *task, nd_opti
 nd_status nd_run_first_order(nd_step_context *context, const nd_step_tensor *tensors)
 {
     const nd_step_task task = task_of(context, tensors);
-    return run(context, &task, nd_optim_for(context->scratch->device)->step);
+    return run(context, &task, nd_first_order_for(context->scratch->device)->step);
 }
 
 static nd_status measure(nd_step_context *context)
@@ -40,7 +40,7 @@ static nd_status measure(nd_step_context *context)
     for (size_t i = 0; i < context->count; i++)
         tensors[i] = nd_tensor_to_measure(&context->targets[i]);
     const nd_step_task task = task_of(context, tensors);
-    const nd_status st = run(context, &task, nd_optim_for(context->scratch->device)->measure);
+    const nd_status st = run(context, &task, nd_first_order_for(context->scratch->device)->measure);
     free(tensors);
     return st;
 }

@@ -1,7 +1,7 @@
 /* A step as a family gets it: checked, and with all that it will write ready to be written. */
 #pragma once
 
-#include "kernels/optim/first_order/optim.h"
+#include "kernels/optim/first_order/first_order.h"
 #include "server/optim/optimizer.h"
 
 typedef struct {

@@ -17,7 +17,7 @@ static inline bool nd_window_is_sparse(const nd_definition *definition)
     return definition->settings[ND_SET_DENSITY].given;
 }
 
-/* A dense window's has a slot for every element. */
+/* A dense window has an entry for every element. */
 nd_pattern nd_window_pattern(const nd_state *state);
 /* Of the indices, or of values of that dtype. */
 nd_array_form nd_window_form(const nd_state *state, int array, nd_dtype values);

@@ -45,12 +45,12 @@ enum {
     ND_UNSIGNED_CODE_OF_ZERO = 0,
     ND_CODE_OF_ONE = 255,
     ND_HISTORY_LENGTH = 100, /* squared gradient norms that percentile clipping keeps */
-    ND_MAX_SLOTS = 3,
+    ND_MAX_STATE_ARRAYS = 3,
 };
 
 /* One array of state, with an element for each of the parameter's.
  *
- *                       slot 0             slot 1                 slot 2
+ *                       array 0            array 1                array 2
  *   sgd, lars           b (with momentum)
  *   adam, adamw, lamb   m                  v                      max v (with amsgrad)
  *   rmsprop             v                  mean g (if centered)   b (with momentum)
@@ -58,14 +58,14 @@ enum {
  *   lion                m
  *   ademamix            m                  v                      slow m */
 typedef struct {
-    const char *name;   /* torch's; NULL where the algorithm has no such slot */
+    const char *name;   /* torch's; NULL where the algorithm has no such array */
     bool is_unsigned;   /* which code book its 8-bit form uses */
     bool from_gradient; /* its first step sets it rather than updates it */
-} nd_slot;
+} nd_state_array;
 
-/* ND_MAX_SLOTS of them. */
-const nd_slot *nd_slots_of(nd_algorithm algorithm);
-/* Bit i is set if a step with these hyperparameters reads and writes slot i. */
-unsigned nd_slots_in_use(nd_algorithm algorithm, const nd_hyper *hyper);
+/* ND_MAX_STATE_ARRAYS of them. */
+const nd_state_array *nd_state_arrays_of(nd_algorithm algorithm);
+/* Bit i is set if a step with these hyperparameters reads and writes array i. */
+unsigned nd_state_arrays_in_use(nd_algorithm algorithm, const nd_hyper *hyper);
 
 ND_END_C

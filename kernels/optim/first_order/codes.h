@@ -38,7 +38,7 @@ static inline nd_coding nd_coding_of(const nd_coefficients *c, int64_t step)
     return coding;
 }
 
-/* A fraction of 2^32. Another irrational stride sets the elements apart. An element's slots share
+/* A fraction of 2^32. Another irrational stride sets the elements apart. An element's arrays share
  * its dither, so that a mean and its square tend to err together. */
 ND_MATH uint32_t nd_dither(uint32_t phase, uint32_t element)
 {

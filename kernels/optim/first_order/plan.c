@@ -109,10 +109,10 @@ static nd_coefficients coefficients_of(const nd_step_task *task, const nd_step_t
     return c;
 }
 
-static bool is_surveyed(const nd_step_task *task, const nd_step_tensor *tensor)
+static bool needs_dry_run(const nd_step_task *task, const nd_step_tensor *tensor)
 {
     const bool has_static_scales =
-        tensor->kind == ND_STATE_STATIC8 && nd_slots_in_use(task->algorithm, tensor->hyper);
+        tensor->kind == ND_STATE_STATIC8 && nd_state_arrays_in_use(task->algorithm, tensor->hyper);
     return tensor->count && (has_static_scales || tensor->hyper->max_unorm > 0);
 }
 
@@ -133,13 +133,13 @@ nd_step_entry nd_plan_entry(const nd_step_task *task, const nd_plan *plan, int64
                                as_before ? previous->coefficients : coefficients_of(task, tensor),
                            .max_unorm = tensor->hyper->max_unorm,
                            .percentile = tensor->hyper->percentile_clipping,
-                           .surveyed = is_surveyed(task, tensor)};
+                           .has_dry_run = needs_dry_run(task, tensor)};
     entry.coding = nd_coding_of(&entry.coefficients, tensor->step);
 
-    const unsigned in_use = nd_slots_in_use(task->algorithm, tensor->hyper);
-    for (int i = 0; i < ND_MAX_SLOTS; i++) {
-        entry.is_unsigned[i] = nd_slots_of(task->algorithm)[i].is_unsigned;
-        if (!(in_use >> i & 1)) entry.tensor.slots[i] = NULL;
+    const unsigned in_use = nd_state_arrays_in_use(task->algorithm, tensor->hyper);
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++) {
+        entry.is_unsigned[i] = nd_state_arrays_of(task->algorithm)[i].is_unsigned;
+        if (!(in_use >> i & 1)) entry.tensor.arrays[i] = NULL;
     }
     if (!in_use) entry.tensor.kind = ND_STATE_FP32;
     if (entry.percentile == NO_PERCENTILE) entry.tensor.history = NULL;
@@ -158,7 +158,7 @@ nd_plan nd_plan_step(const nd_step_task *task, int64_t chunk_size, void *workspa
         const nd_step_tensor *tensor = &task->tensors[i];
         plan.chunks += nd_ceil_div(tensor->count, chunk_size);
         plan.measures |= tensor->hyper->percentile_clipping != NO_PERCENTILE;
-        plan.surveys |= is_surveyed(task, tensor);
+        plan.has_dry_runs |= needs_dry_run(task, tensor);
         plan.has_codes |= tensor->kind != ND_STATE_FP32;
     }
     nd_workspace room = {workspace};
@@ -166,7 +166,7 @@ nd_plan nd_plan_step(const nd_step_task *task, int64_t chunk_size, void *workspa
     plan.books = ND_TAKE(&room, nd_dynamic_book, plan.has_codes ? 2 : 0);
     plan.entries = ND_TAKE(&room, nd_step_entry, plan.count);
     plan.grad_squares = ND_TAKE(&room, double, plan.measures ? plan.chunks : 0);
-    plan.findings = ND_TAKE(&room, nd_survey, plan.surveys ? plan.chunks : 0);
+    plan.findings = ND_TAKE(&room, nd_dry_run, plan.has_dry_runs ? plan.chunks : 0);
     plan.bytes = room.bytes;
     return plan;
 }

@@ -4,7 +4,7 @@
  *
  *   measure  sums each chunk's squared gradients, for check, clip_norm and percentile clipping.
  *            The sums give the verdict, and then each tensor's clipping.
- *   survey   tries the step without writing it, on tensors with max_unorm or static 8-bit state.
+ *   dry run  tries the step without writing it, on tensors with max_unorm or static 8-bit state.
  *            Their norms and extremes settle the rate and the new scales.
  *   apply    takes the step.
  *
@@ -13,35 +13,36 @@
 #pragma once
 
 #include "kernels/optim/first_order/codes.h"
-#include "kernels/optim/first_order/optim.h"
+#include "kernels/optim/first_order/first_order.h"
 
 ND_BEGIN_C
 
 /* A tensor with all that the passes need to know of it, since a device cannot follow hyper. */
 typedef struct {
     int64_t first_chunk, chunks;
-    nd_step_tensor tensor; /* slots not in use are NULL, and so is a history not in use */
+    nd_step_tensor tensor; /* arrays not in use are NULL, and so is a history not in use */
     nd_coefficients coefficients;
     nd_coding coding;
     double max_unorm;
     int percentile;
-    bool surveyed, is_unsigned[ND_MAX_SLOTS];
+    bool has_dry_run, is_unsigned[ND_MAX_STATE_ARRAYS];
 
     /* What the passes find. */
-    double grad_squares;            /* after grad_scale */
-    float old_absmax[ND_MAX_SLOTS]; /* of static state, once the new ones have taken their place */
+    double grad_squares;                   /* after grad_scale */
+    float old_absmax[ND_MAX_STATE_ARRAYS]; /* of static state, once the new ones have taken their
+                                              place */
 } nd_step_entry;
 
-/* What the survey finds in some elements. */
+/* What the dry run finds in some elements. */
 typedef struct {
     double weight_squares, direction_squares;
-    float absmax[ND_MAX_SLOTS];
+    float absmax[ND_MAX_STATE_ARRAYS];
     uint32_t smallness; /* the greatest among the squares */
-} nd_survey;
+} nd_dry_run;
 
 typedef struct {
     nd_rule rule;
-    bool measures, surveys, has_codes;
+    bool measures, has_dry_runs, has_codes;
     bool check;
     double clip_norm;
     int64_t count, chunks, chunk_size;
@@ -52,7 +53,7 @@ typedef struct {
     nd_dynamic_book *books; /* room for nd_dynamic_books, if has_codes */
     nd_step_entry *entries; /* [count] */
     double *grad_squares;   /* [chunks], if measures */
-    nd_survey *findings;    /* [chunks], if surveys */
+    nd_dry_run *findings;   /* [chunks], with a dry run */
 } nd_plan;
 
 /* chunk_size is a multiple of ND_STATE_BLOCK. Touches no workspace, which may be NULL. */

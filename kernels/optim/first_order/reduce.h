@@ -94,18 +94,18 @@ ND_MATH void nd_set_clipping(const nd_plan *plan, nd_step_entry *entry)
     entry->coefficients.clip = (float)(overall * own);
 }
 
-ND_MATH nd_survey nd_join_surveys(nd_survey a, nd_survey b)
+ND_MATH nd_dry_run nd_join_dry_runs(nd_dry_run a, nd_dry_run b)
 {
     a.weight_squares += b.weight_squares;
     a.direction_squares += b.direction_squares;
-    for (int i = 0; i < ND_MAX_SLOTS; i++)
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++)
         a.absmax[i] = nd_widen_absmax(a.absmax[i], b.absmax[i]);
     a.smallness = ND_MAX(a.smallness, b.smallness);
     return a;
 }
 
-/* Acts on the survey of a whole tensor. */
-ND_MATH void nd_settle_survey(nd_rule rule, nd_step_entry *entry, nd_survey all)
+/* Acts on the dry run of a whole tensor. */
+ND_MATH void nd_settle_dry_run(nd_rule rule, nd_step_entry *entry, nd_dry_run all)
 {
     const double allowed = entry->max_unorm * sqrt(all.weight_squares);
     const double wanted = sqrt(all.direction_squares);
@@ -113,18 +113,19 @@ ND_MATH void nd_settle_survey(nd_rule rule, nd_step_entry *entry, nd_survey all)
         entry->coefficients.rate = (float)(entry->coefficients.rate * (allowed / wanted));
 
     if (entry->tensor.kind != ND_STATE_STATIC8) return;
-    for (int i = 0; i < ND_MAX_SLOTS; i++) {
-        if (!entry->tensor.slots[i]) continue;
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++) {
+        if (!entry->tensor.arrays[i]) continue;
         entry->old_absmax[i] = *entry->tensor.absmax[i];
         *entry->tensor.absmax[i] =
             nd_choose_scale(&entry->coding, nd_role_of(rule, i), all.absmax[i], all.smallness);
     }
 }
 
-/* The scale that a slot's codes were stored with, in the block that starts at that element. */
-ND_MATH float nd_stored_absmax(const nd_step_entry *entry, int slot, int64_t start, bool settled)
+/* The scale that a state array's codes were stored with, in the block that starts at that element.
+ */
+ND_MATH float nd_stored_absmax(const nd_step_entry *entry, int array, int64_t start, bool settled)
 {
-    const float *scales = entry->tensor.absmax[slot];
+    const float *scales = entry->tensor.absmax[array];
     if (entry->tensor.kind == ND_STATE_BLOCKWISE8) return scales[(uint64_t)start / ND_STATE_BLOCK];
-    return settled ? entry->old_absmax[slot] : *scales;
+    return settled ? entry->old_absmax[array] : *scales;
 }

@@ -9,7 +9,7 @@
 
 #include <float.h>
 
-#include "kernels/optim/first_order/descent.h"
+#include "kernels/optim/descent.h"
 #include "kernels/optim/mfac/mfac.h"
 
 ND_BEGIN_C
@@ -22,27 +22,27 @@ typedef struct {
 
 /* A group's parameters as one vector of count elements. */
 typedef struct {
-    const nd_mfac_member *members; /* on the device */
+    const nd_mfac_member *at; /* on the device */
     int64_t member_count, count;
-} nd_mfac_roster;
+} nd_mfac_members;
 
 /* The member that holds an element, which is never an empty one. */
-ND_MATH const nd_mfac_member *nd_mfac_member_at(const nd_mfac_roster *roster, int64_t position)
+ND_MATH const nd_mfac_member *nd_mfac_member_at(const nd_mfac_members *members, int64_t position)
 {
-    int64_t low = 0, high = roster->member_count;
+    int64_t low = 0, high = members->member_count;
     while (high - low > 1) {
         const int64_t middle = (low + high) / 2;
-        if (roster->members[middle].start <= position)
+        if (members->at[middle].start <= position)
             low = middle;
         else
             high = middle;
     }
-    return &roster->members[low];
+    return &members->at[low];
 }
 
 /* row = the gradients, plus error unless that is NULL. Both are of dtype. */
 typedef struct {
-    nd_mfac_roster roster;
+    nd_mfac_members members;
     nd_grad_factors factors;
     nd_dtype dtype;
     const void *error;
@@ -60,7 +60,7 @@ ND_MATH void nd_mfac_gather_at(const nd_mfac_gathering *task, const nd_target *t
 }
 
 typedef struct {
-    nd_mfac_roster roster;
+    nd_mfac_members members;
     nd_descent descent;
     const float *update;
 } nd_mfac_descent;

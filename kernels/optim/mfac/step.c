@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
     double *a, *b;
     void *scratch;
-} bench;
+} shared_space;
 
 static draft take_draft(nd_workspace *workspace, const nd_mfac_group *group)
 {
@@ -40,7 +40,8 @@ static draft take_draft(nd_workspace *workspace, const nd_mfac_group *group)
     return d;
 }
 
-static bench take_bench(nd_workspace *workspace, const nd_device *device, const nd_mfac_task *task)
+static shared_space take_shared_space(nd_workspace *workspace, const nd_device *device,
+                                      const nd_mfac_task *task)
 {
     int64_t live = 0;
     size_t scratch = 0;
@@ -50,7 +51,7 @@ static bench take_bench(nd_workspace *workspace, const nd_device *device, const 
         live = ND_MAX(live, window->live);
         scratch = ND_MAX(scratch, needed);
     }
-    bench b;
+    shared_space b;
     b.a = ND_TAKE(workspace, double, (live * live));
     b.b = ND_TAKE(workspace, double, live);
     b.scratch = ND_TAKE(workspace, char, (int64_t)scratch);
@@ -60,18 +61,18 @@ static bench take_bench(nd_workspace *workspace, const nd_device *device, const 
 size_t nd_mfac_workspace(const nd_device *device, const nd_mfac_task *task)
 {
     nd_workspace workspace = {0};
-    take_bench(&workspace, device, task);
+    take_shared_space(&workspace, device, task);
     for (size_t i = 0; i < task->count; i++)
         take_draft(&workspace, &task->groups[i]);
     return workspace.bytes;
 }
 
-static nd_mfac_roster roster_of(const nd_mfac_group *group, const draft *d)
+static nd_mfac_members members_of(const nd_mfac_group *group, const draft *d)
 {
-    return (nd_mfac_roster){d->members, (int64_t)group->count, group->window.pattern.count};
+    return (nd_mfac_members){d->members, (int64_t)group->count, group->window.pattern.count};
 }
 
-static nd_mfac_system system_of(const nd_mfac_group *group, const draft *d, const bench *b)
+static nd_mfac_system system_of(const nd_mfac_group *group, const draft *d, const shared_space *b)
 {
     return (nd_mfac_system){.m = group->window.m,
                             .live = group->window.live,
@@ -106,7 +107,7 @@ static nd_status draft_row(nd_stream *stream, const nd_mfac_group *group, nd_gra
                            const draft *d)
 {
     const nd_window *window = &group->window;
-    const nd_mfac_gathering gathering = {roster_of(group, d), factors, window->dtype,
+    const nd_mfac_gathering gathering = {members_of(group, d), factors, window->dtype,
                                          window->sparse ? group->error : NULL,
                                          window->sparse ? d->error : d->row};
     ND_TRY(send_members(stream, group, d));
@@ -119,7 +120,7 @@ static nd_status draft_row(nd_stream *stream, const nd_mfac_group *group, nd_gra
 }
 
 static nd_status draft_weights(nd_stream *stream, const nd_mfac_group *group, const draft *d,
-                               const bench *b)
+                               const shared_space *b)
 {
     const nd_mfac_passes *passes = nd_mfac_passes_for(stream->device);
     const nd_window *window = &group->window;
@@ -151,12 +152,12 @@ static nd_status commit_row(nd_stream *stream, const nd_mfac_group *group, const
 }
 
 static nd_status commit(nd_stream *stream, const nd_mfac_group *group, const draft *d,
-                        const bench *b)
+                        const shared_space *b)
 {
     const nd_mfac_passes *passes = nd_mfac_passes_for(stream->device);
     const nd_mfac_system system = system_of(group, d, b);
     const nd_mfac_combination update = {group->window, 1, d->weights, .y = d->row};
-    const nd_mfac_descent descent = {roster_of(group, d),
+    const nd_mfac_descent descent = {members_of(group, d),
                                      nd_descent_of(group->lr, group->weight_decay), d->row};
     ND_TRY(commit_row(stream, group, d));
     ND_TRY(passes->combine(stream, &update, b->scratch));
@@ -166,7 +167,7 @@ static nd_status commit(nd_stream *stream, const nd_mfac_group *group, const dra
 
 /* drafts is the workspace as it was before the first draft was taken, here and below. */
 static nd_status draft_all(nd_stream *stream, const nd_mfac_task *task, nd_workspace drafts,
-                           const bench *b)
+                           const shared_space *b)
 {
     for (size_t i = 0; i < task->count; i++) {
         const draft d = take_draft(&drafts, &task->groups[i]);
@@ -192,7 +193,7 @@ nd_status nd_mfac_step(nd_stream *stream, const nd_mfac_task *task, void *worksp
                        nd_mfac_verdict *out)
 {
     nd_workspace rest = {workspace};
-    const bench b = take_bench(&rest, stream->device, task);
+    const shared_space b = take_shared_space(&rest, stream->device, task);
     ND_TRY(draft_all(stream, task, rest, &b));
     ND_TRY(await_verdict(stream, task, rest, out));
     for (size_t i = 0; i < task->count && !out->minor; i++) {

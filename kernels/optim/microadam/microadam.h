@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "kernels/optim/first_order/target.h"
+#include "kernels/optim/tensor.h"
 #include "kernels/sparse/sparse.h"
 
 ND_BEGIN_C

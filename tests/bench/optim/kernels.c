@@ -8,7 +8,7 @@
 
 #include "common/clock.h"
 #include "common/element.h"
-#include "kernels/optim/first_order/optim.h"
+#include "kernels/optim/first_order/first_order.h"
 #include "tests/support/environment.h"
 #include "tests/support/random.h"
 
@@ -119,8 +119,8 @@ static nd_step_tensor make_tensor(arena *a, const bench_case *c, const nd_hyper 
     t.param = take_random(a, c->dtype, count);
     t.grad = take_random(a, c->dtype, count);
     if (c->master) t.master = take(a, count * sizeof(float));
-    for (int i = 0; nd_slots_in_use(c->algorithm, hyper) >> i; i++) {
-        t.slots[i] = take(a, count * (t.kind == ND_STATE_FP32 ? sizeof(float) : 1));
+    for (int i = 0; nd_state_arrays_in_use(c->algorithm, hyper) >> i; i++) {
+        t.arrays[i] = take(a, count * (t.kind == ND_STATE_FP32 ? sizeof(float) : 1));
         t.absmax[i] = take(a, nd_ceil_div(count, ND_STATE_BLOCK) * sizeof(float));
     }
     return t;
@@ -130,10 +130,11 @@ static double traffic(const bench_case *c, const nd_step_tensor *t)
 {
     const size_t grad = nd_dtype_size(t->grad_dtype);
     size_t kept = nd_dtype_size(t->dtype) + (t->master ? sizeof(float) : 0);
-    for (int i = 0; i < ND_MAX_SLOTS && t->slots[i]; i++)
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS && t->arrays[i]; i++)
         kept += t->kind == ND_STATE_FP32 ? sizeof(float) : 1;
-    const bool surveyed = t->kind == ND_STATE_STATIC8 || t->hyper->max_unorm > 0;
-    return (double)t->count * (double)(grad * (1 + c->check + surveyed) + kept * (2 + surveyed));
+    const bool has_dry_run = t->kind == ND_STATE_STATIC8 || t->hyper->max_unorm > 0;
+    return (double)t->count *
+           (double)(grad * (1 + c->check + has_dry_run) + kept * (2 + has_dry_run));
 }
 
 static int ascending(const void *a, const void *b)
@@ -180,13 +181,13 @@ static void time_case(const bench_case *c, arena a, const int64_t *sizes, size_t
         bytes += traffic(c, &tensors[i]);
     }
     const nd_step_task task = {c->algorithm, tensors, count, .grad_scale = 1, .check = c->check};
-    void *workspace = take(&a, nd_optim_for(device)->workspace(device, &task));
+    void *workspace = take(&a, nd_first_order_for(device)->workspace(device, &task));
     for (size_t i = 0; i < ND_COUNT(seconds); i++) {
         for (size_t k = 0; k < count; k++)
             tensors[k].step++;
         nd_step_verdict verdict;
         const double start = nd_now();
-        require(nd_optim_for(device)->step(stream, &task, workspace, &verdict));
+        require(nd_first_order_for(device)->step(stream, &task, workspace, &verdict));
         seconds[i] = nd_now() - start;
         if (verdict.non_finite >= 0) require(nd_fail(ND_INTERNAL, "the step was refused"));
     }

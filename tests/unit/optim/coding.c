@@ -2,12 +2,12 @@
 
 #include "kernels/quant/book.h"
 
-static bool is_early(slot_coding c)
+static bool is_early(array_coding c)
 {
     return c.step <= 10;
 }
 
-static int code_of_zero(slot_coding c)
+static int code_of_zero(array_coding c)
 {
     return (c.scale < 0 ? c.is_square : c.unsigned_book) ? 0 : 127;
 }
@@ -20,7 +20,7 @@ static double wide_size(double scale, int rank)
     return octave ? ldexp(1 + fraction, e + octave - 1) : ldexp(fraction, e);
 }
 
-double scale_of_block(slot_coding c, double least_square, double absmax)
+double scale_of_block(array_coding c, double least_square, double absmax)
 {
     const double reach = c.step <= 2 ? 0 : is_early(c) ? 0x1p-21 : 0x1p-10;
     const double square = c.is_square ? absmax : c.is_mean ? pow(absmax / 8, 2) : 0;
@@ -33,14 +33,14 @@ double scale_of_block(slot_coding c, double least_square, double absmax)
     return scale;
 }
 
-double value_of_code(slot_coding c, int code)
+double value_of_code(array_coding c, int code)
 {
     if (!(c.scale < 0)) return nd_dynamic_books()[c.unsigned_book].values[code] * c.scale;
     const int rank = code - code_of_zero(c);
     return rank < 0 ? -wide_size(c.scale, -rank) : wide_size(c.scale, rank);
 }
 
-int code_of_value(slot_coding c, double x, int64_t element)
+int code_of_value(array_coding c, double x, int64_t element)
 {
     const int zero = code_of_zero(c);
     if (c.scale == 0 || (c.is_square && x <= 0)) return zero;

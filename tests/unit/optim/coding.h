@@ -4,15 +4,15 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* One block of one slot. A slot that is neither a square nor a mean is a momentum. */
+/* One block of one array. A state array that is neither a square nor a mean is a momentum. */
 typedef struct {
     bool is_square, is_mean, is_slow, unsigned_book;
     int64_t step;
     double scale;
-} slot_coding;
+} array_coding;
 
 /* The scale that the block should have, whatever it has. */
-double scale_of_block(slot_coding c, double least_square, double absmax);
-double value_of_code(slot_coding c, int code);
+double scale_of_block(array_coding c, double least_square, double absmax);
+double value_of_code(array_coding c, int code);
 /* element counts from the start of the tensor. */
-int code_of_value(slot_coding c, double x, int64_t element);
+int code_of_value(array_coding c, double x, int64_t element);

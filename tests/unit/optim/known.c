@@ -81,11 +81,11 @@ static void a_block_of_zeros_gets_the_code_of_zero(void **state)
     for (nd_state_kind kind = ND_STATE_BLOCKWISE8; kind <= ND_STATE_STATIC8; kind++) {
         model m = model_open(ND_ADAM);
         tensor *t = model_add(&m, (nd_hyper){ADAM, .lr = 1}, (layout){300, ND_F32, ND_F32, kind});
-        memset(t->arrays[SLOT + 1].host, 77, 300);
+        memset(t->arrays[STATE + 1].host, 77, 300);
         model_step(&m);
         assert_true(get(t, ABSMAX, 0) == 0 && get(t, ABSMAX + 1, 0) == 0);
         for (int i = 0; i < 300; i++)
-            assert_true(get(t, SLOT, i) == 127 && get(t, SLOT + 1, i) == 0);
+            assert_true(get(t, STATE, i) == 127 && get(t, STATE + 1, i) == 0);
         model_close(&m);
     }
 }
@@ -105,23 +105,24 @@ static void a_tensor_past_two_to_the_31_steps_to_its_end(void **state)
                               .grad_dtype = ND_BF16,
                               .grad = grad,
                               .kind = ND_STATE_BLOCKWISE8,
-                              .slots = {device_filled(count, 0)},
+                              .arrays = {device_filled(count, 0)},
                               .absmax = {device_filled(4 * blocks, 0)},
                               .first_momentum = true};
     const nd_step_task task = {ND_SGD, &t, 1, .grad_scale = 1, .check = true};
-    void *workspace = device_filled(nd_optim_for(rig_device)->workspace(rig_device, &task), 0xff);
+    void *workspace =
+        device_filled(nd_first_order_for(rig_device)->workspace(rig_device, &task), 0xff);
     nd_step_verdict verdict;
-    assert_ok(nd_optim_for(rig_device)->step(rig_stream, &task, workspace, &verdict));
+    assert_ok(nd_first_order_for(rig_device)->step(rig_stream, &task, workspace, &verdict));
 
     assert_near(verdict.grad_norm, g * sqrt((double)count), 1e-6);
     const int64_t places[] = {0, count / 2, count - 66, count - 65, count - 1};
     for (size_t i = 0; i < ND_COUNT(places); i++) {
         assert_true(device_element(ND_BF16, t.param, places[i]) == -g);
-        assert_true(device_element(ND_U8, t.slots[0], places[i]) == ND_CODE_OF_ONE);
+        assert_true(device_element(ND_U8, t.arrays[0], places[i]) == ND_CODE_OF_ONE);
         assert_true(device_element(ND_F32, t.absmax[0], places[i] / ND_STATE_BLOCK) == g);
     }
     assert_true(device_element(ND_BF16, t.param, count) == 0);
-    void *const all[] = {t.param, grad, t.slots[0], t.absmax[0], workspace};
+    void *const all[] = {t.param, grad, t.arrays[0], t.absmax[0], workspace};
     for (size_t i = 0; i < ND_COUNT(all); i++)
         device_free(all[i]);
 }

@@ -9,9 +9,9 @@
 /* A few roundings of f32. */
 #define NOISE 1e-6
 
-enum { DIRECTION = ND_MAX_SLOTS, RESULTS };
+enum { DIRECTION = ND_MAX_STATE_ARRAYS, RESULTS };
 
-/* An element's new slots and its direction, each with how far f32 may be from it. */
+/* An element's new arrays and its direction, each with how far f32 may be from it. */
 typedef struct {
     double weight; /* before the step */
     bool still;
@@ -58,7 +58,7 @@ static double rmsprop_direction(const forecast *f, double g, double *x)
     return h->momentum > 0 ? x[2] = h->momentum * x[2] + u : u;
 }
 
-/* Advances the slots in x. */
+/* Advances the arrays in x. */
 static double direction(const forecast *f, double g, double *x)
 {
     const nd_hyper *h = f->hyper;
@@ -96,22 +96,22 @@ static bool is_adam_like(const forecast *f)
     return f->algorithm == ND_ADAM || f->algorithm == ND_ADAMW || decays_after(f);
 }
 
-/* The slot of the second moment, or -1. */
-static int slot_of_square(const forecast *f)
+/* The array of the second moment, or -1. */
+static int array_of_square(const forecast *f)
 {
     return is_adam_like(f) ? 1 : f->algorithm == ND_RMSPROP || f->algorithm == ND_ADAGRAD ? 0 : -1;
 }
 
-static slot_coding coding_of(const forecast *f, int slot, double scale)
+static array_coding coding_of(const forecast *f, int which, double scale)
 {
-    const bool is_square = slot == slot_of_square(f) || (slot == 2 && f->hyper->amsgrad);
-    const bool is_slow = slot == (f->algorithm == ND_ADEMAMIX ? 2 : f->hyper->centered ? 1 : -1);
-    return (slot_coding){.is_square = is_square,
-                         .is_mean = is_slow || (slot == 0 && is_adam_like(f)),
-                         .is_slow = is_slow,
-                         .unsigned_book = is_square && is_adam_like(f),
-                         .step = (int64_t)f->t,
-                         .scale = scale};
+    const bool is_square = which == array_of_square(f) || (which == 2 && f->hyper->amsgrad);
+    const bool is_slow = which == (f->algorithm == ND_ADEMAMIX ? 2 : f->hyper->centered ? 1 : -1);
+    return (array_coding){.is_square = is_square,
+                          .is_mean = is_slow || (which == 0 && is_adam_like(f)),
+                          .is_slow = is_slow,
+                          .unsigned_book = is_square && is_adam_like(f),
+                          .step = (int64_t)f->t,
+                          .scale = scale};
 }
 
 static int64_t block_size(const tensor *t)
@@ -131,8 +131,8 @@ static outcome before_step(const forecast *f, const tensor *t, int64_t i)
     outcome o = {.weight = get(t, PARAM, i)};
     if (t->layout.master && rounded(t->layout.dtype, get(t, MASTER, i)) == o.weight)
         o.weight = get(t, MASTER, i);
-    for (int s = 0; s < ND_MAX_SLOTS; s++) {
-        const double stored = get(t, SLOT + s, i);
+    for (int s = 0; s < ND_MAX_STATE_ARRAYS; s++) {
+        const double stored = get(t, STATE + s, i);
         const double scale = f->coded ? get(t, ABSMAX + s, i / block_size(t)) : 0;
         o.value[s] = f->coded ? value_of_code(coding_of(f, s, scale), (int)stored) : stored;
     }
@@ -147,12 +147,12 @@ static outcome foresee_element(const forecast *f, const tensor *t, int64_t i)
     if (f->coded && !isfinite(g)) return (outcome){old.weight, true};
     outcome o = old;
     if ((o.still = f->hyper->skip_zeros && supplied == 0)) {
-        for (int s = 0; s < ND_MAX_SLOTS; s++)
+        for (int s = 0; s < ND_MAX_STATE_ARRAYS; s++)
             o.slack[s] = f->coded * NOISE * fabs(o.value[s]);
         return o;
     }
-    const int square = slot_of_square(f);
-    for (int s = 0; f->coded && square >= 0 && s < ND_MAX_SLOTS; s++)
+    const int square = array_of_square(f);
+    for (int s = 0; f->coded && square >= 0 && s < ND_MAX_STATE_ARRAYS; s++)
         if (coding_of(f, s, 0).is_mean && old.value[square] == 0) o.value[s] = old.value[s] = 0;
     const double l2 = decays_before(f) || decays_after(f) ? 0 : f->hyper->weight_decay * o.weight;
     o.value[DIRECTION] = direction(f, g + l2, o.value);
@@ -200,7 +200,7 @@ static forecast foresee(const nd_step_task *task, const tensor *t, double grad_n
 {
     forecast f = {task->algorithm, &t->hyper, (double)t->steps + 1,
                   t->layout.kind != ND_STATE_FP32};
-    f.coded &= nd_slots_in_use(f.algorithm, f.hyper) != 0;
+    f.coded &= nd_state_arrays_in_use(f.algorithm, f.hyper) != 0;
     f.gnorm_scale = (t->hyper.maximize ? -1 : 1) / task->grad_scale;
     if (task->clip_norm > 0) f.gnorm_scale *= fmin(1, task->clip_norm / (grad_norm + 1e-6));
     if (t->hyper.percentile_clipping < 100) f.gnorm_scale *= percentile_factor(&f, t);
@@ -257,50 +257,50 @@ static void compare_weight(comparison c, int64_t i)
 /* The least positive square of a block, or the least that counts beside eps. */
 static double least_square(const forecast *f, int64_t start, int64_t end)
 {
-    const int slot = slot_of_square(f);
+    const int which = array_of_square(f);
     double least = INFINITY;
-    if (slot < 0) return least;
+    if (which < 0) return least;
     for (int64_t i = start; i < end; i++)
-        if (f->elements[i].value[slot] > 0) least = fmin(least, f->elements[i].value[slot]);
+        if (f->elements[i].value[which] > 0) least = fmin(least, f->elements[i].value[which]);
     const double bias = is_adam_like(f) ? 1 - pow(f->hyper->betas[1], f->t) : 1;
     return fmax(least, bias * pow(f->hyper->eps / 4, 2));
 }
 
-static void compare_block(comparison c, int slot, int64_t start, int64_t end)
+static void compare_block(comparison c, int which, int64_t start, int64_t end)
 {
     const outcome *elements = c.forecast->elements;
     double least = 0, most = 0;
     for (int64_t i = start; i < end; i++) {
-        least = fmax(least, fabs(elements[i].value[slot]) - elements[i].slack[slot]);
-        most = fmax(most, fabs(elements[i].value[slot]) + elements[i].slack[slot]);
+        least = fmax(least, fabs(elements[i].value[which]) - elements[i].slack[which]);
+        most = fmax(most, fabs(elements[i].value[which]) + elements[i].slack[which]);
     }
     const int64_t block = start / block_size(c.tensor);
-    const slot_coding coding = coding_of(c.forecast, slot, get(c.tensor, ABSMAX + slot, block));
+    const array_coding coding = coding_of(c.forecast, which, get(c.tensor, ABSMAX + which, block));
     /* A block on the border between two formats may take either. */
     const double square = least_square(c.forecast, start, end);
     const double low = scale_of_block(coding, square * (1 + 1e-3), least);
     const double high = scale_of_block(coding, square * (1 - 1e-3), most);
     if (low >= 0 && coding.scale >= 0)
-        expect_within(c, ABSMAX + slot, block, low, high >= 0 ? high : low * (1 + 1e-3));
+        expect_within(c, ABSMAX + which, block, low, high >= 0 ? high : low * (1 + 1e-3));
     else if (coding.scale != low)
-        expect_within(c, ABSMAX + slot, block, high, high);
+        expect_within(c, ABSMAX + which, block, high, high);
     for (int64_t i = start; i < end; i++) {
-        const double x = elements[i].value[slot], slack = x == 0 ? 0 : elements[i].slack[slot];
-        expect_within(c, SLOT + slot, i, code_of_value(coding, x - slack, i),
+        const double x = elements[i].value[which], slack = x == 0 ? 0 : elements[i].slack[which];
+        expect_within(c, STATE + which, i, code_of_value(coding, x - slack, i),
                       code_of_value(coding, x + slack, i));
     }
 }
 
-static void compare_slot(comparison c, int slot)
+static void compare_array(comparison c, int which)
 {
     const int64_t count = c.tensor->layout.count, size = block_size(c.tensor);
     const outcome *elements = c.forecast->elements;
     if (c.forecast->coded)
         for (int64_t start = 0; start < count; start += size)
-            compare_block(c, slot, start, ND_MIN(start + size, count));
+            compare_block(c, which, start, ND_MIN(start + size, count));
     else
         for (int64_t i = 0; i < count; i++)
-            expect_near(c, SLOT + slot, i, elements[i].value[slot], elements[i].slack[slot]);
+            expect_near(c, STATE + which, i, elements[i].value[which], elements[i].slack[which]);
 }
 
 static void compare(comparison c)
@@ -308,8 +308,8 @@ static void compare(comparison c)
     const forecast *f = c.forecast;
     for (int64_t i = 0; i < c.tensor->layout.count; i++)
         compare_weight(c, i);
-    for (int slot = 0; slot < ND_MAX_SLOTS; slot++)
-        if (nd_slots_in_use(f->algorithm, f->hyper) >> slot & 1) compare_slot(c, slot);
+    for (int which = 0; which < ND_MAX_STATE_ARRAYS; which++)
+        if (nd_state_arrays_in_use(f->algorithm, f->hyper) >> which & 1) compare_array(c, which);
     for (int i = 0; f->hyper->percentile_clipping < 100 && i < ND_HISTORY_LENGTH; i++)
         expect_near(c, HISTORY, i, f->history[i], NOISE * f->history[i]);
 }

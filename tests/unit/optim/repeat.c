@@ -48,7 +48,8 @@ static void *keep_stepping(void *context)
     rival *r = context;
     nd_step_verdict verdict;
     while (!r->stop && !r->status.code)
-        r->status = nd_optim_for(rig_device)->step(r->stream, &r->task, r->workspace, &verdict);
+        r->status =
+            nd_first_order_for(rig_device)->step(r->stream, &r->task, r->workspace, &verdict);
     return NULL;
 }
 
@@ -71,7 +72,7 @@ static void a_rival_changes_nothing(void **state)
                               .grad_dtype = ND_F32,
                               .grad = arrays + BYTES};
     rival r = {.task = {ND_SGD, &t, 1, .grad_scale = 1}, .workspace = arrays + 2 * BYTES};
-    assert_true(nd_optim_for(rig_device)->workspace(rig_device, &r.task) <= BYTES);
+    assert_true(nd_first_order_for(rig_device)->workspace(rig_device, &r.task) <= BYTES);
     assert_ok(rig_device->open_stream(rig_device, &r.stream));
     assert_ok(nd_stream_fill(r.stream, arrays, 0x3c, 2 * BYTES));
     pthread_t thread;

@@ -57,18 +57,18 @@ void model_close(model *m)
     free(m->tensors);
 }
 
-/* Slots that are not in use hold NaN, which spreads if it is read. */
+/* State arrays that are not in use hold NaN, which spreads if it is read. */
 static void open_state(tensor *t, nd_algorithm algorithm)
 {
     const layout l = t->layout;
     const bool coded = l.kind != ND_STATE_FP32;
     const int64_t blocks = nd_ceil_div(l.count, ND_STATE_BLOCK);
     const int64_t scales = l.kind == ND_STATE_STATIC8 ? ND_MIN(blocks, 1) : coded * blocks;
-    for (int i = 0; i < ND_MAX_SLOTS; i++) {
-        t->arrays[SLOT + i] = array_or_none(coded ? ND_U8 : ND_F32, l.count, l.paged);
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++) {
+        t->arrays[STATE + i] = array_or_none(coded ? ND_U8 : ND_F32, l.count, l.paged);
         t->arrays[ABSMAX + i] = array_or_none(ND_F32, scales, l.paged);
-        if (!(nd_slots_in_use(algorithm, &t->hyper) >> i & 1)) continue;
-        array_clear(&t->arrays[SLOT + i]);
+        if (!(nd_state_arrays_in_use(algorithm, &t->hyper) >> i & 1)) continue;
+        array_clear(&t->arrays[STATE + i]);
         array_clear(&t->arrays[ABSMAX + i]);
     }
     t->arrays[HISTORY] = array_or_none(ND_F32, ND_HISTORY_LENGTH, l.paged);
@@ -138,7 +138,7 @@ static nd_step_tensor send_tensor(const tensor *t)
         .grad_dtype = t->layout.grad_dtype,
         .grad = a[GRAD].device,
         .kind = t->layout.kind,
-        .slots = {a[SLOT].device, a[SLOT + 1].device, a[SLOT + 2].device},
+        .arrays = {a[STATE].device, a[STATE + 1].device, a[STATE + 2].device},
         .absmax = {a[ABSMAX].device, a[ABSMAX + 1].device, a[ABSMAX + 2].device},
         .first_momentum = !t->steps,
         .history = a[HISTORY].device,
@@ -155,20 +155,20 @@ static void fetch_array(array *a, bool read_only)
 
 static void fetch_tensor(tensor *t, nd_algorithm algorithm)
 {
-    const unsigned in_use = nd_slots_in_use(algorithm, &t->hyper);
+    const unsigned in_use = nd_state_arrays_in_use(algorithm, &t->hyper);
     array_fetch(&t->arrays[PARAM]);
     array_fetch(&t->arrays[MASTER]);
     assert_untouched(&t->arrays[GRAD]);
     fetch_array(&t->arrays[HISTORY], t->hyper.percentile_clipping == 100);
-    for (int i = 0; i < ND_MAX_SLOTS; i++) {
-        fetch_array(&t->arrays[SLOT + i], !(in_use >> i & 1));
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++) {
+        fetch_array(&t->arrays[STATE + i], !(in_use >> i & 1));
         fetch_array(&t->arrays[ABSMAX + i], !(in_use >> i & 1));
     }
 }
 
 static nd_step_verdict run_pass(model *m, bool steps)
 {
-    const nd_optim_kernels *kernels = nd_optim_for(rig_device);
+    const nd_first_order_kernels *kernels = nd_first_order_for(rig_device);
     nd_step_task task = m->task;
     nd_step_tensor *sent = zeroed((int64_t)task.count, sizeof *sent);
     for (size_t i = 0; i < task.count; i++) {
@@ -180,7 +180,7 @@ static nd_step_verdict run_pass(model *m, bool steps)
     array workspace = array_or_none(ND_U8, (int64_t)kernels->workspace(rig_device, &task), false);
 
     nd_step_verdict verdict;
-    nd_optim_pass *pass = steps ? kernels->step : kernels->measure;
+    nd_first_order_pass *pass = steps ? kernels->step : kernels->measure;
     assert_ok(pass(rig_stream, &task, workspace.device, &verdict));
 
     array_fetch(&workspace);

@@ -4,7 +4,7 @@
  * and gradients must come back unchanged. */
 #pragma once
 
-#include "kernels/optim/first_order/optim.h"
+#include "kernels/optim/first_order/first_order.h"
 #include "tests/support/array.h"
 #include "tests/support/random.h"
 
@@ -13,9 +13,9 @@ enum {
     MASTER,
     GRAD,
     HISTORY,
-    SLOT,
-    ABSMAX = SLOT + ND_MAX_SLOTS,
-    ARRAYS = ABSMAX + ND_MAX_SLOTS
+    STATE,
+    ABSMAX = STATE + ND_MAX_STATE_ARRAYS,
+    ARRAYS = ABSMAX + ND_MAX_STATE_ARRAYS
 };
 
 typedef struct {

@@ -56,7 +56,7 @@ static float gradient(const scene *s, int step, int i, test_random *random)
 
 typedef struct {
     float weights[SCENES][KINDS][SIZE], grads[SCENES][SIZE];
-    float slots[TENSORS][ND_MAX_SLOTS][SIZE], scales[TENSORS][ND_MAX_SLOTS][SIZE];
+    float arrays[TENSORS][ND_MAX_STATE_ARRAYS][SIZE], scales[TENSORS][ND_MAX_STATE_ARRAYS][SIZE];
 } arrays;
 
 static void describe(arrays *device, const nd_hyper *hyper, int step, nd_step_tensor *tensors)
@@ -70,8 +70,8 @@ static void describe(arrays *device, const nd_hyper *hyper, int step, nd_step_te
                                       .grad_dtype = ND_F32,
                                       .grad = device->grads[k / KINDS],
                                       .kind = (nd_state_kind)(k % KINDS)};
-        for (int s = 0; s < ND_MAX_SLOTS; s++) {
-            tensors[k].slots[s] = device->slots[k][s];
+        for (int s = 0; s < ND_MAX_STATE_ARRAYS; s++) {
+            tensors[k].arrays[s] = device->arrays[k][s];
             tensors[k].absmax[s] = device->scales[k][s];
         }
     }
@@ -121,7 +121,7 @@ static void run(const char *name, nd_algorithm algorithm, nd_hyper hyper)
     track(*tracks)[KINDS][SIZE] = zeroed(SCENES, sizeof *tracks);
     nd_step_tensor tensors[TENSORS];
     const nd_step_task task = {algorithm, tensors, TENSORS, .grad_scale = 1, .check = true};
-    const nd_optim_kernels *kernels = nd_optim_for(rig_device);
+    const nd_first_order_kernels *kernels = nd_first_order_for(rig_device);
     void *workspace;
     assert_ok(rig_device->alloc(rig_device, sizeof *device, (void **)&device));
     assert_ok(nd_stream_fill(rig_stream, device, 0, sizeof *device));

@@ -14,17 +14,17 @@ typedef float block_floats[ND_STATE_BLOCK] __attribute__((aligned(64)));
 typedef struct {
     int64_t start;
     int length;
-    const float *grads, *weights, *slots[ND_MAX_SLOTS];
-    float *new_weights, *new_slots[ND_MAX_SLOTS], *directions;
+    const float *grads, *weights, *arrays[ND_MAX_STATE_ARRAYS];
+    float *new_weights, *new_arrays[ND_MAX_STATE_ARRAYS], *directions;
 } block;
 
 typedef struct {
-    block_floats grads, weights, slots[ND_MAX_SLOTS], directions;
+    block_floats grads, weights, arrays[ND_MAX_STATE_ARRAYS], directions;
 } block_room;
 
-static inline const nd_dynamic_book *book_of(const nd_step_entry *entry, int slot)
+static inline const nd_dynamic_book *book_of(const nd_step_entry *entry, int array)
 {
-    return nd_dynamic_books() + entry->is_unsigned[slot];
+    return nd_dynamic_books() + entry->is_unsigned[array];
 }
 
 static inline const float *load_weights(const nd_step_tensor *t, const block *b, float *room)
@@ -43,18 +43,18 @@ static inline const float *load_weights(const nd_step_tensor *t, const block *b,
     return room;
 }
 
-static inline const float *load_slot(nd_rule rule, const nd_step_entry *entry, int slot,
-                                     const block *b, bool settled, float *restrict room)
+static inline const float *load_array(nd_rule rule, const nd_step_entry *entry, int array,
+                                      const block *b, bool settled, float *restrict room)
 {
     static const block_floats zeros;
-    const void *array = entry->tensor.slots[slot];
-    if (!array) return zeros;
-    if (entry->tensor.kind == ND_STATE_FP32) return (const float *)array + b->start;
-    const uint8_t *codes = (const uint8_t *)array + b->start;
-    const float scale = nd_stored_absmax(entry, slot, b->start, settled);
-    const nd_role role = nd_role_of(rule, slot);
+    const void *data = entry->tensor.arrays[array];
+    if (!data) return zeros;
+    if (entry->tensor.kind == ND_STATE_FP32) return (const float *)data + b->start;
+    const uint8_t *codes = (const uint8_t *)data + b->start;
+    const float scale = nd_stored_absmax(entry, array, b->start, settled);
+    const nd_role role = nd_role_of(rule, array);
     const nd_wide_format format = nd_wide_format_of(role, scale);
-    const nd_dynamic_book *book = book_of(entry, slot);
+    const nd_dynamic_book *book = book_of(entry, array);
     if (nd_is_wide(role, scale))
         for (int i = 0; i < b->length; i++)
             room[i] = nd_decode_wide(format, codes[i]);
@@ -76,10 +76,10 @@ static inline block load_block(nd_rule rule, nd_chunk chunk, int offset, bool ap
     b.weights = load_weights(t, &b, room->weights);
     float *home = t->dtype == ND_F32 ? t->param : t->master;
     b.new_weights = applied && home ? home + b.start : room->weights;
-    for (int i = 0; i < ND_MAX_SLOTS; i++) {
-        const bool in_place = applied && t->slots[i] && t->kind == ND_STATE_FP32;
-        b.slots[i] = load_slot(rule, chunk.entry, i, &b, applied, room->slots[i]);
-        b.new_slots[i] = in_place ? (float *)t->slots[i] + b.start : room->slots[i];
+    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++) {
+        const bool in_place = applied && t->arrays[i] && t->kind == ND_STATE_FP32;
+        b.arrays[i] = load_array(rule, chunk.entry, i, &b, applied, room->arrays[i]);
+        b.new_arrays[i] = in_place ? (float *)t->arrays[i] + b.start : room->arrays[i];
     }
     return b;
 }
@@ -87,12 +87,12 @@ static inline block load_block(nd_rule rule, nd_chunk chunk, int offset, bool ap
 static inline void step_element(nd_rule rule, const nd_coefficients *c, bool coded, const block *b,
                                 int i)
 {
-    const nd_state state = {{b->slots[0][i], b->slots[1][i], b->slots[2][i]}};
+    const nd_element_state state = {{b->arrays[0][i], b->arrays[1][i], b->arrays[2][i]}};
     const nd_stepped out = nd_step_element(rule, c, coded, b->grads[i], b->weights[i], state);
     b->new_weights[i] = out.weight;
     b->directions[i] = out.direction;
-    for (int slot = 0; slot < ND_MAX_SLOTS; slot++)
-        b->new_slots[slot][i] = out.state.slot[slot];
+    for (int array = 0; array < ND_MAX_STATE_ARRAYS; array++)
+        b->new_arrays[array][i] = out.state.at[array];
 }
 
 /* By value, so that the compiler sees that no store changes them. */
@@ -126,7 +126,7 @@ static inline void step_block(nd_rule rule, const nd_step_entry *entry, const bl
 
 static inline uint32_t smallness_of(nd_rule rule, const block *b)
 {
-    const float *squares = b->new_slots[nd_slot_of_square(rule)];
+    const float *squares = b->new_arrays[nd_array_of_square(rule)];
     const int length = nd_has_square(rule) ? b->length : 0;
     uint32_t smallness = 0;
     for (int i = 0; i < length; i++)
@@ -134,15 +134,15 @@ static inline uint32_t smallness_of(nd_rule rule, const block *b)
     return smallness;
 }
 
-static inline void encode_slot(nd_role role, const nd_step_entry *entry, int slot, const block *b,
-                               float scale)
+static inline void encode_array(nd_role role, const nd_step_entry *entry, int array, const block *b,
+                                float scale)
 {
-    const float *values = b->new_slots[slot];
+    const float *values = b->new_arrays[array];
     const uint32_t phase = nd_dither(entry->coding.phase, (uint32_t)b->start);
     const int length = b->length;
-    uint8_t *codes = (uint8_t *)entry->tensor.slots[slot] + b->start;
+    uint8_t *codes = (uint8_t *)entry->tensor.arrays[array] + b->start;
     const nd_wide_format format = nd_wide_format_of(role, scale);
-    const nd_dynamic_book *book = book_of(entry, slot);
+    const nd_dynamic_book *book = book_of(entry, array);
     const float inverse = nd_inverse_scale(scale);
     if (nd_is_wide(role, scale)) {
 #pragma omp simd
@@ -165,14 +165,14 @@ static inline void store_codes(nd_rule rule, const nd_step_entry *entry, const b
     const nd_step_tensor *t = &entry->tensor;
     const bool blockwise = t->kind == ND_STATE_BLOCKWISE8;
     const uint32_t smallness = blockwise ? smallness_of(rule, b) : 0;
-    for (int slot = 0; slot < ND_MAX_SLOTS; slot++) {
-        if (!t->slots[slot]) continue;
-        const nd_role role = nd_role_of(rule, slot);
-        float *scale = t->absmax[slot] + (blockwise ? b->start / ND_STATE_BLOCK : 0);
+    for (int array = 0; array < ND_MAX_STATE_ARRAYS; array++) {
+        if (!t->arrays[array]) continue;
+        const nd_role role = nd_role_of(rule, array);
+        float *scale = t->absmax[array] + (blockwise ? b->start / ND_STATE_BLOCK : 0);
         if (blockwise)
-            *scale = nd_choose_scale(&entry->coding, role, nd_absmax(b->new_slots[slot], b->length),
-                                     smallness);
-        encode_slot(role, entry, slot, b, *scale);
+            *scale = nd_choose_scale(&entry->coding, role,
+                                     nd_absmax(b->new_arrays[array], b->length), smallness);
+        encode_array(role, entry, array, b, *scale);
     }
 }
 
@@ -191,12 +191,12 @@ ND_PER_LEVEL static void measure_chunk(const void *job, int64_t index)
     plan->grad_squares[index] = nd_total(&squares);
 }
 
-ND_PER_LEVEL static void survey_chunk(const void *job, int64_t index)
+ND_PER_LEVEL static void dry_run_chunk(const void *job, int64_t index)
 {
     const nd_plan *plan = job;
     const nd_chunk chunk = nd_find_chunk(plan, index);
-    if (!chunk.entry->surveyed) return;
-    nd_survey found = {0};
+    if (!chunk.entry->has_dry_run) return;
+    nd_dry_run found = {0};
     nd_squares weights = {{0}}, directions = {{0}};
     block_room room;
     for (int offset = 0; offset < chunk.length; offset += ND_STATE_BLOCK) {
@@ -204,8 +204,9 @@ ND_PER_LEVEL static void survey_chunk(const void *job, int64_t index)
         nd_add_squares(&weights, b.weights, b.length, 1);
         step_block(plan->rule, chunk.entry, &b);
         nd_add_squares(&directions, b.directions, b.length, 1);
-        for (int i = 0; i < ND_MAX_SLOTS; i++)
-            found.absmax[i] = nd_widen_absmax(found.absmax[i], nd_absmax(b.new_slots[i], b.length));
+        for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++)
+            found.absmax[i] =
+                nd_widen_absmax(found.absmax[i], nd_absmax(b.new_arrays[i], b.length));
         found.smallness = ND_MAX(found.smallness, smallness_of(plan->rule, &b));
     }
     found.weight_squares = nd_total(&weights);
@@ -228,4 +229,4 @@ ND_PER_LEVEL static void apply_chunk(const void *job, int64_t index)
     }
 }
 
-const nd_chunk_passes nd_passes = {measure_chunk, survey_chunk, apply_chunk};
+const nd_chunk_passes nd_passes = {measure_chunk, dry_run_chunk, apply_chunk};

@@ -4,7 +4,7 @@
 #include "kernels/device/thread_pool.h"
 
 typedef struct {
-    nd_piece *measure, *survey, *apply;
+    nd_piece *measure, *dry_run, *apply;
 } nd_chunk_passes;
 
 extern const nd_chunk_passes nd_passes;

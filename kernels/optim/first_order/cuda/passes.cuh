@@ -14,7 +14,7 @@ constexpr int chunk_size = 4096;
 
 nd_status measure(nd_stream *stream, const nd_plan &plan);
 /* After a refusal, these two find the verdict and do nothing. */
-nd_status survey(nd_stream *stream, const nd_plan &plan);
+nd_status dry_run(nd_stream *stream, const nd_plan &plan);
 nd_status apply(nd_stream *stream, const nd_plan &plan);
 
 /* Even for no items there is a block, since an empty launch is an error. */

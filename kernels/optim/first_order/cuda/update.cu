@@ -1,10 +1,10 @@
-/* The survey and the step itself, which are the same work up to what they keep of it.
+/* The dry run and the step itself, which are the same work up to what they keep of it.
  *
  * Mapping: a thread block takes a chunk, and a warp a block of state at a time (share.cuh), so
  *          the block's scales are reductions within the warp. Each rule has its own kernels;
  *          types and kinds of state are branches that a whole thread block takes together.
  * Traffic: each array is read once and written once: for adam on f32, 28 bytes an element with f32
- *          state and 16 with 8-bit state. The survey reads them once more.
+ *          state and 16 with 8-bit state. The dry run reads them once more.
  * Bound:   memory, but for 8-bit state on 16-bit parameters, where it is arithmetic. */
 #include "kernels/optim/first_order/cuda/share.cuh"
 
@@ -21,9 +21,9 @@ struct context {
     nd_step_entry entry;
     nd_dynamic_book books[2];
 
-    __device__ const nd_dynamic_book *book(int slot) const
+    __device__ const nd_dynamic_book *book(int array) const
     {
-        return &books[entry.is_unsigned[slot]];
+        return &books[entry.is_unsigned[array]];
     }
 };
 
@@ -46,13 +46,15 @@ __device__ void fill(context &c, const nd_plan &plan, const nd_step_entry &entry
 }
 
 struct values {
-    floats grads, weights, slots[ND_MAX_SLOTS], directions;
+    floats grads, weights, arrays[ND_MAX_STATE_ARRAYS], directions;
 };
 
-/* Slots that a rule never has cost it no registers. */
+/* State arrays that a rule never has cost it no registers. */
 template <nd_rule Rule>
-constexpr int most_slots =
-    Rule == ND_RULE_MOMENTUM || Rule == ND_RULE_ADAGRAD || Rule == ND_RULE_LION ? 1 : ND_MAX_SLOTS;
+constexpr int most_arrays =
+    Rule == ND_RULE_MOMENTUM || Rule == ND_RULE_ADAGRAD || Rule == ND_RULE_LION
+        ? 1
+        : ND_MAX_STATE_ARRAYS;
 
 __device__ floats weights_of(nd_dtype dtype, floats params, const floats &masters)
 {
@@ -86,22 +88,22 @@ __device__ values load(const context &c, share<Whole> mine, bool settled)
     const packed params = t.dtype == ND_F32 ? mine.template load<uint32_t>(t.param)
                                             : mine.template load<uint16_t>(t.param);
     const packed masters = t.master ? mine.template load<uint32_t>(t.master) : packed{};
-    packed slots[most_slots<Rule>] = {};
-    float absmax[most_slots<Rule>] = {};
-    for (int s = 0; s < most_slots<Rule>; s++) {
-        if (!t.slots[s]) continue;
-        slots[s] = mine.template load<std::conditional_t<Coded, uint8_t, uint32_t>>(t.slots[s]);
+    packed arrays[most_arrays<Rule>] = {};
+    float absmax[most_arrays<Rule>] = {};
+    for (int s = 0; s < most_arrays<Rule>; s++) {
+        if (!t.arrays[s]) continue;
+        arrays[s] = mine.template load<std::conditional_t<Coded, uint8_t, uint32_t>>(t.arrays[s]);
         if (Coded) absmax[s] = nd_stored_absmax(&c.entry, s, mine.block_start, settled);
     }
 
     values v{unpack(t.grad_dtype, grads), unpack(t.dtype, params)};
     if (t.master) v.weights = weights_of(t.dtype, v.weights, unpack(ND_F32, masters));
 #pragma unroll
-    for (int s = 0; s < most_slots<Rule>; s++) {
+    for (int s = 0; s < most_arrays<Rule>; s++) {
         if (!Coded)
-            v.slots[s] = unpack(ND_F32, slots[s]);
-        else if (t.slots[s])
-            v.slots[s] = decode(c.book(s), nd_role_of(Rule, s), slots[s], absmax[s], mine);
+            v.arrays[s] = unpack(ND_F32, arrays[s]);
+        else if (t.arrays[s])
+            v.arrays[s] = decode(c.book(s), nd_role_of(Rule, s), arrays[s], absmax[s], mine);
     }
     return v;
 }
@@ -114,13 +116,13 @@ __device__ void step(const context &c, share<Whole> mine, values &v)
 #pragma unroll
     for (int i = 0; i < share_size; i++) {
         if (!mine.holds(i)) continue;
-        const nd_state state{{v.slots[0].at[i], v.slots[1].at[i], v.slots[2].at[i]}};
+        const nd_element_state state{{v.arrays[0].at[i], v.arrays[1].at[i], v.arrays[2].at[i]}};
         const nd_stepped out =
             nd_step_element(Rule, &coefficients, Coded, v.grads.at[i], v.weights.at[i], state);
         v.weights.at[i] = out.weight;
         v.directions.at[i] = out.direction;
-        for (int s = 0; s < ND_MAX_SLOTS; s++)
-            v.slots[s].at[i] = out.state.slot[s];
+        for (int s = 0; s < ND_MAX_STATE_ARRAYS; s++)
+            v.arrays[s].at[i] = out.state.at[s];
     }
 }
 
@@ -135,20 +137,20 @@ template <nd_rule Rule>
 __device__ uint32_t widen_smallness(uint32_t smallness, const values &v)
 {
     for (int i = 0; nd_has_square(Rule) && i < share_size; i++)
-        smallness = max(smallness, nd_smallness(v.slots[nd_slot_of_square(Rule)].at[i]));
+        smallness = max(smallness, nd_smallness(v.arrays[nd_array_of_square(Rule)].at[i]));
     return smallness;
 }
 
 /* Finds and stores a block's new scale. A static one is there already. */
-__device__ float renew_scale(const context &c, nd_role role, int slot, int64_t block_start,
+__device__ float renew_scale(const context &c, nd_role role, int array, int64_t block_start,
                              const floats &state, uint32_t smallness)
 {
     const nd_step_tensor &t = c.entry.tensor;
-    if (t.kind == ND_STATE_STATIC8) return *t.absmax[slot];
+    if (t.kind == ND_STATE_STATIC8) return *t.absmax[array];
     const uint32_t most = warp_max(__float_as_uint(widen_absmax(0, state)));
     const float scale = nd_choose_scale(&c.entry.coding, role, __uint_as_float(most), smallness);
     if (threadIdx.x % warp_size == 0)
-        t.absmax[slot][static_cast<uint64_t>(block_start) / ND_STATE_BLOCK] = scale;
+        t.absmax[array][static_cast<uint64_t>(block_start) / ND_STATE_BLOCK] = scale;
     return scale;
 }
 
@@ -163,8 +165,8 @@ __device__ packed codes_of(Encoder code_at)
 }
 
 template <bool Whole>
-__device__ packed encode(const context &c, nd_role role, int slot, const floats &state, float scale,
-                         share<Whole> mine)
+__device__ packed encode(const context &c, nd_role role, int array, const floats &state,
+                         float scale, share<Whole> mine)
 {
     const uint32_t phase =
         nd_dither(c.entry.coding.phase, static_cast<uint32_t>(mine.block_start) + mine.place(0));
@@ -174,7 +176,7 @@ __device__ packed encode(const context &c, nd_role role, int slot, const floats 
         return codes_of(
             [&](int i) { return nd_encode_wide(format, role, state.at[i], dither(i)); });
     }
-    const nd_dynamic_book *book = c.book(slot);
+    const nd_dynamic_book *book = c.book(array);
     const float inverse = nd_inverse_scale(scale);
     if (nd_is_dithered(&c.entry.coding, role))
         return codes_of(
@@ -192,29 +194,29 @@ __device__ void store(const context &c, share<Whole> mine, const values &v)
     const uint32_t smallness =
         Coded && nd_has_square(Rule) ? warp_max(widen_smallness<Rule>(0, v)) : 0;
 #pragma unroll
-    for (int s = 0; s < most_slots<Rule>; s++) {
-        if (!t.slots[s]) continue;
+    for (int s = 0; s < most_arrays<Rule>; s++) {
+        if (!t.arrays[s]) continue;
         if constexpr (Coded) {
             const nd_role role = nd_role_of(Rule, s);
-            const float scale = renew_scale(c, role, s, mine.block_start, v.slots[s], smallness);
-            mine.template store<uint8_t>(t.slots[s], encode(c, role, s, v.slots[s], scale, mine));
+            const float scale = renew_scale(c, role, s, mine.block_start, v.arrays[s], smallness);
+            mine.template store<uint8_t>(t.arrays[s], encode(c, role, s, v.arrays[s], scale, mine));
         } else {
-            mine.template store<uint32_t>(t.slots[s], pack(ND_F32, v.slots[s]));
+            mine.template store<uint32_t>(t.arrays[s], pack(ND_F32, v.arrays[s]));
         }
     }
 }
 
 template <nd_rule Rule, bool Coded>
-__device__ nd_survey survey_chunk(const context &c, const nd_chunk &chunk)
+__device__ nd_dry_run dry_run_chunk(const context &c, const nd_chunk &chunk)
 {
-    nd_survey found{};
+    nd_dry_run found{};
     for_each_share(chunk, [&](auto mine) {
         values v = load<Rule, Coded>(c, mine, false);
         found.weight_squares = add_squares(found.weight_squares, v.weights);
         step<Rule, Coded>(c, mine, v);
         found.direction_squares = add_squares(found.direction_squares, v.directions);
-        for (int s = 0; Coded && s < most_slots<Rule>; s++)
-            found.absmax[s] = widen_absmax(found.absmax[s], v.slots[s]);
+        for (int s = 0; Coded && s < most_arrays<Rule>; s++)
+            found.absmax[s] = widen_absmax(found.absmax[s], v.arrays[s]);
         if (Coded) found.smallness = widen_smallness<Rule>(found.smallness, v);
     });
     return found;
@@ -236,14 +238,14 @@ __global__ __launch_bounds__(threads, resident_blocks) void update_chunks(nd_pla
     __shared__ context c;
     if (!plan.chunks || nd_is_refused(&plan)) return;
     const nd_chunk chunk = nd_find_chunk(&plan, blockIdx.x);
-    if (!Applies && !chunk.entry->surveyed) return;
+    if (!Applies && !chunk.entry->has_dry_run) return;
     fill(c, plan, *chunk.entry);
     const bool coded = c.entry.tensor.kind != ND_STATE_FP32;
     if constexpr (Applies) {
         coded ? apply_chunk<Rule, true>(c, chunk) : apply_chunk<Rule, false>(c, chunk);
     } else {
-        const nd_survey found = join_block<nd_join_surveys>(
-            coded ? survey_chunk<Rule, true>(c, chunk) : survey_chunk<Rule, false>(c, chunk));
+        const nd_dry_run found = join_block<nd_join_dry_runs>(
+            coded ? dry_run_chunk<Rule, true>(c, chunk) : dry_run_chunk<Rule, false>(c, chunk));
         if (threadIdx.x == 0) plan.findings[blockIdx.x] = found;
     }
 }
@@ -251,9 +253,9 @@ __global__ __launch_bounds__(threads, resident_blocks) void update_chunks(nd_pla
 __global__ void settle_tensors(nd_plan plan)
 {
     nd_step_entry &entry = plan.entries[blockIdx.x];
-    if (!entry.surveyed || nd_is_refused(&plan)) return;
-    const nd_survey all = join_chunks<nd_join_surveys>(entry, plan.findings);
-    if (threadIdx.x == 0) nd_settle_survey(plan.rule, &entry, all);
+    if (!entry.has_dry_run || nd_is_refused(&plan)) return;
+    const nd_dry_run all = join_chunks<nd_join_dry_runs>(entry, plan.findings);
+    if (threadIdx.x == 0) nd_settle_dry_run(plan.rule, &entry, all);
 }
 
 template <bool Applies>
@@ -276,7 +278,7 @@ nd_status update(nd_stream *stream, const nd_plan &plan)
 
 } // namespace
 
-nd_status survey(nd_stream *stream, const nd_plan &plan)
+nd_status dry_run(nd_stream *stream, const nd_plan &plan)
 {
     ND_TRY(update<false>(stream, plan));
     return launch<settle_tensors>(stream, block_each(plan.count), plan);

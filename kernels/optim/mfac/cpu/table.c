@@ -207,9 +207,9 @@ typedef struct {
     int64_t start;      /* of the target in its group */
 } stretch;
 
-static stretch stretch_from(const nd_mfac_roster *roster, int64_t position, int64_t end)
+static stretch stretch_from(const nd_mfac_members *members, int64_t position, int64_t end)
 {
-    const nd_mfac_member *member = nd_mfac_member_at(roster, position);
+    const nd_mfac_member *member = nd_mfac_member_at(members, position);
     return (stretch){member->target, position - member->start,
                      ND_MIN(end - member->start, member->target.count), member->start};
 }
@@ -217,9 +217,9 @@ static stretch stretch_from(const nd_mfac_roster *roster, int64_t position, int6
 ND_PER_LEVEL static void gather_run(const void *job, int64_t run)
 {
     const nd_mfac_gathering task = *(const nd_mfac_gathering *)job;
-    const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.roster.count);
+    const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.members.count);
     for (int64_t position = run * RUN_SIZE; position < end;) {
-        const stretch s = stretch_from(&task.roster, position, end);
+        const stretch s = stretch_from(&task.members, position, end);
         for (int64_t i = s.first; i < s.end; i++)
             nd_mfac_gather_at(&task, &s.target, i, s.start + i);
         position = s.start + s.end;
@@ -229,9 +229,9 @@ ND_PER_LEVEL static void gather_run(const void *job, int64_t run)
 ND_PER_LEVEL static void descend_run(const void *job, int64_t run)
 {
     const nd_mfac_descent task = *(const nd_mfac_descent *)job;
-    const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.roster.count);
+    const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.members.count);
     for (int64_t position = run * RUN_SIZE; position < end;) {
-        const stretch s = stretch_from(&task.roster, position, end);
+        const stretch s = stretch_from(&task.members, position, end);
         for (int64_t i = s.first; i < s.end; i++)
             nd_descend_at(&s.target, task.descent, i, task.update[s.start + i]);
         position = s.start + s.end;
@@ -246,12 +246,12 @@ static nd_status for_runs(nd_stream *stream, int64_t count, nd_piece *piece, con
 
 static nd_status gather(nd_stream *stream, const nd_mfac_gathering *task)
 {
-    return for_runs(stream, task->roster.count, gather_run, task);
+    return for_runs(stream, task->members.count, gather_run, task);
 }
 
 static nd_status descend(nd_stream *stream, const nd_mfac_descent *task)
 {
-    return for_runs(stream, task->roster.count, descend_run, task);
+    return for_runs(stream, task->members.count, descend_run, task);
 }
 
 static nd_status form(nd_stream *stream, const nd_mfac_system *system)

@@ -18,11 +18,11 @@ constexpr int64_t elements_a_processor = 1 << 22; /* in one launch */
 
 /* Calls visit(target, index in it, position in the row) for each of the thread's elements. */
 template <typename Visit>
-__device__ void for_each_element(const nd_mfac_roster &roster, int64_t first_run, Visit visit)
+__device__ void for_each_element(const nd_mfac_members &members, int64_t first_run, Visit visit)
 {
     const int64_t start = (first_run + blockIdx.x) * run_size;
-    const int64_t end = ND_MIN(start + run_size, roster.count);
-    const nd_mfac_member first = *nd_mfac_member_at(&roster, start);
+    const int64_t end = ND_MIN(start + run_size, members.count);
+    const nd_mfac_member first = *nd_mfac_member_at(&members, start);
     if (end <= first.start + first.target.count) {
 #pragma unroll 1
         for (int64_t position = start + threadIdx.x; position < end; position += threads)
@@ -31,21 +31,21 @@ __device__ void for_each_element(const nd_mfac_roster &roster, int64_t first_run
     }
 #pragma unroll 1
     for (int64_t position = start + threadIdx.x; position < end; position += threads) {
-        const nd_mfac_member *member = nd_mfac_member_at(&roster, position);
+        const nd_mfac_member *member = nd_mfac_member_at(&members, position);
         visit(member->target, position - member->start, position);
     }
 }
 
 __global__ void __launch_bounds__(threads) gather_kernel(nd_mfac_gathering task, int64_t first_run)
 {
-    for_each_element(task.roster, first_run, [&](const nd_target &target, int64_t i, int64_t at) {
+    for_each_element(task.members, first_run, [&](const nd_target &target, int64_t i, int64_t at) {
         nd_mfac_gather_at(&task, &target, i, at);
     });
 }
 
 __global__ void __launch_bounds__(threads) descend_kernel(nd_mfac_descent task, int64_t first_run)
 {
-    for_each_element(task.roster, first_run, [&](const nd_target &target, int64_t i, int64_t at) {
+    for_each_element(task.members, first_run, [&](const nd_target &target, int64_t i, int64_t at) {
         nd_descend_at(&target, task.descent, i, task.update[at]);
     });
 }
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(threads) descend_kernel(nd_mfac_descent task, 
 template <auto Kernel, typename Task>
 nd_status over_runs(nd_stream *stream, const Task &task)
 {
-    const int64_t runs = nd_ceil_div(task.roster.count, run_size);
+    const int64_t runs = nd_ceil_div(task.members.count, run_size);
     const int64_t most = elements_a_processor / run_size * stream->device->processors;
     return launch_blocks<Kernel>(stream, {runs, most, threads}, task);
 }

@@ -26,7 +26,7 @@ static int first_misfit(const float *values, int length)
     return first;
 }
 
-ND_PER_LEVEL static void survey_tile(const void *context, int64_t piece)
+ND_PER_LEVEL static void range_tile(const void *context, int64_t piece)
 {
     const encoding *job = context;
     const nd_stretch tile = nd_tile_of(job->to->count, piece);
@@ -55,7 +55,7 @@ nd_status nd_minmax4_encode_cpu(nd_stream *stream, nd_dtype dtype, const void *x
     const int64_t tiles = nd_ceil_div(to->count, ND_TILE);
     ND_TRY(nd_stream_fill(stream, job.ranges, ND_EMPTY_RANGE_BYTE,
                           nd_minmax4_blocks(to) * sizeof *job.ranges));
-    ND_TRY(nd_parallel_for(stream, tiles, TILE_COST, survey_tile, &job));
+    ND_TRY(nd_parallel_for(stream, tiles, TILE_COST, range_tile, &job));
     return nd_parallel_for(stream, tiles, TILE_COST, encode_tile, &job);
 }
 

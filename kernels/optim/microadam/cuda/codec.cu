@@ -10,7 +10,7 @@ namespace
 {
 
 __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
-    survey_kernel(nd_dtype dtype, const void *x, nd_minmax4 to, nd_range *ranges,
+    ranges_kernel(nd_dtype dtype, const void *x, nd_minmax4 to, nd_range *ranges,
                   unsigned long long *first_bad)
 {
     const nd_stretch tile = nd_tile_of(to.count, blockIdx.x);
@@ -66,7 +66,7 @@ nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const nd_minm
     const launch_shape shape = block_each(nd_ceil_div(to->count, ND_TILE));
     ND_TRY(nd_stream_fill(stream, ranges, ND_EMPTY_RANGE_BYTE,
                           nd_minmax4_blocks(to) * sizeof *ranges));
-    ND_TRY(launch<survey_kernel>(stream, shape, dtype, x, *to, ranges,
+    ND_TRY(launch<ranges_kernel>(stream, shape, dtype, x, *to, ranges,
                                  reinterpret_cast<unsigned long long *>(first_bad)));
     return launch<encode_kernel>(stream, shape, dtype, x, *to, ranges);
 }

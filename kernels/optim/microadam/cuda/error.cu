@@ -10,13 +10,13 @@ namespace nd::microadam
 namespace
 {
 
-enum class pass { survey, encode };
+enum class pass { ranges, encode };
 
 template <pass Pass, typename Values>
 __device__ void take_pass(const nd_microadam_record &record, nd_stretch tile, nd_ruler ruler,
                           Values values_at)
 {
-    if constexpr (Pass == pass::survey)
+    if constexpr (Pass == pass::ranges)
         widen_ranges(ruler, record.ranges, tile.length, values_at);
     else
         write_codes(ruler, record.ranges, record.error.codes + tile.start / 2, tile.length,
@@ -83,12 +83,12 @@ __global__ void commit_kernel(nd_microadam_plan plan, bool fading, int64_t first
     nd_commit_ranges(&record.error, record.ranges, nd_tile_in(&record, piece), lane(), warp_size);
 }
 
-template <auto Survey, auto Encode>
+template <auto Ranges, auto Encode>
 nd_status replace_error(nd_stream *stream, const nd_microadam_plan &plan, bool fading)
 {
     const int64_t tiles = plan.pieces[ND_BY_TILE];
     ND_TRY(nd_stream_fill(stream, plan.ranges, ND_EMPTY_RANGE_BYTE, plan.range_bytes));
-    ND_TRY(launch<Survey>(stream, block_each(tiles), plan));
+    ND_TRY(launch<Ranges>(stream, block_each(tiles), plan));
     ND_TRY(launch<Encode>(stream, block_each(tiles), plan));
     return warp_team::launch_teams<commit_kernel>(stream, tiles, warp_size, 0, plan, fading);
 }
@@ -97,13 +97,13 @@ nd_status replace_error(nd_stream *stream, const nd_microadam_plan &plan, bool f
 
 nd_status keep_leftovers(nd_stream *stream, const nd_microadam_plan &plan)
 {
-    return replace_error<leftover_kernel<pass::survey>, leftover_kernel<pass::encode>>(stream, plan,
+    return replace_error<leftover_kernel<pass::ranges>, leftover_kernel<pass::encode>>(stream, plan,
                                                                                        false);
 }
 
 nd_status fade(nd_stream *stream, const nd_microadam_plan &plan)
 {
-    return replace_error<fade_kernel<pass::survey>, fade_kernel<pass::encode>>(stream, plan, true);
+    return replace_error<fade_kernel<pass::ranges>, fade_kernel<pass::encode>>(stream, plan, true);
 }
 
 } // namespace nd::microadam

@@ -25,7 +25,7 @@ nd_status queue_passes(nd_stream *stream, const nd_step_task *task, const nd_pla
     if (plan.has_codes)
         ND_TRY(nd_stream_copy(stream, plan.books, nd_dynamic_books(), 2 * sizeof *plan.books));
     if (plan.measures) ND_TRY(measure(stream, plan));
-    if (plan.surveys) ND_TRY(survey(stream, plan));
+    if (plan.has_dry_runs) ND_TRY(dry_run(stream, plan));
     return apply(stream, plan);
 }
 
@@ -53,6 +53,6 @@ nd_status run(nd_stream *stream, const nd_step_task *task, void *workspace, nd_s
 } // namespace
 } // namespace nd::optim
 
-const nd_optim_kernels nd_optim_cuda = {nd::optim::workspace_bytes,
-                                        nd::optim::run<nd::optim::queue_passes>,
-                                        nd::optim::run<nd::optim::queue_measure>};
+const nd_first_order_kernels nd_first_order_cuda = {nd::optim::workspace_bytes,
+                                                    nd::optim::run<nd::optim::queue_passes>,
+                                                    nd::optim::run<nd::optim::queue_measure>};

@@ -9,7 +9,7 @@
 #include "common/dtype.h"
 #include "kernels/device/device.h"
 #include "kernels/optim/first_order/algorithm.h"
-#include "kernels/optim/first_order/target.h"
+#include "kernels/optim/tensor.h"
 
 ND_BEGIN_C
 
@@ -27,11 +27,11 @@ typedef struct {
     nd_dtype grad_dtype; /* any float type */
     const void *grad;
 
-    /* Only the slots in nd_slots_in_use are touched. */
+    /* Only the arrays in nd_state_arrays_in_use are touched. */
     nd_state_kind kind;
-    void *slots[ND_MAX_SLOTS];
-    float *absmax[ND_MAX_SLOTS];
-    bool first_momentum; /* a from_gradient slot has never been stepped, and holds zeros */
+    void *arrays[ND_MAX_STATE_ARRAYS];
+    float *absmax[ND_MAX_STATE_ARRAYS];
+    bool first_momentum; /* a from_gradient array has never been stepped, and holds zeros */
 
     float *history;     /* [ND_HISTORY_LENGTH], used with percentile clipping */
     bool first_history; /* it has never been stepped */
@@ -54,29 +54,29 @@ typedef struct {
     int64_t non_finite;
 } nd_step_verdict;
 
-typedef nd_status nd_optim_pass(nd_stream *stream, const nd_step_task *task, void *workspace,
-                                nd_step_verdict *out);
+typedef nd_status nd_first_order_pass(nd_stream *stream, const nd_step_task *task, void *workspace,
+                                      nd_step_verdict *out);
 
 typedef struct {
     /* Bytes of uncleared device memory that either pass needs; small beside the tensors. */
     size_t (*workspace)(const nd_device *device, const nd_step_task *task);
     /* Returns once the step is over. The number of launches does not grow with the number of
      * tensors. Unless the device has faulted, a failure has written nothing. */
-    nd_optim_pass *step;
+    nd_first_order_pass *step;
     /* The verdict that step would give, for optimizers with kernels of their own. It writes only
      * the workspace. The task has check or clip_norm, and tensors from nd_tensor_to_measure. */
-    nd_optim_pass *measure;
-} nd_optim_kernels;
+    nd_first_order_pass *measure;
+} nd_first_order_kernels;
 
 nd_step_tensor nd_tensor_to_measure(const nd_target *target);
 /* What step would multiply the gradients by. grad_norm is not used without clip_norm. */
 nd_grad_factors nd_grad_factors_of(double grad_scale, double clip_norm, double grad_norm);
 
-extern const nd_optim_kernels nd_optim_cpu, nd_optim_cuda;
+extern const nd_first_order_kernels nd_first_order_cpu, nd_first_order_cuda;
 
-static inline const nd_optim_kernels *nd_optim_for(const nd_device *device)
+static inline const nd_first_order_kernels *nd_first_order_for(const nd_device *device)
 {
-    return ND_FOR_BACKEND(device, &nd_optim_cpu, &nd_optim_cuda);
+    return ND_FOR_BACKEND(device, &nd_first_order_cpu, &nd_first_order_cuda);
 }
 
 ND_END_C

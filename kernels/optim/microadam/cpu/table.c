@@ -57,7 +57,7 @@ static void form_leftovers(const nd_microadam_record *record, nd_grad_factors fa
 typedef struct {
     const nd_microadam_plan *plan;
     bool fading;
-    enum { SURVEY, ENCODE, COMMIT } pass;
+    enum { RANGES, ENCODE, COMMIT } pass;
 } recoding;
 
 ND_PER_LEVEL static void recode(const void *context, int64_t piece)
@@ -75,7 +75,7 @@ ND_PER_LEVEL static void recode(const void *context, int64_t piece)
         nd_decode_stretch(&record->error, tile, record->fade, record->arithmetic, values);
     else
         form_leftovers(record, job->plan->factors, tile, values);
-    if (job->pass == SURVEY)
+    if (job->pass == RANGES)
         nd_widen_ranges(&record->error, record->ranges, tile, values);
     else
         nd_write_codes(&record->error, record->ranges, tile, values);
@@ -151,7 +151,7 @@ static nd_status replace_error(nd_stream *stream, const nd_microadam_plan *plan,
 {
     const double commit_cost = RANGE_COST * (double)plan->range_bytes / sizeof(nd_range);
     memset(plan->ranges, ND_EMPTY_RANGE_BYTE, plan->range_bytes);
-    ND_TRY(run_pass(stream, plan, ND_BY_TILE, cost, recode, &(recoding){plan, fading, SURVEY}));
+    ND_TRY(run_pass(stream, plan, ND_BY_TILE, cost, recode, &(recoding){plan, fading, RANGES}));
     ND_TRY(run_pass(stream, plan, ND_BY_TILE, cost, recode, &(recoding){plan, fading, ENCODE}));
     return run_pass(stream, plan, ND_BY_TILE, commit_cost, recode,
                     &(recoding){plan, fading, COMMIT});

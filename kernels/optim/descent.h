@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/element.h"
-#include "kernels/optim/first_order/target.h"
+#include "kernels/optim/tensor.h"
 
 ND_MATH float nd_gradient_at(const nd_target *target, nd_grad_factors factors, int64_t i)
 {

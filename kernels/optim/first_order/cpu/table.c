@@ -43,10 +43,10 @@ static nd_status judge(nd_stream *stream, const nd_plan *plan, double chunk_leng
 
 static void settle(const nd_plan *plan, nd_step_entry *entry)
 {
-    nd_survey all = {0};
+    nd_dry_run all = {0};
     for (int64_t k = 0; k < entry->chunks; k++)
-        all = nd_join_surveys(all, plan->findings[entry->first_chunk + k]);
-    nd_settle_survey(plan->rule, entry, all);
+        all = nd_join_dry_runs(all, plan->findings[entry->first_chunk + k]);
+    nd_settle_dry_run(plan->rule, entry, all);
 }
 
 static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspace,
@@ -62,10 +62,10 @@ static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspa
         for (int64_t i = 0; i < plan.count; i++)
             nd_set_clipping(&plan, &plan.entries[i]);
     }
-    if (plan.surveys) {
-        ND_TRY(nd_parallel_for(stream, plan.chunks, length * STEP_COST, nd_passes.survey, &plan));
+    if (plan.has_dry_runs) {
+        ND_TRY(nd_parallel_for(stream, plan.chunks, length * STEP_COST, nd_passes.dry_run, &plan));
         for (int64_t i = 0; i < plan.count; i++)
-            if (plan.entries[i].surveyed) settle(&plan, &plan.entries[i]);
+            if (plan.entries[i].has_dry_run) settle(&plan, &plan.entries[i]);
     }
     return nd_parallel_for(stream, plan.chunks, length * STEP_COST, nd_passes.apply, &plan);
 }
@@ -77,4 +77,4 @@ static nd_status measure(nd_stream *stream, const nd_step_task *task, void *work
     return judge(stream, &plan, fill_entries(task, &plan), out);
 }
 
-const nd_optim_kernels nd_optim_cpu = {workspace_bytes, step, measure};
+const nd_first_order_kernels nd_first_order_cpu = {workspace_bytes, step, measure};
