@@ -1,7 +1,8 @@
-/* Growing text, UTF-8, and the nearest valid name for a misspelt one. */
+/* Growing text, and the nearest valid name for a misspelt one. */
 #pragma once
 
 #include "common/status.h"
+#include "common/utf8.h"
 
 ND_BEGIN_C
 
@@ -22,14 +23,6 @@ void nd_text_quote(nd_text *text, const char *string);
 nd_status nd_text_status(const nd_text *text);
 /* Leaves it empty and ready for use. */
 void nd_text_free(nd_text *text);
-
-/* Decodes the character at text and returns its length, or 0 if it is not well-formed UTF-8. */
-size_t nd_utf8_next(const char *text, size_t available, uint32_t *point);
-
-static inline bool nd_is_control(uint32_t point)
-{
-    return point < 0x20 || (point >= 0x7f && point < 0xa0);
-}
 
 /* Finds the closest of the names offered to it. Start it at {.wanted = the misspelt name}. */
 typedef struct {

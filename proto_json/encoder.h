@@ -7,19 +7,6 @@
 #include "common/text.h"
 #include "proto_json/format.h"
 
-typedef struct {
-    void *context;
-    /* Copies length bytes from offset in the tensor that handle stands for. Reads of one tensor
-     * go forward, and start over only after nd_encoder_measure. */
-    nd_status (*read)(void *context, const void *handle, uint64_t offset, void *dst, size_t length);
-} nd_tensor_source;
-
-typedef struct {
-    const char *name; /* for safetensors */
-    nd_spec spec;
-    const void *handle; /* must stay good as long as the encoder */
-} nd_encoder_tensor;
-
 typedef struct nd_encoder nd_encoder;
 
 nd_status nd_encoder_open(nd_tensor_source source, nd_encoder **out);
@@ -43,11 +30,6 @@ void nd_encoder_add_safetensors(nd_encoder *encoder, const nd_encoder_tensor *te
 nd_status nd_encoder_status(const nd_encoder *encoder);
 /* The bytes of memory that the plan takes. */
 size_t nd_encoder_footprint(const nd_encoder *encoder);
-
-/* Bounds on a length in bytes; they saturate. They differ only where JSON holds a tensor. */
-typedef struct {
-    uint64_t least, most;
-} nd_length_bounds;
 
 nd_length_bounds nd_encoder_bounds(const nd_encoder *encoder);
 /* The same for one tensor as JSON. An empty one of shape [10^9, 0] is still long. */

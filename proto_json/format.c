@@ -3,7 +3,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "proto_json/npy.h"
 #include "proto_json/numeral.h"
 #include "proto_json/scanner.h"
 #include "proto_json/unicode.h"

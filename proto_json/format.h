@@ -45,6 +45,25 @@ typedef struct {
 
 #define ND_DEFAULT_WIRE_LIMITS ((nd_wire_limits){.structure = 16 * ND_MIB, .nesting = 32})
 
+/* Where an encoder gets the bytes of the tensors that it writes. */
+typedef struct {
+    void *context;
+    /* Copies length bytes from offset in the tensor that handle stands for. Reads of one tensor
+     * go forward, and start over only after nd_encoder_measure. */
+    nd_status (*read)(void *context, const void *handle, uint64_t offset, void *dst, size_t length);
+} nd_tensor_source;
+
+typedef struct {
+    const char *name; /* for safetensors */
+    nd_spec spec;
+    const void *handle; /* must stay good as long as the encoder */
+} nd_encoder_tensor;
+
+/* Bounds on a length in bytes; they saturate. They differ only where JSON holds a tensor. */
+typedef struct {
+    uint64_t least, most;
+} nd_length_bounds;
+
 static inline bool nd_format_holds_one(nd_format format)
 {
     return format == ND_FORMAT_NPY || format == ND_FORMAT_RAW;
@@ -57,6 +76,9 @@ nd_format nd_format_from_media_type(const char *content_type);
 /* The best format in an Accept header, by q and then by order. NONE if it is NULL or leaves the
  * choice open; not_acceptable if it allows none of the four. */
 nd_status nd_format_from_accept(const char *accept, nd_format *out);
+
+#define ND_NPY_MAGIC "\x93NUMPY"
+#define ND_NPY_MAGIC_BYTES 6
 
 /* Tells JSON (in any encoding), .npy and safetensors from a body's first ND_SNIFF_BYTES, or from
  * all of a shorter one. NONE if it is none of them: raw is never guessed. */

@@ -1,7 +1,8 @@
 /* Writes a tensor's values as nested JSON lists, in pieces of any size. */
 #pragma once
 
-#include "proto_json/encoder.h"
+#include "common/text.h"
+#include "proto_json/format.h"
 #include "proto_json/number.h"
 
 /* A cell is one value with the brackets, quotes and separator around it. */

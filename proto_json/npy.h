@@ -4,8 +4,6 @@
 #include "common/text.h"
 #include "proto_json/format.h"
 
-#define ND_NPY_MAGIC "\x93NUMPY"
-#define ND_NPY_MAGIC_BYTES 6
 #define ND_NPY_LEAD_BYTES 8 /* the magic string and the version */
 
 /* Checks the lead, and gives the size of the little-endian length that follows it. */

@@ -1,7 +1,6 @@
 /* The header of a safetensors file: a 64-bit length, then a JSON object of tensors. */
 #pragma once
 
-#include "proto_json/encoder.h"
 #include "proto_json/json.h"
 
 #define ND_SAFETENSORS_LENGTH_BYTES 8

@@ -27,16 +27,6 @@ nd_encoding nd_encoding_detect(const void *head, size_t length)
     return (nd_encoding){.unit = 1, .mark = marked ? 3 : 0};
 }
 
-char *nd_utf8_put(char *out, uint32_t point)
-{
-    static const uint8_t lead[] = {0, 0xc0, 0xe0, 0xf0};
-    int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-    *out++ = (char)(lead[more] | point >> 6 * more);
-    while (more--)
-        *out++ = (char)(0x80 | (point >> 6 * more & 0x3f));
-    return out;
-}
-
 static nd_status convert_utf16(const nd_text *from, nd_encoding encoding, nd_text *to)
 {
     if (from->length % 2)

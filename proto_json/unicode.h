@@ -17,9 +17,6 @@ uint32_t nd_encoding_unit(nd_encoding encoding, const void *bytes);
 /* Leaves UTF-8 without a mark. What came as UTF-8 is not checked. */
 nd_status nd_text_to_utf8(nd_text *text);
 
-/* Writes up to four bytes and returns their end. */
-char *nd_utf8_put(char *out, uint32_t point);
-
 static inline bool nd_is_surrogate(uint32_t unit)
 {
     return unit >= 0xd800 && unit < 0xe000;

@@ -1,12 +1,77 @@
-#include <stdlib.h>
+/* The memory's slab_lock guards all that can change in slabs, parts and tickets. */
+#include "server/core/slab.h"
 
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+
+#include "common/clock.h"
 #include "common/parse.h"
-#include "server/core/slab_internal.h"
 
 #define LEAST_SMALL_PART (64 * ND_KIB)
 #define LEAST_LARGE_PART (8 * ND_MIB)
 #define LARGEST_SHARED_SLAB (32 * ND_MIB)
 #define PART_ALIGNMENT 256
+
+#define TICKET_SECONDS 60
+#define TICKETS_PER_SLAB 4096 /* beyond that, the oldest lapses */
+
+/* A ticket's text is its slab's id, then the secret. */
+enum { ID_LENGTH = sizeof(nd_id) - 1, SECRET_LENGTH = ND_TICKET_LENGTH - ID_LENGTH };
+
+/* Tiny parts share the smallest slabs there are, so that one which is kept holds on to little.
+ * Small ones share others, each twice the last up to a limit, so that a small model costs little
+ * and a large one few descriptors. A large part has a slab to itself. */
+typedef enum { ND_TINY, ND_SMALL, ND_LARGE } nd_size_class;
+
+typedef struct nd_slab nd_slab;
+typedef struct nd_ticket nd_ticket;
+
+struct nd_part {
+    nd_slab *slab;
+    uint64_t offset, bytes;
+    size_t holders; /* its buffer, and each ticket whose lease has not ended */
+    bool deleted;   /* its buffer has gone */
+    nd_charge record;
+    LIST_ENTRY(nd_part) link;
+};
+
+struct nd_slab {
+    nd_heap *heap;
+    nd_shared shared;
+    nd_id id;
+    uint64_t number;
+    nd_size_class size_class;
+    nd_charge memory, descriptor;
+
+    LIST_HEAD(, nd_part) parts; /* from the highest offset down, so a fresh slab fills quickly */
+    size_t buffers;
+    uint64_t too_large; /* no gap has so many bytes */
+    bool retired;
+    nd_ticket *tickets, *leased; /* those that are unused, and those that leases have taken over */
+    LIST_ENTRY(nd_slab) of_heap, of_all;
+};
+
+struct nd_ticket {
+    nd_part *part;
+    char secret[SECRET_LENGTH];
+    double lapses_at;
+    const nd_lease *lease; /* once one has taken it over */
+    nd_charge record;
+    nd_ticket *older;
+};
+
+/* The parts of those tickets stay held. */
+static void free_tickets(nd_ticket *newest)
+{
+    for (nd_ticket *item = newest, *older; item; item = older) {
+        older = item->older;
+        nd_charge_refund(&item->record);
+        free(item);
+    }
+}
 
 static void free_part(nd_part *part)
 {
@@ -24,8 +89,8 @@ static void free_slab(nd_slab *slab)
         next = LIST_NEXT(part, link);
         free_part(part);
     }
-    nd_tickets_free(slab->tickets);
-    nd_tickets_free(slab->leased);
+    free_tickets(slab->tickets);
+    free_tickets(slab->leased);
     nd_charge_refund(&slab->memory);
     nd_charge_refund(&slab->descriptor);
     free(slab);
@@ -102,7 +167,7 @@ static bool place_in_old_slab(nd_heap *heap, nd_part *part, nd_size_class size_c
 {
     if (size_class == ND_LARGE) return false;
     nd_slab *slab;
-    nd_slabs_lock(heap->memory);
+    pthread_mutex_lock(&heap->memory->slab_lock);
     LIST_FOREACH (slab, &heap->slabs, of_heap) {
         if (plan ? slab->number != plan->number || slab->size_class == ND_LARGE
                  : slab->size_class != size_class)
@@ -110,7 +175,7 @@ static bool place_in_old_slab(nd_heap *heap, nd_part *part, nd_size_class size_c
         if (place(slab, part)) break;
         *largest = ND_MAX(*largest, slab->shared.bytes);
     }
-    nd_slabs_unlock(heap->memory);
+    pthread_mutex_unlock(&heap->memory->slab_lock);
     return slab != NULL;
 }
 
@@ -136,11 +201,11 @@ static nd_status find_place(nd_heap *heap, nd_stream *stream, nd_part *part,
     slab->number = plan ? plan->number : heap->last_slab_number + 1;
     heap->last_slab_number = ND_MAX(heap->last_slab_number, slab->number);
 
-    nd_slabs_lock(heap->memory);
+    pthread_mutex_lock(&heap->memory->slab_lock);
     place(slab, part);
     LIST_INSERT_HEAD(&heap->slabs, slab, of_heap);
     LIST_INSERT_HEAD(&heap->memory->slabs, slab, of_all);
-    nd_slabs_unlock(heap->memory);
+    pthread_mutex_unlock(&heap->memory->slab_lock);
     return nd_ok();
 }
 
@@ -150,11 +215,11 @@ static void explain_deleted_parts(nd_heap *heap, nd_status *refusal)
     uint64_t bytes = 0;
     nd_slab *slab;
     nd_part *part;
-    nd_slabs_lock(heap->memory);
+    pthread_mutex_lock(&heap->memory->slab_lock);
     LIST_FOREACH (slab, &heap->slabs, of_heap)
         LIST_FOREACH (part, &slab->parts, link)
             if (part->deleted) bytes += part->bytes;
-    nd_slabs_unlock(heap->memory);
+    pthread_mutex_unlock(&heap->memory->slab_lock);
     if (bytes == 0) return;
     nd_status_locate(refusal,
                      "%s of deleted buffers is not reused while a process may still map it, as "
@@ -193,7 +258,8 @@ uint64_t nd_part_slab_number(const nd_part *part)
     return part->slab->number;
 }
 
-void nd_part_let_go(nd_part *part)
+/* Needs the lock held. Once its last holder has gone, the part's place can be carved again. */
+static void release_part(nd_part *part)
 {
     if (--part->holders > 0) return;
     part->slab->too_large = UINT64_MAX;
@@ -201,19 +267,140 @@ void nd_part_let_go(nd_part *part)
     free_part(part);
 }
 
+/* Needs the lock held. Tells the slab's leases that there is nothing left to hold. */
+static void end_leases(const nd_slab *slab)
+{
+    for (const nd_ticket *item = slab->leased; item; item = item->older)
+        if (!item->older || item->older->lease != item->lease)
+            shutdown(item->lease->socket, SHUT_RDWR);
+}
+
 void nd_part_drop(nd_part *part)
 {
     nd_slab *slab = part->slab;
     nd_memory *memory = slab->heap->memory;
-    nd_slabs_lock(memory);
+    pthread_mutex_lock(&memory->slab_lock);
     part->deleted = true;
-    nd_part_let_go(part);
+    release_part(part);
     const bool empty = --slab->buffers == 0;
     if (empty) {
-        nd_slab_end_leases(slab);
+        end_leases(slab);
         LIST_REMOVE(slab, of_heap);
         LIST_REMOVE(slab, of_all);
     }
-    nd_slabs_unlock(memory);
+    pthread_mutex_unlock(&memory->slab_lock);
     if (empty) free_slab(slab);
+}
+
+/* ---- Tickets and leases ---- */
+
+nd_status nd_part_invite(nd_part *part, nd_mapping *out)
+{
+    nd_slab *slab = part->slab;
+    uint64_t bits[2];
+    if (getrandom(bits, sizeof bits, 0) != sizeof bits)
+        return nd_fail(ND_INTERNAL, "the kernel gives no random numbers for a ticket");
+    nd_ticket *fresh = malloc(sizeof *fresh);
+    if (!fresh) return nd_no_host_memory();
+    const double now = nd_now();
+    *fresh = (nd_ticket){part, .lapses_at = now + TICKET_SECONDS, .record = {&slab->heap->host}};
+    const nd_status st = nd_charge_add(&fresh->record, sizeof *fresh);
+    if (st.code) {
+        free(fresh);
+        return st;
+    }
+    *out = (nd_mapping){.slab = slab->id, .slab_bytes = slab->shared.bytes, .offset = part->offset};
+    snprintf(out->ticket, sizeof out->ticket, "%s%016" PRIx64 "%016" PRIx64, slab->id.text, bits[0],
+             bits[1]);
+    memcpy(fresh->secret, out->ticket + ID_LENGTH, SECRET_LENGTH);
+
+    pthread_mutex_lock(&slab->heap->memory->slab_lock);
+    part->holders++;
+    fresh->older = slab->tickets;
+    slab->tickets = fresh;
+    nd_ticket **link = &fresh->older;
+    for (int kept = 1; *link && (*link)->lapses_at > now && kept < TICKETS_PER_SLAB; kept++)
+        link = &(*link)->older;
+    free_tickets(*link);
+    *link = NULL;
+    pthread_mutex_unlock(&slab->heap->memory->slab_lock);
+    return st;
+}
+
+void nd_slab_retire_all(nd_heap *heap)
+{
+    nd_slab *slab;
+    pthread_mutex_lock(&heap->memory->slab_lock);
+    LIST_FOREACH (slab, &heap->slabs, of_heap) {
+        slab->retired = true;
+        free_tickets(slab->tickets);
+        slab->tickets = NULL;
+    }
+    pthread_mutex_unlock(&heap->memory->slab_lock);
+}
+
+/* The next two need the lock held. Only it keeps a slab, and its client, alive. */
+
+static nd_slab *slab_with_id(nd_memory *memory, const char *id)
+{
+    nd_slab *slab = LIST_FIRST(&memory->slabs);
+    while (slab && memcmp(slab->id.text, id, ID_LENGTH))
+        slab = LIST_NEXT(slab, of_all);
+    return slab;
+}
+
+static nd_ticket *take_ticket(nd_slab *slab, const char *secret)
+{
+    for (nd_ticket **link = &slab->tickets, *item; (item = *link); link = &item->older) {
+        if (!nd_same_secret(item->secret, secret, SECRET_LENGTH)) continue;
+        *link = item->older;
+        item->older = NULL;
+        return item;
+    }
+    return NULL;
+}
+
+static bool can_take_over(const nd_lease *lease, const nd_slab *slab)
+{
+    return lease && slab->size_class != ND_LARGE &&
+           (!lease->slab.text[0] || !strcmp(lease->slab.text, slab->id.text));
+}
+
+nd_status nd_slab_redeem(nd_memory *memory, const char *ticket, nd_lease *lease, int *descriptor)
+{
+    nd_status st = nd_fail(ND_NOT_FOUND, "the ticket is unknown, used or over a minute old");
+    if (strlen(ticket) != ND_TICKET_LENGTH) return st;
+    pthread_mutex_lock(&memory->slab_lock);
+    nd_slab *slab = slab_with_id(memory, ticket);
+    nd_ticket *used = slab ? take_ticket(slab, ticket + ID_LENGTH) : NULL;
+    if (used && used->lapses_at > nd_now())
+        st = descriptor ? memory->device->export_shared(memory->device, &slab->shared, descriptor)
+                        : nd_ok();
+    if (!st.code && can_take_over(lease, slab)) {
+        lease->slab = slab->id;
+        used->lease = lease;
+        used->older = slab->leased;
+        slab->leased = used;
+    } else {
+        free_tickets(used);
+    }
+    pthread_mutex_unlock(&memory->slab_lock);
+    return st;
+}
+
+void nd_lease_end(nd_memory *memory, const nd_lease *lease)
+{
+    pthread_mutex_lock(&memory->slab_lock);
+    nd_slab *slab = slab_with_id(memory, lease->slab.text);
+    for (nd_ticket **link = slab ? &slab->leased : NULL, *item; link && (item = *link);) {
+        if (item->lease != lease) {
+            link = &item->older;
+            continue;
+        }
+        *link = item->older;
+        item->older = NULL;
+        release_part(item->part);
+        free_tickets(item);
+    }
+    pthread_mutex_unlock(&memory->slab_lock);
 }
