@@ -1,5 +1,7 @@
 #include "proto_json/unicode.h"
 
+#include <errno.h>
+#include <iconv.h>
 #include <string.h>
 
 #define BYTE_ORDER_MARK 0xfeff
@@ -31,26 +33,22 @@ static nd_status convert_utf16(const nd_text *from, nd_encoding encoding, nd_tex
 {
     if (from->length % 2)
         return nd_fail(ND_BAD_REQUEST, "the JSON starts as UTF-16 but has an odd number of bytes");
-    /* ASCII halves; the text grows only for what is wider. */
-    if (!nd_text_reserve(to, from->length / 2 + 4)) return nd_no_host_memory();
-
-    for (size_t at = encoding.mark; at < from->length; at += 2) {
-        uint32_t point = nd_encoding_unit(encoding, from->data + at);
-        if (nd_is_surrogate(point)) {
-            at += 2;
-            const uint32_t low =
-                at < from->length ? nd_encoding_unit(encoding, from->data + at) : 0;
-            point = nd_join_surrogates(point, low);
-            if (!point)
-                return nd_fail(ND_BAD_REQUEST,
-                               "the JSON is not valid UTF-16: half a surrogate pair at byte %zu",
-                               at - 2);
-        }
-        if (!nd_text_reserve(to, 4)) return nd_no_host_memory();
-        to->length = (size_t)(nd_utf8_put(to->data + to->length, point) - to->data);
-    }
-    to->data[to->length] = '\0';
-    return nd_ok();
+    /* Two bytes become three at the most. Room that is not written takes no memory. */
+    if (!nd_text_reserve(to, from->length / 2 * 3)) return nd_no_host_memory();
+    iconv_t converter = iconv_open("UTF-8", encoding.big_endian ? "UTF-16BE" : "UTF-16LE");
+    if ((intptr_t)converter == -1)
+        return nd_fail(ND_UNAVAILABLE, "iconv cannot read UTF-16 here (%s); send UTF-8",
+                       strerror(errno));
+    char *in = from->data + encoding.mark, *out = to->data;
+    size_t left = from->length - encoding.mark, room = to->capacity - 1;
+    iconv(converter, &in, &left, &out, &room);
+    iconv_close(converter);
+    *out = '\0';
+    to->length = (size_t)(out - to->data);
+    if (!left) return nd_ok();
+    return nd_fail(ND_BAD_REQUEST,
+                   "the JSON is not valid UTF-16: half a surrogate pair at byte %zu",
+                   from->length - left);
 }
 
 nd_status nd_text_to_utf8(nd_text *text)

@@ -119,6 +119,13 @@ static void utf16_and_marks_are_read(void **state)
             assert_string_equal(json.root->valuestring, "é\U0001F600");
         }
     }
+    /* These characters grow the most, from two bytes to three. */
+    uint16_t wide[1000] = {'"', [999] = '"'};
+    for (size_t i = 1; i < 999; i++)
+        wide[i] = 0x20ac;
+    assert_ok(parse_within((const char *)wide, sizeof wide, ND_DEFAULT_WIRE_LIMITS));
+    assert_int_equal(strlen(json.root->valuestring), 3 * 998);
+    assert_fails(parse_literal("\"\0\x3d\xd8\"\0"), ND_BAD_REQUEST, "pair at byte 2");
     assert_true(nd_json_is_bulk(root_of("\xef\xbb\xbf[1]")));
     assert_fails(parse_literal("\xff\xfe"), ND_BAD_REQUEST, "empty");
     assert_fails(parse_literal("\xff\xfe[\0]"), ND_BAD_REQUEST, "odd number");
