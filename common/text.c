@@ -32,19 +32,44 @@ void nd_text_append(nd_text *text, const void *bytes, size_t length)
     text->data[text->length] = '\0';
 }
 
-void nd_text_print(nd_text *text, const char *format, ...)
+static void print_values(nd_text *text, const char *format, va_list values)
 {
     for (size_t needed = 64; nd_text_reserve(text, needed);) {
         const size_t room = text->capacity - text->length;
-        va_list values;
-        va_start(values, format);
-        needed = (size_t)vsnprintf(text->data + text->length, room, format, values);
-        va_end(values);
+        va_list copy;
+        va_copy(copy, values);
+        needed = (size_t)vsnprintf(text->data + text->length, room, format, copy);
+        va_end(copy);
         if (needed < room) {
             text->length += needed;
             return;
         }
     }
+}
+
+void nd_text_print(nd_text *text, const char *format, ...)
+{
+    va_list values;
+    va_start(values, format);
+    print_values(text, format, values);
+    va_end(values);
+}
+
+void nd_text_item(nd_text *text, const char *format, ...)
+{
+    /* No JSON value ends in one of these, since a string ends in its quote. */
+    if (text->length && !strchr("[{ ", text->data[text->length - 1])) nd_text_append(text, ", ", 2);
+    va_list values;
+    va_start(values, format);
+    print_values(text, format, values);
+    va_end(values);
+}
+
+void nd_text_member(nd_text *text, const char *key, const char *string)
+{
+    if (!string) return;
+    nd_text_item(text, "\"%s\": ", key);
+    nd_text_quote(text, string);
 }
 
 void nd_text_quote(nd_text *text, const char *string)

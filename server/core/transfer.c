@@ -129,6 +129,12 @@ nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, vo
     return nd_ok();
 }
 
+nd_status nd_reader_fetch(void *reader, const void *block, uint64_t offset, void *dst,
+                          size_t length)
+{
+    return nd_reader_read(reader, (nd_block *)block, offset, dst, length);
+}
+
 void nd_reader_close(nd_reader *reader)
 {
     nd_memory_give_staging(reader->memory, reader->staging);

@@ -14,17 +14,19 @@
  * streamed in pieces of this size. */
 #define PIECE_BYTES (256 * ND_KIB)
 
-/* It may outlive its request, so it holds everything that it reads. */
+/* A body that comes from an encoder, or is a long text. It may outlive its request, so it holds
+ * everything that it reads. */
 struct nd_content {
     nd_format format;
     nd_client *client;
+    nd_text text;
     nd_encoder *encoder;
     nd_holdings tensors;
     nd_reader reader;
     bool streaming;  /* and so counted among the client's open requests */
     uint64_t unsent; /* or MHD_SIZE_UNKNOWN */
     nd_meter sent;
-    nd_reply_debt debt;
+    nd_charged_reply charge;
 };
 
 void nd_reply_header(nd_reply *reply, const char *name, const char *format, ...)
@@ -46,26 +48,19 @@ void nd_reply_tag(nd_reply *reply, nd_tag tag)
 
 void nd_print_spec(nd_text *out, const nd_spec *spec)
 {
-    nd_text_print(out, "\"dtype\": \"%s\", \"shape\": %s", nd_dtype_name(spec->dtype),
-                  nd_shape_show(&spec->shape).text);
+    nd_text_item(out, "\"dtype\": \"%s\", \"shape\": %s", nd_dtype_name(spec->dtype),
+                 nd_shape_show(&spec->shape).text);
 }
 
 /* ---- Charging ---- */
 
-static void settle(nd_reply_debt *debt)
+static void refund(nd_charged_reply *charge)
 {
-    if (!debt->client) return;
-    nd_account_refund(&debt->client->heap.host, debt->bytes);
-    debt->client->long_replies--;
-    nd_client_drop(debt->client);
-    *debt = (nd_reply_debt){0};
-}
-
-static nd_reply_debt take_debt(nd_reply *reply)
-{
-    const nd_reply_debt debt = reply->debt;
-    reply->debt = (nd_reply_debt){0};
-    return debt;
+    if (!charge->client) return;
+    nd_account_refund(&charge->client->heap.host, charge->bytes);
+    charge->client->long_replies--;
+    nd_client_drop(charge->client);
+    *charge = (nd_charged_reply){0};
 }
 
 nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read)
@@ -81,7 +76,7 @@ nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read)
     const bool may_refuse = client->long_replies++ > 0 && is_read;
     nd_status st = may_refuse ? nd_account_charge(host, bytes) : nd_ok();
     if (st.code || !may_refuse) nd_account_overdraw(host, bytes);
-    reply->debt = (nd_reply_debt){nd_client_hold(client), bytes};
+    reply->charge = (nd_charged_reply){nd_client_hold(client), bytes};
     nd_status_locate(&st, "earlier replies have yet to be read");
     return st;
 }
@@ -90,11 +85,12 @@ nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read)
 
 static void release_content(nd_content *content)
 {
+    nd_text_free(&content->text);
     nd_encoder_close(content->encoder);
     nd_reader_close(&content->reader);
     nd_holdings_trim(&content->tensors, 0);
     if (content->streaming) content->client->requests--;
-    settle(&content->debt);
+    refund(&content->charge);
     nd_client_drop(content->client);
     *content = (nd_content){0};
 }
@@ -105,19 +101,13 @@ static void free_content(void *content)
     free(content);
 }
 
-static nd_status read_block(void *context, const void *handle, uint64_t offset, void *dst,
-                            size_t length)
-{
-    nd_content *content = context;
-    return nd_reader_read(&content->reader, (nd_block *)handle, offset, dst, length);
-}
-
 nd_status nd_reply_content(nd_reply *reply, nd_client *client, nd_format format, nd_encoder **out)
 {
     nd_content *content = reply->content = malloc(sizeof *content);
     if (!content) return nd_no_host_memory();
     *content = (nd_content){.format = format, .client = nd_client_hold(client)};
-    ND_TRY(nd_encoder_open((nd_tensor_source){content, read_block}, &content->encoder));
+    ND_TRY(
+        nd_encoder_open((nd_tensor_source){&content->reader, nd_reader_fetch}, &content->encoder));
     *out = content->encoder;
     return nd_ok();
 }
@@ -222,9 +212,9 @@ nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *le
 
 static ssize_t stream_content(void *context, uint64_t position, char *dst, size_t capacity)
 {
-    (void)position;
     nd_content *content = context;
-    size_t length = 0;
+    size_t length = content->text.length ? ND_MIN(capacity, content->unsent) : 0;
+    if (length) memcpy(dst, content->text.data + position, length);
     if (content->encoder && nd_encoder_read(content->encoder, dst, capacity, &length).code)
         return MHD_CONTENT_READER_END_WITH_ERROR;
     if (length) content->sent.add(content->sent.context, length);
@@ -234,46 +224,28 @@ static ssize_t stream_content(void *context, uint64_t position, char *dst, size_
     return length ? (ssize_t)length : MHD_CONTENT_READER_END_OF_STREAM;
 }
 
-typedef struct {
-    nd_text text;
-    nd_meter sent;
-    nd_reply_debt debt;
-} long_text;
-
-static void release_long_text(long_text *self)
+/* Takes over the reply's content and its charge, unless it returns NULL. */
+static struct MHD_Response *respond_in_pieces(nd_reply *reply, uint64_t length)
 {
-    nd_text_free(&self->text);
-    settle(&self->debt);
+    nd_content *content = reply->content;
+    content->unsent = length;
+    content->charge = reply->charge;
+    reply->charge = (nd_charged_reply){0};
+    struct MHD_Response *response = MHD_create_response_from_callback(
+        length, PIECE_BYTES, stream_content, content, free_content);
+    if (response) reply->content = NULL;
+    return response;
 }
 
-static ssize_t stream_text(void *context, uint64_t position, char *dst, size_t capacity)
-{
-    long_text *self = context;
-    const size_t length = ND_MIN(capacity, self->text.length - position);
-    memcpy(dst, self->text.data + position, length);
-    self->sent.add(self->sent.context, length);
-    if (position + length == self->text.length) release_long_text(self);
-    return (ssize_t)length;
-}
-
-static void free_long_text(void *context)
-{
-    release_long_text(context);
-    free(context);
-}
-
-/* In pieces, only so that the reader's pace shows. Takes over the reply's text. */
+/* A long text goes in pieces only so that the watchdog sees the reader's pace. */
 static struct MHD_Response *respond_with_long_text(nd_reply *reply, nd_meter sent)
 {
-    nd_text *text = &reply->json;
-    long_text *self = text->failed ? NULL : malloc(sizeof *self);
-    if (!self) return NULL;
-    *self = (long_text){*text, sent, take_debt(reply)};
-    *text = (nd_text){0};
-    struct MHD_Response *response = MHD_create_response_from_callback(
-        self->text.length, PIECE_BYTES, stream_text, self, free_long_text);
-    if (!response) free_long_text(self);
-    return response;
+    free_content(reply->content);
+    reply->content = reply->json.failed ? NULL : malloc(sizeof *reply->content);
+    if (!reply->content) return NULL;
+    *reply->content = (nd_content){.text = reply->json, .sent = sent};
+    reply->json = (nd_text){0};
+    return respond_in_pieces(reply, reply->content->text.length);
 }
 
 /* Takes over the text. */
@@ -313,12 +285,8 @@ static nd_status respond_with_content(nd_reply *reply, uint64_t max_json, struct
         return st;
     }
     content->streaming = true;
-    content->debt = take_debt(reply);
     content->client->requests++;
-    content->unsent = length.least == length.most ? length.most : MHD_SIZE_UNKNOWN;
-    *out = MHD_create_response_from_callback(content->unsent, PIECE_BYTES, stream_content, content,
-                                             free_content);
-    if (*out) reply->content = NULL;
+    *out = respond_in_pieces(reply, length.least == length.most ? length.most : MHD_SIZE_UNKNOWN);
     return nd_ok();
 }
 
@@ -333,7 +301,7 @@ static void print_error(nd_reply *reply, const nd_status *error)
                   nd_code_name(error->code));
     nd_text_quote(json, error->message);
     for (size_t i = 0; i < ND_COUNT(error->details) && error->details[i].key; i++)
-        nd_text_print(json, ", \"%s\": %" PRId64, error->details[i].key, error->details[i].value);
+        nd_text_item(json, "\"%s\": %" PRId64, error->details[i].key, error->details[i].value);
     if (reply->error_members.length && !reply->error_members.failed)
         nd_text_print(json, "%s", reply->error_members.data);
     nd_text_print(json, reply->flat_error ? "}" : "}}");
@@ -393,6 +361,6 @@ void nd_reply_free(nd_reply *reply)
     nd_text_free(&reply->json);
     nd_text_free(&reply->error_members);
     free_content(reply->content);
-    settle(&reply->debt);
+    refund(&reply->charge);
     *reply = (nd_reply){0};
 }

@@ -12,7 +12,7 @@ typedef struct nd_content nd_content;
 typedef struct {
     nd_client *client; /* held; NULL if there is no charge */
     uint64_t bytes;
-} nd_reply_debt;
+} nd_charged_reply;
 
 /* Start it at {0}, which is an empty 200. */
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct {
     const char *media_type; /* of that text, if it is not JSON after all */
     nd_text error_members;  /* each after a comma, for details that are more than a number */
     nd_content *content;
-    nd_reply_debt debt;
+    nd_charged_reply charge;
     bool flat_error;  /* a failure is {"error": message}, as the Open Inference Protocol has it */
     bool took_effect; /* so no trouble with the reply may be sent as the request's failure */
 } nd_reply;
@@ -55,7 +55,7 @@ nd_status nd_reply_validate(nd_format format, const nd_spec *spec, uint64_t max_
 /* The length of the content so far, which is JSON and must be within its limit. */
 nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *length);
 
-/* Appends "dtype": ..., "shape": ... */
+/* Adds the members "dtype" and "shape" to an open object. */
 void nd_print_spec(nd_text *out, const nd_spec *spec);
 
 /* Once it is built: charges a long reply's memory to the client's share of the host. Only the reply

@@ -1,6 +1,7 @@
 /* A row of the route table. Each file of routes/ has the handlers and rows of one resource. */
 #pragma once
 
+#include "server/engine/op.h"
 #include "server/http/request.h"
 
 /* How a route stands to its client's queue. */
@@ -26,6 +27,7 @@ struct nd_route {
     /* What its preconditions are about. They are checked before answer, unless the route is queued
      * or they are about what it stores: then it checks them itself, once it has the turn. */
     nd_subject subject;
+    const nd_op *op; /* the op that it calls, if that is always the same one */
 };
 
 #define ND_KEYS(...) .keys = ((const char *const[]){__VA_ARGS__, NULL})

@@ -66,22 +66,22 @@ static const char *truth(bool value)
 void nd_pruner_print(const nd_pruner *pruner, nd_text *out)
 {
     const nd_pruner_settings *s = &pruner->settings;
-    nd_text_print(out,
-                  "{\"name\": \"%s\", \"size\": %" PRId64 ", \"m\": %" PRId64
-                  ", \"block\": %" PRId64 ", \"damp\": ",
-                  pruner->resource.name, s->size, s->m, s->block);
+    nd_text_item(out,
+                 "{\"name\": \"%s\", \"size\": %" PRId64 ", \"m\": %" PRId64 ", \"block\": %" PRId64
+                 ", \"damp\": ",
+                 pruner->resource.name, s->size, s->m, s->block);
     nd_argument_print(&(nd_argument){ND_DAMP_ROW}, &(nd_scalar){.real = s->damp}, out);
     if (s->ttl > 0) {
-        nd_text_print(out, ", \"ttl\": ");
+        nd_text_item(out, "\"ttl\": ");
         nd_argument_print(&(nd_argument){ND_PRUNER_TTL_ROW}, &(nd_scalar){.real = s->ttl}, out);
     }
-    nd_text_print(out,
-                  ", \"grad_topk\": %" PRId64 ", \"compensated\": %s, \"paged\": %s"
-                  ", \"workspace\": %" PRId64 ", \"masked\": %s, \"gradients\": %" PRId64
-                  ", \"window_bytes\": %" PRIu64 "}",
-                  s->grad_topk, truth(s->compensated), truth(s->paged), s->workspace,
-                  truth(pruner->mask), pruner->gradients,
-                  pruner->values->bytes + (pruner->indices ? pruner->indices->bytes : 0));
+    nd_text_item(out,
+                 "\"grad_topk\": %" PRId64 ", \"compensated\": %s, \"paged\": %s"
+                 ", \"workspace\": %" PRId64 ", \"masked\": %s, \"gradients\": %" PRId64
+                 ", \"window_bytes\": %" PRIu64 "}",
+                 s->grad_topk, truth(s->compensated), truth(s->paged), s->workspace,
+                 truth(pruner->mask), pruner->gradients,
+                 pruner->values->bytes + (pruner->indices ? pruner->indices->bytes : 0));
 }
 
 nd_status nd_pruner_enter(nd_frame *frame, nd_pruner **out)

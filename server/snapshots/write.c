@@ -156,19 +156,13 @@ static nd_status stream(nd_encoder *encoder, int file, nd_contents *contents)
     return nd_file_overwrite(file, ND_CHECKSUM_OFFSET, digits, strlen(digits));
 }
 
-static nd_status read_block(void *reader, const void *block, uint64_t offset, void *dst,
-                            size_t length)
-{
-    return nd_reader_read(reader, (nd_block *)block, offset, dst, length);
-}
-
 nd_status nd_snapshot_write(nd_client *client, int file, nd_contents *out)
 {
     inventory list = {0};
     nd_reader reader = {0};
     nd_encoder *encoder = NULL;
     nd_status st = take_inventory(&list, client);
-    if (!st.code) st = nd_encoder_open((nd_tensor_source){&reader, read_block}, &encoder);
+    if (!st.code) st = nd_encoder_open((nd_tensor_source){&reader, nd_reader_fetch}, &encoder);
     if (!st.code) st = plan(&list, encoder);
     if (!st.code) st = stream(encoder, file, &list.contents);
     *out = list.contents;

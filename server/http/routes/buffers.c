@@ -11,30 +11,28 @@
 
 /* ---- What the routes share ---- */
 
-/* Appends the members of its info, without the braces. */
-static void print_info(nd_text *json, const nd_buffer *buffer)
+/* Adds the members that describe a buffer to an open object, and closes it. */
+static void finish_info(nd_text *json, const nd_buffer *buffer)
 {
     const nd_block *block = buffer->tensor.block;
-    nd_text_print(json, "\"name\": ");
-    nd_text_quote(json, buffer->name);
-    nd_text_print(json, ", ");
+    nd_text_member(json, "name", buffer->name);
     nd_print_spec(json, &buffer->tensor.spec);
-    nd_text_print(json, ", \"bytes\": %" PRIu64, block->bytes);
-    if (block->part) nd_text_print(json, ", \"mappable\": true");
-    if (buffer->bound_to) nd_text_print(json, ", \"optimizer\": \"%s\"", buffer->bound_to);
+    nd_text_item(json, "\"bytes\": %" PRIu64, block->bytes);
+    if (block->part) nd_text_item(json, "\"mappable\": true");
+    nd_text_member(json, "optimizer", buffer->bound_to);
+    nd_text_print(json, "}");
 }
 
-static void print_list_item(nd_text *json, const nd_buffer *buffer, size_t index)
+static void print_info(nd_text *json, const nd_buffer *buffer)
 {
-    nd_text_print(json, index ? ", {" : "{");
-    print_info(json, buffer);
-    nd_text_print(json, "}");
+    nd_text_item(json, "{");
+    finish_info(json, buffer);
 }
 
 static nd_status answer_info(nd_request *request, const nd_buffer *buffer)
 {
     nd_reply_tag(&request->reply, nd_buffer_tag(&request->client->buffers, buffer));
-    print_list_item(&request->reply.json, buffer, 0);
+    print_info(&request->reply.json, buffer);
     return nd_ok();
 }
 
@@ -159,8 +157,7 @@ static nd_status checkpoint_in_turn(nd_request *request)
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"buffers\": [");
     for (size_t i = 0; i < body->tensors.count; i++)
-        print_list_item(json,
-                        nd_buffers_peek(&request->client->buffers, body->tensors.items[i].name), i);
+        print_info(json, nd_buffers_peek(&request->client->buffers, body->tensors.items[i].name));
     nd_text_print(json, "]}");
     return nd_ok();
 }
@@ -240,15 +237,14 @@ static nd_status answer_map(nd_request *request, const nd_buffer *buffer)
 
     const nd_device *device = request->client->stream->device;
     nd_text *json = &request->reply.json;
-    nd_text_print(json, "{\"kind\": \"%s\", \"socket\": ", device->shared_kind);
-    nd_text_quote(json, request->service->map_socket);
-    nd_text_print(json,
-                  ", \"ticket\": \"%s\", \"slab\": \"%s\", \"slab_bytes\": %" PRIu64
-                  ", \"offset\": %" PRIu64 ", \"device_uuid\": \"%s\", ",
-                  mapping.ticket, mapping.slab.text, mapping.slab_bytes, mapping.offset,
-                  device->uuid);
-    print_info(json, buffer);
-    nd_text_print(json, "}");
+    nd_text_print(json, "{\"kind\": \"%s\"", device->shared_kind);
+    nd_text_member(json, "socket", request->service->map_socket);
+    nd_text_member(json, "ticket", mapping.ticket);
+    nd_text_member(json, "slab", mapping.slab.text);
+    nd_text_item(json, "\"slab_bytes\": %" PRIu64, mapping.slab_bytes);
+    nd_text_item(json, "\"offset\": %" PRIu64, mapping.offset);
+    nd_text_member(json, "device_uuid", device->uuid);
+    finish_info(json, buffer);
     nd_reply_header(&request->reply, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
     return nd_ok();
 }
@@ -309,9 +305,8 @@ static nd_status list_in_turn(nd_request *request)
         return nd_fail(ND_NOT_ACCEPTABLE, "a list of buffers comes as JSON or as safetensors");
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"buffers\": [");
-    size_t count = 0;
     for (const nd_buffer *buffer = NULL; (buffer = next_listed(request, buffer));)
-        print_list_item(json, buffer, count++);
+        print_info(json, buffer);
     nd_text_print(json, "]}");
     return nd_ok();
 }

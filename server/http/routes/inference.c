@@ -231,10 +231,10 @@ static nd_status describe_server(nd_request *request)
 /* The protocol wants one datatype and one rank for each, and ops take many. */
 static void describe_ports(const char *key, const nd_port *ports, nd_text *json)
 {
-    nd_text_print(json, ", \"%s\": [", key);
+    nd_text_item(json, "\"%s\": [", key);
     for (const nd_port *port = ports; port->name; port++)
-        nd_text_print(json, "%s{\"name\": \"%s\", \"datatype\": \"ANY\", \"shape\": [-1]}",
-                      port == ports ? "" : ", ", port->name);
+        nd_text_item(json, "{\"name\": \"%s\", \"datatype\": \"ANY\", \"shape\": [-1]}",
+                     port->name);
     nd_text_print(json, "]");
 }
 

@@ -19,10 +19,8 @@ static nd_status list_in_turn(nd_request *request)
 {
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"pruners\": [");
-    ND_EACH_RESOURCE (item, &request->client->resources, ND_PRUNERS) {
+    ND_EACH_RESOURCE (item, &request->client->resources, ND_PRUNERS)
         nd_pruner_print((const nd_pruner *)item, json);
-        if (nd_resource_next(item)) nd_text_print(json, ", ");
-    }
     nd_text_print(json, "]}");
     return nd_ok();
 }
@@ -36,16 +34,16 @@ static nd_status delete_in_turn(nd_request *request)
     return nd_ok();
 }
 
-static nd_status begin(nd_request *request, const nd_op *op, nd_placement placement)
+static nd_status begin(nd_request *request, nd_placement placement)
 {
     ND_TRY(check_name(request));
-    ND_TRY(nd_begin_call(request, op, request->name));
+    ND_TRY(nd_begin_call(request, request->route->op, request->name));
     return nd_request_expect_tensors(request, placement);
 }
 
-static nd_status begin_define(nd_request *request)
+static nd_status begin_call(nd_request *request)
 {
-    return begin(request, &nd_pruner_define_op, ND_RESIDENT);
+    return begin(request, ND_RESIDENT);
 }
 
 /* Gradients are read once, so a body that would crowd the quota can as well wait in host memory. */
@@ -54,22 +52,7 @@ static nd_status begin_gradients(nd_request *request)
     const nd_heap *heap = &request->client->heap;
     const bool crowds = request->length > nd_account_room(&heap->account) / 2 &&
                         request->length <= nd_heap_paged_room(heap);
-    return begin(request, &nd_pruner_gradients_op, crowds ? ND_PAGED : ND_RESIDENT);
-}
-
-static nd_status begin_prune(nd_request *request)
-{
-    return begin(request, &nd_pruner_prune_op, ND_RESIDENT);
-}
-
-static nd_status begin_solve(nd_request *request)
-{
-    return begin(request, &nd_pruner_solve_op, ND_RESIDENT);
-}
-
-static nd_status begin_terms(nd_request *request)
-{
-    return begin(request, &nd_pruner_terms_op, ND_RESIDENT);
+    return begin(request, crowds ? ND_PAGED : ND_RESIDENT);
 }
 
 const nd_route nd_pruner_routes[] = {
@@ -77,15 +60,15 @@ const nd_route nd_pruner_routes[] = {
     {"GET", "/v1/pruners/{name}", get_in_turn, check_name, ND_NO_KEYS, .subject = ND_ABOUT_PRUNER},
     {"DELETE", "/v1/pruners/{name}", delete_in_turn, check_name, ND_NO_KEYS,
      .subject = ND_ABOUT_PRUNER},
-    {"PUT", "/v1/pruners/{name}", nd_answer_call, begin_define, .ordering = ND_QUEUED,
-     .subject = ND_ABOUT_PRUNER},
+    {"PUT", "/v1/pruners/{name}", nd_answer_call, begin_call, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER, .op = &nd_pruner_define_op},
     {"POST", "/v1/pruners/{name}/gradients", nd_answer_call, begin_gradients, .ordering = ND_QUEUED,
-     .subject = ND_ABOUT_PRUNER},
-    {"POST", "/v1/pruners/{name}/prune", nd_answer_call, begin_prune, .ordering = ND_QUEUED,
-     .subject = ND_ABOUT_PRUNER},
-    {"POST", "/v1/pruners/{name}/solve", nd_answer_call, begin_solve, .ordering = ND_QUEUED,
-     .subject = ND_ABOUT_PRUNER},
-    {"POST", "/v1/pruners/{name}/terms", nd_answer_call, begin_terms, .ordering = ND_QUEUED,
-     .subject = ND_ABOUT_PRUNER},
+     .subject = ND_ABOUT_PRUNER, .op = &nd_pruner_gradients_op},
+    {"POST", "/v1/pruners/{name}/prune", nd_answer_call, begin_call, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER, .op = &nd_pruner_prune_op},
+    {"POST", "/v1/pruners/{name}/solve", nd_answer_call, begin_call, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER, .op = &nd_pruner_solve_op},
+    {"POST", "/v1/pruners/{name}/terms", nd_answer_call, begin_call, .ordering = ND_QUEUED,
+     .subject = ND_ABOUT_PRUNER, .op = &nd_pruner_terms_op},
     {0},
 };

@@ -39,8 +39,7 @@ static void print_limits(nd_text *json, const nd_limits *limits)
         {"rate_window", limits->rate_window},
     };
     for (size_t i = 0; i < ND_COUNT(rows); i++)
-        nd_text_print(json, "%s\"%s\": %" PRIu64, i ? ", " : "{", rows[i].name, rows[i].value);
-    nd_text_print(json, "}");
+        nd_text_item(json, "\"%s\": %" PRIu64, rows[i].name, rows[i].value);
 }
 
 static nd_status answer_info(nd_request *request)
@@ -48,16 +47,16 @@ static nd_status answer_info(nd_request *request)
     const nd_device *device = request->service->registry->memory.device;
     const nd_account *account = &request->client->heap.account;
     nd_text *json = &request->reply.json;
-    nd_text_print(json, "{\"version\": \"%s\", \"backend\": \"%s\", \"device\": ", ND_VERSION,
-                  nd_backend_name(device->backend));
-    nd_text_quote(json, device->name);
-    nd_text_print(json,
-                  ", \"client\": \"%s\", \"memory_used\": %" PRIu64 ", \"memory_limit\": %" PRIu64
-                  ", \"priority\": \"%s\", \"limits\": ",
-                  request->client->name, (uint64_t)account->used, (uint64_t)account->limit,
-                  nd_priority_name(request->client->priority));
+    nd_text_print(json, "{\"version\": \"%s\"", ND_VERSION);
+    nd_text_member(json, "backend", nd_backend_name(device->backend));
+    nd_text_member(json, "device", device->name);
+    nd_text_member(json, "client", request->client->name);
+    nd_text_item(json, "\"memory_used\": %" PRIu64, (uint64_t)account->used);
+    nd_text_item(json, "\"memory_limit\": %" PRIu64, (uint64_t)account->limit);
+    nd_text_member(json, "priority", nd_priority_name(request->client->priority));
+    nd_text_item(json, "\"limits\": {");
     print_limits(json, nd_request_limits(request));
-    nd_text_print(json, "}");
+    nd_text_print(json, "}}");
     return nd_ok();
 }
 

@@ -37,6 +37,26 @@ static void a_failed_allocation_is_remembered_until_the_text_is_freed(void **sta
     nd_text_free(&text);
 }
 
+static void commas_go_between_items_and_nowhere_else(void **state)
+{
+    (void)state;
+    nd_text text = {0};
+    nd_text_item(&text, "{");
+    nd_text_member(&text, "absent", NULL);
+    nd_text_member(&text, "a", "[");
+    nd_text_member(&text, "b", " ");
+    nd_text_item(&text, "\"c\": ");
+    nd_text_item(&text, "[");
+    for (int i = 0; i < 2; i++) {
+        nd_text_item(&text, "%d", i);
+        nd_text_item(&text, "{");
+        nd_text_print(&text, "}");
+    }
+    nd_text_print(&text, "]}");
+    assert_string_equal(text.data, "{\"a\": \"[\", \"b\": \" \", \"c\": [0, {}, 1, {}]}");
+    nd_text_free(&text);
+}
+
 static void quoting_makes_json(void **state)
 {
     (void)state;
@@ -128,6 +148,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(text_grows_across_every_boundary),
         cmocka_unit_test(a_failed_allocation_is_remembered_until_the_text_is_freed),
+        cmocka_unit_test(commas_go_between_items_and_nowhere_else),
         cmocka_unit_test(quoting_makes_json),
         cmocka_unit_test(only_the_shortest_form_of_a_scalar_value_decodes),
         cmocka_unit_test(stray_bytes_do_not_decode),
