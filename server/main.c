@@ -106,15 +106,13 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     if (st.code) goto done;
     /* With TLS, the certificate is what turns a rebound name away. */
     const bool checks_host = listener.loopback && !settings->insecure && !settings->tls_cert;
-    st = nd_server_start(&(nd_server_options){.registry = registry,
-                                              .snapshots = snapshots,
-                                              .access = access,
-                                              .tls = tls,
-                                              .socket = listener.socket,
-                                              .map_socket = map_socket,
-                                              .log_requests = settings->log_requests,
-                                              .loopback = checks_host ? settings->listen : NULL},
-                         &server);
+    const nd_service service = {.registry = registry,
+                                .snapshots = snapshots,
+                                .access = access,
+                                .map_socket = map_socket,
+                                .loopback = checks_host ? settings->listen : NULL,
+                                .log_requests = settings->log_requests};
+    st = nd_server_start(&service, listener.socket, tls, &server);
     if (st.code) goto done;
 
     announce(&listener, settings->tls_cert, device);

@@ -8,6 +8,7 @@
 
 #include "server/access/files.h"
 #include "server/core/log.h"
+#include "server/core/thread.h"
 
 struct nd_access {
     const char *path;
@@ -70,8 +71,9 @@ static nd_status start_rereading(nd_access *access)
 {
     sem_init(&hung_up, 0, 0);
     sigaction(SIGHUP, &(struct sigaction){.sa_handler = note_hangup, .sa_flags = SA_RESTART}, NULL);
-    access->rereading = !pthread_create(&access->rereader, NULL, reread, access);
-    return access->rereading ? nd_ok() : nd_fail(ND_UNAVAILABLE, "no thread can be started");
+    ND_TRY(nd_thread_start(&access->rereader, reread, access));
+    access->rereading = true;
+    return nd_ok();
 }
 
 nd_status nd_access_open(const char *path, nd_access **out)

@@ -14,6 +14,7 @@ typedef struct {
 #define ND_USUAL_TERMS ((nd_terms){UINT64_MAX, UINT64_MAX, ND_NORMAL})
 
 typedef struct nd_client {
+    nd_index_node node; /* in the registry */
     char name[ND_MAX_LABEL + 1];
     nd_heap heap;
     nd_queue queue;
@@ -42,7 +43,6 @@ typedef struct nd_client {
     /* The registry's. */
     struct nd_registry *registry;
     atomic_bool seated; /* it counts against --max-clients */
-    struct nd_client *next;
 } nd_client;
 
 nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *limits,

@@ -21,3 +21,8 @@ void *nd_index_find(const nd_index *index, const char *key);
 /* The first item whose key is not before this one. "" gives the first of all. */
 void *nd_index_from(const nd_index *index, const char *key);
 void *nd_index_next(const nd_index_node *node);
+
+/* Loops over the items in order. The body must not remove the current one. */
+#define ND_EACH_INDEXED(type, item, index)                                                         \
+    for (__typeof__(type) *(item) = nd_index_from(index, ""); (item);                              \
+         (item) = nd_index_next(&(item)->node))

@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <poll.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -13,6 +12,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "server/core/thread.h"
 
 #define BACKLOG_BYTES (256 * ND_KIB)
 #define FLUSH_SECONDS 1.0
@@ -89,8 +89,7 @@ nd_status nd_log_start(void)
 {
     /* It is never joined, since it may be stuck in a write when the process ends. */
     pthread_t writer;
-    if (pthread_create(&writer, NULL, run_writer, NULL))
-        return nd_fail(ND_UNAVAILABLE, "no thread can be started");
+    ND_TRY(nd_thread_start(&writer, run_writer, NULL));
     pthread_detach(writer);
     state.has_writer = true;
     return nd_ok();

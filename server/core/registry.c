@@ -1,26 +1,30 @@
 #include "server/core/registry.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/clock.h"
 
 #define SWEEP_SECONDS 0.1
 
-/* The lock is taken off during each visit; a hold keeps that client in the list. */
+/* The hold on previous has kept it in the index since the last call. */
+nd_client *nd_registry_next(nd_registry *registry, nd_client *previous)
+{
+    pthread_mutex_lock(&registry->lock);
+    nd_client *client =
+        previous ? nd_index_next(&previous->node) : nd_index_from(&registry->clients, "");
+    while (client && nd_client_is_vacant(client))
+        client = nd_index_next(&client->node);
+    if (client) nd_client_hold(client);
+    nd_client_drop(previous);
+    pthread_mutex_unlock(&registry->lock);
+    return client;
+}
+
 void nd_registry_each(nd_registry *registry, void (*visit)(void *context, nd_client *client),
                       void *context)
 {
-    pthread_mutex_lock(&registry->lock);
-    for (nd_client *client = registry->clients; client; client = client->next) {
-        if (nd_client_is_vacant(client)) continue;
-        nd_client_hold(client);
-        pthread_mutex_unlock(&registry->lock);
+    for (nd_client *client = NULL; (client = nd_registry_next(registry, client));)
         visit(context, client);
-        pthread_mutex_lock(&registry->lock);
-        nd_client_drop(client);
-    }
-    pthread_mutex_unlock(&registry->lock);
 }
 
 static void sweep_client(void *context, nd_client *client)
@@ -104,8 +108,8 @@ void nd_registry_close(nd_registry *registry)
     pthread_mutex_unlock(&registry->lock);
     pthread_join(registry->sweeper, NULL);
 
-    for (nd_client *client = registry->clients, *next; client; client = next) {
-        next = client->next;
+    for (nd_client *client; (client = nd_index_from(&registry->clients, ""));) {
+        nd_index_remove(&registry->clients, &client->node);
         nd_client_close(client);
     }
     nd_usage_close(registry->usage);
@@ -119,35 +123,34 @@ void nd_registry_close(nd_registry *registry)
 
 static nd_client *hold_by_name(nd_registry *registry, const char *name)
 {
-    for (nd_client *client = registry->clients; client; client = client->next)
-        if (!strcmp(client->name, name)) return nd_client_hold(client);
-    return NULL;
+    nd_client *client = nd_index_find(&registry->clients, name);
+    return client ? nd_client_hold(client) : NULL;
 }
 
 static nd_client *unlink_vacant(nd_registry *registry)
 {
-    for (nd_client **link = &registry->clients, *client; (client = *link); link = &client->next) {
+    ND_EACH_INDEXED (nd_client, client, &registry->clients) {
         if (!nd_client_is_vacant(client)) continue;
-        *link = client->next;
+        nd_index_remove(&registry->clients, &client->node);
         registry->count--;
         return client;
     }
     return NULL;
 }
 
-/* Gives the client now known by fresh's name. *spare is a client for the caller to close, or
- * NULL. Those that are not vacant are bounded by the limits on seats and on connections. */
+/* Returns the client that now has fresh's name, which another thread may have added first. *spare
+ * is a client for the caller to close, or NULL. The limits on clients and on connections bound how
+ * many cannot be evicted. */
 static nd_client *admit(nd_registry *registry, nd_client *fresh, nd_client **spare)
 {
     *spare = fresh;
-    nd_client *rival = hold_by_name(registry, fresh->name);
-    if (rival) return rival;
+    nd_client *existing = hold_by_name(registry, fresh->name);
+    if (existing) return existing;
 
     const bool full = registry->count >= registry->limits.max_clients;
     *spare = full ? unlink_vacant(registry) : NULL;
     fresh->registry = registry;
-    fresh->next = registry->clients;
-    registry->clients = fresh;
+    nd_index_add(&registry->clients, &fresh->node, fresh->name);
     registry->count++;
     return nd_client_hold(fresh);
 }
@@ -174,7 +177,7 @@ nd_status nd_registry_seat(nd_client *client)
     nd_registry *registry = client->registry;
     size_t others = 0;
     pthread_mutex_lock(&registry->lock);
-    for (nd_client *other = registry->clients; other; other = other->next) {
+    ND_EACH_INDEXED (nd_client, other, &registry->clients) {
         if (nd_client_is_vacant(other)) other->seated = false;
         others += other->seated;
     }
@@ -193,15 +196,4 @@ nd_client *nd_registry_find(nd_registry *registry, const char *name)
     nd_client *client = hold_by_name(registry, name);
     pthread_mutex_unlock(&registry->lock);
     return client;
-}
-
-nd_status nd_registry_list(nd_registry *registry, nd_client ***out, size_t *count)
-{
-    *count = 0;
-    pthread_mutex_lock(&registry->lock);
-    nd_client **list = *out = calloc(registry->count + 1, sizeof(nd_client *));
-    for (nd_client *client = registry->clients; client && list; client = client->next)
-        if (!nd_client_is_vacant(client)) list[(*count)++] = nd_client_hold(client);
-    pthread_mutex_unlock(&registry->lock);
-    return list ? nd_ok() : nd_no_host_memory();
 }

@@ -10,7 +10,7 @@ typedef struct nd_registry {
     nd_id instance;
 
     pthread_mutex_t lock; /* guards the rest */
-    nd_client *clients;
+    nd_index clients;
     size_t count;
     bool closing;
     pthread_cond_t wake_sweeper;
@@ -34,8 +34,9 @@ void nd_registry_each(nd_registry *registry, void (*visit)(void *context, nd_cli
 nd_status nd_registry_client(nd_registry *registry, const char *name, nd_client **out);
 /* The same, but NULL if there is none. */
 nd_client *nd_registry_find(nd_registry *registry, const char *name);
-/* Those that are not vacant. The caller drops each and frees the array. */
-nd_status nd_registry_list(nd_registry *registry, nd_client ***out, size_t *count);
+/* Walks the clients that are not vacant, in order of name: drops previous, and returns the next one
+ * held, or NULL at the end. Start with NULL. */
+nd_client *nd_registry_next(nd_registry *registry, nd_client *previous);
 
 /* Before a client comes to hold anything: busy if --max-clients others do. The seat is its own
  * until it is vacant. The caller holds the client, or is one of its jobs. */

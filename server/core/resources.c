@@ -12,16 +12,6 @@ nd_resource *nd_resources_peek(const nd_resources *resources, nd_namespace space
     return nd_index_find(&resources->names[space], name);
 }
 
-nd_resource *nd_resources_first(const nd_resources *resources, nd_namespace space)
-{
-    return nd_index_from(&resources->names[space], "");
-}
-
-nd_resource *nd_resource_next(const nd_resource *resource)
-{
-    return nd_index_next(&resource->node);
-}
-
 static double expiry_of(const nd_resource *resource)
 {
     return resource->expires_at > 0 ? resource->expires_at : INFINITY;
@@ -55,8 +45,9 @@ void nd_resources_expire(nd_resources *resources, double now)
 {
     double soonest = INFINITY;
     for (nd_namespace space = 0; space < ND_NAMESPACE_COUNT; space++) {
-        for (nd_resource *item = nd_resources_first(resources, space), *next; item; item = next) {
-            next = nd_resource_next(item);
+        for (nd_resource *item = nd_index_from(&resources->names[space], ""), *next; item;
+             item = next) {
+            next = nd_index_next(&item->node);
             if (expiry_of(item) <= now)
                 nd_resources_remove(resources, item);
             else

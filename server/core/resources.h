@@ -37,14 +37,12 @@ typedef struct {
 
 void nd_resources_open(nd_resources *resources);
 
-/* Each of these three returns NULL if there is none. The last two go in order of name. */
+/* Returns NULL if there is none. */
 nd_resource *nd_resources_peek(const nd_resources *resources, nd_namespace space, const char *name);
-nd_resource *nd_resources_first(const nd_resources *resources, nd_namespace space);
-nd_resource *nd_resource_next(const nd_resource *resource);
 
+/* Loops over one namespace in order of name. */
 #define ND_EACH_RESOURCE(item, resources, space)                                                   \
-    for (nd_resource * (item) = nd_resources_first(resources, space); (item);                      \
-         (item) = nd_resource_next(item))
+    ND_EACH_INDEXED (nd_resource, item, &(resources)->names[space])
 
 /* Takes over the resource, and destroys any of its kind that had its name. */
 void nd_resources_add(nd_resources *resources, nd_resource *resource);

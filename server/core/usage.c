@@ -5,9 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/core/index.h"
+
 const double nd_bucket_bounds[] = {1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 60};
 
 struct nd_client_usage {
+    nd_index_node node;
     nd_usage *usage;
     nd_counts counts;
     unsigned holders;
@@ -17,77 +20,44 @@ struct nd_client_usage {
 struct nd_usage {
     pthread_mutex_t lock; /* guards all here and in the records, but for the histograms */
     nd_counts totals;
-    nd_client_usage **records; /* in order of name */
+    nd_index records;
     size_t count, limit;
     uint64_t uses;
 };
 
-/* ---- Records. Those in this section need the lock held. ---- */
+/* ---- Records. The static functions need the lock held. ---- */
 
-/* Where the record of that name is, or would be. */
-static size_t position_of(const nd_usage *usage, const char *name)
+static void forget(nd_usage *usage, nd_client_usage *record)
 {
-    size_t low = 0, high = usage->count;
-    while (low < high) {
-        const size_t middle = low + (high - low) / 2;
-        if (strcmp(usage->records[middle]->counts.name, name) < 0)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
-}
-
-static nd_client_usage *find(const nd_usage *usage, const char *name)
-{
-    const size_t at = position_of(usage, name);
-    return at < usage->count && !strcmp(usage->records[at]->counts.name, name) ? usage->records[at]
-                                                                               : NULL;
-}
-
-static void forget(nd_usage *usage, size_t at)
-{
-    free(usage->records[at]->counts.requests);
-    free(usage->records[at]);
+    nd_index_remove(&usage->records, &record->node);
     usage->count--;
-    memmove(usage->records + at, usage->records + at + 1,
-            (usage->count - at) * sizeof(nd_client_usage *));
+    free(record->counts.requests);
+    free(record);
 }
 
-/* False if all are held. */
-static bool forget_stalest(nd_usage *usage)
+/* Forgets the record that has gone unused the longest, unless all are held. */
+static void forget_stalest(nd_usage *usage)
 {
-    size_t stalest = usage->count;
-    uint64_t oldest = UINT64_MAX;
-    for (size_t i = 0; i < usage->count; i++) {
-        const nd_client_usage *record = usage->records[i];
-        if (record->holders || record->last_use >= oldest) continue;
-        stalest = i;
-        oldest = record->last_use;
-    }
-    if (stalest == usage->count) return false;
-    forget(usage, stalest);
-    return true;
+    nd_client_usage *stalest = NULL;
+    ND_EACH_INDEXED (nd_client_usage, record, &usage->records)
+        if (!record->holders && (!stalest || record->last_use < stalest->last_use))
+            stalest = record;
+    if (stalest) forget(usage, stalest);
 }
 
-static nd_status add(nd_usage *usage, const char *name, nd_client_usage **out)
+/* Returns NULL if the host is out of memory. */
+static nd_client_usage *find_or_add(nd_usage *usage, const char *name)
 {
-    if (usage->count < usage->limit || !forget_stalest(usage)) {
-        nd_client_usage **grown =
-            reallocarray(usage->records, usage->count + 1, sizeof(nd_client_usage *));
-        if (!grown) return nd_no_host_memory();
-        usage->records = grown;
-    }
-    nd_client_usage *record = *out = calloc(1, sizeof *record);
-    if (!record) return nd_no_host_memory();
+    nd_client_usage *record = nd_index_find(&usage->records, name);
+    if (record) return record;
+    if (usage->count >= usage->limit) forget_stalest(usage);
+    record = calloc(1, sizeof *record);
+    if (!record) return NULL;
     record->usage = usage;
     snprintf(record->counts.name, sizeof record->counts.name, "%s", name);
-    const size_t at = position_of(usage, name);
-    memmove(usage->records + at + 1, usage->records + at,
-            (usage->count - at) * sizeof(nd_client_usage *));
-    usage->records[at] = record;
+    nd_index_add(&usage->records, &record->node, record->counts.name);
     usage->count++;
-    return nd_ok();
+    return record;
 }
 
 nd_status nd_usage_open(size_t max_clients, nd_usage **out)
@@ -103,8 +73,7 @@ void nd_usage_close(nd_usage *usage)
 {
     if (!usage) return;
     while (usage->count)
-        forget(usage, usage->count - 1);
-    free(usage->records);
+        forget(usage, nd_index_from(&usage->records, ""));
     free(usage->totals.requests);
     pthread_mutex_destroy(&usage->lock);
     free(usage);
@@ -113,11 +82,10 @@ void nd_usage_close(nd_usage *usage)
 nd_status nd_client_usage_hold(nd_usage *usage, const char *name, nd_client_usage **out)
 {
     pthread_mutex_lock(&usage->lock);
-    *out = find(usage, name);
-    const nd_status st = *out ? nd_ok() : add(usage, name, out);
+    *out = find_or_add(usage, name);
     if (*out) (*out)->holders++;
     pthread_mutex_unlock(&usage->lock);
-    return st;
+    return *out ? nd_ok() : nd_no_host_memory();
 }
 
 void nd_client_usage_drop(nd_client_usage *record)
@@ -177,8 +145,7 @@ void nd_usage_add(nd_usage *usage, const char *name, nd_use use)
 {
     pthread_mutex_lock(&usage->lock);
     count_use(&usage->totals, &use);
-    nd_client_usage *record = find(usage, name);
-    if (!record && name[0]) (void)add(usage, name, &record);
+    nd_client_usage *record = name[0] ? find_or_add(usage, name) : NULL;
     if (record) {
         count_use(&record->counts, &use);
         record->last_use = ++usage->uses;
@@ -218,7 +185,7 @@ static nd_status copy_one(const nd_usage *usage, const char *name, nd_statement 
     if (!counts) return nd_no_host_memory();
     out->count = 1;
     snprintf(counts->name, sizeof counts->name, "%s", name);
-    const nd_client_usage *record = find(usage, name);
+    const nd_client_usage *record = nd_index_find(&usage->records, name);
     return record ? copy_counts(counts, &record->counts) : nd_ok();
 }
 
@@ -226,9 +193,8 @@ static nd_status copy_all(const nd_usage *usage, nd_statement *out)
 {
     out->clients = calloc(usage->count + 1, sizeof *out->clients);
     if (!out->clients) return nd_no_host_memory();
-    out->count = usage->count;
-    for (size_t i = 0; i < usage->count; i++)
-        ND_TRY(copy_counts(&out->clients[i], &usage->records[i]->counts));
+    ND_EACH_INDEXED (nd_client_usage, record, &usage->records)
+        ND_TRY(copy_counts(&out->clients[out->count++], &record->counts));
     return copy_counts(&out->totals, &usage->totals);
 }
 

@@ -8,7 +8,6 @@
 #include "server/http/service.h"
 #include "server/http/trace.h"
 
-typedef struct nd_route nd_route;
 typedef struct nd_http_work nd_http_work;
 
 typedef struct {

@@ -6,7 +6,7 @@
 
 #include "common/clock.h"
 #include "server/http/connection.h"
-#include "server/http/service.h"
+#include "server/http/routes/table.h"
 
 #define TLS_PRIORITIES "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"
 #define FAREWELL_SECONDS 10
@@ -53,19 +53,15 @@ static nd_status start_daemon(nd_server *server, int socket, const nd_tls *tls)
                                     "encrypted, or one of the two is damaged");
 }
 
-nd_status nd_server_start(const nd_server_options *options, nd_server **out)
+nd_status nd_server_start(const nd_service *service, int socket, const nd_tls *tls, nd_server **out)
 {
     nd_server *server = malloc(sizeof *server);
     if (!server) return nd_no_host_memory();
-    *server = (nd_server){.service = {.registry = options->registry,
-                                      .snapshots = options->snapshots,
-                                      .access = options->access,
-                                      .map_socket = options->map_socket,
-                                      .loopback = options->loopback,
-                                      .log_requests = options->log_requests,
-                                      .started_at = time(NULL)}};
-    nd_status st = nd_watchdog_start(&options->registry->limits, &server->service.watchdog);
-    if (!st.code) st = start_daemon(server, options->socket, options->tls);
+    *server = (nd_server){*service};
+    server->service.routes = nd_routes;
+    server->service.started_at = time(NULL);
+    nd_status st = nd_watchdog_start(&service->registry->limits, &server->service.watchdog);
+    if (!st.code) st = start_daemon(server, socket, tls);
     if (st.code) {
         nd_watchdog_stop(server->service.watchdog);
         free(server);

@@ -1,25 +1,15 @@
 /* The HTTP server: libmicrohttpd with a thread for each connection. */
 #pragma once
 
-#include "server/access/access.h"
 #include "server/access/files.h"
-#include "server/snapshots/snapshots.h"
+#include "server/http/service.h"
 
 typedef struct nd_server nd_server;
 
-typedef struct {
-    nd_registry *registry;
-    nd_snapshots *snapshots; /* or NULL */
-    nd_access *access;
-    const nd_tls *tls;
-    int socket;
-    const char *map_socket;
-    const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
-    bool log_requests;
-} nd_server_options;
-
-/* Borrows what the options point to until nd_server_stop. */
-nd_status nd_server_start(const nd_server_options *options, nd_server **out);
+/* Copies the part of service that its caller fills in. Borrows what that points to, the listening
+ * socket and tls until nd_server_stop. */
+nd_status nd_server_start(const nd_service *service, int socket, const nd_tls *tls,
+                          nd_server **out);
 /* Refuses new work for good, and lets the requests that have been received whole finish. From then
  * on no request changes a client. False if *give_up was raised first. */
 bool nd_server_drain(nd_server *server, const atomic_bool *give_up);

@@ -6,14 +6,19 @@
 #include "server/http/watchdog.h"
 #include "server/snapshots/snapshots.h"
 
+typedef struct nd_route nd_route;
+
 typedef struct {
+    /* The caller of nd_server_start fills these in. */
     nd_registry *registry;
     nd_snapshots *snapshots; /* NULL if no state is kept */
     nd_access *access;
-    nd_watchdog *watchdog;
     const char *map_socket;
     const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
     bool log_requests;
+
+    const nd_route *const *routes; /* each resource's rows, and then NULL */
+    nd_watchdog *watchdog;
     time_t started_at;
     atomic_bool stopping, allows_reads;
     atomic_uint answering; /* requests whose routes are at work */

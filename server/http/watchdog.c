@@ -1,17 +1,18 @@
 #include "server/http/watchdog.h"
 
 #include <linux/sockios.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/queue.h>
 #include <sys/socket.h>
 
 #include "common/clock.h"
 #include "server/core/names.h"
+#include "server/core/thread.h"
 
-#define PATROL_SECONDS 0.125
+#define CHECK_SECONDS 0.125
 #define IDLE_SECONDS 60
 /* A transfer is judged this many times a window, each time over the whole window before. */
 #define SAMPLES 8
@@ -31,18 +32,16 @@ struct nd_watch {
     double since, sampled_at;
     int64_t samples[SAMPLES]; /* a ring of the latest counts */
     uint64_t sample_count;
-    nd_watch *next, **link;
+    LIST_ENTRY(nd_watch) link;
 };
 
 struct nd_watchdog {
     const nd_limits *limits;
-    pthread_t thread;
-    pthread_cond_t wake;
+    nd_ticker ticker;
     pthread_mutex_t lock; /* guards the rest */
-    nd_watch *watches;
+    LIST_HEAD(, nd_watch) watches;
     size_t open; /* those not yet cut */
     atomic_size_t busy;
-    bool stopping;
 };
 
 static bool is_busy(nd_phase phase)
@@ -102,8 +101,8 @@ static bool is_too_slow(nd_watch *watch, const nd_limits *limits, double now)
 
 static void evict_a_stranger(nd_watchdog *watchdog)
 {
-    nd_watch *oldest = NULL;
-    for (nd_watch *watch = watchdog->watches; watch; watch = watch->next)
+    nd_watch *oldest = NULL, *watch;
+    LIST_FOREACH (watch, &watchdog->watches, link)
         if (!watch->client[0] && !watch->cut && watch->phase != ND_WORKING &&
             (!oldest || watch->since <= oldest->since))
             oldest = watch;
@@ -115,7 +114,8 @@ static nd_status change_hands(nd_watch *watch, const char *client, size_t most_e
     const nd_limits *limits = watch->watchdog->limits;
     size_t all = 0, all_kept = 0, kept = 0, extra = 0;
     watch->client[0] = '\0';
-    for (const nd_watch *other = watch->watchdog->watches; other; other = other->next) {
+    const nd_watch *other;
+    LIST_FOREACH (other, &watch->watchdog->watches, link) {
         all += other->client[0] != '\0';
         all_kept += other->client[0] && !other->extra;
         if (!strcmp(other->client, client)) *(other->extra ? &extra : &kept) += 1;
@@ -132,44 +132,30 @@ static nd_status change_hands(nd_watch *watch, const char *client, size_t most_e
 
 /* ---- The watchdog ---- */
 
-static void *patrol(void *context)
+static void cut_slow_connections(void *context)
 {
     nd_watchdog *watchdog = context;
+    nd_watch *watch;
     pthread_mutex_lock(&watchdog->lock);
-    while (!watchdog->stopping) {
-        const double now = nd_now();
-        for (nd_watch *watch = watchdog->watches; watch; watch = watch->next)
-            if (!watch->cut && is_too_slow(watch, watchdog->limits, now)) cut(watch);
-        const struct timespec next = nd_deadline(now + PATROL_SECONDS);
-        pthread_cond_clockwait(&watchdog->wake, &watchdog->lock, CLOCK_MONOTONIC, &next);
-    }
+    const double now = nd_now();
+    LIST_FOREACH (watch, &watchdog->watches, link)
+        if (!watch->cut && is_too_slow(watch, watchdog->limits, now)) cut(watch);
     pthread_mutex_unlock(&watchdog->lock);
-    return NULL;
 }
 
 nd_status nd_watchdog_start(const nd_limits *limits, nd_watchdog **out)
 {
     nd_watchdog *watchdog = malloc(sizeof *watchdog);
     if (!watchdog) return nd_no_host_memory();
-    *watchdog = (nd_watchdog){
-        .limits = limits, .wake = PTHREAD_COND_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
-    if (pthread_create(&watchdog->thread, NULL, patrol, watchdog)) {
-        free(watchdog);
-        return nd_fail(ND_UNAVAILABLE, "no thread can be started");
-    }
+    *watchdog = (nd_watchdog){.limits = limits, .lock = PTHREAD_MUTEX_INITIALIZER};
     *out = watchdog;
-    return nd_ok();
+    return nd_ticker_start(&watchdog->ticker, CHECK_SECONDS, cut_slow_connections, watchdog);
 }
 
 void nd_watchdog_stop(nd_watchdog *watchdog)
 {
     if (!watchdog) return;
-    pthread_mutex_lock(&watchdog->lock);
-    watchdog->stopping = true;
-    pthread_cond_signal(&watchdog->wake);
-    pthread_mutex_unlock(&watchdog->lock);
-    pthread_join(watchdog->thread, NULL);
-    pthread_cond_destroy(&watchdog->wake);
+    nd_ticker_stop(&watchdog->ticker);
     pthread_mutex_destroy(&watchdog->lock);
     free(watchdog);
 }
@@ -201,17 +187,12 @@ nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)
         shutdown(socket, SHUT_RDWR);
         return NULL;
     }
-    *watch = (nd_watch){.watchdog = watchdog,
-                        .socket = socket,
-                        .phase = ND_AWAITING_HEADERS,
-                        .since = nd_now(),
-                        .link = &watchdog->watches};
+    *watch = (nd_watch){
+        .watchdog = watchdog, .socket = socket, .phase = ND_AWAITING_HEADERS, .since = nd_now()};
     pthread_mutex_lock(&watchdog->lock);
     if (++watchdog->open > watchdog->limits->max_connections + watchdog->limits->spare_connections)
         evict_a_stranger(watchdog);
-    watch->next = watchdog->watches;
-    if (watch->next) watch->next->link = &watch->next;
-    watchdog->watches = watch;
+    LIST_INSERT_HEAD(&watchdog->watches, watch, link);
     pthread_mutex_unlock(&watchdog->lock);
     return watch;
 }
@@ -221,8 +202,7 @@ void nd_watch_end(nd_watch *watch)
     if (!watch) return;
     nd_watchdog *watchdog = watch->watchdog;
     pthread_mutex_lock(&watchdog->lock);
-    *watch->link = watch->next;
-    if (watch->next) watch->next->link = watch->link;
+    LIST_REMOVE(watch, link);
     watchdog->open -= !watch->cut;
     watchdog->busy -= is_busy(watch->phase);
     pthread_mutex_unlock(&watchdog->lock);

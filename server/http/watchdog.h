@@ -22,7 +22,7 @@ typedef enum {
     ND_CLOSING, /* and no longer its client's */
 } nd_phase;
 
-/* Borrows limits. */
+/* Borrows limits. If it sets *out, call nd_watchdog_stop, after a failure too. */
 nd_status nd_watchdog_start(const nd_limits *limits, nd_watchdog **out);
 /* Every watch must have ended. Accepts NULL. */
 void nd_watchdog_stop(nd_watchdog *watchdog);

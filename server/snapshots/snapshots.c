@@ -9,6 +9,7 @@
 #include "common/clock.h"
 #include "common/parse.h"
 #include "server/core/log.h"
+#include "server/core/thread.h"
 #include "server/snapshots/record.h"
 
 /* Most queues are finished sooner, and then a stop saves each client just once. */
@@ -17,7 +18,8 @@
 /* A file that says, by being there, that the snapshots belong to clients who had tokens. */
 #define TOKENS_MARKER "written-under-tokens"
 
-typedef struct entry {
+typedef struct {
+    nd_index_node node;
     nd_snapshots *snapshots;
     nd_record record;
 
@@ -25,7 +27,6 @@ typedef struct entry {
     nd_status refusal; /* why the file could not be restored; while there is one, it is left be */
     unsigned holders;
     bool due; /* the timer has asked for a save, which has yet to end */
-    struct entry *next;
 } entry;
 
 struct nd_snapshots {
@@ -38,54 +39,38 @@ struct nd_snapshots {
     atomic_size_t refusals;
 
     pthread_mutex_t lock; /* guards the rest; never held across a wait for the disk or a turn */
-    entry *entries;       /* in order of name, so the same clients find room at each start */
+    nd_index entries;     /* in order of name, so the same clients find room at each start */
     size_t savers;        /* threads that the timer has started */
     double interval, next_save;
     bool stopping;
     pthread_cond_t wake_timer;
 };
 
-/* ---- Entries. Those in this section need the lock held. ---- */
+/* ---- Entries. These functions need the lock held. ---- */
 
-/* Where the entry of that name is, or would be. */
-static entry **link_to(nd_snapshots *snapshots, const char *name)
-{
-    entry **link = &snapshots->entries;
-    while (*link && strcmp((*link)->record.client, name) < 0)
-        link = &(*link)->next;
-    return link;
-}
-
-static entry *find(nd_snapshots *snapshots, const char *name)
-{
-    entry *item = *link_to(snapshots, name);
-    return item && !strcmp(item->record.client, name) ? item : NULL;
-}
-
-/* NULL if the host is out of memory. */
+/* Returns NULL if the host is out of memory. */
 static entry *find_or_add(nd_snapshots *snapshots, const char *name)
 {
-    entry *item = find(snapshots, name), **link = link_to(snapshots, name);
+    entry *item = nd_index_find(&snapshots->entries, name);
     if (item) return item;
     item = malloc(sizeof *item);
     if (!item) return NULL;
-    *item = (entry){.snapshots = snapshots, .next = *link};
+    *item = (entry){.snapshots = snapshots};
     nd_record_open(&item->record, &snapshots->disk, snapshots->registry, name);
-    return *link = item;
+    nd_index_add(&snapshots->entries, &item->node, item->record.client);
+    return item;
 }
 
-static void free_entry(entry **link)
+static void free_entry(entry *item)
 {
-    entry *item = *link;
-    *link = item->next;
+    nd_index_remove(&item->snapshots->entries, &item->node);
     nd_record_close(&item->record);
     free(item);
 }
 
 static void drop(entry *item)
 {
-    if (--item->holders == 0 && !item->record.on_disk)
-        free_entry(link_to(item->snapshots, item->record.client));
+    if (--item->holders == 0 && !item->record.on_disk) free_entry(item);
 }
 
 /* ---- One client ---- */
@@ -159,22 +144,20 @@ nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name)
 {
     if (!snapshots || snapshots->refusals == 0) return nd_ok();
     pthread_mutex_lock(&snapshots->lock);
-    const entry *item = find(snapshots, name);
+    const entry *item = nd_index_find(&snapshots->entries, name);
     const nd_status st = item ? item->refusal : nd_ok();
     pthread_mutex_unlock(&snapshots->lock);
     return st;
 }
 
-nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_saved *out)
+nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_contents *out)
 {
     if (!snapshots)
         return nd_fail(ND_CONFLICT, "this daemon keeps no snapshots; give it a --state-dir");
     entry *item;
-    nd_contents contents = {0};
     ND_TRY(nd_snapshots_check(snapshots, client->name));
     ND_TRY(acquire(snapshots, client->name, &item));
-    const nd_status st = save(item, ND_SAVE_ASKED_FOR, &contents);
-    *out = (nd_saved){contents.bytes, contents.buffers, contents.optimizers, contents.pruners};
+    const nd_status st = save(item, ND_SAVE_ASKED_FOR, out);
     release(item);
     return st;
 }
@@ -197,7 +180,7 @@ void nd_snapshots_each(nd_snapshots *snapshots, const char *only,
 {
     if (!snapshots) return;
     pthread_mutex_lock(&snapshots->lock);
-    for (const entry *item = snapshots->entries; item; item = item->next) {
+    ND_EACH_INDEXED (entry, item, &snapshots->entries) {
         const char *client = item->record.client;
         const double matched_at = item->record.matched_at;
         const char *unrestored = item->refusal.code ? item->refusal.message : NULL;
@@ -221,15 +204,9 @@ static nd_status save_if_changed(entry *item)
  * hold anything, and those that have a file, even if they have been evicted since. */
 static nd_status add_clients(nd_snapshots *snapshots)
 {
-    nd_client **clients;
-    size_t count;
-    ND_TRY(nd_registry_list(snapshots->registry, &clients, &count));
     nd_status st = nd_ok();
-    for (size_t i = 0; i < count; i++) {
-        if (!find_or_add(snapshots, clients[i]->name)) st = nd_no_host_memory();
-        nd_client_drop(clients[i]);
-    }
-    free(clients);
+    for (nd_client *client = NULL; (client = nd_registry_next(snapshots->registry, client));)
+        if (!find_or_add(snapshots, client->name)) st = nd_no_host_memory();
     return st;
 }
 
@@ -251,11 +228,12 @@ static void *run_saver(void *context)
 static nd_status start_savers(nd_snapshots *snapshots)
 {
     nd_status st = add_clients(snapshots);
-    for (entry *item = snapshots->entries; item; item = item->next) {
+    ND_EACH_INDEXED (entry, item, &snapshots->entries) {
         pthread_t saver;
         if (item->due || item->refusal.code) continue;
-        if (pthread_create(&saver, NULL, run_saver, item)) {
-            st = nd_fail(ND_BUSY, "no thread can be started");
+        const nd_status started = nd_thread_start(&saver, run_saver, item);
+        if (started.code) {
+            st = started;
             continue;
         }
         pthread_detach(saver);
@@ -293,9 +271,9 @@ static nd_status save_every(nd_snapshots *snapshots, double seconds)
     snapshots->next_save = fmin(snapshots->next_save, nd_now() + seconds);
     pthread_cond_signal(&snapshots->wake_timer);
     pthread_mutex_unlock(&snapshots->lock);
-    if (!snapshots->has_timer)
-        snapshots->has_timer = pthread_create(&snapshots->timer, NULL, run_timer, snapshots) == 0;
-    return snapshots->has_timer ? nd_ok() : nd_fail(ND_UNAVAILABLE, "no thread can be started");
+    if (!snapshots->has_timer) ND_TRY(nd_thread_start(&snapshots->timer, run_timer, snapshots));
+    snapshots->has_timer = true;
+    return nd_ok();
 }
 
 void nd_snapshots_hasten(nd_snapshots *snapshots)
@@ -320,10 +298,10 @@ nd_status nd_snapshots_finish(nd_snapshots *snapshots)
     stop_timer(snapshots);
     pthread_mutex_lock(&snapshots->lock);
     bool failed = nd_logged(add_clients(snapshots)).code;
-    for (entry *item = snapshots->entries, *next; item; item = next) {
+    for (entry *item = nd_index_from(&snapshots->entries, ""), *next; item; item = next) {
         item->holders++;
         if (!item->refusal.code && save_if_changed(item).code) failed = true;
-        next = item->next;
+        next = nd_index_next(&item->node);
         drop(item);
     }
     pthread_mutex_unlock(&snapshots->lock);
@@ -366,10 +344,11 @@ static void restore(entry *item, nd_access *access)
 /* Without tokens anyone can act as any client, and so read or delete what others have left. */
 static nd_status check_tokens(nd_snapshots *snapshots)
 {
+    const bool has_files = nd_index_from(&snapshots->entries, "");
     if (nd_access_has_tokens(snapshots->access))
-        return snapshots->entries ? mark_if_under_tokens(snapshots) : nd_ok();
+        return has_files ? mark_if_under_tokens(snapshots) : nd_ok();
     if (!snapshots->marked) return nd_ok();
-    if (snapshots->entries)
+    if (has_files)
         return nd_fail(ND_UNAVAILABLE,
                        "the state in %.200s was written under tokens, and this daemon has none. "
                        "Give it the --config or another --state-dir; or, to let everyone use that "
@@ -389,7 +368,7 @@ nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_
     ND_TRY(check_tokens(snapshots));
     /* What is restored counts as saved, but the last daemon may have died just after a rename. */
     ND_TRY(nd_disk_sync(&snapshots->disk));
-    for (entry *item = snapshots->entries; item; item = item->next)
+    ND_EACH_INDEXED (entry, item, &snapshots->entries)
         restore(item, access);
     return interval ? save_every(snapshots, (double)interval) : nd_ok();
 }
@@ -414,8 +393,8 @@ void nd_snapshots_close(nd_snapshots *snapshots)
 {
     if (!snapshots) return;
     stop_timer(snapshots);
-    while (snapshots->entries)
-        free_entry(&snapshots->entries);
+    for (entry *item; (item = nd_index_from(&snapshots->entries, ""));)
+        free_entry(item);
     nd_disk_close(&snapshots->disk);
     pthread_cond_destroy(&snapshots->wake_timer);
     pthread_mutex_destroy(&snapshots->lock);

@@ -6,13 +6,9 @@
 
 #include "server/access/access.h"
 #include "server/core/registry.h"
+#include "server/snapshots/format.h"
 
 typedef struct nd_snapshots nd_snapshots;
-
-typedef struct {
-    uint64_t bytes; /* of the file; 0 if the client holds nothing, and so has none */
-    size_t buffers, optimizers, pruners;
-} nd_saved;
 
 /* Creates the directory if it is missing, and locks it. */
 nd_status nd_snapshots_open(const char *directory, nd_snapshots **out);
@@ -49,5 +45,6 @@ typedef struct {
 void nd_snapshots_each(nd_snapshots *snapshots, const char *only,
                        void (*visit)(void *context, const nd_snapshot_state *state), void *context);
 
-/* Saves all that the client's queued work leaves. It is on the disk when this returns. */
-nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_saved *out);
+/* Saves all that the client's queued work leaves. It is on the disk when this returns. *out is all
+ * zeros if the client holds nothing, and so has no file. */
+nd_status nd_snapshots_save(nd_snapshots *snapshots, nd_client *client, nd_contents *out);

@@ -2,8 +2,7 @@
  * one that has used these is spared from then on, so it can watch while others' calls fail. */
 #include <inttypes.h>
 
-/* For the list of routes, which it keeps to itself. */
-#include "server/http/routes/table.c" /* NOLINT(bugprone-suspicious-include) */
+#include "server/http/routes/table.h"
 #include "tests/faults/faults.h"
 
 __typeof__(nd_route_find) __wrap_nd_route_find;
@@ -34,10 +33,10 @@ static nd_status print_ledger(nd_request *request)
 static nd_status list_routes(nd_request *request)
 {
     nd_text *json = &request->reply.json;
-    for (size_t i = 0; i < ND_COUNT(resources); i++)
-        for (const nd_route *route = resources[i]; route->method; route++)
-            nd_text_print(json, "%s\"%s %s\"", json->length ? ", " : "[", route->method,
-                          route->path);
+    nd_text_print(json, "[");
+    for (size_t i = 0; nd_routes[i]; i++)
+        for (const nd_route *route = nd_routes[i]; route->method; route++)
+            nd_text_item(json, "\"%s %s\"", route->method, route->path);
     nd_text_print(json, "]");
     return nd_ok();
 }

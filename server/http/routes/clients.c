@@ -1,7 +1,6 @@
 /* /v1/clients, for admins. Neither route needs a client or a connection of the caller's own, so
  * both work when the daemon is full. */
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "server/http/route.h"
@@ -11,72 +10,57 @@
 typedef struct {
     nd_text *json;
     const nd_service *service;
-    nd_client **clients;
-    size_t count, taken, printed;
+    nd_client *next; /* held; NULL after the last */
 } listing;
 
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp((*(nd_client *const *)a)->name, (*(nd_client *const *)b)->name);
-}
-
-/* Leaves the object open. */
-static void print_client(listing *list, const char *name, const nd_client *client)
+/* unrestored says why the client's snapshot could not be restored, or is NULL. */
+static void print_client(listing *list, const char *name, const nd_client *client,
+                         const char *unrestored)
 {
     const nd_terms terms = nd_access_terms(list->service->access, name);
     const nd_heap *heap = &client->heap;
-    nd_text_print(list->json,
-                  "%s{\"name\": \"%s\", \"priority\": \"%s\", \"memory_used\": %" PRIu64
-                  ", \"memory_limit\": %" PRIu64 ", \"host_memory_used\": %" PRIu64,
-                  list->printed++ ? ", " : "", name, nd_priority_name(terms.priority),
-                  (uint64_t)heap->account.used,
-                  ND_MIN(terms.memory, list->service->registry->limits.memory),
-                  (uint64_t)heap->host.used);
-    nd_text_print(list->json,
-                  ", \"buffers\": %zu, \"optimizers\": %zu, \"pruners\": %zu, "
-                  "\"jobs\": %zu, \"requests\": %u",
-                  (size_t)client->buffers.count, (size_t)client->resources.counts[ND_OPTIMIZERS],
-                  (size_t)client->resources.counts[ND_PRUNERS], (size_t)client->jobs.count,
-                  (unsigned)client->requests);
+    nd_text *json = list->json;
+    nd_text_item(json, "{\"name\": \"%s\", \"priority\": \"%s\"", name,
+                 nd_priority_name(terms.priority));
+    nd_text_item(json, "\"memory_used\": %" PRIu64, (uint64_t)heap->account.used);
+    nd_text_item(json, "\"memory_limit\": %" PRIu64,
+                 ND_MIN(terms.memory, list->service->registry->limits.memory));
+    nd_text_item(json, "\"host_memory_used\": %" PRIu64, (uint64_t)heap->host.used);
+    nd_text_item(json, "\"buffers\": %zu", (size_t)client->buffers.count);
+    nd_text_item(json, "\"optimizers\": %zu", (size_t)client->resources.counts[ND_OPTIMIZERS]);
+    nd_text_item(json, "\"pruners\": %zu", (size_t)client->resources.counts[ND_PRUNERS]);
+    nd_text_item(json, "\"jobs\": %zu", (size_t)client->jobs.count);
+    nd_text_item(json, "\"requests\": %u", (unsigned)client->requests);
+    nd_text_member(json, "unrestored", unrestored);
+    nd_text_print(json, "}");
 }
 
-/* With NULL, all that are left. */
+/* With NULL for the name, it prints all the clients that are left. */
 static void print_clients_before(listing *list, const char *name)
 {
-    for (; list->taken < list->count; list->taken++) {
-        const nd_client *client = list->clients[list->taken];
-        if (name && strcmp(client->name, name) >= 0) return;
-        print_client(list, client->name, client);
-        nd_text_print(list->json, "}");
+    while (list->next && (!name || strcmp(list->next->name, name) < 0)) {
+        print_client(list, list->next->name, list->next, NULL);
+        list->next = nd_registry_next(list->service->registry, list->next);
     }
 }
 
-static void print_if_unrestored(void *context, const nd_snapshot_state *state)
+static void print_if_unrestored(void *list, const nd_snapshot_state *state)
 {
     static const nd_client holds_nothing;
-    listing *list = context;
     if (!state->unrestored) return;
     print_clients_before(list, state->client);
-    print_client(list, state->client, &holds_nothing);
-    nd_text_print(list->json, ", \"unrestored\": ");
-    nd_text_quote(list->json, state->unrestored);
-    nd_text_print(list->json, "}");
+    print_client(list, state->client, &holds_nothing, state->unrestored);
 }
 
 /* It takes no turn, so it answers however busy the clients are. */
 static nd_status list_clients(nd_request *request)
 {
-    listing list = {&request->reply.json, request->service};
-    ND_TRY(nd_registry_list(list.service->registry, &list.clients, &list.count));
-    qsort(list.clients, list.count, sizeof(nd_client *), compare_names);
-
+    const nd_service *service = request->service;
+    listing list = {&request->reply.json, service, nd_registry_next(service->registry, NULL)};
     nd_text_print(list.json, "{\"clients\": [");
-    nd_snapshots_each(list.service->snapshots, NULL, print_if_unrestored, &list);
+    nd_snapshots_each(service->snapshots, NULL, print_if_unrestored, &list);
     print_clients_before(&list, NULL);
     nd_text_print(list.json, "]}");
-    for (size_t i = 0; i < list.count; i++)
-        nd_client_drop(list.clients[i]);
-    free(list.clients);
     return nd_ok();
 }
 

@@ -129,24 +129,18 @@ static int compare_name(const void *name, const void *counts)
 }
 
 /* A name without a client holds nothing, and shows zeros so that its series have no gaps. */
-static nd_status read_clients(const nd_service *service, const nd_statement *statement,
-                              gauge_values *out)
+static void read_clients(const nd_service *service, const nd_statement *statement,
+                         gauge_values *out)
 {
-    nd_client **clients;
-    size_t count;
-    ND_TRY(nd_registry_list(service->registry, &clients, &count));
-    for (size_t i = 0; i < count; i++) {
-        const nd_counts *row = bsearch(clients[i]->name, statement->clients, statement->count,
-                                       sizeof *row, compare_name);
-        if (row) read_gauges(clients[i], out[row - statement->clients]);
-        nd_client_drop(clients[i]);
+    for (nd_client *client = NULL; (client = nd_registry_next(service->registry, client));) {
+        const nd_counts *row =
+            bsearch(client->name, statement->clients, statement->count, sizeof *row, compare_name);
+        if (row) read_gauges(client, out[row - statement->clients]);
     }
-    free(clients);
     for (size_t i = 0; i < statement->count; i++) {
         const nd_terms terms = nd_access_terms(service->access, statement->clients[i].name);
         out[i][QUOTA] = ND_MIN(terms.memory, service->registry->limits.memory);
     }
-    return nd_ok();
 }
 
 static nd_status print_gauges(nd_text *text, const nd_service *service,
@@ -154,15 +148,15 @@ static nd_status print_gauges(nd_text *text, const nd_service *service,
 {
     gauge_values *values = calloc(statement->count + 1, sizeof *values);
     if (!values) return nd_no_host_memory();
-    const nd_status st = read_clients(service, statement, values);
-    for (size_t i = 0; i < GAUGES && !st.code; i++) {
+    read_clients(service, statement, values);
+    for (size_t i = 0; i < GAUGES; i++) {
         const nd_family family =
             nd_family_begin(text, EACH, gauges[i].name, "gauge", gauges[i].help);
         for (size_t row = 0; row < statement->count; row++)
             add_number(&family, statement->clients[row].name, (double)values[row][i]);
     }
     free(values);
-    return st;
+    return nd_ok();
 }
 
 /* ---- Snapshots ---- */

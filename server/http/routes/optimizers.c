@@ -28,7 +28,7 @@ static nd_status list_in_turn(nd_request *request)
     nd_text_print(json, "{\"optimizers\": [");
     ND_EACH_RESOURCE (item, &request->client->resources, ND_OPTIMIZERS) {
         nd_optimizer_print((const nd_optimizer *)item, json);
-        if (nd_resource_next(item)) nd_text_print(json, ", ");
+        if (nd_index_next(&item->node)) nd_text_print(json, ", ");
     }
     nd_text_print(json, "], \"algorithms\": ");
     nd_algorithms_describe(json);

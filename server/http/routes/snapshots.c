@@ -5,7 +5,7 @@
 
 static nd_status answer_save(nd_request *request)
 {
-    nd_saved saved;
+    nd_contents saved;
     ND_TRY(nd_snapshots_save(request->service->snapshots, request->client, &saved));
     nd_text_print(&request->reply.json,
                   "{\"buffers\": %zu, \"optimizers\": %zu, \"pruners\": %zu, \"bytes\": %" PRIu64

@@ -2,10 +2,13 @@
 
 #include <string.h>
 
-static const nd_route *const resources[] = {
-    nd_op_routes,      nd_step_routes,     nd_buffer_routes, nd_job_routes,     nd_optimizer_routes,
-    nd_pruner_routes,  nd_snapshot_routes, nd_client_routes, nd_service_routes, nd_inference_routes,
-    nd_openapi_routes, nd_metrics_routes,  nd_status_routes};
+const nd_route *const nd_routes[] = {nd_op_routes,        nd_step_routes,
+                                     nd_buffer_routes,    nd_job_routes,
+                                     nd_optimizer_routes, nd_pruner_routes,
+                                     nd_snapshot_routes,  nd_client_routes,
+                                     nd_service_routes,   nd_inference_routes,
+                                     nd_openapi_routes,   nd_metrics_routes,
+                                     nd_status_routes,    NULL};
 
 nd_protocol nd_protocol_of(const char *target)
 {
@@ -36,8 +39,8 @@ static nd_status refuse(nd_request *request, const char *method)
 {
     nd_nearest nearest = {.wanted = request->uri.path};
     nd_text allowed = {0};
-    for (size_t i = 0; i < ND_COUNT(resources); i++) {
-        for (const nd_route *route = resources[i]; route->method; route++) {
+    for (size_t i = 0; nd_routes[i]; i++) {
+        for (const nd_route *route = nd_routes[i]; route->method; route++) {
             nd_nearest_offer(&nearest, route->path);
             if (path_matches(route->path, request->uri.path, &(open_part){0}))
                 nd_text_print(&allowed, "%s%s", allowed.length ? ", " : "", route->method);
@@ -54,8 +57,8 @@ static nd_status refuse(nd_request *request, const char *method)
 
 nd_status nd_route_find(nd_request *request, const char *method)
 {
-    for (size_t i = 0; i < ND_COUNT(resources); i++) {
-        for (const nd_route *route = resources[i]; route->method; route++) {
+    for (size_t i = 0; nd_routes[i]; i++) {
+        for (const nd_route *route = nd_routes[i]; route->method; route++) {
             open_part name;
             if (!method_matches(route, method) ||
                 !path_matches(route->path, request->uri.path, &name))

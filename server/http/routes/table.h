@@ -3,6 +3,9 @@
 
 #include "server/http/route.h"
 
+/* Holds each resource's rows, and ends with NULL. */
+extern const nd_route *const nd_routes[];
+
 /* The Open Inference Protocol, under /v2, gives errors a shape of its own. */
 typedef enum { ND_NATIVE_PROTOCOL, ND_INFERENCE_PROTOCOL } nd_protocol;
 

@@ -254,7 +254,7 @@ static void release_resource(nd_resource *resource)
 static size_t check_namespace(const nd_resources *all, nd_namespace space,
                               const test_resource *items, size_t count, double now)
 {
-    const nd_resource *next = nd_resources_first(all, space);
+    const nd_resource *next = nd_index_from(&all->names[space], "");
     size_t held = 0;
     for (const test_resource *item = items; item < items + count; item++) {
         assert_ptr_equal(nd_resources_peek(all, space, item->resource.name),
@@ -263,7 +263,7 @@ static size_t check_namespace(const nd_resources *all, nd_namespace space,
         assert_ptr_equal(next, item);
         const double expiry = item->resource.expires_at;
         assert_true(expiry == 0 || (expiry > now && expiry >= all->next_expiry));
-        next = nd_resource_next(next);
+        next = nd_index_next(&next->node);
         held++;
     }
     assert_null(next);

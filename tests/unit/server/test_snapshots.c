@@ -46,7 +46,7 @@ static void a_faulted_device_neither_replaces_nor_removes_a_snapshot(void **stat
     assert_ok(nd_snapshots_start(snapshots, registry, access, 0));
     assert_ok(nd_registry_client(registry, "test", &client));
 
-    nd_saved saved, refused;
+    nd_contents saved, refused;
     store(client, "sound");
     assert_ok(nd_snapshots_save(snapshots, client, &saved));
     store(client, "doubtful");
