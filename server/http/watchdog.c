@@ -7,6 +7,7 @@
 #include <sys/ioctl.h>
 #include <sys/queue.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "common/clock.h"
 #include "server/core/names.h"
@@ -14,6 +15,7 @@
 
 #define CHECK_SECONDS 0.125
 #define IDLE_SECONDS 60
+#define CATCH_UP_MICROSECONDS 2000
 /* A transfer is judged this many times a window, each time over the whole window before. */
 #define SAMPLES 8
 /* Replies are counted a piece at a time, so a reader may be this far ahead of its count. */
@@ -40,7 +42,7 @@ struct nd_watchdog {
     nd_ticker ticker;
     pthread_mutex_t lock; /* guards the rest */
     LIST_HEAD(, nd_watch) watches;
-    size_t open; /* those not yet cut */
+    size_t open, dying; /* those not yet cut, and those that have been */
     atomic_size_t busy;
 };
 
@@ -61,6 +63,7 @@ static void cut(nd_watch *watch)
     shutdown(watch->socket, SHUT_RDWR);
     watch->cut = true;
     watch->watchdog->open--;
+    watch->watchdog->dying++;
 }
 
 /* A socket holds megabytes, which say nothing of its reader's pace. */
@@ -193,7 +196,11 @@ nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)
     if (++watchdog->open > watchdog->limits->max_connections + watchdog->limits->spare_connections)
         evict_a_stranger(watchdog);
     LIST_INSERT_HEAD(&watchdog->watches, watch, link);
+    const bool outruns = watchdog->dying > watchdog->limits->dying_connections / 2;
     pthread_mutex_unlock(&watchdog->lock);
+    /* libmicrohttpd counts a cut connection until its thread has ended, and at its limit it turns
+     * away everyone. So in a flood the accepting thread lets those threads catch up. */
+    if (outruns) usleep(CATCH_UP_MICROSECONDS);
     return watch;
 }
 
@@ -204,6 +211,7 @@ void nd_watch_end(nd_watch *watch)
     pthread_mutex_lock(&watchdog->lock);
     LIST_REMOVE(watch, link);
     watchdog->open -= !watch->cut;
+    watchdog->dying -= watch->cut;
     watchdog->busy -= is_busy(watch->phase);
     pthread_mutex_unlock(&watchdog->lock);
     free(watch);
