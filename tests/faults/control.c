@@ -5,7 +5,7 @@
 #include "server/http/routes/table.h"
 #include "tests/faults/faults.h"
 
-__typeof__(nd_route_find) __wrap_nd_route_find;
+__typeof__(nd_route_find) __wrap_nd_route_find, __real_nd_route_find;
 
 static nd_status arm(nd_request *request)
 {
@@ -63,5 +63,5 @@ nd_status __wrap_nd_route_find(nd_request *request, const char *method)
         request->route = &controls[i];
         return nd_ok();
     }
-    return nd_route_find(request, method);
+    return __real_nd_route_find(request, method);
 }
