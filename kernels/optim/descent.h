@@ -1,12 +1,11 @@
 /* How the optimizers that keep a window read a gradient and move a weight, for both back ends. */
 #pragma once
 
-#include "common/element.h"
 #include "kernels/optim/tensor.h"
 
-ND_MATH float nd_gradient_at(const nd_target *target, nd_grad_factors factors, int64_t i)
+ND_MATH float nd_gradient_at(const nd_step_tensor *tensor, nd_grad_factors factors, int64_t i)
 {
-    return nd_load_f32(target->grad_dtype, target->grad, i) * factors.unscale * factors.clip;
+    return nd_load_f32(tensor->grad_dtype, tensor->grad, i) * factors.unscale * factors.clip;
 }
 
 typedef struct {
@@ -26,15 +25,16 @@ ND_MATH float nd_descend(nd_descent descent, nd_dtype dtype, float weight, float
     return nd_round_to(dtype, fmaf(-descent.rate, update, decayed));
 }
 
-ND_MATH void nd_descend_at(const nd_target *target, nd_descent descent, int64_t i, float update)
+ND_MATH void nd_descend_at(const nd_step_tensor *tensor, nd_descent descent, int64_t i,
+                           float update)
 {
-    float weight = nd_load_f32(target->dtype, target->param, i);
-    if (target->master) {
-        const float master = target->master[i];
-        const bool current = nd_round_to(target->dtype, master) == weight;
-        weight = target->master[i] = nd_descend(descent, ND_F32, current ? master : weight, update);
+    float weight = nd_load_f32(tensor->dtype, tensor->param, i);
+    if (tensor->master) {
+        const float master = tensor->master[i];
+        const bool current = nd_round_to(tensor->dtype, master) == weight;
+        weight = tensor->master[i] = nd_descend(descent, ND_F32, current ? master : weight, update);
     } else {
-        weight = nd_descend(descent, target->dtype, weight, update);
+        weight = nd_descend(descent, tensor->dtype, weight, update);
     }
-    nd_store_f32(target->dtype, target->param, i, weight);
+    nd_store_f32(tensor->dtype, tensor->param, i, weight);
 }

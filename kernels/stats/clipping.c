@@ -4,7 +4,7 @@
 nd_clipping nd_clip_by_history(float *history, int64_t step, int percentile, double grad_norm)
 {
     const nd_step_entry entry = {
-        .tensor = {.step = step, .history = history, .first_history = step == 1},
+        .tensor = {.step = step, .blank = (step == 1) << ND_HISTORY, .arrays[ND_HISTORY] = history},
         .coefficients.unscale = 1,
         .percentile = percentile,
         .grad_squares = grad_norm * grad_norm};

@@ -255,17 +255,24 @@ static nd_status take_history(nd_frame *frame, float *out)
 static nd_status measure_norm(nd_scratch *scratch, nd_value *grad, double *out)
 {
     ND_TRY(nd_take_floats(scratch, "grad", grad));
-    const nd_step_tensor tensor =
-        nd_tensor_to_measure(&(nd_target){.count = nd_shape_count(&grad->tensor.spec.shape),
-                                          .grad_dtype = grad->tensor.spec.dtype,
-                                          .grad = nd_tensor_data(&grad->tensor)});
-    const nd_step_task task = {.tensors = &tensor, .count = 1, .grad_scale = 1, .check = true};
-    const nd_first_order_kernels *kernels = nd_first_order_for(scratch->device);
-    nd_block *workspace;
+    nd_block *found, *workspace;
     nd_step_verdict verdict;
+    ND_TRY(nd_scratch_place(scratch, sizeof verdict, ND_RESIDENT, &found));
+    const nd_step_tensor tensor = {.count = nd_shape_count(&grad->tensor.spec.shape),
+                                   .grad_dtype = grad->tensor.spec.dtype,
+                                   .grad = nd_tensor_data(&grad->tensor),
+                                   .step = 1};
+    const nd_step_task task = {.tensors = &tensor,
+                               .count = 1,
+                               .grad_scale = 1,
+                               .check = true,
+                               .only_measures = true,
+                               .verdict = found->data};
+    const nd_first_order_kernels *kernels = nd_first_order_for(scratch->device);
     ND_TRY(nd_scratch_place(scratch, kernels->workspace(scratch->device, &task), ND_RESIDENT,
                             &workspace));
-    ND_TRY(kernels->measure(scratch->stream, &task, workspace->data, &verdict));
+    ND_TRY(kernels->step(scratch->stream, &task, workspace->data));
+    ND_TRY(nd_block_fetch(found, scratch->stream, 0, &verdict, sizeof verdict));
     *out = verdict.grad_norm;
     if (verdict.non_finite < 0) return nd_ok();
     return nd_fail(ND_NON_FINITE_GRADIENT, "grad holds NaN or an infinity");

@@ -5,11 +5,10 @@
 
 #include "server/core/memory.h"
 #include "server/core/names.h"
-#include "server/optim/family.h"
 
 /* What an optimizer and each of its groups are charged, with their text in a listing or a save. */
 #define OPTIMIZER_RECORD_BYTES (8 * ND_KIB)
-#define GROUP_RECORD_BYTES (sizeof(nd_hypers) + ND_KIB)
+#define GROUP_RECORD_BYTES (sizeof(nd_group_definition) + ND_KIB)
 
 /* ---- Reading ---- */
 
@@ -30,7 +29,7 @@ static nd_status read_keys(const cJSON *json, nd_scalar *settings, nd_hypers *hy
         if (id >= 0)
             ND_TRY(nd_argument_from_json(&nd_setting_arguments[id], member, &settings[id]));
         else if (strcmp(key, "algorithm") && strcmp(key, "params") && strcmp(key, "groups"))
-            ND_TRY(nd_hypers_read_json(hypers, member, own_keys));
+            ND_TRY(nd_hypers_read(hypers, key, member, NULL, own_keys));
     }
     return nd_ok();
 }
@@ -90,13 +89,13 @@ static nd_status read_group(const cJSON *group, nd_definition *out)
     nd_hypers given = {0};
     for (const cJSON *member = group->child; member && out->has_groups; member = member->next)
         if (strcmp(member->string, "params"))
-            ND_TRY(nd_hypers_read_json(&given, member, (const char *const[]){"params", NULL}));
+            ND_TRY(nd_hypers_read(&given, member->string, member, NULL,
+                                  (const char *const[]){"params", NULL}));
 
     nd_group_definition *made = &out->groups[out->group_count];
-    nd_hyper settled;
-    *made = (nd_group_definition){out->shared, out->member_count};
+    *made = (nd_group_definition){out->shared, .first = out->member_count};
     ND_TRY(nd_hypers_override(&made->hypers, out->algorithm, &given));
-    ND_TRY(nd_hypers_settle(&made->hypers, out->algorithm, &settled));
+    ND_TRY(nd_hypers_settle(&made->hypers, out->algorithm, &made->settled));
     ND_TRY(read_names(member_named(group, "params"), out));
     made->end = out->member_count;
     out->group_count++;
@@ -311,7 +310,8 @@ void nd_definition_print_names(const nd_definition *definition, size_t first, si
 void nd_definition_print(const nd_definition *definition, nd_text *out)
 {
     nd_text_print(out, "\"algorithm\": \"%s\"", definition->algorithm->name);
-    nd_settings_print(definition->settings, out);
+    for (int id = 0; id < ND_SETTING_COUNT; id++)
+        nd_setting_print(&nd_setting_arguments[id], &definition->settings[id], out);
     nd_hypers_print(&definition->shared, out);
     if (!definition->has_groups) {
         nd_text_print(out, ", \"params\": ");

@@ -12,7 +12,8 @@ typedef struct {
 } nd_member;
 
 typedef struct {
-    nd_hypers hypers;  /* a value for each that the algorithm has */
+    nd_hypers hypers; /* a value for each that the algorithm has */
+    nd_settled settled;
     size_t first, end; /* its members */
 } nd_group_definition;
 

@@ -1,56 +1,103 @@
-/* SGD, Adam and their kin: up to three arrays of state, each with an element for each of the
+/* SGD, Adam and their kin: up to three state arrays, each with an element for each of the
  * parameter's, in f32 or in 8 bits. */
 #include <stdio.h>
-#include <stdlib.h>
 
-#include "common/element.h"
 #include "kernels/elementwise/elementwise.h"
-#include "server/optim/family.h"
+#include "server/optim/step_context.h"
 
-/* A state array's number is its array's. The scales of 8-bit arrays follow them. */
-enum { SCALES = ND_MAX_STATE_ARRAYS, HISTORY = 2 * ND_MAX_STATE_ARRAYS };
-_Static_assert((int)HISTORY < ND_MASTER_ARRAY, "the master's number is taken");
+// clang-format off
+#define USUAL &nd_first_order_family, {ND_USUAL_SETTINGS(true)}
+static const nd_algorithm_row algorithms[] = {
+    [ND_SGD] = {"sgd", "Gradient descent, with momentum if asked; L2 weight decay.", USUAL},
+    [ND_ADAM] = {"adam", "Adam; L2 weight decay unless decoupled.", USUAL},
+    [ND_ADAMW] = {"adamw", "Adam; weights decay before the step.", USUAL},
+    [ND_RMSPROP] = {"rmsprop", "RMSprop; L2 weight decay.", USUAL},
+    [ND_ADAGRAD] = {"adagrad", "Adagrad; L2 weight decay.", USUAL},
+    [ND_LION] = {"lion", "Steps by the sign of the momentum; weights decay before the step.",
+                 USUAL},
+    [ND_LAMB] = {"lamb", "Adam under max_unorm; weights decay after the step.", USUAL},
+    [ND_LARS] = {"lars", "Momentum under max_unorm; L2 weight decay.", USUAL},
+    [ND_ADEMAMIX] = {"ademamix", "Adam with a second, slow average; weights decay after the step.",
+                     USUAL},
+    {0},
+};
+
+#define FIELD(name) offsetof(nd_first_order_hyper, name)
+#define KEY(name, ...) {#name, __VA_ARGS__}, FIELD(name)
+#define STEPS ND_ARGUMENT_INTEGER, .max = 0x1p53
+#define EACH(sgd, adam, adamw, rmsprop, adagrad, lion, lamb, lars, ademamix) \
+    {ND_REAL(sgd), ND_REAL(adam), ND_REAL(adamw), ND_REAL(rmsprop), ND_REAL(adagrad), \
+     ND_REAL(lion), ND_REAL(lamb), ND_REAL(lars), ND_REAL(ademamix)}
+#define ALL(value) {value, value, value, value, value, value, value, value, value}
+#define ADAMS(value) [ND_ADAM] = value, [ND_ADAMW] = value, [ND_LAMB] = value
+static const nd_hyper_row hypers[] = {
+    {ND_LR, FIELD(lr), EACH(1e-3, 1e-3, 1e-3, 1e-2, 1e-2, 1e-4, 1e-3, 0, 1e-3), 1 << ND_LARS},
+    {ND_BETAS, FIELD(betas), {ADAMS(ND_LIST(2, 0.9, 0.999)), [ND_LION] = ND_LIST(2, 0.9, 0.99),
+                              [ND_ADEMAMIX] = ND_LIST(3, 0.9, 0.999, 0.9999)}},
+    {ND_EPS, FIELD(eps), {ADAMS(ND_REAL(1e-8)), [ND_RMSPROP] = ND_REAL(1e-8),
+                          [ND_ADAGRAD] = ND_REAL(1e-10), [ND_ADEMAMIX] = ND_REAL(1e-8)}},
+    {ND_WEIGHT_DECAY, FIELD(weight_decay), EACH(0, 0, 1e-2, 0, 0, 0, 0, 0, 1e-2)},
+    {KEY(momentum, ND_AMOUNT, .doc = "0 keeps no momentum buffer"),
+     {[ND_SGD] = ND_OFF, [ND_RMSPROP] = ND_OFF, [ND_LARS] = ND_OFF}, 1 << ND_LARS},
+    {KEY(dampening, ND_AMOUNT, .doc = "the buffer takes 1 - dampening of the gradient"),
+     {[ND_SGD] = ND_OFF, [ND_LARS] = ND_OFF}},
+    {KEY(nesterov, ND_ARGUMENT_BOOL, .doc = "needs momentum and no dampening"),
+     {[ND_SGD] = ND_OFF, [ND_LARS] = ND_OFF}},
+    {KEY(amsgrad, ND_ARGUMENT_BOOL, .doc = "divide by the largest second moment yet"),
+     {ADAMS(ND_OFF)}},
+    {KEY(decoupled_weight_decay, ND_ARGUMENT_BOOL,
+         .doc = "decay the weights before the step, rather than through the gradient"),
+     {[ND_ADAM] = ND_OFF, [ND_ADAMW] = {true, .flag = true}}},
+    {ND_ALPHA, FIELD(alpha), {[ND_RMSPROP] = ND_REAL(0.99), [ND_ADEMAMIX] = ND_REAL(5)}},
+    {KEY(centered, ND_ARGUMENT_BOOL, .doc = "divide by the gradient's deviation"),
+     {[ND_RMSPROP] = ND_OFF}},
+    {KEY(lr_decay, ND_AMOUNT, .doc = "step t has lr / (1 + (t - 1) lr_decay)"),
+     {[ND_ADAGRAD] = ND_OFF}},
+    {KEY(initial_accumulator_value, ND_AMOUNT, .doc = "what the sum of squares starts at"),
+     {[ND_ADAGRAD] = ND_OFF}, .fixed = true},
+    {KEY(t_alpha, STEPS, .doc = "steps over which alpha warms up"), {[ND_ADEMAMIX] = ND_OFF}},
+    {KEY(t_beta3, STEPS, .doc = "steps over which the third beta warms up"),
+     {[ND_ADEMAMIX] = ND_OFF}},
+    {KEY(maximize, ND_ARGUMENT_BOOL, .doc = "climb the gradient"), ALL(ND_OFF)},
+    {KEY(skip_zeros, ND_ARGUMENT_BOOL, .doc = "leave alone the elements whose gradient is 0"),
+     ALL(ND_OFF)},
+    {KEY(max_unorm, ND_AMOUNT,
+         .doc = "cap the direction's norm at this times the parameter's; 0 is off"),
+     EACH(0, 0, 0, 0, 0, 0, 1, 0.02, 0)},
+    {KEY(percentile_clipping, ND_ARGUMENT_INTEGER, .max = 100,
+         .doc = "clip each gradient at this percentile of its last 100 norms; 100 is off"),
+     ALL(ND_WHOLE(100))},
+    {{0}},
+};
+// clang-format on
 
 static const nd_state_array *arrays_of(const nd_state *state)
 {
-    return nd_state_arrays_of(state->definition->algorithm->id);
-}
-
-static nd_state_kind kind_of(const nd_state *state)
-{
-    const nd_scalar *settings = state->definition->settings;
-    const bool small = state->count < settings[ND_SET_MIN_8BIT_SIZE].integer;
-    return small ? ND_STATE_FP32 : (nd_state_kind)settings[ND_SET_STATE].choice;
+    return nd_state_arrays_of(nd_algorithm_id(state->algorithm));
 }
 
 static unsigned with_scales(const nd_state *state, unsigned arrays)
 {
-    return kind_of(state) == ND_STATE_FP32 ? arrays : arrays | arrays << SCALES;
+    return state->kind == ND_STATE_FP32 ? arrays : arrays | arrays << ND_SCALES;
 }
 
-static unsigned every_array(const nd_state *state)
+static unsigned uses(const nd_state *state, const nd_settled *hyper)
 {
-    unsigned arrays = 0;
-    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++)
+    unsigned arrays =
+        hyper ? nd_state_arrays_in_use(nd_algorithm_id(state->algorithm), &hyper->first_order) : 0;
+    for (int i = 0; !hyper && i < ND_MAX_STATE_ARRAYS; i++)
         if (arrays_of(state)[i].name) arrays |= 1u << i;
-    return arrays;
-}
-
-static unsigned uses(const nd_state *state, const nd_hyper *hyper)
-{
-    const unsigned arrays = hyper ? nd_state_arrays_in_use(state->definition->algorithm->id, hyper)
-                                  : every_array(state);
-    const bool history = !hyper || hyper->percentile_clipping < 100;
-    return with_scales(state, arrays) | (unsigned)history << HISTORY;
+    const bool history = !hyper || hyper->first_order.percentile_clipping < 100;
+    return with_scales(state, arrays) | (unsigned)history << ND_HISTORY;
 }
 
 static nd_array_form form_of(const nd_state *state, int array)
 {
-    if (array == HISTORY)
+    if (array == ND_HISTORY)
         return (nd_array_form){"grad_norm_history", {ND_F32, {1, {ND_HISTORY_LENGTH}}}};
 
-    const nd_state_kind kind = kind_of(state);
-    const bool scales = array >= SCALES;
+    const nd_state_kind kind = state->kind;
+    const bool scales = array >= ND_SCALES;
     const int64_t blocks = nd_ceil_div(state->count, ND_STATE_BLOCK);
     nd_array_form form = {.spec = {kind == ND_STATE_FP32 ? ND_F32 : ND_U8, state->spec.shape}};
     if (scales) form.spec = (nd_spec){ND_F32, {1, {kind == ND_STATE_STATIC8 ? 1 : blocks}}};
@@ -64,7 +111,7 @@ static nd_status validate(const nd_state *state, int64_t steps, nd_scratch *scra
 {
     (void)steps, (void)scratch;
     const unsigned has = nd_state_has(state);
-    const unsigned arrays = (has | has >> SCALES) & ((1u << ND_MAX_STATE_ARRAYS) - 1);
+    const unsigned arrays = (has | has >> ND_SCALES) & ((1u << ND_MAX_STATE_ARRAYS) - 1);
     return nd_state_require(state, with_scales(state, arrays));
 }
 
@@ -73,16 +120,16 @@ static unsigned starts_blank(const nd_state *state)
     unsigned arrays = 0;
     for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++)
         if (arrays_of(state)[i].from_gradient) arrays |= 1u << i;
-    return with_scales(state, arrays) | 1u << HISTORY;
+    return with_scales(state, arrays) | 1u << ND_HISTORY;
 }
 
 /* In 8 bits, a value everywhere is the code of one under that scale. */
 static nd_status start(const nd_state *state, int array, nd_scratch *scratch)
 {
     const nd_block *block = state->arrays[array];
-    const nd_hypers *hypers = &state->definition->groups[state->group].hypers;
-    const float value = array == HISTORY ? 0 : (float)hypers->at[ND_INITIAL_ACCUMULATOR].real;
-    if (array < SCALES && kind_of(state) != ND_STATE_FP32) {
+    const float value =
+        array == ND_HISTORY ? 0 : (float)state->hyper->first_order.initial_accumulator_value;
+    if (array < ND_SCALES && state->kind != ND_STATE_FP32) {
         const uint8_t zero =
             arrays_of(state)[array].is_unsigned ? ND_UNSIGNED_CODE_OF_ZERO : ND_SIGNED_CODE_OF_ZERO;
         return nd_stream_fill(scratch->stream, block->data, value > 0 ? ND_CODE_OF_ONE : zero,
@@ -92,52 +139,28 @@ static nd_status start(const nd_state *state, int array, nd_scratch *scratch)
         ->fill_words(scratch->stream, block->data, nd_f32_bits(value), (int64_t)block->bytes / 4);
 }
 
-static const char *contradiction(const nd_algorithm_row *algorithm, const nd_hyper *h)
+static const char *contradiction(int algorithm, const nd_settled *hyper)
 {
+    const nd_first_order_hyper *h = &hyper->first_order;
     if (h->nesterov && (h->momentum == 0 || h->dampening != 0))
         return "nesterov needs momentum above 0 and no dampening";
-    if (algorithm->id == ND_LARS && h->momentum == 0) return "lars needs momentum above 0";
-    if (algorithm->id == ND_RMSPROP && h->alpha > 1) return "rmsprop's alpha must be at most 1";
+    if (algorithm == ND_LARS && h->momentum == 0) return "lars needs momentum above 0";
+    if (algorithm == ND_RMSPROP && h->alpha > 1) return "rmsprop's alpha must be at most 1";
     if (h->t_beta3 > 0 && (h->betas[0] == 0 || h->betas[0] > h->betas[2]))
         return "t_beta3 needs a first beta above 0 and no larger than the third";
     return NULL;
 }
 
-static void describe(const nd_step_context *context, size_t index, nd_step_tensor *out)
+static nd_status enqueue(nd_step_context *context)
 {
-    const nd_state *state = context->states[index];
-    const nd_target *target = &context->targets[index];
-    *out = (nd_step_tensor){.count = target->count,
-                            .step = state->steps + 1,
-                            .hyper = &context->hypers[state->group],
-                            .dtype = target->dtype,
-                            .param = target->param,
-                            .master = target->master,
-                            .grad_dtype = target->grad_dtype,
-                            .grad = target->grad,
-                            .kind = kind_of(state),
-                            .first_momentum = state->blank & 1,
-                            .history = nd_state_data(state, HISTORY),
-                            .first_history = state->blank >> HISTORY & 1};
-    for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++) {
-        out->arrays[i] = nd_state_data(state, i);
-        out->absmax[i] = nd_state_data(state, SCALES + i);
-    }
-}
-
-static nd_status step(nd_step_context *context)
-{
-    nd_step_tensor *tensors = malloc(context->count * sizeof *tensors);
-    if (!tensors) return nd_no_host_memory();
-    for (size_t i = 0; i < context->count; i++)
-        describe(context, i, &tensors[i]);
-    const nd_status st = nd_run_first_order(context, tensors);
-    free(tensors);
-    return st;
+    context->task.algorithm = nd_algorithm_id(context->states[0]->algorithm);
+    return nd_enqueue_first_order(context);
 }
 
 const nd_family nd_first_order_family = {
+    .algorithms = algorithms,
+    .hypers = hypers,
     .parameters = &(const nd_state_layout){uses, form_of, validate, starts_blank, start},
     .contradiction = contradiction,
-    .step = step,
+    .enqueue = enqueue,
 };

@@ -6,7 +6,7 @@
 
 #include "kernels/common/workspace.h"
 #include "kernels/elementwise/elementwise.h"
-#include "kernels/optim/first_order/average.h"
+#include "kernels/optim/first_order/first_order.h"
 
 enum { NO_WORKER = -1 };
 
@@ -16,7 +16,7 @@ typedef struct {
     nd_optimizer *optimizer;
     const nd_step_arguments *arguments;
     nd_scratch *scratch;
-    nd_gradient *found;
+    nd_value *found;
 } search;
 
 static const char *name_of(const search *s, size_t index)
@@ -24,15 +24,16 @@ static const char *name_of(const search *s, size_t index)
     return s->optimizer->definition.members[index].name;
 }
 
-/* An overflow is left to the check, like any other infinite gradient. */
-static nd_status round_to_parameter(search *s, nd_gradient *found, const nd_spec *spec)
+/* Bare numbers take their parameter's dtype, though the kernels round f64 to f32 themselves. An
+ * overflow is left to the check, like any other infinite gradient. */
+static nd_status round_to(nd_dtype dtype, nd_value *gradient, nd_scratch *scratch)
 {
-    nd_tensor rounded;
-    ND_TRY(nd_scratch_tensor(s->scratch, spec, &rounded));
-    const nd_cast_task task = {spec->dtype, found->dtype, nd_shape_count(&spec->shape),
-                               rounded.block->data, found->block->data};
-    *found = (nd_gradient){rounded.block, .dtype = spec->dtype};
-    return nd_elementwise_for(s->scratch->device)->cast(s->scratch->stream, &task);
+    if (!gradient->untyped || dtype == ND_F32) return nd_ok();
+    const nd_tensor given = gradient->tensor;
+    ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){dtype, given.spec.shape}, &gradient->tensor));
+    const nd_cast_task task = {dtype, given.spec.dtype, nd_shape_count(&given.spec.shape),
+                               nd_tensor_data(&gradient->tensor), nd_tensor_data(&given)};
+    return nd_elementwise_for(scratch->device)->cast(scratch->stream, &task);
 }
 
 static nd_status check_gradient(search *s, size_t index, const nd_buffer *buffer,
@@ -47,10 +48,10 @@ static nd_status check_gradient(search *s, size_t index, const nd_buffer *buffer
     if (!nd_shape_equal(&given->shape, &spec->shape))
         return nd_fail(ND_BAD_ARGUMENT, "its shape is %s, but the parameter's is %s",
                        nd_shape_show(&given->shape).text, nd_shape_show(&spec->shape).text);
-    nd_gradient *found = &s->found[index];
-    *found = (nd_gradient){value->tensor.block, .dtype = given->dtype};
-    /* The kernels round f64 to f32 themselves. */
-    return value->untyped && spec->dtype != ND_F32 ? round_to_parameter(s, found, spec) : nd_ok();
+    s->found[index] = *value;
+    /* A worker's is rounded only for the mean, so that its arrival has no work to wait for. */
+    if (s->arguments->options[ND_WORKER].given) return nd_ok();
+    return round_to(spec->dtype, &s->found[index], s->scratch);
 }
 
 static nd_status blame_gradient(const search *s, size_t index, nd_status st)
@@ -152,7 +153,7 @@ static nd_status take_resident_gradients(search *s)
 }
 
 nd_status nd_gradients_find(nd_optimizer *optimizer, const nd_step_arguments *arguments,
-                            nd_scratch *scratch, nd_gradient *out)
+                            nd_scratch *scratch, nd_value *out)
 {
     search s = {optimizer, arguments, scratch, out};
     return arguments->grads_listed ? take_listed_gradients(&s) : take_resident_gradients(&s);
@@ -182,36 +183,45 @@ bool nd_names_gradient(nd_client *client, const char *name)
 /* ---- Averaging ---- */
 
 /* The means lie end to end in one block. Gives its size, and where in it each will be. */
-static uint64_t lay_out_means(const nd_optimizer *optimizer, const nd_gradient *const *each,
-                              nd_gradient *out)
+static uint64_t lay_out_means(const nd_optimizer *optimizer, const nd_value *const *each,
+                              nd_value *out)
 {
     const int workers = nd_definition_workers(&optimizer->definition);
     nd_workspace room = {0};
     for (size_t i = 0; i < optimizer->definition.member_count; i++) {
-        for (int worker = 0; worker < workers && !out[i].block; worker++)
-            out[i] = (nd_gradient){each[worker][i].block, room.bytes, ND_F32};
-        if (out[i].block) ND_TAKE(&room, float, optimizer->parameters[i].state.count);
+        const nd_state *state = &optimizer->parameters[i].state;
+        nd_tensor *mean = &out[i].tensor;
+        for (int worker = 0; worker < workers && !mean->block; worker++)
+            *mean =
+                (nd_tensor){{ND_F32, state->spec.shape}, each[worker][i].tensor.block, room.bytes};
+        if (mean->block) ND_TAKE(&room, float, state->count);
     }
     return room.bytes;
 }
 
 /* Fills the task's two tables on the host, for those parameters that have a mean. */
-static void list_terms(const nd_optimizer *optimizer, const nd_gradient *const *each,
-                       const nd_gradient *found, nd_mean *means, nd_term *terms,
-                       nd_average_task *task)
+static nd_status list_terms(const nd_optimizer *optimizer, const nd_value *const *each,
+                            const nd_value *found, nd_mean *means, nd_scratch *scratch,
+                            nd_average_task *task)
 {
+    nd_term *terms = (nd_term *)(means + optimizer->definition.member_count);
     for (size_t i = 0; i < optimizer->definition.member_count; i++) {
-        if (!found[i].block) continue;
-        const int64_t count = optimizer->parameters[i].state.count;
-        means[task->count++] = (nd_mean){task->chunks, count, nd_gradient_data(&found[i])};
-        task->chunks += nd_ceil_div(count, ND_AVERAGE_CHUNK);
-        for (int worker = 0; worker < task->workers; worker++)
-            *terms++ = (nd_term){nd_gradient_data(&each[worker][i]), each[worker][i].dtype};
+        if (!found[i].tensor.block) continue;
+        const nd_state *state = &optimizer->parameters[i].state;
+        means[task->count++] =
+            (nd_mean){task->chunks, state->count, nd_tensor_data(&found[i].tensor)};
+        task->chunks += nd_ceil_div(state->count, ND_AVERAGE_CHUNK);
+        for (int worker = 0; worker < task->workers; worker++) {
+            nd_value term = each[worker][i];
+            if (term.untyped) ND_TRY(round_to(state->spec.dtype, &term, scratch));
+            *terms++ = (nd_term){nd_tensor_data(&term.tensor), term.tensor.spec.dtype};
+        }
     }
+    return nd_ok();
 }
 
-nd_status nd_gradients_average(const nd_optimizer *optimizer, const nd_gradient *const *each,
-                               nd_scratch *scratch, nd_gradient *out)
+nd_status nd_gradients_average(const nd_optimizer *optimizer, const nd_value *const *each,
+                               nd_scratch *scratch, nd_value *out)
 {
     const size_t count = optimizer->definition.member_count;
     nd_average_task task = {.workers = nd_definition_workers(&optimizer->definition)};
@@ -220,15 +230,16 @@ nd_status nd_gradients_average(const nd_optimizer *optimizer, const nd_gradient 
     ND_TRY(nd_scratch_block(scratch, lay_out_means(optimizer, each, out), &all_means));
     ND_TRY(nd_scratch_block(scratch, table_bytes, &tables));
     for (size_t i = 0; i < count; i++)
-        if (out[i].block) out[i].block = all_means;
+        if (out[i].tensor.block) out[i].tensor.block = all_means;
 
     nd_mean *on_host = calloc(1, table_bytes + 1);
     if (!on_host) return nd_no_host_memory();
-    list_terms(optimizer, each, out, on_host, (nd_term *)(on_host + count), &task);
-    const nd_status sent = nd_block_send(tables, scratch->stream, 0, on_host, table_bytes);
+    nd_status st = list_terms(optimizer, each, out, on_host, scratch, &task);
+    /* A copy from pageable memory has read its source by the time it returns. */
+    if (!st.code) st = nd_stream_copy(scratch->stream, tables->data, on_host, table_bytes);
     free(on_host);
-    ND_TRY(sent);
+    ND_TRY(st);
     task.means = tables->data;
     task.terms = (const nd_term *)(task.means + count);
-    return nd_average_for(scratch->device)->average(scratch->stream, &task);
+    return nd_first_order_for(scratch->device)->average(scratch->stream, &task);
 }

@@ -5,9 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/optim/family.h"
-#include "server/optim/round.h"
-
 nd_optimizer *nd_optimizer_peek(nd_client *client, const char *name)
 {
     return (nd_optimizer *)nd_resources_peek(&client->resources, ND_OPTIMIZERS, name);
@@ -33,10 +30,19 @@ nd_state *nd_optimizer_state_named(const nd_optimizer *optimizer, const char *na
     return strcmp(name, group->name) ? NULL : &group->state;
 }
 
+static void abandon_round(nd_optimizer *optimizer, nd_code code, const char *what)
+{
+    if (!optimizer->round) return;
+    const nd_status outcome =
+        nd_fail(code, "the optimizer \"%s\" was %s while step %" PRId64 " waited for its workers",
+                optimizer->resource.name, what, optimizer->round->step);
+    nd_round_end(optimizer->round, &outcome);
+}
+
 void nd_optimizer_free(nd_optimizer *optimizer)
 {
     if (!optimizer) return;
-    nd_round_abandon(optimizer, ND_NOT_FOUND, "deleted");
+    abandon_round(optimizer, ND_NOT_FOUND, "deleted");
     for (size_t i = 0; i < optimizer->state_count; i++)
         nd_state_drop(nd_optimizer_state(optimizer, i), ~0u);
     free(optimizer->parameters);
@@ -52,6 +58,23 @@ static void destroy_resource(nd_resource *resource)
 
 static const nd_resource_kind kind = {ND_OPTIMIZERS, destroy_resource, .saved = true};
 
+static nd_state new_state(const nd_definition *definition, const nd_state_layout *layout,
+                          const char *name, size_t group, const nd_spec *spec)
+{
+    const nd_scalar *settings = definition->settings;
+    const int64_t count = nd_shape_count(&spec->shape);
+    const bool small = count < settings[ND_SET_MIN_8BIT_SIZE].integer;
+    return (nd_state){.layout = layout,
+                      .algorithm = definition->algorithm,
+                      .name = name,
+                      .settings = settings,
+                      .hyper = &definition->groups[group].settled,
+                      .group = group,
+                      .kind = small ? ND_STATE_FP32 : settings[ND_SET_STATE].choice,
+                      .spec = *spec,
+                      .count = count};
+}
+
 /* They have no elements until their parameters are claimed. */
 static nd_status open_groups(nd_optimizer *draft)
 {
@@ -63,7 +86,7 @@ static nd_status open_groups(nd_optimizer *draft)
     for (size_t i = 0; i < definition->group_count; i++) {
         nd_group *group = &draft->groups[i];
         snprintf(group->name, sizeof group->name, ND_GROUP_PREFIX "%zu", i);
-        group->state = (nd_state){layout, definition, group->name, i, {ND_F32, {1, {0}}}};
+        group->state = new_state(definition, layout, group->name, i, &(nd_spec){ND_F32, {1, {0}}});
     }
     draft->state_count += definition->group_count;
     return nd_ok();
@@ -102,31 +125,15 @@ nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t inde
                        "the parameter \"%s\" is %s, not f32, f16 or bf16; store it with ?dtype=f32",
                        member->name, nd_dtype_name(spec->dtype));
 
-    const int64_t count = nd_shape_count(&spec->shape);
-    draft->parameters[index].state = (nd_state){definition->algorithm->family->parameters,
-                                                definition,
-                                                member->name,
-                                                member->group,
-                                                *spec,
-                                                count};
+    nd_state *state = &draft->parameters[index].state;
+    *state = new_state(definition, definition->algorithm->family->parameters, member->name,
+                       member->group, spec);
     if (draft->groups) {
         nd_state *group = &draft->groups[member->group].state;
-        group->spec.shape.dims[0] = group->count += count;
+        group->spec.shape.dims[0] = group->count += state->count;
+        state->of_group = group;
     }
     return nd_ok();
-}
-
-static const nd_hypers *hypers_of(const nd_state *state)
-{
-    return &state->definition->groups[state->group].hypers;
-}
-
-unsigned nd_optimizer_needs(const nd_state *state)
-{
-    /* It cannot fail: the definition was settled when it was read. */
-    nd_hyper hyper = {0};
-    nd_hypers_settle(hypers_of(state), state->definition->algorithm, &hyper);
-    return nd_state_uses(state, &hyper);
 }
 
 /* For every array that a step could add, so that no step is refused for a record. */
@@ -146,7 +153,7 @@ nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch)
     /* All the room first, so that state which does not fit is refused before any is filled. */
     for (size_t i = 0; i < draft->state_count; i++) {
         nd_state *state = nd_optimizer_state(draft, i);
-        ND_TRY(nd_state_reserve(state, nd_optimizer_needs(state), scratch));
+        ND_TRY(nd_state_reserve(state, nd_state_uses(state, state->hyper), scratch));
     }
     for (size_t i = 0; i < draft->state_count; i++) {
         nd_state *state = nd_optimizer_state(draft, i);
@@ -168,7 +175,7 @@ void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
     nd_resource *resource = &draft->resource;
     nd_optimizer *old = nd_optimizer_peek(client, resource->name);
     if (old) {
-        nd_round_abandon(old, ND_CONFLICT, "given other state");
+        abandon_round(old, ND_CONFLICT, "given other state");
         nd_optimizer_delete(client, old);
     }
     for (size_t i = 0; i < draft->definition.member_count; i++) {
@@ -190,17 +197,23 @@ static const nd_state *predecessor(const nd_optimizer *draft, size_t index, cons
     return group < 0 ? NULL : &old->groups[group].state;
 }
 
-static nd_status inherit(nd_state *successor, const nd_state *old, nd_scratch *scratch)
+static nd_status inherit(nd_optimizer *draft, size_t index, const nd_optimizer *old,
+                         nd_scratch *scratch)
 {
-    const bool starts_otherwise = hypers_of(successor)->at[ND_INITIAL_ACCUMULATOR].real !=
-                                  hypers_of(old)->at[ND_INITIAL_ACCUMULATOR].real;
-    if (old->steps == 0 && starts_otherwise) return nd_ok();
+    nd_state *state = nd_optimizer_state(draft, index);
+    const nd_state *kept = predecessor(draft, index, old);
+    /* Where state spans groups nothing misses a step, so a newcomer counts those before it. */
+    if (draft->groups) state->steps = old->last.number;
+    if (!kept) return nd_ok();
+    const bool starts_otherwise =
+        nd_hypers_differ(&draft->definition.groups[state->group].hypers,
+                         &old->definition.groups[kept->group].hypers, true);
+    if (kept->steps == 0 && starts_otherwise) return nd_ok();
 
-    successor->steps = old->steps;
-    successor->blank = old->blank;
+    state->steps = kept->steps;
+    state->blank = kept->blank;
     for (int array = 0; array < ND_ARRAY_COUNT; array++)
-        if (old->arrays[array])
-            ND_TRY(nd_state_adopt(successor, array, old->arrays[array], scratch));
+        if (kept->arrays[array]) ND_TRY(nd_state_adopt(state, array, kept->arrays[array], scratch));
     return nd_ok();
 }
 
@@ -214,14 +227,23 @@ static nd_status build(nd_optimizer *draft, nd_scratch *scratch)
     }
     const nd_optimizer *old = nd_optimizer_peek(client, draft->resource.name);
     if (old) draft->last = old->last;
-    for (size_t i = 0; old && i < draft->state_count; i++) {
-        nd_state *successor = nd_optimizer_state(draft, i);
-        const nd_state *kept = predecessor(draft, i, old);
-        /* Where state spans groups nothing misses a step, so a newcomer counts those before it. */
-        if (draft->groups) successor->steps = old->last.number;
-        if (kept) ND_TRY(inherit(successor, kept, scratch));
-    }
+    for (size_t i = 0; old && i < draft->state_count; i++)
+        ND_TRY(inherit(draft, i, old, scratch));
     return nd_optimizer_complete(draft, scratch);
+}
+
+/* The workers' gradients and groups go by position, so they can go on waiting only if none moves.
+ */
+static void pass_round_on(nd_optimizer *old, nd_optimizer *draft)
+{
+    if (old->definition.group_count != draft->definition.group_count ||
+        nd_definition_first_moved(&draft->definition, &old->definition)) {
+        abandon_round(old, ND_CONFLICT, "given other groups or another order");
+        return;
+    }
+    draft->round = old->round;
+    draft->round->home = &draft->round;
+    old->round = NULL;
 }
 
 static nd_status replace(nd_client *client, const char *name, nd_definition *definition)
@@ -236,7 +258,7 @@ static nd_status replace(nd_client *client, const char *name, nd_definition *def
         return st;
     }
     nd_optimizer *old = nd_optimizer_peek(client, name);
-    if (old) nd_round_transfer(old, draft);
+    if (old && old->round) pass_round_on(old, draft);
     nd_optimizer_attach(draft, client);
     return st;
 }

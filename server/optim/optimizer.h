@@ -4,6 +4,8 @@
  * which takes its place only when nothing more can fail. */
 #pragma once
 
+#include "server/optim/definition.h"
+#include "server/optim/round.h"
 #include "server/optim/state.h"
 
 typedef struct {
@@ -29,9 +31,7 @@ typedef struct {
     double grad_norm;
 } nd_step_record;
 
-typedef struct nd_round nd_round;
-
-typedef struct {
+typedef struct nd_optimizer {
     nd_resource resource; /* first: the client's list holds its address */
     nd_id id; /* new when one is created, and kept when it is redefined or imported into */
     nd_definition definition;
@@ -74,9 +74,8 @@ nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition 
  * all are claimed, the groups are open too. */
 nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t index,
                              const nd_spec *spec);
-/* The arrays that the hyperparameters of the state's group call for. */
-unsigned nd_optimizer_needs(const nd_state *state);
-/* Adds those of them that each state lacks. A master is made from the parameter's buffer. */
+/* Adds the arrays that each state lacks and its group's hyperparameters call for. A master is made
+ * from the parameter's buffer. */
 nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch);
 /* Every parameter's buffer must exist, and the stream be idle. */
 void nd_optimizer_attach(nd_optimizer *draft, nd_client *client);

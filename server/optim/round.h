@@ -5,7 +5,10 @@
  * However a round ends, every worker in it gets the same outcome. */
 #pragma once
 
-#include "server/optim/gradients.h"
+#include "server/optim/step_arguments.h"
+
+struct nd_optimizer;
+typedef struct nd_round nd_round;
 
 /* One worker's request. */
 typedef struct nd_worker {
@@ -13,31 +16,38 @@ typedef struct nd_worker {
     /* Its maker sets these and the deferral's work. They are borrowed until that has finished. */
     nd_step_arguments *arguments; /* its gradients are taken out, and it is closed at the end */
     /* Called once the step is applied, in the same turn, for all but the last worker. */
-    void (*collect)(nd_work *work, const nd_optimizer *optimizer);
+    void (*collect)(nd_work *work, const struct nd_optimizer *optimizer);
 
     /* After workers_missing, a bit for each worker that did not come. */
     uint8_t missing[ND_MAX_WORKERS / 8];
 
     /* The round's own. */
     nd_round *round;
-    nd_gradient *gradients; /* one for each parameter; held */
+    nd_value *gradients; /* one for each parameter; held */
     nd_charge host;
 } nd_worker;
 
-/* bad_argument unless the arguments say which worker and which step, where those are called for. */
-nd_status nd_round_check_worker(const nd_optimizer *optimizer, const nd_step_arguments *arguments);
+struct nd_round {
+    nd_client *client;
+    nd_round **home; /* its optimizer's pointer to it, which it clears as it ends */
+    int64_t step;
+    size_t parameter_count;
+    double timeout, deadline;
+    int size, present;
+    nd_worker *workers[]; /* by number; NULL for those yet to come */
+};
 
-/* For the next step. The last worker takes it, and any other is deferred. A failure ends the round.
- */
-nd_status nd_round_join(nd_client *client, nd_optimizer *optimizer, nd_worker *worker);
+static inline int nd_worker_number(const nd_worker *worker)
+{
+    return (int)worker->arguments->options[ND_WORKER].integer;
+}
 
-/* Takes that worker out of the optimizer's round, if it is waiting there. */
-nd_status nd_round_withdraw(nd_optimizer *optimizer, const nd_scalar *worker);
-
-/* Moves old's round, if it has one, to the redefinition that is about to replace it. */
-void nd_round_transfer(nd_optimizer *old, nd_optimizer *successor);
-/* Ends the optimizer's round, if it has one. The failure says that the optimizer "was <what>". */
-void nd_round_abandon(nd_optimizer *optimizer, nd_code code, const char *what);
+/* Defers the worker's work until the round ends or it is dismissed, after which it may be gone. */
+nd_status nd_round_add(nd_round *round, nd_worker *worker);
+void nd_round_dismiss(nd_round *round, nd_worker *worker, const nd_status *outcome);
+/* Dismisses every worker, and frees the round. */
+void nd_round_end(nd_round *round, const nd_status *outcome);
+void nd_round_drop_gradients(const nd_round *round, nd_worker *worker);
 
 /* Both append a JSON list of workers. round may be NULL. */
 void nd_round_print_waiting(const nd_round *round, nd_text *out);

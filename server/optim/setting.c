@@ -2,7 +2,7 @@
 
 #include <float.h>
 
-#include "kernels/optim/first_order/algorithm.h"
+#include "kernels/optim/tensor.h"
 #include "kernels/sparse/sparse.h"
 
 static const char *const state_names[] = {[ND_STATE_FP32] = "fp32",
@@ -81,11 +81,9 @@ nd_status nd_settings_check_fit(const nd_scalar *kept, const nd_scalar *wanted)
     return nd_ok();
 }
 
-void nd_settings_print(const nd_scalar *values, nd_text *out)
+void nd_setting_print(const nd_argument *setting, const nd_scalar *value, nd_text *out)
 {
-    for (int id = 0; id < ND_SETTING_COUNT; id++) {
-        if (!values[id].given) continue;
-        nd_text_print(out, ", \"%s\": ", nd_setting_arguments[id].name);
-        nd_argument_print(&nd_setting_arguments[id], &values[id], out);
-    }
+    if (!value->given) return;
+    nd_text_print(out, ", \"%s\": ", setting->name);
+    nd_argument_print(setting, value, out);
 }

@@ -26,12 +26,9 @@ enum { ND_CHOSE_F32, ND_CHOSE_BF16 };
 /* Ends with a row that has no name. */
 extern const nd_argument nd_setting_arguments[ND_SETTING_COUNT + 1];
 
-/* For the kinds that settings and hyperparameters have. */
+/* These two serve hyperparameters too. The second appends `, "name": value` if that is given. */
 bool nd_setting_equal(nd_argument_kind kind, const nd_scalar *a, const nd_scalar *b);
+void nd_setting_print(const nd_argument *setting, const nd_scalar *value, nd_text *out);
 
-/* These take ND_SETTING_COUNT values, of which an algorithm has those that are given. */
-
-/* conflict unless state kept under the one would fit the other. Both are one algorithm's. */
+/* conflict unless state kept under the one list of an algorithm's settings would fit the other. */
 nd_status nd_settings_check_fit(const nd_scalar *kept, const nd_scalar *wanted);
-/* Appends `, "name": value` for each. */
-void nd_settings_print(const nd_scalar *values, nd_text *out);

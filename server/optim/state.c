@@ -10,10 +10,9 @@ unsigned nd_state_has(const nd_state *state)
     return arrays;
 }
 
-unsigned nd_state_uses(const nd_state *state, const nd_hyper *hyper)
+unsigned nd_state_uses(const nd_state *state, const nd_settled *hyper)
 {
-    const bool master =
-        state->definition->settings[ND_SET_MASTER].flag && state->spec.dtype != ND_F32;
+    const bool master = state->settings[ND_SET_MASTER].flag && state->spec.dtype != ND_F32;
     return state->layout->uses(state, hyper) | (unsigned)master << ND_MASTER_ARRAY;
 }
 
@@ -38,7 +37,7 @@ nd_status nd_state_require(const nd_state *state, unsigned arrays)
 
 static nd_placement placement_of(const nd_state *state)
 {
-    return state->definition->settings[ND_SET_PAGED].flag ? ND_PAGED : ND_RESIDENT;
+    return state->settings[ND_SET_PAGED].flag ? ND_PAGED : ND_RESIDENT;
 }
 
 static nd_status allocate(nd_state *state, int array, nd_scratch *scratch)

@@ -3,11 +3,11 @@
 #pragma once
 
 #include "server/engine/scratch.h"
-#include "server/optim/definition.h"
+#include "server/optim/family.h"
 
 /* A family numbers its own arrays from 0, below the master copy that any parameter can have. Sets
  * of arrays are masks, with a bit for each. */
-enum { ND_MASTER_ARRAY = 7, ND_ARRAY_COUNT };
+enum { ND_MASTER_ARRAY = ND_FAMILY_ARRAYS, ND_ARRAY_COUNT };
 
 typedef struct nd_state nd_state;
 
@@ -18,9 +18,9 @@ typedef struct {
 } nd_array_form;
 
 /* What a family has its parameters keep, or its groups. */
-typedef struct {
+struct nd_state_layout {
     /* The arrays that a step with hyper uses; with NULL, those that any step could. */
-    unsigned (*uses)(const nd_state *state, const nd_hyper *hyper);
+    unsigned (*uses)(const nd_state *state, const nd_settled *hyper);
     nd_array_form (*form)(const nd_state *state, int array);
     /* Refuses imported state that no run of so many steps could have left, or that a step could
      * not safely use. The state has the arrays that it needs, in their forms. */
@@ -30,13 +30,17 @@ typedef struct {
     unsigned (*starts_blank)(const nd_state *state);
     /* Optional: fills an array as it is before any step, if that is not with zeros. */
     nd_status (*start)(const nd_state *state, int array, nd_scratch *scratch);
-} nd_state_layout;
+};
 
 struct nd_state {
     const nd_state_layout *layout;
-    const nd_definition *definition;
-    const char *name; /* borrowed */
+    const nd_algorithm_row *algorithm;
+    const char *name; /* borrowed from its optimizer, like the next three */
+    const nd_scalar *settings;
+    const nd_settled *hyper;  /* its group's */
+    const nd_state *of_group; /* NULL unless it is a parameter's, whose group has state too */
     size_t group;
+    nd_state_kind kind;
     nd_spec spec;  /* a group's is that of its parameters end to end, in f32 */
     int64_t count; /* of spec's elements */
     int64_t steps;
@@ -48,7 +52,7 @@ struct nd_state {
 
 /* The arrays that it has; and those that a step with hyper uses, or with NULL that any could. */
 unsigned nd_state_has(const nd_state *state);
-unsigned nd_state_uses(const nd_state *state, const nd_hyper *hyper);
+unsigned nd_state_uses(const nd_state *state, const nd_settled *hyper);
 unsigned nd_state_starts_blank(const nd_state *state);
 nd_array_form nd_state_form(const nd_state *state, int array);
 /* bad_argument, in the words of an import, unless it has all of the arrays. */

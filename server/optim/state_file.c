@@ -218,7 +218,8 @@ static nd_status validate(import *in, const nd_state *state)
 {
     if (state->steps < 0)
         return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", state->name);
-    ND_TRY(nd_state_require(state, nd_optimizer_needs(state) & ~nd_state_starts_blank(state)));
+    ND_TRY(nd_state_require(state,
+                            nd_state_uses(state, state->hyper) & ~nd_state_starts_blank(state)));
     nd_heap *own = in->scratch.heap;
     in->scratch.heap = &in->validation;
     const nd_status st = state->layout->validate(state, in->draft->last.number, &in->scratch);

@@ -1,4 +1,5 @@
-/* One step of an optimizer, in the client's turn. It takes effect whole or not at all. */
+/* One step of an optimizer, in the client's turn. It takes effect whole or not at all, and waits
+ * for the device once. */
 #pragma once
 
 #include "server/optim/gradients.h"
@@ -9,7 +10,7 @@ nd_status nd_step_check_number(const nd_optimizer *optimizer, const nd_step_argu
 /* Refuses hyperparameters that the optimizer could not step with. out is NULL, or has room for each
  * group's. */
 nd_status nd_step_settle(const nd_definition *definition, const nd_step_arguments *arguments,
-                         nd_hyper *out);
+                         nd_settled *out);
 /* A group's hyperparameters with the step's laid over them. If the step gives groups, it must give
  * as many as there are. */
 nd_status nd_step_hypers(const nd_definition *definition, const nd_step_arguments *arguments,
@@ -18,4 +19,14 @@ nd_status nd_step_hypers(const nd_definition *definition, const nd_step_argument
 /* Takes the next step; optimizer->last is then its outcome. workers is NULL, or has each worker's
  * gradients, whose mean takes the place of the arguments' own. */
 nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_arguments *arguments,
-                  const nd_gradient *const *workers);
+                  const nd_value *const *workers);
+
+/* ---- With several workers ---- */
+
+/* bad_argument unless the arguments say which worker and which step, where those are called for. */
+nd_status nd_worker_check(const nd_optimizer *optimizer, const nd_step_arguments *arguments);
+/* For the next step. The last worker takes it, and any other is deferred. A failure ends the round.
+ */
+nd_status nd_worker_join(nd_client *client, nd_optimizer *optimizer, nd_worker *worker);
+/* Takes that worker out of the optimizer's round, if it is waiting there. */
+nd_status nd_worker_withdraw(nd_optimizer *optimizer, const nd_scalar *worker);

@@ -50,7 +50,7 @@ static nd_status read_group(const cJSON *group, nd_hypers *out)
     if (!cJSON_IsObject(group))
         return nd_fail(ND_BAD_ARGUMENT, "it must be an object, not %s", nd_json_kind(group));
     for (const cJSON *member = group->child; member; member = member->next)
-        ND_TRY(nd_hypers_read_json(out, member, (const char *const[]){NULL}));
+        ND_TRY(nd_hypers_read(out, member->string, member, NULL, (const char *const[]){NULL}));
     return nd_ok();
 }
 
@@ -79,7 +79,7 @@ nd_status nd_step_set_json(nd_step_arguments *arguments, const cJSON *member)
     if (index >= 0)
         return nd_argument_from_json(&options[index], member, &arguments->options[index]);
     if (!strcmp(member->string, "groups")) return set_groups(arguments, member);
-    return nd_hypers_read_json(&arguments->all_groups, member, own_keys);
+    return nd_hypers_read(&arguments->all_groups, member->string, member, NULL, own_keys);
 }
 
 nd_status nd_step_set_text(nd_step_arguments *arguments, const char *key, const char *value)
@@ -89,7 +89,7 @@ nd_status nd_step_set_text(nd_step_arguments *arguments, const char *key, const 
         return nd_argument_from_text(&options[index], value, &arguments->options[index]);
     if (!strcmp(key, "grads")) return nd_fail(ND_BAD_REQUEST, "grads belongs in the body");
     if (strcmp(key, "groups"))
-        return nd_hypers_read_text(&arguments->all_groups, key, value, own_keys);
+        return nd_hypers_read(&arguments->all_groups, key, NULL, value, own_keys);
 
     nd_json json;
     nd_status st = nd_parse_json_text(value, &arguments->host, &json);

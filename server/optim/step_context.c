@@ -1,53 +1,34 @@
 #include "server/optim/step_context.h"
 
-#include <stdlib.h>
+#include "kernels/common/workspace.h"
 
-static nd_step_task task_of(const nd_step_context *context, const nd_step_tensor *tensors)
+/* The verdict shares a block with the workspace, since each allocation shows in a short step. */
+static nd_status take_verdict(nd_step_context *context, size_t workspace_bytes, void **workspace)
 {
-    return (nd_step_task){.algorithm = context->optimizer->definition.algorithm->id,
-                          .tensors = tensors,
-                          .count = context->count,
-                          .grad_scale = context->grad_scale,
-                          .clip_norm = context->clip_norm,
-                          .check = context->check};
+    nd_block *block;
+    ND_TRY(nd_scratch_block(context->scratch, 256 + workspace_bytes, &block));
+    nd_workspace room = {block->data};
+    context->task.verdict = ND_TAKE(&room, nd_step_verdict, 1);
+    *workspace = ND_TAKE(&room, char, (int64_t)workspace_bytes);
+    return nd_ok();
 }
 
-static nd_status run(nd_step_context *context, const nd_step_task *task, nd_first_order_pass *pass)
+nd_status nd_enqueue_first_order(nd_step_context *context)
 {
     const nd_device *device = context->scratch->device;
-    nd_block *workspace;
-    nd_step_verdict verdict;
-    ND_TRY(nd_scratch_block(context->scratch, nd_first_order_for(device)->workspace(device, task),
-                            &workspace));
-    ND_TRY(pass(context->scratch->stream, task, workspace->data, &verdict));
-    context->grad_norm = verdict.grad_norm;
-    if (verdict.non_finite < 0) return nd_ok();
-    return nd_fail(ND_NON_FINITE_GRADIENT,
-                   "the gradient of \"%s\" holds NaN or an infinity, so nothing was changed",
-                   context->states[verdict.non_finite]->name);
+    const nd_first_order_kernels *kernels = nd_first_order_for(device);
+    void *workspace;
+    ND_TRY(take_verdict(context, kernels->workspace(device, &context->task), &workspace));
+    return kernels->step(context->scratch->stream, &context->task, workspace);
 }
 
-nd_status nd_run_first_order(nd_step_context *context, const nd_step_tensor *tensors)
+nd_status nd_enqueue_verdict(nd_step_context *context)
 {
-    const nd_step_task task = task_of(context, tensors);
-    return run(context, &task, nd_first_order_for(context->scratch->device)->step);
-}
-
-static nd_status measure(nd_step_context *context)
-{
-    nd_step_tensor *tensors = calloc(context->count, sizeof *tensors);
-    if (!tensors) return nd_no_host_memory();
-    for (size_t i = 0; i < context->count; i++)
-        tensors[i] = nd_tensor_to_measure(&context->targets[i]);
-    const nd_step_task task = task_of(context, tensors);
-    const nd_status st = run(context, &task, nd_first_order_for(context->scratch->device)->measure);
-    free(tensors);
-    return st;
-}
-
-nd_status nd_measure_gradients(nd_step_context *context, nd_grad_factors *out)
-{
-    if (context->check || context->clip_norm > 0) ND_TRY(measure(context));
-    *out = nd_grad_factors_of(context->grad_scale, context->clip_norm, context->grad_norm);
-    return nd_ok();
+    nd_step_task *task = &context->task;
+    task->only_measures = true;
+    if (task->check || task->clip_norm > 0) return nd_enqueue_first_order(context);
+    const nd_step_verdict unseen = {{(float)(1 / task->grad_scale), 1}, .non_finite = -1};
+    ND_TRY(take_verdict(context, 0, &(void *){NULL}));
+    /* A copy from pageable memory has read its source by the time it returns. */
+    return nd_stream_copy(context->scratch->stream, task->verdict, &unseen, sizeof unseen);
 }

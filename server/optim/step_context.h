@@ -2,25 +2,18 @@
 #pragma once
 
 #include "kernels/optim/first_order/first_order.h"
-#include "server/optim/optimizer.h"
+#include "server/optim/state.h"
 
-typedef struct {
-    const nd_optimizer *optimizer;
+struct nd_step_context {
     nd_scratch *scratch;
-    const nd_hyper *hypers; /* for each group */
-    /* The parameters with a gradient, in the definition's order however they were sent: norms are
-     * summed in this order. Their counts of steps do not have this one yet. */
-    const nd_state **states;
-    nd_target *targets;
-    size_t count; /* above 0 */
-    double grad_scale, clip_norm;
-    bool check;
+    const nd_settled *hypers; /* for each group */
+    /* Its tensors are the parameters with a gradient, in the definition's order however they were
+     * sent: norms are summed in this order. Either function below sets its verdict. */
+    nd_step_task task;
+    const nd_state **states; /* for each tensor; their counts of steps lack this one yet */
+};
 
-    double grad_norm; /* set by either function below, with check or clip_norm */
-} nd_step_context;
-
-/* Runs the first-order kernels on tensors, one for each target, and refuses gradients that they
- * find are not finite. */
-nd_status nd_run_first_order(nd_step_context *context, const nd_step_tensor *tensors);
-/* The same verdict for other kernels, which are to multiply the gradients by *out. */
-nd_status nd_measure_gradients(nd_step_context *context, nd_grad_factors *out);
+/* Queues the task for the first-order kernels. */
+nd_status nd_enqueue_first_order(nd_step_context *context);
+/* Queues only the verdict on the gradients, for a family with kernels of its own. */
+nd_status nd_enqueue_verdict(nd_step_context *context);

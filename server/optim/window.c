@@ -8,8 +8,8 @@
 
 nd_pattern nd_window_pattern(const nd_state *state)
 {
-    const nd_scalar *settings = state->definition->settings;
-    if (!nd_window_is_sparse(state->definition)) return nd_pattern_of_count(state->count, 1, 1);
+    const nd_scalar *settings = state->settings;
+    if (!nd_window_is_sparse(state)) return nd_pattern_of_count(state->count, 1, 1);
     return nd_pattern_of_density(state->count, (int)settings[ND_SET_TOPK_BLOCK].integer,
                                  settings[ND_SET_DENSITY].real);
 }
@@ -17,18 +17,24 @@ nd_pattern nd_window_pattern(const nd_state *state)
 nd_array_form nd_window_form(const nd_state *state, int array, nd_dtype values)
 {
     const nd_pattern pattern = nd_window_pattern(state);
-    const nd_shape shape = {2, {nd_window_length(state->definition), nd_pattern_entries(&pattern)}};
+    const nd_shape shape = {2, {nd_window_length(state), nd_pattern_entries(&pattern)}};
     /* There is no u16 on the wire, so indices travel as their bits. */
     if (array == ND_WINDOW_INDICES) return (nd_array_form){INDICES, {ND_I16, shape}};
     return (nd_array_form){"window", {values, shape}};
 }
 
-nd_status nd_window_validate(const nd_state *state, nd_scratch *scratch)
+nd_status nd_window_validate(const nd_state *state, int64_t steps, nd_scratch *scratch)
 {
+    /* Where state spans groups, no parameter or group ever misses a step. */
+    if (state->algorithm->family->groups ? state->steps != steps : state->steps > steps)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "\"%.200s:step\" in the state file is %" PRId64
+                       ", but the optimizer's step is %" PRId64,
+                       state->name, state->steps, steps);
     const nd_block *indices = state->arrays[ND_WINDOW_INDICES];
     if (!indices || !indices->bytes) return nd_ok();
     const nd_sparse_task task = {.pattern = nd_window_pattern(state),
-                                 .rows = ND_MIN(state->steps, nd_window_length(state->definition)),
+                                 .rows = ND_MIN(state->steps, nd_window_length(state)),
                                  .indices = indices->data};
     int64_t bad;
     ND_TRY(nd_find_bad_slot(scratch, &task, true, &bad));
@@ -43,12 +49,4 @@ nd_status nd_window_validate(const nd_state *state, nd_scratch *scratch)
                    " has the index %d, which is %s its block of %d",
                    state->name, slot, bad / slots, index,
                    index >= length ? "outside" : "repeated or out of order in", length);
-}
-
-nd_status nd_window_refuse_count(const nd_state *state, int64_t steps)
-{
-    return nd_fail(ND_BAD_ARGUMENT,
-                   "\"%.200s:step\" in the state file is %" PRId64
-                   ", but the optimizer's step is %" PRId64,
-                   state->name, state->steps, steps);
 }

@@ -26,7 +26,7 @@ static unsigned arrays(bool first, bool second, bool third)
     return (unsigned)first | (unsigned)second << 1 | (unsigned)third << 2;
 }
 
-unsigned nd_state_arrays_in_use(nd_algorithm algorithm, const nd_hyper *hyper)
+unsigned nd_state_arrays_in_use(nd_algorithm algorithm, const nd_first_order_hyper *hyper)
 {
     switch (algorithm) {
     case ND_SGD:

@@ -1,7 +1,7 @@
 /* The first-order optimizers: their hyperparameters and the state that each one keeps. */
 #pragma once
 
-#include "common/base.h"
+#include "kernels/optim/tensor.h"
 
 ND_BEGIN_C
 
@@ -17,27 +17,15 @@ typedef enum {
     ND_ADEMAMIX,
 } nd_algorithm;
 
-/* How weights decay: in the algorithm's own way, through the gradient, or apart from it and before
- * the step. */
-typedef enum { ND_DECAY_USUAL, ND_DECAY_L2, ND_DECAY_DECOUPLED } nd_decay;
-
 /* Checked by the caller. What an algorithm does not have is zero. */
 typedef struct {
     double lr, betas[3], eps, weight_decay;
-    double momentum, dampening, alpha, lr_decay;
+    double momentum, dampening, alpha, lr_decay, initial_accumulator_value;
     int64_t t_alpha, t_beta3;
-    bool nesterov, amsgrad, centered;
-    nd_decay decay;
-    double damp; /* M-FAC's; no rule here reads it */
-
-    bool maximize, skip_zeros;
-    double max_unorm;        /* 0 is off */
-    int percentile_clipping; /* 100 is off */
-} nd_hyper;
-
-/* An element of 8-bit state is one byte c, which codes.h explains. There is one f32 scale, named
- * absmax, for each ND_STATE_BLOCK elements, or with STATIC8 one for the whole array. */
-typedef enum { ND_STATE_FP32, ND_STATE_BLOCKWISE8, ND_STATE_STATIC8 } nd_state_kind;
+    bool nesterov, amsgrad, decoupled_weight_decay, centered, maximize, skip_zeros;
+    double max_unorm;            /* 0 is off */
+    int64_t percentile_clipping; /* 100 is off */
+} nd_first_order_hyper;
 
 enum {
     ND_STATE_BLOCK = 256,
@@ -47,6 +35,9 @@ enum {
     ND_HISTORY_LENGTH = 100, /* squared gradient norms that percentile clipping keeps */
     ND_MAX_STATE_ARRAYS = 3,
 };
+
+/* A tensor's arrays are those below, then the scales of each in 8 bits, then the f32 history. */
+enum { ND_SCALES = ND_MAX_STATE_ARRAYS, ND_HISTORY = 2 * ND_MAX_STATE_ARRAYS };
 
 /* One array of state, with an element for each of the parameter's.
  *
@@ -66,6 +57,6 @@ typedef struct {
 /* ND_MAX_STATE_ARRAYS of them. */
 const nd_state_array *nd_state_arrays_of(nd_algorithm algorithm);
 /* Bit i is set if a step with these hyperparameters reads and writes array i. */
-unsigned nd_state_arrays_in_use(nd_algorithm algorithm, const nd_hyper *hyper);
+unsigned nd_state_arrays_in_use(nd_algorithm algorithm, const nd_first_order_hyper *hyper);
 
 ND_END_C

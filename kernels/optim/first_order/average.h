@@ -3,16 +3,10 @@
  *   mean = (((g[0] + g[1]) + g[2]) + ...) / workers
  *
  * Each gradient is first made f32, every sum and the division round to f32, and a gradient that is
- * left out is +0. So both back ends, and any program that does the same, get the same bits.
- *
- * Pointers are the stream's device's, and arrays are aligned to 256 bytes. The work is queued and
- * not waited for. */
+ * left out is +0. So both back ends, and any program that does the same, get the same bits. */
 #pragma once
 
-#include "common/element.h"
-#include "kernels/device/device.h"
-
-ND_BEGIN_C
+#include "kernels/optim/tensor.h"
 
 /* Tensors are cut into chunks of so many elements, numbered through the whole task. */
 enum { ND_AVERAGE_CHUNK = 4096 };
@@ -33,7 +27,7 @@ typedef struct {
 typedef struct {
     int workers;
     int64_t count, chunks;
-    const nd_mean *means; /* [count] */
+    const nd_mean *means; /* [count], on the device like the next */
     const nd_term *terms; /* [count][workers] */
 } nd_average_task;
 
@@ -46,26 +40,11 @@ typedef struct {
 
 ND_MATH nd_average_chunk nd_find_average_chunk(const nd_average_task *task, int64_t index)
 {
-    /* The last tensor to start at or before it: empty ones share a start with the next. */
-    int64_t low = 0;
-    for (int64_t left = task->count; left > 1; left -= left / 2)
-        if (task->means[low + left / 2].first_chunk <= index) low += left / 2;
-    const nd_mean mean = task->means[low];
+    const int64_t owner =
+        nd_find_owner(&task->means->first_chunk, sizeof(nd_mean), task->count, index);
+    const nd_mean mean = task->means[owner];
     const int64_t start = (index - mean.first_chunk) * ND_AVERAGE_CHUNK;
-    const nd_average_chunk chunk = {task->terms + low * task->workers, mean.data, start,
+    const nd_average_chunk chunk = {task->terms + owner * task->workers, mean.data, start,
                                     (int)ND_MIN(mean.count - start, (int64_t)ND_AVERAGE_CHUNK)};
     return chunk;
 }
-
-typedef struct {
-    nd_status (*average)(nd_stream *stream, const nd_average_task *task);
-} nd_average_kernels;
-
-extern const nd_average_kernels nd_average_cpu, nd_average_cuda;
-
-static inline const nd_average_kernels *nd_average_for(const nd_device *device)
-{
-    return ND_FOR_BACKEND(device, &nd_average_cpu, &nd_average_cuda);
-}
-
-ND_END_C

@@ -9,7 +9,7 @@
  *   apply    takes the step.
  *
  * Sums are f64, which no square of an f32 overflows, and are added in an order that the task alone
- * fixes. Only the workspace is written before the verdict. */
+ * fixes. Only the workspace is written before the verdict is. */
 #pragma once
 
 #include "kernels/optim/first_order/codes.h"
@@ -29,8 +29,7 @@ typedef struct {
 
     /* What the passes find. */
     double grad_squares;                   /* after grad_scale */
-    float old_absmax[ND_MAX_STATE_ARRAYS]; /* of static state, once the new ones have taken their
-                                              place */
+    float old_absmax[ND_MAX_STATE_ARRAYS]; /* of static state, once new ones have replaced them */
 } nd_step_entry;
 
 /* What the dry run finds in some elements. */
@@ -44,12 +43,13 @@ typedef struct {
     nd_rule rule;
     bool measures, has_dry_runs, has_codes;
     bool check;
-    double clip_norm;
+    float unscale;
+    double clip_norm, largest_norm;
+    nd_step_verdict *verdict;
     int64_t count, chunks, chunk_size;
 
     /* In the workspace. */
     size_t bytes;
-    nd_step_verdict *verdict;
     nd_dynamic_book *books; /* room for nd_dynamic_books, if has_codes */
     nd_step_entry *entries; /* [count] */
     double *grad_squares;   /* [chunks], if measures */
@@ -70,16 +70,8 @@ typedef struct {
 
 ND_MATH nd_chunk nd_find_chunk(const nd_plan *plan, int64_t index)
 {
-    /* The last entry to start at or before it: empty tensors share a start with the next one. */
-    int64_t low = 0, high = plan->count;
-    while (high - low > 1) {
-        const int64_t middle = (low + high) / 2;
-        if (plan->entries[middle].first_chunk <= index)
-            low = middle;
-        else
-            high = middle;
-    }
-    const nd_step_entry *entry = &plan->entries[low];
+    const nd_step_entry *entry = plan->entries;
+    entry += nd_find_owner(&entry->first_chunk, sizeof *entry, plan->count, index);
     const int64_t start = (index - entry->first_chunk) * plan->chunk_size;
     const nd_chunk chunk = {entry, start,
                             (int)ND_MIN(entry->tensor.count - start, plan->chunk_size)};

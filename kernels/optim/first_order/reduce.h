@@ -29,16 +29,32 @@ ND_MATH nd_measure nd_join_measures(nd_measure a, nd_measure b)
     return both;
 }
 
+/* As in torch, a norm that is NaN spreads. */
+ND_MATH double nd_clip_to_norm(double clip_norm, double grad_norm)
+{
+    const double room = clip_norm / (grad_norm + 1e-6);
+    return clip_norm == 0 || room > 1 ? 1 : room;
+}
+
 ND_MATH nd_step_verdict nd_verdict_on(const nd_plan *plan, nd_measure all)
 {
-    const bool refused = plan->check && all.first_non_finite != INT64_MAX;
-    const nd_step_verdict verdict = {sqrt(all.squares), refused ? all.first_non_finite : -1};
+    const double norm = sqrt(all.squares);
+    const float clip = (float)nd_clip_to_norm(plan->clip_norm, norm);
+    const bool non_finite = plan->check && all.first_non_finite != INT64_MAX;
+    const bool huge = plan->check && plan->largest_norm > 0 && norm * clip > plan->largest_norm;
+    const nd_step_verdict verdict = {
+        {plan->unscale, clip}, non_finite || huge, norm, non_finite ? all.first_non_finite : -1};
     return verdict;
 }
 
 ND_MATH bool nd_is_refused(const nd_plan *plan)
 {
-    return plan->check && plan->verdict->non_finite >= 0;
+    return plan->check && plan->verdict->refused;
+}
+
+ND_MATH float *nd_scales_of(const nd_step_tensor *tensor, int array)
+{
+    return (float *)tensor->arrays[ND_SCALES + array];
 }
 
 /* What sorting would put at that rank, with NaN last. Magnitudes sort as their bits do, so the
@@ -70,27 +86,21 @@ ND_MATH float nd_history_percentile(const float *history, int percentile)
 ND_MATH double nd_clip_to_percentile(const nd_step_entry *entry)
 {
     const nd_step_tensor *tensor = &entry->tensor;
+    float *history = (float *)tensor->arrays[ND_HISTORY];
     const double unscale = entry->coefficients.unscale;
     const double squares = entry->grad_squares / (unscale * unscale);
     for (int i = 0; i < ND_HISTORY_LENGTH; i++)
-        if (tensor->first_history || i == tensor->step % ND_HISTORY_LENGTH)
-            tensor->history[i] = (float)squares;
-    const float limit = nd_history_percentile(tensor->history, entry->percentile);
+        if ((tensor->blank >> ND_HISTORY & 1) || i == tensor->step % ND_HISTORY_LENGTH)
+            history[i] = (float)squares;
+    const float limit = nd_history_percentile(history, entry->percentile);
     return (float)squares > limit ? sqrt(limit / squares) : 1;
-}
-
-/* As in torch, a norm that is NaN spreads. */
-ND_MATH double nd_clip_to_norm(double clip_norm, double grad_norm)
-{
-    const double room = clip_norm / (grad_norm + 1e-6);
-    return clip_norm == 0 || room > 1 ? 1 : room;
 }
 
 /* After a verdict that lets the step go on. */
 ND_MATH void nd_set_clipping(const nd_plan *plan, nd_step_entry *entry)
 {
     const double overall = nd_clip_to_norm(plan->clip_norm, plan->verdict->grad_norm);
-    const double own = entry->tensor.history ? nd_clip_to_percentile(entry) : 1;
+    const double own = entry->tensor.arrays[ND_HISTORY] ? nd_clip_to_percentile(entry) : 1;
     entry->coefficients.clip = (float)(overall * own);
 }
 
@@ -115,17 +125,16 @@ ND_MATH void nd_settle_dry_run(nd_rule rule, nd_step_entry *entry, nd_dry_run al
     if (entry->tensor.kind != ND_STATE_STATIC8) return;
     for (int i = 0; i < ND_MAX_STATE_ARRAYS; i++) {
         if (!entry->tensor.arrays[i]) continue;
-        entry->old_absmax[i] = *entry->tensor.absmax[i];
-        *entry->tensor.absmax[i] =
-            nd_choose_scale(&entry->coding, nd_role_of(rule, i), all.absmax[i], all.smallness);
+        float *scale = nd_scales_of(&entry->tensor, i);
+        entry->old_absmax[i] = *scale;
+        *scale = nd_choose_scale(&entry->coding, nd_role_of(rule, i), all.absmax[i], all.smallness);
     }
 }
 
-/* The scale that a state array's codes were stored with, in the block that starts at that element.
- */
+/* The scale that an array's codes were stored with, in the block that starts at that element. */
 ND_MATH float nd_stored_absmax(const nd_step_entry *entry, int array, int64_t start, bool settled)
 {
-    const float *scales = entry->tensor.absmax[array];
+    const float *scales = nd_scales_of(&entry->tensor, array);
     if (entry->tensor.kind == ND_STATE_BLOCKWISE8) return scales[(uint64_t)start / ND_STATE_BLOCK];
     return settled ? entry->old_absmax[array] : *scales;
 }

@@ -13,7 +13,6 @@ enum { PANEL_WORK = 1 << 30 };
 typedef struct {
     int64_t row_batch, vector_batch;
     double *a;
-    int32_t *minor;
     float *rows;                /* [row_batch, count], for a sparse window */
     double *products, *weights; /* [vector_batch, live] */
     void *scratch;
@@ -47,7 +46,6 @@ static layout lay_out(const nd_device *device, const nd_fisher_task *task, void 
     nd_workspace workspace = {memory};
     layout l = {batch_size(window, window->live), batch_size(window, task->vectors)};
     l.a = ND_TAKE(&workspace, double, (window->live * window->live));
-    l.minor = ND_TAKE(&workspace, int32_t, 1);
     l.rows = ND_TAKE(&workspace, float, window->sparse ? l.row_batch * window->pattern.count : 0);
     l.products = ND_TAKE(&workspace, double, (l.vector_batch * window->live));
     l.weights = ND_TAKE(&workspace, double, (l.vector_batch * window->live));
@@ -94,16 +92,13 @@ static nd_status solve_batch(nd_stream *stream, const nd_fisher_task *task, cons
     return passes->combine(stream, &combination, l->scratch);
 }
 
-nd_status nd_fisher_solve(nd_stream *stream, const nd_fisher_task *task, void *workspace,
-                          nd_mfac_verdict *out)
+nd_status nd_fisher_solve(nd_stream *stream, const nd_fisher_task *task, void *workspace)
 {
-    *out = (nd_mfac_verdict){0};
     if (task->window.pattern.count == 0) return nd_ok();
     const layout l = lay_out(stream->device, task, workspace);
     ND_TRY(form_a(stream, task, &l));
-    ND_TRY(nd_window_factor(stream, &task->window, l.a, l.minor, l.scratch));
-    ND_TRY(nd_window_await_minor(stream, l.minor, &out->minor));
-    for (int64_t first = 0; first < task->vectors && !out->minor; first += l.vector_batch)
+    ND_TRY(nd_window_factor(stream, &task->window, l.a, task->minor, l.scratch));
+    for (int64_t first = 0; first < task->vectors; first += l.vector_batch)
         ND_TRY(solve_batch(stream, task, &l, first));
     return nd_ok();
 }

@@ -16,7 +16,7 @@ ND_BEGIN_C
 
 /* A parameter, and where it starts among its group's elements. */
 typedef struct {
-    nd_target target;
+    nd_step_tensor tensor;
     int64_t start;
 } nd_mfac_member;
 
@@ -26,34 +26,26 @@ typedef struct {
     int64_t member_count, count;
 } nd_mfac_members;
 
-/* The member that holds an element, which is never an empty one. */
 ND_MATH const nd_mfac_member *nd_mfac_member_at(const nd_mfac_members *members, int64_t position)
 {
-    int64_t low = 0, high = members->member_count;
-    while (high - low > 1) {
-        const int64_t middle = (low + high) / 2;
-        if (members->at[middle].start <= position)
-            low = middle;
-        else
-            high = middle;
-    }
-    return &members->at[low];
+    const nd_mfac_member *all = members->at;
+    return all + nd_find_owner(&all->start, sizeof *all, members->member_count, position);
 }
 
 /* row = the gradients, plus error unless that is NULL. Both are of dtype. */
 typedef struct {
     nd_mfac_members members;
-    nd_grad_factors factors;
+    const nd_step_verdict *verdict; /* for its factors */
     nd_dtype dtype;
     const void *error;
     void *row;
 } nd_mfac_gathering;
 
-/* Element i of the target, which is at that position in the group. */
-ND_MATH void nd_mfac_gather_at(const nd_mfac_gathering *task, const nd_target *target, int64_t i,
-                               int64_t position)
+/* Element i of the tensor, which is at that position in the group. */
+ND_MATH void nd_mfac_gather_at(const nd_mfac_gathering *task, nd_grad_factors factors,
+                               const nd_step_tensor *tensor, int64_t i, int64_t position)
 {
-    float value = nd_gradient_at(target, task->factors, i);
+    float value = nd_gradient_at(tensor, factors, i);
     if (task->error)
         value = nd_load_f32(task->dtype, task->error, position) + nd_round_to(task->dtype, value);
     nd_store_f32(task->dtype, task->row, position, value);
@@ -63,6 +55,7 @@ typedef struct {
     nd_mfac_members members;
     nd_descent descent;
     const float *update;
+    const nd_step_verdict *verdict;
 } nd_mfac_descent;
 
 /* products[v * pitch + r] = the scalar product of vector v with live row r. */
@@ -81,6 +74,8 @@ typedef struct {
     const float *x;
     double damp;
     float *y; /* [vectors, count] */
+    /* NULL, or a step's. After a refusal the fresh row is not there, and y means nothing. */
+    const nd_step_verdict *verdict;
 } nd_mfac_combination;
 
 ND_MATH void nd_mfac_conclude(const nd_mfac_combination *task, int64_t at, double sum)
@@ -95,6 +90,7 @@ typedef struct {
     double *gram;           /* [m, m] */
     const double *products; /* [live] */
     double *a, *b;          /* [live, live] and [live] */
+    const nd_step_verdict *verdict;
 } nd_mfac_system;
 
 /* For column <= row. */
@@ -106,6 +102,15 @@ ND_MATH void nd_mfac_form_at(const nd_mfac_system *system, int64_t row, int64_t 
                                                      : system->gram[row * system->m + column];
     system->a[row * system->live + column] = row == column ? product + m * system->damp : product;
     if (column == 0) system->b[row] = row == system->fresh ? m : 0;
+}
+
+/* The first refusal stands. */
+ND_MATH void nd_mfac_judge(nd_step_verdict *verdict, int32_t group, int32_t minor)
+{
+    if (verdict->refused || !minor) return;
+    verdict->refused = true;
+    verdict->group = group;
+    verdict->minor = minor;
 }
 
 ND_MATH void nd_mfac_record_at(const nd_mfac_system *system, int64_t row)
@@ -176,14 +181,19 @@ typedef struct {
     nd_status (*combine)(nd_stream *stream, const nd_mfac_combination *task, void *scratch);
 
     nd_status (*gather)(nd_stream *stream, const nd_mfac_gathering *task);
-    nd_status (*descend)(nd_stream *stream, const nd_mfac_descent *task);
-
     /* Writes b and the lower triangle of a. */
     nd_status (*form)(nd_stream *stream, const nd_mfac_system *system);
-    /* Writes the fresh row and column of gram. */
-    nd_status (*record)(nd_stream *stream, const nd_mfac_system *system);
     /* nd_mfac_damp_at for each of so many rows, which is above 0. */
     nd_status (*damp)(nd_stream *stream, double *a, int64_t live, double shift);
+    nd_status (*judge)(nd_stream *stream, nd_step_verdict *verdict, int32_t group,
+                       const int32_t *minor);
+
+    /* These three do nothing after a refusal. The first copies, from an array that is aligned. */
+    nd_status (*keep)(nd_stream *stream, const nd_step_verdict *verdict, void *to, const void *from,
+                      size_t bytes);
+    /* Writes the fresh row and column of gram. */
+    nd_status (*record)(nd_stream *stream, const nd_mfac_system *system);
+    nd_status (*descend)(nd_stream *stream, const nd_mfac_descent *task);
 } nd_mfac_passes;
 
 extern const nd_mfac_passes nd_mfac_cpu, nd_mfac_cuda;

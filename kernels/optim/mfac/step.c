@@ -2,7 +2,7 @@
  * vector e: unlike the formula for any vector, that subtracts nothing from the gradient.
  *
  * Each group's step is drafted in the workspace, as far as c. Only when every A has been factored
- * are the drafts committed. */
+ * are the drafts committed, which the device decides by itself from the verdict. */
 #include "kernels/common/workspace.h"
 #include "kernels/optim/mfac/window.h"
 
@@ -11,7 +11,7 @@ typedef struct {
     nd_mfac_member *members;
     float *row;      /* the fresh row in full; once that is committed, the update */
     nd_window fresh; /* the same row, as the window will hold it */
-    void *error;     /* the old error plus the gradients */
+    void *error;     /* the old error plus the gradients, and then what the fresh row leaves */
     double *products, *weights;
     int32_t *minor;
 } draft;
@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     double *a, *b;
     void *scratch;
+    nd_step_verdict *verdict;
 } shared_space;
 
 static draft take_draft(nd_workspace *workspace, const nd_mfac_group *group)
@@ -51,7 +52,7 @@ static shared_space take_shared_space(nd_workspace *workspace, const nd_device *
         live = ND_MAX(live, window->live);
         scratch = ND_MAX(scratch, needed);
     }
-    shared_space b;
+    shared_space b = {.verdict = task->verdict};
     b.a = ND_TAKE(workspace, double, (live * live));
     b.b = ND_TAKE(workspace, double, live);
     b.scratch = ND_TAKE(workspace, char, (int64_t)scratch);
@@ -72,28 +73,34 @@ static nd_mfac_members members_of(const nd_mfac_group *group, const draft *d)
     return (nd_mfac_members){d->members, (int64_t)group->count, group->window.pattern.count};
 }
 
+static int64_t fresh_row(const nd_mfac_group *group)
+{
+    return (group->tensors->step - 1) % group->window.m;
+}
+
 static nd_mfac_system system_of(const nd_mfac_group *group, const draft *d, const shared_space *b)
 {
     return (nd_mfac_system){.m = group->window.m,
                             .live = group->window.live,
-                            .fresh = (group->step - 1) % group->window.m,
-                            .damp = group->damp,
+                            .fresh = fresh_row(group),
+                            .damp = ((const nd_mfac_hyper *)group->tensors->hyper)->damp,
                             .gram = group->gram,
                             .products = d->products,
                             .a = b->a,
-                            .b = b->b};
+                            .b = b->b,
+                            .verdict = b->verdict};
 }
 
 /* Through the stack, so that a step allocates nothing. Most groups fit in one batch. */
 static nd_status send_members(nd_stream *stream, const nd_mfac_group *group, const draft *d)
 {
-    nd_mfac_member batch[512];
+    nd_mfac_member batch[256];
     int64_t start = 0;
     for (size_t first = 0; first < group->count; first += ND_COUNT(batch)) {
         const size_t count = ND_MIN(group->count - first, ND_COUNT(batch));
         for (size_t i = 0; i < count; i++) {
-            batch[i] = (nd_mfac_member){group->targets[first + i], start};
-            start += batch[i].target.count;
+            batch[i] = (nd_mfac_member){group->tensors[first + i], start};
+            start += batch[i].tensor.count;
         }
         /* A copy from pageable memory has read its source by the time it returns. */
         ND_TRY(nd_stream_copy(stream, d->members + first, batch, count * sizeof *batch));
@@ -103,11 +110,11 @@ static nd_status send_members(nd_stream *stream, const nd_mfac_group *group, con
 
 /* A gradient that is not finite ends up in the row even if that is sparse, since it has the
  * largest magnitude. So it spoils A, and the step is refused. */
-static nd_status draft_row(nd_stream *stream, const nd_mfac_group *group, nd_grad_factors factors,
-                           const draft *d)
+static nd_status draft_row(nd_stream *stream, const nd_mfac_group *group, const draft *d,
+                           const shared_space *b)
 {
     const nd_window *window = &group->window;
-    const nd_mfac_gathering gathering = {members_of(group, d), factors, window->dtype,
+    const nd_mfac_gathering gathering = {members_of(group, d), b->verdict, window->dtype,
                                          window->sparse ? group->error : NULL,
                                          window->sparse ? d->error : d->row};
     ND_TRY(send_members(stream, group, d));
@@ -116,6 +123,7 @@ static nd_status draft_row(nd_stream *stream, const nd_mfac_group *group, nd_gra
 
     const nd_sparse_task selection = nd_window_beside(&d->fresh, window->dtype, d->error);
     ND_TRY(nd_sparse_for(stream->device)->select(stream, &selection));
+    ND_TRY(nd_sparse_for(stream->device)->zero(stream, &selection));
     return nd_window_expand(stream, &d->fresh, d->row);
 }
 
@@ -125,7 +133,8 @@ static nd_status draft_weights(nd_stream *stream, const nd_mfac_group *group, co
     const nd_mfac_passes *passes = nd_mfac_passes_for(stream->device);
     const nd_window *window = &group->window;
     const nd_mfac_system system = system_of(group, d, b);
-    const nd_window earlier = nd_window_rows(window, 0, ND_MIN(group->step - 1, window->m));
+    const nd_window earlier =
+        nd_window_rows(window, 0, ND_MIN(group->tensors->step - 1, window->m));
     const nd_mfac_products with_earlier = {earlier, 1, 0, d->row, d->products};
     /* In a full window, this replaces the product with the row that is about to leave. */
     const nd_mfac_products with_itself = {d->fresh, 1, 0, d->row, d->products + system.fresh};
@@ -134,70 +143,47 @@ static nd_status draft_weights(nd_stream *stream, const nd_mfac_group *group, co
     ND_TRY(passes->multiply(stream, &with_itself, b->scratch));
     ND_TRY(passes->form(stream, &system));
     ND_TRY(nd_window_factor(stream, window, b->a, d->minor, b->scratch));
+    ND_TRY(passes->judge(stream, b->verdict, group->number, d->minor));
     return nd_window_solve(stream, window, b->a, 1, b->b, d->weights, b->scratch);
-}
-
-static nd_status commit_row(nd_stream *stream, const nd_mfac_group *group, const draft *d)
-{
-    const nd_window *window = &group->window;
-    const nd_window home = nd_window_rows(window, (group->step - 1) % window->m, 1);
-    const size_t entries = nd_mfac_row_entries(window), size = nd_dtype_size(window->dtype);
-    ND_TRY(nd_stream_copy(stream, home.values, d->fresh.values, entries * size));
-    if (!window->sparse) return nd_ok();
-
-    const nd_sparse_task kept = nd_window_beside(&d->fresh, window->dtype, group->error);
-    ND_TRY(nd_stream_copy(stream, home.indices, d->fresh.indices, entries * sizeof *home.indices));
-    ND_TRY(nd_stream_copy(stream, group->error, d->error, window->pattern.count * size));
-    return nd_sparse_for(stream->device)->zero(stream, &kept);
 }
 
 static nd_status commit(nd_stream *stream, const nd_mfac_group *group, const draft *d,
                         const shared_space *b)
 {
     const nd_mfac_passes *passes = nd_mfac_passes_for(stream->device);
+    const nd_window *window = &group->window;
+    const nd_window home = nd_window_rows(window, fresh_row(group), 1);
+    const size_t entries = nd_mfac_row_entries(window), size = nd_dtype_size(window->dtype);
+    ND_TRY(passes->keep(stream, b->verdict, home.values, d->fresh.values, entries * size));
+    if (window->sparse) {
+        const size_t index_bytes = entries * sizeof *home.indices;
+        ND_TRY(passes->keep(stream, b->verdict, home.indices, d->fresh.indices, index_bytes));
+        ND_TRY(
+            passes->keep(stream, b->verdict, group->error, d->error, window->pattern.count * size));
+    }
+
+    const nd_mfac_hyper *h = group->tensors->hyper;
     const nd_mfac_system system = system_of(group, d, b);
-    const nd_mfac_combination update = {group->window, 1, d->weights, .y = d->row};
-    const nd_mfac_descent descent = {members_of(group, d),
-                                     nd_descent_of(group->lr, group->weight_decay), d->row};
-    ND_TRY(commit_row(stream, group, d));
+    const nd_mfac_combination update = {*window, 1, d->weights, .y = d->row, b->verdict};
+    const nd_mfac_descent descent = {members_of(group, d), nd_descent_of(h->lr, h->weight_decay),
+                                     d->row, b->verdict};
     ND_TRY(passes->combine(stream, &update, b->scratch));
     ND_TRY(passes->record(stream, &system));
     return passes->descend(stream, &descent);
 }
 
-/* drafts is the workspace as it was before the first draft was taken, here and below. */
-static nd_status draft_all(nd_stream *stream, const nd_mfac_task *task, nd_workspace drafts,
-                           const shared_space *b)
+nd_status nd_mfac_step(nd_stream *stream, const nd_mfac_task *task, void *workspace)
 {
+    nd_workspace drafts = {workspace};
+    const shared_space b = take_shared_space(&drafts, stream->device, task);
+    nd_workspace drafts_again = drafts;
     for (size_t i = 0; i < task->count; i++) {
         const draft d = take_draft(&drafts, &task->groups[i]);
-        ND_TRY(draft_row(stream, &task->groups[i], task->factors, &d));
-        ND_TRY(draft_weights(stream, &task->groups[i], &d, b));
+        ND_TRY(draft_row(stream, &task->groups[i], &d, &b));
+        ND_TRY(draft_weights(stream, &task->groups[i], &d, &b));
     }
-    return nd_ok();
-}
-
-static nd_status await_verdict(nd_stream *stream, const nd_mfac_task *task, nd_workspace drafts,
-                               nd_mfac_verdict *out)
-{
-    *out = (nd_mfac_verdict){0};
-    for (size_t i = 0; i < task->count && !out->minor; i++) {
-        const draft d = take_draft(&drafts, &task->groups[i]);
-        ND_TRY(nd_window_await_minor(stream, d.minor, &out->minor));
-        if (out->minor) out->group = i;
-    }
-    return nd_ok();
-}
-
-nd_status nd_mfac_step(nd_stream *stream, const nd_mfac_task *task, void *workspace,
-                       nd_mfac_verdict *out)
-{
-    nd_workspace rest = {workspace};
-    const shared_space b = take_shared_space(&rest, stream->device, task);
-    ND_TRY(draft_all(stream, task, rest, &b));
-    ND_TRY(await_verdict(stream, task, rest, out));
-    for (size_t i = 0; i < task->count && !out->minor; i++) {
-        const draft d = take_draft(&rest, &task->groups[i]);
+    for (size_t i = 0; i < task->count; i++) {
+        const draft d = take_draft(&drafts_again, &task->groups[i]);
         ND_TRY(commit(stream, &task->groups[i], &d, &b));
     }
     return nd_ok();

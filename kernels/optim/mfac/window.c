@@ -74,11 +74,3 @@ nd_status nd_window_solve(nd_stream *stream, const nd_window *window, const doub
     task.x = c;
     return nd_cholesky_for(stream->device)->solve(stream, &task, scratch);
 }
-
-nd_status nd_window_await_minor(nd_stream *stream, const int32_t *minor, int32_t *out)
-{
-    /* First, because a copy to pageable memory spins until the stream gets to it. */
-    ND_TRY(nd_stream_wait(stream));
-    ND_TRY(nd_stream_copy(stream, out, minor, sizeof *out));
-    return nd_stream_wait(stream);
-}

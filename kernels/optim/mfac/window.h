@@ -23,6 +23,3 @@ nd_status nd_window_factor(nd_stream *stream, const nd_window *window, double *a
 /* Solves A c = b, where both are [vectors, live]. */
 nd_status nd_window_solve(nd_stream *stream, const nd_window *window, const double *factor,
                           int64_t vectors, const double *b, double *c, void *scratch);
-
-/* Waits for the stream, and reads what a factorization left. */
-nd_status nd_window_await_minor(nd_stream *stream, const int32_t *minor, int32_t *out);

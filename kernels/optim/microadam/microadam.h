@@ -1,10 +1,8 @@
 /* MicroAdam: Adam's moments rebuilt at each step from a window of sparse gradients, with what the
  * sparsity left out fed back through four-bit codes.
  *
- * Tasks and their lists of tensors are host memory; arrays are the stream's device's, or pinned
- * host memory that it addresses, aligned to 256 bytes. Work is queued and not waited for, but the
- * task has been read on return. Codes, ranges and the window are the same bits on every back end.
- */
+ * See tensor.h for what holds of all steps. Codes, ranges and the window are the same bits on every
+ * back end. */
 #pragma once
 
 #include "kernels/optim/tensor.h"
@@ -20,26 +18,23 @@ typedef struct {
     uint16_t *lo, *hi;    /* bf16, [ceil(count / block)] */
 } nd_minmax4;
 
+typedef struct {
+    double lr, betas[2], eps, weight_decay, alpha;
+} nd_microadam_hyper;
+
+/* A tensor's error is an nd_minmax4, of which these follow the codes. Its window's bf16 values and
+ * their indices are [window, entries] of nd_pattern_of_density, in ascending order within a block.
+ * Step t writes row (t - 1) mod window, and no row is read before it has been written. */
+enum { ND_ERROR_LO = ND_WINDOW_ARRAYS, ND_ERROR_HI, ND_MICROADAM_ARRAYS };
+
 /* The arithmetic's type is bf16 for a bf16 parameter without a master, and otherwise f32. */
 typedef struct {
-    nd_target target;
-    int64_t step; /* this tensor's own number for this step, from 1 */
-    double lr, betas[2], eps, weight_decay, alpha;
-
-    nd_minmax4 error;
-    /* [window, entries] of nd_pattern_of_density, in ascending order of index within a block. Step
-     * t writes row (t - 1) mod window, and no row is read before it has been written. */
-    uint16_t *indices;
-    uint16_t *values; /* bf16 */
-} nd_microadam_tensor;
-
-typedef struct {
-    const nd_microadam_tensor *tensors;
+    const nd_step_tensor *tensors;
     size_t count; /* above 0 */
     int64_t window;
     int topk_block;
     double density;
-    nd_grad_factors factors;
+    const nd_step_verdict *verdict; /* on the gradients */
 } nd_microadam_task;
 
 typedef struct {

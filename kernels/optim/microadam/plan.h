@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     int64_t first[ND_CUT_COUNT]; /* pieces in the tensors before this one */
-    nd_target target;
+    nd_step_tensor tensor;
     nd_dtype arithmetic;
     nd_minmax4 error;
     nd_range *ranges;
@@ -42,7 +42,7 @@ typedef struct {
     nd_range *ranges; /* of all tensors */
     size_t range_bytes, bytes;
     nd_pattern largest; /* the pattern of the longest tensor */
-    nd_grad_factors factors;
+    const nd_step_verdict *verdict;
     bool fades;
 } nd_microadam_plan;
 
@@ -55,24 +55,16 @@ nd_microadam_record nd_microadam_record_of(const nd_microadam_task *task,
 size_t nd_microadam_workspace(const nd_device *device, const nd_microadam_task *task);
 size_t nd_minmax4_workspace(const nd_device *device, const nd_minmax4 *to);
 
-/* The last record that starts at or before the piece, which passes over empty tensors. */
 ND_MATH const nd_microadam_record *nd_owner_of(const nd_microadam_plan *plan, nd_cut cut,
                                                int64_t piece)
 {
-    int64_t low = 0, high = plan->count;
-    while (high - low > 1) {
-        const int64_t middle = (low + high) >> 1;
-        if (plan->records[middle].first[cut] <= piece)
-            low = middle;
-        else
-            high = middle;
-    }
-    return &plan->records[low];
+    const nd_microadam_record *all = plan->records;
+    return all + nd_find_owner(&all->first[cut], sizeof *all, plan->count, piece);
 }
 
 ND_MATH nd_stretch nd_tile_in(const nd_microadam_record *record, int64_t piece)
 {
-    return nd_tile_of(record->target.count, piece - record->first[ND_BY_TILE]);
+    return nd_tile_of(record->tensor.count, piece - record->first[ND_BY_TILE]);
 }
 
 /* With first_entry in the newest row. */

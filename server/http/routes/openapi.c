@@ -195,7 +195,10 @@ static void print_properties(const nd_argument *arguments, nd_text *out)
 
 static void print_hyperparameters(nd_text *out)
 {
-    print_properties(nd_hyper_arguments, out);
+    for (size_t i = 0; nd_hyper_at(i); i++) {
+        if (i) nd_text_print(out, ", ");
+        print_property(nd_hyper_at(i), NULL, out);
+    }
 }
 
 static void print_settings(nd_text *out)

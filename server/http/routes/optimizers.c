@@ -1,7 +1,7 @@
 /* /v1/optimizers, all but stepping. Handlers named *_in_turn run in the client's turn. */
 #include "server/http/route.h"
-#include "server/optim/round.h"
 #include "server/optim/state_file.h"
+#include "server/optim/step.h"
 
 /* Ten tensors, each with the longest name, and a group of its own. */
 #define HEADER_BYTES_PER_PARAMETER (8 * ND_KIB)
@@ -52,7 +52,7 @@ static nd_status withdraw_in_turn(nd_request *request)
     ND_TRY(nd_request_scalar(request, nd_worker_argument, &worker));
     ND_TRY(nd_optimizer_find(request->client, request->name, &optimizer));
     request->reply.status = MHD_HTTP_NO_CONTENT;
-    return nd_round_withdraw(optimizer, &worker);
+    return nd_worker_withdraw(optimizer, &worker);
 }
 
 static void choose_put_status(nd_request *request)

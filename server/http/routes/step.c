@@ -8,7 +8,6 @@
 #include "proto_json/number.h"
 #include "server/http/route.h"
 #include "server/http/work.h"
-#include "server/optim/round.h"
 #include "server/optim/step.h"
 
 typedef struct {
@@ -73,7 +72,7 @@ static nd_status take_next_step(step_work *work, nd_optimizer *optimizer)
     if (!work->arguments.options[ND_WORKER].given)
         return nd_step(client, optimizer, &work->arguments, NULL);
     work->worker = (nd_worker){{&work->base.work}, &work->arguments, collect};
-    return nd_round_join(client, optimizer, &work->worker);
+    return nd_worker_join(client, optimizer, &work->worker);
 }
 
 static nd_status take_step(step_work *work)
@@ -83,7 +82,7 @@ static nd_status take_step(step_work *work)
                                   NULL));
     ND_TRY(nd_optimizer_find(work->base.client, work->optimizer, &optimizer));
     if (returns_parameters(work)) ND_TRY(prepare_parameters(work, optimizer));
-    ND_TRY(nd_round_check_worker(optimizer, &work->arguments));
+    ND_TRY(nd_worker_check(optimizer, &work->arguments));
     ND_TRY(nd_step_check_number(optimizer, &work->arguments, &work->applied));
     if (work->applied) ND_TRY(take_next_step(work, optimizer));
     if (!work->base.work.deferred) collect(&work->base.work, optimizer);

@@ -85,15 +85,15 @@ static double work_of(const nd_fisher_task *task)
     return n * (count + n * slots / 2 + n * n / 6 + (double)task->vectors * (n + 2 * slots));
 }
 
-static nd_status refuse_verdict(const nd_mfac_verdict *verdict)
+static nd_status refuse_verdict(int32_t minor)
 {
     nd_status st = nd_fail(ND_NOT_POSITIVE_DEFINITE,
                            "the Fisher matrix cannot be factored: row %d of window is not finite, "
                            "or so large that damp is lost to rounding beside it; a larger damp may "
                            "help",
-                           verdict->minor - 1);
+                           minor - 1);
     nd_status_add_detail(&st, "index", 0);
-    nd_status_add_detail(&st, "minor", verdict->minor);
+    nd_status_add_detail(&st, "minor", minor);
     nd_status_add_detail(&st, "failed", 1);
     return st;
 }
@@ -115,12 +115,15 @@ static nd_status run_fisher_solve(nd_frame *frame)
     ND_TRY(nd_check_work("this call", work_of(&task)));
     task.x = nd_tensor_data(x);
     task.y = nd_tensor_data(y);
-    nd_block *workspace;
-    nd_mfac_verdict verdict;
+    nd_block *workspace, *found;
+    int32_t minor;
+    ND_TRY(nd_scratch_place(scratch, sizeof minor, ND_RESIDENT, &found));
+    task.minor = found->data;
     ND_TRY(nd_scratch_place(scratch, nd_fisher_workspace(scratch->device, &task), ND_RESIDENT,
                             &workspace));
-    ND_TRY(nd_fisher_solve(scratch->stream, &task, workspace->data, &verdict));
-    return verdict.minor ? refuse_verdict(&verdict) : nd_ok();
+    ND_TRY(nd_fisher_solve(scratch->stream, &task, workspace->data));
+    ND_TRY(nd_block_fetch(found, scratch->stream, 0, &minor, sizeof minor));
+    return minor ? refuse_verdict(minor) : nd_ok();
 }
 
 // clang-format off

@@ -106,7 +106,7 @@ static void draw_pattern(arena *a, const bench_case *c)
     require(nd_stream_copy(stream, a->pattern, values, sizeof values));
 }
 
-static nd_step_tensor make_tensor(arena *a, const bench_case *c, const nd_hyper *hyper,
+static nd_step_tensor make_tensor(arena *a, const bench_case *c, const nd_first_order_hyper *hyper,
                                   int64_t count)
 {
     enum { LEAST_FOR_CODES = 4096 };
@@ -121,7 +121,7 @@ static nd_step_tensor make_tensor(arena *a, const bench_case *c, const nd_hyper 
     if (c->master) t.master = take(a, count * sizeof(float));
     for (int i = 0; nd_state_arrays_in_use(c->algorithm, hyper) >> i; i++) {
         t.arrays[i] = take(a, count * (t.kind == ND_STATE_FP32 ? sizeof(float) : 1));
-        t.absmax[i] = take(a, nd_ceil_div(count, ND_STATE_BLOCK) * sizeof(float));
+        t.arrays[ND_SCALES + i] = take(a, nd_ceil_div(count, ND_STATE_BLOCK) * sizeof(float));
     }
     return t;
 }
@@ -132,7 +132,8 @@ static double traffic(const bench_case *c, const nd_step_tensor *t)
     size_t kept = nd_dtype_size(t->dtype) + (t->master ? sizeof(float) : 0);
     for (int i = 0; i < ND_MAX_STATE_ARRAYS && t->arrays[i]; i++)
         kept += t->kind == ND_STATE_FP32 ? sizeof(float) : 1;
-    const bool has_dry_run = t->kind == ND_STATE_STATIC8 || t->hyper->max_unorm > 0;
+    const nd_first_order_hyper *hyper = t->hyper;
+    const bool has_dry_run = t->kind == ND_STATE_STATIC8 || hyper->max_unorm > 0;
     return (double)t->count *
            (double)(grad * (1 + c->check + has_dry_run) + kept * (2 + has_dry_run));
 }
@@ -167,12 +168,13 @@ static void time_copy(char *memory, size_t bytes)
 
 static void time_case(const bench_case *c, arena a, const int64_t *sizes, size_t count)
 {
-    const nd_hyper hyper = {.lr = 1e-3,
-                            .betas = {0.9, 0.999},
-                            .eps = 1e-8,
-                            .weight_decay = 0.01,
-                            .max_unorm = c->algorithm == ND_LAMB,
-                            .percentile_clipping = 100};
+    const nd_first_order_hyper hyper = {.lr = 1e-3,
+                                        .betas = {0.9, 0.999},
+                                        .eps = 1e-8,
+                                        .weight_decay = 0.01,
+                                        .decoupled_weight_decay = c->algorithm == ND_ADAMW,
+                                        .max_unorm = c->algorithm == ND_LAMB,
+                                        .percentile_clipping = 100};
     static nd_step_tensor tensors[MOST_TENSORS];
     double bytes = 0, seconds[WARM_UPS + REPEATS];
     draw_pattern(&a, c);
@@ -180,16 +182,21 @@ static void time_case(const bench_case *c, arena a, const int64_t *sizes, size_t
         tensors[i] = make_tensor(&a, c, &hyper, sizes[i]);
         bytes += traffic(c, &tensors[i]);
     }
-    const nd_step_task task = {c->algorithm, tensors, count, .grad_scale = 1, .check = c->check};
+    const nd_step_task task = {
+        c->algorithm,    tensors,           count,
+        .grad_scale = 1, .check = c->check, .verdict = take(&a, sizeof(nd_step_verdict))};
     void *workspace = take(&a, nd_first_order_for(device)->workspace(device, &task));
     for (size_t i = 0; i < ND_COUNT(seconds); i++) {
         for (size_t k = 0; k < count; k++)
             tensors[k].step++;
         nd_step_verdict verdict;
         const double start = nd_now();
-        require(nd_first_order_for(device)->step(stream, &task, workspace, &verdict));
+        require(nd_first_order_for(device)->step(stream, &task, workspace));
+        require(nd_stream_wait(stream));
         seconds[i] = nd_now() - start;
-        if (verdict.non_finite >= 0) require(nd_fail(ND_INTERNAL, "the step was refused"));
+        require(nd_stream_copy(stream, &verdict, task.verdict, sizeof verdict));
+        require(nd_stream_wait(stream));
+        if (c->check && verdict.refused) require(nd_fail(ND_INTERNAL, "the step was refused"));
     }
     report(c->name, seconds, bytes);
 }

@@ -37,7 +37,7 @@ static void expect_refusal(group *groups, size_t culprit, int minor)
     uint64_t before[GROUPS];
     for (int i = 0; i < GROUPS; i++)
         before[i] = group_digest(&groups[i]);
-    const nd_mfac_verdict verdict = take_step(groups, GROUPS, plain);
+    const nd_step_verdict verdict = take_step(groups, GROUPS, plain);
     assert_int_equal(verdict.minor, minor);
     assert_int_equal(verdict.group, culprit);
     for (int i = 0; i < GROUPS; i++)

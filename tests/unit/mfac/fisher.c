@@ -33,7 +33,7 @@ static void check(settings how, int64_t count, int64_t live, int64_t vectors, ki
         wanted[i] = get(&x, i);
     apply_inverse_fisher(&g, vectors, wanted);
 
-    assert_int_equal(solve_fisher(&g, vectors, &x, &y).minor, 0);
+    assert_int_equal(solve_fisher(&g, vectors, &x, &y), 0);
     for (int64_t i = 0; i < vectors; i++)
         compare_vector(&y, wanted, i * count, count);
     free(wanted);
@@ -91,7 +91,7 @@ static void a_row_that_is_not_finite_is_named(void **state)
         skip_steps(&g, 6, INDEPENDENT);
         set(&g.values, 3 * g.entries + 1, NAN);
         array x = draw_vectors(&g, 1), y = array_or_none(ND_F32, x.count, false);
-        assert_int_equal(solve_fisher(&g, 1, &x, &y).minor, 4);
+        assert_int_equal(solve_fisher(&g, 1, &x, &y), 4);
         array_close(&x);
         array_close(&y);
         group_close(&g);

@@ -20,25 +20,29 @@ static void check(nd_window window)
     const int64_t entries = window.sparse ? nd_pattern_entries(&window.pattern) : count;
     const double g = nd_bf16_to_f32(GRADIENT_BYTE * 0x101), squares = g * g * (double)entries;
     holdings held = {0};
-    const nd_target target = {.count = count,
-                              .dtype = ND_BF16,
-                              .param = filled(&held, 2 * (count + 1), 0),
-                              .grad_dtype = ND_BF16,
-                              .grad = filled(&held, 2 * count, GRADIENT_BYTE)};
+    nd_mfac_hyper hyper = {.damp = squares};
+    nd_step_tensor parameter = {.count = count,
+                                .dtype = ND_BF16,
+                                .param = filled(&held, 2 * (count + 1), 0),
+                                .grad_dtype = ND_BF16,
+                                .grad = filled(&held, 2 * count, GRADIENT_BYTE),
+                                .hyper = &hyper};
     window.values = filled(&held, M * entries * nd_dtype_size(window.dtype), 0xff);
     if (window.sparse) window.indices = filled(&held, M * entries * sizeof *window.indices, 0xff);
-    nd_mfac_group all = {&target, 1, .damp = squares, .window = window};
+    nd_mfac_group all = {&parameter, 1, .window = window};
     all.gram = filled(&held, sizeof(double[M][M]), 0xff);
     if (window.sparse) all.error = filled(&held, 2 * count, 0);
-    const nd_mfac_task task = {&all, 1, {1, 1}};
+    nd_step_verdict verdict = {{1, 1}};
+    const nd_mfac_task task = {&all, 1, filled(&held, sizeof verdict, 0)};
+    copy_and_wait(task.verdict, &verdict, sizeof verdict);
     void *workspace = filled(&held, nd_mfac_workspace(rig_device, &task), 0xff);
 
-    for (all.step = 1; all.step <= M; all.step++) {
-        nd_mfac_verdict verdict;
-        all.window.live = all.step;
-        all.lr = all.step == M ? 2 * squares : 0;
+    for (parameter.step = 1; parameter.step <= M; parameter.step++) {
+        all.window.live = parameter.step;
+        hyper.lr = parameter.step == M ? 2 * squares : 0;
         if (window.sparse) assert_ok(nd_stream_fill(rig_stream, all.error, 0, 2 * count));
-        assert_ok(nd_mfac_step(rig_stream, &task, workspace, &verdict));
+        assert_ok(nd_mfac_step(rig_stream, &task, workspace));
+        copy_and_wait(&verdict, task.verdict, sizeof verdict);
         assert_int_equal(verdict.minor, 0);
     }
 
@@ -48,11 +52,11 @@ static void check(nd_window window)
     const int64_t places[] = {0, count - 66, count - 65, count - 1};
     for (size_t i = 0; i < ND_COUNT(places); i++) {
         const bool kept = !window.sparse || i % 2 == 0;
-        assert_true(device_element(ND_BF16, target.param, places[i]) == (kept ? -g : 0));
+        assert_true(device_element(ND_BF16, parameter.param, places[i]) == (kept ? -g : 0));
         if (window.sparse)
             assert_true(device_element(ND_BF16, all.error, places[i]) == (kept ? 0 : g));
     }
-    assert_true(device_element(ND_BF16, target.param, count) == 0);
+    assert_true(device_element(ND_BF16, parameter.param, count) == 0);
     while (held.count)
         device_free(held.blocks[--held.count]);
 }

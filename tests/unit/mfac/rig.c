@@ -114,20 +114,19 @@ static nd_window send_window(const group *g, int64_t live)
                        array_send(&g->indices)};
 }
 
-static nd_mfac_group send_group(const group *g)
+static nd_mfac_group send_group(const group *g, int32_t number, nd_mfac_hyper *hyper)
 {
-    nd_target *targets = zeroed((int64_t)g->tensor_count, sizeof *targets);
+    *hyper = (nd_mfac_hyper){g->lr, g->weight_decay, g->damp};
+    nd_step_tensor *sent = zeroed((int64_t)g->tensor_count, sizeof *sent);
     for (size_t i = 0; i < g->tensor_count; i++) {
         const tensor *t = &g->tensors[i];
-        targets[i] = (nd_target){t->param.count,         t->param.dtype, array_send(&t->param),
-                                 array_send(&t->master), t->grad.dtype,  array_send(&t->grad)};
+        sent[i] = (nd_step_tensor){t->param.count,         t->param.dtype, array_send(&t->param),
+                                   array_send(&t->master), t->grad.dtype,  array_send(&t->grad),
+                                   g->steps + 1,           hyper};
     }
-    return (nd_mfac_group){.targets = targets,
+    return (nd_mfac_group){.tensors = sent,
                            .count = g->tensor_count,
-                           .step = g->steps + 1,
-                           .lr = g->lr,
-                           .weight_decay = g->weight_decay,
-                           .damp = g->damp,
+                           .number = number,
                            .window = send_window(g, ND_MIN(g->steps + 1, g->settings.m)),
                            .gram = array_send(&g->gram),
                            .error = array_send(&g->error)};
@@ -146,42 +145,54 @@ static void fetch_group(group *g)
     array_fetch(&g->error);
 }
 
-nd_mfac_verdict take_step(group *groups, size_t count, nd_grad_factors factors)
+nd_step_verdict take_step(group *groups, size_t count, nd_grad_factors factors)
 {
     nd_mfac_group *sent = zeroed((int64_t)count, sizeof *sent);
+    nd_mfac_hyper *hypers = zeroed((int64_t)count, sizeof *hypers);
     for (size_t i = 0; i < count; i++)
-        sent[i] = send_group(&groups[i]);
-    const nd_mfac_task task = {sent, count, factors};
+        sent[i] = send_group(&groups[i], (int32_t)i, &hypers[i]);
+    nd_step_verdict verdict = {factors};
+    const nd_mfac_task task = {sent, count, device_filled(sizeof verdict, 0)};
     array workspace = array_open(ND_U8, (int64_t)nd_mfac_workspace(rig_device, &task));
 
-    nd_mfac_verdict verdict;
-    assert_ok(nd_mfac_step(rig_stream, &task, workspace.device, &verdict));
+    copy_and_wait(task.verdict, &verdict, sizeof verdict);
+    assert_ok(nd_mfac_step(rig_stream, &task, workspace.device));
+    copy_and_wait(&verdict, task.verdict, sizeof verdict);
+    assert_true(verdict.refused == (verdict.minor != 0));
 
+    device_free(task.verdict);
+    free(hypers);
     array_fetch(&workspace);
     array_close(&workspace);
     for (size_t i = 0; i < count; i++) {
         fetch_group(&groups[i]);
         groups[i].steps += !verdict.minor;
-        free((void *)sent[i].targets);
+        free((void *)sent[i].tensors);
     }
     free(sent);
     return verdict;
 }
 
-nd_mfac_verdict solve_fisher(group *g, int64_t vectors, array *x, array *y)
+int32_t solve_fisher(group *g, int64_t vectors, array *x, array *y)
 {
-    const nd_fisher_task task = {send_window(g, live_rows(g)), g->damp, vectors, array_send(x),
-                                 array_send(y)};
+    const nd_fisher_task task = {send_window(g, live_rows(g)),
+                                 g->damp,
+                                 vectors,
+                                 array_send(x),
+                                 array_send(y),
+                                 device_filled(sizeof(int32_t), g->count ? 0xff : 0)};
     array workspace = array_open(ND_U8, (int64_t)nd_fisher_workspace(rig_device, &task));
 
-    nd_mfac_verdict verdict;
-    assert_ok(nd_fisher_solve(rig_stream, &task, workspace.device, &verdict));
+    int32_t minor;
+    assert_ok(nd_fisher_solve(rig_stream, &task, workspace.device));
+    copy_and_wait(&minor, task.minor, sizeof minor);
 
+    device_free(task.minor);
     array_fetch(&workspace);
     array_close(&workspace);
     assert_untouched(&g->values);
     assert_untouched(&g->indices);
     assert_untouched(x);
     array_fetch(y);
-    return verdict;
+    return minor;
 }

@@ -57,6 +57,6 @@ typedef enum { INDEPENDENT, NEARLY_DEPENDENT, REPEATED, TIED, KINDS } kind;
 /* The gradients for the next step. */
 void draw_gradients(group *g, kind how);
 
-nd_mfac_verdict take_step(group *groups, size_t count, nd_grad_factors factors);
-/* With the group's window as it stands. */
-nd_mfac_verdict solve_fisher(group *g, int64_t vectors, array *x, array *y);
+nd_step_verdict take_step(group *groups, size_t count, nd_grad_factors factors);
+/* With the group's window as it stands. Returns the minor that failed, or 0. */
+int32_t solve_fisher(group *g, int64_t vectors, array *x, array *y);

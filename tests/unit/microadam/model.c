@@ -49,37 +49,49 @@ void model_draw_gradients(model *m, filling kind)
         array_draw(&m->tensors[i].grad, kind, &m->random);
 }
 
-static nd_microadam_tensor send_tensor(tensor *t)
+static nd_step_tensor send_tensor(tensor *t, nd_microadam_hyper *hyper)
 {
     const settings *s = &t->settings;
-    return (nd_microadam_tensor){.target = {t->param.count, t->param.dtype, array_send(&t->param),
-                                            t->master.count ? array_send(&t->master) : NULL,
-                                            t->grad.dtype, array_send(&t->grad)},
-                                 .step = ++t->steps,
-                                 .lr = s->lr,
-                                 .betas = {s->betas[0], s->betas[1]},
-                                 .eps = s->eps,
-                                 .weight_decay = s->weight_decay,
-                                 .alpha = s->alpha,
-                                 .error = {t->param.count, t->plain.error.block,
-                                           array_send(&t->error.codes), array_send(&t->error.lo),
-                                           array_send(&t->error.hi)},
-                                 .indices = array_send(&t->indices),
-                                 .values = array_send(&t->values)};
+    *hyper =
+        (nd_microadam_hyper){s->lr, {s->betas[0], s->betas[1]}, s->eps, s->weight_decay, s->alpha};
+    return (nd_step_tensor){t->param.count,
+                            t->param.dtype,
+                            array_send(&t->param),
+                            t->master.count ? array_send(&t->master) : NULL,
+                            t->grad.dtype,
+                            array_send(&t->grad),
+                            .step = t->steps + 1,
+                            .hyper = hyper,
+                            .quant_block = t->plain.error.block,
+                            .arrays = {array_send(&t->values), array_send(&t->indices),
+                                       array_send(&t->error.codes), array_send(&t->error.lo),
+                                       array_send(&t->error.hi)}};
 }
 
 void model_step(model *m)
 {
     const nd_microadam_kernels *kernels = nd_microadam_for(rig_device);
-    nd_microadam_tensor *sent = zeroed((int64_t)m->count, sizeof *sent);
-    for (size_t i = 0; i < m->count; i++)
-        sent[i] = send_tensor(&m->tensors[i]);
-    const nd_microadam_task task = {
-        sent, m->count, m->shape.window, m->shape.topk_block, m->shape.density, m->factors};
+    nd_step_tensor *sent = zeroed((int64_t)m->count, sizeof *sent);
+    nd_microadam_hyper *hypers = zeroed((int64_t)m->count, sizeof *hypers);
+    for (size_t i = 0; i < m->count; i++) {
+        sent[i] = send_tensor(&m->tensors[i], &hypers[i]);
+        m->tensors[i].steps += !m->refused;
+    }
+    array verdict = array_open(ND_U8, sizeof(nd_step_verdict));
+    *(nd_step_verdict *)verdict.host = (nd_step_verdict){m->factors, m->refused};
+    const nd_microadam_task task = {sent,
+                                    m->count,
+                                    m->shape.window,
+                                    m->shape.topk_block,
+                                    m->shape.density,
+                                    array_send(&verdict)};
     array workspace = array_open(ND_U8, (int64_t)kernels->workspace(rig_device, &task));
     array_clear(&workspace); /* for ranges, zeros are the poison */
     assert_ok(kernels->step(rig_stream, &task, array_send(&workspace)));
     free(sent);
+    free(hypers);
+    assert_untouched(&verdict);
+    array_close(&verdict);
     array_fetch(&workspace);
     array_close(&workspace);
     for (tensor *t = m->tensors; t < m->tensors + m->count; t++) {

@@ -21,6 +21,7 @@ typedef struct {
 typedef struct {
     window_shape shape;
     nd_grad_factors factors;
+    bool refused; /* by the verdict that the next step finds */
     tensor *tensors;
     size_t count;
     test_random random;

@@ -178,6 +178,33 @@ static void passes_over_indices_outside_their_blocks(void **state)
     model_close(&m);
 }
 
+static uint64_t digest_of(const tensor *t)
+{
+    const array *all[] = {&t->param,       &t->master,   &t->indices, &t->values,
+                          &t->error.codes, &t->error.lo, &t->error.hi};
+    uint64_t digest = 0;
+    for (size_t i = 0; i < ND_COUNT(all); i++)
+        digest = array_digest(digest, all[i]);
+    return digest;
+}
+
+static void a_refused_step_writes_nothing(void **state)
+{
+    (void)state;
+    model m = model_open((window_shape){3, 1000, 0.01});
+    const tensor *t = model_add(&m, sized(0, 20001, 700), with_all);
+    for (int i = 0; i < 4; i++) {
+        model_draw_gradients(&m, NORMAL);
+        const uint64_t before = digest_of(t);
+        m.refused = true;
+        model_step(&m);
+        assert_int_equal(digest_of(t), before);
+        m.refused = false;
+        model_step_and_compare(&m);
+    }
+    model_close(&m);
+}
+
 static void reaches_past_two_billion_elements(void **state)
 {
     (void)state;
@@ -193,18 +220,24 @@ static void reaches_past_two_billion_elements(void **state)
     model_step_and_compare(&m);
 
     const settings *s = &t->settings;
-    const nd_microadam_tensor huge = {{count, ND_BF16, param, NULL, ND_BF16, grad},
-                                      1,
-                                      s->lr,
-                                      {s->betas[0], s->betas[1]},
-                                      s->eps,
-                                      s->weight_decay,
-                                      s->alpha,
-                                      {count, BLOCK, device_filled(count / 2 + 1, 0),
-                                       device_filled(2 * blocks, 0), device_filled(2 * blocks, 0)},
-                                      device_filled(2 * blocks, 0),
-                                      device_filled(2 * blocks, 0)};
-    const nd_microadam_task task = {&huge, 1, 1, BLOCK, m.shape.density, m.factors};
+    const nd_microadam_hyper hyper = {
+        s->lr, {s->betas[0], s->betas[1]}, s->eps, s->weight_decay, s->alpha};
+    uint8_t *codes = device_filled(count / 2 + 1, 0);
+    uint16_t *values = device_filled(2 * blocks, 0), *indices = device_filled(2 * blocks, 0);
+    uint16_t *lo = device_filled(2 * blocks, 0), *hi = device_filled(2 * blocks, 0);
+    const nd_step_tensor huge = {count,
+                                 ND_BF16,
+                                 param,
+                                 NULL,
+                                 ND_BF16,
+                                 grad,
+                                 1,
+                                 &hyper,
+                                 .quant_block = BLOCK,
+                                 .arrays = {values, indices, codes, lo, hi}};
+    nd_step_verdict *verdict = device_filled(sizeof *verdict, 0);
+    copy_and_wait(&verdict->factors, &m.factors, sizeof m.factors);
+    const nd_microadam_task task = {&huge, 1, 1, BLOCK, m.shape.density, verdict};
     const nd_microadam_kernels *kernels = nd_microadam_for(rig_device);
     void *workspace = device_filled(kernels->workspace(rig_device, &task), 0);
     assert_ok(kernels->step(rig_stream, &task, workspace));
@@ -212,20 +245,16 @@ static void reaches_past_two_billion_elements(void **state)
     const struct {
         const void *tail;
         const array *wanted;
-    } ends[] = {{param + head, &t->param},
-                {huge.error.codes + head / 2, &t->error.codes},
-                {huge.error.lo + blocks - 1, &t->error.lo},
-                {huge.error.hi + blocks - 1, &t->error.hi},
-                {huge.indices + blocks - 1, &t->indices},
-                {huge.values + blocks - 1, &t->values}};
+    } ends[] = {{param + head, &t->param},           {codes + head / 2, &t->error.codes},
+                {lo + blocks - 1, &t->error.lo},     {hi + blocks - 1, &t->error.hi},
+                {indices + blocks - 1, &t->indices}, {values + blocks - 1, &t->values}};
     for (size_t i = 0; i < ND_COUNT(ends); i++) {
         uint16_t found[TAIL];
         const size_t bytes = ends[i].wanted->count * nd_dtype_size(ends[i].wanted->dtype);
         copy_and_wait(found, ends[i].tail, bytes);
         assert_memory_equal(found, ends[i].wanted->host, bytes);
     }
-    void *owned[] = {param,         grad,         huge.error.codes, huge.error.lo,
-                     huge.error.hi, huge.indices, huge.values,      workspace};
+    void *owned[] = {param, grad, codes, lo, hi, indices, values, workspace, verdict};
     for (size_t i = 0; i < ND_COUNT(owned); i++)
         device_free(owned[i]);
     model_close(&m);
@@ -242,6 +271,7 @@ int main(void)
         cmocka_unit_test(stays_finite_with_huge_and_tiny_gradients),
         cmocka_unit_test(a_nan_spoils_only_the_weight_that_it_is_for),
         cmocka_unit_test(passes_over_indices_outside_their_blocks),
+        cmocka_unit_test(a_refused_step_writes_nothing),
         cmocka_unit_test(reaches_past_two_billion_elements),
     };
     return cmocka_run_group_tests(tests, rig_start, rig_stop);

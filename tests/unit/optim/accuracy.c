@@ -15,7 +15,7 @@ enum {
     EVERY_OPTION = (1 << 8) - 1,
 };
 
-static nd_hyper with_options(nd_hyper hyper, unsigned options)
+static nd_first_order_hyper with_options(nd_first_order_hyper hyper, unsigned options)
 {
     if (options & DECAY) hyper.weight_decay = 0.3;
     if (options & MAX_UNORM) hyper.max_unorm = 0.25;
@@ -73,7 +73,7 @@ static void sizes_around_every_edge(void **state)
     (void)state;
     static const int64_t edges[] = {1, 4, 8, 16, 32, 128, 256, 2048, 8192, 16384, 65536};
     const variant *v = variant_named("adam amsgrad");
-    const nd_hyper hyper = with_options(v->hyper, MAX_UNORM);
+    const nd_first_order_hyper hyper = with_options(v->hyper, MAX_UNORM);
     for (size_t i = 0; i < ND_COUNT(edges); i++) {
         if (test_small() && edges[i] != 1 && edges[i] != 2048) continue;
         model m = open_with_options(v, 0);
@@ -93,7 +93,7 @@ static void many_tensors_each_with_its_own_settings(void **state)
     const variant *v = variant_named("adamw");
     model m = open_with_options(v, GRAD_SCALE | CLIP_NORM);
     while (m.task.count < (test_small() ? 30 : 600)) {
-        nd_hyper hyper = with_options(v->hyper, random_bits(&m.random) & ~PERCENTILE);
+        nd_first_order_hyper hyper = with_options(v->hyper, random_bits(&m.random) & ~PERCENTILE);
         hyper.lr = random_uniform(&m.random);
         hyper.amsgrad = random_below(&m.random, 2);
         model_add_every_layout(&m, hyper, random_below(&m.random, 3) * 127, false);
@@ -128,7 +128,7 @@ static void history_wraps_around(void **state)
     (void)state;
     if (test_small()) skip();
     static const int percentiles[] = {0, 1, 50, 98, 99};
-    nd_hyper hyper = variant_named("sgd")->hyper;
+    nd_first_order_hyper hyper = variant_named("sgd")->hyper;
     model m = model_open(ND_SGD);
     for (size_t i = 0; i < ND_COUNT(percentiles); i++) {
         hyper.percentile_clipping = percentiles[i];
@@ -160,7 +160,7 @@ static void later_steps_of_8_bit_state(void **state)
 static void gradients_of_zeros_set_no_limit(void **state)
 {
     (void)state;
-    nd_hyper hyper = {.lr = 1, .percentile_clipping = 5};
+    nd_first_order_hyper hyper = {.lr = 1, .percentile_clipping = 5};
     model m = model_open(ND_SGD);
     tensor *t = model_add(&m, hyper, (layout){1, ND_F32, ND_F32});
     for (int step = 1; step <= (test_small() ? 12 : 120); step++) {

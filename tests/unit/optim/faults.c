@@ -6,7 +6,7 @@
 /* With everything that writes before the last pass: a history and static scales. */
 static model seasoned_model(void)
 {
-    nd_hyper hyper = variant_named("lamb")->hyper;
+    nd_first_order_hyper hyper = variant_named("lamb")->hyper;
     hyper.percentile_clipping = 5;
     model m = model_open(ND_LAMB);
     model_add_every_layout(&m, hyper, 300, false);
@@ -51,7 +51,7 @@ static void norms_neither_overflow_nor_vanish(void **state)
 {
     (void)state;
     static const double sizes[] = {FLT_MAX, 1e25, 1e-25};
-    nd_hyper hyper = variant_named("sgd")->hyper;
+    nd_first_order_hyper hyper = variant_named("sgd")->hyper;
     hyper.max_unorm = 0.01;
     for (size_t i = 0; i < ND_COUNT(sizes); i++) {
         model m = model_open(ND_SGD);
@@ -68,7 +68,7 @@ static void an_unchecked_fault_stays_in_its_element(void **state)
 {
     (void)state;
     for (size_t i = 0; i < variant_count; i += test_small() ? 5 : 1) {
-        nd_hyper hyper = variants[i].hyper;
+        nd_first_order_hyper hyper = variants[i].hyper;
         hyper.max_unorm = 0;
         model m = model_open(variants[i].algorithm);
         m.task.check = false;

@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     nd_algorithm algorithm;
-    const nd_hyper *hyper;
+    const nd_first_order_hyper *hyper;
     double t;
     bool coded;
     double gnorm_scale, cap, history[ND_HISTORY_LENGTH];
@@ -29,7 +29,7 @@ typedef struct {
 
 static double adam_direction(const forecast *f, double g, double *x)
 {
-    const nd_hyper *h = f->hyper;
+    const nd_first_order_hyper *h = f->hyper;
     const double beta1 = h->betas[0], beta2 = h->betas[1];
     x[0] = beta1 * x[0] + (1 - beta1) * g;
     double v = x[1] = beta2 * x[1] + (1 - beta2) * g * g;
@@ -47,7 +47,7 @@ static double adam_direction(const forecast *f, double g, double *x)
 
 static double rmsprop_direction(const forecast *f, double g, double *x)
 {
-    const nd_hyper *h = f->hyper;
+    const nd_first_order_hyper *h = f->hyper;
     double v = x[0] = h->alpha * x[0] + (1 - h->alpha) * g * g;
     if (h->centered) {
         x[1] = h->alpha * x[1] + (1 - h->alpha) * g;
@@ -61,7 +61,7 @@ static double rmsprop_direction(const forecast *f, double g, double *x)
 /* Advances the arrays in x. */
 static double direction(const forecast *f, double g, double *x)
 {
-    const nd_hyper *h = f->hyper;
+    const nd_first_order_hyper *h = f->hyper;
     switch (f->algorithm) {
     case ND_SGD:
     case ND_LARS:

@@ -8,7 +8,7 @@
 static uint64_t digest_of_run(const char *name, bool paged)
 {
     const variant *v = variant_named(name);
-    nd_hyper hyper = v->hyper;
+    nd_first_order_hyper hyper = v->hyper;
     hyper.max_unorm = 0.1;
     hyper.percentile_clipping = 5;
     model m = model_open(v->algorithm);
@@ -46,14 +46,14 @@ typedef struct {
 static void *keep_stepping(void *context)
 {
     rival *r = context;
-    nd_step_verdict verdict;
-    while (!r->stop && !r->status.code)
-        r->status =
-            nd_first_order_for(rig_device)->step(r->stream, &r->task, r->workspace, &verdict);
+    while (!r->stop && !r->status.code) {
+        r->status = nd_first_order_for(rig_device)->step(r->stream, &r->task, r->workspace);
+        if (!r->status.code) r->status = nd_stream_wait(r->stream);
+    }
     return NULL;
 }
 
-/* On the CPU the rival often holds the team, so the chunks fall on other threads. */
+/* On the CPU the rival often holds the thread pool, so the chunks fall on other threads. */
 static void a_rival_changes_nothing(void **state)
 {
     (void)state;
@@ -65,12 +65,12 @@ static void a_rival_changes_nothing(void **state)
     assert_ok(rig_device->alloc(rig_device, 3 * BYTES, &memory));
     char *arrays = memory;
     const nd_step_tensor t = {COUNT,
-                              1,
-                              &variant_named("sgd")->hyper,
                               ND_F32,
                               arrays,
                               .grad_dtype = ND_F32,
-                              .grad = arrays + BYTES};
+                              .grad = arrays + BYTES,
+                              .step = 1,
+                              .hyper = &variant_named("sgd")->hyper};
     rival r = {.task = {ND_SGD, &t, 1, .grad_scale = 1}, .workspace = arrays + 2 * BYTES};
     assert_true(nd_first_order_for(rig_device)->workspace(rig_device, &r.task) <= BYTES);
     assert_ok(rig_device->open_stream(rig_device, &r.stream));

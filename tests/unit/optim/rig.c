@@ -11,7 +11,7 @@ const variant variants[] = {
     {"sgd nesterov", ND_SGD, {COMMON, .momentum = 0.9, .nesterov = true}},
     {"adam", ND_ADAM, {MOMENTS}},
     {"adam amsgrad", ND_ADAM, {MOMENTS, .amsgrad = true}},
-    {"adamw", ND_ADAMW, {MOMENTS}},
+    {"adamw", ND_ADAMW, {MOMENTS, .decoupled_weight_decay = true}},
     {"rmsprop", ND_RMSPROP, {RMSPROP}},
     {"rmsprop momentum", ND_RMSPROP, {RMSPROP, .momentum = 0.7}},
     {"rmsprop centered", ND_RMSPROP, {RMSPROP, .centered = true}},
@@ -74,7 +74,7 @@ static void open_state(tensor *t, nd_algorithm algorithm)
     t->arrays[HISTORY] = array_or_none(ND_F32, ND_HISTORY_LENGTH, l.paged);
 }
 
-tensor *model_add(model *m, nd_hyper hyper, layout shape)
+tensor *model_add(model *m, nd_first_order_hyper hyper, layout shape)
 {
     tensor *grown = realloc(m->tensors, (m->task.count + 1) * sizeof *grown);
     if (!grown) abort();
@@ -94,7 +94,7 @@ tensor *model_add(model *m, nd_hyper hyper, layout shape)
     return t;
 }
 
-void model_add_every_layout(model *m, nd_hyper hyper, int64_t count, bool paged)
+void model_add_every_layout(model *m, nd_first_order_hyper hyper, int64_t count, bool paged)
 {
     static const layout types[] = {{.dtype = ND_F32},
                                    {.dtype = ND_F16},
@@ -128,21 +128,19 @@ static nd_step_tensor send_tensor(const tensor *t)
     const array *a = t->arrays;
     for (int which = 0; which < ARRAYS; which++)
         array_send(&a[which]);
-    return (nd_step_tensor){
-        .count = t->layout.count,
-        .step = t->steps + 1,
-        .hyper = &t->hyper,
-        .dtype = t->layout.dtype,
-        .param = a[PARAM].device,
-        .master = a[MASTER].device,
-        .grad_dtype = t->layout.grad_dtype,
-        .grad = a[GRAD].device,
-        .kind = t->layout.kind,
-        .arrays = {a[STATE].device, a[STATE + 1].device, a[STATE + 2].device},
-        .absmax = {a[ABSMAX].device, a[ABSMAX + 1].device, a[ABSMAX + 2].device},
-        .first_momentum = !t->steps,
-        .history = a[HISTORY].device,
-        .first_history = !t->steps};
+    return (nd_step_tensor){.count = t->layout.count,
+                            .step = t->steps + 1,
+                            .hyper = &t->hyper,
+                            .dtype = t->layout.dtype,
+                            .param = a[PARAM].device,
+                            .master = a[MASTER].device,
+                            .grad_dtype = t->layout.grad_dtype,
+                            .grad = a[GRAD].device,
+                            .kind = t->layout.kind,
+                            .blank = t->steps ? 0 : 1 | 1 << ND_HISTORY,
+                            .arrays = {a[STATE].device, a[STATE + 1].device, a[STATE + 2].device,
+                                       a[ABSMAX].device, a[ABSMAX + 1].device, a[ABSMAX + 2].device,
+                                       a[HISTORY].device}};
 }
 
 static void fetch_array(array *a, bool read_only)
@@ -171,18 +169,21 @@ static nd_step_verdict run_pass(model *m, bool steps)
     const nd_first_order_kernels *kernels = nd_first_order_for(rig_device);
     nd_step_task task = m->task;
     nd_step_tensor *sent = zeroed((int64_t)task.count, sizeof *sent);
-    for (size_t i = 0; i < task.count; i++) {
-        const nd_step_tensor t = send_tensor(&m->tensors[i]);
-        const nd_target target = {t.count, t.dtype, t.param, t.master, t.grad_dtype, t.grad};
-        sent[i] = steps ? t : nd_tensor_to_measure(&target);
-    }
+    for (size_t i = 0; i < task.count; i++)
+        sent[i] = send_tensor(&m->tensors[i]);
+    array found = array_open(ND_U8, sizeof(nd_step_verdict));
     task.tensors = sent;
+    task.only_measures = !steps;
+    task.verdict = found.device;
     array workspace = array_or_none(ND_U8, (int64_t)kernels->workspace(rig_device, &task), false);
+    assert_ok(kernels->step(rig_stream, &task, workspace.device));
 
-    nd_step_verdict verdict;
-    nd_first_order_pass *pass = steps ? kernels->step : kernels->measure;
-    assert_ok(pass(rig_stream, &task, workspace.device, &verdict));
-
+    array_fetch(&found);
+    const bool judged = task.check || task.clip_norm > 0;
+    const nd_step_verdict verdict =
+        judged ? *(nd_step_verdict *)found.host : (nd_step_verdict){.non_finite = -1};
+    assert_true(verdict.refused == (verdict.non_finite >= 0));
+    array_close(&found);
     array_fetch(&workspace);
     array_close(&workspace);
     for (size_t i = 0; i < task.count; i++) {

@@ -27,7 +27,7 @@ typedef struct {
 
 typedef struct {
     layout layout;
-    nd_hyper hyper;
+    nd_first_order_hyper hyper;
     int64_t steps;        /* taken so far */
     array arrays[ARRAYS]; /* those that the tensor lacks are empty */
 } tensor;
@@ -42,7 +42,7 @@ typedef struct {
 typedef struct {
     const char *name;
     nd_algorithm algorithm;
-    nd_hyper hyper;
+    nd_first_order_hyper hyper;
 } variant;
 
 extern const variant variants[];
@@ -53,9 +53,9 @@ const variant *variant_named(const char *name);
 model model_open(nd_algorithm algorithm);
 void model_close(model *m);
 /* With random weights and fresh state. The result lasts until the next one is added. */
-tensor *model_add(model *m, nd_hyper hyper, layout shape);
+tensor *model_add(model *m, nd_first_order_hyper hyper, layout shape);
 /* A tensor of about that many elements for each type of parameter and kind of state. */
-void model_add_every_layout(model *m, nd_hyper hyper, int64_t count, bool paged);
+void model_add_every_layout(model *m, nd_first_order_hyper hyper, int64_t count, bool paged);
 /* Up to about size, over several decades, and some of them 0. */
 void model_draw_gradients(model *m, double size);
 nd_step_verdict model_step(model *m);

@@ -57,9 +57,11 @@ static float gradient(const scene *s, int step, int i, test_random *random)
 typedef struct {
     float weights[SCENES][KINDS][SIZE], grads[SCENES][SIZE];
     float arrays[TENSORS][ND_MAX_STATE_ARRAYS][SIZE], scales[TENSORS][ND_MAX_STATE_ARRAYS][SIZE];
+    nd_step_verdict verdict;
 } arrays;
 
-static void describe(arrays *device, const nd_hyper *hyper, int step, nd_step_tensor *tensors)
+static void describe(arrays *device, const nd_first_order_hyper *hyper, int step,
+                     nd_step_tensor *tensors)
 {
     for (int k = 0; k < TENSORS; k++) {
         tensors[k] = (nd_step_tensor){.count = SIZE,
@@ -72,7 +74,7 @@ static void describe(arrays *device, const nd_hyper *hyper, int step, nd_step_te
                                       .kind = (nd_state_kind)(k % KINDS)};
         for (int s = 0; s < ND_MAX_STATE_ARRAYS; s++) {
             tensors[k].arrays[s] = device->arrays[k][s];
-            tensors[k].absmax[s] = device->scales[k][s];
+            tensors[k].arrays[ND_SCALES + s] = device->scales[k][s];
         }
     }
 }
@@ -113,19 +115,20 @@ static void follow(const char *name, int step, const scene *s, float weights[KIN
     }
 }
 
-static void run(const char *name, nd_algorithm algorithm, nd_hyper hyper)
+static void run(const char *name, nd_algorithm algorithm, nd_first_order_hyper hyper)
 {
     hyper.lr = 1;
     hyper.percentile_clipping = 100;
     arrays *host = zeroed(1, sizeof *host), *device;
     track(*tracks)[KINDS][SIZE] = zeroed(SCENES, sizeof *tracks);
     nd_step_tensor tensors[TENSORS];
-    const nd_step_task task = {algorithm, tensors, TENSORS, .grad_scale = 1, .check = true};
+    nd_step_task task = {algorithm, tensors, TENSORS, .grad_scale = 1, .check = true};
     const nd_first_order_kernels *kernels = nd_first_order_for(rig_device);
     void *workspace;
     assert_ok(rig_device->alloc(rig_device, sizeof *device, (void **)&device));
     assert_ok(nd_stream_fill(rig_stream, device, 0, sizeof *device));
     describe(device, &hyper, 1, tensors);
+    task.verdict = &device->verdict;
     assert_ok(rig_device->alloc(rig_device, kernels->workspace(rig_device, &task), &workspace));
 
     test_random random = {1};
@@ -133,10 +136,9 @@ static void run(const char *name, nd_algorithm algorithm, nd_hyper hyper)
         for (int k = 0; k < SCENES * SIZE; k++)
             host->grads[k / SIZE][k % SIZE] = gradient(&scenes[k / SIZE], step, k % SIZE, &random);
         describe(device, &hyper, step, tensors);
-        nd_step_verdict verdict;
         assert_ok(nd_stream_fill(rig_stream, device->weights, 0, sizeof device->weights));
         assert_ok(nd_stream_copy(rig_stream, device->grads, host->grads, sizeof host->grads));
-        assert_ok(kernels->step(rig_stream, &task, workspace, &verdict));
+        assert_ok(kernels->step(rig_stream, &task, workspace));
         assert_ok(nd_stream_copy(rig_stream, host->weights, device->weights, sizeof host->weights));
         assert_ok(nd_stream_wait(rig_stream));
         /* Without noise there is no variance, and f32's centered steps grow without bound. */
@@ -156,18 +158,18 @@ static void run(const char *name, nd_algorithm algorithm, nd_hyper hyper)
 static void adam_and_its_kin_track_f32(void **state)
 {
     (void)state;
-    run("adam", ND_ADAM, (nd_hyper){MOMENTS});
-    run("amsgrad", ND_LAMB, (nd_hyper){MOMENTS, .amsgrad = true});
-    run("ademamix", ND_ADEMAMIX, (nd_hyper){MOMENTS, .alpha = 5});
+    run("adam", ND_ADAM, (nd_first_order_hyper){MOMENTS});
+    run("amsgrad", ND_LAMB, (nd_first_order_hyper){MOMENTS, .amsgrad = true});
+    run("ademamix", ND_ADEMAMIX, (nd_first_order_hyper){MOMENTS, .alpha = 5});
 }
 
 static void rmsprop_and_adagrad_track_f32(void **state)
 {
     (void)state;
-    run("rmsprop", ND_RMSPROP, (nd_hyper){RMSPROP});
-    run("momentum", ND_RMSPROP, (nd_hyper){RMSPROP, .momentum = 0.9});
-    run("centered", ND_RMSPROP, (nd_hyper){RMSPROP, .centered = true});
-    run("adagrad", ND_ADAGRAD, (nd_hyper){.eps = 1e-10});
+    run("rmsprop", ND_RMSPROP, (nd_first_order_hyper){RMSPROP});
+    run("momentum", ND_RMSPROP, (nd_first_order_hyper){RMSPROP, .momentum = 0.9});
+    run("centered", ND_RMSPROP, (nd_first_order_hyper){RMSPROP, .centered = true});
+    run("adagrad", ND_ADAGRAD, (nd_first_order_hyper){.eps = 1e-10});
 }
 
 /* These divide by nothing, so a spike may cost its neighbours their momentum, but no more. */

@@ -1,7 +1,5 @@
-#include "kernels/optim/first_order/average.h"
-
 #include "kernels/common/cpu/arrays.h"
-#include "kernels/device/thread_pool.h"
+#include "kernels/optim/first_order/cpu/passes.h"
 
 #define NANOSECONDS_PER_TERM 0.4
 
@@ -26,11 +24,9 @@ static void average_chunk(const void *context, int64_t index)
         sum[i] /= (float)task->workers;
 }
 
-static nd_status average(nd_stream *stream, const nd_average_task *task)
+nd_status nd_average_on_cpu(nd_stream *stream, const nd_average_task *task)
 {
     return nd_parallel_for(stream, task->chunks,
                            NANOSECONDS_PER_TERM * ND_AVERAGE_CHUNK * task->workers, average_chunk,
                            task);
 }
-
-const nd_average_kernels nd_average_cpu = {average};

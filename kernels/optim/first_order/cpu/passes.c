@@ -168,7 +168,7 @@ static inline void store_codes(nd_rule rule, const nd_step_entry *entry, const b
     for (int array = 0; array < ND_MAX_STATE_ARRAYS; array++) {
         if (!t->arrays[array]) continue;
         const nd_role role = nd_role_of(rule, array);
-        float *scale = t->absmax[array] + (blockwise ? b->start / ND_STATE_BLOCK : 0);
+        float *scale = nd_scales_of(t, array) + (blockwise ? b->start / ND_STATE_BLOCK : 0);
         if (blockwise)
             *scale = nd_choose_scale(&entry->coding, role,
                                      nd_absmax(b->new_arrays[array], b->length), smallness);

@@ -25,8 +25,7 @@ static double fill_entries(const nd_step_task *task, const nd_plan *plan)
     return (double)elements / (double)ND_MAX(plan->chunks, 1);
 }
 
-static nd_status judge(nd_stream *stream, const nd_plan *plan, double chunk_length,
-                       nd_step_verdict *out)
+static nd_status judge(nd_stream *stream, const nd_plan *plan, double chunk_length)
 {
     ND_TRY(nd_parallel_for(stream, plan->chunks, chunk_length * MEASURE_COST, nd_passes.measure,
                            plan));
@@ -37,7 +36,7 @@ static nd_status judge(nd_stream *stream, const nd_plan *plan, double chunk_leng
             entry->grad_squares += plan->grad_squares[entry->first_chunk + k];
         all = nd_join_measures(all, nd_measure_of(plan, i));
     }
-    *out = nd_verdict_on(plan, all);
+    *plan->verdict = nd_verdict_on(plan, all);
     return nd_ok();
 }
 
@@ -49,16 +48,13 @@ static void settle(const nd_plan *plan, nd_step_entry *entry)
     nd_settle_dry_run(plan->rule, entry, all);
 }
 
-static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspace,
-                      nd_step_verdict *out)
+static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspace)
 {
     const nd_plan plan = nd_plan_step(task, CHUNK_SIZE, workspace);
     const double length = fill_entries(task, &plan);
-    *out = (nd_step_verdict){.non_finite = -1};
     if (plan.measures) {
-        ND_TRY(judge(stream, &plan, length, out));
-        *plan.verdict = *out;
-        if (nd_is_refused(&plan)) return nd_ok();
+        ND_TRY(judge(stream, &plan, length));
+        if (task->only_measures || nd_is_refused(&plan)) return nd_ok();
         for (int64_t i = 0; i < plan.count; i++)
             nd_set_clipping(&plan, &plan.entries[i]);
     }
@@ -70,11 +66,4 @@ static nd_status step(nd_stream *stream, const nd_step_task *task, void *workspa
     return nd_parallel_for(stream, plan.chunks, length * STEP_COST, nd_passes.apply, &plan);
 }
 
-static nd_status measure(nd_stream *stream, const nd_step_task *task, void *workspace,
-                         nd_step_verdict *out)
-{
-    const nd_plan plan = nd_plan_step(task, CHUNK_SIZE, workspace);
-    return judge(stream, &plan, fill_entries(task, &plan), out);
-}
-
-const nd_first_order_kernels nd_first_order_cpu = {workspace_bytes, step, measure};
+const nd_first_order_kernels nd_first_order_cpu = {workspace_bytes, step, nd_average_on_cpu};

@@ -2,7 +2,6 @@
  *          registers while it goes through the workers.
  * Traffic: every gradient once, and 4 bytes stored for each element.
  * Bound:   memory. */
-#include "kernels/optim/first_order/average.h"
 #include "kernels/optim/first_order/cuda/share.cuh"
 
 namespace nd::optim
@@ -37,12 +36,11 @@ __global__ __launch_bounds__(threads) void average_chunks(nd_average_task task)
                    [&](auto mine) { average_share(chunk, task.workers, mine); });
 }
 
+} // namespace
+
 nd_status average(nd_stream *stream, const nd_average_task *task)
 {
     return task->chunks ? launch<average_chunks>(stream, block_each(task->chunks), *task) : nd_ok();
 }
 
-} // namespace
 } // namespace nd::optim
-
-const nd_average_kernels nd_average_cuda = {nd::optim::average};

@@ -17,6 +17,8 @@ nd_status measure(nd_stream *stream, const nd_plan &plan);
 nd_status dry_run(nd_stream *stream, const nd_plan &plan);
 nd_status apply(nd_stream *stream, const nd_plan &plan);
 
+nd_status average(nd_stream *stream, const nd_average_task *task);
+
 /* Even for no items there is a block, since an empty launch is an error. */
 inline launch_shape block_each(int64_t items)
 {

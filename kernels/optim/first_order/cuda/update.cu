@@ -146,11 +146,11 @@ __device__ float renew_scale(const context &c, nd_role role, int array, int64_t 
                              const floats &state, uint32_t smallness)
 {
     const nd_step_tensor &t = c.entry.tensor;
-    if (t.kind == ND_STATE_STATIC8) return *t.absmax[array];
+    if (t.kind == ND_STATE_STATIC8) return *nd_scales_of(&t, array);
     const uint32_t most = warp_max(__float_as_uint(widen_absmax(0, state)));
     const float scale = nd_choose_scale(&c.entry.coding, role, __uint_as_float(most), smallness);
     if (threadIdx.x % warp_size == 0)
-        t.absmax[array][static_cast<uint64_t>(block_start) / ND_STATE_BLOCK] = scale;
+        nd_scales_of(&t, array)[static_cast<uint64_t>(block_start) / ND_STATE_BLOCK] = scale;
     return scale;
 }
 

@@ -202,26 +202,27 @@ static nd_status combine(nd_stream *stream, const nd_mfac_combination *task, voi
 
 /* Elements of one member, from position until end at most. */
 typedef struct {
-    nd_target target;
-    int64_t first, end; /* within the target */
-    int64_t start;      /* of the target in its group */
+    nd_step_tensor tensor;
+    int64_t first, end; /* within the tensor */
+    int64_t start;      /* of the tensor in its group */
 } stretch;
 
 static stretch stretch_from(const nd_mfac_members *members, int64_t position, int64_t end)
 {
     const nd_mfac_member *member = nd_mfac_member_at(members, position);
-    return (stretch){member->target, position - member->start,
-                     ND_MIN(end - member->start, member->target.count), member->start};
+    return (stretch){member->tensor, position - member->start,
+                     ND_MIN(end - member->start, member->tensor.count), member->start};
 }
 
 ND_PER_LEVEL static void gather_run(const void *job, int64_t run)
 {
     const nd_mfac_gathering task = *(const nd_mfac_gathering *)job;
+    const nd_grad_factors factors = task.verdict->factors;
     const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.members.count);
     for (int64_t position = run * RUN_SIZE; position < end;) {
         const stretch s = stretch_from(&task.members, position, end);
         for (int64_t i = s.first; i < s.end; i++)
-            nd_mfac_gather_at(&task, &s.target, i, s.start + i);
+            nd_mfac_gather_at(&task, factors, &s.tensor, i, s.start + i);
         position = s.start + s.end;
     }
 }
@@ -233,7 +234,7 @@ ND_PER_LEVEL static void descend_run(const void *job, int64_t run)
     for (int64_t position = run * RUN_SIZE; position < end;) {
         const stretch s = stretch_from(&task.members, position, end);
         for (int64_t i = s.first; i < s.end; i++)
-            nd_descend_at(&s.target, task.descent, i, task.update[s.start + i]);
+            nd_descend_at(&s.tensor, task.descent, i, task.update[s.start + i]);
         position = s.start + s.end;
     }
 }
@@ -251,6 +252,7 @@ static nd_status gather(nd_stream *stream, const nd_mfac_gathering *task)
 
 static nd_status descend(nd_stream *stream, const nd_mfac_descent *task)
 {
+    if (task->verdict->refused) return nd_ok();
     return for_runs(stream, task->members.count, descend_run, task);
 }
 
@@ -266,7 +268,7 @@ static nd_status form(nd_stream *stream, const nd_mfac_system *system)
 static nd_status record(nd_stream *stream, const nd_mfac_system *system)
 {
     (void)stream;
-    for (int64_t row = 0; row < system->live; row++)
+    for (int64_t row = 0; row < system->live && !system->verdict->refused; row++)
         nd_mfac_record_at(system, row);
     return nd_ok();
 }
@@ -279,5 +281,19 @@ static nd_status damp(nd_stream *stream, double *a, int64_t live, double shift)
     return nd_ok();
 }
 
-const nd_mfac_passes nd_mfac_cpu = {scratch_bytes, multiply, combine, gather,
-                                    descend,       form,     record,  damp};
+static nd_status judge(nd_stream *stream, nd_step_verdict *verdict, int32_t group,
+                       const int32_t *minor)
+{
+    (void)stream;
+    nd_mfac_judge(verdict, group, *minor);
+    return nd_ok();
+}
+
+static nd_status keep(nd_stream *stream, const nd_step_verdict *verdict, void *to, const void *from,
+                      size_t bytes)
+{
+    return verdict->refused ? nd_ok() : nd_stream_copy(stream, to, from, bytes);
+}
+
+const nd_mfac_passes nd_mfac_cpu = {scratch_bytes, multiply, combine, gather, form,
+                                    damp,          judge,    keep,    record, descend};

@@ -16,38 +16,42 @@ namespace
 constexpr int threads = 256, run_size = 16 * threads;
 constexpr int64_t elements_a_processor = 1 << 22; /* in one launch */
 
-/* Calls visit(target, index in it, position in the row) for each of the thread's elements. */
+/* Calls visit(tensor, index in it, position in the row) for each of the thread's elements. */
 template <typename Visit>
 __device__ void for_each_element(const nd_mfac_members &members, int64_t first_run, Visit visit)
 {
     const int64_t start = (first_run + blockIdx.x) * run_size;
     const int64_t end = ND_MIN(start + run_size, members.count);
     const nd_mfac_member first = *nd_mfac_member_at(&members, start);
-    if (end <= first.start + first.target.count) {
+    if (end <= first.start + first.tensor.count) {
 #pragma unroll 1
         for (int64_t position = start + threadIdx.x; position < end; position += threads)
-            visit(first.target, position - first.start, position);
+            visit(first.tensor, position - first.start, position);
         return;
     }
 #pragma unroll 1
     for (int64_t position = start + threadIdx.x; position < end; position += threads) {
         const nd_mfac_member *member = nd_mfac_member_at(&members, position);
-        visit(member->target, position - member->start, position);
+        visit(member->tensor, position - member->start, position);
     }
 }
 
 __global__ void __launch_bounds__(threads) gather_kernel(nd_mfac_gathering task, int64_t first_run)
 {
-    for_each_element(task.members, first_run, [&](const nd_target &target, int64_t i, int64_t at) {
-        nd_mfac_gather_at(&task, &target, i, at);
-    });
+    const nd_grad_factors factors = task.verdict->factors;
+    for_each_element(task.members, first_run,
+                     [&](const nd_step_tensor &tensor, int64_t i, int64_t at) {
+                         nd_mfac_gather_at(&task, factors, &tensor, i, at);
+                     });
 }
 
 __global__ void __launch_bounds__(threads) descend_kernel(nd_mfac_descent task, int64_t first_run)
 {
-    for_each_element(task.members, first_run, [&](const nd_target &target, int64_t i, int64_t at) {
-        nd_descend_at(&target, task.descent, i, task.update[at]);
-    });
+    if (task.verdict->refused) return;
+    for_each_element(task.members, first_run,
+                     [&](const nd_step_tensor &tensor, int64_t i, int64_t at) {
+                         nd_descend_at(&tensor, task.descent, i, task.update[at]);
+                     });
 }
 
 template <auto Kernel, typename Task>

@@ -274,7 +274,7 @@ __global__ void __launch_bounds__(most_combination_threads, 1)
     const int64_t vector = blockIdx.x % vectors;
     const int start = blockIdx.x / vectors * room;
     const part p{dynamic_shared<double>(), start, ND_MIN(room, g.panel.length - start)};
-    if (p.length <= 0) return;
+    if (p.length <= 0 || (task.verdict && task.verdict->refused)) return;
 
     for (unsigned i = threadIdx.x; i < p.length + blockDim.x; i += blockDim.x)
         p.sums[i] = 0;

@@ -1,8 +1,9 @@
 /* The CUDA back end's table, and the small passes around A.
  *
  * Mapping: a warp adds up the panels of one product; a thread writes one element of a matrix.
- * Traffic: 8 bytes for each panel of each row, and 16 for each element of A's lower triangle.
- * Bound:   latency; none of them takes long beside the factorization. */
+ * Traffic: 8 bytes for each panel of each row, and 16 for each element of A's lower triangle. A
+ *          row and an error that are kept are read and written once.
+ * Bound:   latency; none of them takes long beside the factorization or a reading of the window. */
 #include "kernels/optim/mfac/cuda/passes.cuh"
 
 namespace nd::mfac
@@ -35,6 +36,7 @@ __global__ void form_kernel(nd_mfac_system system)
 
 __global__ void record_kernel(nd_mfac_system system)
 {
+    if (system.verdict->refused) return;
     for (int64_t row = grid_index(); row < system.live; row += grid_stride())
         nd_mfac_record_at(&system, row);
 }
@@ -43,6 +45,23 @@ __global__ void damp_kernel(double *a, int64_t live, double shift)
 {
     for (int64_t row = grid_index(); row < live; row += grid_stride())
         nd_mfac_damp_at(a, live, shift, row);
+}
+
+__global__ void judge_kernel(nd_step_verdict *verdict, int32_t group, const int32_t *minor)
+{
+    nd_mfac_judge(verdict, group, *minor);
+}
+
+/* The first threads also take a byte each of what is left after the last whole word. */
+template <typename Word>
+__global__ void keep_kernel(const nd_step_verdict *verdict, char *__restrict__ to,
+                            const char *__restrict__ from, int64_t bytes)
+{
+    if (verdict->refused) return;
+    constexpr int64_t size = sizeof(Word);
+    for (int64_t i = grid_index(); i < bytes / size; i += grid_stride())
+        reinterpret_cast<Word *>(to)[i] = reinterpret_cast<const Word *>(from)[i];
+    if (const int64_t i = bytes / size * size + grid_index(); i < bytes) to[i] = from[i];
 }
 
 size_t scratch_bytes(const nd_device *, const nd_window *window, int64_t vectors)
@@ -80,10 +99,30 @@ nd_status damp(nd_stream *stream, double *a, int64_t live, double shift)
     return launch<damp_kernel>(stream, strided(stream, live), a, live, shift);
 }
 
+nd_status judge(nd_stream *stream, nd_step_verdict *verdict, int32_t group, const int32_t *minor)
+{
+    return launch<judge_kernel>(stream, {1, 1}, verdict, group, minor);
+}
+
+/* A row of the window may start at any of its elements, which have two bytes or four. */
+nd_status keep(nd_stream *stream, const nd_step_verdict *verdict, void *to, const void *from,
+               size_t bytes)
+{
+    const auto in_words = [&](auto word) {
+        return launch<keep_kernel<decltype(word)>>(stream, strided(stream, bytes / sizeof word),
+                                                   verdict, static_cast<char *>(to),
+                                                   static_cast<const char *>(from), bytes);
+    };
+    const auto address = reinterpret_cast<uintptr_t>(to);
+    if (address % sizeof(uint4) == 0) return in_words(uint4{});
+    return address % sizeof(uint32_t) == 0 ? in_words(uint32_t{}) : in_words(uint16_t{});
+}
+
 } // namespace
+
+constexpr nd_mfac_passes table = {scratch_bytes, multiply, combine, gather, form,
+                                  damp,          judge,    keep,    record, descend};
+
 } // namespace nd::mfac
 
-const nd_mfac_passes nd_mfac_cuda = {
-    nd::mfac::scratch_bytes, nd::mfac::multiply, nd::mfac::combine, nd::mfac::gather,
-    nd::mfac::descend,       nd::mfac::form,     nd::mfac::record,  nd::mfac::damp,
-};
+const nd_mfac_passes nd_mfac_cuda = nd::mfac::table;

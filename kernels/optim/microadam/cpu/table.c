@@ -14,10 +14,10 @@
 static void form_sums(const nd_microadam_record *record, nd_grad_factors factors,
                       nd_stretch stretch, float *restrict sums)
 {
-    const nd_target *target = &record->target;
+    const nd_step_tensor *tensor = &record->tensor;
     float room[ND_TILE];
     const float *grads =
-        nd_widen(target->grad_dtype, target->grad, stretch.start, stretch.length, room);
+        nd_widen(tensor->grad_dtype, tensor->grad, stretch.start, stretch.length, room);
     nd_decode_stretch(&record->error, stretch, 1, record->arithmetic, sums);
     for (int i = 0; i < stretch.length; i++)
         sums[i] = nd_with_error(grads[i], factors, sums[i]);
@@ -32,7 +32,7 @@ ND_PER_LEVEL static void choose(const void *job, int64_t piece)
     float sums[ND_MAX_TOPK_BLOCK];
     for (int done = 0; done < span.length; done += ND_TILE) {
         const nd_stretch stretch = {span.start + done, ND_MIN(span.length - done, ND_TILE)};
-        form_sums(record, plan->factors, stretch, sums + done);
+        form_sums(record, plan->verdict->factors, stretch, sums + done);
     }
     uint16_t *indices = record->indices + span.first_entry;
     nd_find_largest(sums, span.length, span.kept, indices);
@@ -74,7 +74,7 @@ ND_PER_LEVEL static void recode(const void *context, int64_t piece)
     if (job->fading)
         nd_decode_stretch(&record->error, tile, record->fade, record->arithmetic, values);
     else
-        form_leftovers(record, job->plan->factors, tile, values);
+        form_leftovers(record, job->plan->verdict->factors, tile, values);
     if (job->pass == RANGES)
         nd_widen_ranges(&record->error, record->ranges, tile, values);
     else
@@ -114,16 +114,16 @@ static void add_error(const nd_microadam_record *record, nd_stretch tile, float 
 }
 
 /* Inlined with a constant dtype, which lets the loops vectorize. */
-static void descend_as(nd_dtype dtype, nd_target target, nd_descent descent, nd_stretch tile,
+static void descend_as(nd_dtype dtype, nd_step_tensor tensor, nd_descent descent, nd_stretch tile,
                        const float *updates)
 {
-    target.dtype = dtype;
-    if (target.master) // NOLINT(bugprone-branch-clone): each loop knows whether there is a master
+    tensor.dtype = dtype;
+    if (tensor.master) // NOLINT(bugprone-branch-clone): each loop knows whether there is a master
         for (int i = 0; i < tile.length; i++)
-            nd_descend_at(&target, descent, tile.start + i, updates[i]);
+            nd_descend_at(&tensor, descent, tile.start + i, updates[i]);
     else
         for (int i = 0; i < tile.length; i++)
-            nd_descend_at(&target, descent, tile.start + i, updates[i]);
+            nd_descend_at(&tensor, descent, tile.start + i, updates[i]);
 }
 
 ND_PER_LEVEL static void apply(const void *job, int64_t piece)
@@ -133,10 +133,10 @@ ND_PER_LEVEL static void apply(const void *job, int64_t piece)
     float updates[ND_TILE];
     form_directions(record, tile, updates);
     if (record->alpha > 0) add_error(record, tile, updates);
-    switch (record->target.dtype) {
-    case ND_BF16: descend_as(ND_BF16, record->target, record->descent, tile, updates); break;
-    case ND_F16: descend_as(ND_F16, record->target, record->descent, tile, updates); break;
-    default: descend_as(ND_F32, record->target, record->descent, tile, updates); break;
+    switch (record->tensor.dtype) {
+    case ND_BF16: descend_as(ND_BF16, record->tensor, record->descent, tile, updates); break;
+    case ND_F16: descend_as(ND_F16, record->tensor, record->descent, tile, updates); break;
+    default: descend_as(ND_F32, record->tensor, record->descent, tile, updates); break;
     }
 }
 
@@ -160,11 +160,11 @@ static nd_status replace_error(nd_stream *stream, const nd_microadam_plan *plan,
 static nd_status step(nd_stream *stream, const nd_microadam_task *task, void *workspace)
 {
     const nd_microadam_plan plan = nd_microadam_plan_of(task, workspace);
-    if (!plan.largest.count) return nd_ok();
+    if (!plan.largest.count || plan.verdict->refused) return nd_ok();
     double cost = 0;
     for (int64_t i = 0; i < plan.count; i++) {
         plan.records[i] = nd_microadam_record_of(task, &plan, i, i ? &plan.records[i - 1] : NULL);
-        cost += ELEMENT_COST * (double)task->tensors[i].target.count;
+        cost += ELEMENT_COST * (double)task->tensors[i].count;
     }
     ND_TRY(run_pass(stream, &plan, ND_BY_TOPK_BLOCK, cost, choose, &plan));
     ND_TRY(replace_error(stream, &plan, cost, false));

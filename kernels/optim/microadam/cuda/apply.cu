@@ -94,13 +94,13 @@ __device__ inline uint16_t descend_in_bf16(nd_descent descent, uint16_t weight, 
     return nd_f32_bits(nd_round_to_bf16(fmaf(-descent.rate, update, decayed))) >> 16;
 }
 
-/* An octet is moved in registers, as a target of its own. */
+/* An octet is moved in registers, as a tensor of its own. */
 template <nd_dtype Dtype, bool Master, typename Updates>
 __device__ void descend(const nd_microadam_record &record, nd_stretch tile, Updates updates_at)
 {
     using element = element_of<Dtype>;
-    element *params = static_cast<element *>(record.target.param) + tile.start;
-    float *masters = Master ? record.target.master + tile.start : nullptr;
+    element *params = static_cast<element *>(record.tensor.param) + tile.start;
+    float *masters = Master ? record.tensor.master + tile.start : nullptr;
     const nd_descent descent = record.descent;
     for_each_octet<apply_threads>(tile.length, [&](int i, int count) {
         if (count <= 0) return;
@@ -109,7 +109,7 @@ __device__ void descend(const nd_microadam_record &record, nd_stretch tile, Upda
         load_octet(param, params + i, count);
         if constexpr (Master) load_octet(master, masters + i, count);
         const octet updates = updates_at(i, count);
-        const nd_target held = {octet_size, Dtype, param, Master ? master : nullptr};
+        const nd_step_tensor held = {octet_size, Dtype, param, Master ? master : nullptr};
 #pragma unroll
         for (int j = 0; j < octet_size; j++) {
             if constexpr (Dtype == ND_BF16 && !Master)
@@ -123,24 +123,25 @@ __device__ void descend(const nd_microadam_record &record, nd_stretch tile, Upda
 }
 
 /* It travels while the window is summed. */
-__device__ void prefetch_parameter(const nd_target &target, nd_stretch tile)
+__device__ void prefetch_parameter(const nd_step_tensor &tensor, nd_stretch tile)
 {
     const auto prefetch = [&](nd_dtype dtype, const void *array) {
         ptx::prefetch(float_array(dtype, array, tile.start).data,
                       tile.length * static_cast<int>(nd_dtype_size(dtype)),
                       static_cast<int>(threadIdx.x), apply_threads);
     };
-    prefetch(target.dtype, target.param);
-    if (target.master) prefetch(ND_F32, target.master);
+    prefetch(tensor.dtype, tensor.param);
+    if (tensor.master) prefetch(ND_F32, tensor.master);
 }
 
 __global__ void __launch_bounds__(apply_threads, applies_per_processor)
     apply_kernel(nd_microadam_plan plan)
 {
+    if (plan.verdict->refused) return;
     moments &sum = *dynamic_shared<moments>();
     const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
     const nd_stretch tile = nd_tile_in(&record, blockIdx.x);
-    prefetch_parameter(record.target, tile);
+    prefetch_parameter(record.tensor, tile);
     for (unsigned k = threadIdx.x; k < sizeof sum / sizeof(float4); k += apply_threads)
         dynamic_shared<float4>()[k] = {};
     sum_window(record, tile, sum);
@@ -157,11 +158,11 @@ __global__ void __launch_bounds__(apply_threads, applies_per_processor)
         if (alpha == 0) return updates;
         return rounded(arithmetic, updates + errors.scaled(i, count, alpha, arithmetic));
     };
-    const nd_dtype dtype = record.target.dtype;
+    const nd_dtype dtype = record.tensor.dtype;
     if (arithmetic == ND_BF16) return descend<ND_BF16, false>(record, tile, updates_at);
     if (dtype == ND_BF16) return descend<ND_BF16, true>(record, tile, updates_at);
     if (dtype == ND_F32) return descend<ND_F32, false>(record, tile, updates_at);
-    if (record.target.master) return descend<ND_F16, true>(record, tile, updates_at);
+    if (record.tensor.master) return descend<ND_F16, true>(record, tile, updates_at);
     descend<ND_F16, false>(record, tile, updates_at);
 }
 

@@ -36,10 +36,10 @@ __global__ void __launch_bounds__(team_threads, 4)
     choose_kernel(nd_microadam_plan plan, int room_words, int64_t first_block)
 {
     const int64_t piece = Team::number(first_block);
-    if (piece >= plan.pieces[ND_BY_TOPK_BLOCK]) return;
+    if (piece >= plan.pieces[ND_BY_TOPK_BLOCK] || plan.verdict->refused) return;
     const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TOPK_BLOCK, piece);
     const nd_span span = nd_span_in(&record, piece);
-    const topk_block block(record, plan.factors, span.start);
+    const topk_block block(record, plan.verdict->factors, span.start);
     block.all.prefetch(span.length, Team::rank(), Team::size);
     find_largest<Team>(block, span.length, span.kept, room_words, record.indices + span.first_entry,
                        [&](int entry, float value) {

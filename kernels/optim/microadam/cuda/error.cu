@@ -46,9 +46,10 @@ __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
     leftover_kernel(nd_microadam_plan plan)
 {
     __shared__ unsigned chosen[ND_TILE / 32];
+    if (plan.verdict->refused) return;
     const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
     const nd_stretch tile = nd_tile_in(&record, blockIdx.x);
-    const sums all(record, plan.factors, tile.start);
+    const sums all(record, plan.verdict->factors, tile.start);
     all.prefetch(tile.length, static_cast<int>(threadIdx.x), tile_threads);
     mark_chosen(record, tile, chosen);
     take_pass<Pass>(record, tile, all.errors.ruler, [&](int i, int count) {
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
     fade_kernel(nd_microadam_plan plan)
 {
     const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TILE, blockIdx.x);
-    if (record.alpha == 0) return;
+    if (record.alpha == 0 || plan.verdict->refused) return;
     const nd_stretch tile = nd_tile_in(&record, blockIdx.x);
     const decoder errors(record.error, tile.start);
     const float factor = record.fade;
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(tile_threads, tiles_per_processor)
 __global__ void commit_kernel(nd_microadam_plan plan, bool fading, int64_t first_block)
 {
     const int64_t piece = warp_team::number(first_block);
-    if (piece >= plan.pieces[ND_BY_TILE]) return;
+    if (piece >= plan.pieces[ND_BY_TILE] || plan.verdict->refused) return;
     const nd_microadam_record &record = *nd_owner_of(&plan, ND_BY_TILE, piece);
     if (fading && record.alpha == 0) return;
     nd_commit_ranges(&record.error, record.ranges, nd_tile_in(&record, piece), lane(), warp_size);

@@ -1,4 +1,5 @@
-/* The passes of plan.h on the card, each a fixed number of launches, and the codec's functions. */
+/* The passes of plan.h on the card, and the codec's functions. After a refusal, each pass finds the
+ * verdict and does nothing. */
 #pragma once
 
 #include "kernels/optim/microadam/cuda/tile.cuh"
@@ -25,7 +26,7 @@ struct sums {
     bool narrow, in_pairs;
 
     __device__ sums(const nd_microadam_record &record, nd_grad_factors of_task, int64_t start)
-        : grads(record.target.grad_dtype, record.target.grad, start), errors(record.error, start),
+        : grads(record.tensor.grad_dtype, record.tensor.grad, start), errors(record.error, start),
           factors(of_task), narrow(record.arithmetic == ND_BF16),
           in_pairs(narrow && factors.unscale == 1 && factors.clip == 1)
     {
