@@ -51,17 +51,6 @@ typedef struct {
     void *x; /* overlaps neither */
 } nd_solve_task;
 
-/* c -= a b for each of a batch, in the dtype's own precision. a is rows by depth and b is depth by
- * columns, once transposed as asked. No size but batch passes INT_MAX. */
-typedef struct {
-    nd_dtype dtype;
-    int64_t batch, rows, columns, depth;
-    bool transpose_a, transpose_b;
-    bool symmetric; /* b is a's transpose, and c need not change above its diagonal */
-    const void *a, *b;
-    void *c; /* overlaps neither */
-} nd_product_task;
-
 /* What the elements of a matrix may be asked to satisfy. properties.h has the exact rules. */
 typedef enum {
     ND_FINITE,     /* in the triangle that is read */
@@ -112,8 +101,6 @@ typedef struct {
 /* The *_workspace functions give the bytes of scratch memory that a task needs, from its sizes
  * alone. With 0, workspace may be NULL. */
 typedef struct {
-    /* Once, before any other: takes the costs that would otherwise fall on the first request. */
-    nd_status (*prepare)(nd_stream *stream);
 
     /* Whether fast makes any difference. */
     bool (*has_fast_route)(const nd_matrices *matrices);
@@ -145,8 +132,6 @@ typedef struct {
     size_t (*probe_workspace)(const nd_device *device, const nd_probe_task *task);
     nd_status (*probe)(nd_stream *stream, const nd_probe_task *task, void *workspace);
 
-    size_t (*product_workspace)(const nd_device *device);
-    nd_status (*subtract_product)(nd_stream *stream, const nd_product_task *task, void *workspace);
 } nd_cholesky_kernels;
 
 extern const nd_cholesky_kernels nd_cholesky_cpu, nd_cholesky_cuda;

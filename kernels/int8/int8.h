@@ -118,8 +118,6 @@ typedef struct {
 } nd_int8_move;
 
 typedef struct {
-    /* Once, at start-up. The rest work even if this fails. */
-    nd_status (*prepare)(nd_stream *stream);
     nd_status (*quantize)(nd_stream *stream, const nd_int8_quantization *task);
     /* There is at least one column. */
     nd_status (*take_out_columns)(nd_stream *stream, const nd_int8_marked *task);

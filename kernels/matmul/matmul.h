@@ -97,9 +97,6 @@ typedef struct {
     nd_status (*take_triples)(nd_stream *stream, const nd_triples_task *task);
     size_t (*spmm_workspace)(const nd_spmm_task *task);
     nd_status (*spmm)(nd_stream *stream, const nd_spmm_task *task, void *workspace);
-
-    /* Takes costs that would fall on a first call, as far as it can. Waits for the stream. */
-    nd_status (*prepare)(nd_stream *stream);
 } nd_matmul_kernels;
 
 extern const nd_matmul_kernels nd_matmul_cpu, nd_matmul_cuda;

@@ -1,4 +1,5 @@
 /* A factorization that fails leaves NaN, which the pass that writes a range's results reports. */
+#include "kernels/common/gemm.h"
 #include "kernels/prune/plan.h"
 #include "kernels/prune/prune.h"
 
@@ -73,11 +74,22 @@ static nd_status sweep(const range *r, bool first, panel_step *step)
     return nd_ok();
 }
 
-static nd_status subtract_product(const range *r, nd_product_task task)
+/* c -= G b, or with transposed c -= G^T b, where G is the panel. b is a vector for each block, or
+ * if it is NULL the left factor's transpose. */
+static nd_status subtract_product(const range *r, const nd_panel *panel, bool transposed,
+                                  const void *b, void *c)
 {
-    task.dtype = r->task->dtype;
-    task.batch = r->blocks;
-    return r->cholesky->subtract_product(r->stream, &task, r->plan->workspace);
+    const nd_dtype dtype = r->task->dtype;
+    const nd_view g = nd_view_packed(dtype, r->plan->panel, panel->rows, panel->columns);
+    const int64_t rows = transposed ? panel->columns : panel->rows, columns = b ? 1 : rows;
+    const int64_t depth = transposed ? panel->rows : panel->columns;
+    const nd_view left = transposed ? nd_view_transposed(g) : g;
+    const nd_view right = b ? nd_view_packed(dtype, b, depth, 1) : nd_view_transposed(left);
+    const nd_view result = nd_view_packed(dtype, c, rows, columns);
+    const nd_gemm_part part = b ? ND_WHOLE_PRODUCT : ND_LOWER_AT_LEAST;
+    const nd_gemm_task task = {ND_GEMM_SUBTRACT, result, left, right, r->blocks, rows,
+                               columns,          depth,  part};
+    return nd_gemm(r->stream, &task, r->plan->workspace);
 }
 
 static nd_status solve(const range *r, nd_solve_task task)
@@ -89,17 +101,7 @@ static nd_status solve(const range *r, nd_solve_task task)
 
 static nd_status subtract_gram(const range *r, const nd_panel *panel)
 {
-    const nd_inverse_plan *plan = r->plan;
-    return subtract_product(r,
-                            (nd_product_task){.rows = plan->order,
-                                              .columns = plan->order,
-                                              .depth = plan->direct ? panel->rows : panel->columns,
-                                              .transpose_a = plan->direct,
-                                              .transpose_b = !plan->direct,
-                                              .symmetric = true,
-                                              .a = plan->panel,
-                                              .b = plan->panel,
-                                              .c = plan->gram});
+    return subtract_product(r, panel, r->plan->direct, NULL, r->plan->gram);
 }
 
 static nd_status factor(const range *r)
@@ -183,14 +185,8 @@ static nd_status direct_solve(const range *r)
 /* reduced += G x */
 static nd_status reduce(const range *r, const nd_panel *panel)
 {
-    const nd_inverse_plan *plan = r->plan;
-    ND_TRY(fetch_x(r, panel, -1, plan->x));
-    return subtract_product(r, (nd_product_task){.rows = plan->order,
-                                                 .columns = 1,
-                                                 .depth = panel->columns,
-                                                 .a = plan->panel,
-                                                 .b = plan->x,
-                                                 .c = plan->reduced});
+    ND_TRY(fetch_x(r, panel, -1, r->plan->x));
+    return subtract_product(r, panel, false, r->plan->x, r->plan->reduced);
 }
 
 /* x = (x - G^T dual) / damp */
@@ -198,13 +194,7 @@ static nd_status expand(const range *r, const nd_panel *panel)
 {
     const nd_inverse_plan *plan = r->plan;
     ND_TRY(fetch_x(r, panel, 1, plan->x));
-    ND_TRY(subtract_product(r, (nd_product_task){.rows = panel->columns,
-                                                 .columns = 1,
-                                                 .depth = plan->order,
-                                                 .transpose_a = true,
-                                                 .a = plan->panel,
-                                                 .b = plan->dual,
-                                                 .c = plan->x}));
+    ND_TRY(subtract_product(r, panel, true, plan->dual, plan->x));
     return return_x(r, panel, 1 / r->task->damp, plan->x);
 }
 

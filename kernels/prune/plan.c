@@ -1,4 +1,5 @@
 #include "kernels/prune/plan.h"
+#include "kernels/common/gemm.h"
 
 #include "kernels/common/workspace.h"
 
@@ -71,7 +72,7 @@ static size_t cholesky_workspace(const nd_device *device, const nd_inverse_plan 
     const size_t before = kernels->factor_workspace(device, &factoring);
     const size_t after = inverts ? kernels->invert_workspace(device, &factoring.matrices)
                                  : kernels->solve_workspace(device, &solve);
-    const size_t product = kernels->product_workspace(device);
+    const size_t product = nd_gemm_workspace(device, ND_GEMM_SUBTRACT);
     return ND_MAX(product, ND_MAX(before, after));
 }
 

@@ -21,7 +21,7 @@ typedef struct {
     void *gram, *factor;      /* the first is free again once the second is made */
     void *x, *reduced, *dual; /* a panel's part of a vector; and two vectors of the order */
     int32_t *info;
-    void *workspace; /* Cholesky's */
+    void *workspace; /* for Cholesky's kernels and for nd_gemm */
     size_t bytes;    /* of all these */
 } nd_inverse_plan;
 

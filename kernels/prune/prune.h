@@ -1,5 +1,5 @@
-/* What the M-FAC pruner needs of a back end besides Cholesky's table: passes over independent
- * items, and a histogram. inverse.h and choose.h put them to use.
+/* What the M-FAC pruner needs of a back end besides Cholesky's kernels and nd_gemm: passes over
+ * independent items, and a histogram. inverse.h and choose.h put them to use.
  *
  * Pointers are the stream's device's, and sizes are above 0. Work is queued and not waited for. A
  * mask has a byte for each element, which is 0 if that has been pruned; NULL means that none has.

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "kernels/cholesky/cholesky.h"
+#include "kernels/common/gemm.h"
 #include "kernels/int8/int8.h"
-#include "kernels/matmul/matmul.h"
 #include "server/core/log.h"
 #include "server/engine/op.h"
 
@@ -91,9 +91,9 @@ nd_status nd_ops_prepare(nd_device *device)
 {
     nd_stream *stream;
     ND_TRY(device->open_stream(device, &stream));
-    nd_status st = nd_cholesky_for(device)->prepare(stream);
-    if (!st.code) warn_unprepared("linear layers", nd_matmul_for(device)->prepare(stream));
-    if (!st.code) warn_unprepared("int8 products", nd_int8_for(device)->prepare(stream));
+    nd_status st = nd_gemm_warm_up(stream, ND_GEMM_SUBTRACT);
+    if (!st.code) warn_unprepared("linear layers", nd_gemm_warm_up(stream, ND_GEMM_LINEAR));
+    if (!st.code) warn_unprepared("int8 products", nd_gemm_warm_up(stream, ND_GEMM_INT8));
     if (!st.code) st = nd_stream_wait(stream);
     device->close_stream(stream);
     return st;

@@ -1,7 +1,7 @@
 /* Making a pruner: its settings, and where its window goes. */
 #include <inttypes.h>
 
-#include "kernels/cholesky/cholesky.h"
+#include "kernels/common/gemm.h"
 #include "server/prune/pruner.h"
 
 enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE, TTL };
@@ -63,7 +63,7 @@ static nd_status take_mask(nd_value *mask, int64_t size, nd_scratch *scratch, nd
 static bool leaves_room(const nd_scratch *scratch, const nd_pruner_settings *s, uint64_t bytes)
 {
     const uint64_t needed = bytes + s->workspace + PRUNING_BYTES * s->size +
-                            nd_cholesky_for(scratch->device)->product_workspace(scratch->device);
+                            nd_gemm_workspace(scratch->device, ND_GEMM_SUBTRACT);
     return needed <= nd_account_room(&scratch->client->heap.account);
 }
 

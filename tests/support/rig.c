@@ -1,6 +1,5 @@
 #include "tests/support/rig.h"
-
-#include "kernels/cholesky/cholesky.h"
+#include "kernels/common/gemm.h"
 
 nd_device *rig_device;
 nd_stream *rig_stream;
@@ -16,7 +15,7 @@ int rig_start(void **state)
 int rig_start_with_cholesky(void **state)
 {
     rig_start(state);
-    assert_ok(nd_cholesky_for(rig_device)->prepare(rig_stream));
+    assert_ok(nd_gemm_warm_up(rig_stream, ND_GEMM_SUBTRACT));
     assert_ok(nd_stream_wait(rig_stream));
     return 0;
 }

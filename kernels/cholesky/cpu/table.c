@@ -8,13 +8,6 @@ typedef struct {
     void *logdet;
 } logdet_job;
 
-static nd_status prepare(nd_stream *stream)
-{
-    (void)stream;
-    nd_blas_prepare();
-    return nd_ok();
-}
-
 static bool never(const nd_matrices *matrices)
 {
     (void)matrices;
@@ -42,12 +35,6 @@ static size_t invert_workspace(const nd_device *device, const nd_matrices *matri
 static size_t probe_workspace(const nd_device *device, const nd_probe_task *task)
 {
     (void)device, (void)task;
-    return 0;
-}
-
-static size_t product_workspace(const nd_device *device)
-{
-    (void)device;
     return 0;
 }
 
@@ -82,7 +69,7 @@ static nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, 
 }
 
 const nd_cholesky_kernels nd_cholesky_cpu = {
-    .prepare = prepare,
+
     .has_fast_route = never,
     .prefers_apart = never,
     .factor_workspace = factor_workspace,
@@ -96,6 +83,5 @@ const nd_cholesky_kernels nd_cholesky_cpu = {
     .inspect = nd_cpu_inspect,
     .probe_workspace = probe_workspace,
     .probe = nd_cpu_probe,
-    .product_workspace = product_workspace,
-    .subtract_product = nd_cpu_subtract_product,
+
 };

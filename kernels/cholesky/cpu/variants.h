@@ -8,7 +8,7 @@
 
 #include "common/element.h"
 #include "kernels/cholesky/cholesky.h"
-#include "kernels/cholesky/cpu/blas.h"
+#include "kernels/common/cpu/blas.h"
 #include "kernels/device/thread_pool.h"
 
 enum { ND_LANES = 4, ND_LANES_MAX_N = 48 };
@@ -45,7 +45,6 @@ nd_status nd_cpu_factor(nd_stream *stream, const nd_factor_task *task, void *wor
 nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *workspace);
 nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const void *factor,
                         void *inverse, void *workspace);
-nd_status nd_cpu_subtract_product(nd_stream *stream, const nd_product_task *task, void *workspace);
 nd_status nd_cpu_inspect(nd_stream *stream, const nd_inspect_task *task);
 nd_status nd_cpu_probe(nd_stream *stream, const nd_probe_task *task, void *workspace);
 

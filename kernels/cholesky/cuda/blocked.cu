@@ -18,9 +18,22 @@ int64_t middle(int64_t begin, int64_t end)
     return begin + nd_round_up((end - begin) / 2, block_order);
 }
 
+nd_view for_gemm(const view &v)
+{
+    const auto pitch = static_cast<int>(std::max(v.row_stride, v.column_stride));
+    return {v.dtype, v.row_stride == 1, pitch, v.data, v.matrix_stride};
+}
+
+/* c -= a b */
+nd_gemm_task product(const view &c, const view &a, const view &b, int64_t batch, int64_t rows,
+                     int64_t columns, int64_t depth)
+{
+    return {ND_GEMM_SUBTRACT, for_gemm(c), for_gemm(a), for_gemm(b), batch, rows, columns, depth};
+}
+
 struct factorization {
     nd_stream *stream;
-    cublasHandle_t blas;
+    void *workspace;
     view lower;
     int64_t batch, n;
     int32_t *info;
@@ -55,10 +68,11 @@ struct factorization {
     {
         const bool symmetric = batch == 1 && end - split >= narrowest_square;
         const auto apply = [&](int64_t row, int64_t rows, int64_t column, int64_t columns) {
-            return subtract_product(stream->device, blas,
-                                    {lower.from(0, row, column), lower.from(0, row, begin),
-                                     lower.from(0, column, begin).transposed(), batch, rows,
-                                     columns, split - begin, symmetric && row == column});
+            nd_gemm_task task = product(lower.from(0, row, column), lower.from(0, row, begin),
+                                        lower.from(0, column, begin).transposed(), batch, rows,
+                                        columns, split - begin);
+            if (symmetric && row == column) task.part = ND_LOWER_ONLY;
+            return nd_gemm(stream, &task, workspace);
         };
         for (int64_t first = split; first < end;) {
             const int64_t width =
@@ -82,7 +96,7 @@ struct factorization {
 
 struct solver {
     nd_stream *stream;
-    cublasHandle_t blas;
+    void *workspace;
     const systems &task;
     bool lower_only;
 
@@ -96,18 +110,21 @@ struct solver {
         }
         const int64_t split = middle(begin, end);
         ND_TRY(forward ? sweep(forward, begin, split) : sweep(forward, split, end));
-        ND_TRY(subtract_product(stream->device, blas, coupling(forward, begin, split, end)));
+        const nd_gemm_task update = coupling(forward, begin, split, end);
+        ND_TRY(nd_gemm(stream, &update, workspace));
         return forward ? sweep(forward, split, end) : sweep(forward, begin, split);
     }
 
     /* What the half that is solved takes from the other. */
-    product coupling(bool forward, int64_t begin, int64_t split, int64_t end) const
+    nd_gemm_task coupling(bool forward, int64_t begin, int64_t split, int64_t end) const
     {
         const view link = task.lower.from(0, split, begin);
         const view top = task.x.from(0, begin, 0), bottom = task.x.from(0, split, 0);
         const int64_t columns = columns_above(split);
-        if (forward) return {bottom, link, top, task.batch, end - split, columns, split - begin};
-        return {top, link.transposed(), bottom, task.batch, split - begin, columns, end - split};
+        if (forward)
+            return product(bottom, link, top, task.batch, end - split, columns, split - begin);
+        return product(top, link.transposed(), bottom, task.batch, split - begin, columns,
+                       end - split);
     }
 
     /* The columns that matter in the rows above this one. */
@@ -122,19 +139,15 @@ struct solver {
 nd_status factor_blocked(nd_stream *stream, const nd_factor_task &task, void *workspace)
 {
     const nd_matrices &matrices = task.matrices;
-    cublasHandle_t blas;
-    ND_TRY(nd_cuda_blas(stream, workspace, blocked_workspace, &blas));
     const view lower = as_lower(matrices, task.factor);
-    const factorization work{stream,     blas,      lower,      matrices.batch,
+    const factorization work{stream,     workspace, lower,      matrices.batch,
                              matrices.n, task.info, task.failed};
     return work.factor(0, matrices.n);
 }
 
 nd_status solve_blocked(nd_stream *stream, const systems &task, bool lower_only, void *workspace)
 {
-    cublasHandle_t blas;
-    ND_TRY(nd_cuda_blas(stream, workspace, blocked_workspace, &blas));
-    const solver work{stream, blas, task, lower_only};
+    const solver work{stream, workspace, task, lower_only};
     if (task.forward) ND_TRY(work.sweep(true, 0, task.n));
     return task.backward ? work.sweep(false, 0, task.n) : nd_ok();
 }

@@ -1,8 +1,8 @@
-/* The stages that routes.cu puts together, a file each. All sizes are above 0. */
+/* The stages that table.cu puts together, a file each. All sizes are above 0. */
 #pragma once
 
 #include "kernels/cholesky/cuda/view.cuh"
-#include "kernels/device/cuda.h"
+#include "kernels/common/gemm.h"
 
 namespace nd::cholesky
 {
@@ -34,19 +34,6 @@ struct systems {
 };
 nd_status substitute(nd_stream *stream, const systems &task);
 
-/* product.cu: c -= a b, where c is rows by columns and a is rows by depth. A symmetric product is
- * of one square matrix, with b = a^T, and changes only its lower triangle. */
-struct product {
-    view c, a, b;
-    int64_t batch, rows, columns, depth;
-    bool symmetric = false;
-};
-nd_status subtract_product(const nd_device *device, cublasHandle_t blas, const product &task);
-
-/* packed_product.cu: as in nd_cholesky_kernels, empty sizes included. */
-size_t product_workspace(const nd_device *device);
-nd_status subtract_packed_product(nd_stream *stream, const nd_product_task *task, void *workspace);
-
 /* triangle.cu: passes over whole matrices. */
 nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task);
 nd_status finish_factor(nd_stream *stream, const nd_factor_task &task);
@@ -77,12 +64,8 @@ nd_status solve_by_flow(nd_stream *stream, const systems &task, const nd_probe_t
                         void *workspace);
 
 /* blocked.cu: any n, in place. With lower_only, x starts as a lower triangle and only the lower
- * triangle of the solution is wanted. */
-constexpr size_t blocked_workspace = 8 * ND_MIB;
+ * triangle of the solution is wanted. The workspace is nd_gemm's. */
 nd_status factor_blocked(nd_stream *stream, const nd_factor_task &task, void *workspace);
 nd_status solve_blocked(nd_stream *stream, const systems &task, bool lower_only, void *workspace);
-
-/* warm_up.cu: makes the stream's cuBLAS handle and loads cuBLAS's usual kernels. Waits. */
-nd_status warm_up(nd_stream *stream);
 
 } // namespace nd::cholesky

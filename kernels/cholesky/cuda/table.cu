@@ -30,9 +30,9 @@ size_t factor_workspace(const nd_device *device, const nd_factor_task *task)
 {
     const nd_matrices &matrices = task->matrices;
     if (matrices.batch == 0 || fits_a_block(matrices)) return 0;
-    if (matrices.dtype == ND_F32)
-        return std::max(tiled_workspace(device, matrices), blocked_workspace);
-    return matrices.n <= largest_tiled_f64 ? tiled_workspace(device, matrices) : blocked_workspace;
+    const size_t blocked = nd_cublas_workspace(ND_GEMM_SUBTRACT);
+    if (matrices.dtype == ND_F32) return std::max(tiled_workspace(device, matrices), blocked);
+    return matrices.n <= largest_tiled_f64 ? tiled_workspace(device, matrices) : blocked;
 }
 
 nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
@@ -88,7 +88,8 @@ size_t solve_workspace(const nd_device *device, const nd_solve_task *task)
 {
     const systems all = systems_of(*task);
     if (all.batch == 0 || all.columns == 0 || all.n <= block_order) return 0;
-    return flows(device, all) ? flow_solve_workspace(all, nullptr) : blocked_workspace;
+    return flows(device, all) ? flow_solve_workspace(all, nullptr)
+                              : nd_cublas_workspace(ND_GEMM_SUBTRACT);
 }
 
 nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
@@ -149,7 +150,8 @@ nd_status probe(nd_stream *stream, const nd_probe_task *task, void *workspace)
 
 size_t invert_workspace(const nd_device *, const nd_matrices *matrices)
 {
-    return matrices->batch > 0 && matrices->n > block_order ? blocked_workspace : 0;
+    return matrices->batch > 0 && matrices->n > block_order ? nd_cublas_workspace(ND_GEMM_SUBTRACT)
+                                                            : 0;
 }
 
 /* Solves A X = I, and mirrors one triangle of X to make it exactly symmetric. */
@@ -171,7 +173,6 @@ nd_status invert(nd_stream *stream, const nd_matrices *matrices, const void *fac
 } // namespace nd::cholesky
 
 const nd_cholesky_kernels nd_cholesky_cuda = {
-    nd::cholesky::warm_up,
     nd::cholesky::takes_f32_tiles,
     nd::cholesky::takes_f32_tiles,
     nd::cholesky::factor_workspace,
@@ -185,6 +186,4 @@ const nd_cholesky_kernels nd_cholesky_cuda = {
     nd::cholesky::inspect,
     nd::cholesky::probe_workspace,
     nd::cholesky::probe,
-    nd::cholesky::product_workspace,
-    nd::cholesky::subtract_packed_product,
 };

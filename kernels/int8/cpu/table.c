@@ -1,11 +1,5 @@
 #include "kernels/int8/cpu/stages.h"
 
-static nd_status prepare(nd_stream *stream)
-{
-    (void)stream;
-    return nd_ok();
-}
-
 /* Each thread packs its operands on its own stack. */
 static size_t product_workspace(const nd_int8_product *task)
 {
@@ -14,7 +8,7 @@ static size_t product_workspace(const nd_int8_product *task)
 }
 
 const nd_int8_kernels nd_int8_cpu = {
-    .prepare = prepare,
+
     .quantize = nd_int8_cpu_quantize,
     .take_out_columns = nd_int8_cpu_take_out_columns,
     .count_triples = nd_int8_cpu_count_triples,

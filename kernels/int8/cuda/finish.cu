@@ -194,9 +194,10 @@ nd_status dequantize_from(nd_stream *stream, const nd_int8_result &result, const
 {
     /* Small enough that no side of a launch's grid passes 65,535. */
     const nd_int8_extent largest = largest_panel(result.extent, elements_per_launch);
+    const matrices<const Sum> all{sums, result.extent.columns,
+                                  result.extent.rows * result.extent.columns};
     return for_panels(result.extent, largest, [&](const panel &part) {
-        return to_floats(stream, result, part,
-                         dense(sums, result.extent).from(part.batch, part.row, part.column));
+        return to_floats(stream, result, part, all.from(part.batch, part.row, part.column));
     });
 }
 

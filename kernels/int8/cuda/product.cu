@@ -4,6 +4,7 @@
  *          there, unless they are the result and can go straight into it.
  * Traffic: beside the product's own, 8 bytes for each sum that passes through the workspace.
  * Bound:   the tensor cores; with few rows, reading b. */
+#include "kernels/common/gemm.h"
 #include "kernels/common/workspace.h"
 #include "kernels/int8/cuda/stages.cuh"
 
@@ -18,6 +19,10 @@ constexpr int64_t most_products = int64_t{1} << 40, most_with_outliers = int64_t
 /* With few rows it is reading b that takes the time, and this many bytes of it. */
 constexpr int64_t most_operand_bytes = int64_t{1} << 32;
 
+/* The tensor-core kernels need lines of whole, aligned 16-byte vectors, and columns in fours.
+ * Eights also let finish read whole octets. */
+constexpr int depth_multiple = 16, column_multiple = 8;
+
 bool is_aligned(const void *memory)
 {
     return reinterpret_cast<uintptr_t>(memory) % 16 == 0;
@@ -26,7 +31,7 @@ bool is_aligned(const void *memory)
 /* An operand as cuBLAS reads it. */
 struct operand {
     nd_int8_move copy; /* of no batches if the original will do */
-    matrices<const int8_t> lines;
+    nd_view lines;
 
     operand(const nd_int8_operand &given, nd_int8_extent extent, int line_multiple,
             nd_workspace *workspace)
@@ -40,7 +45,8 @@ struct operand {
         if (serves) extent.batches = 0;
         int8_t *const room = ND_TAKE(workspace, int8_t, extent.batches * to.rows * to.columns);
         copy = {extent, ND_I8, given.data, room, from, to};
-        lines = {serves ? given.data : room, to.columns, given.shared ? 0 : to.rows * to.columns};
+        lines = nd_view_packed(ND_I8, serves ? given.data : room, to.rows, to.columns);
+        if (given.shared) lines.stride = 0;
     }
 };
 
@@ -77,7 +83,7 @@ struct plan {
                    most_operand_bytes * nd_round_up(thinnest, tile_side));
         largest = largest_panel(whole, ND_MIN(products / a.lines.pitch, panel_area));
         if (!direct) sums = ND_TAKE(&workspace, int32_t, nd_int8_elements(padded(largest)));
-        blas_memory = ND_TAKE(&workspace, char, blas_workspace);
+        blas_memory = ND_TAKE(&workspace, char, nd_cublas_workspace(ND_GEMM_INT8));
     }
 
     static nd_int8_extent padded(nd_int8_extent extent)
@@ -85,34 +91,22 @@ struct plan {
         return {extent.batches, extent.rows, nd_round_up(extent.columns, column_multiple)};
     }
 
-    nd_status make(nd_stream *stream, cublasHandle_t blas, const panel &part) const
+    nd_status make(nd_stream *stream, const panel &part) const
     {
-        const nd_int8_extent extent = padded(part.extent);
-        const auto result = dense(static_cast<int32_t *>(task.result.data), whole);
-        const auto to =
-            direct ? result.from(part.batch, part.row, part.column) : dense(sums, extent);
-        ND_TRY(blas_product(blas, extent, a.lines.pitch, a.lines.from(part.batch, part.row, 0),
-                            b.lines.from(part.batch, part.column, 0), to));
-        return direct ? nd_ok() : finish(stream, task.result, part, {to.data, to.pitch, to.stride});
+        const auto [batches, rows, columns] = padded(part.extent);
+        const nd_view result = nd_view_packed(ND_I32, task.result.data, whole.rows, whole.columns);
+        const nd_view c = direct ? nd_view_from(result, part.batch, part.row, part.column)
+                                 : nd_view_packed(ND_I32, sums, rows, columns);
+        const nd_view left = nd_view_from(a.lines, part.batch, part.row, 0);
+        const nd_view right = nd_view_from(b.lines, part.batch, part.column, 0);
+        const nd_gemm_task product{ND_GEMM_INT8, c,    left,    nd_view_transposed(right),
+                                   batches,      rows, columns, left.pitch};
+        ND_TRY(nd_gemm(stream, &product, blas_memory));
+        return direct ? nd_ok() : finish(stream, task.result, part, {sums, c.pitch, c.stride});
     }
 };
 
 } // namespace
-
-/* cuBLAS is column-major, so it is asked for the transpose: transpose(sums) = b * transpose(a). */
-nd_status blas_product(cublasHandle_t blas, nd_int8_extent extent, int64_t depth,
-                       matrices<const int8_t> a, matrices<const int8_t> b, matrices<int32_t> sums)
-{
-    const int32_t one = 1, zero = 0;
-    const auto narrow = [](int64_t size) { return static_cast<int>(size); };
-    return nd_cublas_check(
-        cublasGemmStridedBatchedEx(
-            blas, CUBLAS_OP_T, CUBLAS_OP_N, narrow(extent.columns), narrow(extent.rows),
-            narrow(depth), &one, b.data, CUDA_R_8I, narrow(b.pitch), b.stride, a.data, CUDA_R_8I,
-            narrow(a.pitch), a.stride, &zero, sums.data, CUDA_R_32I, narrow(sums.pitch),
-            sums.stride, narrow(extent.batches), CUBLAS_COMPUTE_32I, CUBLAS_GEMM_DEFAULT),
-        "multiplying int8 matrices");
-}
 
 size_t product_workspace(const nd_int8_product *task)
 {
@@ -121,13 +115,11 @@ size_t product_workspace(const nd_int8_product *task)
 
 nd_status multiply(nd_stream *stream, const nd_int8_product *task, void *workspace)
 {
-    const plan route(*task, workspace);
-    cublasHandle_t blas;
-    ND_TRY(move(stream, &route.a.copy));
-    ND_TRY(move(stream, &route.b.copy));
-    ND_TRY(nd_cuda_blas(stream, route.blas_memory, blas_workspace, &blas));
-    return for_panels(route.whole, route.largest,
-                      [&](const panel &part) { return route.make(stream, blas, part); });
+    const plan work(*task, workspace);
+    ND_TRY(move(stream, &work.a.copy));
+    ND_TRY(move(stream, &work.b.copy));
+    return for_panels(work.whole, work.largest,
+                      [&](const panel &part) { return work.make(stream, part); });
 }
 
 } // namespace nd::int8

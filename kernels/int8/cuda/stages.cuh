@@ -11,7 +11,6 @@
 namespace nd::int8
 {
 
-nd_status warm_up(nd_stream *stream);
 nd_status quantize(nd_stream *stream, const nd_int8_quantization *task);
 nd_status take_out_columns(nd_stream *stream, const nd_int8_marked *task);
 nd_status count_triples(nd_stream *stream, const nd_int8_triples *task);
@@ -86,25 +85,8 @@ struct matrices {
     }
 };
 
-template <typename T>
-__host__ __device__ matrices<T> dense(T *data, nd_int8_extent extent)
-{
-    return {data, extent.columns, extent.rows * extent.columns};
-}
-
 /* Writes a panel of a result of floats or of integers. The sums start at the panel's corner. */
 nd_status finish(nd_stream *stream, const nd_int8_result &result, const panel &part,
                  matrices<const int32_t> sums);
-
-/* ---- cuBLAS ---- */
-
-constexpr size_t blas_workspace = 32 * ND_MIB;
-/* Its tensor-core kernels need lines of whole 16-byte vectors, and columns in fours. Eights also
- * let finish read whole octets. */
-constexpr int depth_multiple = 16, column_multiple = 8;
-
-/* sums = a * transpose(b). Everything is aligned to 16 bytes, and padded to the multiples above. */
-nd_status blas_product(cublasHandle_t blas, nd_int8_extent extent, int64_t depth,
-                       matrices<const int8_t> a, matrices<const int8_t> b, matrices<int32_t> sums);
 
 } // namespace nd::int8

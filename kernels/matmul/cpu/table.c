@@ -202,10 +202,5 @@ static nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspa
                            per_column * ND_MIN(task->columns, STRETCH), spmm_piece, &job);
 }
 
-static nd_status prepare(nd_stream *stream)
-{
-    return nd_stream_wait(stream);
-}
-
-const nd_matmul_kernels nd_matmul_cpu = {linear_workspace, linear, take_triples,
-                                         spmm_workspace,   spmm,   prepare};
+const nd_matmul_kernels nd_matmul_cpu = {linear_workspace, linear, take_triples, spmm_workspace,
+                                         spmm};

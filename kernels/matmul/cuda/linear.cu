@@ -95,6 +95,6 @@ nd_status join(nd_stream *stream, const nd_linear_task &task, const float *parti
 
 } // namespace nd::matmul
 
-const nd_matmul_kernels nd_matmul_cuda = {
-    nd::matmul::linear_workspace, nd::matmul::linear, nd::matmul::take_triples,
-    nd::matmul::spmm_workspace,   nd::matmul::spmm,   nd::matmul::rehearse_panels};
+const nd_matmul_kernels nd_matmul_cuda = {nd::matmul::linear_workspace, nd::matmul::linear,
+                                          nd::matmul::take_triples, nd::matmul::spmm_workspace,
+                                          nd::matmul::spmm};

@@ -7,7 +7,7 @@
  * Bound:   the tensor cores, from some hundreds of rows; memory below that. */
 #include <climits>
 
-#include "kernels/common/cuda/rehearsal.cuh"
+#include "kernels/common/gemm.h"
 #include "kernels/common/workspace.h"
 #include "kernels/matmul/cuda/variants.cuh"
 
@@ -16,7 +16,7 @@ namespace nd::matmul
 namespace
 {
 
-constexpr int64_t blas_bytes = 32 * ND_MIB, decoded_bytes = 128 * ND_MIB;
+constexpr int64_t decoded_bytes = 128 * ND_MIB;
 /* Of any matrix in one launch. */
 constexpr int64_t most_elements = int64_t{1} << 28, longest_side = int64_t{1} << 20;
 /* Decoding starts at a multiple of this, where codes and scales are both aligned to 16 bytes. */
@@ -50,35 +50,7 @@ places lay_out(const nd_linear_task &task, nd_workspace *room)
 {
     const int64_t decoded = task.dense ? 0 : panel_outputs(task) * task.depth + decoding_granule;
     const int64_t bytes = decoded * nd_dtype_size(task.dtype);
-    return {ND_TAKE(room, char, blas_bytes), ND_TAKE(room, char, bytes)};
-}
-
-/* y = x * weight^T, or y += that. To cuBLAS, whose matrices are column-major, it is the transpose.
- */
-struct product {
-    nd_dtype dtype;
-    int64_t rows, outputs, depth, y_pitch;
-    const void *x, *weight;
-    void *y;
-    bool adds;
-};
-
-/* The mode forbids TF32, and partial sums in 16 bits. The handle has other users. */
-nd_status multiply(cublasHandle_t blas, const product &task)
-{
-    const bool wide = task.dtype == ND_F32;
-    const cudaDataType type = wide ? CUDA_R_32F : task.dtype == ND_F16 ? CUDA_R_16F : CUDA_R_16BF;
-    const float one = 1, keep = task.adds ? 1 : 0;
-    const int depth = static_cast<int>(task.depth);
-    cublasSetMathMode(blas, wide ? CUBLAS_PEDANTIC_MATH
-                                 : CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
-    const cublasStatus_t result =
-        cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, static_cast<int>(task.outputs),
-                     static_cast<int>(task.rows), depth, &one, task.weight, type, depth, task.x,
-                     type, depth, &keep, task.y, type, static_cast<int>(task.y_pitch),
-                     wide ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
-    cublasSetMathMode(blas, CUBLAS_DEFAULT_MATH);
-    return nd_cublas_check(result, "multiplying matrices");
+    return {ND_TAKE(room, char, nd_cublas_workspace(ND_GEMM_LINEAR)), ND_TAKE(room, char, bytes)};
 }
 
 /* *out is the weight from element begin to end, as the task's dtype. */
@@ -94,28 +66,6 @@ nd_status open_panel(nd_stream *stream, const nd_linear_task &task, int64_t begi
     const nd_quantized part = nd_quantized_part(task.packed, first, end - first);
     *out = decoded + (begin - first) * size;
     return nd_quant_for(stream->device)->decode(stream, &part, task.dtype, decoded);
-}
-
-/* ---- Start-up ---- */
-
-constexpr int64_t rehearsal_side = 4096;
-constexpr size_t rehearsal_bytes = rehearsal_side * rehearsal_side * sizeof(float); /* an operand */
-
-/* Both operands are the same zeros. A size that cuBLAS refuses says nothing about the others. */
-nd_status rehearse_all(cublasHandle_t blas, char *zeros)
-{
-    char *const y = zeros + rehearsal_bytes;
-    nd_status first = nd_ok();
-    for (const nd_dtype dtype : {ND_F16, ND_BF16, ND_F32})
-        for (const int64_t rows : {1, 8, 32, 128, 512, 2048})
-            for (const int64_t outputs : {int64_t{45}, int64_t{1024}, rehearsal_side})
-                for (const int64_t depth : {int64_t{333}, int64_t{1024}, rehearsal_side})
-                    for (const bool adds : {false, true}) {
-                        const nd_status st = multiply(
-                            blas, {dtype, rows, outputs, depth, outputs, zeros, zeros, y, adds});
-                        if (!first.code) first = st;
-                    }
-    return first;
 }
 
 } // namespace
@@ -138,29 +88,29 @@ nd_status run_panels(nd_stream *stream, const nd_linear_task &task, void *worksp
     nd_workspace room{static_cast<char *>(workspace)};
     const places at = lay_out(task, &room);
     const int64_t outputs = panel_outputs(task), rows = rows_at_once(stream->device, task, outputs);
-    const size_t size = nd_dtype_size(task.dtype);
-    cublasHandle_t blas;
-    ND_TRY(nd_cuda_blas(stream, at.blas, blas_bytes, &blas));
+    const nd_view x = nd_view_packed(task.dtype, task.x, task.rows, task.depth);
+    const nd_view y = nd_view_packed(task.dtype, task.y, task.rows, task.outputs);
     if (task.bias) ND_TRY(join(stream, task, nullptr, 0));
 
-    for (int64_t n = 0; n < task.outputs; n += outputs) {
-        product part{task.dtype, 0, std::min(outputs, task.outputs - n), task.depth, task.outputs};
-        part.adds = task.bias;
-        ND_TRY(open_panel(stream, task, n * task.depth, (n + part.outputs) * task.depth, at.decoded,
-                          &part.weight));
-        for (int64_t m = 0; m < task.rows; m += rows) {
-            part.rows = std::min(rows, task.rows - m);
-            part.x = static_cast<const char *>(task.x) + m * task.depth * size;
-            part.y = static_cast<char *>(task.y) + (m * task.outputs + n) * size;
-            ND_TRY(multiply(blas, part));
-        }
-    }
-    return nd_ok();
-}
-
-nd_status rehearse_panels(nd_stream *stream)
-{
-    return rehearse(stream, 2 * rehearsal_bytes, blas_bytes, rehearse_all);
+    return for_chunks(task.outputs, outputs, [&](int64_t n, int64_t width) {
+        const void *panel;
+        ND_TRY(
+            open_panel(stream, task, n * task.depth, (n + width) * task.depth, at.decoded, &panel));
+        const nd_view weight =
+            nd_view_transposed(nd_view_packed(task.dtype, panel, width, task.depth));
+        return for_chunks(task.rows, rows, [&](int64_t m, int64_t height) {
+            nd_gemm_task part{ND_GEMM_LINEAR,
+                              nd_view_from(y, 0, m, n),
+                              nd_view_from(x, 0, m, 0),
+                              weight,
+                              1,
+                              height,
+                              width,
+                              task.depth};
+            part.adds = task.bias;
+            return nd_gemm(stream, &part, at.blas);
+        });
+    });
 }
 
 } // namespace nd::matmul

@@ -107,7 +107,6 @@ nd_status run_plain(nd_stream *stream, const tiling &plan);
 bool panels_can(const nd_linear_task &task);
 size_t panels_workspace(const nd_linear_task &task);
 nd_status run_panels(nd_stream *stream, const nd_linear_task &task, void *workspace);
-nd_status rehearse_panels(nd_stream *stream);
 
 /* ---- Sparse times dense, as in the table ---- */
 

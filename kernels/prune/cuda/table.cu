@@ -1,4 +1,4 @@
-/* The pruner's passes and its histogram. Nearly all its arithmetic is in Cholesky's kernels.
+/* The pruner's passes and its histogram. Nearly all its arithmetic is elsewhere.
  * Mapping: a pass's items are lines of adjacent columns. A thread block takes a stretch of one long
  *          line, or several short lines, so a warp reads and writes adjacent elements.
  * Traffic: each element that a pass names is read once or written once.

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/common/gemm.h"
 #include "tests/bench/cholesky/plot.h"
 
 static const char usage[] =
@@ -124,7 +125,7 @@ static nd_status run_argument(benchmark *bench, const char *word)
 
 static nd_status run_all(benchmark *bench, int argc, char **argv)
 {
-    ND_TRY(nd_cholesky_cuda.prepare(bench->stream));
+    ND_TRY(nd_gemm_warm_up(bench->stream, ND_GEMM_SUBTRACT));
     ND_TRY(peer_open(bench->stream, &bench->peer));
     printf("%s, microseconds\n%19s %9s %7s %8s %9s %8s %9s %8s %-9s %5s %5s\n",
            bench->stream->device->name, "batch x n", "full", "TFLOP/s", "residual", "fast",

@@ -1,3 +1,1 @@
-foreach(name choose product)
-  numd_test(prune_${name} SOURCES ${name}.c LIBRARIES test_rig)
-endforeach()
+numd_test(prune_choose SOURCES choose.c LIBRARIES test_rig)

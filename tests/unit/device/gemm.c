@@ -1,7 +1,22 @@
-/* The batched product, in every orientation. Small whole numbers make it exact in either dtype. */
-#include "kernels/cholesky/cholesky.h"
+/* nd_gemm's subtraction, in every orientation. Small whole numbers make it exact in either dtype.
+ */
+#include "kernels/common/gemm.h"
 #include "tests/support/array.h"
 #include "tests/support/random.h"
+
+/* A product of packed matrices. a is rows by depth and b is depth by columns, once transposed. */
+typedef struct {
+    nd_dtype dtype;
+    int64_t batch, rows, columns, depth;
+    bool transpose_a, transpose_b;
+    nd_gemm_part part;
+} product;
+
+static nd_view view_of(const array *x, int64_t rows, int64_t columns, bool transposed)
+{
+    if (!transposed) return nd_view_packed(x->dtype, x->device, rows, columns);
+    return nd_view_transposed(nd_view_packed(x->dtype, x->device, columns, rows));
+}
 
 static array random_operand(nd_dtype dtype, int64_t count)
 {
@@ -14,8 +29,8 @@ static array random_operand(nd_dtype dtype, int64_t count)
 }
 
 /* Element (i, j) of one matrix of the product. */
-static double expected(const nd_product_task *t, const void *a, const void *b, int64_t matrix,
-                       int64_t i, int64_t j)
+static double expected(const product *t, const void *a, const void *b, int64_t matrix, int64_t i,
+                       int64_t j)
 {
     double sum = 0;
     for (int64_t k = 0; k < t->depth; k++) {
@@ -27,26 +42,34 @@ static double expected(const nd_product_task *t, const void *a, const void *b, i
     return sum;
 }
 
-static void check_product(nd_product_task t)
+static void check_product(product t)
 {
-    const nd_cholesky_kernels *kernels = nd_cholesky_for(rig_device);
     array a = random_operand(t.dtype, t.batch * t.rows * t.depth);
     array b = random_operand(t.dtype, t.batch * t.depth * t.columns);
     array c = random_operand(t.dtype, t.batch * t.rows * t.columns);
-    const array *right = t.symmetric ? &a : &b;
-    void *workspace = device_filled(kernels->product_workspace(rig_device), NAN_BYTE);
+    const array *right = t.part != ND_WHOLE_PRODUCT ? &a : &b;
+    void *workspace = device_filled(nd_gemm_workspace(rig_device, ND_GEMM_SUBTRACT), NAN_BYTE);
     void *after = zeroed(c.count, nd_dtype_size(c.dtype));
-    t.a = a.device, t.b = right->device, t.c = c.device;
-    assert_ok(kernels->subtract_product(rig_stream, &t, workspace));
+    const nd_gemm_task task = {ND_GEMM_SUBTRACT,
+                               view_of(&c, t.rows, t.columns, false),
+                               view_of(&a, t.rows, t.depth, t.transpose_a),
+                               view_of(right, t.depth, t.columns, t.transpose_b),
+                               t.batch,
+                               t.rows,
+                               t.columns,
+                               t.depth,
+                               t.part};
+    assert_ok(nd_gemm(rig_stream, &task, workspace));
     copy_and_wait(after, c.device, array_bytes(&c));
     assert_ok(array_check_guard(rig_stream, &c));
 
     for (int64_t at = 0; at < t.batch * t.rows * t.columns; at++) {
         const int64_t matrix = at / t.columns / t.rows, i = at / t.columns % t.rows;
         const int64_t j = at % t.columns;
-        if (t.symmetric && j > i) continue;
+        if (t.part == ND_LOWER_AT_LEAST && j > i) continue;
+        const bool kept = t.part == ND_LOWER_ONLY && j > i;
         assert_near(nd_load_real(t.dtype, c.host, at) - nd_load_real(t.dtype, after, at),
-                    expected(&t, a.host, right->host, matrix, i, j), 0);
+                    kept ? 0 : expected(&t, a.host, right->host, matrix, i, j), 0);
     }
     free(after);
     device_free(workspace);
@@ -66,16 +89,19 @@ static void test_every_orientation(void **state)
     for (size_t i = 0; i < ND_COUNT(sizes); i++) {
         for (int variant = 0; variant < 8; variant++) {
             const int64_t *size = sizes[i];
-            nd_product_task task = {variant & 4 ? ND_F64 : ND_F32,
-                                    size[0],
-                                    size[1],
-                                    size[2],
-                                    size[3],
-                                    variant & 1,
-                                    variant & 2};
+            product task = {variant & 4 ? ND_F64 : ND_F32,
+                            size[0],
+                            size[1],
+                            size[2],
+                            size[3],
+                            variant & 1,
+                            variant & 2};
             check_product(task);
-            task.symmetric = task.rows == task.columns && task.transpose_a != task.transpose_b;
-            if (task.symmetric) check_product(task);
+            if (task.rows != task.columns || task.transpose_a == task.transpose_b) continue;
+            task.part = ND_LOWER_AT_LEAST;
+            check_product(task);
+            task.part = ND_LOWER_ONLY, task.batch = 1;
+            check_product(task);
         }
     }
 }
