@@ -26,7 +26,7 @@ numd_options(-fno-trapping-math ${optimizer_loops} ${coding_loops})
 # Without fused multiply-adds, both back ends round alike.
 numd_options(-ffp-contract=off ${optimizer_loops} ${coding_loops} optim/mfac/cpu/table.c)
 numd_options(--fmad=false
-  quant/cuda/decode.cu quant/cuda/encode.cu quant/cuda/nested.cu optim/mfac/cuda/members.cu
+  quant/cuda/decode.cu quant/cuda/encode.cu quant/cuda/table.cu optim/mfac/cuda/members.cu
   optim/microadam/cuda/apply.cu optim/microadam/cuda/choose.cu optim/microadam/cuda/codec.cu
   optim/microadam/cuda/error.cu)
 

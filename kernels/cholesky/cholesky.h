@@ -103,7 +103,7 @@ typedef struct {
 typedef struct {
 
     /* Whether fast makes any difference. */
-    bool (*has_fast_route)(const nd_matrices *matrices);
+    bool (*has_fast_variant)(const nd_matrices *matrices);
     /* Whether factor is much slower when it overwrites a. */
     bool (*prefers_apart)(const nd_matrices *matrices);
     size_t (*factor_workspace)(const nd_device *device, const nd_factor_task *task);

@@ -174,13 +174,15 @@ ND_MATH bool nd_cutoff_takes(const nd_cutoff *cut, float saliency, int64_t i)
 }
 
 /* The digit that a weight counts towards, or -1. */
-ND_MATH int nd_census_digit(const nd_census *census, int64_t i)
+ND_MATH int nd_counted_digit(const nd_digit_histogram *histogram, int64_t i)
 {
-    const nd_cutoff *cut = &census->cut;
-    const uint64_t bits = nd_f32_bits(census->saliency[i]), index = (uint64_t)i;
-    const bool counts = nd_is_alive(census->mask, i) && (bits & cut->known[0]) == cut->prefix[0] &&
+    const nd_cutoff *cut = &histogram->cut;
+    const uint64_t bits = nd_f32_bits(histogram->saliency[i]), index = (uint64_t)i;
+    const bool counts = nd_is_alive(histogram->mask, i) &&
+                        (bits & cut->known[0]) == cut->prefix[0] &&
                         (index & cut->known[1]) == cut->prefix[1];
-    return counts ? (int)((census->word ? index : bits) >> census->shift & (ND_DIGITS - 1)) : -1;
+    return counts ? (int)((histogram->word ? index : bits) >> histogram->shift & (ND_DIGITS - 1))
+                  : -1;
 }
 
 /* Leaves in shift what the inverse is to be applied to. */

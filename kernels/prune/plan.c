@@ -76,7 +76,7 @@ static size_t cholesky_workspace(const nd_device *device, const nd_inverse_plan 
     return ND_MAX(product, ND_MAX(before, after));
 }
 
-/* The last range and the last panel are smaller, and so may take other routes that need more. */
+/* The last range and the last panel are smaller, and so may take other variants that need more. */
 static size_t most_cholesky_workspace(const nd_device *device, const nd_inverse_plan *plan)
 {
     const int64_t blocks[] = {plan->range_blocks, last_part(plan->blocks, plan->range_blocks)};

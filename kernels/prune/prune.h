@@ -101,11 +101,11 @@ typedef struct {
     nd_cutoff cut;
     int word, shift;
     uint64_t *counts; /* [ND_DIGITS], added to */
-} nd_census;
+} nd_digit_histogram;
 
 typedef struct {
     nd_status (*pass)(nd_stream *stream, const nd_pass *pass);
-    nd_status (*count)(nd_stream *stream, const nd_census *census);
+    nd_status (*count)(nd_stream *stream, const nd_digit_histogram *histogram);
 } nd_prune_kernels;
 
 extern const nd_prune_kernels nd_prune_cpu, nd_prune_cuda;

@@ -1,4 +1,5 @@
 #include "kernels/quant/book.h"
+#include "kernels/quant/quant.h"
 
 #include <pthread.h>
 
@@ -51,4 +52,9 @@ const nd_dynamic_book *nd_dynamic_books(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, fill_books);
     return books;
+}
+
+const float *nd_dynamic8_values(void)
+{
+    return nd_dynamic_books()->values;
 }

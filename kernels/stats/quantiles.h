@@ -1,13 +1,13 @@
 /* Estimates quantiles as means, over chunks of the input, of the elements at fixed ranks; and finds
  * the true ranks of given values, which tell whether an estimate is good.
  *
- * Chunk c goes to tally c mod ND_MOST_TALLIES. A tally adds up its chunks in order, in f64, and the
- * tallies are then added in order, so the result does not depend on who sorted what. */
+ * Chunk c goes to partial sum c mod ND_MOST_PARTIALS. Each adds up its chunks in order, in f64, and
+ * the partial sums are then added in order, so the result does not depend on who sorted what. */
 #pragma once
 
 #include "common/element.h"
 
-enum { ND_MOST_QUANTILES = 256, ND_QUANTILE_CHUNK = 4096, ND_MOST_TALLIES = 1024 };
+enum { ND_MOST_QUANTILES = 256, ND_QUANTILE_CHUNK = 4096, ND_MOST_PARTIALS = 1024 };
 
 typedef struct {
     nd_dtype dtype; /* f32, f16 or bf16 */
@@ -15,7 +15,7 @@ typedef struct {
     const void *x;
     int wanted;
     uint16_t ranks[ND_MOST_QUANTILES]; /* in a sorted chunk */
-    double *tallies;                   /* [nd_tally_count, wanted], not cleared */
+    double *partials;                  /* [nd_partial_count, wanted], not cleared */
     float *quantiles;                  /* [wanted] */
     uint64_t *first_bad;               /* lowered to the first element that is not finite */
 } nd_quantiles_task;
@@ -30,16 +30,16 @@ ND_MATH int64_t nd_chunk_count(int64_t count)
     return ND_MAX(count / ND_QUANTILE_CHUNK, 1);
 }
 
-ND_MATH int nd_tally_count(int64_t count)
+ND_MATH int nd_partial_count(int64_t count)
 {
-    return (int)ND_MIN(nd_chunk_count(count), (int64_t)ND_MOST_TALLIES);
+    return (int)ND_MIN(nd_chunk_count(count), (int64_t)ND_MOST_PARTIALS);
 }
 
 ND_MATH void nd_finish_quantile(const nd_quantiles_task *task, int i)
 {
     double sum = 0;
-    for (int tally = 0; tally < nd_tally_count(task->count); tally++)
-        sum += task->tallies[tally * task->wanted + i];
+    for (int partial = 0; partial < nd_partial_count(task->count); partial++)
+        sum += task->partials[partial * task->wanted + i];
     task->quantiles[i] = (float)(sum / (double)nd_chunk_count(task->count));
 }
 

@@ -41,11 +41,11 @@ static nd_status estimate_by_chunks(nd_scratch *scratch, const nd_tensor *x,
                               levels->wanted, .quantiles = out->data};
     for (int j = 0; j < task.wanted; j++)
         task.ranks[j] = (uint16_t)rank_at(levels->shares[j], nd_chunk_length(task.count));
-    nd_block *tallies, *first_bad;
-    ND_TRY(nd_scratch_block(scratch, sizeof(double) * nd_tally_count(task.count) * task.wanted,
-                            &tallies));
+    nd_block *partials, *first_bad;
+    ND_TRY(nd_scratch_block(scratch, sizeof(double) * nd_partial_count(task.count) * task.wanted,
+                            &partials));
     ND_TRY(nd_first_bad_open(scratch, &first_bad));
-    task.tallies = tallies->data;
+    task.partials = partials->data;
     task.first_bad = first_bad->data;
     ND_TRY(nd_stats_for(scratch->device)->quantiles(scratch->stream, &task));
     return nd_first_bad_refuse(scratch, first_bad, "x", x, "and quantiles take finite values");

@@ -1,4 +1,4 @@
-/* The ways in which the tiled route multiplies: each says how a finished tile of the factor is
+/* The ways in which the tiled variant multiplies: each says how a finished tile of the factor is
  * packed for reuse, and how two packed tiles are multiplied, as left * right^T.
  *
  * A packed tile is laid out as the tensor cores take their operands, so it goes to shared memory by

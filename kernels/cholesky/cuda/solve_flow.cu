@@ -43,7 +43,7 @@ __device__ T await(const T &unknown, bool urgent)
 }
 
 /* What a sweep does for the probe. */
-enum class duty {
+enum class role {
     none,
     start, /* measures the rows for its column of b, and looks above the diagonal */
     finish,
@@ -83,8 +83,8 @@ __device__ void substitute_column(T (&rest)[2], const T (&triangle)[order][order
 constexpr int measured_ahead = 2;
 
 /* Without this, starting a probe in f32 takes so many registers that a processor loses a block. */
-template <typename T, int Width, duty Duty>
-constexpr int least_blocks = Duty == duty::start && sizeof(T) == 4 ? 4 - (Width > 2) : 0;
+template <typename T, int Width, role Role>
+constexpr int least_blocks = Role == role::start && sizeof(T) == 4 ? 4 - (Width > 2) : 0;
 
 /* Mapping: a block solves 64 rows of Width columns. Blocks draw their rows from the top down, so
  *          whoever waits, waits for one that is running. Each thread holds 4 by 4 elements of the
@@ -94,8 +94,8 @@ constexpr int least_blocks = Duty == duty::start && sizeof(T) == 4 ? 4 - (Width 
  * Traffic: the triangle is read once for each Width columns.
  * Bound:   for one matrix, the chain of blocks: a trip through L2 and 64 dependent steps each.
  *          For many, memory bandwidth. */
-template <typename T, int Width, duty Duty>
-__global__ void __launch_bounds__(threads, least_blocks<T, Width, Duty>)
+template <typename T, int Width, role Role>
+__global__ void __launch_bounds__(threads, least_blocks<T, Width, Role>)
     sweep_kernel(const __grid_constant__ sweep task, const __grid_constant__ nd_probe_task probe)
 {
     auto &shared = *dynamic_shared<shared_tile<T, Width>>();
@@ -106,8 +106,8 @@ __global__ void __launch_bounds__(threads, least_blocks<T, Width, Duty>)
     const int top = shared.ticket / groups / task.batch * order, rows = min(order, task.n - top);
     const int width = min(Width, task.columns - first);
     const int warp = threadIdx.x / warp_size, lane = threadIdx.x % warp_size;
-    const bool measures = Duty == duty::start && first + width == task.columns;
-    const bool probes = Duty != duty::none && first + warp == task.columns - 1;
+    const bool measures = Role == role::start && first + width == task.columns;
+    const bool probes = Role != role::none && first + warp == task.columns - 1;
 
     const bool by_rows = abs(task.lower.column_stride) == 1;
     const int row = by_rows ? threadIdx.x / side : threadIdx.x % side;
@@ -201,7 +201,7 @@ sweep backward(sweep all)
     return all;
 }
 
-template <typename T, int Width, duty Duty>
+template <typename T, int Width, role Role>
 nd_status launch_sweep(nd_stream *stream, sweep all, int64_t batch, const nd_probe_task &probe)
 {
     static_assert(sizeof(shared_tile<T, Width>) <= 90 * ND_KIB && Width <= threads / warp_size);
@@ -212,20 +212,20 @@ nd_status launch_sweep(nd_stream *stream, sweep all, int64_t batch, const nd_pro
         if (first > 0) ND_TRY(nd_stream_fill(stream, all.tickets, 0xff, sizeof *all.tickets));
         const launch_shape shape{static_cast<unsigned>(count * blocks), threads,
                                  sizeof(shared_tile<T, Width>)};
-        return launch<sweep_kernel<T, Width, Duty>>(stream, shape, all, probe);
+        return launch<sweep_kernel<T, Width, Role>>(stream, shape, all, probe);
     });
 }
 
-template <duty Duty>
+template <role Role>
 nd_status run_sweep(nd_stream *stream, const sweep &all, int64_t batch,
                     const nd_probe_task &probe = {})
 {
-    constexpr int narrow = Duty == duty::none ? 1 : 2;
+    constexpr int narrow = Role == role::none ? 1 : 2;
     return with_dtype<float, double>(all.lower.dtype, [&](auto real) {
         using T = decltype(real);
         return all.columns <= narrow
-                   ? launch_sweep<T, narrow, Duty>(stream, all, batch, probe)
-                   : launch_sweep<T, 32 / sizeof(T), Duty>(stream, all, batch, probe);
+                   ? launch_sweep<T, narrow, Role>(stream, all, batch, probe)
+                   : launch_sweep<T, 32 / sizeof(T), Role>(stream, all, batch, probe);
     });
 }
 
@@ -257,18 +257,18 @@ nd_status solve_by_flow(nd_stream *stream, const systems &task, const nd_probe_t
                static_cast<int>(columns),
                static_cast<int *>(workspace)};
     if (!task.forward || !task.backward)
-        return run_sweep<duty::none>(stream, task.forward ? last : backward(last), task.batch);
+        return run_sweep<role::none>(stream, task.forward ? last : backward(last), task.batch);
 
     sweep first = last;
     first.x.data = first.probe_x.data = nullptr;
     first.tickets++;
     first.unknowns = last.b = last.unknowns.from(task.batch, 0, 0);
     if (!probe) {
-        ND_TRY(run_sweep<duty::none>(stream, first, task.batch));
-        return run_sweep<duty::none>(stream, backward(last), task.batch);
+        ND_TRY(run_sweep<role::none>(stream, first, task.batch));
+        return run_sweep<role::none>(stream, backward(last), task.batch);
     }
-    ND_TRY(run_sweep<duty::start>(stream, first, task.batch, *probe));
-    return run_sweep<duty::finish>(stream, backward(last), task.batch, *probe);
+    ND_TRY(run_sweep<role::start>(stream, first, task.batch, *probe));
+    return run_sweep<role::finish>(stream, backward(last), task.batch, *probe);
 }
 
 } // namespace nd::cholesky

@@ -1,4 +1,4 @@
-/* The tiled route from end to end: its workspace, its attempts and their launches.
+/* The tiled variant from end to end: its workspace, its attempts and their launches.
  *
  * f32 is attempted with tensor cores first. A matrix that fails, or nearly does, is attempted again
  * with the next more careful product, and only plain f32 can fail it for good. Every attempt is

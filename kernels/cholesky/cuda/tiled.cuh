@@ -1,4 +1,4 @@
-/* What the stages of the tiled route share: one attempt at a batch, and its tiles in memory. */
+/* What the stages of the tiled variant share: one attempt at a batch, and its tiles in memory. */
 #pragma once
 
 #include "kernels/cholesky/cuda/products.cuh"

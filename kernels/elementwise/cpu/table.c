@@ -5,7 +5,7 @@
 #include "kernels/common/cpu/lower.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/elementwise/elementwise.h"
-#include "kernels/elementwise/reorder.h"
+#include "kernels/elementwise/items.h"
 
 enum { CAST_PIECE = 4096, NANOSECONDS_PER_ELEMENT = 3 };
 

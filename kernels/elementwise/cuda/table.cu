@@ -7,7 +7,7 @@
 #include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/first_bad.cuh"
 #include "kernels/elementwise/elementwise.h"
-#include "kernels/elementwise/reorder.h"
+#include "kernels/elementwise/items.h"
 
 namespace
 {

@@ -91,12 +91,12 @@ struct alignas(16) edges {
 };
 
 /* The row or column of the tile that a thread fetches for. Past the tile's edge it is the last. */
-struct edge_duty {
+struct edge_role {
     bool is_row;
     int position;
     int64_t index;
 
-    __device__ explicit edge_duty(const nd_int8_tile &tile)
+    __device__ explicit edge_role(const nd_int8_tile &tile)
         : is_row(threadIdx.x < tile_side), position(static_cast<int>(threadIdx.x % tile_side)),
           index(is_row ? tile.row + ND_MIN(position, tile.rows - 1)
                        : tile.column + ND_MIN(position, tile.columns - 1))
@@ -109,27 +109,27 @@ struct edge_duty {
     }
 };
 
-/* step is that of the thread's own edge_duty. */
+/* step is that of the thread's own edge_role. */
 template <typename T>
 __device__ void add_outliers(const nd_int8_outliers &outliers, const place &own, float step,
                              float (&values)[octet_size][octet_size])
 {
     __shared__ edges staged[outliers_staged];
-    const edge_duty duty(own.tile);
+    const edge_role role(own.tile);
     const T *const x = static_cast<const T *>(outliers.x);
-    const int64_t line = duty.index * outliers.depth;
+    const int64_t line = role.index * outliers.depth;
     const int count = static_cast<int>(*outliers.count);
     for (int first = 0; first < count; first += outliers_staged) {
         const int length = ND_MIN(count - first, outliers_staged);
         const int64_t *const list = outliers.list + first;
-        if (duty.is_row)
+        if (role.is_row)
 #pragma unroll 4
             for (int j = 0; j < length; j++)
-                duty.in(staged[j]) = static_cast<float>(__ldg(&x[line + __ldg(&list[j])]));
+                role.in(staged[j]) = static_cast<float>(__ldg(&x[line + __ldg(&list[j])]));
         else
 #pragma unroll 4
             for (int j = 0; j < length; j++)
-                duty.in(staged[j]) = __ldg(&outliers.w[line + __ldg(&list[j])]) * step;
+                role.in(staged[j]) = __ldg(&outliers.w[line + __ldg(&list[j])]) * step;
         __syncthreads();
 #pragma unroll 1
         for (int j = 0; j < length; j++)
@@ -150,12 +150,12 @@ __global__ void __launch_bounds__(threads, 2)
     octet_of<Sum> square[octet_size];
     own.load(square, sums);
 
-    const edge_duty duty(own.tile);
-    const nd_int8_vector absmax = duty.is_row ? result.row_scale : result.col_scale;
-    const float step = nd_int8_step(&absmax, own.tile.batch, duty.index);
-    duty.in(steps) = step;
-    if (!duty.is_row)
-        biases[duty.position] = nd_int8_entry(&result.bias, own.tile.batch, duty.index, 0);
+    const edge_role role(own.tile);
+    const nd_int8_vector absmax = role.is_row ? result.row_scale : result.col_scale;
+    const float step = nd_int8_step(&absmax, own.tile.batch, role.index);
+    role.in(steps) = step;
+    if (!role.is_row)
+        biases[role.position] = nd_int8_entry(&result.bias, own.tile.batch, role.index, 0);
     __syncthreads();
 
     float values[octet_size][octet_size];

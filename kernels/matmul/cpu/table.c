@@ -2,7 +2,7 @@
 #include "kernels/common/cpu/clones.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/matmul/matmul.h"
-#include "kernels/quant/unpack.h"
+#include "kernels/quant/cpu/unpack.h"
 
 /* ---- Linear layers ----
  *

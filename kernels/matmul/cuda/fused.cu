@@ -141,8 +141,8 @@ struct copier {
 template <nd_dtype Dtype, int Octets>
 struct warp_sums {
     /* Padded, so that the four lanes of an output write to different banks. */
-    using meeting = float[shares][Octets * octet_rows][tile_outputs + 4];
-    static_assert(sizeof(meeting) <= fewest_stages * sizeof(stage<Octets>));
+    using exchange_buffer = float[shares][Octets * octet_rows][tile_outputs + 4];
+    static_assert(sizeof(exchange_buffer) <= fewest_stages * sizeof(stage<Octets>));
 
     const unsigned g = threadIdx.x % warp_size / 4, t = threadIdx.x % 4;
     const unsigned first_output = threadIdx.x / warp_size % strips * strip_outputs + g;
@@ -193,7 +193,7 @@ struct warp_sums {
     }
 
     /* For the whole block: adds up the warps that shared each output. */
-    __device__ __forceinline__ void emit(meeting &all, const tiling &plan, const tile &own,
+    __device__ __forceinline__ void emit(exchange_buffer &all, const tiling &plan, const tile &own,
                                          int rows) const
     {
 #pragma unroll
@@ -238,7 +238,7 @@ __global__ void __launch_bounds__(threads, 1) fused_kernel(tiling plan, int stag
     }
     ptx::cp_async_wait<0>();
     __syncthreads();
-    sum.emit(*reinterpret_cast<typename sums::meeting *>(ring), plan, own, rows);
+    sum.emit(*reinterpret_cast<typename sums::exchange_buffer *>(ring), plan, own, rows);
 }
 
 template <int Octets>

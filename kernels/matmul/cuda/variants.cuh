@@ -1,4 +1,4 @@
-/* What the CUDA kernels of this folder share. A linear layer takes one of three routes: fused (a
+/* What the CUDA kernels of this folder share. A linear layer takes one of three variants: fused (a
  * four-bit weight on the tensor cores), panels (cuBLAS) or plain (any shape). */
 #pragma once
 
@@ -95,7 +95,7 @@ nd_status run_tiles(nd_stream *stream, tiling plan, unsigned threads, size_t sha
     return plan.slices == 1 ? nd_ok() : join(stream, plan.task, plan.partials, plan.slices);
 }
 
-/* ---- The routes, all for a depth above 0 ---- */
+/* ---- The variants, all for a depth above 0 ---- */
 
 bool fused_can(const nd_linear_task &task);
 tile_shape fused_shape(const nd_device *device, const nd_linear_task &task);

@@ -12,9 +12,9 @@ typedef struct {
 } pass_job;
 
 typedef struct {
-    const nd_census *census;
+    const nd_digit_histogram *histogram;
     _Atomic uint64_t *counts;
-} census_job;
+} count_job;
 
 static void pass_piece(const void *context, int64_t index)
 {
@@ -43,25 +43,25 @@ static nd_status run_pass(nd_stream *stream, const nd_pass *pass)
 
 static void count_piece(const void *context, int64_t index)
 {
-    const census_job *job = context;
-    const nd_census census = *job->census;
+    const count_job *job = context;
+    const nd_digit_histogram histogram = *job->histogram;
     uint32_t counts[ND_DIGITS] = {0};
-    for (int64_t i = index * PIECE; i < ND_MIN((index + 1) * PIECE, census.size); i++) {
-        const int digit = nd_census_digit(&census, i);
+    for (int64_t i = index * PIECE; i < ND_MIN((index + 1) * PIECE, histogram.size); i++) {
+        const int digit = nd_counted_digit(&histogram, i);
         if (digit >= 0) counts[digit]++;
     }
     for (int digit = 0; digit < ND_DIGITS; digit++)
         if (counts[digit]) job->counts[digit] += counts[digit];
 }
 
-static nd_status count(nd_stream *stream, const nd_census *census)
+static nd_status count(nd_stream *stream, const nd_digit_histogram *histogram)
 {
     _Atomic uint64_t counts[ND_DIGITS] = {0};
-    ND_TRY(nd_parallel_for(stream, nd_ceil_div(census->size, PIECE),
+    ND_TRY(nd_parallel_for(stream, nd_ceil_div(histogram->size, PIECE),
                            PIECE * NANOSECONDS_PER_ELEMENT, count_piece,
-                           &(census_job){census, counts}));
+                           &(count_job){histogram, counts}));
     for (int digit = 0; digit < ND_DIGITS; digit++)
-        census->counts[digit] += counts[digit];
+        histogram->counts[digit] += counts[digit];
     return nd_ok();
 }
 

@@ -79,33 +79,33 @@ nd_status run_pass(nd_stream *stream, const nd_pass *pass)
 
 /* Each thread block counts in shared memory, and adds what it found to the totals. */
 __global__ void __launch_bounds__(threads)
-    count_kernel(nd_census census, int64_t first, int64_t end)
+    count_kernel(nd_digit_histogram histogram, int64_t first, int64_t end)
 {
     unsigned *const counts = nd::dynamic_shared<unsigned>();
     for (unsigned digit = threadIdx.x; digit < ND_DIGITS; digit += threads)
         counts[digit] = 0;
     __syncthreads();
     for (int64_t i = first + nd::grid_index(); i < end; i += nd::grid_stride()) {
-        const int digit = nd_census_digit(&census, i);
+        const int digit = nd_counted_digit(&histogram, i);
         if (digit >= 0) atomicAdd(&counts[digit], 1u);
     }
     __syncthreads();
     for (unsigned digit = threadIdx.x; digit < ND_DIGITS; digit += threads)
         if (counts[digit])
-            atomicAdd(reinterpret_cast<unsigned long long *>(&census.counts[digit]),
+            atomicAdd(reinterpret_cast<unsigned long long *>(&histogram.counts[digit]),
                       static_cast<unsigned long long>(counts[digit]));
 }
 
-nd_status count(nd_stream *stream, const nd_census *census)
+nd_status count(nd_stream *stream, const nd_digit_histogram *histogram)
 {
     constexpr int64_t blocks_per_processor = 8;
     const int64_t processors = stream->device->processors, step = processors * launch_elements;
-    return nd::for_chunks(census->size, step, [&](int64_t first, int64_t size) {
+    return nd::for_chunks(histogram->size, step, [&](int64_t first, int64_t size) {
         const int64_t blocks =
             std::min(nd_ceil_div(size, ND_DIGITS), processors * blocks_per_processor);
         const nd::launch_shape shape{static_cast<unsigned>(blocks), threads,
                                      ND_DIGITS * sizeof(unsigned)};
-        return nd::launch<count_kernel>(stream, shape, *census, first, first + size);
+        return nd::launch<count_kernel>(stream, shape, *histogram, first, first + size);
     });
 }
 

@@ -3,8 +3,8 @@
 #include "kernels/common/cpu/clones.h"
 #include "kernels/common/cpu/lower.h"
 #include "kernels/device/thread_pool.h"
+#include "kernels/quant/cpu/unpack.h"
 #include "kernels/quant/scale.h"
-#include "kernels/quant/unpack.h"
 
 enum { TILE = 1 << ND_MOST_BLOCK_SHIFT };
 
@@ -43,7 +43,7 @@ static int32_t largest_size(const float *x, int length)
     return largest;
 }
 
-ND_PER_LEVEL static void survey_tile(const void *context, int64_t tile)
+ND_PER_LEVEL static void absmax_tile(const void *context, int64_t tile)
 {
     const encoding *job = context;
     const int length = tile_length(job->to.count, tile * TILE);
@@ -132,7 +132,7 @@ static nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const 
     int32_t negated_size = 0;
     const encoding job = {dtype, x, *to, first_bad, &negated_size};
     if (to->absmax && !nd_is_blockwise(to)) {
-        ND_TRY(for_tiles(stream, to->count, survey_tile, &job));
+        ND_TRY(for_tiles(stream, to->count, absmax_tile, &job));
         *to->absmax = nd_absmax_of(-negated_size);
     }
     return for_tiles(stream, to->count, encode_tile, &job);

@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(threads, blocks_per_processor)
 /* Raises the one absmax, as an integer. */
 template <nd_dtype Dtype>
 __global__ void __launch_bounds__(threads)
-    survey_kernel(const void *x, int64_t first, nd_quantized to)
+    absmax_kernel(const void *x, int64_t first, nd_quantized to)
 {
     const int count = static_cast<int>(to.count);
     int32_t largest = 0;
@@ -204,7 +204,7 @@ nd_status encode_from(nd_stream *stream, const void *x, const nd_quantized &to, 
 {
     if (to.absmax && !nd_is_blockwise(&to)) {
         ND_TRY(nd_stream_fill(stream, to.absmax, 0, sizeof *to.absmax));
-        ND_TRY(launch_over<survey_kernel<Dtype>>(stream, x, to));
+        ND_TRY(launch_over<absmax_kernel<Dtype>>(stream, x, to));
     }
     if (to.format == ND_NF4)
         return launch_over<encode_kernel<Dtype, nf4_coder>>(stream, x, to, nullptr, first_bad);

@@ -25,14 +25,14 @@ static float load_checked(const nd_quantiles_task *task, int64_t i)
     return value;
 }
 
-static void tally_chunks(const void *job, int64_t index)
+static void sum_chunks(const void *job, int64_t index)
 {
     const nd_quantiles_task *task = job;
     const int length = nd_chunk_length(task->count);
     uint32_t keys[ND_QUANTILE_CHUNK], spare[ND_QUANTILE_CHUNK];
-    double *tally = task->tallies + index * task->wanted;
-    memset(tally, 0, task->wanted * sizeof *tally);
-    for (int64_t chunk = index; chunk < nd_chunk_count(task->count); chunk += ND_MOST_TALLIES) {
+    double *partial = task->partials + index * task->wanted;
+    memset(partial, 0, task->wanted * sizeof *partial);
+    for (int64_t chunk = index; chunk < nd_chunk_count(task->count); chunk += ND_MOST_PARTIALS) {
         for (int i = 0; i < length; i++)
             keys[i] = nd_key_of(load_checked(task, chunk * length + i));
         for (int shift = 0; shift < 32; shift += 16) {
@@ -40,15 +40,15 @@ static void tally_chunks(const void *job, int64_t index)
             sort_by_digit(spare, keys, length, shift + 8);
         }
         for (int i = 0; i < task->wanted; i++)
-            tally[i] += nd_value_of_key(keys[task->ranks[i]]);
+            partial[i] += nd_value_of_key(keys[task->ranks[i]]);
     }
 }
 
 static nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
 {
-    const int tallies = nd_tally_count(task->count);
-    ND_TRY(nd_parallel_for(stream, tallies, (double)task->count / tallies * NANOSECONDS_PER_KEY,
-                           tally_chunks, task));
+    const int partials = nd_partial_count(task->count);
+    ND_TRY(nd_parallel_for(stream, partials, (double)task->count / partials * NANOSECONDS_PER_KEY,
+                           sum_chunks, task));
     for (int64_t i = task->count - task->count % nd_chunk_length(task->count); i < task->count; i++)
         load_checked(task, i);
     for (int i = 0; i < task->wanted; i++)

@@ -92,7 +92,7 @@ static nd_status factorize(nd_frame *frame, const nd_matrix_input *a, const nd_s
 {
     const nd_scalar *arguments = frame->arguments;
     const bool fast = arguments[PRECISION].choice == FAST &&
-                      nd_cholesky_for(frame->scratch->device)->has_fast_route(&a->matrices);
+                      nd_cholesky_for(frame->scratch->device)->has_fast_variant(&a->matrices);
     const nd_factor_plan plan = {a->matrices, fast, arguments[JITTER].real,
                                  (int)arguments[TRIES].integer, .solve = solve};
     ND_TRY(nd_factorize_checked(frame->scratch, a, plan, out));

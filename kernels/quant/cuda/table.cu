@@ -1,4 +1,6 @@
-/* Mapping: thread t of T takes the absmax of blocks t, t+T, t+2T...
+/* The CUDA back end's table, and the kernels that nest a tensor's absmax.
+ *
+ * Mapping: thread t of T takes the absmax of blocks t, t+T, t+2T...
  * Traffic: a few bytes for each block of 32 elements or more, so the kernels are plain.
  * Bound:   the launches themselves, and for large tensors memory.
  * Order:   the mean is summed in f64, by a launch whose shape depends on the count alone. */

@@ -1,4 +1,5 @@
-/* Chooses a linear layer's route and slices, from its sizes and the card alone, and joins slices.
+/* The CUDA back end's table. It chooses a linear layer's variant and slices, from its sizes and the
+ * card alone, and joins slices.
  *
  * Mapping: in the join, a thread adds up one element of y.
  * Traffic: 4 bytes an element and slice, mostly from the L2 cache.
@@ -13,15 +14,15 @@ namespace
 /* Above these, decoding the weight once for cuBLAS costs less than decoding it for each tile. */
 constexpr int64_t most_fused_rows = 128, most_plain_rows = 8;
 
-enum class route { bias_alone, fused, panels, plain };
+enum class variant { bias_alone, fused, panels, plain };
 
-route choose_route(const nd_linear_task &task)
+variant choose_variant(const nd_linear_task &task)
 {
-    if (task.depth == 0) return route::bias_alone;
+    if (task.depth == 0) return variant::bias_alone;
     const bool fused = fused_can(task);
     const int64_t few_rows = task.dense ? 0 : fused ? most_fused_rows : most_plain_rows;
-    if (task.rows > few_rows && panels_can(task)) return route::panels;
-    return fused ? route::fused : route::plain;
+    if (task.rows > few_rows && panels_can(task)) return variant::panels;
+    return fused ? variant::fused : variant::plain;
 }
 
 /* The number that finishes soonest, counted in steps. */
@@ -40,9 +41,10 @@ int64_t choose_slices(int64_t tiles, int64_t steps, int64_t places)
     return best;
 }
 
-tiling plan_tiles(const nd_device *device, const nd_linear_task &task, route way, void *workspace)
+tiling plan_tiles(const nd_device *device, const nd_linear_task &task, variant chosen,
+                  void *workspace)
 {
-    const tile_shape shape = way == route::fused ? fused_shape(device, task) : plain_shape();
+    const tile_shape shape = chosen == variant::fused ? fused_shape(device, task) : plain_shape();
     tiling plan{task, shape, nd_ceil_div(task.rows, shape.rows),
                 nd_ceil_div(task.outputs, shape.outputs)};
     const int64_t steps = nd_ceil_div(task.depth, shape.step);
@@ -56,20 +58,20 @@ tiling plan_tiles(const nd_device *device, const nd_linear_task &task, route way
 
 size_t linear_workspace(const nd_device *device, const nd_linear_task *task)
 {
-    const route way = choose_route(*task);
-    if (way == route::bias_alone) return 0;
-    if (way == route::panels) return panels_workspace(*task);
-    const int64_t slices = plan_tiles(device, *task, way, nullptr).slices;
+    const variant chosen = choose_variant(*task);
+    if (chosen == variant::bias_alone) return 0;
+    if (chosen == variant::panels) return panels_workspace(*task);
+    const int64_t slices = plan_tiles(device, *task, chosen, nullptr).slices;
     return slices == 1 ? 0 : slices * task->rows * task->outputs * sizeof(float);
 }
 
 nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
 {
-    const route way = choose_route(*task);
-    if (way == route::bias_alone) return join(stream, *task, nullptr, 0);
-    if (way == route::panels) return run_panels(stream, *task, workspace);
-    const tiling plan = plan_tiles(stream->device, *task, way, workspace);
-    return way == route::fused ? run_fused(stream, plan) : run_plain(stream, plan);
+    const variant chosen = choose_variant(*task);
+    if (chosen == variant::bias_alone) return join(stream, *task, nullptr, 0);
+    if (chosen == variant::panels) return run_panels(stream, *task, workspace);
+    const tiling plan = plan_tiles(stream->device, *task, chosen, workspace);
+    return chosen == variant::fused ? run_fused(stream, plan) : run_plain(stream, plan);
 }
 
 struct join_element {
