@@ -86,6 +86,25 @@ nd_status nd_parallel_for(const nd_stream *stream, int64_t count, double cost, n
     return nd_stream_check_cancelled(stream);
 }
 
+typedef struct {
+    nd_chunk_piece *chunk;
+    const void *job;
+    int64_t count, length;
+} chunked_loop;
+
+static void run_chunk(const void *context, int64_t index)
+{
+    const chunked_loop *work = context;
+    work->chunk(work->job, index * work->length, ND_MIN((index + 1) * work->length, work->count));
+}
+
+nd_status nd_parallel_chunks(const nd_stream *stream, int64_t count, int64_t length, double cost,
+                             nd_chunk_piece *chunk, const void *job)
+{
+    return nd_parallel_for(stream, nd_ceil_div(count, length), cost * (double)length, run_chunk,
+                           &(chunked_loop){chunk, job, count, length});
+}
+
 static void nothing(const void *job, int64_t index)
 {
     (void)job, (void)index;

@@ -20,6 +20,13 @@ __attribute__((warn_unused_result)) nd_status nd_parallel_for(const nd_stream *s
                                                               int64_t count, double cost,
                                                               nd_piece *piece, const void *job);
 
+/* The same for count items of so much cost each, in chunks of length items. */
+typedef void nd_chunk_piece(const void *job, int64_t begin, int64_t end);
+__attribute__((warn_unused_result)) nd_status nd_parallel_chunks(const nd_stream *stream,
+                                                                 int64_t count, int64_t length,
+                                                                 double cost, nd_chunk_piece *chunk,
+                                                                 const void *job);
+
 /* For iteration i of a serial loop: now and then, returns the failure of a cancelled stream. */
 #define ND_POLL_CANCELLED(stream, i)                                                               \
     do {                                                                                           \

@@ -33,19 +33,18 @@ typedef struct {
     void *product; /* overlaps neither */
 } nd_multiply_task;
 
-ND_MATH void nd_multiply_element(nd_dtype dtype, const void *a, const void *b, void *product,
-                                 int64_t i)
+/* The word that makes fill repeat an f32. */
+static inline uint64_t nd_f32_fill_word(float value)
 {
-    nd_store_f32(dtype, product, i, nd_load_f32(dtype, a, i) * nd_load_f32(dtype, b, i));
+    return nd_f32_bits(value) * UINT64_C(0x100000001);
 }
 
 typedef struct {
     nd_status (*cast)(nd_stream *stream, const nd_cast_task *task);
     nd_status (*move_rows)(nd_stream *stream, const nd_rows_task *task);
-    nd_status (*fill_words)(nd_stream *stream, void *dst, uint32_t word, int64_t count);
     /* src holds a tensor of this spec in column-major order. */
     nd_status (*to_row_major)(nd_stream *stream, const nd_spec *spec, void *dst, const void *src);
-    /* Repeats the 8 bytes of word. The last repeat may be cut short. */
+    /* Repeats the 8 bytes of word. The last repeat may be cut short. dst is aligned to 16 bytes. */
     nd_status (*fill)(nd_stream *stream, void *dst, uint64_t word, int64_t bytes);
     /* dst[i] = i, rounded to dtype. */
     nd_status (*arange)(nd_stream *stream, nd_dtype dtype, void *dst, int64_t count);

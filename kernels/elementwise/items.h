@@ -1,7 +1,19 @@
-/* The index arithmetic of to_row_major, for both back ends. */
+/* What the elementwise kernels do to one element, for both back ends. */
 #pragma once
 
-#include "common/shape.h"
+#include "kernels/elementwise/elementwise.h"
+
+/* False if the element loses more than rounding. */
+ND_MATH bool nd_cast_at(const nd_cast_task *task, int64_t i)
+{
+    return nd_cast_element(task->to, task->dst, task->from, task->src, i);
+}
+
+ND_MATH void nd_multiply_element(nd_dtype dtype, const void *a, const void *b, void *product,
+                                 int64_t i)
+{
+    nd_store_f32(dtype, product, i, nd_load_f32(dtype, a, i) * nd_load_f32(dtype, b, i));
+}
 
 /* Where the element with this row-major index lies in column-major order. */
 ND_MATH int64_t nd_column_major_index(const nd_shape *shape, int64_t index)

@@ -136,7 +136,7 @@ static nd_status start(const nd_state *state, int array, nd_scratch *scratch)
                               block->bytes);
     }
     return nd_elementwise_for(scratch->device)
-        ->fill_words(scratch->stream, block->data, nd_f32_bits(value), (int64_t)block->bytes / 4);
+        ->fill(scratch->stream, block->data, nd_f32_fill_word(value), (int64_t)block->bytes);
 }
 
 static const char *contradiction(int algorithm, const nd_settled *hyper)

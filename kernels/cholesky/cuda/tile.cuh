@@ -6,7 +6,8 @@
 #pragma once
 
 #include <math_constants.h>
-#include <type_traits>
+
+#include "kernels/common/cuda/dtype.cuh"
 
 namespace nd::cholesky
 {
@@ -141,13 +142,6 @@ struct tile {
         for (int i = j + 1; i < cells; i++)
             cell[i][j] *= scale;
     }
-};
-
-/* The widest load or store. */
-template <typename T>
-struct alignas(16) packet {
-    static constexpr int width = 16 / sizeof(T);
-    T value[width];
 };
 
 /* For a team that is a whole thread block. Columns take turns in two buffers, so one barrier a

@@ -26,6 +26,25 @@ nd_status launch_chunks(nd_stream *stream, int64_t items, int64_t chunk, Argumen
     });
 }
 
+template <auto Item, typename Task, typename... Arguments>
+__global__ void items_kernel(int64_t begin, int64_t end, Task task, Arguments... arguments)
+{
+    for (int64_t i = begin + grid_index(); i < end; i += grid_stride())
+        Item(&task, arguments..., i);
+}
+
+/* Calls Item(&task, arguments..., i) on the card for each i below count. Thread t of T takes items
+ * t, t+T, t+2T... of a chunk. */
+template <auto Item, typename Task, typename... Arguments>
+nd_status launch_items(nd_stream *stream, int64_t count, int64_t chunk, const Task &task,
+                       Arguments... arguments)
+{
+    return for_chunks(count, chunk, [&](int64_t first, int64_t length) {
+        return launch<items_kernel<Item, Task, Arguments...>>(
+            stream, strided(stream, length), first, first + length, task, arguments...);
+    });
+}
+
 /* A grid of one dimension and any length. */
 struct long_grid {
     int64_t blocks, blocks_per_launch;

@@ -20,6 +20,13 @@ constexpr nd_dtype dtype_of = std::is_same_v<T, float>           ? ND_F32
                               : std::is_same_v<T, int8_t>        ? ND_I8
                                                                  : ND_I32;
 
+/* The widest load or store. */
+template <typename T>
+struct alignas(16) packet {
+    static constexpr int width = 16 / sizeof(T);
+    T value[width];
+};
+
 /* Calls visit with a value of the listed type that dtype names, or else of the last. */
 template <typename T, typename... Others, typename Visit>
 nd_status with_dtype(nd_dtype dtype, Visit visit)

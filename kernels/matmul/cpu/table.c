@@ -9,7 +9,7 @@
  * x is widened to f32 once. A piece is a tile of y: it widens its weights a stretch at a time, and
  * runs its rows of x past each stretch while that is in the first-level cache. */
 
-enum { TILE_ROWS = 132, TILE_OUTPUTS = 8, STRETCH = 512, WIDENING_PIECE = 4096 };
+enum { TILE_ROWS = 132, TILE_OUTPUTS = 8, STRETCH = 512, WIDENING_CHUNK = 4096 };
 /* So many sums, with their operands, fill the sixteen vector registers of AVX2. */
 enum { GROUP_ROWS = 3, GROUP_OUTPUTS = 4, LANES = 8 };
 
@@ -25,11 +25,10 @@ static void widen(nd_dtype dtype, const void *array, int64_t start, int count, f
     if (values != out) memcpy(out, values, count * sizeof *out);
 }
 
-ND_PER_LEVEL static void widen_piece(const void *context, int64_t index)
+ND_PER_LEVEL static void widen_chunk(const void *context, int64_t begin, int64_t end)
 {
     const linear_job *job = context;
-    const int64_t start = index * WIDENING_PIECE, left = job->task.rows * job->task.depth - start;
-    widen(job->task.dtype, job->task.x, start, ND_MIN(left, WIDENING_PIECE), job->widened + start);
+    widen(job->task.dtype, job->task.x, begin, (int)(end - begin), job->widened + begin);
 }
 
 /* Adds the dot products of a group's rows and outputs. rows is a constant, so that the loops
@@ -114,8 +113,8 @@ static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *wor
     linear_job job = {.task = *task, .widened = workspace};
     if (!task->dense) nd_fill_nibble_table(&task->packed, &job.table);
     if (task->dtype != ND_F32)
-        ND_TRY(nd_parallel_for(stream, nd_ceil_div(task->rows * task->depth, WIDENING_PIECE),
-                               WIDENING_PIECE / 4.0, widen_piece, &job));
+        ND_TRY(nd_parallel_chunks(stream, task->rows * task->depth, WIDENING_CHUNK, 0.25,
+                                  widen_chunk, &job));
     const int64_t tiles =
         nd_ceil_div(task->rows, TILE_ROWS) * nd_ceil_div(task->outputs, TILE_OUTPUTS);
     const double per_weight = 0.1 + 0.02 * ND_MIN(task->rows, TILE_ROWS);

@@ -21,25 +21,17 @@ constexpr int64_t search_cost = 32, sector_cost = 8; /* in loads */
 
 /* ---- Taking triples ---- */
 
-struct take_triple {
-    nd_triples_task task;
+__device__ void take_triple(const nd_triples_task *task, int64_t i)
+{
+    const int found = nd_take_triple(task, i);
+    if (found >> ND_BAD_ROW & 1) note_bad(task->findings[ND_BAD_ROW], i);
+    if (found >> ND_BAD_COLUMN & 1) note_bad(task->findings[ND_BAD_COLUMN], i);
+}
 
-    __device__ void operator()(int64_t i) const
-    {
-        const int found = nd_take_triple(&task, i);
-        if (found >> ND_BAD_ROW & 1) note_bad(task.findings[ND_BAD_ROW], i);
-        if (found >> ND_BAD_COLUMN & 1) note_bad(task.findings[ND_BAD_COLUMN], i);
-    }
-};
-
-struct check_order {
-    nd_triples_task task;
-
-    __device__ void operator()(int64_t i) const
-    {
-        if (nd_triple_is_out_of_order(task.triples, i)) note_bad(task.findings[ND_OUT_OF_ORDER], i);
-    }
-};
+__device__ void check_order(const nd_triples_task *task, int64_t i)
+{
+    if (nd_triple_is_out_of_order(task->triples, i)) note_bad(task->findings[ND_OUT_OF_ORDER], i);
+}
 
 /* ---- Sorting ---- */
 
@@ -57,31 +49,18 @@ __device__ int64_t first_from_row(const nd_triple *triples, int64_t begin, int64
 }
 
 /* Merges pairs of ordered runs, whose length is a power of two. In a tie the left run is first. */
-struct merge_triple {
-    const nd_triple *from;
-    nd_triple *to;
-    int64_t count, run;
+__device__ void merge_triple(const nd_spmm_task *task, nd_triple *to, int64_t run, int64_t i)
+{
+    const nd_triple *const from = task->triples;
+    const bool on_right = i & run;
+    const int64_t other = min((i & -run) ^ run, task->count), end = min(other + run, task->count);
+    to[(i & ~run) + first_from_row(from, other, end, from[i].row + on_right) - other] = from[i];
+}
 
-    __device__ void operator()(int64_t i) const
-    {
-        const bool on_right = i & run;
-        const int64_t other = min((i & -run) ^ run, count);
-        const int64_t passed =
-            first_from_row(from, other, min(other + run, count), from[i].row + on_right) - other;
-        to[(i & ~run) + passed] = from[i];
-    }
-};
-
-struct find_start {
-    const nd_triple *triples;
-    int64_t count;
-    int64_t *starts;
-
-    __device__ void operator()(int64_t row) const
-    {
-        starts[row] = first_from_row(triples, 0, count, row);
-    }
-};
+__device__ void find_start(const nd_spmm_task *task, int64_t *starts, int64_t row)
+{
+    starts[row] = first_from_row(task->triples, 0, task->count, row);
+}
 
 /* ---- Multiplying ---- */
 
@@ -106,27 +85,23 @@ struct panel {
 };
 
 template <nd_dtype B>
-struct sum_chunk : panel {
-    __device__ void operator()(int64_t i) const
-    {
-        const int64_t begin = i / width * chunk_size, end = begin + chunk_size;
-        if (task.triples[begin].row == task.triples[end - 1].row)
-            partials[i] = sum<B>(begin, end, i % width);
-    }
-};
+__device__ void sum_chunk(const panel *part, int64_t i)
+{
+    const int64_t begin = i / part->width * chunk_size, end = begin + chunk_size;
+    if (part->task.triples[begin].row == part->task.triples[end - 1].row)
+        part->partials[i] = part->sum<B>(begin, end, i % part->width);
+}
 
 template <nd_dtype B>
-struct sum_row : panel {
-    __device__ void operator()(int64_t i) const
-    {
-        const int64_t row = i / width, column = i % width, end = starts[row + 1];
-        int64_t at = min(nd_round_up(starts[row], chunk_size), end);
-        float total = sum<B>(starts[row], at, column);
-        for (; at + chunk_size <= end; at += chunk_size)
-            total += partials[at / chunk_size * width + column];
-        nd_spmm_finish(&task, row, first + column, total + sum<B>(at, end, column));
-    }
-};
+__device__ void sum_row(const panel *part, int64_t i)
+{
+    const int64_t row = i / part->width, column = i % part->width, end = part->starts[row + 1];
+    int64_t at = min(nd_round_up(part->starts[row], chunk_size), end);
+    float total = part->sum<B>(part->starts[row], at, column);
+    for (; at + chunk_size <= end; at += chunk_size)
+        total += part->partials[at / chunk_size * part->width + column];
+    nd_spmm_finish(&part->task, row, part->first + column, total + part->sum<B>(at, end, column));
+}
 
 panel lay_out(const nd_spmm_task &task, nd_workspace *room)
 {
@@ -146,20 +121,20 @@ nd_status multiply(nd_stream *stream, panel part)
     const nd_spmm_task &task = part.task;
     const int64_t chunks = task.count / chunk_size, per_triple = task.transposed ? sector_cost : 1;
     const int64_t per_row = std::min(task.count, 2 * chunk_size) * per_triple;
-    for (; part.first < task.columns; part.first += part.width) {
-        part.width = std::min(part.width, task.columns - part.first);
-        ND_TRY(for_each(stream, chunks * part.width, chunk_size * per_triple, sum_chunk<B>{part}));
-        ND_TRY(for_each(stream, task.rows * part.width, per_row, sum_row<B>{part}));
-    }
-    return nd_ok();
+    return for_chunks(task.columns, part.width, [&](int64_t first, int64_t width) {
+        part.first = first, part.width = width;
+        ND_TRY(launch_items<sum_chunk<B>>(stream, chunks * width,
+                                          per_launch(chunk_size * per_triple), part));
+        return launch_items<sum_row<B>>(stream, task.rows * width, per_launch(per_row), part);
+    });
 }
 
 } // namespace
 
 nd_status take_triples(nd_stream *stream, const nd_triples_task *task)
 {
-    ND_TRY(for_each(stream, task->count, 3 * sector_cost, take_triple{*task}));
-    return for_each(stream, task->count, sector_cost, check_order{*task});
+    ND_TRY(launch_items<take_triple>(stream, task->count, per_launch(3 * sector_cost), *task));
+    return launch_items<check_order>(stream, task->count, per_launch(sector_cost), *task);
 }
 
 size_t spmm_workspace(const nd_spmm_task *task)
@@ -173,14 +148,13 @@ nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspace)
 {
     nd_workspace room{static_cast<char *>(workspace)};
     panel part = lay_out(*task, &room);
-    nd_triple *&triples = part.task.triples;
+    const int64_t searches = per_launch(search_cost);
     for (int64_t run = 1; run < task->count && !task->ordered; run *= 2) {
-        ND_TRY(for_each(stream, task->count, search_cost,
-                        merge_triple{triples, part.spare, task->count, run}));
-        std::swap(triples, part.spare);
+        ND_TRY(
+            launch_items<merge_triple>(stream, task->count, searches, part.task, part.spare, run));
+        std::swap(part.task.triples, part.spare);
     }
-    ND_TRY(for_each(stream, task->rows + 1, search_cost,
-                    find_start{triples, task->count, part.starts}));
+    ND_TRY(launch_items<find_start>(stream, task->rows + 1, searches, part.task, part.starts));
     return with_dtype<int8_t, __half, __nv_bfloat16, float>(task->b_dtype, [&](auto element) {
         return multiply<dtype_of<decltype(element)>>(stream, part);
     });

@@ -74,25 +74,21 @@ nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
     return chosen == variant::fused ? run_fused(stream, plan) : run_plain(stream, plan);
 }
 
-struct join_element {
-    nd_linear_task task;
-    const float *partials;
-    int64_t slices;
-
-    __device__ void operator()(int64_t i) const
-    {
-        float sum = 0;
-        for (int64_t slice = 0; slice < slices; slice++)
-            sum += partials[slice * task.rows * task.outputs + i];
-        nd_linear_finish(&task, i / task.outputs, i % task.outputs, sum);
-    }
-};
+__device__ void join_element(const nd_linear_task *task, const float *partials, int64_t slices,
+                             int64_t i)
+{
+    float sum = 0;
+    for (int64_t slice = 0; slice < slices; slice++)
+        sum += partials[slice * task->rows * task->outputs + i];
+    nd_linear_finish(task, i / task->outputs, i % task->outputs, sum);
+}
 
 } // namespace
 
 nd_status join(nd_stream *stream, const nd_linear_task &task, const float *partials, int64_t slices)
 {
-    return for_each(stream, task.rows * task.outputs, slices, join_element{task, partials, slices});
+    return launch_items<join_element>(stream, task.rows * task.outputs, per_launch(slices), task,
+                                      partials, slices);
 }
 
 } // namespace nd::matmul

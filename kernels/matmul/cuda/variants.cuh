@@ -12,23 +12,11 @@
 namespace nd::matmul
 {
 
-/* ---- Independent items ---- */
-
-template <typename Work>
-__global__ void each_kernel(Work work, int64_t begin, int64_t end)
+/* How many items make a short launch, if each makes at most so many loads. */
+inline int64_t per_launch(int64_t loads)
 {
-    for (int64_t i = begin + grid_index(); i < end; i += grid_stride())
-        work(i);
-}
-
-/* Calls work(i) for each i below count, in short launches. cost is the most loads that one makes.
- */
-template <typename Work>
-nd_status for_each(nd_stream *stream, int64_t count, int64_t cost, Work work)
-{
-    constexpr int64_t loads_per_launch = int64_t{1} << 31, least_cost = 16;
-    const int64_t step = nd_ceil_div(loads_per_launch, cost + least_cost);
-    return launch_chunks<each_kernel<Work>>(stream, count, step, work);
+    constexpr int64_t loads_per_launch = int64_t{1} << 31, overhead = 16;
+    return nd_ceil_div(loads_per_launch, loads + overhead);
 }
 
 /* ---- Tiles ----

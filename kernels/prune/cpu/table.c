@@ -1,28 +1,14 @@
-#include <stdatomic.h>
-
 #include "kernels/common/cpu/lower.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/prune/items.h"
 
-enum { PIECE = 1 << 16, NANOSECONDS_PER_ELEMENT = 2 };
+enum { CHUNK = 1 << 16, NANOSECONDS_PER_ELEMENT = 2 };
 
-typedef struct {
-    const nd_pass *pass;
-    int64_t items, piece;
-} pass_job;
-
-typedef struct {
-    const nd_digit_histogram *histogram;
-    _Atomic uint64_t *counts;
-} count_job;
-
-static void pass_piece(const void *context, int64_t index)
+static void pass_chunk(const void *job, int64_t begin, int64_t end)
 {
-    const pass_job *job = context;
-    const nd_pass pass = *job->pass;
-    const int64_t end = ND_MIN((index + 1) * job->piece, job->items);
+    const nd_pass pass = *(const nd_pass *)job;
     uint64_t bad = UINT64_MAX;
-    for (int64_t i = index * job->piece; i < end;) {
+    for (int64_t i = begin; i < end;) {
         const int64_t line = i / pass.columns, stop = ND_MIN(end, (line + 1) * pass.columns);
         nd_item at = {line / pass.rows, line % pass.rows, i % pass.columns, i};
         for (; at.index < stop; at.index++, at.column++)
@@ -35,34 +21,28 @@ static void pass_piece(const void *context, int64_t index)
 
 static nd_status run_pass(nd_stream *stream, const nd_pass *pass)
 {
-    const pass_job job = {pass, pass->blocks * pass->rows * pass->columns,
-                          nd_ceil_div(PIECE, nd_pass_depth(pass))};
-    return nd_parallel_for(stream, nd_ceil_div(job.items, job.piece),
-                           PIECE * NANOSECONDS_PER_ELEMENT, pass_piece, &job);
+    const int64_t items = pass->blocks * pass->rows * pass->columns, depth = nd_pass_depth(pass);
+    return nd_parallel_chunks(stream, items, nd_ceil_div(CHUNK, depth),
+                              (double)depth * NANOSECONDS_PER_ELEMENT, pass_chunk, pass);
 }
 
-static void count_piece(const void *context, int64_t index)
+static void count_chunk(const void *job, int64_t begin, int64_t end)
 {
-    const count_job *job = context;
-    const nd_digit_histogram histogram = *job->histogram;
+    const nd_digit_histogram histogram = *(const nd_digit_histogram *)job;
     uint32_t counts[ND_DIGITS] = {0};
-    for (int64_t i = index * PIECE; i < ND_MIN((index + 1) * PIECE, histogram.size); i++) {
+    for (int64_t i = begin; i < end; i++) {
         const int digit = nd_counted_digit(&histogram, i);
         if (digit >= 0) counts[digit]++;
     }
     for (int digit = 0; digit < ND_DIGITS; digit++)
-        if (counts[digit]) job->counts[digit] += counts[digit];
+        if (counts[digit])
+            __atomic_fetch_add(&histogram.counts[digit], counts[digit], __ATOMIC_RELAXED);
 }
 
 static nd_status count(nd_stream *stream, const nd_digit_histogram *histogram)
 {
-    _Atomic uint64_t counts[ND_DIGITS] = {0};
-    ND_TRY(nd_parallel_for(stream, nd_ceil_div(histogram->size, PIECE),
-                           PIECE * NANOSECONDS_PER_ELEMENT, count_piece,
-                           &(count_job){histogram, counts}));
-    for (int digit = 0; digit < ND_DIGITS; digit++)
-        histogram->counts[digit] += counts[digit];
-    return nd_ok();
+    return nd_parallel_chunks(stream, histogram->size, CHUNK, NANOSECONDS_PER_ELEMENT, count_chunk,
+                              histogram);
 }
 
 const nd_prune_kernels nd_prune_cpu = {run_pass, count};

@@ -49,16 +49,9 @@ __global__ void subtract_kernel(int64_t count, float *absmax, const double *sums
         absmax[i] -= mean;
 }
 
-__global__ void cap_kernel(nd_nested nested, nd_dtype dtype)
+__device__ void expand_block(const nd_nested *nested, float *absmax, int64_t i)
 {
-    for (int64_t i = grid_index(); i < nested.centred.count; i += grid_stride())
-        nd_cap_nested(&nested, dtype, i);
-}
-
-__global__ void expand_kernel(nd_nested nested, float *absmax)
-{
-    for (int64_t i = grid_index(); i < nested.centred.count; i += grid_stride())
-        absmax[i] = nd_nested_absmax(&nested, i);
+    absmax[i] = nd_nested_absmax(nested, i);
 }
 
 nd_status centre(nd_stream *stream, int64_t count, float *absmax, float *offset, void *workspace)
@@ -72,12 +65,14 @@ nd_status centre(nd_stream *stream, int64_t count, float *absmax, float *offset,
 
 nd_status cap(nd_stream *stream, const nd_nested *nested, nd_dtype dtype)
 {
-    return launch<cap_kernel>(stream, strided(stream, nested->centred.count), *nested, dtype);
+    return launch_items<nd_cap_nested>(stream, nested->centred.count, elements_per_launch, *nested,
+                                       dtype);
 }
 
 nd_status expand(nd_stream *stream, const nd_nested *nested, float *absmax)
 {
-    return launch<expand_kernel>(stream, strided(stream, nested->centred.count), *nested, absmax);
+    return launch_items<expand_block>(stream, nested->centred.count, elements_per_launch, *nested,
+                                      absmax);
 }
 
 } // namespace

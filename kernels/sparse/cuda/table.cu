@@ -62,23 +62,21 @@ nd_status select(nd_stream *stream, const nd_sparse_task *task)
 constexpr int64_t entries_per_launch = int64_t{1} << 27;
 
 template <auto Move>
-__global__ void move_kernel(nd_sparse_task task, int64_t row_entries, int64_t row_blocks,
-                            int64_t begin, int64_t end)
+__device__ void move_entry(const nd_sparse_task *task, int64_t row_entries, int64_t row_blocks,
+                           int64_t entry)
 {
-    for (int64_t entry = begin + grid_index(); entry < end; entry += grid_stride()) {
-        const int64_t row = entry / row_entries,
-                      block = (entry - row * row_entries) / task.pattern.kept;
-        const nd_span span = nd_span_in_rows(&task, row * row_blocks + block);
-        Move(&task, &span, static_cast<int>(entry - span.first_entry));
-    }
+    const int64_t row = entry / row_entries,
+                  block = (entry - row * row_entries) / task->pattern.kept;
+    const nd_span span = nd_span_in_rows(task, row * row_blocks + block);
+    Move(task, &span, static_cast<int>(entry - span.first_entry));
 }
 
 template <auto Move>
 nd_status move(nd_stream *stream, const nd_sparse_task *task)
 {
     const int64_t entries = nd_pattern_entries(&task->pattern);
-    return launch_chunks<move_kernel<Move>>(stream, task->rows * entries, entries_per_launch, *task,
-                                            entries, nd_pattern_blocks(&task->pattern));
+    return launch_items<move_entry<Move>>(stream, task->rows * entries, entries_per_launch, *task,
+                                          entries, nd_pattern_blocks(&task->pattern));
 }
 
 /* Goes through a block 32 entries at a time, and returns span.kept if none is bad. seen has a bit

@@ -56,12 +56,11 @@ static nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
     return nd_ok();
 }
 
-static void bin_piece(const void *job, int64_t index)
+static void bin_chunk(const void *job, int64_t begin, int64_t end)
 {
     const nd_bins_task *task = job;
-    const int64_t end = ND_MIN((index + 1) * KEYS_TO_BIN, task->count);
     uint32_t bins[ND_BINS] = {0};
-    for (int64_t i = index * KEYS_TO_BIN; i < end; i++)
+    for (int64_t i = begin; i < end; i++)
         bins[nd_bin_of(task->pivots, nd_load_f32(task->dtype, task->x, i))]++;
     for (int bin = 0; bin < ND_BINS; bin++)
         __atomic_fetch_add(&task->bins[bin], bins[bin], __ATOMIC_RELAXED);
@@ -69,8 +68,8 @@ static void bin_piece(const void *job, int64_t index)
 
 static nd_status count_bins(nd_stream *stream, const nd_bins_task *task)
 {
-    return nd_parallel_for(stream, nd_ceil_div(task->count, KEYS_TO_BIN),
-                           KEYS_TO_BIN * NANOSECONDS_PER_KEY, bin_piece, task);
+    return nd_parallel_chunks(stream, task->count, KEYS_TO_BIN, NANOSECONDS_PER_KEY, bin_chunk,
+                              task);
 }
 
 /* ---- The histogram, on one thread: more would have to share the cells ---- */

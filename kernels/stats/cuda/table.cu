@@ -207,18 +207,12 @@ __global__ void add_kernel(nd_histogram_task task, int64_t begin, int64_t end)
     }
 }
 
-__global__ void cells_kernel(nd_histogram_task task, int64_t begin, int64_t end)
-{
-    for (int64_t cell = begin + grid_index(); cell < end; cell += grid_stride())
-        nd_finish_cell(&task, cell);
-}
-
 nd_status histogram(nd_stream *stream, const nd_histogram_task *task)
 {
     const int64_t cells = task->rows.bound * task->columns.bound;
     ND_TRY(launch_chunks<scale_kernel>(stream, task->count, entries_per_launch, *task));
     ND_TRY(launch_chunks<add_kernel>(stream, task->count, entries_per_launch, *task));
-    return launch_chunks<cells_kernel>(stream, cells, cells_per_launch, *task);
+    return launch_items<nd_finish_cell>(stream, cells, cells_per_launch, *task);
 }
 
 } // namespace

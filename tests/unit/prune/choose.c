@@ -84,8 +84,8 @@ static void check_long_tie(int64_t size)
     enum { SURVIVORS = 30, TAIL = 100 };
     const float lower = 1;
     float *saliency = device_filled(size * sizeof(float), NAN_BYTE);
-    assert_ok(
-        nd_elementwise_for(rig_device)->fill_words(rig_stream, saliency, nd_f32_bits(2), size));
+    assert_ok(nd_elementwise_for(rig_device)
+                  ->fill(rig_stream, saliency, nd_f32_fill_word(2), size * sizeof(float)));
     copy_and_wait(saliency + size - 1, &lower, sizeof lower);
     uint8_t *new_mask = drop((nd_choice){size, saliency, NULL, SURVIVORS});
 
