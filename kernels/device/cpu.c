@@ -91,10 +91,14 @@ static nd_status cpu_copy(nd_stream *stream, void *dst, const void *src, size_t 
     return nd_ok();
 }
 
+/* A long fill can be cancelled part way. A copy cannot, since it may be what commits a result. */
 static nd_status cpu_fill(nd_stream *stream, void *dst, uint8_t byte, size_t bytes)
 {
-    (void)stream;
-    memset(dst, byte, bytes);
+    const size_t chunk = 64 * ND_MIB;
+    for (size_t at = 0; at < bytes; at += chunk) {
+        if (at) ND_TRY(nd_stream_check_cancelled(stream));
+        memset((char *)dst + at, byte, ND_MIN(bytes - at, chunk));
+    }
     return nd_ok();
 }
 

@@ -12,16 +12,30 @@ enum {
     LANES_MAX_INVERSE = 32
 };
 
-static void substitute(const nd_solve_task *task, int64_t matrix, int columns, nd_view x)
+typedef struct {
+    const nd_stream *stream;
+    const void *task;
+} strip_job;
+
+/* A sweep is the longest stretch that cannot be cancelled, at 128 n^2 operations. Cutting it
+ * shorter would change the order of OpenBLAS's sums, and with that the results. */
+static void sweep(const strip_job *job, int n, int columns, nd_view l, bool transposed, nd_view x)
 {
-    const nd_view l = nd_lower_view(&task->matrices, task->factor, matrix);
-    if (nd_solves_forward(task)) nd_blas_solve(l.pitch, columns, l, false, x);
-    if (nd_solves_backward(task)) nd_blas_solve(l.pitch, columns, l, true, x);
+    if (!nd_stream_is_cancelled(job->stream)) nd_blas_solve(n, columns, l, transposed, x);
 }
 
-static void solve_strip(const void *job, int64_t index)
+static void substitute(const strip_job *job, int64_t matrix, int columns, nd_view x)
 {
-    const nd_solve_task *task = job;
+    const nd_solve_task *task = job->task;
+    const nd_view l = nd_lower_view(&task->matrices, task->factor, matrix);
+    if (nd_solves_forward(task)) sweep(job, l.pitch, columns, l, false, x);
+    if (nd_solves_backward(task)) sweep(job, l.pitch, columns, l, true, x);
+}
+
+static void solve_strip(const void *context, int64_t index)
+{
+    const strip_job *job = context;
+    const nd_solve_task *task = job->task;
     const int64_t n = task->matrices.n, columns = task->columns;
     const int64_t strips = nd_ceil_div(columns, STRIP);
     const int64_t matrix = index / strips, left = index % strips * STRIP;
@@ -32,19 +46,20 @@ static void solve_strip(const void *job, int64_t index)
     for (int64_t i = 0; i < n; i++)
         memcpy(nd_view_at(x, i, 0).data, (const char *)task->b + start + i * columns * size,
                width * size);
-    substitute(task, task->shared_factor ? 0 : matrix, width, x);
+    substitute(job, task->shared_factor ? 0 : matrix, width, x);
 }
 
 /* A batch of vectors that share a factor is one right-hand side, stored by columns. */
-static void solve_vectors(const void *job, int64_t index)
+static void solve_vectors(const void *context, int64_t index)
 {
-    const nd_solve_task *task = job;
+    const strip_job *job = context;
+    const nd_solve_task *task = job->task;
     const size_t length = task->matrices.n * nd_dtype_size(task->matrices.dtype);
     const size_t start = index * STRIP * length;
     const int count = (int)ND_MIN(STRIP, task->matrices.batch - index * STRIP);
     const nd_view x = {task->matrices.dtype, true, (int)task->matrices.n, (char *)task->x + start};
     memcpy(x.data, (const char *)task->b + start, count * length);
-    substitute(task, 0, count, x);
+    substitute(job, 0, count, x);
 }
 
 nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
@@ -57,13 +72,14 @@ nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *works
                        columns, INT_MAX);
 
     const double cost = nd_triangle_cost(n, 2 * ND_MIN(columns, STRIP));
+    const strip_job job = {stream, task};
     if (task->shared_factor && columns == 1)
         return nd_parallel_for(stream, nd_ceil_div(batch, STRIP), nd_triangle_cost(n, 2 * STRIP),
-                               solve_vectors, task);
+                               solve_vectors, &job);
     if (n <= ND_LANES_MAX_N && columns <= LANES_MAX_COLUMNS)
         return nd_parallel_for(stream, nd_ceil_div(batch, ND_LANES), cost * ND_LANES,
                                nd_lanes.solve, task);
-    return nd_parallel_for(stream, batch * nd_ceil_div(columns, STRIP), cost, solve_strip, task);
+    return nd_parallel_for(stream, batch * nd_ceil_div(columns, STRIP), cost, solve_strip, &job);
 }
 
 /* The first width columns of the identity of order n. */
@@ -87,9 +103,10 @@ static void mirror(int n, int width, nd_view x)
 
 /* From its diagonal down, a strip of the inverse depends only on the factor from there on. So the
  * strips are independent, and together cost no more than LAPACK's potri. */
-static void invert_strip(const void *job, int64_t index)
+static void invert_strip(const void *context, int64_t index)
 {
-    const nd_invert_task *task = job;
+    const strip_job *job = context;
+    const nd_invert_task *task = job->task;
     const int64_t strips = nd_ceil_div(task->matrices.n, STRIP);
     const int64_t matrix = index / strips, left = index % strips * STRIP;
     const int n = (int)(task->matrices.n - left), width = ND_MIN(STRIP, n);
@@ -97,8 +114,8 @@ static void invert_strip(const void *job, int64_t index)
     nd_view x = nd_view_at(nd_lower_view(&task->matrices, task->inverse, matrix), left, left);
     x.by_columns = false;
     set_identity(n, width, x);
-    nd_blas_solve(n, width, l, false, x);
-    nd_blas_solve(n, width, l, true, x);
+    sweep(job, n, width, l, false, x);
+    sweep(job, n, width, l, true, x);
     mirror(n, width, x);
 }
 
@@ -114,5 +131,6 @@ nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const vo
     if (n <= LANES_MAX_INVERSE)
         return nd_parallel_for(stream, nd_ceil_div(batch, ND_LANES), cost * ND_LANES,
                                nd_lanes.invert, &task);
-    return nd_parallel_for(stream, batch * nd_ceil_div(n, STRIP), cost, invert_strip, &task);
+    return nd_parallel_for(stream, batch * nd_ceil_div(n, STRIP), cost, invert_strip,
+                           &(strip_job){stream, &task});
 }

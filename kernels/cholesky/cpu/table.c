@@ -59,9 +59,9 @@ static nd_status log_determinants(nd_stream *stream, const nd_matrices *matrices
 static nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a,
                                 double scale, double shift)
 {
-    (void)stream;
     const int64_t n = matrices->n;
     for (int64_t row = 0; row < matrices->batch * n; row++) {
+        ND_POLL_CANCELLED(stream, row);
         const int64_t at = row * n + row % n;
         nd_store_real(matrices->dtype, a, at, nd_load_real(matrices->dtype, a, at) * scale + shift);
     }

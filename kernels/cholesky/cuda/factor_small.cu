@@ -107,8 +107,10 @@ __global__ void __launch_bounds__(threads)
     const int info = own.factor(n, share_by_shuffle{});
     own.store(held, info != 0, at);
     own.store_rest(held, info != 0, at);
-    if (held && lane == 0) task.info[first + matrix] = info;
-    if (held && info && task.failed) *task.failed = 1; /* A warp's stores merge into one. */
+    if (held && lane == 0) {
+        task.info[first + matrix] = info;
+        if (info && task.failed) *task.failed = 1; /* A warp's stores merge into one. */
+    }
 
     run.write(static_cast<T *>(task.factor) + first * n * n, count * n * n);
 }

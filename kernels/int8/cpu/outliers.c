@@ -14,9 +14,11 @@ static void zero_in_row(const void *job, int64_t row)
 nd_status nd_int8_cpu_take_out_columns(nd_stream *stream, const nd_int8_marked *task)
 {
     int64_t count = 0;
-    for (int64_t word = 0; word < nd_ceil_div(task->columns, 32); word++)
+    for (int64_t word = 0; word < nd_ceil_div(task->columns, 32); word++) {
+        ND_POLL_CANCELLED(stream, word);
         for (uint32_t bits = task->marks[word]; bits; bits &= bits - 1, count++)
             if (task->list) task->list[count] = 32 * word + __builtin_ctz(bits);
+    }
     *task->count = count;
     if (!task->list || !count) return nd_ok();
     return nd_parallel_for(stream, task->rows, (double)count, zero_in_row, task);

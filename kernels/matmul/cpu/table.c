@@ -15,6 +15,7 @@ enum { GROUP_ROWS = 3, GROUP_OUTPUTS = 4, LANES = 8 };
 
 typedef struct {
     nd_nibble_table table;
+    const nd_stream *stream;
     nd_linear_task task;
     float *widened; /* x, unless it is f32 already */
 } linear_job;
@@ -83,7 +84,7 @@ ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
     float sums[TILE_ROWS][TILE_OUTPUTS];
     memset(sums, 0, rows * sizeof sums[0]);
 
-    for (int64_t k = 0; k < task->depth; k += STRETCH) {
+    for (int64_t k = 0; k < task->depth && !nd_stream_is_cancelled(job->stream); k += STRETCH) {
         const int count = ND_MIN(task->depth - k, STRETCH);
         for (int n = 0; n < TILE_OUTPUTS; n++) {
             const int64_t start = (output + n) * task->depth + k;
@@ -110,7 +111,7 @@ static size_t linear_workspace(const nd_device *device, const nd_linear_task *ta
 
 static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
 {
-    linear_job job = {.task = *task, .widened = workspace};
+    linear_job job = {.stream = stream, .task = *task, .widened = workspace};
     if (!task->dense) nd_fill_nibble_table(&task->packed, &job.table);
     if (task->dtype != ND_F32)
         ND_TRY(nd_parallel_chunks(stream, task->rows * task->depth, WIDENING_CHUNK, 0.25,
@@ -127,6 +128,7 @@ static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *wor
  * The triples are sorted by counting. A piece is a stretch of one row of y. */
 
 typedef struct {
+    const nd_stream *stream;
     nd_spmm_task task;
     int64_t *starts; /* of each row's part of order, and then its end */
     int64_t *order;
@@ -134,8 +136,8 @@ typedef struct {
 
 static nd_status take_triples(nd_stream *stream, const nd_triples_task *task)
 {
-    (void)stream;
     for (int64_t i = 0; i < task->count; i++) {
+        ND_POLL_CANCELLED(stream, i);
         int found = nd_take_triple(task, i);
         found |= nd_triple_is_out_of_order(task->triples, i) << ND_OUT_OF_ORDER;
         for (int kind = 0; found >> kind; kind++)
@@ -145,16 +147,23 @@ static nd_status take_triples(nd_stream *stream, const nd_triples_task *task)
     return nd_ok();
 }
 
-static void sort_by_row(const spmm_job *job)
+static nd_status sort_by_row(nd_stream *stream, const spmm_job *job)
 {
     const nd_spmm_task *task = &job->task;
-    memset(job->starts, 0, (task->rows + 1) * sizeof *job->starts);
-    for (int64_t i = 0; i < task->count; i++)
+    ND_TRY(nd_stream_fill(stream, job->starts, 0, (task->rows + 1) * sizeof *job->starts));
+    for (int64_t i = 0; i < task->count; i++) {
+        ND_POLL_CANCELLED(stream, i);
         job->starts[task->triples[i].row]++;
-    for (int64_t row = 0; row < task->rows; row++)
+    }
+    for (int64_t row = 0; row < task->rows; row++) {
+        ND_POLL_CANCELLED(stream, row);
         job->starts[row + 1] += job->starts[row];
-    for (int64_t i = task->count - 1; i >= 0; i--)
+    }
+    for (int64_t i = task->count - 1; i >= 0; i--) {
+        ND_POLL_CANCELLED(stream, i);
         job->order[--job->starts[task->triples[i].row]] = i;
+    }
+    return nd_ok();
 }
 
 /* Part of a row of b: where it lies if that will do, and otherwise in room. */
@@ -178,6 +187,7 @@ ND_PER_LEVEL static void spmm_piece(const void *context, int64_t index)
     float sums[STRETCH], room[STRETCH];
     memset(sums, 0, count * sizeof *sums);
     for (int64_t i = job->starts[row]; i < job->starts[row + 1]; i++) {
+        if (i % 1024 == 0 && nd_stream_is_cancelled(job->stream)) return;
         const nd_triple triple = task->triples[job->order[i]];
         const float *factors = factors_of(task, triple.column, column, count, room);
         for (int n = 0; n < count; n++)
@@ -194,8 +204,8 @@ static size_t spmm_workspace(const nd_spmm_task *task)
 
 static nd_status spmm(nd_stream *stream, const nd_spmm_task *task, void *workspace)
 {
-    const spmm_job job = {*task, workspace, (int64_t *)workspace + task->rows + 1};
-    sort_by_row(&job);
+    const spmm_job job = {stream, *task, workspace, (int64_t *)workspace + task->rows + 1};
+    ND_TRY(sort_by_row(stream, &job));
     const double per_column = 2 + 0.3 * task->count / task->rows;
     return nd_parallel_for(stream, task->rows * nd_ceil_div(task->columns, STRETCH),
                            per_column * ND_MIN(task->columns, STRETCH), spmm_piece, &job);

@@ -183,10 +183,12 @@ static nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dt
 static nd_status centre(nd_stream *stream, int64_t count, float *absmax, float *offset,
                         void *workspace)
 {
-    (void)stream, (void)workspace;
+    (void)workspace;
     double sum = 0;
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i++) {
+        ND_POLL_CANCELLED(stream, i);
         sum += absmax[i];
+    }
     const float mean = *offset = (float)(sum / (double)count);
     for (int64_t i = 0; i < count; i++)
         absmax[i] -= mean;
@@ -195,17 +197,19 @@ static nd_status centre(nd_stream *stream, int64_t count, float *absmax, float *
 
 static nd_status cap(nd_stream *stream, const nd_nested *nested, nd_dtype dtype)
 {
-    (void)stream;
-    for (int64_t i = 0; i < nested->centred.count; i++)
+    for (int64_t i = 0; i < nested->centred.count; i++) {
+        ND_POLL_CANCELLED(stream, i);
         nd_cap_nested(nested, dtype, i);
+    }
     return nd_ok();
 }
 
 static nd_status expand(nd_stream *stream, const nd_nested *nested, float *absmax)
 {
-    (void)stream;
-    for (int64_t i = 0; i < nested->centred.count; i++)
+    for (int64_t i = 0; i < nested->centred.count; i++) {
+        ND_POLL_CANCELLED(stream, i);
         absmax[i] = nd_nested_absmax(nested, i);
+    }
     return nd_ok();
 }
 

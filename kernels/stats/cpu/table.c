@@ -76,9 +76,9 @@ static nd_status count_bins(nd_stream *stream, const nd_bins_task *task)
 
 static nd_status histogram(nd_stream *stream, const nd_histogram_task *given)
 {
-    (void)stream;
     const nd_histogram_task task = *given;
     for (int64_t i = 0; i < task.count; i++) {
+        ND_POLL_CANCELLED(stream, i);
         const nd_histogram_entry entry = nd_read_entry(&task, i);
         if (entry.bad_row) ND_LOWER_ATOMICALLY(task.rows.first_bad, i);
         if (entry.bad_column) ND_LOWER_ATOMICALLY(task.columns.first_bad, i);
@@ -86,14 +86,17 @@ static nd_status histogram(nd_stream *stream, const nd_histogram_task *given)
         task.scales[entry.cell] = ND_MAX(task.scales[entry.cell], nd_scale_of(entry.value));
     }
     for (int64_t i = 0; i < task.count; i++) {
+        ND_POLL_CANCELLED(stream, i);
         const nd_histogram_entry entry = nd_read_entry(&task, i);
         if (entry.cell < 0) continue;
         const nd_fixed term = nd_to_fixed(entry.value, task.scales[entry.cell], task.bits);
         task.sums[entry.cell].high += term.high;
         task.sums[entry.cell].low += term.low;
     }
-    for (int64_t cell = 0; cell < task.rows.bound * task.columns.bound; cell++)
+    for (int64_t cell = 0; cell < task.rows.bound * task.columns.bound; cell++) {
+        ND_POLL_CANCELLED(stream, cell);
         nd_finish_cell(&task, cell);
+    }
     return nd_ok();
 }
 
