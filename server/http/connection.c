@@ -12,7 +12,7 @@
 #include "common/clock.h"
 #include "server/http/admission.h"
 #include "server/http/headers.h"
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
 #include "server/http/work.h"
 
 /* A refused body up to this size is read to its end, which keeps the connection usable. */
@@ -111,7 +111,7 @@ static nd_status begin(nd_request *request, const char *method)
     ND_TRY(check_ready(request));
     if (route->ordering != ND_ADMINISTRATIVE && route->ordering != ND_MONITORING)
         ND_TRY(nd_admission_enter(request));
-    if (route->keys) ND_TRY(nd_uri_check_keys(&request->uri, route->keys));
+    ND_TRY(nd_route_check_query(route, &request->uri));
     ND_TRY(read_preconditions(request));
     return route->begin ? route->begin(request) : nd_ok();
 }

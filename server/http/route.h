@@ -1,4 +1,5 @@
-/* A row of the route table. Each file of routes/ has the handlers and rows of one resource. */
+/* A row of the route table, and how a request finds its row. Each file of routes/ has the handlers
+ * and rows of one resource. */
 #pragma once
 
 #include "server/engine/op.h"
@@ -21,7 +22,9 @@ struct nd_route {
     nd_status (*answer)(nd_request *request);
     /* Optional. With the headers alone; refuses what it can, and says what body it expects. */
     nd_status (*begin)(nd_request *request);
-    /* The query's, ending with NULL; or NULL if begin checks them. */
+    /* What the query may hold: scalars by their rows, and other keys, which openapi.json describes
+     * among its parameters. Both lists end with NULL. Without either, begin checks the query. */
+    const nd_argument *const *arguments;
     const char *const *keys;
     nd_ordering ordering;
     /* What its preconditions are about. They are checked before answer, unless the route is queued
@@ -30,8 +33,22 @@ struct nd_route {
     const nd_op *op; /* the op that it calls, if that is always the same one */
 };
 
+#define ND_ARGUMENTS(...) .arguments = ((const nd_argument *const[]){__VA_ARGS__, NULL})
 #define ND_KEYS(...) .keys = ((const char *const[]){__VA_ARGS__, NULL})
 #define ND_NO_KEYS .keys = ((const char *const[]){NULL})
+
+/* The Open Inference Protocol, under /v2, gives errors a shape of its own. */
+typedef enum { ND_NATIVE_PROTOCOL, ND_INFERENCE_PROTOCOL } nd_protocol;
+
+/* Judges by the path alone, so that a request without a route is refused in its protocol too. */
+nd_protocol nd_protocol_of(const char *target);
+
+/* Returns NULL if no route takes that method and path. */
+const nd_route *nd_route_for(const nd_service *service, const char *method, const char *path);
+/* Sets the request's route and name. */
+nd_status nd_route_find(nd_request *request, const char *method);
+/* Refuses a key that the row does not list. */
+nd_status nd_route_check_query(const nd_route *route, const nd_uri *uri);
 
 /* Each ends with a row that has no method. */
 extern const nd_route nd_service_routes[], nd_buffer_routes[], nd_op_routes[], nd_job_routes[],

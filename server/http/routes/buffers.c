@@ -9,6 +9,20 @@
 #include "server/http/route.h"
 #include "server/optim/gradients.h"
 
+enum { INFO, MAP };
+
+// clang-format off
+static const nd_argument
+    mappable_argument = {"mappable", ND_ARGUMENT_BOOL, .doc = "allows view=map"},
+    zeros_argument = {"zeros", ND_ARGUMENT_BOOL,
+                      .doc = "stores zeros of that dtype and shape, with no body"},
+    move_argument = {"move", ND_ARGUMENT_BOOL, .doc = "renames the buffer that the body names"},
+    offset_argument = {"offset", ND_ARGUMENT_INTEGER, .max = 0x1p63, .doc = "in bytes",
+                       .absence = ND_REQUIRED},
+    view_argument = {"view", ND_ARGUMENT_CHOICE,
+                     .choices = (const char *const[]){[INFO] = "info", [MAP] = "map", NULL}};
+// clang-format on
+
 /* ---- What the routes share ---- */
 
 /* Adds the members that describe a buffer to an open object, and closes it. */
@@ -62,10 +76,10 @@ typedef struct {
 static nd_status read_put_options(const nd_request *request, put_options *out)
 {
     nd_scalar ttl, mappable, zeros, move;
-    ND_TRY(nd_request_scalar(request, &(nd_argument){"mappable", ND_ARGUMENT_BOOL}, &mappable));
+    ND_TRY(nd_request_scalar(request, &mappable_argument, &mappable));
     ND_TRY(nd_request_scalar(request, &nd_ttl_argument, &ttl));
-    ND_TRY(nd_request_scalar(request, &(nd_argument){"zeros", ND_ARGUMENT_BOOL}, &zeros));
-    ND_TRY(nd_request_scalar(request, &(nd_argument){"move", ND_ARGUMENT_BOOL}, &move));
+    ND_TRY(nd_request_scalar(request, &zeros_argument, &zeros));
+    ND_TRY(nd_request_scalar(request, &move_argument, &move));
     *out = (put_options){{.ttl = ttl.real, .mappable = mappable.flag}, zeros.flag, move.flag};
     return nd_store_check_options(out->store);
 }
@@ -166,9 +180,8 @@ static nd_status checkpoint_in_turn(nd_request *request)
 
 static nd_status read_offset(const nd_request *request, uint64_t *out)
 {
-    static const nd_argument offset = {"offset", ND_ARGUMENT_INTEGER, .max = 0x1p63};
     nd_scalar value;
-    ND_TRY(nd_request_scalar(request, &offset, &value));
+    ND_TRY(nd_request_scalar(request, &offset_argument, &value));
     if (!value.given) return nd_fail(ND_BAD_ARGUMENT, "PATCH needs ?offset=BYTES");
     *out = (uint64_t)value.integer;
     return nd_ok();
@@ -251,12 +264,9 @@ static nd_status answer_map(nd_request *request, const nd_buffer *buffer)
 
 static nd_status get_in_turn(nd_request *request)
 {
-    enum { INFO, MAP };
-    static const char *const views[] = {[INFO] = "info", [MAP] = "map", NULL};
     nd_scalar view;
     nd_buffer *buffer;
-    ND_TRY(nd_request_scalar(request, &(nd_argument){"view", ND_ARGUMENT_CHOICE, .choices = views},
-                             &view));
+    ND_TRY(nd_request_scalar(request, &view_argument, &view));
     ND_TRY(find_buffer(request, &buffer));
     if (view.given) return (view.choice == MAP ? answer_map : answer_info)(request, buffer);
 
@@ -312,15 +322,17 @@ static nd_status list_in_turn(nd_request *request)
 }
 
 const nd_route nd_buffer_routes[] = {
-    {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_KEYS("view"), .subject = ND_ABOUT_BUFFER},
-    {"PUT", "/v1/buffers/*", put_buffer, begin_put,
-     ND_KEYS("dtype", "shape", "zeros", "ttl", "mappable", "move"), ND_QUEUED,
+    {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_ARGUMENTS(&view_argument),
      .subject = ND_ABOUT_BUFFER},
-    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_KEYS("offset"),
+    {"PUT", "/v1/buffers/*", put_buffer, begin_put,
+     ND_ARGUMENTS(&zeros_argument, &nd_ttl_argument, &mappable_argument, &move_argument),
+     ND_KEYS("dtype", "shape"), ND_QUEUED, .subject = ND_ABOUT_BUFFER},
+    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_ARGUMENTS(&offset_argument),
      .subject = ND_ABOUT_BUFFER},
     {"DELETE", "/v1/buffers/*", delete_in_turn, check_name, ND_NO_KEYS, .subject = ND_ABOUT_BUFFER},
     {"GET", "/v1/buffers", list_in_turn, ND_KEYS("prefix")},
     {"POST", "/v1/buffers", checkpoint_in_turn, begin_checkpoint,
-     ND_KEYS("prefix", "dtype", "ttl", "mappable"), .subject = ND_ABOUT_STORED},
+     ND_ARGUMENTS(&nd_ttl_argument, &mappable_argument), ND_KEYS("prefix", "dtype"),
+     .subject = ND_ABOUT_STORED},
     {0},
 };
