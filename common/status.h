@@ -47,7 +47,7 @@ typedef struct {
 /* Passed by value, so that failing needs no heap. */
 typedef struct {
     nd_code code;
-    nd_detail details[3]; /* the unused ones have no key */
+    nd_detail details[4]; /* the unused ones have no key */
     char message[456];    /* valid UTF-8, whatever was formatted into it */
 } nd_status;
 

@@ -9,8 +9,8 @@
 #include "kernels/device/cpu_memory.h"
 #include "server/core/log.h"
 #include "server/core/map_socket.h"
-#include "server/engine/op.h"
 #include "server/fit.h"
+#include "server/ops/table.h"
 #include "server/state_dir.h"
 #include "server/stop.h"
 

@@ -55,6 +55,7 @@ static void halt(void *context, nd_client *client)
     (void)context;
     nd_queue_halt(&client->queue);
     const size_t depth = nd_queue_depth(&client->queue);
+    nd_pipeline_cancel(&client->pipeline, ND_HALTING);
     if (depth) nd_log("dropping the unfinished work of the client %s (%zu)", client->name, depth);
 }
 

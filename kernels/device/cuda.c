@@ -375,6 +375,7 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
     if (!device) return nd_no_host_memory();
     *device = (cuda_device){
         .base = {.backend = ND_BACKEND_CUDA,
+                 .asynchronous = true,
                  .alloc = cuda_alloc,
                  .alloc_paged = cuda_alloc_paged,
                  .free = cuda_free,

@@ -1,5 +1,7 @@
 #include "kernels/device/cuda_memory.h"
 
+#include <math.h>
+
 #include "common/clock.h"
 #include "common/parse.h"
 
@@ -7,6 +9,60 @@
  * card while it is in demand, and this little after a lull, for the sake of other processes. */
 #define LULL_SECONDS 10
 #define KEPT_AFTER_LULL (256 * ND_MIB)
+
+#define LARGEST_RECENT (256 * ND_MIB)
+#define RECENT_SECONDS 1.0
+
+static void *take_recent(nd_cuda_memory *memory, size_t bytes)
+{
+    void *found = NULL;
+    pthread_mutex_lock(&memory->recent_lock);
+    for (size_t i = 0; i < ND_COUNT(memory->recent) && !found; i++) {
+        nd_recent_block *block = &memory->recent[i];
+        if (!block->idle || block->bytes != bytes) continue;
+        *block = (nd_recent_block){found = block->data, bytes, nd_now()};
+    }
+    pthread_mutex_unlock(&memory->recent_lock);
+    return found;
+}
+
+/* The new block takes the place of the one that has gone untouched for longest. */
+static void note_recent(nd_cuda_memory *memory, void *data, size_t bytes)
+{
+    pthread_mutex_lock(&memory->recent_lock);
+    nd_recent_block *oldest = memory->recent;
+    for (size_t i = 1; i < ND_COUNT(memory->recent); i++)
+        if (memory->recent[i].touched_at < oldest->touched_at) oldest = &memory->recent[i];
+    if (oldest->idle) cudaFreeAsync(oldest->data, memory->pool_stream);
+    *oldest = (nd_recent_block){data, bytes, nd_now()};
+    pthread_mutex_unlock(&memory->recent_lock);
+}
+
+static bool keep_recent(nd_cuda_memory *memory, const void *data)
+{
+    bool kept = false;
+    pthread_mutex_lock(&memory->recent_lock);
+    for (size_t i = 0; i < ND_COUNT(memory->recent) && !kept; i++) {
+        nd_recent_block *block = &memory->recent[i];
+        if (block->data == data)
+            *block = (nd_recent_block){block->data, block->bytes, nd_now(), kept = true};
+    }
+    pthread_mutex_unlock(&memory->recent_lock);
+    return kept;
+}
+
+/* Hands the pool the blocks that have been idle since before then. */
+static void free_recent(nd_cuda_memory *memory, double then)
+{
+    pthread_mutex_lock(&memory->recent_lock);
+    for (size_t i = 0; i < ND_COUNT(memory->recent); i++) {
+        nd_recent_block *block = &memory->recent[i];
+        if (!block->idle || block->touched_at >= then) continue;
+        cudaFreeAsync(block->data, memory->pool_stream);
+        *block = (nd_recent_block){0};
+    }
+    pthread_mutex_unlock(&memory->recent_lock);
+}
 
 static void trim_pool(nd_cuda_memory *memory, cudaMemPool_t pool, uint64_t spare)
 {
@@ -21,11 +77,13 @@ static void trim_pool(nd_cuda_memory *memory, cudaMemPool_t pool, uint64_t spare
 
 void nd_cuda_memory_release(nd_cuda_memory *memory)
 {
+    free_recent(memory, INFINITY);
     trim_pool(memory, memory->pool, 0);
 }
 
 void nd_cuda_memory_tidy(nd_cuda_memory *memory, uint64_t capacity)
 {
+    free_recent(memory, nd_now() - RECENT_SECONDS);
     const bool lull = nd_now() - memory->last_large_alloc > LULL_SECONDS;
     trim_pool(memory, memory->pool, lull ? KEPT_AFTER_LULL : capacity / 8);
     trim_pool(memory, memory->paged_pool, KEPT_AFTER_LULL);
@@ -40,6 +98,7 @@ static cudaError_t draw(nd_cuda_memory *memory, cudaMemPool_t pool, size_t bytes
 nd_status nd_cuda_memory_alloc(nd_cuda_memory *memory, size_t bytes, void **out)
 {
     if (bytes >= KEPT_AFTER_LULL / 16) memory->last_large_alloc = nd_now();
+    if ((*out = take_recent(memory, bytes))) return nd_ok();
     cudaError_t error =
         memory->pool ? draw(memory, memory->pool, bytes, out) : cudaMalloc(out, bytes);
     if (error == cudaErrorMemoryAllocation && memory->pool) {
@@ -48,6 +107,8 @@ nd_status nd_cuda_memory_alloc(nd_cuda_memory *memory, size_t bytes, void **out)
         nd_cuda_memory_release(memory);
         error = draw(memory, memory->pool, bytes, out);
     }
+    if (error == cudaSuccess && memory->pool && bytes <= LARGEST_RECENT)
+        note_recent(memory, *out, bytes);
     nd_status st = nd_cuda_check(error, "allocating GPU memory");
     if (st.code == ND_OUT_OF_MEMORY)
         nd_status_word(&st, "the GPU has no room for %s more", nd_size_show(bytes).text);
@@ -70,7 +131,7 @@ static bool is_on_host(const void *block)
 
 void nd_cuda_memory_free(nd_cuda_memory *memory, void *block)
 {
-    if (!block) return;
+    if (!block || keep_recent(memory, block)) return;
     if (!memory->paged_pool && is_on_host(block))
         nd_cuda_check(cudaFreeHost(block), "freeing pinned memory");
     else
@@ -124,6 +185,7 @@ static void make_paged_pool(nd_cuda_memory *memory, int ordinal)
 nd_status nd_cuda_memory_open(nd_cuda_memory *memory, int ordinal)
 {
     int has_pools = 0;
+    pthread_mutex_init(&memory->recent_lock, NULL);
     ND_TRY(
         nd_cuda_check(cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, ordinal),
                       "asking about memory pools"));
@@ -136,6 +198,7 @@ nd_status nd_cuda_memory_open(nd_cuda_memory *memory, int ordinal)
 void nd_cuda_memory_close(nd_cuda_memory *memory)
 {
     if (memory->pool_stream) {
+        free_recent(memory, INFINITY);
         cudaStreamSynchronize(memory->pool_stream);
         cudaStreamDestroy(memory->pool_stream);
     }

@@ -3,7 +3,18 @@
  * card current. */
 #pragma once
 
+#include <pthread.h>
+
 #include "kernels/device/cuda.h"
+
+/* A block that was allocated lately. Once freed, it waits here for a request of the same size. The
+ * pool's own reuse takes several microseconds a block, which a small call would notice. */
+typedef struct {
+    void *data;
+    size_t bytes;
+    double touched_at;
+    bool idle;
+} nd_recent_block;
 
 typedef struct {
     cudaMemPool_t pool;       /* NULL where the card has no pools, as a vGPU may not */
@@ -12,6 +23,8 @@ typedef struct {
      * the pool can reuse it at once without making one client's stream wait for another's. */
     cudaStream_t pool_stream;
     _Atomic double last_large_alloc;
+    pthread_mutex_t recent_lock;
+    nd_recent_block recent[32];
 } nd_cuda_memory;
 
 /* memory starts as zeros, and is to be closed even if this fails. */

@@ -36,6 +36,7 @@ typedef struct {
 /* A back end is this table plus its facts, and extends it with its own state. */
 struct nd_device {
     nd_backend backend;
+    bool asynchronous; /* work on a stream can outlast the call that queued it */
     char name[128];
     uint64_t memory;  /* bytes that it is sensible to hand out */
     int processors;   /* multiprocessors, or cores */

@@ -96,7 +96,8 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     client->expiry.run = expire;
     nd_resources_open(&client->resources);
     nd_queue_open(&client->queue);
-    nd_jobs_open(&client->jobs, limits, client->usage);
+    nd_pipeline_open(&client->pipeline, &client->queue, client->stream, client->usage);
+    nd_jobs_open(&client->jobs, limits, &client->pipeline);
     nd_buffers_open(&client->buffers, limits->max_buffers, &client->heap.records);
     *out = client;
     return st;
@@ -105,6 +106,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
 void nd_client_close(nd_client *client)
 {
     if (!client) return;
+    nd_pipeline_close(&client->pipeline);
     nd_queue_close(&client->queue);
     nd_jobs_close(&client->jobs);
     nd_resources_clear(&client->resources);
@@ -128,7 +130,7 @@ bool nd_client_empty_in_turn(nd_client *client)
 bool nd_client_empty(nd_client *client)
 {
     nd_place place;
-    nd_jobs_drop_dispensable(&client->jobs);
+    nd_pipeline_cancel(&client->pipeline, ND_DELETING);
     nd_place_take(&place, &client->queue);
     nd_place_await_turn(&place);
     const bool held = nd_client_empty_in_turn(client);

@@ -18,10 +18,11 @@ typedef struct nd_client {
     char name[ND_MAX_LABEL + 1];
     nd_heap heap;
     nd_queue queue;
+    nd_pipeline pipeline;
     nd_jobs jobs;
     nd_client_usage *usage; /* held */
 
-    /* For whoever has the turn. The stream is idle between turns. */
+    /* For whoever has the turn. Between turns, only flights have work on the stream. */
     nd_stream *stream;
     nd_buffers buffers;
     nd_resources resources;
@@ -58,7 +59,7 @@ void nd_client_end_restoring(nd_client *client, const nd_terms *terms);
 /* Frees all that the work before this turn has left. Downloads keep their blocks until they end.
  * Gives whether there was anything. */
 bool nd_client_empty_in_turn(nd_client *client);
-/* The same, in a turn that it takes ahead of any dispensable work. */
+/* The same, in a turn that it takes after cancelling the ops that are under way. */
 bool nd_client_empty(nd_client *client);
 
 /* Only a holder may take another hold; the first comes from the registry. */

@@ -7,9 +7,6 @@
 
 #include "common/clock.h"
 
-/* How often work that waits for its turn looks whether it is still wanted. */
-#define LOOKOUT_SECONDS 0.25
-
 /* The list holds a job until it has finished and is deleted or expired; so a deleted job that is
  * still queued counts against the limit. */
 struct nd_job {
@@ -22,54 +19,6 @@ struct nd_job {
     bool finished, fetched, deleted;
     nd_job *next, **link;
 };
-
-void nd_work_destroy(nd_work *work)
-{
-    nd_charge charge = work->charge;
-    work->destroy(work);
-    nd_charge_refund(&charge);
-}
-
-static void count(nd_jobs *jobs, const nd_work *work)
-{
-    nd_client_usage_add_work(jobs->usage, work->started_at - work->queued_at,
-                             work->finished_at - work->started_at);
-}
-
-/* Performs work, unless there is a reason not to. */
-static void perform(nd_jobs *jobs, nd_work *work, nd_status reason)
-{
-    work->started_at = nd_now();
-    work->outcome = reason.code ? reason : work->perform(work);
-    work->finished_at = nd_now();
-    if (!work->deferred) count(jobs, work);
-}
-
-static nd_status check_wanted(const nd_jobs *jobs, const nd_work *work, bool abandoned)
-{
-    if (!work->dispensable) return nd_ok();
-    if (work->queued_at <= jobs->dropped_at)
-        return nd_fail(ND_CONFLICT, "an admin deleted this client before the call began");
-    if (!abandoned) return nd_ok();
-    return nd_fail(ND_CONFLICT, "the call was dropped, since its connection was shut while it "
-                                "waited for its turn");
-}
-
-void nd_work_run(nd_jobs *jobs, nd_work *work, nd_place *place, nd_waiter waiter)
-{
-    work->queued_at = nd_now();
-    nd_status reason = nd_ok();
-    for (bool due = nd_place_await_turn_for(place, 0); !due && !reason.code;) {
-        due = nd_place_await_turn_for(place, LOOKOUT_SECONDS);
-        reason = check_wanted(jobs, work, waiter.has_left(waiter.context));
-    }
-    perform(jobs, work, reason);
-}
-
-void nd_jobs_drop_dispensable(nd_jobs *jobs)
-{
-    jobs->dropped_at = nd_now();
-}
 
 const nd_work *nd_job_work(const nd_job *job)
 {
@@ -108,9 +57,9 @@ static void unlist(nd_jobs *jobs, nd_job *job)
     jobs->count--;
 }
 
-void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_client_usage *usage)
+void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_pipeline *pipeline)
 {
-    *jobs = (nd_jobs){.usage = usage,
+    *jobs = (nd_jobs){.pipeline = pipeline,
                       .lock = PTHREAD_MUTEX_INITIALIZER,
                       .finished = PTHREAD_COND_INITIALIZER,
                       .end = &jobs->first,
@@ -161,15 +110,15 @@ static void finish(nd_jobs *jobs, nd_work *work)
     if (unwanted) nd_job_drop(job);
 }
 
+static void finish_job(nd_work *work)
+{
+    finish(work->job->jobs, work);
+}
+
 static void run_job(nd_task *task)
 {
-    nd_job *job = (nd_job *)task;
-    nd_jobs *jobs = job->jobs;
-    pthread_mutex_lock(&jobs->lock);
-    const bool deleted = job->deleted;
-    pthread_mutex_unlock(&jobs->lock);
-    perform(jobs, job->work, check_wanted(jobs, job->work, deleted));
-    if (!job->work->deferred) finish(jobs, job->work);
+    const nd_job *job = (nd_job *)task;
+    nd_work_run_posted(job->jobs->pipeline, job->work);
 }
 
 /* Needs the lock held. */
@@ -183,7 +132,7 @@ static nd_status enlist(nd_jobs *jobs, nd_place *place, nd_job *job)
     *jobs->end = job;
     jobs->end = &job->next;
     jobs->count++;
-    const nd_status st = nd_place_hand_over(place, &job->task);
+    const nd_status st = nd_work_post(jobs->pipeline, job->work, place, &job->task);
     if (st.code) unlist(jobs, job);
     return st;
 }
@@ -198,7 +147,7 @@ nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *i
     *id = nd_id_new();
     *job = (nd_job){.task.run = run_job, .jobs = jobs, .work = work, .id = *id, .holders = 1};
     work->job = job;
-    work->queued_at = nd_now();
+    work->on_finish = finish_job;
 
     pthread_mutex_lock(&jobs->lock);
     const nd_status st = enlist(jobs, place, job);
@@ -239,12 +188,19 @@ nd_status nd_jobs_fetch(nd_jobs *jobs, const char *id, double seconds, nd_job **
     return job ? nd_ok() : no_such_job(id);
 }
 
-nd_status nd_jobs_delete(nd_jobs *jobs, const char *id)
+nd_status nd_jobs_delete(nd_jobs *jobs, const char *id, bool cancel, bool *cancelled)
 {
     pthread_mutex_lock(&jobs->lock);
     nd_job *job = find(jobs, id);
     const bool finished = job && job->finished;
-    if (job) job->deleted = true;
+    if (job) {
+        nd_work *work = job->work;
+        job->deleted = true;
+        if (!finished && (cancel || work->dispensable))
+            *cancelled = nd_work_cancel(jobs->pipeline, work) || work->dispensable;
+        else
+            *cancelled = work->dispensable || (finished && work->outcome.code);
+    }
     if (finished) unlist(jobs, job);
     pthread_mutex_unlock(&jobs->lock);
     if (!job) return no_such_job(id);
@@ -307,7 +263,7 @@ void nd_jobs_conclude(nd_jobs *jobs, nd_deferral *deferral, const nd_status *out
     const double busy = work->finished_at - work->started_at;
     work->finished_at = nd_now();
     work->started_at = work->finished_at - busy;
-    count(jobs, work);
+    nd_client_usage_add_work(jobs->pipeline->usage, work->started_at - work->queued_at, busy);
     finish(jobs, work);
 }
 

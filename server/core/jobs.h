@@ -3,33 +3,11 @@
  */
 #pragma once
 
-#include <stdatomic.h>
-
-#include "server/core/account.h"
 #include "server/core/limits.h"
 #include "server/core/names.h"
-#include "server/core/queue.h"
-#include "server/core/usage.h"
+#include "server/core/work.h"
 
 typedef struct nd_job nd_job;
-
-/* Whatever is to be done embeds this as its first member. */
-typedef struct nd_work {
-    /* Called once, in the client's turn. It lets go of its inputs and keeps only its results. */
-    nd_status (*perform)(struct nd_work *work);
-    void (*destroy)(struct nd_work *work);
-    /* It gives results and changes nothing, so it is not performed once nobody wants those. */
-    bool dispensable;
-    nd_charge charge; /* for the host memory that it keeps until its end */
-    /* Set by nd_work_run and for a job. */
-    nd_status outcome;
-    double queued_at, started_at, finished_at;
-    nd_job *job;   /* or NULL */
-    bool deferred; /* changed in a turn, with the lock of the jobs held */
-} nd_work;
-
-/* The one way to end work. */
-void nd_work_destroy(nd_work *work);
 
 /* Whoever defers work sets all but the last. */
 typedef struct nd_deferral {
@@ -41,8 +19,7 @@ typedef struct nd_deferral {
 } nd_deferral;
 
 typedef struct {
-    nd_client_usage
-        *usage; /* borrowed; gets the times of each piece of work once, when it has an outcome */
+    nd_pipeline *pipeline; /* borrowed */
     pthread_mutex_t lock;
     pthread_cond_t finished;
     nd_job *first, **end; /* oldest first */
@@ -50,7 +27,6 @@ typedef struct {
     atomic_size_t count;
     size_t limit, deferred_jobs; /* which the limit leaves out */
     double ttl;                  /* seconds from a job's end to its expiry */
-    _Atomic double dropped_at;   /* dispensable work that was queued by then is not performed */
 
     /* For whoever has the turn, though anyone may read what is atomic. */
     nd_deferral *deferrals;
@@ -60,21 +36,9 @@ typedef struct {
     _Atomic double next_deadline; /* none comes sooner */
 } nd_jobs;
 
-void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_client_usage *usage);
-/* The queue must have been closed. */
+void nd_jobs_open(nd_jobs *jobs, const nd_limits *limits, nd_pipeline *pipeline);
+/* The pipeline must have been closed. */
 void nd_jobs_close(nd_jobs *jobs);
-
-/* Whoever waits for work. */
-typedef struct {
-    bool (*has_left)(void *context);
-    void *context;
-} nd_waiter;
-
-/* Waits for the turn and performs work on the calling thread, unless the work is dropped first. The
- * caller then leaves its place. */
-void nd_work_run(nd_jobs *jobs, nd_work *work, nd_place *place, nd_waiter waiter);
-/* For an admin's delete: dispensable work that is waiting now will fail instead of running. */
-void nd_jobs_drop_dispensable(nd_jobs *jobs);
 
 /* Puts work at the caller's place in the queue. Takes it over, even if that fails. */
 nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *id);
@@ -85,8 +49,9 @@ nd_status nd_jobs_fetch(nd_jobs *jobs, const char *id, double seconds, nd_job **
 const nd_work *nd_job_work(const nd_job *job);
 void nd_job_drop(nd_job *job);
 
-/* A pending job still runs, unless it is dispensable and has not begun. */
-nd_status nd_jobs_delete(nd_jobs *jobs, const char *id);
+/* A pending job is cancelled if it is dispensable, or with cancel. *cancelled says whether the job
+ * is sure to change nothing. */
+nd_status nd_jobs_delete(nd_jobs *jobs, const char *id, bool cancel, bool *cancelled);
 void nd_jobs_delete_finished(nd_jobs *jobs);
 /* Visits the jobs that failed and have not been fetched. visit must not use jobs. */
 void nd_jobs_each_failure(nd_jobs *jobs, void (*visit)(void *context, const char *id),

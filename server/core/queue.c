@@ -29,7 +29,9 @@ static void replace(nd_queue *queue, const nd_task *task, nd_task *heir)
 
 static bool is_due(const nd_queue *queue, const pthread_cond_t *wake)
 {
-    return !queue->taken && !queue->pauses && queue->first && queue->first->wake == wake;
+    const nd_task *first = queue->first;
+    return !queue->taken && !queue->pauses && first && first->wake == wake &&
+           (first->overlaps || !queue->flights);
 }
 
 static nd_task *take_turn(nd_queue *queue)
@@ -90,7 +92,7 @@ void nd_queue_close(nd_queue *queue)
 size_t nd_queue_depth(nd_queue *queue)
 {
     pthread_mutex_lock(&queue->lock);
-    const size_t depth = queue->waiting + queue->taken;
+    const size_t depth = queue->waiting + queue->taken + queue->flights;
     pthread_mutex_unlock(&queue->lock);
     return depth;
 }
@@ -156,6 +158,17 @@ void nd_place_take(nd_place *place, nd_queue *queue)
     pthread_mutex_unlock(&queue->lock);
 }
 
+void nd_place_take_first(nd_place *place, nd_queue *queue)
+{
+    *place = (nd_place){{.overlaps = true, &place->wake}, PTHREAD_COND_INITIALIZER, queue};
+    pthread_mutex_lock(&queue->lock);
+    place->link.next = queue->first;
+    if (!queue->first) queue->last = &place->link;
+    queue->first = &place->link;
+    queue->waiting++;
+    pthread_mutex_unlock(&queue->lock);
+}
+
 bool nd_place_await_turn_for(nd_place *place, double seconds)
 {
     nd_queue *queue = place->queue;
@@ -171,11 +184,29 @@ bool nd_place_await_turn_for(nd_place *place, double seconds)
     return place->has_turn;
 }
 
+bool nd_place_await_turn_unless(nd_place *place, const int *flag)
+{
+    nd_queue *queue = place->queue;
+    pthread_mutex_lock(&queue->lock);
+    while (!is_due(queue, &place->wake) && !__atomic_load_n(flag, __ATOMIC_ACQUIRE))
+        pthread_cond_wait(&place->wake, &queue->lock);
+    place->has_turn = is_due(queue, &place->wake);
+    if (place->has_turn) take_turn(queue);
+    pthread_mutex_unlock(&queue->lock);
+    return place->has_turn;
+}
+
 void nd_place_await_turn(nd_place *place)
 {
-    enum { AN_HOUR = 3600 };
-    while (!nd_place_await_turn_for(place, AN_HOUR))
-        continue;
+    nd_place_await_turn_unless(place, &(int){0});
+}
+
+void nd_queue_rouse(nd_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    for (const nd_task *task = queue->first; task; task = task->next)
+        if (task->wake != &queue->wake_thread) pthread_cond_signal(task->wake);
+    pthread_mutex_unlock(&queue->lock);
 }
 
 /* Whether heir has taken the place; it cannot without the queue's thread. */

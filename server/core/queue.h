@@ -3,16 +3,21 @@
  * A caller that waits for its work takes the turn on its own thread, which costs no hand-over when
  * the queue is empty. Work that nobody waits for is a task, and runs on the queue's thread.
  *
+ * Work that ends its turn with launches still on the client's stream is in flight. A turn that
+ * overlaps may begin behind such work; any other waits until every flight has been retired.
+ *
  * A pause lets a save see the client whole without waiting in line. It begins between two turns, or
  * during the part of a turn that only reads, which is where an op spends its time. */
 #pragma once
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "common/status.h"
 
 typedef struct nd_task {
     void (*run)(struct nd_task *task); /* may free the task */
+    bool overlaps;
     /* The queue's own. */
     pthread_cond_t *wake;
     struct nd_task *next;
@@ -22,8 +27,9 @@ typedef struct {
     pthread_mutex_t lock;
     nd_task *first, *last; /* those waiting */
     size_t waiting;
-    bool taken;   /* somebody has the turn */
-    bool reading; /* and changes nothing that is saved */
+    bool taken;            /* somebody has the turn */
+    bool reading;          /* and changes nothing that is saved */
+    atomic_size_t flights; /* changed by whoever has the turn */
     unsigned pauses;
     pthread_cond_t changed; /* for pauses, and for a turn that waits for their end */
     bool closing;
@@ -36,7 +42,7 @@ void nd_queue_open(nd_queue *queue);
 /* Runs the remaining tasks first. Nobody may have a place. */
 void nd_queue_close(nd_queue *queue);
 
-/* How many have the turn or wait for it. */
+/* How many have the turn, wait for it or are in flight. */
 size_t nd_queue_depth(nd_queue *queue);
 
 /* Borrows task until it has run. After a failure it never will. */
@@ -65,7 +71,12 @@ typedef struct {
 } nd_place;
 
 void nd_place_take(nd_place *place, nd_queue *queue);
+/* The same at the head of the line, and overlapping, for retiring a flight. */
+void nd_place_take_first(nd_place *place, nd_queue *queue);
 void nd_place_await_turn(nd_place *place);
+/* Gives up once *flag is set, which nd_queue_rouse must follow. Gives whether the turn came. */
+bool nd_place_await_turn_unless(nd_place *place, const int *flag);
+void nd_queue_rouse(nd_queue *queue);
 /* Gives whether the turn came within so many seconds. If not, the place is kept. */
 bool nd_place_await_turn_for(nd_place *place, double seconds);
 /* Instead of awaiting the turn: posts task, to run at this place. */

@@ -29,7 +29,8 @@ void nd_registry_each(nd_registry *registry, void (*visit)(void *context, nd_cli
 
 static void sweep_client(void *context, nd_client *client)
 {
-    (void)context;
+    const nd_registry *registry = context;
+    nd_pipeline_cancel(&client->pipeline, registry->stopping ? ND_STOPPING : ND_ABANDONED);
     nd_client_sweep(client);
 }
 
@@ -42,7 +43,7 @@ static void *sweep(void *context)
         pthread_cond_clockwait(&registry->wake_sweeper, &registry->lock, CLOCK_MONOTONIC,
                                &deadline);
         pthread_mutex_unlock(&registry->lock);
-        nd_registry_each(registry, sweep_client, NULL);
+        nd_registry_each(registry, sweep_client, registry);
         nd_memory_tidy(&registry->memory);
         pthread_mutex_lock(&registry->lock);
     }
@@ -73,6 +74,7 @@ static void drain_client(void *context, nd_client *client)
 bool nd_registry_drain(nd_registry *registry, const atomic_bool *give_up)
 {
     drain progress = {give_up, true};
+    registry->stopping = true;
     nd_registry_each(registry, drain_client, &progress);
     return progress.whole;
 }

@@ -8,6 +8,7 @@ typedef struct nd_registry {
     nd_memory memory;
     nd_usage *usage;
     nd_id instance;
+    atomic_bool stopping;
 
     pthread_mutex_t lock; /* guards the rest */
     nd_index clients;
@@ -22,7 +23,8 @@ nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_regist
 /* Finishes every queue and frees everything. No client may be held. Accepts NULL. */
 void nd_registry_close(nd_registry *registry);
 
-/* Waits for the work that has been queued so far. Work that waits for other work gets a 503. False
+/* Waits for the work that has been queued so far. Work that waits for other work gets a 503, and
+ * so does dispensable work that takes long. False
  * if *give_up was raised first. */
 bool nd_registry_drain(nd_registry *registry, const atomic_bool *give_up);
 /* Visits each client that is not vacant, with no lock held. */

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/engine/store.h"
-
 #define STORE_PREFIX "store."
 
 const nd_argument nd_ttl_argument = {"ttl", ND_ARGUMENT_REAL, .min = 0.001, .max = INFINITY,
@@ -18,7 +16,7 @@ void nd_call_open(nd_call *call, const nd_op *op)
         call->arguments[i] = op->arguments[i].fallback;
 }
 
-static void drop_inputs(nd_call *call)
+void nd_call_drop_inputs(nd_call *call)
 {
     for (int i = 0; call->op->inputs[i].name; i++)
         nd_operand_free(&call->inputs[i]);
@@ -32,12 +30,17 @@ void nd_call_drop_output(nd_call *call, int index)
 
 void nd_call_close(nd_call *call)
 {
-    drop_inputs(call);
+    nd_call_drop_inputs(call);
     nd_text_free(&call->report.json);
     for (int i = 0; call->op->outputs[i].name; i++) {
         nd_call_drop_output(call, i);
         free(call->store[i]);
     }
+}
+
+bool nd_call_has_input(const nd_call *call, int index)
+{
+    return nd_operand_is_given(&call->inputs[index]) || call->sources[index].call;
 }
 
 static int find_port(const nd_port *ports, const char *name)
@@ -83,8 +86,7 @@ nd_status nd_call_vacant_input(const nd_call *call, const char *name, int *index
         const nd_nearest nearest = nearest_port(inputs, name);
         return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "input");
     }
-    if (nd_operand_is_given(&call->inputs[*index]))
-        return nd_fail(ND_BAD_REQUEST, "%s is given twice", name);
+    if (nd_call_has_input(call, *index)) return nd_fail(ND_BAD_REQUEST, "%s is given twice", name);
     return nd_ok();
 }
 
@@ -96,7 +98,7 @@ nd_status nd_call_find_output(const nd_call *call, const char *name, int *index)
     return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "output");
 }
 
-static nd_status set_store(nd_call *call, const char *output, const char *buffer)
+nd_status nd_call_store(nd_call *call, const char *output, const char *buffer)
 {
     const int index = find_port(call->op->outputs, output);
     if (index < 0) {
@@ -105,9 +107,6 @@ static nd_status set_store(nd_call *call, const char *output, const char *buffer
     }
     if (call->store[index]) return nd_fail(ND_BAD_REQUEST, "store.%s is given twice", output);
     ND_TRY(nd_check_buffer_name(buffer));
-    for (int i = 0; call->op->outputs[i].name; i++)
-        if (call->store[i] && !strcmp(call->store[i], buffer))
-            return nd_fail(ND_BAD_ARGUMENT, "two outputs are to be stored as \"%s\"", buffer);
     call->store[index] = strdup(buffer);
     return call->store[index] ? nd_ok() : nd_no_host_memory();
 }
@@ -119,7 +118,7 @@ static nd_status set_stores(nd_call *call, const cJSON *stores)
     bool well_formed = cJSON_IsObject(stores);
     for (const cJSON *store = stores->child; store && well_formed; store = store->next) {
         well_formed = cJSON_IsString(store);
-        if (well_formed) ND_TRY(set_store(call, store->string, store->valuestring));
+        if (well_formed) ND_TRY(nd_call_store(call, store->string, store->valuestring));
     }
     if (well_formed) return nd_ok();
     return nd_fail(ND_BAD_ARGUMENT, "store must map outputs to buffer names, like {\"%s\": \"L\"}",
@@ -134,7 +133,7 @@ nd_status nd_call_set_text(nd_call *call, const char *key, const char *value)
     if (!strcmp(key, nd_ttl_argument.name))
         return nd_argument_from_text(&nd_ttl_argument, value, &call->ttl);
     if (!strncmp(key, STORE_PREFIX, strlen(STORE_PREFIX)))
-        return set_store(call, key + strlen(STORE_PREFIX), value);
+        return nd_call_store(call, key + strlen(STORE_PREFIX), value);
 
     index = nd_call_find_input(call, key);
     if (index < 0) return refuse_key(call, key);
@@ -161,16 +160,11 @@ bool nd_call_stores(const nd_call *call)
     return false;
 }
 
-bool nd_call_has_effect(const nd_call *call)
-{
-    return nd_call_stores(call) || !call->op->outputs[0].name;
-}
-
 nd_status nd_call_check(const nd_call *call)
 {
     for (int i = 0; call->op->inputs[i].name; i++) {
         const char *name = call->op->inputs[i].name;
-        if (!nd_operand_is_given(&call->inputs[i]) && !call->op->inputs[i].optional)
+        if (!nd_call_has_input(call, i) && !call->op->inputs[i].optional)
             return nd_fail(ND_BAD_ARGUMENT,
                            "the input %s is missing; send it in the body, or name a buffer with "
                            "%s=@NAME in the query (under /v2, among the parameters)",
@@ -185,64 +179,4 @@ nd_status nd_call_check(const nd_call *call)
     if (call->ttl.given && !nd_call_stores(call))
         return nd_fail(ND_BAD_ARGUMENT, "ttl is for stored outputs, and this call stores none");
     return nd_ok();
-}
-
-static nd_status leave_cells(const nd_port *ports, nd_frame *frame)
-{
-    for (int i = 0; ports[i].name; i++) {
-        const nd_block *block = frame->inputs[i].tensor.block;
-        if (ports[i].reread && block && block->placement == ND_PINNED)
-            ND_TRY(nd_value_own(&frame->inputs[i], frame->scratch));
-    }
-    return nd_ok();
-}
-
-nd_status nd_call_compute(nd_call *call, nd_scratch *scratch, bool results_pass)
-{
-    if (call->op->outputs[0].name) nd_queue_begin_reading(&scratch->client->queue);
-    nd_frame frame = {scratch, call->subject, .arguments = call->arguments,
-                      .report = &call->report};
-    bool small = true;
-    for (int i = 0; call->op->inputs[i].name; i++) {
-        if (!nd_operand_is_given(&call->inputs[i])) continue;
-        nd_status st = nd_operand_resolve(&call->inputs[i], scratch, &frame.inputs[i]);
-        nd_status_locate(&st, "%s", call->op->inputs[i].name);
-        if (st.code) return st;
-        small &= frame.inputs[i].tensor.block->bytes <= ND_CELL_BYTES;
-    }
-    if (small && results_pass && !nd_call_stores(call)) scratch->placement = ND_PINNED;
-    if (!small) ND_TRY(leave_cells(call->op->inputs, &frame));
-    ND_TRY(call->op->run(&frame));
-
-    memcpy(call->notes, frame.notes, sizeof call->notes);
-    for (int i = 0; call->op->outputs[i].name; i++) {
-        const nd_port *port = &call->op->outputs[i];
-        if (frame.outputs[i].block)
-            call->outputs[i] =
-                (nd_tensor){frame.outputs[i].spec, nd_block_hold(frame.outputs[i].block)};
-        else if (call->store[i])
-            return nd_fail(ND_BAD_ARGUMENT, "this call has no output %s to store (%s)", port->name,
-                           port->doc);
-    }
-    return nd_ok();
-}
-
-nd_status nd_call_commit(nd_call *call, nd_scratch *scratch)
-{
-    nd_named_tensor entries[ND_MAX_OUTPUTS];
-    size_t count = 0;
-    for (int i = 0; call->op->outputs[i].name; i++)
-        if (call->store[i]) entries[count++] = (nd_named_tensor){call->store[i], call->outputs[i]};
-    if (count == 0) return nd_ok();
-    ND_TRY(nd_stream_wait(scratch->stream));
-    nd_queue_end_reading(&scratch->client->queue);
-    return nd_store_commit(scratch, entries, count, (nd_store_options){.ttl = call->ttl.real});
-}
-
-nd_status nd_call_end(nd_call *call, nd_scratch *scratch, nd_status st)
-{
-    st = nd_scratch_end(scratch, st);
-    nd_queue_end_reading(&scratch->client->queue);
-    drop_inputs(call);
-    return st;
 }

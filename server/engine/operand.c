@@ -1,11 +1,10 @@
 #include "server/engine/operand.h"
 
-#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "kernels/elementwise/elementwise.h"
-#include "server/engine/validate.h"
 
 bool nd_operand_is_given(const nd_operand *operand)
 {
@@ -61,9 +60,19 @@ void nd_operands_free(nd_operands *list)
     *list = (nd_operands){0};
 }
 
+nd_status nd_operand_describe(const nd_operand *operand, nd_client *client, nd_value *out)
+{
+    nd_buffer *buffer = NULL;
+    if (operand->buffer) ND_TRY(nd_buffers_use(&client->buffers, operand->buffer, &buffer));
+    *out =
+        (nd_value){{buffer ? buffer->tensor.spec : operand->tensor.spec}, true, operand->untyped};
+    if (operand->convert) out->tensor.spec.dtype = operand->dtype;
+    return nd_ok();
+}
+
 nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_value *out)
 {
-    *out = (nd_value){operand->tensor, operand->untyped, .disposable = !operand->buffer};
+    *out = (nd_value){operand->tensor, true, operand->untyped, .disposable = !operand->buffer};
     if (operand->buffer) {
         nd_buffer *buffer;
         ND_TRY(nd_buffers_use(&scratch->client->buffers, operand->buffer, &buffer));
@@ -76,39 +85,30 @@ nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_
                    ->to_row_major(scratch->stream, &given->spec, nd_tensor_data(&out->tensor),
                                   nd_tensor_data(given)));
     }
-    return operand->convert ? nd_value_convert(out, operand->dtype, scratch) : nd_ok();
+    return operand->convert ? nd_value_convert(out, NULL, operand->dtype, scratch) : nd_ok();
 }
 
-static nd_status cast_checked(nd_cast_task *task, const nd_tensor *source, nd_scratch *scratch)
-{
-    nd_block *word;
-    int64_t at;
-    double value;
-    ND_TRY(nd_first_bad_open(scratch, &word));
-    task->first_lost = word->data;
-    ND_TRY(nd_elementwise_for(scratch->device)->cast(scratch->stream, task));
-    ND_TRY(nd_first_bad_read(scratch, word, &at));
-    if (at < 0) return nd_ok();
-    ND_TRY(nd_fetch_real(scratch, source, at, &value));
-    return nd_fail(ND_BAD_ARGUMENT, "element %" PRId64 " is %.10g, which %s cannot hold", at, value,
-                   nd_dtype_name(task->to));
-}
-
-nd_status nd_value_convert(nd_value *value, nd_dtype dtype, nd_scratch *scratch)
+nd_status nd_value_convert(nd_value *value, const char *name, nd_dtype dtype, nd_scratch *scratch)
 {
     const nd_tensor source = value->tensor;
     if (source.spec.dtype == dtype) return nd_ok();
     ND_TRY(nd_scratch_tensor(scratch, &(nd_spec){dtype, source.spec.shape}, &value->tensor));
     value->disposable = true;
 
-    nd_cast_task task = {.to = dtype,
-                         .from = source.spec.dtype,
-                         .count = nd_shape_count(&source.spec.shape),
-                         .dst = nd_tensor_data(&value->tensor),
-                         .src = nd_tensor_data(&source)};
-    const bool always_fits = dtype == ND_F64 || (dtype == ND_F32 && task.from != ND_F64);
-    if (always_fits) return nd_elementwise_for(scratch->device)->cast(scratch->stream, &task);
-    return cast_checked(&task, &source, scratch);
+    nd_check check = {name, source};
+    const bool may_lose = dtype != ND_F64 && (dtype != ND_F32 || source.spec.dtype == ND_F64);
+    if (may_lose) {
+        snprintf(check.why, sizeof check.why, "which %s cannot hold", nd_dtype_name(dtype));
+        ND_TRY(nd_check_begin(scratch, &check));
+    }
+    const nd_cast_task task = {dtype,
+                               source.spec.dtype,
+                               nd_shape_count(&source.spec.shape),
+                               nd_tensor_data(&value->tensor),
+                               nd_tensor_data(&source),
+                               check.first_bad};
+    ND_TRY(nd_elementwise_for(scratch->device)->cast(scratch->stream, &task));
+    return may_lose ? nd_check_end(scratch, &check) : nd_ok();
 }
 
 bool nd_value_is_reusable(const nd_value *value, const nd_scratch *scratch)
@@ -124,5 +124,5 @@ nd_status nd_value_own(nd_value *value, nd_scratch *scratch)
     ND_TRY(nd_scratch_tensor(scratch, &source.spec, &value->tensor));
     value->disposable = true;
     return nd_stream_copy(scratch->stream, nd_tensor_data(&value->tensor), nd_tensor_data(&source),
-                          source.block->bytes);
+                          nd_spec_bytes(&source.spec));
 }

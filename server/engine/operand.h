@@ -1,7 +1,7 @@
 /* A tensor as a request gave it, and the same tensor once it is ready to compute on. */
 #pragma once
 
-#include "server/engine/scratch.h"
+#include "server/engine/verdict.h"
 
 /* Either a buffer's name or a staged tensor, and it owns whichever it is. {0} is "not given". */
 typedef struct {
@@ -39,18 +39,22 @@ void nd_operands_free(nd_operands *list);
 /* Row-major, and borrowed for the rest of the task. */
 typedef struct {
     nd_tensor tensor;
-    bool untyped;
+    bool given, untyped;
     bool disposable; /* nobody else can see it, so it may be overwritten or kept */
     /* Those of the buffer that it came from. NULL if there is none, or if that is mappable, since
      * a write through a mapping makes no new version. */
     uint32_t *proofs;
+    uint32_t proving; /* they gain these bits if the call raises no alarm */
 } nd_value;
 
-/* In the client's turn, because that decides what a name means. */
+/* In the client's turn, because that decides what a name means. The first queues nothing, and
+ * gives only the spec that the value will have. */
+nd_status nd_operand_describe(const nd_operand *operand, nd_client *client, nd_value *out);
 nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_value *out);
 
-/* Replaces value with one of that dtype. Losing more than rounding is bad_argument. */
-nd_status nd_value_convert(nd_value *value, nd_dtype dtype, nd_scratch *scratch);
+/* Replaces value with one of that dtype. Losing more than rounding fails a check, whose
+ * refusal begins with name unless that is NULL. */
+nd_status nd_value_convert(nd_value *value, const char *name, nd_dtype dtype, nd_scratch *scratch);
 
 /* Whether value's block can serve as an output placed as the scratch places them. */
 bool nd_value_is_reusable(const nd_value *value, const nd_scratch *scratch);

@@ -22,10 +22,25 @@ void nd_scratch_release(nd_scratch *scratch)
     nd_holdings_trim(&scratch->lent, 0);
 }
 
+/* Only on the device: the host writes to pinned blocks without regard to the stream's order. */
+static nd_block *lend_again(nd_scratch *scratch, uint64_t bytes)
+{
+    nd_block **blocks = scratch->lent.blocks;
+    for (size_t i = scratch->earlier; i-- > 0;) {
+        nd_block *block = blocks[i];
+        if (block->bytes != bytes || block->placement != ND_RESIDENT || nd_block_is_shared(block))
+            continue;
+        blocks[i] = blocks[--scratch->earlier];
+        return blocks[scratch->earlier] = block;
+    }
+    return NULL;
+}
+
 nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
                            nd_block **out)
 {
     nd_heap *heap = scratch->heap;
+    if (placement == ND_RESIDENT && bytes && (*out = lend_again(scratch, bytes))) return nd_ok();
     ND_TRY(placement == ND_MAPPABLE ? nd_block_new_mappable(heap, scratch->stream, bytes, NULL, out)
                                     : nd_block_new(heap, bytes, placement, out));
     return nd_holdings_add(&scratch->lent, *out);
@@ -38,7 +53,7 @@ nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out)
 
 nd_status nd_scratch_tensor(nd_scratch *scratch, const nd_spec *spec, nd_tensor *out)
 {
-    out->spec = *spec;
+    *out = (nd_tensor){*spec};
     return nd_scratch_block(scratch, nd_spec_bytes(spec), &out->block);
 }
 

@@ -12,6 +12,10 @@ typedef struct {
     nd_device *device;
     nd_placement placement; /* of the blocks to come */
     nd_holdings lent;
+    /* The executor sets these. Of the first `earlier` blocks, one that nobody else holds any more
+     * is lent again, which the stream's order makes safe. */
+    size_t earlier;
+    struct nd_verdict *verdict; /* takes the checks that end; NULL has them wait instead */
 } nd_scratch;
 
 nd_scratch nd_scratch_begin(nd_client *client);

@@ -63,16 +63,18 @@ static nd_status settle(nd_scratch *scratch, const nd_named_tensor *entries, nd_
         homes[i] = entries[i];
         ND_TRY(find_home(scratch, &homes[i], options.mappable));
     }
-    ND_TRY(nd_stream_wait(scratch->stream));
+    if (!options.waited) ND_TRY(nd_stream_wait(scratch->stream));
     ND_TRY(nd_buffers_store(buffers, homes, count, options.ttl));
 
     /* From here on, only a fault of the device can fail. */
+    bool copied = false;
     for (size_t i = 0; i < count; i++) {
         const nd_block *source = entries[i].tensor.block, *home = homes[i].tensor.block;
-        if (home != source)
-            ND_TRY(nd_stream_copy(scratch->stream, home->data, source->data, source->bytes));
+        if (home == source) continue;
+        ND_TRY(nd_stream_copy(scratch->stream, home->data, source->data, source->bytes));
+        copied = true;
     }
-    ND_TRY(nd_stream_wait(scratch->stream));
+    if (copied) ND_TRY(nd_stream_wait(scratch->stream));
     if (options.leaving) nd_buffers_remove(buffers, options.leaving);
     return nd_ok();
 }

@@ -7,6 +7,7 @@
 typedef struct {
     double ttl; /* 0 for none */
     bool mappable;
+    bool waited;        /* the work that fills the entries has already ended */
     nd_buffer *leaving; /* NULL, or a buffer that goes as the entries come */
 } nd_store_options;
 

@@ -55,7 +55,7 @@ nd_status nd_dispatch(nd_request *request, nd_format natural)
     nd_work *work = &request->work->work;
     nd_body_close(&request->body);
     if (!request->work->is_job) {
-        nd_work_run(&request->client->jobs, work, &request->place, nd_request_waiter(request));
+        nd_work_run(&request->client->pipeline, work, &request->place, nd_request_waiter(request));
         if (work->deferred) wait_aside(request);
         return nd_answer_work(work, &request->reply);
     }
@@ -69,4 +69,22 @@ nd_status nd_dispatch(nd_request *request, nd_format natural)
     ND_TRY(nd_jobs_submit(&request->client->jobs, &request->place, work, &id));
     nd_reply_header(&request->reply, "Preference-Applied", "respond-async");
     return nd_answer_pending(id.text, &request->reply);
+}
+
+static nd_status check_preconditions(const nd_http_work *work, const char *subject)
+{
+    const nd_preconditions *preconditions = &work->preconditions;
+    nd_pipeline_drain(&work->client->pipeline);
+    if (preconditions->subject != ND_ABOUT_STORED)
+        return nd_preconditions_check(preconditions, work->client, subject, NULL);
+    for (size_t i = 0; i < work->work.store_count; i++)
+        ND_TRY(nd_preconditions_check(preconditions, work->client, work->work.stores[i], NULL));
+    return work->work.store_count ? nd_ok() : nd_preconditions_refuse(preconditions);
+}
+
+nd_status nd_submit_conditionally(nd_http_work *work, nd_program *program)
+{
+    if (nd_preconditions_given(&work->preconditions))
+        ND_TRY(check_preconditions(work, program->calls->subject));
+    return nd_submit(program);
 }

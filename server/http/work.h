@@ -1,6 +1,7 @@
 /* Runs a request's work while its caller waits, or makes it a job. */
 #pragma once
 
+#include "server/engine/executor.h"
 #include "server/http/request.h"
 
 /* Work that can be a job, so its reply is made apart from its request, and perhaps often. */
@@ -25,6 +26,9 @@ nd_status nd_begin_work(nd_request *request, nd_http_work *work);
  * format to use unless Accept names one. The body is closed first, so work must have all it needs.
  */
 nd_status nd_dispatch(nd_request *request, nd_format natural);
+
+/* For the perform of work that runs a program: checks the preconditions, and submits it. */
+nd_status nd_submit_conditionally(nd_http_work *work, nd_program *program);
 
 /* Makes the reply of work that has finished, and returns its outcome. */
 nd_status nd_answer_work(const nd_work *work, nd_reply *reply);

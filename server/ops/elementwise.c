@@ -2,8 +2,7 @@
 #include <inttypes.h>
 
 #include "kernels/elementwise/elementwise.h"
-#include "server/engine/op.h"
-#include "server/engine/validate.h"
+#include "server/ops/families.h"
 
 enum { OUT_SHAPE, OUT_DTYPE, VALUE };
 
@@ -24,57 +23,63 @@ static bool repeat_in_word(nd_dtype dtype, double value, uint64_t *out)
     return fits;
 }
 
-static nd_spec wanted_spec(const nd_frame *frame)
+static nd_status plan_fill(nd_frame *frame)
 {
-    return (nd_spec){frame->arguments[OUT_DTYPE].dtype, frame->arguments[OUT_SHAPE].shape};
-}
-
-static nd_status run_fill(nd_frame *frame)
-{
-    nd_scratch *scratch = frame->scratch;
-    const nd_spec spec = wanted_spec(frame);
+    const nd_dtype dtype = frame->arguments[OUT_DTYPE].dtype;
     const double value = frame->arguments[VALUE].real;
-    uint64_t word;
-    if (spec.dtype == ND_I64 && fabs(value) >= 0x1p53)
+    if (dtype == ND_I64 && fabs(value) >= 0x1p53)
         return nd_fail(ND_BAD_ARGUMENT, "value is read as f64, which rounds integers past 2^53; "
                                         "for i64 its magnitude must be below that");
-    if (!repeat_in_word(spec.dtype, value, &word))
+    if (!repeat_in_word(dtype, value, ND_STATE(uint64_t, frame)))
         return nd_fail(ND_BAD_ARGUMENT, "value is %.10g, which %s cannot hold", value,
-                       nd_dtype_name(spec.dtype));
-    ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
-    const nd_block *x = frame->outputs[0].block;
-    return nd_elementwise_for(scratch->device)
-        ->fill(scratch->stream, x->data, word, (int64_t)x->bytes);
+                       nd_dtype_name(dtype));
+    return nd_plan_output(frame, 0, dtype, &frame->arguments[OUT_SHAPE].shape);
 }
 
-static nd_status run_arange(nd_frame *frame)
+static nd_status enqueue_fill(nd_frame *frame)
 {
-    nd_scratch *scratch = frame->scratch;
-    const nd_spec spec = wanted_spec(frame);
-    const int64_t count = nd_shape_count(&spec.shape);
-    if (count && !repeat_in_word(spec.dtype, (double)(count - 1), &(uint64_t){0}))
+    return nd_elementwise_for(frame->device)
+        ->fill(frame->stream, nd_output_data(frame, 0), *ND_STATE(uint64_t, frame),
+               (int64_t)nd_spec_bytes(&frame->outputs[0].spec));
+}
+
+static nd_status plan_arange(nd_frame *frame)
+{
+    const nd_dtype dtype = frame->arguments[OUT_DTYPE].dtype;
+    const int64_t count = nd_shape_count(&frame->arguments[OUT_SHAPE].shape);
+    if (count && !repeat_in_word(dtype, (double)(count - 1), &(uint64_t){0}))
         return nd_fail(ND_BAD_ARGUMENT, "the last element is %" PRId64 ", which %s cannot hold",
-                       count - 1, nd_dtype_name(spec.dtype));
-    ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
-    return nd_elementwise_for(scratch->device)
-        ->arange(scratch->stream, spec.dtype, nd_tensor_data(&frame->outputs[0]), count);
+                       count - 1, nd_dtype_name(dtype));
+    return nd_plan_output(frame, 0, dtype, &frame->arguments[OUT_SHAPE].shape);
 }
 
-static nd_status run_mul(nd_frame *frame)
+static nd_status enqueue_arange(nd_frame *frame)
 {
-    nd_scratch *scratch = frame->scratch;
-    const nd_tensor *a = &frame->inputs[0].tensor, *b = &frame->inputs[1].tensor;
-    if (!nd_shape_equal(&a->spec.shape, &b->spec.shape))
-        return nd_fail(ND_BAD_ARGUMENT, "a has shape %s, but b has %s",
-                       nd_shape_show(&a->spec.shape).text, nd_shape_show(&b->spec.shape).text);
-    const bool narrow = a->spec.dtype == ND_F16 || a->spec.dtype == ND_BF16;
-    const nd_dtype dtype = narrow && a->spec.dtype == b->spec.dtype ? a->spec.dtype : ND_F32;
-    ND_TRY(nd_take_as(scratch, "a", &frame->inputs[0], dtype));
-    ND_TRY(nd_take_as(scratch, "b", &frame->inputs[1], dtype));
-    ND_TRY(nd_scratch_tensor(scratch, &a->spec, &frame->outputs[0]));
-    const nd_multiply_task task = {dtype, nd_shape_count(&a->spec.shape), nd_tensor_data(a),
-                                   nd_tensor_data(b), nd_tensor_data(&frame->outputs[0])};
-    return nd_elementwise_for(scratch->device)->multiply(scratch->stream, &task);
+    const nd_spec *spec = &frame->outputs[0].spec;
+    return nd_elementwise_for(frame->device)
+        ->arange(frame->stream, spec->dtype, nd_output_data(frame, 0),
+                 nd_shape_count(&spec->shape));
+}
+
+static nd_status plan_mul(nd_frame *frame)
+{
+    const nd_shape *a = nd_input_shape(frame, 0), *b = nd_input_shape(frame, 1);
+    if (!nd_shape_equal(a, b))
+        return nd_fail(ND_BAD_ARGUMENT, "a has shape %s, but b has %s", nd_shape_show(a).text,
+                       nd_shape_show(b).text);
+    if (nd_input_dtype(frame, 0) != nd_input_dtype(frame, 1)) {
+        nd_want(frame, 0, ND_F32);
+        nd_want(frame, 1, ND_F32);
+    }
+    return nd_plan_output(frame, 0, nd_input_dtype(frame, 0), a);
+}
+
+static nd_status enqueue_mul(nd_frame *frame)
+{
+    const nd_multiply_task task = {nd_input_dtype(frame, 0), nd_input_count(frame, 0),
+                                   nd_input_data(frame, 0), nd_input_data(frame, 1),
+                                   nd_output_data(frame, 0)};
+    return nd_elementwise_for(frame->device)->multiply(frame->stream, &task);
 }
 
 // clang-format off
@@ -93,19 +98,20 @@ const nd_op nd_elementwise_ops[] = {
          {"value", ND_ARGUMENT_REAL, .min = -INFINITY, .max = INFINITY, .doc = "of every element"},
          {0}},
      .outputs = made_outputs,
-     .run = run_fill},
+     .plan = plan_fill, .enqueue = enqueue_fill},
     {.name = "arange",
      .doc = "Makes a tensor that counts 0, 1, 2 and so on, in row-major order.",
      .inputs = no_inputs,
      .arguments = (const nd_argument[]){SPEC_ARGUMENTS, {0}},
      .outputs = made_outputs,
-     .run = run_arange},
+     .plan = plan_arange, .enqueue = enqueue_arange},
     {.name = "mul",
      .doc = "Multiplies element by element, in f32.",
-     .inputs = (const nd_port[]){{"a", "any shape"}, {"b", "the shape of a"}, {0}},
+     .inputs = (const nd_port[]){{"a", "any shape", ND_FLOATS}, {"b", "the shape of a", ND_FLOATS},
+                                 {0}},
      .arguments = (const nd_argument[]){{0}},
      .outputs = (const nd_port[]){{"y", "f16 or bf16 if both are, and otherwise f32"}, {0}},
-     .run = run_mul},
+     .plan = plan_mul, .enqueue = enqueue_mul},
     {0},
 };
 // clang-format on

@@ -4,8 +4,7 @@
 
 #include "kernels/optim/first_order/first_order.h"
 #include "kernels/stats/stats.h"
-#include "server/engine/op.h"
-#include "server/engine/validate.h"
+#include "server/ops/families.h"
 
 /* ---- Quantiles ---- */
 
@@ -34,21 +33,22 @@ static double rank_at(double share, int64_t count)
     return round(share * (double)(count - 1));
 }
 
-static nd_status estimate_by_chunks(nd_scratch *scratch, const nd_tensor *x,
-                                    const quantile_levels *levels, nd_block *out)
+static nd_status estimate_by_chunks(nd_frame *frame, const quantile_levels *levels)
 {
-    nd_quantiles_task task = {x->spec.dtype, nd_shape_count(&x->spec.shape), nd_tensor_data(x),
-                              levels->wanted, .quantiles = out->data};
+    nd_quantiles_task task = {nd_input_dtype(frame, 0), nd_input_count(frame, 0),
+                              nd_input_data(frame, 0), levels->wanted,
+                              .quantiles = nd_output_data(frame, 0)};
     for (int j = 0; j < task.wanted; j++)
         task.ranks[j] = (uint16_t)rank_at(levels->shares[j], nd_chunk_length(task.count));
-    nd_block *partials, *first_bad;
-    ND_TRY(nd_scratch_block(scratch, sizeof(double) * nd_partial_count(task.count) * task.wanted,
-                            &partials));
-    ND_TRY(nd_first_bad_open(scratch, &first_bad));
+    nd_block *partials;
+    nd_check finite;
+    ND_TRY(nd_scratch_block(
+        frame->scratch, sizeof(double) * nd_partial_count(task.count) * task.wanted, &partials));
+    ND_TRY(nd_check_input(frame, 0, &finite, "and quantiles take finite values"));
     task.partials = partials->data;
-    task.first_bad = first_bad->data;
-    ND_TRY(nd_stats_for(scratch->device)->quantiles(scratch->stream, &task));
-    return nd_first_bad_refuse(scratch, first_bad, "x", x, "and quantiles take finite values");
+    task.first_bad = finite.first_bad;
+    ND_TRY(nd_stats_for(frame->device)->quantiles(frame->stream, &task));
+    return nd_check_end(frame->scratch, &finite);
 }
 
 /* What is needed to count the elements of x below some keys, again and again. */
@@ -115,123 +115,114 @@ static nd_status select_exactly(const ranking *r, nd_block *out)
     return nd_block_send(out, r->scratch->stream, 0, values, out->bytes);
 }
 
-static nd_status run_quantiles(nd_frame *frame)
+static nd_status plan_quantiles(nd_frame *frame)
 {
-    nd_scratch *scratch = frame->scratch;
-    const nd_tensor *x = &frame->inputs[0].tensor;
-    const int64_t count = nd_shape_count(&x->spec.shape);
+    const int64_t count = nd_input_count(frame, 0);
     if (count < ND_MOST_QUANTILES)
         return nd_fail(ND_BAD_ARGUMENT, "x has %" PRId64 " elements, and an estimate takes %d",
                        count, ND_MOST_QUANTILES);
-    const quantile_levels levels = choose_levels(frame->arguments);
-    ND_TRY(nd_take_floats(scratch, "x", &frame->inputs[0]));
-    ND_TRY(
-        nd_scratch_tensor(scratch, &(nd_spec){ND_F32, {1, {levels.wanted}}}, &frame->outputs[0]));
-    nd_block *out = frame->outputs[0].block;
-    ND_TRY(estimate_by_chunks(scratch, x, &levels, out));
-    if (count <= ND_QUANTILE_CHUNK) return nd_ok();
+    frame->waits = count > ND_QUANTILE_CHUNK; /* The quantiles of one chunk are exact. */
+    return nd_plan_vector(frame, 0, ND_F32, frame->arguments[NUM_QUANTILES].integer);
+}
 
-    ranking r = {scratch, x, &levels};
+static nd_status enqueue_quantiles(nd_frame *frame)
+{
+    const quantile_levels levels = choose_levels(frame->arguments);
+    ND_TRY(estimate_by_chunks(frame, &levels));
+    if (!frame->waits) return nd_ok();
+
+    ranking r = {frame->scratch, &frame->inputs[0].tensor, &levels};
     bool good;
-    ND_TRY(nd_scratch_place(scratch, sizeof(uint64_t) * ND_BINS, ND_RESIDENT, &r.bins));
-    ND_TRY(judge_estimates(&r, out, &good));
-    return good ? nd_ok() : select_exactly(&r, out);
+    ND_TRY(nd_scratch_place(frame->scratch, sizeof(uint64_t) * ND_BINS, ND_RESIDENT, &r.bins));
+    ND_TRY(judge_estimates(&r, frame->outputs[0].block, &good));
+    return good ? nd_ok() : select_exactly(&r, frame->outputs[0].block);
 }
 
 /* ---- The histogram ---- */
 
 enum { HISTOGRAM, ROWS, COLUMNS, VALUES };
 
-/* An input of indices along one dimension of the histogram. */
-typedef struct {
-    int input;
-    const char *name;
-    nd_axis *axis;
-    nd_block *first_bad;
-} index_input;
-
-static nd_status take_indices(nd_frame *frame, index_input *in)
+static nd_status plan_histogram(nd_frame *frame)
 {
-    const nd_tensor *given = &frame->inputs[in->input].tensor;
-    const nd_shape *wanted = &frame->inputs[VALUES].tensor.spec.shape;
-    if (!nd_shape_equal(&given->spec.shape, wanted))
-        return nd_fail(ND_BAD_ARGUMENT, "%s has shape %s, but values has %s", in->name,
-                       nd_shape_show(&given->spec.shape).text, nd_shape_show(wanted).text);
-    ND_TRY(nd_take_integers(frame->scratch, in->name, &frame->inputs[in->input]));
-    ND_TRY(nd_first_bad_open(frame->scratch, &in->first_bad));
-    const int64_t bound = frame->inputs[HISTOGRAM].tensor.spec.shape.dims[in->input - ROWS];
-    *in->axis = (nd_axis){given->spec.dtype, nd_tensor_data(given), bound, in->first_bad->data};
+    const nd_shape *cells = nd_input_shape(frame, HISTOGRAM),
+                   *values = nd_input_shape(frame, VALUES);
+    if (cells->rank != 2)
+        return nd_fail(ND_BAD_ARGUMENT, "histogram must be a matrix, not of shape %s",
+                       nd_shape_show(cells).text);
+    for (int i = ROWS; i <= COLUMNS; i++)
+        if (!nd_shape_equal(nd_input_shape(frame, i), values))
+            return nd_fail(ND_BAD_ARGUMENT, "%s has shape %s, but values has %s",
+                           frame->op->inputs[i].name, nd_shape_show(nd_input_shape(frame, i)).text,
+                           nd_shape_show(values).text);
+    return nd_plan_output(frame, 0, ND_F32, cells);
+}
+
+static nd_status begin_axis(nd_frame *frame, int input, nd_check *check, nd_axis *out)
+{
+    const int64_t bound = nd_input_shape(frame, HISTOGRAM)->dims[input - ROWS];
+    ND_TRY(nd_check_input(frame, input, check, "outside the histogram's %" PRId64 " %s", bound,
+                          frame->op->inputs[input].name));
+    *out = (nd_axis){nd_input_dtype(frame, input), nd_input_data(frame, input), bound,
+                     check->first_bad};
     return nd_ok();
 }
 
-static nd_status refuse_stray_index(nd_frame *frame, const index_input *in)
+static nd_status enqueue_histogram(nd_frame *frame)
 {
-    char why[64];
-    snprintf(why, sizeof why, "outside the histogram's %" PRId64 " %s", in->axis->bound, in->name);
-    return nd_first_bad_refuse(frame->scratch, in->first_bad, in->name,
-                               &frame->inputs[in->input].tensor, why);
-}
-
-/* Resident even in a small call, since it takes atomics. */
-static nd_status zeroed_workspace(nd_scratch *scratch, uint64_t bytes, nd_block **out)
-{
-    ND_TRY(nd_scratch_place(scratch, bytes, ND_RESIDENT, out));
-    return nd_stream_fill(scratch->stream, (*out)->data, 0, bytes);
-}
-
-static nd_status add_entries(nd_frame *frame, nd_histogram_task *task)
-{
-    nd_scratch *scratch = frame->scratch;
-    const nd_tensor *values = &frame->inputs[VALUES].tensor;
-    const int64_t cells = task->rows.bound * task->columns.bound;
-    nd_block *scales, *sums;
-    ND_TRY(nd_take_floats(scratch, "values", &frame->inputs[VALUES]));
-    ND_TRY(zeroed_workspace(scratch, cells * sizeof *task->scales, &scales));
-    ND_TRY(zeroed_workspace(scratch, cells * sizeof *task->sums, &sums));
-    task->bits = nd_fixed_bits(task->count);
-    task->dtype = values->spec.dtype;
-    task->values = nd_tensor_data(values);
-    task->scales = scales->data;
-    task->sums = sums->data;
-    task->cells = nd_tensor_data(&frame->outputs[0]);
-    return nd_stats_for(scratch->device)->histogram(scratch->stream, task);
-}
-
-static nd_status run_histogram(nd_frame *frame)
-{
-    nd_value *histogram = &frame->inputs[HISTOGRAM];
-    if (histogram->tensor.spec.shape.rank != 2)
-        return nd_fail(ND_BAD_ARGUMENT, "histogram must be a matrix, not of shape %s",
-                       nd_shape_show(&histogram->tensor.spec.shape).text);
-    nd_histogram_task task = {.count = nd_shape_count(&frame->inputs[VALUES].tensor.spec.shape)};
-    index_input rows = {ROWS, "rows", &task.rows};
-    index_input columns = {COLUMNS, "columns", &task.columns};
-    ND_TRY(take_indices(frame, &rows));
-    ND_TRY(take_indices(frame, &columns));
-    ND_TRY(nd_take_as(frame->scratch, "histogram", histogram, ND_F32));
-    ND_TRY(nd_value_own(histogram, frame->scratch));
-    frame->outputs[0] = histogram->tensor;
+    nd_histogram_task task = {.count = nd_input_count(frame, VALUES),
+                              .dtype = nd_input_dtype(frame, VALUES),
+                              .values = nd_input_data(frame, VALUES)};
+    ND_TRY(nd_output_from(frame, 0, HISTOGRAM));
     if (task.count == 0) return nd_ok();
-    ND_TRY(add_entries(frame, &task));
-    ND_TRY(refuse_stray_index(frame, &rows));
-    return refuse_stray_index(frame, &columns);
+
+    const int64_t cells = nd_input_count(frame, HISTOGRAM);
+    nd_check rows, columns;
+    void *scales, *sums;
+    ND_TRY(nd_borrow_zeros(frame, cells * sizeof *task.scales, &scales));
+    ND_TRY(nd_borrow_zeros(frame, cells * sizeof *task.sums, &sums));
+    ND_TRY(begin_axis(frame, ROWS, &rows, &task.rows));
+    ND_TRY(begin_axis(frame, COLUMNS, &columns, &task.columns));
+    task.bits = nd_fixed_bits(task.count);
+    task.scales = scales;
+    task.sums = sums;
+    task.cells = nd_output_data(frame, 0);
+    ND_TRY(nd_stats_for(frame->device)->histogram(frame->stream, &task));
+    ND_TRY(nd_check_end(frame->scratch, &rows));
+    return nd_check_end(frame->scratch, &columns);
 }
 
 /* ---- Percentile clipping: the device measures, and the host does the little that is left ---- */
 
 enum { GRAD, HISTORY };
 enum { STEP, PERCENTILE };
+enum { SCALAR_OUTPUTS = 3 };
 
-static const nd_spec history_spec = {ND_F32, {1, {ND_HISTORY_LENGTH}}};
+static nd_status plan_clipping(nd_frame *frame)
+{
+    const nd_scalar *step = &frame->arguments[STEP];
+    const nd_shape *given = nd_input_shape(frame, HISTORY), history = {1, {ND_HISTORY_LENGTH}};
+    /* Either slip would quietly start the history again. */
+    if (nd_is_given(frame, HISTORY) && !step->given)
+        return nd_fail(ND_BAD_ARGUMENT, "a history needs the argument step, counted from 1");
+    if (step->integer > 1 && !nd_is_given(frame, HISTORY))
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "step %" PRId64 " needs the history that the step before gave",
+                       step->integer);
+    if (step->integer > 1 && !nd_shape_equal(given, &history))
+        return nd_fail(ND_BAD_ARGUMENT, "history must have shape [%d], not %s", ND_HISTORY_LENGTH,
+                       nd_shape_show(given).text);
+    if (step->integer > 1) nd_want(frame, HISTORY, ND_F32);
+    frame->waits = true;
+    for (int i = 0; i < SCALAR_OUTPUTS; i++)
+        ND_TRY(nd_plan_output(frame, i, ND_F32, &(nd_shape){0}));
+    return nd_plan_output(frame, SCALAR_OUTPUTS, ND_F32, &history);
+}
 
 static nd_status fetch_history(nd_frame *frame, float *out)
 {
     const nd_tensor *given = &frame->inputs[HISTORY].tensor;
-    if (!nd_shape_equal(&given->spec.shape, &history_spec.shape))
-        return nd_fail(ND_BAD_ARGUMENT, "history must have shape [%d], not %s", ND_HISTORY_LENGTH,
-                       nd_shape_show(&given->spec.shape).text);
-    ND_TRY(nd_take_as(frame->scratch, "history", &frame->inputs[HISTORY], ND_F32));
-    ND_TRY(nd_block_fetch(given->block, frame->scratch->stream, 0, out, given->block->bytes));
+    ND_TRY(nd_block_fetch(given->block, frame->stream, given->offset, out,
+                          nd_spec_bytes(&given->spec)));
     for (int i = 0; i < ND_HISTORY_LENGTH; i++)
         if (!(out[i] >= 0))
             return nd_fail(ND_BAD_ARGUMENT, "history: element %d is %g, which is no squared norm",
@@ -239,28 +230,15 @@ static nd_status fetch_history(nd_frame *frame, float *out)
     return nd_ok();
 }
 
-/* Either slip would quietly start the history again. */
-static nd_status take_history(nd_frame *frame, float *out)
+static nd_status measure_norm(nd_frame *frame, double *out)
 {
-    const nd_scalar *step = &frame->arguments[STEP];
-    const bool has_history = frame->inputs[HISTORY].tensor.block;
-    if (has_history && !step->given)
-        return nd_fail(ND_BAD_ARGUMENT, "a history needs the argument step, counted from 1");
-    if (step->integer == 1) return nd_ok();
-    if (has_history) return fetch_history(frame, out);
-    return nd_fail(ND_BAD_ARGUMENT, "step %" PRId64 " needs the history that the step before gave",
-                   step->integer);
-}
-
-static nd_status measure_norm(nd_scratch *scratch, nd_value *grad, double *out)
-{
-    ND_TRY(nd_take_floats(scratch, "grad", grad));
-    nd_block *found, *workspace;
+    nd_block *found;
     nd_step_verdict verdict;
-    ND_TRY(nd_scratch_place(scratch, sizeof verdict, ND_RESIDENT, &found));
-    const nd_step_tensor tensor = {.count = nd_shape_count(&grad->tensor.spec.shape),
-                                   .grad_dtype = grad->tensor.spec.dtype,
-                                   .grad = nd_tensor_data(&grad->tensor),
+    void *workspace;
+    ND_TRY(nd_scratch_place(frame->scratch, sizeof verdict, ND_RESIDENT, &found));
+    const nd_step_tensor tensor = {.count = nd_input_count(frame, GRAD),
+                                   .grad_dtype = nd_input_dtype(frame, GRAD),
+                                   .grad = nd_input_data(frame, GRAD),
                                    .step = 1};
     const nd_step_task task = {.tensors = &tensor,
                                .count = 1,
@@ -268,35 +246,28 @@ static nd_status measure_norm(nd_scratch *scratch, nd_value *grad, double *out)
                                .check = true,
                                .only_measures = true,
                                .verdict = found->data};
-    const nd_first_order_kernels *kernels = nd_first_order_for(scratch->device);
-    ND_TRY(nd_scratch_place(scratch, kernels->workspace(scratch->device, &task), ND_RESIDENT,
-                            &workspace));
-    ND_TRY(kernels->step(scratch->stream, &task, workspace->data));
-    ND_TRY(nd_block_fetch(found, scratch->stream, 0, &verdict, sizeof verdict));
+    const nd_first_order_kernels *kernels = nd_first_order_for(frame->device);
+    ND_TRY(nd_borrow(frame, kernels->workspace(frame->device, &task), &workspace));
+    ND_TRY(kernels->step(frame->stream, &task, workspace));
+    ND_TRY(nd_block_fetch(found, frame->stream, 0, &verdict, sizeof verdict));
     *out = verdict.grad_norm;
     if (verdict.non_finite < 0) return nd_ok();
     return nd_fail(ND_NON_FINITE_GRADIENT, "grad holds NaN or an infinity");
 }
 
-static nd_status send_output(nd_scratch *scratch, const nd_spec *spec, const float *values,
-                             nd_tensor *out)
+static nd_status enqueue_clipping(nd_frame *frame)
 {
-    ND_TRY(nd_scratch_tensor(scratch, spec, out));
-    return nd_block_send(out->block, scratch->stream, 0, values, out->block->bytes);
-}
-
-static nd_status run_clipping(nd_frame *frame)
-{
+    const int64_t step = frame->arguments[STEP].integer;
     float history[ND_HISTORY_LENGTH];
     double norm;
-    ND_TRY(take_history(frame, history));
-    ND_TRY(measure_norm(frame->scratch, &frame->inputs[GRAD], &norm));
-    const nd_clipping clipping = nd_clip_by_history(
-        history, frame->arguments[STEP].integer, (int)frame->arguments[PERCENTILE].integer, norm);
-    const float scalars[] = {clipping.factor, (float)norm, clipping.clip};
-    for (size_t i = 0; i < ND_COUNT(scalars); i++)
-        ND_TRY(send_output(frame->scratch, &(nd_spec){ND_F32}, &scalars[i], &frame->outputs[i]));
-    return send_output(frame->scratch, &history_spec, history, &frame->outputs[ND_COUNT(scalars)]);
+    if (step > 1) ND_TRY(fetch_history(frame, history));
+    ND_TRY(measure_norm(frame, &norm));
+    const nd_clipping clipping =
+        nd_clip_by_history(history, step, (int)frame->arguments[PERCENTILE].integer, norm);
+    const float scalars[SCALAR_OUTPUTS] = {clipping.factor, (float)norm, clipping.clip};
+    for (int i = 0; i < SCALAR_OUTPUTS; i++)
+        ND_TRY(nd_output_set(frame, i, &scalars[i]));
+    return nd_output_set(frame, SCALAR_OUTPUTS, history);
 }
 
 /* ---- The table ---- */
@@ -306,7 +277,8 @@ const nd_op nd_stats_ops[] = {
     {.name = "estimate_quantiles",
      .doc = "Averages the quantiles of each whole chunk of 4,096 elements. If x is shorter, or its "
             "order puts that estimate off, it gives the exact quantiles.",
-     .inputs = (const nd_port[]){{"x", "any shape; at least 256 elements, all finite"}, {0}},
+     .inputs = (const nd_port[]){
+         {"x", "any shape; at least 256 elements, all finite", ND_FLOATS}, {0}},
      .arguments = (const nd_argument[]){
          {"num_quantiles", ND_ARGUMENT_INTEGER, {.integer = ND_MOST_QUANTILES}, 2,
           ND_MOST_QUANTILES, .doc = "fewer than 256 are picked evenly from the 256"},
@@ -315,23 +287,24 @@ const nd_op nd_stats_ops[] = {
                  "0.5 / num_quantiles"},
          {0}},
      .outputs = (const nd_port[]){{"quantiles", "[num_quantiles], f32, ascending"}, {0}},
-     .run = run_quantiles},
+     .plan = plan_quantiles, .enqueue = enqueue_quantiles},
     {.name = "histogram_scatter_add",
      .doc = "Adds each values[i] to histogram[rows[i], columns[i]]. The order of the entries does "
             "not change a bit of the result.",
      .inputs = (const nd_port[]){
-         {"histogram", "[rows, columns], taken as f32"},
-         {"rows", "each entry's row: integers, shaped as values", .adapts = true},
-         {"columns", "each entry's column, likewise", .adapts = true},
-         {"values", "any shape"}, {0}},
+         {"histogram", "[rows, columns], taken as f32", ND_ONLY_F32},
+         {"rows", "each entry's row: integers, shaped as values", ND_INTEGERS, .adapts = true},
+         {"columns", "each entry's column, likewise", ND_INTEGERS, .adapts = true},
+         {"values", "any shape", ND_FLOATS}, {0}},
      .arguments = (const nd_argument[]){{0}},
-     .outputs = (const nd_port[]){{"histogram", "a copy of it in f32, with the sums added"}, {0}},
-     .run = run_histogram},
+     .outputs = (const nd_port[]){
+         {"histogram", "a copy of it in f32, with the sums added", .in_place = true}, {0}},
+     .plan = plan_histogram, .enqueue = enqueue_histogram},
     {.name = "percentile_clipping",
      .doc = "Records a gradient's norm among the last 100, and gives the factor that clips it to a "
             "percentile of them.",
      .inputs = (const nd_port[]){
-         {"grad", "any shape; finite"},
+         {"grad", "any shape; finite", ND_FLOATS},
          {"history", "[100], from the step before; step 1 needs none", .optional = true}, {0}},
      .arguments = (const nd_argument[]){
          {"step", ND_ARGUMENT_INTEGER, {.integer = 1}, 1, INFINITY, .absence = ND_INFERRED,
@@ -344,7 +317,7 @@ const nd_op nd_stats_ops[] = {
          {"grad_norm", "the Euclidean norm of grad"},
          {"clip", "the norm at the percentile"},
          {"history", "[100], f32: the squared norms, for the next step"}, {0}},
-     .run = run_clipping},
+     .plan = plan_clipping, .enqueue = enqueue_clipping},
     {0},
 };
 // clang-format on

@@ -1,11 +1,12 @@
-#include <stdio.h>
+#include "server/ops/table.h"
+
 #include <string.h>
 
 #include "kernels/cholesky/cholesky.h"
 #include "kernels/common/gemm.h"
 #include "kernels/int8/int8.h"
 #include "server/core/log.h"
-#include "server/engine/op.h"
+#include "server/ops/families.h"
 
 /* In the order of the reference page, where the name is a heading. */
 static const struct {

@@ -37,7 +37,7 @@ nd_status nd_window_validate(const nd_state *state, int64_t steps, nd_scratch *s
                                  .rows = ND_MIN(state->steps, nd_window_length(state)),
                                  .indices = indices->data};
     int64_t bad;
-    ND_TRY(nd_find_bad_slot(scratch, &task, true, &bad));
+    ND_TRY(nd_find_bad_entry(scratch, &task, true, &bad));
     if (bad < 0) return nd_ok();
 
     uint16_t index;

@@ -52,11 +52,10 @@ static nd_status read_settings(const nd_scratch *scratch, const nd_scalar *given
 static nd_status take_mask(nd_value *mask, int64_t size, nd_scratch *scratch, nd_pruner *draft)
 {
     ND_TRY(nd_pruner_check_size("mask", &mask->tensor.spec, size));
-    nd_status st = nd_value_convert(mask, ND_BOOL, scratch);
-    nd_status_locate(&st, "mask");
-    if (!st.code) st = nd_value_own(mask, scratch);
+    ND_TRY(nd_value_convert(mask, "mask", ND_BOOL, scratch));
+    ND_TRY(nd_value_own(mask, scratch));
     draft->mask = mask->tensor.block;
-    return st;
+    return nd_ok();
 }
 
 /* Whether so many more resident bytes would leave the quota enough to prune with. */
@@ -155,6 +154,6 @@ const nd_op nd_pruner_define_op = {
         [TTL] = {ND_PRUNER_TTL_ROW, .absence = ND_INFERRED},
         {0}},
     .outputs = (const nd_port[]){{0}},
-    .run = define,
+    .enqueue = define,
 };
 // clang-format on

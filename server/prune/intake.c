@@ -48,7 +48,6 @@ static nd_status read_inputs(nd_value *inputs, intake *in)
     in->values = &inputs[dense ? GRADIENTS : VALUES].tensor;
     in->width = dense ? in->pruner->window.size : nd_gradient_width(&in->pruner->window);
     if (!dense) {
-        ND_TRY(nd_take_integers(in->scratch, "indices", &inputs[INDICES]));
         in->indices = &inputs[INDICES].tensor;
         ND_TRY(check_indices(in));
     }
@@ -70,7 +69,7 @@ static nd_sparse_task vacant_rows(const intake *in, int64_t first, int64_t rows)
 }
 
 static nd_status admit(const intake *in, nd_pass_kind kind, int64_t first, const nd_sparse_task *to,
-                       nd_block *verdict)
+                       uint64_t *first_bad)
 {
     const nd_dtype dtype = in->values->spec.dtype;
     const char *given = nd_tensor_data(in->values);
@@ -78,7 +77,7 @@ static nd_status admit(const intake *in, nd_pass_kind kind, int64_t first, const
                           1,
                           to->rows,
                           in->width,
-                          verdict->data,
+                          first_bad,
                           first * in->width,
                           .intake = {.pattern = to->pattern,
                                      .dtype = dtype,
@@ -90,7 +89,7 @@ static nd_status admit(const intake *in, nd_pass_kind kind, int64_t first, const
 }
 
 /* The mask comes before the choice, so the rows pass through memory of their own. */
-static nd_status compress(const intake *in, nd_block *non_finite)
+static nd_status compress(const intake *in, uint64_t *non_finite)
 {
     const int64_t row_bytes = in->width * (int64_t)sizeof(float);
     const int64_t most = ND_MIN(nd_ceil_div(in->pruner->settings.workspace, row_bytes), in->rows);
@@ -108,20 +107,19 @@ static nd_status compress(const intake *in, nd_block *non_finite)
 static nd_status write_rows(const intake *in)
 {
     const nd_sparse_task rows = vacant_rows(in, 0, in->rows);
-    nd_block *non_finite;
-    ND_TRY(nd_first_bad_open(in->scratch, &non_finite));
+    nd_check non_finite = {0};
+    ND_TRY(nd_check_begin_now(in->scratch, &non_finite));
     if (in->indices) {
-        ND_TRY(nd_indices_narrow_into(in->scratch, "indices", in->indices, &rows.pattern,
-                                      rows.indices));
-        ND_TRY(nd_refuse_repeats(in->scratch, &rows, in->indices));
-        ND_TRY(admit(in, ND_PASS_ADMIT_ENTRIES, 0, &rows, non_finite));
+        ND_TRY(nd_take_indices(in->scratch, in->indices, &rows));
+        ND_TRY(nd_check_repeats(in->scratch, &rows, in->indices));
+        ND_TRY(admit(in, ND_PASS_ADMIT_ENTRIES, 0, &rows, non_finite.first_bad));
     } else {
-        ND_TRY(rows.indices ? compress(in, non_finite)
-                            : admit(in, ND_PASS_ADMIT, 0, &rows, non_finite));
+        ND_TRY(rows.indices ? compress(in, non_finite.first_bad)
+                            : admit(in, ND_PASS_ADMIT, 0, &rows, non_finite.first_bad));
     }
 
     int64_t bad;
-    ND_TRY(nd_first_bad_read(in->scratch, non_finite, &bad));
+    ND_TRY(nd_check_read(in->scratch, &non_finite, &bad));
     if (bad < 0) return nd_ok();
     return nd_fail(ND_NON_FINITE_GRADIENT,
                    "element %" PRId64 " of gradient %" PRId64
@@ -172,11 +170,11 @@ static nd_status add_gradients(nd_frame *frame)
 const nd_op nd_pruner_gradients_op = {
     .doc = "Adds gradients to the window, all or none.",
     .inputs = (const nd_port[]){[GRADIENTS] = {"gradients", .optional = true},
-                                [INDICES] = {"indices", .adapts = true, .optional = true},
+                                [INDICES] = {"indices", .takes = ND_INTEGERS, .adapts = true, .optional = true},
                                 [VALUES] = {"values", .optional = true}, {0}},
     .arguments = (const nd_argument[]){
         {"index", ND_ARGUMENT_INTEGER, .max = INFINITY, .absence = ND_INFERRED}, {0}},
     .outputs = (const nd_port[]){{0}},
-    .run = add_gradients,
+    .enqueue = add_gradients,
 };
 // clang-format on

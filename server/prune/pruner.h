@@ -7,7 +7,6 @@
 
 #include "kernels/prune/window.h"
 #include "server/engine/op.h"
-#include "server/engine/validate.h"
 
 typedef struct {
     int64_t size, m, block, grad_topk;

@@ -41,18 +41,19 @@ static nd_status run_inverse(const query *q, nd_inverse_task task)
     nd_scratch *scratch = q->scratch;
     const nd_pruner_settings *settings = &q->pruner->settings;
     const size_t mark = nd_scratch_mark(scratch);
-    nd_block *verdict, *workspace;
-    ND_TRY(nd_first_bad_open(scratch, &verdict));
+    nd_block *workspace;
+    nd_check verdict = {0};
+    ND_TRY(nd_check_begin_now(scratch, &verdict));
     task.window = q->pruner->window;
     task.damp = q->damp;
     task.dtype = settings->compensated ? ND_F64 : ND_F32;
     task.budget = settings->workspace;
-    task.first_bad = verdict->data;
+    task.first_bad = verdict.first_bad;
     ND_TRY(nd_scratch_block(scratch, nd_inverse_workspace(scratch->device, &task), &workspace));
     ND_TRY(nd_inverse_run(scratch->stream, &task, workspace->data));
 
     int64_t bad;
-    ND_TRY(nd_first_bad_read(scratch, verdict, &bad));
+    ND_TRY(nd_check_read(scratch, &verdict, &bad));
     nd_pruner_touch(q->pruner); /* the time that this took was no time unused */
     if (bad < 0) return nd_scratch_rewind(scratch, mark);
     char where[48] = "";
@@ -68,14 +69,14 @@ static nd_status run_inverse(const query *q, nd_inverse_task task)
 /* Runs a pass over a vector. fault says what is wrong with an element that it finds bad. */
 static nd_status run_checked(const query *q, nd_pass pass, const char *fault)
 {
-    nd_block *verdict;
+    nd_check verdict = {0};
     int64_t bad;
-    ND_TRY(nd_first_bad_open(q->scratch, &verdict));
+    ND_TRY(nd_check_begin_now(q->scratch, &verdict));
     pass.blocks = pass.rows = 1;
     pass.columns = q->pruner->window.size;
-    pass.first_bad = verdict->data;
+    pass.first_bad = verdict.first_bad;
     ND_TRY(nd_pass_run(q->scratch->stream, &pass));
-    ND_TRY(nd_first_bad_read(q->scratch, verdict, &bad));
+    ND_TRY(nd_check_read(q->scratch, &verdict, &bad));
     if (bad < 0) return nd_ok();
     return nd_fail(ND_BAD_ARGUMENT, "element %" PRId64 " of %s", bad, fault);
 }
@@ -189,7 +190,7 @@ const nd_op nd_pruner_prune_op = {
         {0}},
     .outputs = (const nd_port[]){[WEIGHTS] = {"weights"}, [MASK] = {"mask"},
                                  [SALIENCY] = {"saliency"}, [DIAGONAL] = {"diagonal"}, {0}},
-    .run = prune,
+    .enqueue = prune,
 };
 
 const nd_op nd_pruner_solve_op = {
@@ -197,7 +198,7 @@ const nd_op nd_pruner_solve_op = {
     .inputs = (const nd_port[]){{"b"}, {0}},
     .arguments = (const nd_argument[]){DAMP_ARGUMENT, {0}},
     .outputs = (const nd_port[]){{"x"}, {0}},
-    .run = solve,
+    .enqueue = solve,
 };
 
 const nd_op nd_pruner_terms_op = {
@@ -205,6 +206,6 @@ const nd_op nd_pruner_terms_op = {
     .inputs = (const nd_port[]){{0}},
     .arguments = (const nd_argument[]){DAMP_ARGUMENT, {0}},
     .outputs = (const nd_port[]){{"v"}, {"q"}, {0}},
-    .run = terms,
+    .enqueue = terms,
 };
 // clang-format on

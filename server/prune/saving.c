@@ -61,7 +61,7 @@ nd_status nd_pruner_validate(nd_client *client, const nd_pruner *pruner)
     const nd_sparse_task rows = {pruner->window.pattern, pruner->gradients,
                                  .indices = pruner->window.indices};
     int64_t bad = -1;
-    ND_TRY(nd_scratch_end(&scratch, nd_find_bad_slot(&scratch, &rows, false, &bad)));
+    ND_TRY(nd_scratch_end(&scratch, nd_find_bad_entry(&scratch, &rows, false, &bad)));
     if (bad < 0) return nd_ok();
     return nd_fail(ND_BAD_ARGUMENT, "index %" PRId64 " is repeated, or outside its block", bad);
 }

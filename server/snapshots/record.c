@@ -122,7 +122,7 @@ static nd_status remove_file(nd_record *record)
 nd_status nd_record_delete_client(nd_record *record, bool *found)
 {
     nd_client *client = nd_registry_find(record->registry, record->client);
-    if (client) nd_jobs_drop_dispensable(&client->jobs);
+    if (client) nd_pipeline_cancel(&client->pipeline, ND_DELETING);
     nd_client_drop(client);
 
     nd_place place;

@@ -48,10 +48,27 @@ static nd_status break_device(nd_request *request)
     return nd_ok();
 }
 
+static nd_status print_waits(nd_request *request)
+{
+    const faults_wait_counts counts = faults_count_waits();
+    nd_text_print(&request->reply.json, "{\"waits\": %" PRId64 ", \"flights\": %" PRId64 "}",
+                  counts.waits, counts.flights);
+    return nd_ok();
+}
+
+static nd_status hold_flights(nd_request *request)
+{
+    faults_hold_flights(nd_uri_get(&request->uri, "release") == NULL);
+    request->reply.status = MHD_HTTP_NO_CONTENT;
+    return nd_ok();
+}
+
 static const nd_route controls[] = {
     {"POST", "/test/arm", arm, .ordering = ND_PROBE}, /* replies with what failed before */
     {"GET", "/test/ledger", print_ledger, .ordering = ND_PROBE},
     {"GET", "/test/routes", list_routes, .ordering = ND_PROBE},
+    {"GET", "/test/waits", print_waits, .ordering = ND_PROBE},
+    {"POST", "/test/hold", hold_flights, .ordering = ND_PROBE},
     {"POST", "/test/break", break_device, .ordering = ND_PROBE},
 };
 

@@ -10,6 +10,7 @@
 __typeof__(nd_device_open) __real_nd_device_open, __wrap_nd_device_open;
 __typeof__(nd_memory_take_cell) __real_nd_memory_take_cell, __wrap_nd_memory_take_cell;
 __typeof__(nd_memory_take_staging) __real_nd_memory_take_staging, __wrap_nd_memory_take_staging;
+__typeof__(nd_memory_give_staging) __real_nd_memory_give_staging, __wrap_nd_memory_give_staging;
 
 static nd_device real;        /* the table as it was */
 static nd_stream *own_stream; /* for canaries and the illegal access */
@@ -104,7 +105,14 @@ nd_status __wrap_nd_memory_take_staging(nd_memory *memory, nd_staging **out)
     ND_TRY(allow("nd_memory_take_staging"));
     ND_TRY(__real_nd_memory_take_staging(memory, out));
     if (canary >= 0) memset((*out)->bytes, canary, 2 * ND_STAGING_HALF);
+    faults_note_transfer(true);
     return nd_ok();
+}
+
+void __wrap_nd_memory_give_staging(nd_memory *memory, nd_staging *staging)
+{
+    if (staging) faults_note_transfer(false);
+    __real_nd_memory_give_staging(memory, staging);
 }
 
 int64_t faults_device_blocks(void)
@@ -135,6 +143,12 @@ static nd_status hooked_copy(nd_stream *stream, void *dst, const void *src, size
 static nd_status hooked_wait(nd_stream *stream)
 {
     ND_TRY(real.wait(stream));
+    return check_unbroken();
+}
+
+static nd_status hooked_wait_event(nd_device *device, nd_event *event)
+{
+    ND_TRY(real.wait_event(device, event));
     return check_unbroken();
 }
 
@@ -199,5 +213,7 @@ nd_status __wrap_nd_device_open(nd_backend backend, int ordinal, nd_device **out
     device->wait = hooked_wait;
     device->healthy = hooked_healthy;
     device->close = hooked_close;
+    device->wait_event = hooked_wait_event;
+    faults_hook_waits(device);
     return nd_ok();
 }

@@ -22,6 +22,17 @@ bool faults_lacks(const char *feature);
 
 /* Allocations of the device that have not been freed, but for the pinned ones, which never are. */
 int64_t faults_device_blocks(void);
+/* The device's waits are counted from here on. */
+void faults_hook_waits(nd_device *device);
+/* The calling thread begins or ends a transfer, whose waits do not count. */
+void faults_note_transfer(bool begins);
+/* While they are held, no wait for a flight ends. */
+void faults_hold_flights(bool hold);
+typedef struct {
+    int64_t waits, flights;
+} faults_wait_counts;
+faults_wait_counts faults_count_waits(void);
+
 /* Leaves the device as an illegal access does. */
 void faults_break_device(void);
 /* The real thing, on a card. */

@@ -3,6 +3,7 @@
  * clients and appear in no message. */
 #include "server/access/config.h"
 #include "server/engine/call.h"
+#include "server/ops/table.h"
 #include "server/optim/step.h"
 #include "tests/fuzz/fuzz.h"
 

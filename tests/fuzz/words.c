@@ -7,6 +7,7 @@
 #include "server/engine/call.h"
 #include "server/http/headers.h"
 #include "server/http/uri.h"
+#include "server/ops/table.h"
 #include "server/optim/step_arguments.h"
 #include "server/settings.h"
 #include "tests/fuzz/fuzz.h"

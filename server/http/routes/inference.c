@@ -6,6 +6,7 @@
 
 #include "proto_json/inference.h"
 #include "server/http/routes/ops.h"
+#include "server/ops/table.h"
 
 #define HEADER_LENGTH "Inference-Header-Content-Length"
 #define LONGEST_ID 255

@@ -8,6 +8,7 @@
 #define LONGEST_WAIT 3600.0
 
 static const nd_argument wait_argument = {"wait", ND_ARGUMENT_REAL, .max = INFINITY};
+static const nd_argument cancel_argument = {"cancel", ND_ARGUMENT_BOOL};
 
 static nd_status get_job(nd_request *request)
 {
@@ -25,8 +26,14 @@ static nd_status get_job(nd_request *request)
 
 static nd_status delete_job(nd_request *request)
 {
+    nd_scalar cancel;
+    bool cancelled;
+    ND_TRY(nd_request_scalar(request, &cancel_argument, &cancel));
+    ND_TRY(nd_jobs_delete(&request->client->jobs, request->name, cancel.flag, &cancelled));
     request->reply.status = MHD_HTTP_NO_CONTENT;
-    return nd_jobs_delete(&request->client->jobs, request->name);
+    if (cancel.flag)
+        nd_reply_header(&request->reply, "X-Numd-Cancelled", "%s", cancelled ? "true" : "false");
+    return nd_ok();
 }
 
 static void list_failure(void *context, const char *id)
@@ -48,7 +55,7 @@ static nd_status synchronize(nd_request *request)
 
 const nd_route nd_job_routes[] = {
     {"GET", "/v1/jobs/*", get_job, ND_KEYS("wait"), ND_UNQUEUED},
-    {"DELETE", "/v1/jobs/*", delete_job, ND_NO_KEYS, ND_UNQUEUED, .subject = ND_ABOUT_JOB},
+    {"DELETE", "/v1/jobs/*", delete_job, ND_KEYS("cancel"), ND_UNQUEUED, .subject = ND_ABOUT_JOB},
     {"POST", "/v1/sync", synchronize, ND_NO_KEYS},
     {0},
 };

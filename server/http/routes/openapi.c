@@ -7,6 +7,7 @@
 #include "server/engine/call.h"
 #include "server/http/embed.h"
 #include "server/http/route.h"
+#include "server/ops/table.h"
 #include "server/optim/hyper.h"
 
 ND_EMBED(nd_openapi_template, "openapi.json");

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "proto_json/number.h"
+#include "server/ops/table.h"
 
 /* ---- In the client's turn ---- */
 
@@ -21,48 +22,32 @@ static nd_status choose_outputs(nd_call_work *work)
     return nd_ok();
 }
 
-static nd_status check_preconditions(const nd_call_work *work)
-{
-    const nd_preconditions *preconditions = &work->base.preconditions;
-    const nd_call *call = &work->call;
-    nd_client *client = work->base.client;
-    if (preconditions->subject != ND_ABOUT_STORED)
-        return nd_preconditions_check(preconditions, client, call->subject, NULL);
-    for (int i = 0; call->op->outputs[i].name; i++)
-        if (call->store[i])
-            ND_TRY(nd_preconditions_check(preconditions, client, call->store[i], NULL));
-    return nd_call_stores(call) ? nd_ok() : nd_preconditions_refuse(preconditions);
-}
-
-static nd_status compute_and_commit(nd_call_work *work, nd_scratch *scratch)
-{
-    nd_call *call = &work->call;
-    ND_TRY(check_preconditions(work));
-    if (nd_call_stores(call)) ND_TRY(nd_registry_seat(work->base.client));
-    ND_TRY(nd_call_compute(call, scratch, !work->base.is_job));
-    ND_TRY(work->choose_outputs(work));
-
-    uint64_t planned = 0;
-    for (int i = 0; call->op->outputs[i].name && nd_call_stores(call); i++)
-        ND_TRY(nd_reply_validate(work->sent_as[i], &call->outputs[i].spec, work->base.max_json,
-                                 &planned));
-    return nd_call_commit(call, scratch);
-}
-
 static nd_status perform(nd_work *base)
 {
     nd_call_work *work = (nd_call_work *)base;
-    nd_scratch scratch = nd_scratch_begin(work->base.client);
-    const nd_status st = nd_call_end(&work->call, &scratch, compute_and_commit(work, &scratch));
+    const nd_call *call = &work->call;
+    ND_TRY(nd_submit_conditionally(&work->base, &work->program));
+    ND_TRY(work->choose_outputs(work));
+    uint64_t planned = 0;
+    for (int i = 0; call->op->outputs[i].name && base->store_count; i++)
+        ND_TRY(nd_reply_validate(work->sent_as[i], &call->outputs[i].spec, work->base.max_json,
+                                 &planned));
+    return nd_ok();
+}
+
+static nd_status retire(nd_work *base, nd_status outcome)
+{
+    nd_call_work *work = (nd_call_work *)base;
+    outcome = nd_retire(&work->program, outcome);
     for (int i = 0; work->call.op->outputs[i].name; i++)
-        if (st.code || !work->sent_as[i]) nd_call_drop_output(&work->call, i);
-    return st;
+        if (outcome.code || !work->sent_as[i]) nd_call_drop_output(&work->call, i);
+    return outcome;
 }
 
 static void destroy(nd_work *base)
 {
     nd_call_work *work = (nd_call_work *)base;
-    nd_call_close(&work->call);
+    nd_program_close(&work->program);
     nd_preconditions_free(&work->base.preconditions);
     free(work);
 }
@@ -140,7 +125,7 @@ static nd_status answer(const nd_http_work *base, nd_reply *reply)
 {
     const nd_call_work *work = (const nd_call_work *)base;
     const nd_call *call = &work->call;
-    reply->took_effect = nd_call_has_effect(call);
+    reply->took_effect = !base->work.dispensable;
     if (!call->op->outputs[0].name) return answer_report(&call->report, reply);
     for (size_t i = 0; i < ND_MAX_NOTES && call->notes[i].name; i++) {
         char name[32], value[ND_NUMBER_CAPACITY];
@@ -159,7 +144,9 @@ static nd_status answer(const nd_http_work *base, nd_reply *reply)
 
 nd_status nd_begin_call_work(nd_request *request, nd_call_work *work, const nd_op *op)
 {
-    work->base.work = (nd_work){perform, destroy};
+    work->base.work = (nd_work){perform, destroy, retire};
+    work->program =
+        (nd_program){request->client, &work->base.work, &work->call, 1, .is_plain = true};
     nd_call_open(&work->call, op);
     return nd_begin_work(request, &work->base);
 }
@@ -226,7 +213,9 @@ nd_status nd_dispatch_call(nd_request *request, nd_format natural)
 {
     nd_call_work *work = (nd_call_work *)request->work;
     ND_TRY(nd_call_check(&work->call));
-    work->base.work.dispensable = !nd_call_has_effect(&work->call);
+    work->program.results_pass = !work->base.is_job;
+    work->program.ttl = work->call.ttl.real;
+    ND_TRY(nd_program_prepare(&work->program));
     return nd_dispatch(request, natural);
 }
 

@@ -1,13 +1,13 @@
 /* A call of an op as a request's work, whichever protocol asked for it. */
 #pragma once
 
-#include "server/engine/call.h"
 #include "server/http/route.h"
 #include "server/http/work.h"
 
 typedef struct nd_call_work {
     nd_http_work base;
     nd_call call;
+    nd_program program; /* of that one call */
     /* Sets sent_as, once the outputs are there and before any is stored. It may refuse. */
     nd_status (*choose_outputs)(struct nd_call_work *work);
     nd_format sent_as[ND_MAX_OUTPUTS]; /* NONE for an output that the reply does not hold */

@@ -29,6 +29,12 @@ static inline bool nd_is_proved(const nd_value *value, nd_proof proof, const nd_
     return value->proofs && *value->proofs & nd_proof_bit(proof, matrices);
 }
 
+/* For a check that has been queued: the proof is recorded if the call raises no alarm. */
+static inline void nd_expect_proof(nd_value *value, nd_proof proof, const nd_matrices *matrices)
+{
+    value->proving |= nd_proof_bit(proof, matrices);
+}
+
 static inline void nd_record_proof(const nd_value *value, nd_proof proof,
                                    const nd_matrices *matrices)
 {

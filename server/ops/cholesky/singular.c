@@ -45,23 +45,31 @@ nd_status nd_probe_begin(nd_scratch *scratch, nd_probe_task task, nd_probe *out)
     nd_block *memory;
     ND_TRY(nd_scratch_block(scratch, lay_out(out, NULL), &memory));
     lay_out(out, memory->data);
-    ND_TRY(nd_scratch_alarms(scratch, ROUNDS * sizeof(nd_probe_alarms), &out->alarms));
-    out->task.alarms = out->alarms->data;
     return take_round(out);
 }
 
-nd_status nd_probe_finish(nd_probe *probe, bool *any_singular)
+nd_status nd_probe_finish(nd_probe *probe, nd_probe_alarms *raised)
 {
-    *any_singular = false;
-    nd_probe_task *task = &probe->task;
-    while (probe->alarms) {
-        nd_probe_alarms raised;
-        ND_TRY(nd_block_fetch(probe->alarms, probe->scratch->stream, task->round * sizeof raised,
-                              &raised, sizeof raised));
-        *any_singular |= raised.singular;
-        if (!raised.doubtful || ++task->round == ROUNDS) break;
-        task->alarms++;
+    while (raised->doubtful && ++probe->task.round < ROUNDS) {
+        const bool singular = raised->singular;
+        nd_block *alarms;
+        ND_TRY(nd_scratch_alarms(probe->scratch, sizeof *raised, &alarms));
+        probe->task.alarms = alarms->data;
         ND_TRY(take_round(probe));
+        ND_TRY(nd_block_fetch(alarms, probe->scratch->stream, 0, raised, sizeof *raised));
+        raised->singular |= singular;
     }
     return nd_ok();
+}
+
+nd_status nd_probe_now(nd_scratch *scratch, nd_probe_task task)
+{
+    nd_block *alarms;
+    nd_probe probe;
+    nd_probe_alarms raised;
+    ND_TRY(nd_scratch_alarms(scratch, sizeof raised, &alarms));
+    task.alarms = alarms->data;
+    ND_TRY(nd_probe_begin(scratch, task, &probe));
+    ND_TRY(nd_block_fetch(alarms, scratch->stream, 0, &raised, sizeof raised));
+    return nd_probe_finish(&probe, &raised);
 }

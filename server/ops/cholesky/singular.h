@@ -8,16 +8,18 @@
  * singular. */
 double nd_singular_limit(nd_dtype dtype);
 
-/* A search under way. At {0} there is none, and finishing it finds nothing. */
+/* A search under way. */
 typedef struct {
     nd_scratch *scratch;
     nd_probe_task task;
-    nd_block *alarms;
     void *workspace;
 } nd_probe;
 
-/* Queues the first round and does not wait. task has its matrices, factor and limit, and may have
- * info, solve and above. Its info is complete once the probe is finished. */
+/* Queues the first round and does not wait. task has its matrices, factor, limit and alarms, and
+ * may have info, solve and above. */
 nd_status nd_probe_begin(nd_scratch *scratch, nd_probe_task task, nd_probe *out);
-/* Waits for the stream, and takes further rounds if the first left a doubt. */
-nd_status nd_probe_finish(nd_probe *probe, bool *any_singular);
+/* *raised has the first round's alarms. If they leave a doubt, this takes further rounds, waits,
+ * and adds to them. The task's info is then complete. */
+nd_status nd_probe_finish(nd_probe *probe, nd_probe_alarms *raised);
+/* Both of those, for a task that has info and no alarms. */
+nd_status nd_probe_now(nd_scratch *scratch, nd_probe_task task);

@@ -3,8 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "server/engine/validate.h"
-
 #define ELEMENT "element [%" PRId64 ", %" PRId64 "]"
 
 static const nd_proof proof_of[] = {[ND_FINITE] = ND_PROVED_FINITE,
@@ -21,51 +19,53 @@ nd_matrix_name nd_name_matrix(const nd_matrices *matrices, int64_t index)
     return name;
 }
 
-static bool is_needed(const nd_triangle_check *check)
+static bool is_needed(const nd_matrix_input *input, nd_property property)
 {
-    return check->value->tensor.block->bytes > 0 &&
-           !nd_is_proved(check->value, proof_of[check->property], &check->matrices);
+    return nd_spec_bytes(&input->value->tensor.spec) > 0 &&
+           !nd_is_proved(input->value, proof_of[property], &input->matrices);
 }
 
 /* task has its property and its outputs. */
-static nd_status inspect(const nd_triangle_check *check, nd_inspect_task task)
+static nd_status inspect(const nd_matrix_input *input, nd_inspect_task task)
 {
-    task.matrices = check->matrices;
-    task.data = nd_tensor_data(&check->value->tensor);
-    return nd_cholesky_for(check->scratch->device)->inspect(check->scratch->stream, &task);
+    task.matrices = input->matrices;
+    task.data = nd_tensor_data(&input->value->tensor);
+    return nd_cholesky_for(input->scratch->device)->inspect(input->scratch->stream, &task);
 }
 
 /* Finds the first element at fault, or else records the proof. */
-static nd_status locate(const nd_triangle_check *check, nd_element *out)
+static nd_status locate(const nd_matrix_input *input, nd_property property, nd_element *out)
 {
-    nd_scratch *scratch = check->scratch;
-    nd_block *word, *filled_above = NULL;
-    ND_TRY(nd_first_bad_open(scratch, &word));
-    if (check->property == ND_SYMMETRIC) {
-        ND_TRY(nd_scratch_block(scratch, check->matrices.batch, &filled_above));
+    nd_scratch *scratch = input->scratch;
+    nd_block *filled_above = NULL;
+    nd_check check = {0};
+    *out = (nd_element){.matrix = -1};
+    if (!is_needed(input, property)) return nd_ok();
+    ND_TRY(nd_check_begin_now(scratch, &check));
+    if (property == ND_SYMMETRIC) {
+        ND_TRY(nd_scratch_block(scratch, input->matrices.batch, &filled_above));
         ND_TRY(nd_stream_fill(scratch->stream, filled_above->data, 0, filled_above->bytes));
-        ND_TRY(inspect(check,
+        ND_TRY(inspect(input,
                        (nd_inspect_task){.property = ND_ZERO_ABOVE, .marks = filled_above->data}));
     }
-    ND_TRY(inspect(check, (nd_inspect_task){.property = check->property,
+    ND_TRY(inspect(input, (nd_inspect_task){.property = property,
                                             .only = filled_above ? filled_above->data : NULL,
-                                            .first = word->data}));
+                                            .first = check.first_bad}));
     int64_t at;
-    ND_TRY(nd_first_bad_read(scratch, word, &at));
+    ND_TRY(nd_check_read(scratch, &check, &at));
     if (at < 0) {
-        *out = (nd_element){.matrix = -1};
-        nd_record_proof(check->value, proof_of[check->property], &check->matrices);
+        nd_record_proof(input->value, proof_of[property], &input->matrices);
         return nd_ok();
     }
-    const int64_t n = check->matrices.n;
+    const int64_t n = input->matrices.n;
     *out = (nd_element){at / n / n, at / n % n, at % n};
-    return nd_fetch_real(scratch, &check->value->tensor, at, &out->value);
+    return nd_fetch_real(scratch, &input->value->tensor, at, &out->value);
 }
 
-static nd_status word_refusal(const nd_triangle_check *check, nd_element at, double mirror)
+static nd_status word_refusal(nd_matrix_name which, nd_property property, nd_element at,
+                              double mirror)
 {
-    const nd_matrix_name which = nd_name_matrix(&check->matrices, at.matrix);
-    if (check->property == ND_SYMMETRIC)
+    if (property == ND_SYMMETRIC)
         return nd_fail(ND_BAD_ARGUMENT,
                        "a: %s is not symmetric: " ELEMENT " is %.7g, but " ELEMENT
                        " is %.7g; if one triangle holds it, say which with upper=true or "
@@ -85,54 +85,35 @@ static nd_status word_refusal(const nd_triangle_check *check, nd_element at, dou
                    which.text, at.row, at.column, at.value);
 }
 
-static nd_status refuse(const nd_triangle_check *check, nd_element at)
+nd_status nd_triangle_refuse(const nd_matrix_input *input, nd_property property)
 {
-    const int64_t n = check->matrices.n;
+    const int64_t n = input->matrices.n;
+    nd_element at;
     double mirror;
-    ND_TRY(nd_fetch_real(check->scratch, &check->value->tensor,
+    ND_TRY(locate(input, property, &at));
+    if (at.matrix < 0) return nd_ok();
+    ND_TRY(nd_fetch_real(input->scratch, &input->value->tensor,
                          (at.matrix * n + at.column) * n + at.row, &mirror));
-    nd_status st = word_refusal(check, at, mirror);
+    nd_status st = word_refusal(nd_name_matrix(&input->matrices, at.matrix), property, at, mirror);
     nd_status_add_detail(&st, "index", at.matrix);
     nd_status_add_detail(&st, "row", at.row);
     nd_status_add_detail(&st, "column", at.column);
     return st;
 }
 
-nd_status nd_triangle_check_open(nd_scratch *scratch, const nd_value *value,
-                                 const nd_matrices *matrices, nd_property property,
-                                 nd_triangle_check *out)
+bool nd_triangle_needs_check(const nd_matrix_input *input, nd_property property)
 {
-    *out = (nd_triangle_check){scratch, value, *matrices, property};
-    return is_needed(out) ? nd_scratch_alarms(scratch, 1, &out->alarm) : nd_ok();
+    nd_expect_proof(input->value, proof_of[property], &input->matrices);
+    return is_needed(input, property);
 }
 
-nd_status nd_triangle_check_begin(nd_scratch *scratch, const nd_value *value,
-                                  const nd_matrices *matrices, nd_property property,
-                                  nd_triangle_check *out)
+nd_status nd_triangle_check(const nd_matrix_input *input, nd_property property, uint8_t *alarm)
 {
-    ND_TRY(nd_triangle_check_open(scratch, value, matrices, property, out));
-    if (!out->alarm) return nd_ok();
-    return inspect(out, (nd_inspect_task){.property = property, .alarm = out->alarm->data});
+    if (!nd_triangle_needs_check(input, property)) return nd_ok();
+    return inspect(input, (nd_inspect_task){.property = property, .alarm = alarm});
 }
 
-nd_status nd_triangle_check_finish(const nd_triangle_check *check)
+nd_status nd_find_non_finite(const nd_matrix_input *input, nd_element *out)
 {
-    if (!check->alarm) return nd_ok();
-    uint8_t alarm;
-    ND_TRY(nd_block_fetch(check->alarm, check->scratch->stream, 0, &alarm, sizeof alarm));
-    if (!alarm) {
-        nd_record_proof(check->value, proof_of[check->property], &check->matrices);
-        return nd_ok();
-    }
-    nd_element at;
-    ND_TRY(locate(check, &at));
-    return at.matrix < 0 ? nd_ok() : refuse(check, at);
-}
-
-nd_status nd_find_non_finite(nd_scratch *scratch, const nd_value *value,
-                             const nd_matrices *matrices, nd_element *out)
-{
-    const nd_triangle_check check = {scratch, value, *matrices, ND_FINITE};
-    *out = (nd_element){.matrix = -1};
-    return is_needed(&check) ? locate(&check, out) : nd_ok();
+    return locate(input, ND_FINITE, out);
 }

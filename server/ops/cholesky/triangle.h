@@ -4,28 +4,21 @@
 
 #include "server/ops/cholesky/proofs.h"
 
-/* A check under way. At {0} there is none, and finishing it succeeds. */
+/* An op's matrices or factors, in the dtype that it computes in. */
 typedef struct {
     nd_scratch *scratch;
-    const nd_value *value;
+    nd_value *value;
     nd_matrices matrices;
-    nd_property property;
-    nd_block *alarm;
-} nd_triangle_check;
+} nd_matrix_input;
 
-/* Queues the check and does not wait, so that the op's own work can follow it at once. value has
- * the dtype and sizes of matrices, and must stay as it is until the check is finished. ND_SYMMETRIC
- * also accepts a matrix that is zero above the diagonal. */
-nd_status nd_triangle_check_begin(nd_scratch *scratch, const nd_value *value,
-                                  const nd_matrices *matrices, nd_property property,
-                                  nd_triangle_check *out);
-/* The same, but it queues nothing: if there is an alarm, the caller's own work must raise it where
- * the check could fail. */
-nd_status nd_triangle_check_open(nd_scratch *scratch, const nd_value *value,
-                                 const nd_matrices *matrices, nd_property property,
-                                 nd_triangle_check *out);
-/* Waits for the stream. bad_argument, naming the element, if the check fails. */
-nd_status nd_triangle_check_finish(const nd_triangle_check *check);
+/* Whether the input has yet to show the property. If so, the caller's kernels must raise an alarm
+ * wherever it could be lacking. */
+bool nd_triangle_needs_check(const nd_matrix_input *input, nd_property property);
+/* Queues such a kernel, if it is needed. alarm may be pinned memory. */
+nd_status nd_triangle_check(const nd_matrix_input *input, nd_property property, uint8_t *alarm);
+/* After an alarm: waits, and gives bad_argument if an element is at fault. ND_SYMMETRIC also
+ * accepts a matrix that is zero above the diagonal. */
+nd_status nd_triangle_refuse(const nd_matrix_input *input, nd_property property);
 
 typedef struct {
     int64_t matrix; /* -1 if there is no such element */
@@ -34,8 +27,7 @@ typedef struct {
 } nd_element;
 
 /* The first NaN or infinity in the triangle that is read. Waits for the stream. */
-nd_status nd_find_non_finite(nd_scratch *scratch, const nd_value *value,
-                             const nd_matrices *matrices, nd_element *out);
+nd_status nd_find_non_finite(const nd_matrix_input *input, nd_element *out);
 
 /* "the matrix", or in a batch "matrix 3 of 8". Use the text as an argument, as nd_shape_show's. */
 typedef struct {

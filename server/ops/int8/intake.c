@@ -4,25 +4,37 @@
 #include <inttypes.h>
 #include <math.h>
 
-/* ---- Shapes ---- */
-
-nd_status nd_int8_extent_of(const char *name, const nd_shape *shape, nd_int8_extent *out)
+nd_status nd_int8_check_matrices(const nd_frame *frame, int input)
 {
-    if (shape->rank < 2)
-        return nd_fail(ND_BAD_ARGUMENT, "%s must be a matrix or a batch of them, but has shape %s",
-                       name, nd_shape_show(shape).text);
-    const nd_shape batch = nd_shape_prefix(shape, shape->rank - 2);
-    *out = (nd_int8_extent){nd_shape_count(&batch), shape->dims[batch.rank],
-                            shape->dims[batch.rank + 1]};
-    return nd_ok();
+    const nd_shape *shape = nd_input_shape(frame, input);
+    if (shape->rank >= 2) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "%s must be a matrix or a batch of them, but has shape %s",
+                   frame->op->inputs[input].name, nd_shape_show(shape).text);
 }
 
-nd_status nd_int8_rows_of(const char *name, const nd_shape *shape, nd_int8_extent *out)
+nd_status nd_int8_check_rows(const nd_frame *frame, int input)
 {
-    if (shape->rank == 0)
-        return nd_fail(ND_BAD_ARGUMENT, "%s must have at least one dimension", name);
-    *out = (nd_int8_extent){1, 1, shape->dims[0]};
-    return shape->rank == 1 ? nd_ok() : nd_int8_extent_of(name, shape, out);
+    if (nd_input_shape(frame, input)->rank > 0) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "%s must have at least one dimension",
+                   frame->op->inputs[input].name);
+}
+
+nd_status nd_int8_check_vector(const nd_frame *frame, int input, const nd_shape *shape)
+{
+    const nd_shape *given = nd_input_shape(frame, input);
+    const int64_t length = shape->rank ? shape->dims[shape->rank - 1] : 1;
+    if (!nd_is_given(frame, input) || nd_shape_equal(given, &(nd_shape){1, {length}}) ||
+        nd_shape_equal(given, shape))
+        return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "%s has shape %s, but must have [%" PRId64 "]%s%s",
+                   frame->op->inputs[input].name, nd_shape_show(given).text, length,
+                   shape->rank != 1 ? " or " : "",
+                   shape->rank != 1 ? nd_shape_show(shape).text : "");
+}
+
+void nd_int8_want_sums(nd_frame *frame, int input)
+{
+    if (nd_input_dtype(frame, input) != ND_I8) nd_want(frame, input, ND_I32);
 }
 
 nd_shape nd_int8_reshape(const nd_shape *shape, int drop, int64_t length)
@@ -32,88 +44,47 @@ nd_shape nd_int8_reshape(const nd_shape *shape, int drop, int64_t length)
     return out;
 }
 
-nd_status nd_int8_output(nd_scratch *scratch, nd_dtype dtype, const nd_shape *shape, nd_tensor *out)
+nd_int8_extent nd_int8_extent_of(const nd_frame *frame, int input)
 {
-    ND_TRY(nd_shape_check(shape));
-    return nd_scratch_tensor(scratch, &(nd_spec){dtype, *shape}, out);
+    const nd_shape *shape = nd_input_shape(frame, input);
+    if (shape->rank < 2) return (nd_int8_extent){1, 1, shape->dims[0]};
+    const nd_shape batch = nd_shape_prefix(shape, shape->rank - 2);
+    return (nd_int8_extent){nd_shape_count(&batch), shape->dims[batch.rank],
+                            shape->dims[batch.rank + 1]};
 }
 
-/* ---- Inputs ---- */
-
-nd_status nd_int8_take_codes(nd_scratch *scratch, const char *name, nd_value *value)
+nd_int8_vector nd_int8_vector_of(const nd_frame *frame, int input)
 {
-    if (!value->untyped) ND_TRY(nd_take_integers(scratch, name, value));
-    return nd_take_as(scratch, name, value, ND_I8);
+    const nd_shape *shape = nd_input_shape(frame, input);
+    if (!nd_is_given(frame, input)) return (nd_int8_vector){ND_F32};
+    return (nd_int8_vector){nd_input_dtype(frame, input), nd_input_data(frame, input),
+                            shape->rank > 1 ? shape->dims[shape->rank - 1] : 0};
 }
 
-nd_status nd_int8_take_sums(nd_scratch *scratch, const char *name, nd_value *value)
+nd_status nd_int8_quantize(nd_frame *frame, int input, double threshold, nd_int8_quantization *task,
+                           nd_int8_marked *marked)
 {
-    if (value->tensor.spec.dtype == ND_I8) return nd_ok();
-    if (!value->untyped) ND_TRY(nd_take_integers(scratch, name, value));
-    return nd_take_as(scratch, name, value, ND_I32);
-}
-
-nd_status nd_int8_take_vector(nd_scratch *scratch, const char *name, nd_value *value,
-                              const nd_shape *shape, nd_int8_vector *out)
-{
-    const nd_tensor *tensor = &value->tensor;
-    *out = (nd_int8_vector){ND_F32};
-    if (!tensor->block) return nd_ok();
-    const int64_t length = shape->rank ? shape->dims[shape->rank - 1] : 1;
-    const bool shared = nd_shape_equal(&tensor->spec.shape, &(nd_shape){1, {length}});
-    if (!shared && !nd_shape_equal(&tensor->spec.shape, shape))
-        return nd_fail(ND_BAD_ARGUMENT, "%s has shape %s, but must have [%" PRId64 "]%s%s", name,
-                       nd_shape_show(&tensor->spec.shape).text, length,
-                       shape->rank != 1 ? " or " : "",
-                       shape->rank != 1 ? nd_shape_show(shape).text : "");
-    ND_TRY(nd_take_floats(scratch, name, value));
-    *out = (nd_int8_vector){tensor->spec.dtype, nd_tensor_data(tensor), shared ? 0 : length};
-    return nd_ok();
-}
-
-/* ---- Quantizers ---- */
-
-nd_status nd_int8_quantizer_open(nd_scratch *scratch, const char *name, nd_value *x,
-                                 double threshold, nd_int8_quantizer *out)
-{
-    const nd_shape shape = x->tensor.spec.shape;
-    *out = (nd_int8_quantizer){.name = name, .x = &x->tensor};
-    nd_int8_extent extent = {0};
-    ND_TRY(nd_int8_rows_of(name, &shape, &extent));
-    ND_TRY(nd_take_floats(scratch, name, x));
-
-    const nd_shape rows = nd_shape_prefix(&shape, shape.rank - 1);
-    ND_TRY(nd_int8_output(scratch, ND_F32, &rows, &out->row_absmax));
-    ND_TRY(nd_first_bad_open(scratch, &out->first_bad));
-    const float limit = threshold > 0 ? fmaxf((float)threshold, FLT_TRUE_MIN) : INFINITY;
-    out->task =
-        (nd_int8_quantization){{extent, x->tensor.spec.dtype, nd_tensor_data(&x->tensor), limit},
-                               out->first_bad->data,
-                               nd_tensor_data(&out->row_absmax)};
-    return nd_ok();
-}
-
-bool nd_int8_seeks_outliers(const nd_int8_quantizer *quantizer)
-{
-    return isfinite(quantizer->task.x.limit) && nd_int8_elements(quantizer->task.x.extent) > 0;
-}
-
-nd_status nd_int8_quantizer_mark(nd_scratch *scratch, nd_int8_quantizer *quantizer,
-                                 nd_int8_marked *out)
-{
-    nd_int8_quantization *task = &quantizer->task;
-    const nd_int8_extent extent = task->x.extent;
-    const size_t bytes = nd_ceil_div(extent.columns, 32) * sizeof(uint32_t);
-    nd_block *marks;
-    ND_TRY(nd_scratch_place(scratch, bytes, ND_RESIDENT, &marks));
-    task->marks = marks->data;
-    *out = (nd_int8_marked){extent.batches * extent.rows, extent.columns, task->marks,
-                            .q = task->q_row};
-    return nd_stream_fill(scratch->stream, task->marks, 0, bytes);
-}
-
-nd_status nd_int8_quantizer_verdict(nd_scratch *scratch, const nd_int8_quantizer *quantizer)
-{
-    return nd_first_bad_refuse(scratch, quantizer->first_bad, quantizer->name, quantizer->x,
-                               "but must be finite");
+    const nd_int8_extent extent = nd_int8_extent_of(frame, input);
+    task->x.extent = extent;
+    task->x.dtype = nd_input_dtype(frame, input);
+    task->x.data = nd_input_data(frame, input);
+    task->x.limit = threshold > 0 ? fmaxf((float)threshold, FLT_TRUE_MIN) : INFINITY;
+    if (marked) {
+        void *marks;
+        ND_TRY(nd_borrow_zeros(frame, nd_ceil_div(extent.columns, 32) * sizeof(uint32_t), &marks));
+        task->marks = marks;
+        *marked = (nd_int8_marked){extent.batches * extent.rows, extent.columns, task->marks,
+                                   .q = task->q_row};
+    }
+    if (!task->row_absmax) {
+        nd_block *absmax;
+        ND_TRY(nd_scratch_block(frame->scratch, extent.batches * extent.rows * sizeof(float),
+                                &absmax));
+        task->row_absmax = absmax->data;
+    }
+    nd_check finite;
+    ND_TRY(nd_check_input(frame, input, &finite, "but must be finite"));
+    task->first_bad = finite.first_bad;
+    ND_TRY(nd_int8_for(frame->device)->quantize(frame->stream, task));
+    return nd_check_end(frame->scratch, &finite);
 }

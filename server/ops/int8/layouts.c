@@ -1,7 +1,6 @@
 /* The ops on stored layouts. Row-major matrices are [..., rows, columns]; in any other layout each
  * is a flat vector, and the call says what shape it stands for. */
 #include <inttypes.h>
-#include <stdio.h>
 
 #include "server/ops/int8/intake.h"
 #include "server/ops/int8/ops.h"
@@ -16,9 +15,10 @@ static nd_status stored_size(nd_int8_storage storage, int64_t *out)
     return nd_ok();
 }
 
-static nd_status measure_rows(const nd_shape *shape, const nd_scalar *stated, nd_int8_move *task)
+static nd_status measure_rows(const nd_frame *frame, const nd_scalar *stated, nd_int8_move *task)
 {
-    ND_TRY(nd_int8_extent_of("a", shape, &task->extent));
+    ND_TRY(nd_int8_check_matrices(frame, 0));
+    task->extent = nd_int8_extent_of(frame, 0);
     task->from = nd_int8_storage_for(ND_ROW, task->extent.rows, task->extent.columns);
     const nd_shape matrix = {2, {task->extent.rows, task->extent.columns}};
     if (!stated->given || nd_shape_equal(&stated->shape, &matrix)) return nd_ok();
@@ -46,81 +46,80 @@ static nd_status measure_flat(const nd_shape *shape, const nd_scalar *stated, nd
     return nd_ok();
 }
 
-/* Fills in the source, and the extent of a plain copy. */
-static nd_status take_source(nd_frame *frame, nd_int8_move *task, nd_shape *batch)
+/* Fills in how the source is stored, and the extent of a plain copy. */
+static nd_status plan_source(nd_frame *frame, nd_int8_move *task)
 {
-    const nd_tensor *a = &frame->inputs[0].tensor;
-    const nd_shape shape = a->spec.shape;
     const nd_int8_layout layout = frame->arguments[ND_INT8_LAYOUT].choice;
     const nd_scalar *stated = &frame->arguments[ND_INT8_MATRIX_SHAPE];
-    ND_TRY(layout == ND_ROW ? measure_rows(&shape, stated, task)
-                            : measure_flat(&shape, stated, layout, task));
-    ND_TRY(nd_int8_take_sums(frame->scratch, "a", &frame->inputs[0]));
-    task->dtype = a->spec.dtype;
-    task->src = nd_tensor_data(a);
-    *batch = nd_shape_prefix(&shape, shape.rank - (layout == ND_ROW ? 2 : 1));
-    return nd_ok();
+    nd_int8_want_sums(frame, 0);
+    task->dtype = nd_input_dtype(frame, 0);
+    return layout == ND_ROW ? measure_rows(frame, stated, task)
+                            : measure_flat(nd_input_shape(frame, 0), stated, layout, task);
 }
 
-static nd_status move_to(nd_frame *frame, nd_int8_move *task, const nd_shape *batch,
-                         nd_int8_layout layout)
+static nd_status plan_result(nd_frame *frame, nd_int8_move *task, nd_int8_layout layout)
 {
-    nd_shape shape = *batch;
+    const nd_shape *a = nd_input_shape(frame, 0);
+    const bool from_rows = frame->arguments[ND_INT8_LAYOUT].choice == ND_ROW;
+    nd_shape shape = nd_shape_prefix(a, a->rank - (from_rows ? 2 : 1));
     int64_t size;
     task->to = nd_int8_storage_for(layout, task->extent.rows, task->extent.columns);
     ND_TRY(stored_size(task->to, &size));
     if (layout == ND_ROW) ND_TRY(nd_shape_append(&shape, task->to.rows));
     ND_TRY(nd_shape_append(&shape, layout == ND_ROW ? task->to.columns : size));
-    ND_TRY(nd_int8_output(frame->scratch, task->dtype, &shape, &frame->outputs[0]));
-    if (nd_shape_count(&shape) == 0) return nd_ok();
-    task->dst = nd_tensor_data(&frame->outputs[0]);
-    return nd_int8_for(frame->scratch->device)->move(frame->scratch->stream, task);
+    return nd_plan_output(frame, 0, task->dtype, &shape);
 }
 
-nd_status nd_run_convert_layout(nd_frame *frame)
+nd_status nd_plan_convert_layout(nd_frame *frame)
 {
-    nd_int8_move task = {.transpose = frame->arguments[ND_INT8_TRANSPOSE].flag};
-    nd_shape batch;
-    ND_TRY(take_source(frame, &task, &batch));
-    if (task.transpose)
-        task.extent = (nd_int8_extent){task.extent.batches, task.extent.columns, task.extent.rows};
-    return move_to(frame, &task, &batch, frame->arguments[ND_INT8_OUT_LAYOUT].choice);
+    nd_int8_move *task = ND_STATE(nd_int8_move, frame);
+    ND_TRY(plan_source(frame, task));
+    task->transpose = frame->arguments[ND_INT8_TRANSPOSE].flag;
+    if (task->transpose)
+        task->extent =
+            (nd_int8_extent){task->extent.batches, task->extent.columns, task->extent.rows};
+    return plan_result(frame, task, frame->arguments[ND_INT8_OUT_LAYOUT].choice);
 }
 
-/* With no rows nothing would look at the picks, so they are tried on one row of padding. */
-static nd_status try_picks(nd_scratch *scratch, nd_int8_move task)
+nd_status nd_enqueue_convert_layout(nd_frame *frame)
 {
-    nd_block *row;
-    ND_TRY(nd_scratch_block(scratch, task.extent.columns * nd_dtype_size(task.dtype), &row));
-    task.extent = (nd_int8_extent){1, 0, task.extent.columns};
-    task.to = nd_int8_storage_for(ND_ROW, 1, task.extent.columns);
-    task.dst = row->data;
-    return nd_int8_for(scratch->device)->move(scratch->stream, &task);
+    nd_int8_move *task = ND_STATE(nd_int8_move, frame);
+    task->src = nd_input_data(frame, 0);
+    task->dst = nd_output_data(frame, 0);
+    if (frame->outputs[0].block->bytes == 0) return nd_ok();
+    return nd_int8_for(frame->device)->move(frame->stream, task);
 }
 
-nd_status nd_run_int8_columns(nd_frame *frame)
+nd_status nd_plan_int8_columns(nd_frame *frame)
 {
-    nd_scratch *scratch = frame->scratch;
-    nd_value *indices = &frame->inputs[1];
-    const nd_shape listed = indices->tensor.spec.shape;
-    nd_int8_move task = {0};
-    nd_shape batch;
-    nd_block *first_bad;
-    if (listed.rank != 1)
+    nd_int8_move *task = ND_STATE(nd_int8_move, frame);
+    const nd_shape *listed = nd_input_shape(frame, 1);
+    if (listed->rank != 1)
         return nd_fail(ND_BAD_ARGUMENT, "indices must be a vector, but has shape %s",
-                       nd_shape_show(&listed).text);
-    ND_TRY(take_source(frame, &task, &batch));
-    ND_TRY(nd_take_integers(scratch, "indices", indices));
-    ND_TRY(nd_take_as(scratch, "indices", indices, ND_I64));
-    ND_TRY(nd_first_bad_open(scratch, &first_bad));
-    task.picks = nd_tensor_data(&indices->tensor);
-    task.source_columns = task.extent.columns;
-    task.first_bad = first_bad->data;
-    task.extent.columns = listed.dims[0];
-    ND_TRY(move_to(frame, &task, &batch, ND_ROW));
-    if (frame->outputs[0].block->bytes == 0) ND_TRY(try_picks(scratch, task));
+                       nd_shape_show(listed).text);
+    ND_TRY(plan_source(frame, task));
+    nd_want(frame, 1, ND_I64);
+    task->source_columns = task->extent.columns;
+    task->extent.columns = listed->dims[0];
+    return plan_result(frame, task, ND_ROW);
+}
 
-    char why[64];
-    snprintf(why, sizeof why, "but a has %" PRId64 " columns", task.source_columns);
-    return nd_first_bad_refuse(scratch, first_bad, "indices", &indices->tensor, why);
+nd_status nd_enqueue_int8_columns(nd_frame *frame)
+{
+    nd_int8_move *task = ND_STATE(nd_int8_move, frame);
+    nd_check in_range;
+    ND_TRY(
+        nd_check_input(frame, 1, &in_range, "but a has %" PRId64 " columns", task->source_columns));
+    task->src = nd_input_data(frame, 0);
+    task->dst = nd_output_data(frame, 0);
+    task->picks = nd_input_data(frame, 1);
+    task->first_bad = in_range.first_bad;
+    if (frame->outputs[0].block->bytes == 0) {
+        /* With no rows nothing would look at the picks, so they are tried on one row of padding. */
+        task->extent = (nd_int8_extent){1, 0, task->extent.columns};
+        task->to = nd_int8_storage_for(ND_ROW, 1, task->extent.columns);
+        ND_TRY(nd_borrow(frame, task->extent.columns * nd_dtype_size(task->dtype), &task->dst));
+    }
+    ND_TRY(nd_int8_for(frame->device)->move(frame->stream, task));
+    return nd_check_end(frame->scratch, &in_range);
 }

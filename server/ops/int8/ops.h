@@ -1,4 +1,4 @@
-/* The run functions of the int8 ops, and the order of their rows' lists. */
+/* The functions of the int8 ops, and the order of their rows' lists. */
 #pragma once
 
 #include "server/engine/op.h"
@@ -12,10 +12,10 @@ enum { ND_INT8_LAYOUT, ND_INT8_MATRIX_SHAPE, ND_INT8_OUT_LAYOUT, ND_INT8_TRANSPO
 /* In the order of nd_int8_layout, and ending with NULL. */
 extern const char *const nd_int8_layout_names[];
 
-nd_status nd_run_int8_statistics(nd_frame *frame);
-nd_status nd_run_int8_quantize(nd_frame *frame);
-nd_status nd_run_int8_matmul(nd_frame *frame);
-nd_status nd_run_int8_dequantize(nd_frame *frame);
-nd_status nd_run_linear_int8(nd_frame *frame);
-nd_status nd_run_int8_columns(nd_frame *frame);
-nd_status nd_run_convert_layout(nd_frame *frame);
+nd_op_function nd_plan_int8_statistics, nd_enqueue_int8_statistics;
+nd_op_function nd_plan_int8_quantize, nd_enqueue_int8_quantize;
+nd_op_function nd_plan_int8_matmul, nd_enqueue_int8_matmul;
+nd_op_function nd_plan_int8_dequantize, nd_enqueue_int8_dequantize;
+nd_op_function nd_plan_linear_int8, nd_enqueue_linear_int8;
+nd_op_function nd_plan_int8_columns, nd_enqueue_int8_columns;
+nd_op_function nd_plan_convert_layout, nd_enqueue_convert_layout;

@@ -2,113 +2,124 @@
 #include "server/ops/int8/intake.h"
 #include "server/ops/int8/ops.h"
 
-static nd_status open_quantizer(nd_frame *frame, nd_int8_quantizer *out)
+static double threshold_of(const nd_frame *frame)
 {
-    return nd_int8_quantizer_open(frame->scratch, "x", &frame->inputs[0],
-                                  frame->arguments[ND_INT8_THRESHOLD].real, out);
+    return frame->arguments[ND_INT8_THRESHOLD].real;
 }
 
-static nd_status add_col_absmax(nd_scratch *scratch, nd_int8_quantizer *quantizer, nd_tensor *out)
+static nd_status plan_by_row(nd_frame *frame, int output, nd_dtype dtype)
 {
-    const nd_shape *shape = &quantizer->x->spec.shape;
-    const nd_shape columns = nd_int8_reshape(shape, 2, quantizer->task.x.extent.columns);
-    ND_TRY(nd_int8_output(scratch, ND_F32, &columns, out));
-    quantizer->task.col_absmax = nd_tensor_data(out);
-    return nd_ok();
+    const nd_shape *x = nd_input_shape(frame, 0), rows = nd_shape_prefix(x, x->rank - 1);
+    return nd_plan_output(frame, output, dtype, &rows);
 }
 
-static nd_status quantize(nd_scratch *scratch, const nd_int8_quantizer *quantizer)
+static nd_status plan_by_column(nd_frame *frame, int output)
 {
-    ND_TRY(nd_int8_for(scratch->device)->quantize(scratch->stream, &quantizer->task));
-    return nd_int8_quantizer_verdict(scratch, quantizer);
+    const nd_shape *x = nd_input_shape(frame, 0),
+                   columns = nd_int8_reshape(x, 2, x->dims[x->rank - 1]);
+    return nd_plan_output(frame, output, ND_F32, &columns);
 }
 
-nd_status nd_run_int8_statistics(nd_frame *frame)
+/* ---- int8_statistics ---- */
+
+enum { BY_ROW, BY_COLUMN, ROW_OUTLIERS };
+
+nd_status nd_plan_int8_statistics(nd_frame *frame)
 {
-    enum { ROW_ABSMAX, COL_ABSMAX, ROW_OUTLIERS };
-    nd_tensor *outputs = frame->outputs;
-    nd_int8_quantizer quantizer;
-    ND_TRY(open_quantizer(frame, &quantizer));
-    outputs[ROW_ABSMAX] = quantizer.row_absmax;
-    ND_TRY(add_col_absmax(frame->scratch, &quantizer, &outputs[COL_ABSMAX]));
-    ND_TRY(nd_int8_output(frame->scratch, ND_I64, &quantizer.row_absmax.spec.shape,
-                          &outputs[ROW_OUTLIERS]));
-    quantizer.task.row_outliers = nd_tensor_data(&outputs[ROW_OUTLIERS]);
-    return quantize(frame->scratch, &quantizer);
+    ND_TRY(nd_int8_check_rows(frame, 0));
+    ND_TRY(plan_by_row(frame, BY_ROW, ND_F32));
+    ND_TRY(plan_by_column(frame, BY_COLUMN));
+    return plan_by_row(frame, ROW_OUTLIERS, ND_I64);
 }
+
+nd_status nd_enqueue_int8_statistics(nd_frame *frame)
+{
+    nd_int8_quantization task = {.row_absmax = nd_output_data(frame, BY_ROW),
+                                 .col_absmax = nd_output_data(frame, BY_COLUMN),
+                                 .row_outliers = nd_output_data(frame, ROW_OUTLIERS)};
+    return nd_int8_quantize(frame, 0, threshold_of(frame), &task, NULL);
+}
+
+/* ---- int8_quantize. The lengths of its lists of outliers depend on the data. ---- */
 
 enum { Q, ROW_ABSMAX, OUTLIER_COLUMNS, Q_COL, COL_ABSMAX, ROWS, COLUMNS, VALUES };
 
-static nd_status make_list(nd_scratch *scratch, nd_dtype dtype, int64_t length, nd_tensor *out)
+static bool is_double(const nd_frame *frame)
 {
-    return nd_int8_output(scratch, dtype, &(nd_shape){1, {length}}, out);
+    return frame->arguments[ND_INT8_SCHEME].choice == ND_INT8_DOUBLE;
+}
+
+static nd_status plan_lists(nd_frame *frame, int64_t length)
+{
+    if (!is_double(frame)) return nd_plan_vector(frame, OUTLIER_COLUMNS, ND_I64, length);
+    ND_TRY(nd_plan_vector(frame, ROWS, ND_I32, length));
+    ND_TRY(nd_plan_vector(frame, COLUMNS, ND_I32, length));
+    return nd_plan_vector(frame, VALUES, nd_input_dtype(frame, 0), length);
+}
+
+nd_status nd_plan_int8_quantize(nd_frame *frame)
+{
+    ND_TRY(nd_int8_check_rows(frame, 0));
+    ND_TRY(nd_plan_output(frame, Q, ND_I8, nd_input_shape(frame, 0)));
+    ND_TRY(plan_by_row(frame, ROW_ABSMAX, ND_F32));
+    frame->waits = threshold_of(frame) > 0 && nd_input_count(frame, 0) > 0;
+    if (is_double(frame)) {
+        const nd_int8_extent x = nd_int8_extent_of(frame, 0);
+        if (frame->waits && ND_MAX(x.batches * x.rows, x.columns) - 1 > INT32_MAX)
+            return nd_fail(ND_TOO_LARGE, "x has over 2^31 rows or columns, too many for the i32 "
+                                         "coordinates of its outliers");
+        ND_TRY(nd_plan_output(frame, Q_COL, ND_I8, nd_input_shape(frame, 0)));
+        ND_TRY(plan_by_column(frame, COL_ABSMAX));
+    }
+    return frame->waits ? nd_ok() : plan_lists(frame, 0);
+}
+
+/* length is an int64_t at that offset of a block. */
+static nd_status make_lists(nd_frame *frame, const nd_block *block, size_t offset, int64_t *length)
+{
+    ND_TRY(nd_block_fetch(block, frame->stream, offset, length, sizeof *length));
+    ND_TRY(plan_lists(frame, *length));
+    return nd_make_outputs(frame);
 }
 
 /* The marks are the daemon's own, so the list has exactly the columns that were counted. */
-static nd_status quantize_vectorwise(nd_scratch *scratch, nd_int8_quantizer *quantizer,
-                                     nd_tensor *list)
+static nd_status list_columns(nd_frame *frame, nd_int8_marked *marked)
 {
-    const nd_int8_kernels *kernels = nd_int8_for(scratch->device);
-    if (!nd_int8_seeks_outliers(quantizer)) {
-        ND_TRY(make_list(scratch, ND_I64, 0, list));
-        return quantize(scratch, quantizer);
-    }
-    nd_int8_marked marked;
+    const nd_int8_kernels *kernels = nd_int8_for(frame->device);
     nd_block *count;
-    ND_TRY(nd_int8_quantizer_mark(scratch, quantizer, &marked));
-    ND_TRY(nd_scratch_block(scratch, sizeof(int64_t), &count));
-    marked.count = count->data;
-    ND_TRY(quantize(scratch, quantizer));
-    ND_TRY(kernels->take_out_columns(scratch->stream, &marked));
-    ND_TRY(nd_block_fetch(count, scratch->stream, 0, &marked.capacity, sizeof marked.capacity));
-    ND_TRY(make_list(scratch, ND_I64, marked.capacity, list));
-    marked.list = nd_tensor_data(list);
-    return marked.capacity ? kernels->take_out_columns(scratch->stream, &marked) : nd_ok();
+    ND_TRY(nd_scratch_block(frame->scratch, sizeof(int64_t), &count));
+    marked->count = count->data;
+    ND_TRY(kernels->take_out_columns(frame->stream, marked));
+    ND_TRY(make_lists(frame, count, 0, &marked->capacity));
+    marked->list = nd_output_data(frame, OUTLIER_COLUMNS);
+    return marked->capacity ? kernels->take_out_columns(frame->stream, marked) : nd_ok();
 }
 
-static nd_status count_triples(nd_scratch *scratch, nd_int8_triples *task, int64_t *total)
+static nd_status list_triples(nd_frame *frame, nd_int8_triples task)
 {
-    const nd_int8_extent extent = task->x.extent;
-    if (ND_MAX(extent.batches * extent.rows, extent.columns) - 1 > INT32_MAX)
-        return nd_fail(ND_TOO_LARGE, "x has over 2^31 rows or columns, too many for the i32 "
-                                     "coordinates of its outliers");
-    const size_t last = nd_int8_chunks(extent) * sizeof *total;
+    const nd_int8_kernels *kernels = nd_int8_for(frame->device);
+    const size_t last = nd_int8_chunks(task.x.extent) * sizeof(int64_t);
     nd_block *starts;
-    ND_TRY(nd_scratch_block(scratch, last + sizeof *total, &starts));
-    task->starts = starts->data;
-    ND_TRY(nd_int8_for(scratch->device)->count_triples(scratch->stream, task));
-    return nd_block_fetch(starts, scratch->stream, last, total, sizeof *total);
+    int64_t total;
+    ND_TRY(nd_scratch_block(frame->scratch, last + sizeof total, &starts));
+    task.starts = starts->data;
+    ND_TRY(kernels->count_triples(frame->stream, &task));
+    ND_TRY(make_lists(frame, starts, last, &total));
+    task.rows = nd_output_data(frame, ROWS);
+    task.columns = nd_output_data(frame, COLUMNS);
+    task.values = nd_output_data(frame, VALUES);
+    return total ? kernels->fill_triples(frame->stream, &task) : nd_ok();
 }
 
-static nd_status quantize_double(nd_scratch *scratch, nd_int8_quantizer *quantizer,
-                                 nd_tensor *outputs)
+nd_status nd_enqueue_int8_quantize(nd_frame *frame)
 {
-    ND_TRY(add_col_absmax(scratch, quantizer, &outputs[COL_ABSMAX]));
-    ND_TRY(nd_scratch_tensor(scratch, &outputs[Q].spec, &outputs[Q_COL]));
-    quantizer->task.q_col = nd_tensor_data(&outputs[Q_COL]);
-    ND_TRY(quantize(scratch, quantizer));
-
-    nd_int8_triples task = {quantizer->task.x};
-    int64_t total = 0;
-    if (nd_int8_seeks_outliers(quantizer)) ND_TRY(count_triples(scratch, &task, &total));
-    ND_TRY(make_list(scratch, ND_I32, total, &outputs[ROWS]));
-    ND_TRY(make_list(scratch, ND_I32, total, &outputs[COLUMNS]));
-    ND_TRY(make_list(scratch, task.x.dtype, total, &outputs[VALUES]));
-    task.rows = nd_tensor_data(&outputs[ROWS]);
-    task.columns = nd_tensor_data(&outputs[COLUMNS]);
-    task.values = nd_tensor_data(&outputs[VALUES]);
-    return total ? nd_int8_for(scratch->device)->fill_triples(scratch->stream, &task) : nd_ok();
-}
-
-nd_status nd_run_int8_quantize(nd_frame *frame)
-{
-    nd_tensor *outputs = frame->outputs;
-    nd_int8_quantizer quantizer;
-    ND_TRY(open_quantizer(frame, &quantizer));
-    outputs[ROW_ABSMAX] = quantizer.row_absmax;
-    ND_TRY(nd_int8_output(frame->scratch, ND_I8, &quantizer.x->spec.shape, &outputs[Q]));
-    quantizer.task.q_row = nd_tensor_data(&outputs[Q]);
-    if (frame->arguments[ND_INT8_SCHEME].choice == ND_INT8_DOUBLE)
-        return quantize_double(frame->scratch, &quantizer, outputs);
-    return quantize_vectorwise(frame->scratch, &quantizer, &outputs[OUTLIER_COLUMNS]);
+    nd_int8_quantization task = {.row_absmax = nd_output_data(frame, ROW_ABSMAX),
+                                 .col_absmax = nd_output_data(frame, COL_ABSMAX),
+                                 .q_row = nd_output_data(frame, Q),
+                                 .q_col = nd_output_data(frame, Q_COL)};
+    nd_int8_marked marked;
+    const bool marks = frame->waits && !is_double(frame);
+    ND_TRY(nd_int8_quantize(frame, 0, threshold_of(frame), &task, marks ? &marked : NULL));
+    if (marks) return list_columns(frame, &marked);
+    return frame->waits ? list_triples(frame, (nd_int8_triples){task.x}) : nd_ok();
 }

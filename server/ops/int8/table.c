@@ -1,9 +1,10 @@
 #include <float.h>
 
+#include "server/ops/families.h"
 #include "server/ops/int8/ops.h"
 
 // clang-format off
-#define X_INPUT {"x", "[..., rows, columns], or one row; finite f32, f16 or bf16"}
+#define X_INPUT {"x", "[..., rows, columns], or one row; finite f32, f16 or bf16", ND_FLOATS}
 #define THRESHOLD(usual) \
     {"threshold", ND_ARGUMENT_REAL, {.real = (usual)}, .min = 0, .max = FLT_MAX, \
      .doc = "an element of x whose magnitude is at least this is an outlier; with 0, none is"}
@@ -12,7 +13,7 @@
 #define BIAS_DOC "added to every row; zeros by default"
 #define STORED_INPUT \
     {"a", "[..., rows, columns] in the layout row, and otherwise [..., stored size]; i8, or " \
-          "other integers, which become i32", .adapts = true}
+          "other integers, which become i32", ND_INTEGERS, .adapts = true}
 #define LAYOUT_ARGUMENTS \
     {"layout", ND_ARGUMENT_CHOICE, .choices = nd_int8_layout_names, .doc = "how a is stored"}, \
     {"matrix_shape", ND_ARGUMENT_SHAPE, .absence = ND_INFERRED, \
@@ -27,7 +28,7 @@ const nd_op nd_int8_ops[] = {
          ROW_ABSMAX_OUTPUT,
          {"col_absmax", "[..., columns], f32: the same for each column"},
          {"row_outliers", "[..., rows], i64: how many outliers each row holds"}, {0}},
-     .run = nd_run_int8_statistics},
+     .plan = nd_plan_int8_statistics, .enqueue = nd_enqueue_int8_statistics},
 
     {.name = "int8_quantize",
      .doc = "Rounds x * 127 / absmax to i8, ties to even, and sets the outliers apart.",
@@ -50,16 +51,16 @@ const nd_op nd_int8_ops[] = {
           .optional = true},
          {"columns", "double: each outlier's column, ascending within a row; i32", .optional = true},
          {"values", "double: each outlier's value, in the dtype of x", .optional = true}, {0}},
-     .run = nd_run_int8_quantize},
+     .plan = nd_plan_int8_quantize, .enqueue = nd_enqueue_int8_quantize},
 
     {.name = "int8_matmul",
      .doc = "Multiplies i8 matrices exactly, with an inner dimension k of up to 131071.",
      .inputs = (const nd_port[]){
-         {"a", "[..., m, k], i8", .adapts = true, .reread = true},
-         {"b", "[..., k, n], i8; one without batch dimensions serves every batch", .adapts = true,
-          .reread = true},
+         {"a", "[..., m, k], i8", ND_INTEGERS, .adapts = true, .reread = true},
+         {"b", "[..., k, n], i8; one without batch dimensions serves every batch", ND_INTEGERS,
+          .adapts = true, .reread = true},
          {"row_scale", "[..., m] or [m], finite: multiplies the sums of an i8 result; 1 by default",
-          .adapts = true, .optional = true}, {0}},
+          ND_FLOATS, .adapts = true, .optional = true}, {0}},
      .arguments = (const nd_argument[]){
          {"transpose_a", ND_ARGUMENT_BOOL, .doc = "a is [..., k, m]"},
          {"transpose_b", ND_ARGUMENT_BOOL,
@@ -69,44 +70,45 @@ const nd_op nd_int8_ops[] = {
          {0}},
      .outputs = (const nd_port[]){
          {"y", "[..., m, n]: the sums; as i8, scaled, rounded and clamped to -128..127"}, {0}},
-     .run = nd_run_int8_matmul},
+     .plan = nd_plan_int8_matmul, .enqueue = nd_enqueue_int8_matmul},
 
     {.name = "int8_dequantize",
      .doc = "Gives x = q * (row_absmax / 127) * (col_absmax / 127) + bias. Codes take the one "
             "absmax that made them, and a product takes one from each operand.",
      .inputs = (const nd_port[]){
-         {"q", "[..., m, n], or one row; i8 or i32", .adapts = true},
-         {"row_absmax", "[..., m] or [m]; for a product, that of the rows of a", .adapts = true,
-          .optional = true},
-         {"col_absmax", "[..., n] or [n]; for a product with transpose_b, that of the rows of b",
+         {"q", "[..., m, n], or one row; i8 or i32", ND_INTEGERS, .adapts = true},
+         {"row_absmax", "[..., m] or [m]; for a product, that of the rows of a", ND_FLOATS,
           .adapts = true, .optional = true},
-         {"bias", "[..., n] or [n], " BIAS_DOC, .adapts = true, .optional = true}, {0}},
+         {"col_absmax", "[..., n] or [n]; for a product with transpose_b, that of the rows of b",
+          ND_FLOATS, .adapts = true, .optional = true},
+         {"bias", "[..., n] or [n], " BIAS_DOC, ND_FLOATS, .adapts = true, .optional = true}, {0}},
      .arguments = (const nd_argument[]){
          {"out_dtype", ND_ARGUMENT_DTYPE, {.dtype = ND_F32}, .doc = "f32, f16 or bf16"}, {0}},
      .outputs = (const nd_port[]){{"x", "shaped like q; computed in f32 and rounded once"}, {0}},
-     .run = nd_run_int8_dequantize},
+     .plan = nd_plan_int8_dequantize, .enqueue = nd_enqueue_int8_dequantize},
 
     {.name = "linear_int8",
      .doc = "A linear layer by LLM.int8: y = x * W^T + bias, with W = q * row_absmax / 127. Columns "
             "of x that hold an outlier are multiplied in f32, and the rest in i8.",
      .inputs = (const nd_port[]){
-         {"x", "[..., k] with k up to 131071; finite f32, f16 or bf16", .reread = true},
-         {"q", "[n, k], i8: what int8_quantize gives for the weight", .adapts = true,
-          .reread = true},
-         {"row_absmax", "[n]: the scales that go with q", .adapts = true},
-         {"bias", "[n], " BIAS_DOC, .adapts = true, .optional = true}, {0}},
+         {"x", "[..., k] with k up to 131071; finite f32, f16 or bf16", ND_FLOATS, .reread = true},
+         {"q", "[n, k], i8: what int8_quantize gives for the weight", ND_INTEGERS,
+          .adapts = true, .reread = true},
+         {"row_absmax", "[n]: the scales that go with q", ND_FLOATS, .adapts = true},
+         {"bias", "[n], " BIAS_DOC, ND_FLOATS, .adapts = true, .optional = true}, {0}},
      .arguments = (const nd_argument[]){THRESHOLD(6), {0}},
      .outputs = (const nd_port[]){{"y", "[..., n], in the dtype of x"}, {0}},
-     .run = nd_run_linear_int8},
+     .plan = nd_plan_linear_int8, .enqueue = nd_enqueue_linear_int8},
 
     {.name = "int8_columns",
      .doc = "Extracts columns, such as those of outliers, from integer matrices in any layout.",
      .inputs = (const nd_port[]){
          STORED_INPUT,
-         {"indices", "[count], integers from 0, in any order and with repeats", .adapts = true}, {0}},
+         {"indices", "[count], integers from 0, in any order and with repeats", ND_INTEGERS,
+          .adapts = true}, {0}},
      .arguments = (const nd_argument[]){LAYOUT_ARGUMENTS, {0}},
      .outputs = (const nd_port[]){{"values", "[..., rows, count], row-major"}, {0}},
-     .run = nd_run_int8_columns},
+     .plan = nd_plan_int8_columns, .enqueue = nd_enqueue_int8_columns},
 
     {.name = "convert_layout",
      .doc = "Converts integer matrices between row-major, column-major and bitsandbytes' tiled "
@@ -122,7 +124,7 @@ const nd_op nd_int8_ops[] = {
      .outputs = (const nd_port[]){
          {"a", "[..., rows, columns] in the layout row, and otherwise [..., stored size] with "
                "zeros for padding"}, {0}},
-     .run = nd_run_convert_layout},
+     .plan = nd_plan_convert_layout, .enqueue = nd_enqueue_convert_layout},
     {0},
 };
 // clang-format on

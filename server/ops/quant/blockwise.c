@@ -1,5 +1,5 @@
 /* The ops quantize and dequantize. */
-#include "server/engine/validate.h"
+#include "server/ops/families.h"
 #include "server/ops/quant/packed.h"
 
 /* Both ops start with the same three arguments. */
@@ -14,121 +14,82 @@ static nd_packing packing_of(const nd_frame *frame)
                         arguments[BLOCK_SIZE].integer};
 }
 
-static nd_spec vector_of(nd_dtype dtype, int64_t count)
-{
-    return (nd_spec){dtype, {1, {count}}};
-}
-
 /* ---- quantize ---- */
 
-typedef struct {
-    nd_frame *frame;
-    const nd_quant_kernels *kernels;
-    nd_block *first_bad, *workspace;
-} quantizer;
-
-static nd_status add_output(const quantizer *job, int output, nd_spec spec)
+static nd_status plan_quantize(nd_frame *frame)
 {
-    return nd_scratch_tensor(job->frame->scratch, &spec, &job->frame->outputs[output]);
-}
-
-static void *output_data(const quantizer *job, int output)
-{
-    return nd_tensor_data(&job->frame->outputs[output]);
-}
-
-static nd_status encode(const quantizer *job, nd_dtype dtype, const void *x, const nd_quantized *to)
-{
-    if (to->count == 0) return nd_ok();
-    return job->kernels->encode(job->frame->scratch->stream, dtype, x, to, job->first_bad->data,
-                                job->workspace->data);
-}
-
-/* Replaces the output absmax, which tensor points to, with its codes. */
-static nd_status nest(const quantizer *job, const nd_quantized *tensor, nd_dtype dtype)
-{
-    nd_scratch *scratch = job->frame->scratch;
-    nd_nested nested = {nd_nested_plan(tensor)};
-    nd_quantized *centred = &nested.centred;
-    ND_TRY(add_output(job, ABSMAX, vector_of(ND_U8, centred->count)));
-    ND_TRY(add_output(job, NESTED_ABSMAX, vector_of(ND_F32, nd_quantized_blocks(centred))));
-    ND_TRY(add_output(job, NESTED_OFFSET, (nd_spec){ND_F32}));
-    centred->codes = output_data(job, ABSMAX);
-    centred->absmax = output_data(job, NESTED_ABSMAX);
-    nested.offset = output_data(job, NESTED_OFFSET);
-    if (tensor->count == 0) return nd_stream_fill(scratch->stream, nested.offset, 0, sizeof(float));
-
-    ND_TRY(job->kernels->centre(scratch->stream, centred->count, tensor->absmax, nested.offset,
-                                job->workspace->data));
-    ND_TRY(encode(job, ND_F32, tensor->absmax, centred));
-    ND_TRY(nd_values_take(scratch, "nested_code", &(nd_value){0}, centred));
-    return job->kernels->cap(scratch->stream, &nested, dtype);
-}
-
-/* The parts of fp4 look like those of nf4, which linear_4bit assumes, so they include what their
- * codes stand for. */
-static nd_status add_fp4_values(const quantizer *job)
-{
-    float values[ND_NIBBLE_VALUES];
-    for (int code = 0; code < ND_NIBBLE_VALUES; code++)
-        values[code] = nd_quantized_value(&(nd_quantized){ND_FP4}, code);
-    ND_TRY(add_output(job, VALUES, vector_of(ND_F32, ND_NIBBLE_VALUES)));
-    return nd_block_send(job->frame->outputs[VALUES].block, job->frame->scratch->stream, 0, values,
-                         sizeof values);
-}
-
-/* Checks the call. *out has no codes or absmax yet. */
-static nd_status plan_quantize(nd_frame *frame, nd_quantized *out)
-{
+    nd_quantized *to = ND_STATE(nd_quantized, frame);
     const nd_packing packing = packing_of(frame);
-    nd_value *x = &frame->inputs[X], *code = &frame->inputs[CODE];
-    ND_TRY(nd_packing_plan(packing, nd_shape_count(&x->tensor.spec.shape), out));
-    if (frame->arguments[NESTED].flag && packing.scaling != ND_SCALE_BLOCKS)
+    const bool nested = frame->arguments[NESTED].flag;
+    ND_TRY(nd_packing_plan(packing, nd_input_count(frame, X), to));
+    if (nested && packing.scaling != ND_SCALE_BLOCKS)
         return nd_fail(ND_BAD_ARGUMENT, "nested is only for scaling \"block\"");
-    if (code->tensor.block && packing.format != ND_DYNAMIC8)
+    if (nd_is_given(frame, CODE) && to->format != ND_DYNAMIC8)
         return nd_fail(ND_BAD_ARGUMENT, "code is only for the format \"dynamic8\"; four-bit "
                                         "formats are quantized by their own values");
-    if (code->tensor.block) ND_TRY(nd_values_take(frame->scratch, "code", code, out));
-    return nd_take_floats(frame->scratch, "x", x);
+    ND_TRY(nd_values_plan(frame, CODE, to->format));
+
+    if (packing.scaling != ND_SCALE_NOTHING)
+        ND_TRY(nd_plan_vector(frame, ABSMAX, nested ? ND_U8 : ND_F32, nd_quantized_blocks(to)));
+    if (nested) {
+        const nd_quantized centred = nd_nested_plan(to);
+        ND_TRY(nd_plan_vector(frame, NESTED_ABSMAX, ND_F32, nd_quantized_blocks(&centred)));
+        ND_TRY(nd_plan_output(frame, NESTED_OFFSET, ND_F32, &(nd_shape){0}));
+    }
+    /* The parts of fp4 look like those of nf4, which linear_4bit assumes, so they include what
+     * their codes stand for. */
+    if (to->format == ND_FP4) ND_TRY(nd_plan_vector(frame, VALUES, ND_F32, ND_NIBBLE_VALUES));
+    return to->format == ND_DYNAMIC8 ? nd_plan_output(frame, Q, ND_U8, nd_input_shape(frame, X))
+                                     : nd_plan_vector(frame, Q, ND_U8, nd_quantized_bytes(to));
 }
 
-static nd_status run_quantize(nd_frame *frame)
+/* Quantizes the tensor's absmax in turn. */
+static nd_status nest(nd_frame *frame, const nd_quantized *tensor, uint64_t *first_bad,
+                      void *workspace)
 {
-    nd_scratch *scratch = frame->scratch;
-    const nd_tensor *x = &frame->inputs[X].tensor;
-    nd_quantized to;
-    ND_TRY(plan_quantize(frame, &to));
+    const nd_quant_kernels *kernels = nd_quant_for(frame->device);
+    nd_nested nested = {nd_nested_plan(tensor), nd_output_data(frame, NESTED_OFFSET)};
+    nd_quantized *centred = &nested.centred;
+    centred->codes = nd_output_data(frame, ABSMAX);
+    centred->absmax = nd_output_data(frame, NESTED_ABSMAX);
+    ND_TRY(
+        kernels->centre(frame->stream, centred->count, tensor->absmax, nested.offset, workspace));
+    ND_TRY(kernels->encode(frame->stream, ND_F32, tensor->absmax, centred, first_bad, workspace));
+    ND_TRY(nd_values_take(frame, -1, centred));
+    return kernels->cap(frame->stream, &nested, nd_input_dtype(frame, X));
+}
 
-    quantizer job = {frame, nd_quant_for(scratch->device)};
-    if (to.format == ND_FP4) ND_TRY(add_fp4_values(&job));
-    ND_TRY(nd_first_bad_open(scratch, &job.first_bad));
-    ND_TRY(nd_scratch_place(scratch, ND_QUANT_WORKSPACE, ND_RESIDENT, &job.workspace));
-    ND_TRY(add_output(&job, Q,
-                      to.format == ND_DYNAMIC8 ? (nd_spec){ND_U8, x->spec.shape}
-                                               : vector_of(ND_U8, nd_quantized_bytes(&to))));
-    to.codes = output_data(&job, Q);
-    if (frame->arguments[SCALING].choice != ND_SCALE_NOTHING) {
-        ND_TRY(add_output(&job, ABSMAX, vector_of(ND_F32, nd_quantized_blocks(&to))));
-        to.absmax = output_data(&job, ABSMAX);
+static nd_status enqueue_quantize(nd_frame *frame)
+{
+    nd_quantized *to = ND_STATE(nd_quantized, frame);
+    const bool nested = frame->arguments[NESTED].flag;
+    if (nd_is_given(frame, CODE)) ND_TRY(nd_values_take(frame, CODE, to));
+    if (to->format == ND_FP4) {
+        float values[ND_NIBBLE_VALUES];
+        for (int code = 0; code < ND_NIBBLE_VALUES; code++)
+            values[code] = nd_quantized_value(to, code);
+        ND_TRY(nd_output_set(frame, VALUES, values));
     }
-    ND_TRY(encode(&job, x->spec.dtype, nd_tensor_data(x), &to));
-    ND_TRY(nd_first_bad_refuse(scratch, job.first_bad, "x", x,
-                               "and only finite values can be quantized"));
-    return frame->arguments[NESTED].flag ? nest(&job, &to, x->spec.dtype) : nd_ok();
+    if (to->count == 0) return nested ? nd_output_set(frame, NESTED_OFFSET, &(float){0}) : nd_ok();
+
+    void *workspace, *absmax = nd_output_data(frame, ABSMAX);
+    nd_check finite;
+    /* The word after the workspace takes what nesting finds, which the check of x has found first.
+     */
+    ND_TRY(nd_borrow(frame, ND_QUANT_WORKSPACE + sizeof(uint64_t), &workspace));
+    if (nested) ND_TRY(nd_borrow(frame, nd_quantized_blocks(to) * sizeof(float), &absmax));
+    to->codes = nd_output_data(frame, Q);
+    to->absmax = absmax;
+    ND_TRY(nd_check_input(frame, X, &finite, "and only finite values can be quantized"));
+    ND_TRY(nd_quant_for(frame->device)
+               ->encode(frame->stream, nd_input_dtype(frame, X), nd_input_data(frame, X), to,
+                        finite.first_bad, workspace));
+    ND_TRY(nd_check_end(frame->scratch, &finite));
+    return nested ? nest(frame, to, (uint64_t *)((char *)workspace + ND_QUANT_WORKSPACE), workspace)
+                  : nd_ok();
 }
 
 /* ---- dequantize ---- */
-
-/* Sixteen values are those of four-bit codes, and beside them fp4 and nf4 decode alike. */
-static nd_packing decoded_packing(const nd_frame *frame)
-{
-    const nd_tensor *code = &frame->inputs[ND_PACKED_CODE].tensor;
-    nd_packing packing = packing_of(frame);
-    if (!frame->arguments[FORMAT].given && code->block &&
-        nd_shape_count(&code->spec.shape) == ND_NIBBLE_VALUES)
-        packing.format = ND_NF4;
-    return packing;
-}
 
 static nd_shape decoded_shape(const nd_frame *frame, nd_quant_format format)
 {
@@ -136,22 +97,30 @@ static nd_shape decoded_shape(const nd_frame *frame, nd_quant_format format)
     if (frame->arguments[OUT_SHAPE].given) return frame->arguments[OUT_SHAPE].shape;
     if (format == ND_DYNAMIC8) return q->tensor.spec.shape;
     const int64_t bytes =
-        q->untyped ? nd_shape_count(&q->tensor.spec.shape) : (int64_t)q->tensor.block->bytes;
+        q->untyped ? nd_input_count(frame, ND_PACKED_Q) : (int64_t)nd_spec_bytes(&q->tensor.spec);
     return (nd_shape){1, {2 * bytes}};
 }
 
-static nd_status run_dequantize(nd_frame *frame)
+static nd_status plan_dequantize(nd_frame *frame)
 {
-    nd_scratch *scratch = frame->scratch;
-    const nd_packing packing = decoded_packing(frame);
-    const nd_spec spec = {frame->arguments[OUT_DTYPE].dtype, decoded_shape(frame, packing.format)};
-    nd_quantized from;
-    ND_TRY(nd_check_float_dtype("out_dtype", spec.dtype));
-    ND_TRY(nd_packed_take(scratch, frame->inputs, packing, nd_shape_count(&spec.shape), &from));
-    ND_TRY(nd_scratch_tensor(scratch, &spec, &frame->outputs[0]));
-    if (from.count == 0) return nd_ok();
-    return nd_quant_for(scratch->device)
-        ->decode(scratch->stream, &from, spec.dtype, nd_tensor_data(&frame->outputs[0]));
+    nd_packing packing = packing_of(frame);
+    /* Sixteen values are those of four-bit codes, and beside them fp4 and nf4 decode alike. */
+    if (!frame->arguments[FORMAT].given && nd_is_given(frame, ND_PACKED_CODE) &&
+        nd_input_count(frame, ND_PACKED_CODE) == ND_NIBBLE_VALUES)
+        packing.format = ND_NF4;
+    const nd_shape shape = decoded_shape(frame, packing.format);
+    ND_TRY(nd_check_float_dtype("out_dtype", frame->arguments[OUT_DTYPE].dtype));
+    ND_TRY(nd_plan_output(frame, 0, frame->arguments[OUT_DTYPE].dtype, &shape));
+    return nd_packed_plan(frame, 0, packing, nd_shape_count(&shape), ND_STATE(nd_quantized, frame));
+}
+
+static nd_status enqueue_dequantize(nd_frame *frame)
+{
+    nd_quantized *from = ND_STATE(nd_quantized, frame);
+    ND_TRY(nd_packed_take(frame, 0, from));
+    if (from->count == 0) return nd_ok();
+    return nd_quant_for(frame->device)
+        ->decode(frame->stream, from, frame->outputs[0].spec.dtype, nd_output_data(frame, 0));
 }
 
 // clang-format off
@@ -174,7 +143,8 @@ const nd_op nd_blockwise_ops[] = {
      .doc = "Divides each block of x by its largest magnitude, and codes each element as the "
             "nearest of 256 or 16 values, in the formats of bitsandbytes.",
      .inputs = (const nd_port[]){
-         {"x", "n finite elements, of any shape; dtypes other than f16 and bf16 are read as f32"},
+         {"x", "n finite elements, of any shape; dtypes other than f16 and bf16 are read as f32",
+          ND_FLOATS},
          {"code", "[256], f32, ascending: for dynamic8, values to use in place of the signed "
                   "dynamic book", .optional = true},
          {0}},
@@ -194,7 +164,7 @@ const nd_op nd_blockwise_ops[] = {
           .optional = true},
          {"code", "[16], f32, for fp4: what each code stands for", .optional = true},
          {0}},
-     .run = run_quantize},
+     .plan = plan_quantize, .enqueue = enqueue_quantize},
     {.name = "dequantize",
      .doc = "Decodes what quantize or bitsandbytes gave: each element is its code's value times "
             "its block's absmax.",
@@ -219,7 +189,7 @@ const nd_op nd_blockwise_ops[] = {
          {"out_dtype", ND_ARGUMENT_DTYPE, {.dtype = ND_F32}, .doc = "f32, f16 or bf16"},
          {0}},
      .outputs = (const nd_port[]){{"x", "worked out in f32, and then rounded to out_dtype"}, {0}},
-     .run = run_dequantize},
+     .plan = plan_dequantize, .enqueue = enqueue_dequantize},
     {0},
 };
 // clang-format on

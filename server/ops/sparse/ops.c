@@ -2,149 +2,162 @@
 #include <inttypes.h>
 
 #include "kernels/elementwise/elementwise.h"
-#include "server/engine/op.h"
+#include "server/ops/families.h"
 #include "server/ops/sparse/rows.h"
 
 enum { X, INDICES, VALUES };
 enum { OUT_DTYPE = ND_PATTERN_ARGUMENT_COUNT };
 
-/* A call's task, and the shape of its indices and values. */
-typedef struct {
-    nd_sparse_task task;
-    nd_shape shape;
-} sparse_call;
+/* ---- Plans ---- */
 
-/* ---- Inputs ---- */
-
-static nd_status take_vectors(nd_frame *frame, sparse_call *out)
+/* Plans the task, and gives the shape of its indices and values. */
+static nd_status plan_vectors(nd_frame *frame, nd_shape *rows)
 {
-    const nd_tensor *x = &frame->inputs[X].tensor;
+    nd_sparse_task *task = ND_STATE(nd_sparse_task, frame);
     int64_t count;
-    *out = (sparse_call){.shape = x->spec.shape};
-    ND_TRY(nd_vector_length("x", &out->shape, &count));
-    ND_TRY(nd_pattern_from_arguments(frame->arguments, count, &out->task.pattern));
-    ND_TRY(nd_take_floats(frame->scratch, "x", &frame->inputs[X]));
-
+    *rows = *nd_input_shape(frame, X);
+    ND_TRY(nd_vector_length("x", rows, &count));
+    ND_TRY(nd_pattern_from_arguments(frame->arguments, count, &task->pattern));
     /* Empty vectors may be ever so many, and make no rows. */
-    out->task.rows = count ? nd_shape_count(&out->shape) / count : 0;
-    out->task.dense_dtype = out->task.value_dtype = x->spec.dtype;
-    out->task.dense = nd_tensor_data(x);
-    out->shape.dims[out->shape.rank - 1] = nd_pattern_entries(&out->task.pattern);
+    task->rows = count ? nd_shape_count(rows) / count : 0;
+    task->dense_dtype = task->value_dtype = nd_input_dtype(frame, X);
+    rows->dims[rows->rank - 1] = nd_pattern_entries(&task->pattern);
+    for (int i = INDICES; i <= VALUES && nd_is_given(frame, i); i++)
+        ND_TRY(nd_check_row_shape(frame, i, rows, &task->pattern));
     return nd_ok();
 }
 
-static nd_status take_vectors_and_indices(nd_frame *frame, sparse_call *out)
+static nd_status plan_values(nd_frame *frame, int output, const nd_shape *rows)
 {
-    nd_value *given = &frame->inputs[INDICES];
-    nd_block *indices;
-    ND_TRY(take_vectors(frame, out));
-    ND_TRY(nd_check_row_shape("indices", given, &out->shape, &out->task.pattern));
-    ND_TRY(nd_indices_narrow(frame->scratch, "indices", given, &out->task.pattern, &indices));
-    out->task.indices = indices->data;
-    return nd_ok();
+    const nd_scalar *wanted = &frame->arguments[OUT_DTYPE];
+    if (wanted->given) ND_TRY(nd_check_float_dtype("out_dtype", wanted->dtype));
+    return nd_plan_output(frame, output, wanted->given ? wanted->dtype : nd_input_dtype(frame, X),
+                          rows);
+}
+
+static nd_status plan_topk(nd_frame *frame)
+{
+    nd_shape rows;
+    ND_TRY(plan_vectors(frame, &rows));
+    ND_TRY(plan_values(frame, 1, &rows));
+    return nd_plan_output(frame, 0, ND_I32, &rows);
+}
+
+static nd_status plan_gather(nd_frame *frame)
+{
+    nd_shape rows;
+    ND_TRY(plan_vectors(frame, &rows));
+    return plan_values(frame, 0, &rows);
+}
+
+static nd_status plan_change(nd_frame *frame)
+{
+    ND_TRY(plan_vectors(frame, &(nd_shape){0}));
+    nd_want(frame, VALUES, nd_input_dtype(frame, X));
+    return nd_plan_output(frame, 0, nd_input_dtype(frame, X), nd_input_shape(frame, X));
 }
 
 /* ---- Reading vectors ---- */
 
-static nd_status make_values(nd_frame *frame, sparse_call *call, nd_tensor *values)
+/* Points the task at x, and at the indices or at room for them. */
+static nd_status take_vectors(nd_frame *frame, nd_sparse_task *task)
 {
-    const nd_scalar *wanted = &frame->arguments[OUT_DTYPE];
-    if (wanted->given) ND_TRY(nd_check_float_dtype("out_dtype", wanted->dtype));
-    ND_TRY(
-        nd_scratch_tensor(frame->scratch, &(nd_spec){call->task.value_dtype, call->shape}, values));
-    call->task.values = nd_tensor_data(values);
+    nd_block *indices;
+    const int64_t entries = task->rows * nd_pattern_entries(&task->pattern);
+    ND_TRY(nd_scratch_block(frame->scratch, entries * sizeof(uint16_t), &indices));
+    task->dense = nd_input_data(frame, X);
+    task->indices = indices->data;
+    if (!nd_is_given(frame, INDICES)) return nd_ok();
+    return nd_take_indices(frame->scratch, &frame->inputs[INDICES].tensor, task);
+}
+
+static nd_status make_values(nd_frame *frame, int output, nd_sparse_task *task, nd_value *values)
+{
+    const nd_spec spec = {task->value_dtype, frame->outputs[output].spec.shape};
+    ND_TRY(nd_scratch_tensor(frame->scratch, &spec, &values->tensor));
+    task->values = nd_tensor_data(&values->tensor);
     return nd_ok();
 }
 
 /* Apart from the kernels, which would let a value overflow without a word. */
-static nd_status convert_values(nd_frame *frame, nd_tensor *values)
+static nd_status convert_values(nd_frame *frame, int output, nd_value *values)
 {
-    const nd_scalar *wanted = &frame->arguments[OUT_DTYPE];
-    nd_value converted = {*values};
-    if (wanted->given) ND_TRY(nd_take_as(frame->scratch, "values", &converted, wanted->dtype));
-    *values = converted.tensor;
+    ND_TRY(nd_value_convert(values, "values", frame->outputs[output].spec.dtype, frame->scratch));
+    frame->outputs[output] = values->tensor;
     return nd_ok();
 }
 
-/* NaN counts as the largest magnitude, so if x has any, one is among the values. */
-static nd_status refuse_nan(nd_scratch *scratch, const nd_pattern *pattern, const nd_block *indices,
-                            const nd_tensor *values)
+static nd_status refuse_nan(nd_scratch *scratch, const nd_check *check, int64_t entry)
 {
-    int64_t slot;
-    uint16_t index;
-    ND_TRY(nd_find_nan(scratch, values, &slot));
-    if (slot < 0) return nd_ok();
-    ND_TRY(nd_block_fetch(indices, scratch->stream, slot * sizeof index, &index, sizeof index));
-    const int64_t row = slot / nd_pattern_entries(pattern);
+    const nd_pattern *pattern = check->context;
+    double index;
+    ND_TRY(nd_fetch_real(scratch, &check->tensor, entry, &index));
+    const int64_t row = entry / nd_pattern_entries(pattern);
     return nd_fail(ND_BAD_ARGUMENT, "x: element %" PRId64 " is NaN, which has no magnitude to rank",
-                   row * pattern->count + nd_span_of_entry(pattern, slot).start + index);
+                   row * pattern->count + nd_span_of_entry(pattern, entry).start + (int64_t)index);
 }
 
-static nd_status run_topk(nd_frame *frame)
+static nd_status enqueue_topk(nd_frame *frame)
 {
-    nd_scratch *scratch = frame->scratch;
-    nd_tensor *values = &frame->outputs[1];
-    sparse_call call;
-    nd_block *indices;
-    ND_TRY(take_vectors(frame, &call));
-    ND_TRY(make_values(frame, &call, values));
-    ND_TRY(nd_scratch_block(scratch, nd_shape_count(&call.shape) * sizeof(uint16_t), &indices));
-    call.task.indices = indices->data;
-    ND_TRY(nd_sparse_for(scratch->device)->select(scratch->stream, &call.task));
-    ND_TRY(refuse_nan(scratch, &call.task.pattern, indices, values));
-    ND_TRY(convert_values(frame, values));
-    return nd_indices_widen(scratch, indices, &call.shape, &frame->outputs[0]);
+    nd_sparse_task *task = ND_STATE(nd_sparse_task, frame);
+    const nd_elementwise_kernels *elementwise = nd_elementwise_for(frame->device);
+    const int64_t count = nd_shape_count(&frame->outputs[0].spec.shape);
+    nd_value values = {0};
+    ND_TRY(take_vectors(frame, task));
+    ND_TRY(make_values(frame, 1, task, &values));
+    ND_TRY(nd_sparse_for(frame->device)->select(frame->stream, task));
+    const nd_validation_task widening = {ND_WIDEN_INDICES, count, .src = task->indices,
+                                         nd_output_data(frame, 0)};
+    ND_TRY(elementwise->validate(frame->stream, &widening));
+
+    /* NaN counts as the largest magnitude, so if x has any, one is among the values. */
+    nd_check check = {.tensor = frame->outputs[0], .refuse = refuse_nan, &task->pattern};
+    ND_TRY(nd_check_begin(frame->scratch, &check));
+    const nd_validation_task search = {ND_FIND_NAN, count, task->value_dtype, task->values,
+                                       .first_bad = check.first_bad};
+    ND_TRY(elementwise->validate(frame->stream, &search));
+    ND_TRY(nd_check_end(frame->scratch, &check));
+    return convert_values(frame, 1, &values);
 }
 
-static nd_status run_gather(nd_frame *frame)
+static nd_status enqueue_gather(nd_frame *frame)
 {
-    sparse_call call;
-    ND_TRY(take_vectors_and_indices(frame, &call));
-    ND_TRY(make_values(frame, &call, &frame->outputs[0]));
-    ND_TRY(nd_sparse_for(frame->scratch->device)->gather(frame->scratch->stream, &call.task));
-    return convert_values(frame, &frame->outputs[0]);
+    nd_sparse_task *task = ND_STATE(nd_sparse_task, frame);
+    nd_value values = {0};
+    ND_TRY(take_vectors(frame, task));
+    ND_TRY(make_values(frame, 0, task, &values));
+    ND_TRY(nd_sparse_for(frame->device)->gather(frame->stream, task));
+    return convert_values(frame, 0, &values);
 }
 
 /* ---- Changing vectors ---- */
 
-/* Points the task at an output that starts as x. */
-static nd_status copy_vectors(nd_frame *frame, nd_sparse_task *task)
+static nd_status enqueue_scatter(nd_frame *frame)
 {
-    ND_TRY(nd_value_own(&frame->inputs[X], frame->scratch));
-    frame->outputs[0] = frame->inputs[X].tensor;
-    task->dense = nd_tensor_data(&frame->outputs[0]);
-    return nd_ok();
+    nd_sparse_task *task = ND_STATE(nd_sparse_task, frame);
+    ND_TRY(nd_output_from(frame, 0, X));
+    ND_TRY(take_vectors(frame, task));
+    ND_TRY(nd_check_repeats(frame->scratch, task, &frame->inputs[INDICES].tensor));
+    task->values = nd_input_data(frame, VALUES);
+    return nd_sparse_for(frame->device)->scatter(frame->stream, task);
 }
 
-static nd_status run_scatter(nd_frame *frame)
+static nd_status enqueue_zero(nd_frame *frame)
 {
-    nd_scratch *scratch = frame->scratch;
-    nd_value *values = &frame->inputs[VALUES];
-    sparse_call call;
-    ND_TRY(take_vectors_and_indices(frame, &call));
-    ND_TRY(nd_check_row_shape("values", values, &call.shape, &call.task.pattern));
-    ND_TRY(nd_refuse_repeats(scratch, &call.task, &frame->inputs[INDICES].tensor));
-    ND_TRY(nd_take_as(scratch, "values", values, call.task.value_dtype));
-    call.task.values = nd_tensor_data(&values->tensor);
-    ND_TRY(copy_vectors(frame, &call.task));
-    return nd_sparse_for(scratch->device)->scatter(scratch->stream, &call.task);
-}
-
-static nd_status run_zero(nd_frame *frame)
-{
-    sparse_call call;
-    ND_TRY(take_vectors_and_indices(frame, &call));
-    ND_TRY(copy_vectors(frame, &call.task));
-    return nd_sparse_for(frame->scratch->device)->zero(frame->scratch->stream, &call.task);
+    nd_sparse_task *task = ND_STATE(nd_sparse_task, frame);
+    ND_TRY(nd_output_from(frame, 0, X));
+    ND_TRY(take_vectors(frame, task));
+    return nd_sparse_for(frame->device)->zero(frame->stream, task);
 }
 
 /* ---- The table ---- */
 
 // clang-format off
-#define X_INPUT {"x", "[..., d]; each vector is cut into blocks of topk_block"}
+#define X_INPUT {"x", "[..., d]; each vector is cut into blocks of topk_block", ND_FLOATS}
 #define INDICES_INPUT \
-    {"indices", "[..., slots], integers that count from the start of their block", .adapts = true}
-#define VALUES_OUTPUT {"values", "[..., slots]: the elements of x at the indices"}
+    {"indices", "[..., slots], integers that count from the start of their block", ND_INTEGERS, \
+     .adapts = true}
+#define VALUES_OUTPUT {"values", "[..., slots]: the elements of x at the indices", .in_place = true}
 
 static const nd_argument reading_arguments[] = {
     ND_PATTERN_ARGUMENTS(ND_REQUIRED),
@@ -153,7 +166,8 @@ static const nd_argument reading_arguments[] = {
     {0},
 };
 static const nd_argument changing_arguments[] = {ND_PATTERN_ARGUMENTS(ND_REQUIRED), {0}};
-static const nd_port changed_outputs[] = {{"x", "a copy of x, with the change"}, {0}};
+static const nd_port changed_outputs[] = {
+    {"x", "a copy of x, with the change", .in_place = true}, {0}};
 
 const nd_op nd_sparse_ops[] = {
     {.name = "block_topk",
@@ -163,13 +177,13 @@ const nd_op nd_sparse_ops[] = {
      .outputs = (const nd_port[]){
          {"indices", "[..., slots], i32: from the start of their block, and ascending within it"},
          VALUES_OUTPUT, {0}},
-     .run = run_topk},
+     .plan = plan_topk, .enqueue = enqueue_topk},
     {.name = "sparse_gather",
      .doc = "Reads x at the indices.",
      .inputs = (const nd_port[]){X_INPUT, INDICES_INPUT, {0}},
      .arguments = reading_arguments,
      .outputs = (const nd_port[]){VALUES_OUTPUT, {0}},
-     .run = run_gather},
+     .plan = plan_gather, .enqueue = enqueue_gather},
     {.name = "sparse_scatter",
      .doc = "Sets x to the values at the indices, which must not repeat within a block.",
      .inputs = (const nd_port[]){
@@ -177,13 +191,13 @@ const nd_op nd_sparse_ops[] = {
          {"values", "[..., slots], rounded to the dtype of x", .adapts = true}, {0}},
      .arguments = changing_arguments,
      .outputs = changed_outputs,
-     .run = run_scatter},
+     .plan = plan_change, .enqueue = enqueue_scatter},
     {.name = "sparse_zero",
      .doc = "Sets x to zero at the indices.",
      .inputs = (const nd_port[]){X_INPUT, INDICES_INPUT, {0}},
      .arguments = changing_arguments,
      .outputs = changed_outputs,
-     .run = run_zero},
+     .plan = plan_change, .enqueue = enqueue_zero},
     {0},
 };
 // clang-format on

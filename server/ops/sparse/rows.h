@@ -1,8 +1,8 @@
 /* Block-sparse rows as ops take them: the arguments that give their pattern, and their indices. */
 #pragma once
 
-#include "server/engine/argument.h"
-#include "server/engine/validate.h"
+#include "kernels/sparse/sparse.h"
+#include "server/engine/op.h"
 
 /* Three rows of an op's arguments, in this order. */
 enum { ND_TOPK_BLOCK, ND_DENSITY, ND_KEPT, ND_PATTERN_ARGUMENT_COUNT };
@@ -20,18 +20,23 @@ enum { ND_TOPK_BLOCK, ND_DENSITY, ND_KEPT, ND_PATTERN_ARGUMENT_COUNT };
 /* Checks that a tensor is [..., d], and gives d. */
 nd_status nd_vector_length(const char *name, const nd_shape *shape, int64_t *out);
 nd_status nd_pattern_from_arguments(const nd_scalar *arguments, int64_t count, nd_pattern *out);
-/* Checks that an input has the shape wanted, which is [..., the pattern's slots]. */
-nd_status nd_check_row_shape(const char *name, const nd_value *value, const nd_shape *wanted,
+/* Checks that an input has the shape wanted, which is [..., the pattern's entries]. */
+nd_status nd_check_row_shape(const nd_frame *frame, int input, const nd_shape *wanted,
                              const nd_pattern *pattern);
 
-/* Waits for the sparse kernels' check. *out is the slot that it finds, or -1. */
-nd_status nd_find_bad_slot(nd_scratch *scratch, const nd_sparse_task *task, bool ascending,
-                           int64_t *out);
+/* Copies whole rows of indices, of any integer dtype, to task->indices, and checks that each is
+ * within its block. i16 is read as unsigned, which is how state files hold indices. The task must
+ * last as long as the check. */
+nd_status nd_take_indices(nd_scratch *scratch, const nd_tensor *given, const nd_sparse_task *task);
 
-/* These read the task's pattern, rows and indices, which nd_indices_narrow has passed. */
-nd_status nd_refuse_repeats(nd_scratch *scratch, const nd_sparse_task *task,
-                            const nd_tensor *given);
-/* Puts each block's slots in ascending order of index, if they are not. The indices are rewritten,
- * and values is replaced by a copy. A repeated index is refused. */
-nd_status nd_sort_slots(nd_scratch *scratch, const nd_sparse_task *task, const nd_tensor *given,
-                        nd_value *values);
+/* The rest read the task's pattern, rows and indices, which are within their blocks. */
+
+/* Waits for the sparse kernels' check. *out is the entry that it finds, or -1. */
+nd_status nd_find_bad_entry(nd_scratch *scratch, const nd_sparse_task *task, bool ascending,
+                            int64_t *out);
+/* Checks that no index repeats within its block. */
+nd_status nd_check_repeats(nd_scratch *scratch, const nd_sparse_task *task, const nd_tensor *given);
+/* Waits, and puts each block's entries in ascending order of index if they are not. The indices are
+ * rewritten, and values is replaced by a copy. A repeated index is refused. */
+nd_status nd_sort_entries(nd_scratch *scratch, const nd_sparse_task *task, const nd_tensor *given,
+                          nd_value *values);

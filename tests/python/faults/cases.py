@@ -1,6 +1,7 @@
 """A call of every route and every op, each with the least that it needs beforehand."""
 
 import io
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,6 +94,27 @@ CASES |= {
         "quantize_fp4": ("quantize?format=fp4", {"x": X}),
         "dequantize_own_code": ("dequantize", NIBBLES | {"code": tensor("f32", 16)}),
     }.items()
+}
+
+# ---- Programs ----
+
+PROGRAM = {
+    "inputs": {"a": {"buffer": "a"}, "b": X},
+    "calls": [
+        {"op": "cholesky", "a": "a", "as": "l"},
+        {"op": "cholesky_solve", "factor": "l", "b": "b", "as": "x"},
+        {"op": "mul", "a": "x", "b": "x", "as": "y"},
+        {"op": "quantize", "x": "y", "as": "q"},
+    ],
+    "return": ["q.absmax", "b"],
+    "store": {"l": "l", "y": "y"},
+}
+IN_A_FILE = {"calls": [{"op": "mul", "a": "x", "b": "x", "as": "y"}], "return": ["y"]}
+PROGRAM_FILE = safetensors.numpy.save({"x": np.ones(3)}, {"numd": json.dumps(IN_A_FILE)})
+CASES |= {
+    "program": Case(Request("POST /v1/programs", PROGRAM), STORED),
+    "program_job": Case(Request("POST /v1/programs", PROGRAM, AS_JOB), STORED),
+    "program_file": Case(Request("POST /v1/programs", PROGRAM_FILE)),
 }
 
 # ---- Formats, buffers and jobs ----

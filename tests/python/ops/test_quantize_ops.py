@@ -280,7 +280,7 @@ NESTED = dict(absmax=np.uint8([1, 2]), nested_absmax=[1.0], nested_offset=np.flo
         (dict(out_dtype="u8"), "out_dtype must be"),
         (dict(code=BOOK), "code has 256 values, and 4-bit codes need 16"),
         (dict(code=np.full(16, np.nan)), "code must be finite"),
-        (dict(format="dynamic8", q=[256]), "q: element 0 is 256"),
+        (dict(format="dynamic8", q=[256], absmax=[1.0]), "q: element 0 is 256"),
         (dict(format="dynamic8", q=[1.0]), "q must be integers"),
         (dict(absmax=np.uint8([1, 2])), "needs both nested_absmax and nested_offset"),
         (NESTED | dict(nested_offset=None), "needs both"),

@@ -10,12 +10,10 @@ ASYNC = {"Prefer": "respond-async"}
 PRODUCT = "/v1/ops/spmm?rows=@indices&columns=@indices&values=@values&b=@b&out_rows=1"
 
 
-def ask(client, method, target, headers=None):
+def ask(client, method, target, headers=None, body=None):
     """Gives the status and the JSON of the reply, if it has any."""
     with closing(HTTPConnection(client.url.removeprefix("http://"), timeout=60)) as connection:
-        connection.request(
-            method, target, headers={"X-Numd-Client": client.name, **(headers or {})}
-        )
+        connection.request(method, target, body, {"X-Numd-Client": client.name, **(headers or {})})
         reply = connection.getresponse()
         return reply.status, json.loads(reply.read() or "null")
 
@@ -27,10 +25,15 @@ def store_operands(client, count):
     client.zeros("b", (1, 1 << 20), "f32")
 
 
+def store_endless_operands(client):
+    """PRODUCT then runs for many minutes. Gives the memory that the client uses until it begins."""
+    store_operands(client, 1 << (22 if client.info()["backend"] == "cpu" else 28))
+    return client.info()["memory_used"]
+
+
 def begin_endless_product(client, query=""):
-    """Gives its job. It runs for many minutes on a CPU, and for many seconds on a card."""
-    store_operands(client, 1 << (22 if client.info()["backend"] == "cpu" else 25))
-    idle = client.info()["memory_used"]
+    """Gives its job."""
+    idle = store_endless_operands(client)
     status, reply = ask(client, "POST", PRODUCT + query, ASYNC)
     assert status == 202
     wait_until(lambda: client.info()["memory_used"] > idle)

@@ -16,6 +16,7 @@ ASYNC = {"Prefer": "respond-async"}
 RAW = {"Accept": "application/octet-stream"}
 FILE = {"Accept": "application/x-safetensors"}
 HIDDEN = {"buffer": "hidden"}
+ONE = {"op": "fill", "out_shape": [1]}
 WEIGHTS = np.array([[31337.5, 0], [0, 31337.5]], np.float32)
 MIB = 1 << 20
 
@@ -50,12 +51,17 @@ def requests(job, state):
         "PATCH /v1/buffers/*": [(404, "hidden?offset=0", bytes(4))],
         "DELETE /v1/buffers/*": [(404, "hidden")],
         "POST /v1/ops/*": [(404, "cholesky?a=@hidden"), (404, "cholesky", {"a": HIDDEN})],
+        "POST /v1/programs": [
+            (404, "", {"calls": [{"op": "cholesky", "a": HIDDEN, "as": "l"}], "return": ["l"]}),
+            (404, "", {"inputs": {"a": HIDDEN}, "calls": [ONE], "return": ["a"]}),
+        ],
         "GET /v1/jobs/*": [(404, job)],
-        "DELETE /v1/jobs/*": [(404, job)],
+        "DELETE /v1/jobs/*": [(404, job), (404, f"{job}?cancel=true")],
         "POST /v1/sync": [(200, "")],
         "GET /v1/optimizers": [(200, "")],
         "GET /v1/optimizers/*": [(404, "hidden")],
         "PUT /v1/optimizers/*": [(404, "hidden", {"algorithm": "adam", "params": ["hidden"]})],
+        "PUT /v1/optimizers/*/groups": [(404, "hidden", {"groups": [{"params": ["hidden"]}]})],
         "DELETE /v1/optimizers/*": [(404, "hidden")],
         "DELETE /v1/optimizers/*/waiting": [(404, "hidden?worker=0")],
         "POST /v1/optimizers/*/step": [(404, "hidden", {"grads": {"hidden": HIDDEN}})],
@@ -94,7 +100,10 @@ def walk(job, state):
 
 
 def test_the_walk_covers_every_route():
-    source = "".join(file.read_text() for file in ROOT.glob("server/http/route_*.c"))
+    # The other protocols have tests of their own, and no routes that name what a client holds.
+    others = {"inference", "metrics", "openapi", "status"}
+    files = [file for file in ROOT.glob("server/http/routes/*.c") if file.stem not in others]
+    source = "".join(file.read_text() for file in files)
     rows = re.findall(r'\{"([A-Z]+)", "(/[^"]*)"', source)
     routes = {f"{method} {path}".replace("{name}", "*") for method, path in rows}
     assert routes == {*requests("", b""), "GET /healthz", "GET /readyz"}

@@ -1,0 +1,46 @@
+/* Runs a program: a list of calls, in which a call may take the outputs of earlier ones. A plain
+ * call is a program of one.
+ *
+ * nd_submit plans every call and then queues them all, as though no check would find anything.
+ * After one wait, nd_retire reads the verdict, and either stores all that is to be stored or
+ * nothing. Later calls reuse the memory of values that are no longer needed. So where a closer look
+ * would need such a value, or memory runs short, the program starts again and waits after each
+ * call.
+ */
+#pragma once
+
+#include "server/engine/call.h"
+
+typedef struct nd_stage nd_stage;
+
+/* Whoever runs it sets the members down to ttl, and keeps the rest at 0. */
+typedef struct {
+    nd_client *client;
+    nd_work *work; /* that it is a part of */
+    nd_call *calls;
+    size_t count;
+    bool is_plain;     /* the one call keeps all its outputs */
+    bool results_pass; /* they are gone by the end of the request, so pinned cells may hold them */
+    double ttl;
+
+    size_t current; /* after a failure, the call at fault; or count if none is */
+    nd_stage *stages;
+    nd_scratch scratch;
+    nd_verdict verdict;
+    size_t queued, judged;
+    size_t first_intact; /* the calls before this one may have had their memory reused */
+    uint64_t bytes;      /* of the tensors of the calls queued so far */
+    bool stepwise;
+    bool overwrites_inputs; /* so it cannot start again */
+} nd_program;
+
+/* Once the calls are complete: tells the work what the program stores, and charges it for the host
+ * memory of running. Refuses two stores under one name. */
+nd_status nd_program_prepare(nd_program *program);
+/* Closes the calls too. */
+void nd_program_close(nd_program *program);
+
+/* From the work's perform. After a success, the outputs that are kept have their specs. */
+nd_status nd_submit(nd_program *program);
+/* From the work's retire, with the outcome so far, and whether or not nd_submit was called. */
+nd_status nd_retire(nd_program *program, nd_status outcome);
