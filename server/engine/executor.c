@@ -212,6 +212,9 @@ static nd_status take_input(nd_program *program, const nd_call *call, int i, boo
     const nd_source source = call->sources[i];
     if (source.call) {
         value->tensor = source.call->outputs[source.output];
+        /* The scratch must hold whatever the stream uses, and it has let go of earlier calls. */
+        if (program->stepwise)
+            ND_TRY(nd_holdings_add(&scratch->lent, nd_block_hold(value->tensor.block)));
     } else {
         nd_operand operand = call->inputs[i];
         operand.convert = false;

@@ -1,5 +1,5 @@
-/* Counts the host's waits for a client's stream, and can hold up those for a flight. The CPU is made
- * to pass for a device whose work outlasts its calls, so that it has flights too. */
+/* Counts the host's waits for a client's stream, and can hold up those for a flight. The CPU is
+ * made to pass for a device whose work outlasts its calls, so that it has flights too. */
 #include <stdatomic.h>
 #include <unistd.h>
 

@@ -130,10 +130,16 @@ def test_a_flight_can_be_cancelled_until_it_commits(holding):
 
 
 def test_flights_do_not_crowd_a_call_out_of_its_quota(start_rig):
-    rig = start_rig("state", "--client-memory", "3MiB")
+    rig = start_rig("state", "--memory", "3MiB")
     rig.prepare(Request("PUT /v1/buffers/l", [1]))
     rig.watcher.expect("POST /test/hold")
-    program = {"calls": [{"op": "fill", "out_shape": [1 << 19]}, {"op": "fill", "out_shape": [1], "as": "x"}], "return": ["x"]}
+    program = {
+        "calls": [
+            {"op": "fill", "out_shape": [1 << 19]},
+            {"op": "fill", "out_shape": [1], "as": "x"},
+        ],
+        "return": ["x"],
+    }
     jobs = [rig.victim.expect("POST /v1/programs", program, AS_JOB).json()["job"] for _ in range(3)]
     wait_until(lambda: counts(rig)["flights"] == 1)
     release(rig)
@@ -146,7 +152,9 @@ def test_any_mix_of_jobs_and_requests_acts_as_if_one_by_one(start_rig, seed):
     held, expected = {}, {}
     for _ in range(150):
         a, b, out = chance.choices("pqrstu", k=3)
-        action = chance.choice(["fill"] * 3 + ["mul"] * 3 + ["factor"] * 2 + ["put", "delete", "get"])
+        action = chance.choice(
+            ["fill"] * 3 + ["mul"] * 3 + ["factor"] * 2 + ["put", "delete", "get"]
+        )
         number = chance.choice([-1, 0, 1])
         if action == "put":
             rig.prepare(Request(f"PUT /v1/buffers/{out}?dtype=f32", [[number]]))
@@ -169,6 +177,8 @@ def test_any_mix_of_jobs_and_requests_acts_as_if_one_by_one(start_rig, seed):
                 expected[job] = 422
             else:
                 expected[job] = 200
-                held[out] = {"fill": number, "factor": 1}.get(action, held.get(a, 0) * held.get(b, 0))
+                held[out] = {"fill": number, "factor": 1}.get(
+                    action, held.get(a, 0) * held.get(b, 0)
+                )
     assert {job: outcome(rig, job).status for job in expected} == expected
     assert {name: value(rig, name) for name in held} == {name: [[x]] for name, x in held.items()}

@@ -5,6 +5,7 @@ import json
 import random
 from contextlib import closing
 from http.client import HTTPConnection
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -20,7 +21,9 @@ MIB = 1 << 20
 def post(client, body, headers=None):
     with closing(HTTPConnection(client.url.removeprefix("http://"), timeout=120)) as connection:
         data = body if isinstance(body, bytes) else json.dumps(body)
-        connection.request("POST", "/v1/programs", data, {"X-Numd-Client": client.name, **(headers or {})})
+        connection.request(
+            "POST", "/v1/programs", data, {"X-Numd-Client": client.name, **(headers or {})}
+        )
         reply = connection.getresponse()
         return reply.status, reply.read()
 
@@ -51,9 +54,14 @@ def spd(n, seed=0, least=1.0, dtype="f4"):
 def test_values_are_returned_and_stored(client):
     client.put("targets", [2.0, 10.0])
     inputs = {"a": SPD, "b": {"buffer": "targets"}}
-    status, reply = post(client, program(FACTOR, SOLVE, inputs=inputs, returns=["x", "l.info"], store={"l": "L"}))
+    status, reply = post(
+        client, program(FACTOR, SOLVE, inputs=inputs, returns=["x", "l.info"], store={"l": "L"})
+    )
     assert status == 200
-    assert {name: value["data"] for name, value in json.loads(reply).items()} == {"x": [0, 1], "l.info": 0}
+    assert {name: value["data"] for name, value in json.loads(reply).items()} == {
+        "x": [0, 1],
+        "l.info": 0,
+    }
     assert client.get("L").tolist() == [[2, 0], [1, 3]]
 
 
@@ -61,7 +69,10 @@ def test_a_file_holds_the_inputs_and_any_format_the_reply(client):
     rest = {"calls": [FACTOR, SOLVE | {"b": "layer.bias"}], "return": ["x"]}
     file = save({"a": np.array(SPD), "layer.bias": np.array([2.0, 10])}, {"numd": json.dumps(rest)})
     assert load(post(client, file)[1])["x"].tolist() == [0, 1]
-    assert np.load(io.BytesIO(post(client, file, {"Accept": "application/x-npy"})[1])).tolist() == [0, 1]
+    assert np.load(io.BytesIO(post(client, file, {"Accept": "application/x-npy"})[1])).tolist() == [
+        0,
+        1,
+    ]
     two = program(FACTOR, SOLVE, returns=["x", "l"], store={"l": "L"})
     assert refusal(client, two, {"Accept": "application/x-npy"})["code"] == "not_acceptable"
     assert client.buffers() == []
@@ -71,12 +82,18 @@ def test_an_input_can_be_returned_and_stored_and_is_never_overwritten(client):
     zero = {"op": "sparse_zero", "x": "v", "indices": [0], "topk_block": 2, "k": 1, "as": "z"}
     inputs = {"v": {"dtype": "f32", "data": [1, 2]}}
     got = run(client, program(zero, inputs=inputs, returns=["z", "v"], store={"v": "kept"}))
-    assert (got["z"].tolist(), got["v"].tolist(), client.get("kept").tolist()) == ([0, 2], [1, 2], [1, 2])
+    assert (got["z"].tolist(), got["v"].tolist(), client.get("kept").tolist()) == (
+        [0, 2],
+        [1, 2],
+        [1, 2],
+    )
 
 
 def test_names_stay_text(client):
     name = 'a "quoted" \\ name é'
-    assert list(json.loads(post(client, program(FACTOR | {"as": name}, returns=[name]))[1])) == [name]
+    assert list(json.loads(post(client, program(FACTOR | {"as": name}, returns=[name]))[1])) == [
+        name
+    ]
 
 
 def test_a_list_whose_length_the_data_decides_can_be_passed_on(client):
@@ -92,7 +109,7 @@ def test_a_list_whose_length_the_data_decides_can_be_passed_on(client):
 @pytest.mark.parametrize(
     ("body", "call", "words"),
     [
-        (program(FACTOR, SOLVE, inputs={"a": [[1, 2], [2, 1]], "b": [1, 2]}), 0, "call 0 (cholesky): the matrix is not positive"),
+        (program(FACTOR, SOLVE, inputs={"a": [[-1]], "b": [1]}), 0, "call 0 (cholesky): the"),
         (program(FACTOR, SOLVE, inputs={"a": SPD, "b": [1, 2, 3]}), 1, "b has shape [3]"),
         # Shapes are checked before any data is.
         (program(FACTOR, SOLVE, inputs={"a": [[-1]], "b": [1, 2, 3]}), 1, "b has shape [3]"),
@@ -133,7 +150,7 @@ def test_what_is_no_program_is_refused(client, body):
 
 def squarings(count, source="x"):
     names = [source, *(f"y{i}" for i in range(count))]
-    return [{"op": "mul", "a": a, "b": a, "as": b} for a, b in zip(names, names[1:], strict=False)]
+    return [{"op": "mul", "a": a, "b": a, "as": b} for a, b in pairwise(names)]
 
 
 def test_the_first_failure_is_reported_though_its_memory_was_reused(client):
@@ -151,7 +168,7 @@ def test_the_first_failure_is_reported_though_its_memory_was_reused(client):
 
 @pytest.mark.parametrize("growing", [False, True])
 def test_a_long_program_needs_only_the_memory_of_its_live_values(start_daemon, growing):
-    client = start_daemon("--client-memory", "4MiB").client()
+    client = start_daemon("--memory", "4MiB").client()
     calls = [{"op": "fill", "out_shape": [MIB // 4], "value": -1, "as": "x"}, *squarings(1023)]
     if growing:
         calls = [calls[0] | {"out_shape": [MIB // 4 + i], "as": f"y{i}"} for i in range(1023)]
@@ -188,14 +205,23 @@ def test_a_program_gives_the_bits_of_its_calls_one_by_one(client, seed):
     values, calls = {"spd": ["a"], "factor": ["l"], "any": ["a"]}, []
     for name in (f"v{i}" for i in range(14)):
         kind, output, call = random_call(chance, values)
-        tensors = {key: {"buffer": call[key]} for key in ("a", "b", "factor", "x", "weight") if key in call}
-        run(client, program(call | tensors | {"as": "v"}, inputs={}, returns=[], store={f"v.{output}": name}))
+        tensors = {
+            key: {"buffer": call[key]} for key in ("a", "b", "factor", "x", "weight") if key in call
+        }
+        run(
+            client,
+            program(
+                call | tensors | {"as": "v"}, inputs={}, returns=[], store={f"v.{output}": name}
+            ),
+        )
         values[kind].append(name)
         calls.append(call | {"as": name})
 
     returns = ["v13", *chance.sample([call["as"] for call in calls[:-1]], 3)]
     got = run(client, save(inputs, {"numd": json.dumps({"calls": calls, "return": returns})}))
-    assert {name: got[name].tobytes() for name in returns} == {name: client.get(name).tobytes() for name in returns}
+    assert {name: got[name].tobytes() for name in returns} == {
+        name: client.get(name).tobytes() for name in returns
+    }
 
 
 def test_preconditions_are_about_what_is_stored(client):

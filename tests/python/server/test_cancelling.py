@@ -28,7 +28,9 @@ def own(start_daemon):
 
 def cancel(client, job):
     with closing(HTTPConnection(client.url.removeprefix("http://"))) as connection:
-        connection.request("DELETE", f"/v1/jobs/{job}?cancel=true", headers={"X-Numd-Client": client.name})
+        connection.request(
+            "DELETE", f"/v1/jobs/{job}?cancel=true", headers={"X-Numd-Client": client.name}
+        )
         reply = connection.getresponse()
         assert reply.status == 204
         return json.loads(reply.headers["X-Numd-Cancelled"])
@@ -95,7 +97,10 @@ def test_a_program_is_cancelled_as_a_whole(own):
     idle = store_endless_operands(own)
     lists = {key: {"buffer": "indices"} for key in ("rows", "columns", "values")}
     product = {"op": "spmm", **lists, "b": {"buffer": "b"}, "out_rows": 1}
-    program = {"calls": [{"op": "fill", "out_shape": [], "as": "x"}, *[product] * 50], "store": {"x": "y"}}
+    program = {
+        "calls": [{"op": "fill", "out_shape": [], "as": "x"}, *[product] * 50],
+        "store": {"x": "y"},
+    }
     job = ask(own, "POST", "/v1/programs", ASYNC, json.dumps(program))[1]["job"]
     await_growth(own, idle)
     assert cancel(own, job)
