@@ -9,9 +9,8 @@
 
 #include "common/element.h"
 
-/* An element of 8-bit state is one byte, which first_order/codes.h explains. There is one f32
- * scale, named absmax, for each ND_STATE_BLOCK elements, or with STATIC8 one for the whole array.
- */
+/* An element of 8-bit state is one byte, which first_order/codes.h explains. Each ND_STATE_BLOCK
+ * elements have an f32 scale, named absmax, or with STATIC8 the whole array has one. */
 typedef enum { ND_STATE_FP32, ND_STATE_BLOCKWISE8, ND_STATE_STATIC8 } nd_state_kind;
 
 enum { ND_FAMILY_ARRAYS = 7 };

@@ -1,5 +1,6 @@
 #include "server/optim/definition.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -84,16 +85,11 @@ static nd_status read_names(const cJSON *names, nd_definition *out)
 /* Without has_groups, group is the definition itself, whose hyperparameters have been read. */
 static nd_status read_group(const cJSON *group, nd_definition *out)
 {
-    if (!cJSON_IsObject(group))
-        return nd_fail(ND_BAD_ARGUMENT, "it must be an object, not %s", nd_json_kind(group));
     nd_hypers given = {0};
-    for (const cJSON *member = group->child; member && out->has_groups; member = member->next)
-        if (strcmp(member->string, "params"))
-            ND_TRY(nd_hypers_read(&given, member->string, member, NULL,
-                                  (const char *const[]){"params", NULL}));
-
+    if (out->has_groups) ND_TRY(nd_hypers_read_group(&given, group, "params"));
     nd_group_definition *made = &out->groups[out->group_count];
-    *made = (nd_group_definition){out->shared, .first = out->member_count};
+    *made = (nd_group_definition){.hypers = out->shared, .first = out->member_count};
+    snprintf(made->name, sizeof made->name, ND_GROUP_PREFIX "%zu", out->group_count);
     ND_TRY(nd_hypers_override(&made->hypers, out->algorithm, &given));
     ND_TRY(nd_hypers_settle(&made->hypers, out->algorithm, &made->settled));
     ND_TRY(read_names(member_named(group, "params"), out));

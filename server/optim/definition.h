@@ -11,7 +11,11 @@ typedef struct {
     size_t group;
 } nd_member;
 
+/* A group's state is named by this and its number. No buffer's name starts with a slash. */
+#define ND_GROUP_PREFIX "/group"
+
 typedef struct {
+    char name[sizeof ND_GROUP_PREFIX + 20];
     nd_hypers hypers; /* a value for each that the algorithm has */
     nd_settled settled;
     size_t first, end; /* its members */
@@ -54,8 +58,7 @@ ptrdiff_t nd_definition_find_group(const nd_definition *definition, size_t group
                                    const nd_definition *other);
 /* The first of a's members that b has in another place or group, or NULL. */
 const char *nd_definition_first_moved(const nd_definition *a, const nd_definition *b);
-/* conflict unless wanted has all of kept's parameters; and, with whole_groups, all of its groups.
- */
+/* conflict unless wanted has all of kept's parameters and, with whole_groups, all its groups. */
 nd_status nd_definition_check_growth(const nd_definition *kept, const nd_definition *wanted,
                                      bool whole_groups);
 /* conflict unless state kept under the one definition would fit the other. */

@@ -19,11 +19,6 @@ typedef struct {
     nd_value *found;
 } search;
 
-static const char *name_of(const search *s, size_t index)
-{
-    return s->optimizer->definition.members[index].name;
-}
-
 /* Bare numbers take their parameter's dtype, though the kernels round f64 to f32 themselves. An
  * overflow is left to the check, like any other infinite gradient. */
 static nd_status round_to(nd_dtype dtype, nd_value *gradient, nd_scratch *scratch)
@@ -39,7 +34,7 @@ static nd_status round_to(nd_dtype dtype, nd_value *gradient, nd_scratch *scratc
 static nd_status check_gradient(search *s, size_t index, const nd_buffer *buffer,
                                 const nd_value *value)
 {
-    const nd_spec *spec = &s->optimizer->parameters[index].state.spec;
+    const nd_spec *spec = &s->optimizer->states[index].spec;
     const nd_spec *given = &value->tensor.spec;
     if (buffer && buffer->bound_to)
         return nd_fail(ND_BAD_ARGUMENT, "\"%.200s\" is itself a parameter", buffer->name);
@@ -56,17 +51,8 @@ static nd_status check_gradient(search *s, size_t index, const nd_buffer *buffer
 
 static nd_status blame_gradient(const search *s, size_t index, nd_status st)
 {
-    nd_status_locate(&st, "the gradient of \"%s\"", name_of(s, index));
+    nd_status_locate(&st, "the gradient of \"%s\"", s->optimizer->states[index].name);
     return st;
-}
-
-static nd_status take_gradient(search *s, size_t index, const nd_operand *operand)
-{
-    nd_value value;
-    ND_TRY(nd_operand_resolve(operand, s->scratch, &value));
-    nd_buffers *buffers = &s->scratch->client->buffers;
-    return check_gradient(
-        s, index, operand->buffer ? nd_buffers_peek(buffers, operand->buffer) : NULL, &value);
 }
 
 static nd_status find_parameter(const search *s, const char *name, size_t *out)
@@ -83,18 +69,24 @@ static nd_status find_parameter(const search *s, const char *name, size_t *out)
 
     nd_nearest nearest = {.wanted = name};
     for (size_t i = 0; i < definition->member_count; i++)
-        nd_nearest_offer(&nearest, name_of(s, i));
+        nd_nearest_offer(&nearest, definition->members[i].name);
     return nd_nearest_refuse(&nearest, ND_BAD_ARGUMENT, "parameter");
 }
 
 static nd_status take_listed_gradients(search *s)
 {
     const nd_operands *grads = &s->arguments->grads;
+    nd_buffers *buffers = &s->scratch->client->buffers;
     if (grads->count == 0) return nd_fail(ND_BAD_ARGUMENT, "the step has no gradient at all");
     for (size_t i = 0; i < grads->count; i++) {
         size_t index;
         ND_TRY(find_parameter(s, grads->items[i].name, &index));
-        const nd_status st = take_gradient(s, index, &grads->items[i].operand);
+        const nd_operand *operand = &grads->items[i].operand;
+        nd_value value;
+        nd_status st = nd_operand_resolve(operand, s->scratch, &value);
+        const nd_buffer *buffer =
+            operand->buffer ? nd_buffers_peek(buffers, operand->buffer) : NULL;
+        if (!st.code) st = check_gradient(s, index, buffer, &value);
         if (st.code) return blame_gradient(s, index, st);
     }
     return nd_ok();
@@ -112,23 +104,16 @@ static suffix suffix_of(int worker)
     return out;
 }
 
-static nd_buffer *look_up(const nd_parameter *parameter, int worker, nd_buffers *buffers)
+/* P.grad is remembered: finding hundreds of names would take a twentieth of a step on a GPU. */
+static nd_buffer *resident_gradient(nd_state *parameter, int worker, nd_buffers *buffers)
 {
+    if (worker == NO_WORKER && parameter->grad && parameter->grad_as_of == buffers->removals)
+        return parameter->grad;
     char name[ND_MAX_BUFFER_NAME + sizeof(suffix)];
-    snprintf(name, sizeof name, "%s%s", parameter->buffer->name, suffix_of(worker).text);
-    return nd_buffers_peek(buffers, name);
-}
-
-/* P.grad is remembered, since finding hundreds of names would take a twentieth of a step on a GPU.
- */
-static nd_buffer *resident_gradient(nd_parameter *parameter, int worker, nd_buffers *buffers)
-{
-    if (worker != NO_WORKER) return look_up(parameter, worker, buffers);
-    if (!parameter->grad || parameter->grad_as_of != buffers->removals) {
-        parameter->grad = look_up(parameter, worker, buffers);
-        parameter->grad_as_of = buffers->removals;
-    }
-    return parameter->grad;
+    snprintf(name, sizeof name, "%s%s", parameter->name, suffix_of(worker).text);
+    if (worker != NO_WORKER) return nd_buffers_peek(buffers, name);
+    parameter->grad_as_of = buffers->removals;
+    return parameter->grad = nd_buffers_peek(buffers, name);
 }
 
 static nd_status take_resident_gradients(search *s)
@@ -138,7 +123,7 @@ static nd_status take_resident_gradients(search *s)
     bool any = false;
     for (size_t i = 0; i < s->optimizer->definition.member_count; i++) {
         nd_buffer *buffer =
-            resident_gradient(&s->optimizer->parameters[i], worker, &s->scratch->client->buffers);
+            resident_gradient(&s->optimizer->states[i], worker, &s->scratch->client->buffers);
         if (!buffer) continue;
         nd_buffer_touch(buffer);
         const nd_status st = check_gradient(s, i, buffer, &(nd_value){buffer->tensor});
@@ -149,7 +134,7 @@ static nd_status take_resident_gradients(search *s)
     return nd_fail(ND_BAD_ARGUMENT,
                    "the step has no gradient at all: it sends none, and there is no buffer such as "
                    "\"%s%s\"",
-                   name_of(s, 0), suffix_of(worker).text);
+                   s->optimizer->states[0].name, suffix_of(worker).text);
 }
 
 nd_status nd_gradients_find(nd_optimizer *optimizer, const nd_step_arguments *arguments,
@@ -189,7 +174,7 @@ static uint64_t lay_out_means(const nd_optimizer *optimizer, const nd_value *con
     const int workers = nd_definition_workers(&optimizer->definition);
     nd_workspace room = {0};
     for (size_t i = 0; i < optimizer->definition.member_count; i++) {
-        const nd_state *state = &optimizer->parameters[i].state;
+        const nd_state *state = &optimizer->states[i];
         nd_tensor *mean = &out[i].tensor;
         for (int worker = 0; worker < workers && !mean->block; worker++)
             *mean =
@@ -207,7 +192,7 @@ static nd_status list_terms(const nd_optimizer *optimizer, const nd_value *const
     nd_term *terms = (nd_term *)(means + optimizer->definition.member_count);
     for (size_t i = 0; i < optimizer->definition.member_count; i++) {
         if (!found[i].tensor.block) continue;
-        const nd_state *state = &optimizer->parameters[i].state;
+        const nd_state *state = &optimizer->states[i];
         means[task->count++] =
             (nd_mean){task->chunks, state->count, nd_tensor_data(&found[i].tensor)};
         task->chunks += nd_ceil_div(state->count, ND_AVERAGE_CHUNK);

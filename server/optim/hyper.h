@@ -12,8 +12,7 @@ typedef struct {
     } at[ND_MAX_HYPERS];
 } nd_hypers;
 
-/* Both count through all the families, and give NULL past the end. No name comes twice. */
-const nd_algorithm_row *nd_algorithm_at(size_t index);
+/* Counts through every family's hyperparameters, each name once, and gives NULL past the end. */
 const nd_argument *nd_hyper_at(size_t index);
 
 nd_status nd_algorithm_find(const char *name, const nd_algorithm_row **out);
@@ -39,3 +38,5 @@ void nd_hypers_print(const nd_hypers *values, nd_text *out);
  * hyperparameter, the error suggests the nearest of them or of others, which end with NULL. */
 nd_status nd_hypers_read(nd_hypers *values, const char *key, const cJSON *node, const char *text,
                          const char *const *others);
+/* Reads a group's object, but for the key other, which may be NULL. */
+nd_status nd_hypers_read_group(nd_hypers *values, const cJSON *group, const char *other);

@@ -28,8 +28,7 @@ static const nd_hyper_row hypers[] = {
 
 static nd_dtype dtype_of(const nd_state *group)
 {
-    const nd_scalar *setting = &group->settings[ND_SET_STATE_DTYPE];
-    return setting->given && setting->choice == ND_CHOSE_BF16 ? ND_BF16 : ND_F32;
+    return group->settings[ND_SET_STATE_DTYPE].choice == ND_CHOSE_BF16 ? ND_BF16 : ND_F32;
 }
 
 static unsigned parameter_uses(const nd_state *parameter, const nd_settled *hyper)
@@ -58,34 +57,27 @@ static nd_array_form form_of(const nd_state *group, int array)
     }
 }
 
-/* Fills data up to total bytes with copies of its first so many. */
-static nd_status repeat(nd_stream *stream, char *data, uint64_t filled, uint64_t total)
-{
-    for (; filled < total; filled *= 2)
-        ND_TRY(nd_stream_copy(stream, data + filled, data, ND_MIN(filled, total - filled)));
-    return nd_ok();
-}
-
 /* A group that joins late has rows of zeros for the steps that it missed. Those count as written,
- * so the indices of each block must ascend. */
+ * so they need sound indices: those that a selection from the error, which is all zeros, gives. */
 static nd_status start(const nd_state *group, int array, nd_scratch *scratch)
 {
-    nd_block *block = group->arrays[array];
-    if (array != ND_WINDOW_INDICES || !group->steps)
-        return nd_stream_fill(scratch->stream, block->data, 0, block->bytes);
+    nd_stream *stream = scratch->stream;
+    ND_TRY(nd_stream_fill(stream, nd_state_data(group, array), 0, group->arrays[array]->bytes));
+    if (array != ND_WINDOW_ERROR || !group->steps) return nd_ok();
 
-    const uint64_t row_bytes = block->bytes / nd_window_length(group);
-    const uint64_t kept = nd_window_pattern(group).kept;
-    const uint64_t bytes = ND_MIN(kept * sizeof(uint16_t), row_bytes);
-    uint16_t *indices = malloc(kept * sizeof *indices);
-    if (!indices) return nd_no_host_memory();
-    for (uint64_t i = 0; i < kept; i++)
-        indices[i] = (uint16_t)i;
-    const nd_status sent = nd_block_send(block, scratch->stream, 0, indices, bytes);
-    free(indices);
-    ND_TRY(sent);
-    ND_TRY(repeat(scratch->stream, block->data, bytes, row_bytes));
-    return repeat(scratch->stream, block->data, row_bytes, block->bytes);
+    char *indices = nd_state_data(group, ND_WINDOW_INDICES);
+    const nd_sparse_task first_row = {.pattern = nd_window_pattern(group),
+                                      .rows = 1,
+                                      .dense_dtype = dtype_of(group),
+                                      .value_dtype = dtype_of(group),
+                                      .dense = nd_state_data(group, array),
+                                      .indices = (uint16_t *)indices,
+                                      .values = nd_state_data(group, ND_WINDOW_VALUES)};
+    ND_TRY(nd_sparse_for(scratch->device)->select(stream, &first_row));
+    const uint64_t bytes = group->arrays[ND_WINDOW_INDICES]->bytes;
+    for (uint64_t done = bytes / nd_window_length(group); done < bytes; done *= 2)
+        ND_TRY(nd_stream_copy(stream, indices + done, indices, ND_MIN(done, bytes - done)));
+    return nd_ok();
 }
 
 static nd_mfac_group describe(const nd_state *group, const nd_step_tensor *first)

@@ -20,14 +20,13 @@ nd_status nd_optimizer_find(nd_client *client, const char *name, nd_optimizer **
 nd_state *nd_optimizer_state_named(const nd_optimizer *optimizer, const char *name)
 {
     const ptrdiff_t index = nd_definition_find(&optimizer->definition, name);
-    if (index >= 0) return &optimizer->parameters[index].state;
+    if (index >= 0) return &optimizer->states[index];
 
     const size_t stem = strlen(ND_GROUP_PREFIX);
     if (!optimizer->groups || strncmp(name, ND_GROUP_PREFIX, stem)) return NULL;
     const size_t number = strtoul(name + stem, NULL, 10);
     if (number >= optimizer->definition.group_count) return NULL;
-    nd_group *group = &optimizer->groups[number];
-    return strcmp(name, group->name) ? NULL : &group->state;
+    return strcmp(name, optimizer->groups[number].name) ? NULL : &optimizer->groups[number];
 }
 
 static void abandon_round(nd_optimizer *optimizer, nd_code code, const char *what)
@@ -39,24 +38,18 @@ static void abandon_round(nd_optimizer *optimizer, nd_code code, const char *wha
     nd_round_end(optimizer->round, &outcome);
 }
 
-void nd_optimizer_free(nd_optimizer *optimizer)
+static void destroy(nd_resource *resource)
 {
-    if (!optimizer) return;
+    nd_optimizer *optimizer = (nd_optimizer *)resource;
     abandon_round(optimizer, ND_NOT_FOUND, "deleted");
     for (size_t i = 0; i < optimizer->state_count; i++)
-        nd_state_drop(nd_optimizer_state(optimizer, i), ~0u);
-    free(optimizer->parameters);
-    free(optimizer->groups);
+        nd_state_drop(&optimizer->states[i], ~0u);
+    free(optimizer->states);
     nd_definition_free(&optimizer->definition);
     free(optimizer);
 }
 
-static void destroy_resource(nd_resource *resource)
-{
-    nd_optimizer_free((nd_optimizer *)resource);
-}
-
-static const nd_resource_kind kind = {ND_OPTIMIZERS, destroy_resource, .saved = true};
+static const nd_resource_kind kind = {ND_OPTIMIZERS, destroy, .saved = true};
 
 static nd_state new_state(const nd_definition *definition, const nd_state_layout *layout,
                           const char *name, size_t group, const nd_spec *spec)
@@ -75,39 +68,19 @@ static nd_state new_state(const nd_definition *definition, const nd_state_layout
                       .count = count};
 }
 
-/* They have no elements until their parameters are claimed. */
-static nd_status open_groups(nd_optimizer *draft)
+/* The groups have no elements until their parameters are claimed. */
+static nd_status open_states(nd_optimizer *draft)
 {
     const nd_definition *definition = &draft->definition;
     const nd_state_layout *layout = definition->algorithm->family->groups;
-    if (!layout) return nd_ok();
-    draft->groups = calloc(definition->group_count, sizeof *draft->groups);
-    if (!draft->groups) return nd_no_host_memory();
-    for (size_t i = 0; i < definition->group_count; i++) {
-        nd_group *group = &draft->groups[i];
-        snprintf(group->name, sizeof group->name, ND_GROUP_PREFIX "%zu", i);
-        group->state = new_state(definition, layout, group->name, i, &(nd_spec){ND_F32, {1, {0}}});
-    }
-    draft->state_count += definition->group_count;
-    return nd_ok();
-}
-
-nd_status nd_optimizer_draft(nd_client *client, const char *name, nd_definition *definition,
-                             nd_optimizer **out)
-{
-    nd_optimizer *draft = *out = calloc(1, sizeof *draft);
-    if (!draft) return nd_no_host_memory();
-    snprintf(draft->resource.name, sizeof draft->resource.name, "%s", name);
-    draft->resource.kind = &kind;
-    draft->definition = *definition;
-    *definition = (nd_definition){0};
-    draft->parameters = calloc(draft->definition.member_count, sizeof *draft->parameters);
-    if (!draft->parameters) return nd_no_host_memory();
-    draft->state_count = draft->definition.member_count;
-    ND_TRY(open_groups(draft));
-
-    const nd_optimizer *old = nd_optimizer_peek(client, name);
-    draft->id = old ? old->id : nd_id_new();
+    const size_t groups = layout ? definition->group_count : 0;
+    draft->states = calloc(definition->member_count + groups, sizeof *draft->states);
+    if (!draft->states) return nd_no_host_memory();
+    draft->state_count = definition->member_count + groups;
+    draft->groups = layout ? draft->states + definition->member_count : NULL;
+    for (size_t i = 0; i < groups; i++)
+        draft->groups[i] = new_state(definition, layout, definition->groups[i].name, i,
+                                     &(nd_spec){ND_F32, {1, {0}}});
     return nd_ok();
 }
 
@@ -116,7 +89,7 @@ nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t inde
 {
     const nd_definition *definition = &draft->definition;
     const nd_member *member = &definition->members[index];
-    const nd_buffer *buffer = nd_buffers_peek(&client->buffers, member->name);
+    nd_buffer *buffer = nd_buffers_peek(&client->buffers, member->name);
     if (buffer && buffer->bound_to && strcmp(buffer->bound_to, draft->resource.name))
         return nd_fail(ND_IN_USE, "\"%s\" is already a parameter of the optimizer \"%s\"",
                        member->name, buffer->bound_to);
@@ -125,11 +98,12 @@ nd_status nd_optimizer_claim(nd_optimizer *draft, nd_client *client, size_t inde
                        "the parameter \"%s\" is %s, not f32, f16 or bf16; store it with ?dtype=f32",
                        member->name, nd_dtype_name(spec->dtype));
 
-    nd_state *state = &draft->parameters[index].state;
+    nd_state *state = &draft->states[index];
     *state = new_state(definition, definition->algorithm->family->parameters, member->name,
                        member->group, spec);
+    state->buffer = buffer;
     if (draft->groups) {
-        nd_state *group = &draft->groups[member->group].state;
+        nd_state *group = &draft->groups[member->group];
         group->spec.shape.dims[0] = group->count += state->count;
         state->of_group = group;
     }
@@ -141,7 +115,7 @@ static nd_status charge_records(nd_optimizer *draft)
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < draft->state_count; i++) {
-        const nd_state *state = nd_optimizer_state(draft, i);
+        const nd_state *state = &draft->states[i];
         bytes += __builtin_popcount(nd_state_uses(state, NULL)) * nd_record_bytes(state->name);
     }
     return nd_charge_add(&draft->definition.record, bytes);
@@ -151,56 +125,34 @@ nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch)
 {
     ND_TRY(charge_records(draft));
     /* All the room first, so that state which does not fit is refused before any is filled. */
-    for (size_t i = 0; i < draft->state_count; i++) {
-        nd_state *state = nd_optimizer_state(draft, i);
+    for (nd_state *state = draft->states; state < draft->states + draft->state_count; state++)
         ND_TRY(nd_state_reserve(state, nd_state_uses(state, state->hyper), scratch));
-    }
-    for (size_t i = 0; i < draft->state_count; i++) {
-        nd_state *state = nd_optimizer_state(draft, i);
-        const nd_buffer *buffer = nd_buffers_peek(&scratch->client->buffers, state->name);
-        ND_TRY(nd_state_start(state, buffer ? buffer->tensor.block : NULL, scratch));
-    }
+    for (size_t i = 0; i < draft->state_count; i++)
+        ND_TRY(nd_state_start(&draft->states[i], scratch));
     return nd_ok();
 }
 
 void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
 {
     for (size_t i = 0; i < optimizer->definition.member_count; i++)
-        optimizer->parameters[i].buffer->bound_to = NULL;
+        optimizer->states[i].buffer->bound_to = NULL;
     nd_resources_remove(&client->resources, &optimizer->resource);
-}
-
-void nd_optimizer_attach(nd_optimizer *draft, nd_client *client)
-{
-    nd_resource *resource = &draft->resource;
-    nd_optimizer *old = nd_optimizer_peek(client, resource->name);
-    if (old) {
-        abandon_round(old, ND_CONFLICT, "given other state");
-        nd_optimizer_delete(client, old);
-    }
-    for (size_t i = 0; i < draft->definition.member_count; i++) {
-        nd_buffer *buffer = nd_buffers_peek(&client->buffers, draft->definition.members[i].name);
-        buffer->bound_to = resource->name;
-        buffer->ttl = 0;
-        draft->parameters[i].buffer = buffer;
-    }
-    nd_resources_add(&client->resources, resource);
 }
 
 /* The state in old that the draft's state of that index carries on, or NULL. */
 static const nd_state *predecessor(const nd_optimizer *draft, size_t index, const nd_optimizer *old)
 {
-    const nd_state *state = nd_optimizer_state(draft, index);
+    const nd_state *state = &draft->states[index];
     if (index < draft->definition.member_count) return nd_optimizer_state_named(old, state->name);
     const ptrdiff_t group =
         nd_definition_find_group(&draft->definition, state->group, &old->definition);
-    return group < 0 ? NULL : &old->groups[group].state;
+    return group < 0 ? NULL : &old->groups[group];
 }
 
 static nd_status inherit(nd_optimizer *draft, size_t index, const nd_optimizer *old,
                          nd_scratch *scratch)
 {
-    nd_state *state = nd_optimizer_state(draft, index);
+    nd_state *state = &draft->states[index];
     const nd_state *kept = predecessor(draft, index, old);
     /* Where state spans groups nothing misses a step, so a newcomer counts those before it. */
     if (draft->groups) state->steps = old->last.number;
@@ -217,7 +169,7 @@ static nd_status inherit(nd_optimizer *draft, size_t index, const nd_optimizer *
     return nd_ok();
 }
 
-static nd_status build(nd_optimizer *draft, nd_scratch *scratch)
+static nd_status carry_on(nd_optimizer *draft, nd_scratch *scratch)
 {
     nd_client *client = scratch->client;
     for (size_t i = 0; i < draft->definition.member_count; i++) {
@@ -232,34 +184,46 @@ static nd_status build(nd_optimizer *draft, nd_scratch *scratch)
     return nd_optimizer_complete(draft, scratch);
 }
 
-/* The workers' gradients and groups go by position, so they can go on waiting only if none moves.
- */
-static void pass_round_on(nd_optimizer *old, nd_optimizer *draft)
+/* The workers' gradients and groups go by position, so they go on waiting only if none moves. */
+static void pass_round_on(nd_optimizer *old, nd_optimizer *draft, bool same_state)
 {
+    if (!same_state) abandon_round(old, ND_CONFLICT, "given other state");
     if (old->definition.group_count != draft->definition.group_count ||
-        nd_definition_first_moved(&draft->definition, &old->definition)) {
+        nd_definition_first_moved(&draft->definition, &old->definition))
         abandon_round(old, ND_CONFLICT, "given other groups or another order");
-        return;
-    }
     draft->round = old->round;
-    draft->round->home = &draft->round;
+    if (draft->round) draft->round->home = &draft->round;
     old->round = NULL;
 }
 
-static nd_status replace(nd_client *client, const char *name, nd_definition *definition)
+nd_status nd_optimizer_replace(nd_client *client, const char *name, nd_definition *definition,
+                               nd_builder *build, void *context)
 {
-    nd_optimizer *draft;
+    nd_optimizer *old = nd_optimizer_peek(client, name), *draft = malloc(sizeof *draft);
+    if (!draft) return nd_no_host_memory();
+    *draft = (nd_optimizer){{.kind = &kind}, old ? old->id : nd_id_new(), *definition};
+    *definition = (nd_definition){0};
+    snprintf(draft->resource.name, sizeof draft->resource.name, "%s", name);
+
     nd_scratch scratch = nd_scratch_begin(client);
-    nd_status st = nd_optimizer_draft(client, name, definition, &draft);
-    if (!st.code) st = build(draft, &scratch);
+    nd_status st = open_states(draft);
+    if (!st.code) st = build ? build(draft, &scratch, context) : carry_on(draft, &scratch);
     st = nd_scratch_end(&scratch, st);
     if (st.code) {
-        nd_optimizer_free(draft);
+        destroy(&draft->resource);
         return st;
     }
-    nd_optimizer *old = nd_optimizer_peek(client, name);
-    if (old && old->round) pass_round_on(old, draft);
-    nd_optimizer_attach(draft, client);
+    if (old) {
+        pass_round_on(old, draft, !build);
+        nd_optimizer_delete(client, old);
+    }
+    for (size_t i = 0; i < draft->definition.member_count; i++) {
+        nd_buffer *buffer = nd_buffers_peek(&client->buffers, draft->states[i].name);
+        buffer->bound_to = draft->resource.name;
+        buffer->ttl = 0;
+        draft->states[i].buffer = buffer;
+    }
+    nd_resources_add(&client->resources, &draft->resource);
     return st;
 }
 
@@ -267,7 +231,7 @@ nd_status nd_optimizer_define(nd_client *client, const char *name, nd_definition
 {
     const nd_optimizer *old = nd_optimizer_peek(client, name);
     if (old) ND_TRY(nd_definition_check_fit(&old->definition, definition));
-    return replace(client, name, definition);
+    return nd_optimizer_replace(client, name, definition, NULL, NULL);
 }
 
 nd_status nd_optimizer_set_groups(nd_client *client, const char *name, const cJSON *json)
@@ -278,7 +242,7 @@ nd_status nd_optimizer_set_groups(nd_client *client, const char *name, const cJS
     nd_definition grown;
     nd_status st = nd_definition_regroup(&old->definition, json, &grown);
     if (!st.code) st = nd_definition_check_growth(&old->definition, &grown, has_windows);
-    if (!st.code) st = replace(client, name, &grown);
+    if (!st.code) st = nd_optimizer_replace(client, name, &grown, NULL, NULL);
     nd_definition_free(&grown);
     return st;
 }
@@ -288,7 +252,7 @@ void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
     const nd_definition *definition = &optimizer->definition;
     uint64_t bytes = 0;
     for (size_t i = 0; i < optimizer->state_count; i++) {
-        const nd_state *state = nd_optimizer_state(optimizer, i);
+        const nd_state *state = &optimizer->states[i];
         for (int array = 0; array < ND_ARRAY_COUNT; array++)
             if (state->arrays[array]) bytes += state->arrays[array]->bytes;
     }

@@ -58,25 +58,20 @@ static bool shapes_state(const nd_scalar *values, int id)
     return values[id].given && id != ND_SET_PAGED && id != ND_SET_TIMEOUT;
 }
 
-static nd_status refuse_change(const nd_argument *setting, const nd_scalar *kept,
-                               const nd_scalar *wanted)
-{
-    nd_text values = {0};
-    nd_argument_print(setting, kept, &values);
-    nd_text_print(&values, ", not ");
-    nd_argument_print(setting, wanted, &values);
-    const nd_status st = nd_fail(ND_CONFLICT, "its %s is %s", setting->name,
-                                 values.failed ? "another" : values.data);
-    nd_text_free(&values);
-    return st;
-}
-
 nd_status nd_settings_check_fit(const nd_scalar *kept, const nd_scalar *wanted)
 {
     for (int id = 0; id < ND_SETTING_COUNT; id++) {
         const nd_argument *setting = &nd_setting_arguments[id];
-        if (shapes_state(kept, id) && !nd_setting_equal(setting->kind, &kept[id], &wanted[id]))
-            return refuse_change(setting, &kept[id], &wanted[id]);
+        if (!shapes_state(kept, id) || nd_setting_equal(setting->kind, &kept[id], &wanted[id]))
+            continue;
+        nd_text values = {0};
+        nd_argument_print(setting, &kept[id], &values);
+        nd_text_print(&values, ", not ");
+        nd_argument_print(setting, &wanted[id], &values);
+        const nd_status st = nd_fail(ND_CONFLICT, "its %s is %s", setting->name,
+                                     values.failed ? "another" : values.data);
+        nd_text_free(&values);
+        return st;
     }
     return nd_ok();
 }

@@ -60,24 +60,23 @@ nd_status nd_state_reserve(nd_state *state, unsigned arrays, nd_scratch *scratch
     return nd_ok();
 }
 
-static nd_status start_array(const nd_state *state, int array, const nd_block *weights,
-                             nd_scratch *scratch)
+static nd_status start_array(const nd_state *state, int array, nd_scratch *scratch)
 {
     const nd_block *block = state->arrays[array];
     if (!block->bytes) return nd_ok();
     if (array == ND_MASTER_ARRAY) {
         const nd_cast_task widen = {ND_F32, state->spec.dtype, state->count, block->data,
-                                    weights->data};
+                                    nd_tensor_data(&state->buffer->tensor)};
         return nd_elementwise_for(scratch->device)->cast(scratch->stream, &widen);
     }
     if (state->layout->start) return state->layout->start(state, array, scratch);
     return nd_stream_fill(scratch->stream, block->data, 0, block->bytes);
 }
 
-nd_status nd_state_start(nd_state *state, const nd_block *weights, nd_scratch *scratch)
+nd_status nd_state_start(nd_state *state, nd_scratch *scratch)
 {
     for (int array = 0; array < ND_ARRAY_COUNT; array++)
-        if (state->unstarted >> array & 1) ND_TRY(start_array(state, array, weights, scratch));
+        if (state->unstarted >> array & 1) ND_TRY(start_array(state, array, scratch));
     state->blank |= nd_state_starts_blank(state) & state->unstarted;
     state->unstarted = 0;
     return nd_ok();
@@ -90,7 +89,6 @@ nd_status nd_state_adopt(nd_state *state, int array, nd_block *block, nd_scratch
         return nd_ok();
     }
     ND_TRY(allocate(state, array, scratch));
-    if (!block->bytes) return nd_ok();
     return nd_stream_copy(scratch->stream, nd_state_data(state, array), block->data, block->bytes);
 }
 
@@ -103,4 +101,5 @@ void nd_state_drop(nd_state *state, unsigned arrays)
     }
     state->blank &= ~arrays;
     state->unstarted &= ~arrays;
+    state->added &= ~arrays;
 }

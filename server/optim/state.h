@@ -48,6 +48,12 @@ struct nd_state {
     nd_block *arrays[ND_ARRAY_COUNT];
     unsigned blank;     /* those that start blank, and have yet to be stepped */
     unsigned unstarted; /* those that are reserved, and hold an earlier owner's bytes */
+    unsigned added;     /* those that the step under way brought, and takes back if it fails */
+
+    nd_buffer *buffer; /* the parameter's; NULL for a group */
+    /* Its P.grad as last found, or NULL; good while the buffers' count of removals is this. */
+    nd_buffer *grad;
+    uint64_t grad_as_of;
 };
 
 /* The arrays that it has; and those that a step with hyper uses, or with NULL that any could. */
@@ -66,8 +72,8 @@ static inline void *nd_state_data(const nd_state *state, int array)
 /* Adds those of the arrays that it lacks. The scratch keeps them alive too, so they can be dropped
  * at any time. */
 nd_status nd_state_reserve(nd_state *state, unsigned arrays, nd_scratch *scratch);
-/* Fills what has been reserved, as it is before any step. A master is made from weights. */
-nd_status nd_state_start(nd_state *state, const nd_block *weights, nd_scratch *scratch);
+/* Fills what has been reserved, as it is before any step. A master is made from the buffer. */
+nd_status nd_state_start(nd_state *state, nd_scratch *scratch);
 /* Adds one array with the contents of block, which it shares if that lies in the right memory. */
 nd_status nd_state_adopt(nd_state *state, int array, nd_block *block, nd_scratch *scratch);
 void nd_state_drop(nd_state *state, unsigned arrays);

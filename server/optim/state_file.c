@@ -65,9 +65,9 @@ nd_status nd_state_file_export(nd_client *client, const nd_optimizer *optimizer,
                                bool with_parameters, nd_state_file *out)
 {
     for (size_t i = 0; i < optimizer->state_count; i++) {
-        ND_TRY(export_state(client, nd_optimizer_state(optimizer, i), out));
-        if (!with_parameters || i >= optimizer->definition.member_count) continue;
-        const nd_buffer *buffer = optimizer->parameters[i].buffer;
+        ND_TRY(export_state(client, &optimizer->states[i], out));
+        const nd_buffer *buffer = optimizer->states[i].buffer;
+        if (!with_parameters || !buffer) continue;
         ND_TRY(export_tensor(out, buffer->name, NULL, &buffer->tensor.spec, buffer->tensor.block));
     }
     return export_metadata(optimizer, out);
@@ -83,13 +83,14 @@ void nd_state_file_free(nd_state_file *file)
 
 typedef struct {
     nd_optimizer *draft;
-    nd_scratch scratch;
+    nd_scratch *scratch;
     nd_heap validation;
+    nd_step_record last;
     const nd_operands *tensors;
     const nd_operand **weights; /* for each parameter, the file's, or NULL */
     nd_named_tensor *restored;
     size_t restored_count;
-} import;
+} importing;
 
 /* An import's count is far enough below 2^63 that counting on from it cannot overflow. A snapshot
  * may have counted on from there. */
@@ -151,10 +152,10 @@ nd_status nd_state_file_is_paged(nd_client *client, const cJSON *metadata, bool 
 }
 
 /* Opens each parameter, as the file has it or else as its buffer does. */
-static nd_status claim_parameters(import *in)
+static nd_status claim_parameters(importing *in)
 {
     const nd_definition *definition = &in->draft->definition;
-    nd_client *client = in->scratch.client;
+    nd_client *client = in->scratch->client;
     for (size_t i = 0; i < in->tensors->count; i++) {
         const ptrdiff_t index = nd_definition_find(definition, in->tensors->items[i].name);
         if (index >= 0) in->weights[index] = &in->tensors->items[i].operand;
@@ -163,10 +164,10 @@ static nd_status claim_parameters(import *in)
         char *name = definition->members[i].name;
         const nd_operand named = {.buffer = name};
         nd_value value;
-        ND_TRY(nd_operand_resolve(in->weights[i] ? in->weights[i] : &named, &in->scratch, &value));
+        ND_TRY(nd_operand_resolve(in->weights[i] ? in->weights[i] : &named, in->scratch, &value));
         ND_TRY(nd_optimizer_claim(in->draft, client, i, &value.tensor.spec));
         if (!in->weights[i]) continue;
-        ND_TRY(nd_value_own(&value, &in->scratch));
+        ND_TRY(nd_value_own(&value, in->scratch));
         in->restored[in->restored_count++] = (nd_named_tensor){name, value.tensor};
     }
     return nd_ok();
@@ -180,14 +181,14 @@ static nd_status check_spec(const nd_spec *found, const nd_spec *wanted)
                    nd_dtype_name(wanted->dtype), nd_shape_show(&wanted->shape).text);
 }
 
-static nd_status import_array(import *in, nd_state *state, const char *suffix,
+static nd_status import_array(importing *in, nd_state *state, const char *suffix,
                               const nd_tensor *tensor)
 {
     if (!strcmp(suffix, STEP_ARRAY)) {
         ND_TRY(check_spec(&tensor->spec, &step_spec));
-        ND_TRY(nd_block_fetch(tensor->block, in->scratch.stream, 0, &state->steps,
+        ND_TRY(nd_block_fetch(tensor->block, in->scratch->stream, 0, &state->steps,
                               sizeof state->steps));
-        if (is_count_of_steps(in->scratch.client, state->steps)) return nd_ok();
+        if (is_count_of_steps(in->scratch->client, state->steps)) return nd_ok();
         return nd_fail(ND_BAD_ARGUMENT, "%" PRId64 " is no count of steps", state->steps);
     }
     for (int array = 0; array < ND_ARRAY_COUNT; array++) {
@@ -195,12 +196,12 @@ static nd_status import_array(import *in, nd_state *state, const char *suffix,
         const nd_array_form form = nd_state_form(state, array);
         if (strcmp(suffix, form.name)) continue;
         ND_TRY(check_spec(&tensor->spec, &form.spec));
-        return nd_state_adopt(state, array, tensor->block, &in->scratch);
+        return nd_state_adopt(state, array, tensor->block, in->scratch);
     }
     return nd_fail(ND_BAD_ARGUMENT, "this optimizer keeps no such state");
 }
 
-static nd_status import_tensor(import *in, const nd_named_operand *item)
+static nd_status import_tensor(importing *in, const nd_named_operand *item)
 {
     const nd_definition *definition = &in->draft->definition;
     if (nd_definition_find(definition, item->name) >= 0) return nd_ok();
@@ -214,44 +215,46 @@ static nd_status import_tensor(import *in, const nd_named_operand *item)
     return import_array(in, state, colon + 1, &item->operand.tensor);
 }
 
-static nd_status validate(import *in, const nd_state *state)
+static nd_status validate(importing *in, const nd_state *state)
 {
     if (state->steps < 0)
         return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", state->name);
     ND_TRY(nd_state_require(state,
                             nd_state_uses(state, state->hyper) & ~nd_state_starts_blank(state)));
-    nd_heap *own = in->scratch.heap;
-    in->scratch.heap = &in->validation;
-    const nd_status st = state->layout->validate(state, in->draft->last.number, &in->scratch);
-    in->scratch.heap = own;
+    nd_heap *own = in->scratch->heap;
+    in->scratch->heap = &in->validation;
+    const nd_status st = state->layout->validate(state, in->draft->last.number, in->scratch);
+    in->scratch->heap = own;
     return st;
 }
 
-static nd_status build(import *in)
+static nd_status build(nd_optimizer *draft, nd_scratch *scratch, void *context)
 {
+    importing *in = context;
+    in->draft = draft;
+    in->scratch = scratch;
+    draft->last = in->last;
     ND_TRY(claim_parameters(in));
     for (size_t i = 0; i < in->draft->state_count; i++)
-        nd_optimizer_state(in->draft, i)->steps = -1; /* until the file gives it */
+        in->draft->states[i].steps = -1; /* until the file gives it */
     for (size_t i = 0; i < in->tensors->count; i++) {
         nd_status st = import_tensor(in, &in->tensors->items[i]);
         nd_status_locate(&st, "\"%.200s\" in the state file", in->tensors->items[i].name);
         if (st.code) return st;
     }
     for (size_t i = 0; i < in->draft->state_count; i++)
-        ND_TRY(validate(in, nd_optimizer_state(in->draft, i)));
-    ND_TRY(nd_optimizer_complete(in->draft, &in->scratch));
-    return nd_store_commit(&in->scratch, in->restored, in->restored_count, (nd_store_options){0});
+        ND_TRY(validate(in, &in->draft->states[i]));
+    ND_TRY(nd_optimizer_complete(in->draft, in->scratch));
+    return nd_store_commit(in->scratch, in->restored, in->restored_count, (nd_store_options){0});
 }
 
 nd_status nd_state_file_import(nd_client *client, const char *name, const cJSON *metadata,
                                const nd_operands *tensors, nd_scalar paged)
 {
     const nd_optimizer *old = nd_optimizer_peek(client, name);
-import in = {.scratch = nd_scratch_begin(client), .tensors = tensors };
-    in.validation = nd_heap_unlimited(client->heap.memory);
+    importing in = {.validation = nd_heap_unlimited(client->heap.memory), .tensors = tensors};
     nd_definition definition = {0};
-    nd_step_record last = {0};
-    nd_status st = read_metadata(client, metadata, &definition, &last);
+    nd_status st = read_metadata(client, metadata, &definition, &in.last);
     if (!paged.given && old) paged = old->definition.settings[ND_SET_PAGED];
     if (paged.given) definition.settings[ND_SET_PAGED] = paged;
 
@@ -259,16 +262,7 @@ import in = {.scratch = nd_scratch_begin(client), .tensors = tensors };
     in.restored = calloc(definition.member_count + 1, sizeof *in.restored);
     if (!st.code && (!in.weights || !in.restored)) st = nd_no_host_memory();
     if (!st.code && old) st = nd_definition_check_fit(&old->definition, &definition);
-    if (!st.code) st = nd_optimizer_draft(client, name, &definition, &in.draft);
-    if (!st.code) {
-        in.draft->last = last;
-        st = build(&in);
-    }
-    st = nd_scratch_end(&in.scratch, st);
-    if (st.code)
-        nd_optimizer_free(in.draft);
-    else
-        nd_optimizer_attach(in.draft, client);
+    if (!st.code) st = nd_optimizer_replace(client, name, &definition, build, &in);
     nd_definition_free(&definition);
     free(in.weights);
     free(in.restored);

@@ -6,21 +6,13 @@
 
 #include "server/optim/step_context.h"
 
-/* What a step knows about one of the optimizer's states. */
-typedef struct {
-    bool enlisted;
-    unsigned used;  /* arrays */
-    unsigned added; /* those that this step brought, and takes back if it is refused */
-} participant;
-
 typedef struct {
     nd_optimizer *optimizer;
     const nd_step_arguments *arguments;
     const nd_value *const *workers;
     nd_scratch scratch;
     nd_settled *groups;
-    nd_value *gradients;       /* a parameter without one is skipped */
-    participant *participants; /* one for each state */
+    nd_value *gradients; /* for each state; a parameter without one is skipped */
     nd_step_tensor *tensors;
     nd_step_context context;
     nd_block *cell; /* where the verdict comes back to, if there is one to read */
@@ -65,60 +57,52 @@ nd_status nd_step_settle(const nd_definition *definition, const nd_step_argument
 
 /* ---- The step itself ---- */
 
-static nd_status require_every_gradient(const step *s)
+/* Whether the arrays are there and unshared, as they nearly always are. A status for each of
+ * hundreds of parameters would show in a step's time. */
+static bool is_ready(const nd_state *state, unsigned used)
 {
-    const nd_definition *definition = &s->optimizer->definition;
-    for (size_t i = 0; i < definition->member_count; i++)
-        if (!s->gradients[i].tensor.block)
-            return nd_fail(ND_BAD_ARGUMENT,
-                           "%s needs every parameter's gradient at each step, and \"%s\" has none",
-                           definition->algorithm->name, definition->members[i].name);
-    return nd_ok();
-}
-
-/* Returns whether the arrays that the step uses are there and unshared, as they nearly always are.
- * A status for each of hundreds of parameters would show in a step's time. */
-static bool enlist(step *s, size_t index)
-{
-    const nd_state *state = nd_optimizer_state(s->optimizer, index);
-    participant *part = &s->participants[index];
-    part->enlisted = true;
-    part->used = nd_state_uses(state, &s->groups[state->group]);
-    for (unsigned left = part->used; left; left &= left - 1) {
+    for (unsigned left = used; left; left &= left - 1) {
         const nd_block *block = state->arrays[__builtin_ctz(left)];
         if (!block || nd_block_is_shared(block)) return false;
     }
-    return true;
+    return !state->buffer || !nd_block_is_shared(state->buffer->tensor.block);
 }
 
-/* Makes them so. weights is NULL for a group. */
-static nd_status make_ready(step *s, size_t index, const nd_block *weights)
+static nd_status make_ready(nd_state *state, unsigned used, nd_scratch *scratch)
 {
-    nd_state *state = nd_optimizer_state(s->optimizer, index);
-    participant *part = &s->participants[index];
-    part->added = part->used & ~nd_state_has(state);
+    if (state->buffer) ND_TRY(nd_block_unshare(&state->buffer->tensor.block, scratch->stream));
+    state->added = used & ~nd_state_has(state);
     for (int array = 0; array < ND_ARRAY_COUNT; array++)
-        if ((part->used & ~part->added) >> array & 1)
-            ND_TRY(nd_block_unshare(&state->arrays[array], s->scratch.stream));
-    ND_TRY(nd_state_reserve(state, part->added, &s->scratch));
-    return nd_state_start(state, weights, &s->scratch);
+        if ((used & ~state->added) >> array & 1)
+            ND_TRY(nd_block_unshare(&state->arrays[array], scratch->stream));
+    ND_TRY(nd_state_reserve(state, state->added, scratch));
+    return nd_state_start(state, scratch);
 }
 
-static nd_status enlist_parameters(step *s)
+static bool is_skipped(const step *s, size_t index)
 {
-    for (size_t i = 0; i < s->optimizer->definition.member_count; i++) {
+    return s->optimizer->states[index].buffer && !s->gradients[index].tensor.block;
+}
+
+static nd_status list_tensors(step *s)
+{
+    for (size_t i = 0; i < s->optimizer->state_count; i++) {
+        nd_state *state = &s->optimizer->states[i];
         const nd_tensor *gradient = &s->gradients[i].tensor;
-        if (!gradient->block) continue;
-        const nd_state *state = &s->optimizer->parameters[i].state;
-        nd_block **weights = &s->optimizer->parameters[i].buffer->tensor.block;
-        if (nd_block_is_shared(*weights)) ND_TRY(nd_block_unshare(weights, s->scratch.stream));
-        if (!enlist(s, i)) ND_TRY(make_ready(s, i, *weights));
+        if (is_skipped(s, i) && state->of_group)
+            return nd_fail(ND_BAD_ARGUMENT,
+                           "%s needs every parameter's gradient at each step, and \"%s\" has none",
+                           state->algorithm->name, state->name);
+        if (is_skipped(s, i)) continue;
+        const unsigned used = nd_state_uses(state, &s->groups[state->group]);
+        if (!is_ready(state, used)) ND_TRY(make_ready(state, used, &s->scratch));
+        if (!state->buffer) continue;
 
         s->context.states[s->context.task.count] = state;
         nd_step_tensor *tensor = &s->tensors[s->context.task.count++];
         *tensor = (nd_step_tensor){.count = state->count,
                                    .dtype = state->spec.dtype,
-                                   .param = (*weights)->data,
+                                   .param = nd_tensor_data(&state->buffer->tensor),
                                    .master = nd_state_data(state, ND_MASTER_ARRAY),
                                    .grad_dtype = gradient->spec.dtype,
                                    .grad = nd_tensor_data(gradient),
@@ -145,10 +129,7 @@ static nd_status enqueue(step *s)
     ND_TRY(nd_step_settle(&optimizer->definition, s->arguments, s->groups));
     ND_TRY(s->workers ? nd_gradients_average(optimizer, s->workers, &s->scratch, s->gradients)
                       : nd_gradients_find(optimizer, s->arguments, &s->scratch, s->gradients));
-    if (optimizer->groups) ND_TRY(require_every_gradient(s));
-    ND_TRY(enlist_parameters(s));
-    for (size_t i = optimizer->definition.member_count; i < optimizer->state_count; i++)
-        if (!enlist(s, i)) ND_TRY(make_ready(s, i, NULL));
+    ND_TRY(list_tensors(s));
     /* Beforehand, because nothing may fail for want of memory once the kernels are queued. */
     if (has_norm(s) || family->finish)
         ND_TRY(nd_scratch_place(&s->scratch, sizeof(nd_step_verdict), ND_PINNED, &s->cell));
@@ -162,13 +143,12 @@ static void record(const step *s, double grad_norm)
 {
     nd_optimizer *optimizer = s->optimizer;
     for (size_t i = 0; i < optimizer->state_count; i++) {
-        const participant *part = &s->participants[i];
-        if (!part->enlisted) continue;
-        nd_state *state = nd_optimizer_state(optimizer, i);
+        nd_state *state = &optimizer->states[i];
+        if (is_skipped(s, i)) continue;
         state->steps++;
-        state->blank &= ~part->used;
-        if (i < optimizer->definition.member_count)
-            nd_buffers_changed(&s->scratch.client->buffers, optimizer->parameters[i].buffer);
+        state->added = 0;
+        if (state->blank) state->blank &= ~nd_state_uses(state, &s->groups[state->group]);
+        if (state->buffer) nd_buffers_changed(&s->scratch.client->buffers, state->buffer);
     }
     optimizer->last = (nd_step_record){optimizer->last.number + 1, has_norm(s), grad_norm};
 }
@@ -204,17 +184,7 @@ static nd_status perform(step *s)
     if (!st.code) st = finish(s);
     nd_scratch_release(&s->scratch);
     for (size_t i = 0; st.code && i < s->optimizer->state_count; i++)
-        nd_state_drop(nd_optimizer_state(s->optimizer, i), s->participants[i].added);
-    return st;
-}
-
-static nd_status refuse_number(const nd_optimizer *optimizer, int64_t number)
-{
-    nd_status st = nd_fail(ND_STEP_MISMATCH,
-                           "this is step %" PRId64 ", but the optimizer has taken %" PRId64
-                           " and the next is %" PRId64,
-                           number, optimizer->last.number, optimizer->last.number + 1);
-    nd_status_add_detail(&st, "step", optimizer->last.number);
+        nd_state_drop(&s->optimizer->states[i], s->optimizer->states[i].added);
     return st;
 }
 
@@ -222,22 +192,27 @@ nd_status nd_step_check_number(const nd_optimizer *optimizer, const nd_step_argu
                                bool *is_next)
 {
     const nd_scalar *number = &arguments->options[ND_STEP_NUMBER];
-    *is_next = !number->given || number->integer == optimizer->last.number + 1;
-    const bool repeat = number->integer == optimizer->last.number && number->integer > 0;
-    return *is_next || repeat ? nd_ok() : refuse_number(optimizer, number->integer);
+    const int64_t taken = optimizer->last.number;
+    *is_next = !number->given || number->integer == taken + 1;
+    if (*is_next || (number->integer == taken && taken > 0)) return nd_ok();
+    nd_status st = nd_fail(ND_STEP_MISMATCH,
+                           "this is step %" PRId64 ", but the optimizer has taken %" PRId64
+                           " and the next is %" PRId64,
+                           number->integer, taken, taken + 1);
+    nd_status_add_detail(&st, "step", taken);
+    return st;
 }
 
 nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_arguments *arguments,
                   const nd_value *const *workers)
 {
-    const size_t count = optimizer->definition.member_count;
+    const size_t count = optimizer->state_count;
     step s = {.optimizer = optimizer,
               .arguments = arguments,
               .workers = workers,
               .scratch = nd_scratch_begin(client),
               .groups = calloc(optimizer->definition.group_count, sizeof *s.groups),
               .gradients = calloc(count, sizeof *s.gradients),
-              .participants = calloc(optimizer->state_count, sizeof *s.participants),
               .tensors = malloc(count * sizeof *s.tensors)};
     s.context = (nd_step_context){.scratch = &s.scratch,
                                   .hypers = s.groups,
@@ -246,12 +221,10 @@ nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_argu
                                            .clip_norm = arguments->options[ND_CLIP_NORM].real,
                                            .check = arguments->options[ND_CHECK].flag},
                                   .states = malloc(count * sizeof(nd_state *))};
-    const bool allocated =
-        s.groups && s.gradients && s.participants && s.tensors && s.context.states;
+    const bool allocated = s.groups && s.gradients && s.tensors && s.context.states;
     const nd_status st = allocated ? perform(&s) : nd_no_host_memory();
     free(s.groups);
     free(s.gradients);
-    free(s.participants);
     free(s.tensors);
     free(s.context.states);
     return st;

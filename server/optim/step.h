@@ -25,8 +25,7 @@ nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_argu
 
 /* bad_argument unless the arguments say which worker and which step, where those are called for. */
 nd_status nd_worker_check(const nd_optimizer *optimizer, const nd_step_arguments *arguments);
-/* For the next step. The last worker takes it, and any other is deferred. A failure ends the round.
- */
+/* For the next step, which the last worker takes. Others are deferred. A failure ends the round. */
 nd_status nd_worker_join(nd_client *client, nd_optimizer *optimizer, nd_worker *worker);
 /* Takes that worker out of the optimizer's round, if it is waiting there. */
 nd_status nd_worker_withdraw(nd_optimizer *optimizer, const nd_scalar *worker);

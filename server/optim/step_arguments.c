@@ -44,16 +44,6 @@ const char *nd_step_options_differ(const nd_step_arguments *a, const nd_step_arg
     return NULL;
 }
 
-static nd_status read_group(const cJSON *group, nd_hypers *out)
-{
-    if (cJSON_IsNull(group)) return nd_ok();
-    if (!cJSON_IsObject(group))
-        return nd_fail(ND_BAD_ARGUMENT, "it must be an object, not %s", nd_json_kind(group));
-    for (const cJSON *member = group->child; member; member = member->next)
-        ND_TRY(nd_hypers_read(out, member->string, member, NULL, (const char *const[]){NULL}));
-    return nd_ok();
-}
-
 static nd_status set_groups(nd_step_arguments *arguments, const cJSON *groups)
 {
     if (cJSON_IsNull(groups)) return nd_ok();
@@ -66,7 +56,8 @@ static nd_status set_groups(nd_step_arguments *arguments, const cJSON *groups)
     if (!arguments->groups) return nd_no_host_memory();
 
     for (const cJSON *group = groups->child; group; group = group->next) {
-        nd_status st = read_group(group, &arguments->groups[arguments->group_count]);
+        nd_hypers *values = &arguments->groups[arguments->group_count];
+        nd_status st = cJSON_IsNull(group) ? nd_ok() : nd_hypers_read_group(values, group, NULL);
         nd_status_locate(&st, "group %zu", arguments->group_count++);
         if (st.code) return st;
     }

@@ -37,31 +37,23 @@ nd_status nd_worker_check(const nd_optimizer *optimizer, const nd_step_arguments
                    optimizer->last.number + 1);
 }
 
-/* The key of an argument on which two settled steps differ, or NULL. Giving a value that holds
- * anyway is no difference. */
-static const char *first_difference(const nd_definition *definition, const nd_step_arguments *a,
-                                    const nd_step_arguments *b)
-{
-    const char *key = nd_step_options_differ(a, b);
-    for (size_t group = 0; !key && group < definition->group_count; group++) {
-        nd_hypers of_a, of_b;
-        nd_step_hypers(definition, a, group, &of_a);
-        nd_step_hypers(definition, b, group, &of_b);
-        key = nd_hypers_differ(&of_a, &of_b, false);
-    }
-    return key;
-}
-
-/* Those who wait agree with one another, so one of them can speak for all. */
+/* Those who wait agree with one another, so one of them can speak for all. Giving a value that
+ * holds anyway is no difference. Both steps have been settled. */
 static nd_status check_agreement(const nd_optimizer *optimizer, const nd_worker *worker)
 {
     const nd_round *round = optimizer->round;
+    if (!round->present) return nd_ok();
     int other = 0;
-    while (other < round->size && !round->workers[other])
+    while (!round->workers[other])
         other++;
-    if (other == round->size) return nd_ok();
-    const char *key = first_difference(&optimizer->definition, worker->arguments,
-                                       round->workers[other]->arguments);
+    const nd_step_arguments *a = worker->arguments, *b = round->workers[other]->arguments;
+    const char *key = nd_step_options_differ(a, b);
+    for (size_t group = 0; !key && group < optimizer->definition.group_count; group++) {
+        nd_hypers of_a, of_b;
+        nd_step_hypers(&optimizer->definition, a, group, &of_a);
+        nd_step_hypers(&optimizer->definition, b, group, &of_b);
+        key = nd_hypers_differ(&of_a, &of_b, false);
+    }
     if (!key) return nd_ok();
     return nd_fail(ND_CONFLICT, "its %s differs from worker %d's, and all must give the same", key,
                    other);

@@ -130,7 +130,7 @@ static bool step(nd_optimizer *optimizer)
     arguments.grads_listed = true;
     nd_status st = nd_ok();
     for (size_t i = 0; i < optimizer->definition.member_count && !st.code; i++) {
-        const nd_buffer *buffer = optimizer->parameters[i].buffer;
+        const nd_buffer *buffer = optimizer->states[i].buffer;
         nd_tensor grad = {{ND_F32, buffer->tensor.spec.shape}};
         st = nd_block_new(&client->heap, nd_spec_bytes(&grad.spec), ND_RESIDENT, &grad.block);
         if (st.code) break;

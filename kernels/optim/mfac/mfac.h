@@ -37,8 +37,7 @@ typedef struct {
 typedef struct {
     const nd_mfac_group *groups;
     size_t count; /* above 0 */
-    /* Comes with what was found of the gradients, and refuses unless every group's A is factored.
-     */
+    /* It holds the finding on the gradients. The step adds a refusal if an A has no factor. */
     nd_step_verdict *verdict;
 } nd_mfac_task;
 

@@ -46,7 +46,7 @@ static nd_status prepare_parameters(step_work *work, const nd_optimizer *optimiz
                        "%zu parameters can be returned only as JSON or safetensors", count);
     uint64_t planned = 0;
     for (size_t i = 0; i < count; i++) {
-        const nd_buffer *buffer = optimizer->parameters[i].buffer;
+        const nd_buffer *buffer = optimizer->states[i].buffer;
         nd_operand *operand;
         ND_TRY(nd_reply_validate(work->base.format, &buffer->tensor.spec, work->base.max_json,
                                  &planned));
@@ -60,7 +60,7 @@ static void collect(nd_work *base, const nd_optimizer *optimizer)
     step_work *work = (step_work *)base;
     work->outcome = optimizer->last;
     for (size_t i = 0; i < work->parameters.count; i++) {
-        const nd_tensor *tensor = &optimizer->parameters[i].buffer->tensor;
+        const nd_tensor *tensor = &optimizer->states[i].buffer->tensor;
         work->parameters.items[i].operand.tensor =
             (nd_tensor){tensor->spec, nd_block_hold(tensor->block)};
     }
