@@ -146,3 +146,13 @@ nd_status nd_nearest_refuse(const nd_nearest *nearest, nd_code code, const char 
     return nd_fail(code, "unknown %s \"%.100s\"; the nearest valid one is \"%s\"", what,
                    nearest->wanted, nearest->best);
 }
+
+nd_status nd_check_listed(const char *name, const char *const *valid, const char *what)
+{
+    nd_nearest nearest = {.wanted = name};
+    for (size_t i = 0; valid[i]; i++)
+        if (!strcmp(name, valid[i])) return nd_ok();
+    for (size_t i = 0; valid[i]; i++)
+        nd_nearest_offer(&nearest, valid[i]);
+    return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, what);
+}

@@ -41,5 +41,8 @@ typedef struct {
 void nd_nearest_offer(nd_nearest *nearest, const char *name);
 /* "unknown <what> "x"; the nearest valid one is "y"". */
 nd_status nd_nearest_refuse(const nd_nearest *nearest, nd_code code, const char *what);
+/* Refuses a name in those words, as bad_request, unless it is among the valid ones, which end with
+ * NULL. */
+nd_status nd_check_listed(const char *name, const char *const *valid, const char *what);
 
 ND_END_C

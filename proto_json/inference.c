@@ -20,11 +20,6 @@ const char *nd_inference_type_name(nd_dtype dtype)
     return type_names[dtype];
 }
 
-static const cJSON *member(const cJSON *object, const char *key)
-{
-    return cJSON_GetObjectItemCaseSensitive(object, key);
-}
-
 static bool is_empty_list(const cJSON *node)
 {
     size_t count;
@@ -37,13 +32,13 @@ nd_status nd_inference_list(const cJSON *request, const char *key, const cJSON *
     if (!cJSON_IsObject(request))
         return nd_fail(ND_BAD_REQUEST, "the request must be an object, not %s",
                        nd_json_kind(request));
-    const cJSON *list = member(request, key);
+    const cJSON *list = nd_json_member(request, key);
     if (!list || cJSON_IsNull(list) || is_empty_list(list)) return nd_ok();
     if (!cJSON_IsArray(list) || nd_json_is_bulk(list))
         return nd_fail(ND_BAD_REQUEST, "\"%s\" must be a list of objects", key);
     int index = 0;
     for (const cJSON *item = list->child; item; item = item->next, index++) {
-        if (!cJSON_IsObject(item) || !cJSON_IsString(member(item, "name")))
+        if (!cJSON_IsObject(item) || !cJSON_IsString(nd_json_member(item, "name")))
             return nd_fail(ND_BAD_REQUEST, "item %d of \"%s\" must be an object with a \"name\"",
                            index, key);
         if (index == MOST_ITEMS)
@@ -55,7 +50,7 @@ nd_status nd_inference_list(const cJSON *request, const char *key, const cJSON *
 
 nd_status nd_inference_parameters(const cJSON *object, const cJSON **out)
 {
-    *out = member(object, "parameters");
+    *out = nd_json_member(object, "parameters");
     if (cJSON_IsNull(*out)) *out = NULL;
     if (!*out || cJSON_IsObject(*out)) return nd_ok();
     return nd_fail(ND_BAD_REQUEST, "\"parameters\" must be an object, not %s", nd_json_kind(*out));
@@ -63,19 +58,14 @@ nd_status nd_inference_parameters(const cJSON *object, const cJSON **out)
 
 nd_status nd_inference_check_keys(const cJSON *object, const char *const *keys, const char *what)
 {
-    for (const cJSON *item = object ? object->child : NULL; item; item = item->next) {
-        nd_nearest nearest = {.wanted = item->string};
-        const char *const *key = keys;
-        for (; *key && strcmp(*key, item->string); key++)
-            nd_nearest_offer(&nearest, *key);
-        if (!*key) return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, what);
-    }
+    for (const cJSON *item = object ? object->child : NULL; item; item = item->next)
+        ND_TRY(nd_check_listed(item->string, keys, what));
     return nd_ok();
 }
 
 static nd_status read_spec(const cJSON *input, nd_json_tensor *out)
 {
-    const cJSON *type = member(input, "datatype"), *shape = member(input, "shape");
+    const cJSON *type = nd_json_member(input, "datatype"), *shape = nd_json_member(input, "shape");
     if (!cJSON_IsString(type) || !shape)
         return nd_fail(ND_BAD_REQUEST, "an input needs a \"datatype\" and a \"shape\"");
     nd_spec *spec = &out->spec;
@@ -93,7 +83,7 @@ static nd_status read_spec(const cJSON *input, nd_json_tensor *out)
 
 static nd_wire_tensor on_the_wire(const cJSON *input, const nd_json_tensor *tensor)
 {
-    return (nd_wire_tensor){member(input, "name")->valuestring, tensor->spec,
+    return (nd_wire_tensor){nd_json_member(input, "name")->valuestring, tensor->spec,
                             .unsigned_size = tensor->unsigned_size};
 }
 
@@ -104,7 +94,7 @@ static nd_status check_size(const cJSON *input, const cJSON *size, nd_wire_tenso
         return nd_fail(ND_BAD_REQUEST, "binary_data_size must be a whole number");
     if ((uint64_t)bytes == nd_wire_bytes(&tensor)) return nd_ok();
     return nd_fail(ND_BAD_REQUEST, "binary_data_size is %" PRId64 ", but %s %s takes %" PRIu64,
-                   bytes, member(input, "datatype")->valuestring,
+                   bytes, nd_json_member(input, "datatype")->valuestring,
                    nd_shape_show(&tensor.spec.shape).text, nd_wire_bytes(&tensor));
 }
 
@@ -113,13 +103,13 @@ static nd_status read_input(const cJSON *input, nd_json_tensor *out)
     static const char *const keys[] = {"name", "datatype", "shape", "data", "parameters", NULL};
     static const char *const parameter_keys[] = {"binary_data_size", ND_MLSERVER_PARAMETERS, NULL};
     const cJSON *parameters;
-    *out = (nd_json_tensor){.typed = true, .data = member(input, "data")};
+    *out = (nd_json_tensor){.typed = true, .data = nd_json_member(input, "data")};
     ND_TRY(nd_inference_check_keys(input, keys, "key"));
     ND_TRY(nd_inference_parameters(input, &parameters));
     ND_TRY(nd_inference_check_keys(parameters, parameter_keys, "parameter"));
     ND_TRY(read_spec(input, out));
 
-    const cJSON *size = member(parameters, parameter_keys[0]);
+    const cJSON *size = nd_json_member(parameters, parameter_keys[0]);
     if (!size == !out->data)
         return nd_fail(ND_BAD_REQUEST,
                        "an input has either \"data\" or the parameter binary_data_size");
@@ -129,7 +119,7 @@ static nd_status read_input(const cJSON *input, nd_json_tensor *out)
 nd_status nd_inference_read_input(const cJSON *input, nd_json_tensor *out)
 {
     nd_status st = read_input(input, out);
-    nd_status_locate(&st, "%.100s", member(input, "name")->valuestring);
+    nd_status_locate(&st, "%.100s", nd_json_member(input, "name")->valuestring);
     return st;
 }
 

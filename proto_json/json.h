@@ -24,15 +24,22 @@ typedef struct {
 nd_status nd_json_parse(nd_text *text, nd_wire_limits limits, nd_json *out);
 void nd_json_free(nd_json *json);
 
+/* Returns NULL if object is NULL, is no object, or lacks that key. */
+static inline const cJSON *nd_json_member(const cJSON *object, const char *key)
+{
+    return cJSON_GetObjectItemCaseSensitive(object, key);
+}
+
 bool nd_json_is_bulk(const cJSON *node);
-/* "a string", "a list" and so on, for messages. */
+/* Returns "a string", "a list" and so on, for messages. */
 const char *nd_json_kind(const cJSON *node);
 
-/* A number that is whole, exactly as it was written: cJSON's double cannot tell 2^53 + 1. */
+/* Reads a whole number, exactly as it was written: cJSON's double cannot tell 2^53 + 1. */
 nd_status nd_json_integer(const cJSON *node, int64_t *out);
-/* A flat list of at most capacity numbers. */
+/* Reads a flat list of at most capacity numbers. */
 nd_status nd_json_reals(const cJSON *node, double *out, size_t capacity, size_t *count);
-/* A list of dimensions; the result has passed nd_shape_check. */
+/* Reads a list of dimensions; the result has passed nd_shape_check. */
 nd_status nd_json_shape(const cJSON *node, nd_shape *out);
-/* A flat list of at most capacity whole numbers, each exact. One past 64 bits is too_large. */
+/* Reads a flat list of at most capacity whole numbers, each exact. One past 64 bits is too_large.
+ */
 nd_status nd_json_integers(const cJSON *node, int64_t *out, size_t capacity, size_t *count);

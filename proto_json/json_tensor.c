@@ -10,11 +10,6 @@
 
 #define BLOCK_BYTES 16384
 
-static const cJSON *member(const cJSON *object, const char *key)
-{
-    return cJSON_GetObjectItemCaseSensitive(object, key);
-}
-
 /* A 0-d tensor's data as a numeral, or NULL if node is nothing of the kind. */
 static const char *spell_scalar(const cJSON *node, char spare[ND_NUMBER_CAPACITY])
 {
@@ -86,17 +81,9 @@ nd_status nd_json_tensor_check_data(const nd_json_tensor *tensor)
 
 static nd_status check_keys(const cJSON *object, bool is_buffer)
 {
-    const char *const valid[] = {"dtype", "shape", "buffer", is_buffer ? "bytes" : "data"};
-    for (const cJSON *item = object->child; item; item = item->next) {
-        bool known = false;
-        for (size_t i = 0; i < ND_COUNT(valid); i++)
-            known |= !strcmp(item->string, valid[i]);
-        if (known) continue;
-        nd_nearest nearest = {.wanted = item->string};
-        for (size_t i = 0; i < ND_COUNT(valid); i++)
-            nd_nearest_offer(&nearest, valid[i]);
-        return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "tensor key");
-    }
+    const char *const valid[] = {"dtype", "shape", "buffer", is_buffer ? "bytes" : "data", NULL};
+    for (const cJSON *item = object->child; item; item = item->next)
+        ND_TRY(nd_check_listed(item->string, valid, "tensor key"));
     return nd_ok();
 }
 
@@ -133,14 +120,14 @@ nd_status nd_json_tensor_describe(const cJSON *node, nd_dtype dtype, nd_json_ten
     *out = (nd_json_tensor){.spec.dtype = dtype, .data = node};
     if (!cJSON_IsObject(node)) return measure_data(node, &out->spec.shape);
 
-    const cJSON *buffer = member(node, "buffer");
-    out->data = member(node, "data");
+    const cJSON *buffer = nd_json_member(node, "buffer");
+    out->data = nd_json_member(node, "data");
     if (buffer && out->data)
         return nd_fail(ND_BAD_REQUEST, "a tensor has \"data\" or \"buffer\", not both");
     ND_TRY(check_keys(node, buffer != NULL));
     if (buffer) return read_string(buffer, &out->buffer);
     if (!out->data) return nd_fail(ND_BAD_REQUEST, "a tensor needs \"data\" or \"buffer\"");
-    return describe_inline(member(node, "dtype"), member(node, "shape"), out);
+    return describe_inline(nd_json_member(node, "dtype"), nd_json_member(node, "shape"), out);
 }
 
 static bool store(const nd_numeral *numeral, const nd_json_tensor *tensor, void *block, int64_t i)

@@ -83,7 +83,7 @@ static nd_status read_entry(const cJSON *node, entry *out)
                        nd_json_kind(node));
     out->tensor.name = node->string;
     for (size_t i = 0; i < ND_COUNT(fields); i++) {
-        nd_status st = fields[i].read(cJSON_GetObjectItemCaseSensitive(node, fields[i].key), out);
+        nd_status st = fields[i].read(nd_json_member(node, fields[i].key), out);
         nd_status_locate(&st, "%s of tensor \"%.100s\"", fields[i].key, node->string);
         if (st.code) return st;
     }

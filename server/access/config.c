@@ -9,7 +9,7 @@
 #include "common/parse.h"
 #include "proto_json/json.h"
 
-/* Every request is compared with them all. */
+/* A request's token is compared with all of them, so their number is bounded. */
 #define MOST_TOKENS 4096
 
 typedef struct nd_token {
@@ -47,10 +47,10 @@ static nd_status add_token(nd_config *config, const nd_caller *owner, const cJSO
                        "a token must be %d to %d ASCII characters without spaces; "
                        "`openssl rand -hex 32` makes one",
                        ND_SHORTEST_TOKEN, ND_LONGEST_TOKEN);
-    const nd_caller *rival = nd_config_bearer(config, text);
-    if (rival)
+    const nd_caller *earlier = nd_config_bearer(config, text);
+    if (earlier)
         return nd_fail(ND_BAD_ARGUMENT, "it repeats a token of client number %td",
-                       rival - config->callers + 1);
+                       earlier - config->callers + 1);
     if (config->token_count == MOST_TOKENS)
         return nd_fail(ND_BAD_ARGUMENT, "there may be at most %d tokens", MOST_TOKENS);
 
@@ -151,7 +151,7 @@ const nd_caller *nd_config_named(const nd_config *config, const char *name)
 
 static nd_status read_document(const cJSON *root, nd_config *out)
 {
-    const cJSON *clients = cJSON_GetObjectItemCaseSensitive(root, "clients");
+    const cJSON *clients = nd_json_member(root, "clients");
     for (const cJSON *member = root->child; member && cJSON_IsObject(root); member = member->next)
         if (member != clients) return refuse_key(member->string, "\"clients\"");
     if (!cJSON_IsObject(clients))

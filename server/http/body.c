@@ -233,7 +233,7 @@ static nd_status start_format(nd_body *body, nd_format format)
     if (format == ND_FORMAT_NONE) return nd_ok();
     if (format != ND_FORMAT_JSON) return start_decoder(body);
     if (length == ND_UNKNOWN_LENGTH) return nd_ok();
-    /* Only addresses so far: the memory is used, and charged, as the text arrives. */
+    /* This reserves only addresses. The memory is used, and charged, as the text arrives. */
     ND_TRY(check_host(body, length));
     nd_text_reserve(&body->text, length);
     return nd_text_status(&body->text);
@@ -331,8 +331,7 @@ bool nd_body_is_one_tensor(const nd_body *body)
 {
     if (body->format != ND_FORMAT_JSON) return nd_format_holds_one(body->format);
     const cJSON *root = body->json.root;
-    return !cJSON_IsObject(root) || cJSON_GetObjectItemCaseSensitive(root, "data") ||
-           cJSON_GetObjectItemCaseSensitive(root, "buffer");
+    return !cJSON_IsObject(root) || nd_json_member(root, "data") || nd_json_member(root, "buffer");
 }
 
 void nd_body_take_binary(nd_body *body, size_t index, nd_operand *out)

@@ -70,12 +70,7 @@ const char *nd_uri_get(const nd_uri *uri, const char *key)
 
 nd_status nd_uri_check_keys(const nd_uri *uri, const char *const *keys)
 {
-    for (size_t i = 0; i < uri->query_count; i++) {
-        nd_nearest nearest = {.wanted = uri->query[i].key};
-        const char *const *key = keys;
-        for (; *key && strcmp(*key, nearest.wanted); key++)
-            nd_nearest_offer(&nearest, *key);
-        if (!*key) return nd_nearest_refuse(&nearest, ND_BAD_REQUEST, "query key");
-    }
+    for (size_t i = 0; i < uri->query_count; i++)
+        ND_TRY(nd_check_listed(uri->query[i].key, keys, "query key"));
     return nd_ok();
 }

@@ -280,8 +280,7 @@ static nd_status restore_buffer(restoration *r, const nd_named_operand *item)
 
 static nd_status restore_optimizer(nd_client *client, const saved_optimizer *saved)
 {
-    const char *text =
-        cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(saved->metadata, "id"));
+    const char *text = cJSON_GetStringValue(nd_json_member(saved->metadata, "id"));
     nd_id id;
     if (!text || strspn(text, "0123456789abcdef") != sizeof id.text - 1 || text[sizeof id.text - 1])
         return nd_fail(ND_BAD_ARGUMENT, "it has no id");

@@ -15,11 +15,6 @@ ND_EMBED(nd_openapi_template, "openapi.json");
 #define REF(kind, name) "\"$ref\": \"#/components/" kind "/" name "\""
 #define BYTES_AS(type) "\"application/" type "\": {\"schema\": {" REF("schemas", "Bytes") "}}"
 
-static const cJSON *member(const cJSON *object, const char *key)
-{
-    return cJSON_GetObjectItemCaseSensitive(object, key);
-}
-
 static void print_binary_media(nd_text *out)
 {
     nd_text_item(out, BYTES_AS("x-npy"));
@@ -139,23 +134,24 @@ static void print_outputs(const nd_port *outputs, nd_text *out)
 /* ---- What the template leaves open ---- */
 
 /* No default is given, since each algorithm has its own. */
-static void print_properties(const nd_argument *arguments, nd_text *out)
-{
-    for (const nd_argument *argument = arguments; argument->name; argument++)
-        print_property(argument, NULL, out);
-}
-
 static void print_hyperparameters(nd_text *out)
 {
-    for (size_t i = 0; nd_hyper_at(i); i++) {
-        if (i) nd_text_print(out, ", ");
+    for (size_t i = 0; nd_hyper_at(i); i++)
         print_property(nd_hyper_at(i), NULL, out);
-    }
 }
 
 static void print_settings(nd_text *out)
 {
-    print_properties(nd_setting_arguments, out);
+    for (const nd_argument *argument = nd_setting_arguments; argument->name; argument++)
+        print_property(argument, NULL, out);
+}
+
+static void print_algorithms(nd_text *out)
+{
+    nd_text_item(out, "\"enum\": [");
+    for (size_t i = 0; nd_algorithm_at(i); i++)
+        nd_text_item(out, "\"%s\"", nd_algorithm_at(i)->name);
+    nd_text_print(out, "]");
 }
 
 static void print_version(nd_text *out)
@@ -170,12 +166,14 @@ static const struct {
     {"@version", print_version},
     {"@binary media", print_binary_media},
     {"@hyperparameters", print_hyperparameters},
+    {"@algorithms", print_algorithms},
     {"@settings", print_settings},
 };
 
 static void print_children(const cJSON *parent, nd_text *out);
 
-/* Prints a member or an item of the template. Its keys need no escapes. */
+/* Prints a member or an item of the template. Its keys need no escapes, and its lists of numbers
+ * are flat. */
 static void print_node(const cJSON *node, nd_text *out)
 {
     for (size_t i = 0; node->string && i < ND_COUNT(openings); i++) {
@@ -187,6 +185,8 @@ static void print_node(const cJSON *node, nd_text *out)
     if (cJSON_IsString(node)) nd_text_quote(out, node->valuestring);
     if (cJSON_IsNumber(node)) nd_text_print(out, "%.15g", node->valuedouble);
     if (cJSON_IsBool(node)) nd_text_print(out, cJSON_IsTrue(node) ? "true" : "false");
+    if (nd_json_is_bulk(node))
+        nd_text_append(out, node->valuestring, strcspn(node->valuestring, "]") + 1);
     if (!cJSON_IsArray(node) && !cJSON_IsObject(node)) return;
     nd_text_print(out, cJSON_IsArray(node) ? "[" : "{");
     print_children(node, out);
@@ -207,8 +207,8 @@ static void print_children(const cJSON *parent, nd_text *out)
 static void print_operation(const nd_route *route, const cJSON *written, const nd_op *op,
                             nd_text *out)
 {
-    const cJSON *parameters = member(written, "parameters"),
-                *responses = member(written, "responses");
+    const cJSON *parameters = nd_json_member(written, "parameters"),
+                *responses = nd_json_member(written, "responses");
     for (const cJSON *node = written ? written->child : NULL; node; node = node->next)
         if (node != parameters && node != responses) print_node(node, out);
     if (route->ordering == ND_PROBE) nd_text_item(out, "\"security\": []");
@@ -246,7 +246,7 @@ static void print_path(const nd_service *service, const cJSON *path, nd_text *ou
         for (size_t i = 0; node->string[i] && i + 1 < sizeof method; i++)
             method[i] = (char)toupper((unsigned char)node->string[i]);
         const nd_route *route = nd_route_for(service, method, path->string);
-        if (node == member(path, "parameters")) print_node(node, out);
+        if (node == nd_json_member(path, "parameters")) print_node(node, out);
         if (!route) continue;
         nd_text_item(out, "\"%s\": {", node->string);
         print_operation(route, node, route->op, out);
@@ -255,22 +255,28 @@ static void print_path(const nd_service *service, const cJSON *path, nd_text *ou
     nd_text_print(out, "}");
 }
 
-static nd_status answer_openapi(nd_request *request)
+static void print_document(const nd_service *service, const cJSON *root, nd_text *out)
 {
-    cJSON *root = cJSON_Parse(nd_openapi_template);
-    if (!root) return nd_no_host_memory();
-    const cJSON *paths = member(root, "paths");
-    nd_text *out = &request->reply.json;
+    const cJSON *paths = nd_json_member(root, "paths");
     nd_text_print(out, "{");
     for (const cJSON *node = root->child; node; node = node->next)
         if (node != paths) print_node(node, out);
     nd_text_item(out, "\"paths\": {");
     nd_ops_print_each(print_op_path, out);
     for (const cJSON *path = paths->child; path; path = path->next)
-        print_path(request->service, path, out);
+        print_path(service, path, out);
     nd_text_print(out, "}}");
-    cJSON_Delete(root);
-    return nd_ok();
+}
+
+static nd_status answer_openapi(nd_request *request)
+{
+    nd_text text = {0};
+    nd_json json;
+    nd_text_append(&text, nd_openapi_template, strlen(nd_openapi_template));
+    const nd_status st = nd_json_parse(&text, ND_DEFAULT_WIRE_LIMITS, &json);
+    if (!st.code) print_document(request->service, json.root, &request->reply.json);
+    nd_json_free(&json);
+    return st;
 }
 
 const nd_route nd_openapi_routes[] = {
