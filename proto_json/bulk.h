@@ -19,7 +19,7 @@ nd_bulk_verdict nd_bulk_scan(nd_scanner *scanner, nd_stray *stray);
 
 /* The rest take text that has passed nd_bulk_scan. */
 
-/* bad_argument if it is ragged. The result has passed nd_shape_check. */
+/* Fails with bad_argument if the list is ragged. The result has passed nd_shape_check. */
 nd_status nd_bulk_shape(const char *text, nd_shape *out);
 
 /* Reads the first numeral from at on, of which there must be one. Go on from out->end. */

@@ -14,17 +14,18 @@ nd_status nd_encoder_open(nd_tensor_source source, nd_encoder **out);
 void nd_encoder_close(nd_encoder *encoder);
 
 void nd_encoder_print(nd_encoder *encoder, const char *format, ...) ND_PRINTF(2);
-/* A JSON string, with its quotes. */
+/* Adds a JSON string, with its quotes. */
 void nd_encoder_quote(nd_encoder *encoder, const char *string);
-/* A range of a tensor's bytes. */
+/* Adds a range of a tensor's bytes. */
 void nd_encoder_add_bytes(nd_encoder *encoder, const void *handle, uint64_t offset,
                           uint64_t length);
-/* One tensor as JSON ({"dtype", "shape", "data"}, nested), NPY or RAW. bf16 as NPY is
+/* Adds one tensor as JSON ({"dtype", "shape", "data"}, nested), NPY or RAW. bf16 as NPY is
  * not_acceptable. */
 void nd_encoder_add_tensor(nd_encoder *encoder, nd_format format, const nd_encoder_tensor *tensor);
-/* Its values alone, as a flat JSON list. */
+/* Adds a tensor's values alone, as a flat JSON list. */
 void nd_encoder_add_list(nd_encoder *encoder, const nd_encoder_tensor *tensor);
-/* A whole safetensors file. metadata is key, value, key, value, ..., NULL; or NULL for none. */
+/* Adds a whole safetensors file. metadata is key, value, key, value, ..., NULL; or NULL for none.
+ */
 void nd_encoder_add_safetensors(nd_encoder *encoder, const nd_encoder_tensor *tensors, size_t count,
                                 const char *const *metadata);
 nd_status nd_encoder_status(const nd_encoder *encoder);
@@ -32,7 +33,7 @@ nd_status nd_encoder_status(const nd_encoder *encoder);
 size_t nd_encoder_footprint(const nd_encoder *encoder);
 
 nd_length_bounds nd_encoder_bounds(const nd_encoder *encoder);
-/* The same for one tensor as JSON. An empty one of shape [10^9, 0] is still long. */
+/* Bounds the length of one tensor as JSON. An empty one of shape [10^9, 0] is still long. */
 nd_length_bounds nd_json_tensor_bounds(const nd_spec *spec);
 
 /* Finds the exact length by writing the body and keeping nothing, then rewinds. Stops early, with

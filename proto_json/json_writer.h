@@ -32,5 +32,5 @@ void nd_json_writer_start(nd_json_writer *writer, nd_tensor_source source, const
 nd_status nd_json_writer_read(nd_json_writer *writer, char *dst, size_t capacity, size_t *length);
 void nd_json_writer_free(nd_json_writer *writer);
 
-/* Of all that the writer gives for such a tensor. */
+/* Bounds the length of all that the writer gives for such a tensor. */
 nd_length_bounds nd_json_data_bounds(const nd_spec *spec);

@@ -9,7 +9,8 @@ typedef struct {
     size_t mark; /* bytes of byte-order mark */
 } nd_encoding;
 
-/* By the mark, or else by the zero bytes around a first character that is ASCII, as JSON's is. */
+/* Detects the encoding by its byte-order mark, or else by the zero bytes around a first character
+ * that is ASCII, as JSON's is. */
 nd_encoding nd_encoding_detect(const void *head, size_t length);
 /* The code unit at bytes. */
 uint32_t nd_encoding_unit(nd_encoding encoding, const void *bytes);

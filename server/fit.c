@@ -14,7 +14,7 @@ enum {
     DYING_CONNECTIONS = 256,
     FEWEST_KEPT_CONNECTIONS = 128,
     FEWEST_BUSY_CONNECTIONS = 64,
-    MOST_MAP_GUESTS = 4096,
+    MOST_MAP_CONNECTIONS = 4096,
 };
 
 /* The usual soft limit of 1024 descriptors is less than the default number of connections. */
@@ -56,7 +56,7 @@ nd_status nd_limits_fit(nd_limits *limits, const nd_device *device)
     if (!limits->host_memory) limits->host_memory = nd_host_memory() / 4;
     limits->kept_connections =
         ND_MAX(FEWEST_KEPT_CONNECTIONS, limits->host_memory / 2 / ND_CONNECTION_MEMORY);
-    /* One that is sending has pieces of its reply too. */
+    /* A connection that is sending also holds pieces of its reply, so fewer may be busy. */
     limits->busy_connections =
         ND_MAX(FEWEST_BUSY_CONNECTIONS, limits->host_memory / 4 / ND_CONNECTION_MEMORY);
 
@@ -71,7 +71,7 @@ nd_status nd_limits_fit(nd_limits *limits, const nd_device *device)
     const uint64_t rest = allowed - taken - limits->max_connections - limits->spare_connections -
                           limits->dying_connections;
     limits->open_saves = ND_MIN(rest / 8, limits->max_clients);
-    limits->map_guests = ND_MIN(rest / 4, MOST_MAP_GUESTS);
-    limits->slab_descriptors = rest - limits->open_saves - limits->map_guests;
+    limits->map_connections = ND_MIN(rest / 4, MOST_MAP_CONNECTIONS);
+    limits->slab_descriptors = rest - limits->open_saves - limits->map_connections;
     return nd_ok();
 }

@@ -101,8 +101,8 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     if (snapshots)
         st = nd_snapshots_start(snapshots, registry, access, settings->snapshot_interval);
     if (st.code) goto done;
-    st =
-        nd_map_socket_start(&registry->memory, map_listener.socket, limits.map_guests, &map_server);
+    st = nd_map_socket_start(&registry->memory, map_listener.socket, limits.map_connections,
+                             &map_server);
     if (st.code) goto done;
     /* With TLS, the certificate is what turns a rebound name away. */
     const bool checks_host = listener.loopback && !settings->insecure && !settings->tls_cert;

@@ -80,7 +80,7 @@ nd_status nd_access_open(const char *path, nd_access **out)
 {
     nd_access *access = malloc(sizeof *access);
     if (!access) return nd_no_host_memory();
-    /* Or a flood of requests could keep a token from being revoked. */
+    /* The lock prefers writers, or a flood of requests could keep a token from being revoked. */
     *access = (nd_access){.path = path, .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
     nd_status st = path ? load(access) : nd_ok();
     if (!st.code) st = start_rereading(access);

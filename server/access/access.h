@@ -12,7 +12,7 @@ nd_status nd_access_open(const char *path, nd_access **out);
 /* Accepts NULL. */
 void nd_access_close(nd_access *access);
 
-/* Once true, true for good. */
+/* Once this is true it stays so, since a config without tokens is then refused. */
 bool nd_access_has_tokens(nd_access *access);
 
 /* token and name are what the request sent, or NULL. Without tokens the name decides, and everyone

@@ -31,6 +31,6 @@ typedef struct {
 nd_status nd_config_parse(const void *bytes, size_t length, nd_config *out);
 void nd_config_free(nd_config *config);
 
-/* Both give NULL if there is none. The first takes as long wherever a wrong token is wrong. */
+/* Both return NULL if there is no such client. Tokens are compared in constant time. */
 const nd_caller *nd_config_bearer(const nd_config *config, const char *token);
 const nd_caller *nd_config_named(const nd_config *config, const char *name);

@@ -17,9 +17,9 @@ typedef struct nd_account {
     _Atomic uint64_t refunded; /* in all */
 } nd_account;
 
-/* All or nothing. */
+/* Charges the account and all those above it, or none of them. */
 nd_status nd_account_charge(nd_account *account, uint64_t bytes);
-/* For memory that cannot be refused. Later charges are, until it has been refunded. */
+/* Charges memory that cannot be refused. Later charges are refused until there is room again. */
 void nd_account_overdraw(nd_account *account, uint64_t bytes);
 void nd_account_refund(nd_account *account, uint64_t bytes);
 /* The most that a charge could take just now. */
@@ -33,5 +33,5 @@ typedef struct {
 } nd_charge;
 
 nd_status nd_charge_add(nd_charge *charge, uint64_t bytes);
-/* Leaves it as it started. */
+/* Refunds all that was added, after which the charge can be used again. */
 void nd_charge_refund(nd_charge *charge);

@@ -31,11 +31,11 @@ typedef struct {
 
 void nd_buffers_open(nd_buffers *buffers, size_t limit, nd_account *records);
 
-/* NULL if there is none. Does not count as a use. */
+/* Returns NULL if there is no such buffer. This does not count as a use. */
 nd_buffer *nd_buffers_peek(nd_buffers *buffers, const char *name);
-/* Counts as a use. */
+/* Counts a use of the buffer, which restarts its ttl. */
 void nd_buffer_touch(nd_buffer *buffer);
-/* not_found if there is none. Counts as a use. *out is good until the buffer is removed. */
+/* Finds a buffer and counts a use, or fails with not_found. *out is valid until it is removed. */
 nd_status nd_buffers_use(nd_buffers *buffers, const char *name, nd_buffer **out);
 
 typedef struct {
@@ -43,17 +43,18 @@ typedef struct {
     nd_tensor tensor; /* resident or mappable, and no other buffer's */
 } nd_named_tensor;
 
-/* too_large if the entries would add to a count past the limit, once so many others have left. */
+/* Fails with too_large if storing the entries, while `leaving` other buffers are removed, would
+ * raise the count past the limit. */
 nd_status nd_buffers_check_room(nd_buffers *buffers, const nd_named_tensor *entries, size_t count,
                                 size_t leaving);
 /* Creates or replaces all the entries, or none. Names must be valid and distinct. It takes its own
  * holds on the blocks. No buffer that is mappable or bound may get a ttl. */
 nd_status nd_buffers_store(nd_buffers *buffers, const nd_named_tensor *entries, size_t count,
                            double ttl);
-/* After a write in place. */
+/* Gives the buffer a new version, after a write in place. */
 void nd_buffers_changed(nd_buffers *buffers, nd_buffer *buffer);
 void nd_buffers_remove(nd_buffers *buffers, nd_buffer *buffer);
-/* Removes them all. No optimizer may be left. */
+/* Removes all buffers. The optimizers that they are bound to must have gone. */
 void nd_buffers_clear(nd_buffers *buffers);
 
 /* Walks the buffers whose names start with prefix: gives the one after previous, or with NULL the

@@ -19,5 +19,5 @@ typedef struct {
     uint64_t busy_connections;  /* past so many, a client with several requests gets no more */
     uint64_t spare_connections; /* beyond max_connections, for those not yet admitted */
     uint64_t dying_connections; /* that have been cut, and whose threads have yet to end */
-    uint64_t open_saves, map_guests, slab_descriptors;
+    uint64_t open_saves, map_connections, slab_descriptors;
 } nd_limits;

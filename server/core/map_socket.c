@@ -11,42 +11,42 @@
 
 #include "server/core/slab.h"
 
-/* One thread serves all. When so many guests have yet to send a ticket, the earliest is shown out,
- * so those that never send one keep nobody out. A guest with a lease is never shown out. */
+/* One thread serves all peers. When this many have yet to send a ticket, the earliest is
+ * disconnected, so those that never send one keep nobody out. A peer with a lease always stays. */
 enum { MOST_WAITING = 64 };
 
 #define LEASE_PREFIX "lease "
 
 typedef struct {
-    int socket; /* -1 for an empty seat */
+    int socket; /* -1 if this entry is unused */
     char line[sizeof LEASE_PREFIX + ND_TICKET_LENGTH + 2];
     size_t length;
     uint64_t arrival;
     nd_lease lease;
-} guest;
+} map_peer;
 
 struct nd_map_socket {
     nd_memory *memory;
     int listener, stop, events;
     pthread_t thread;
     uint64_t arrivals;
-    size_t most_waiting, leases, seats;
-    guest guests[];
+    size_t most_waiting, leases, capacity;
+    map_peer peers[];
 };
 
-static bool has_lease(const guest *seat)
+static bool has_lease(const map_peer *peer)
 {
-    return seat->lease.slab.text[0];
+    return peer->lease.slab.text[0];
 }
 
-static void show_out(nd_map_socket *server, guest *seat)
+static void disconnect(nd_map_socket *server, map_peer *peer)
 {
-    if (has_lease(seat)) {
-        nd_lease_end(server->memory, &seat->lease);
+    if (has_lease(peer)) {
+        nd_lease_end(server->memory, &peer->lease);
         server->leases--;
     }
-    if (seat->socket >= 0) close(seat->socket);
-    *seat = (guest){.socket = -1};
+    if (peer->socket >= 0) close(peer->socket);
+    *peer = (map_peer){.socket = -1};
 }
 
 static void send_line(int socket, char *line, int descriptor)
@@ -68,62 +68,62 @@ static void send_line(int socket, char *line, int descriptor)
     sendmsg(socket, &message, MSG_NOSIGNAL);
 }
 
-/* Gives whether the guest stays. */
-static bool answer(nd_map_socket *server, guest *seat, const char *line)
+/* Returns whether the connection stays open. */
+static bool answer(nd_map_socket *server, map_peer *peer, const char *line)
 {
     const bool asks = !strncmp(line, LEASE_PREFIX, strlen(LEASE_PREFIX));
     const char *ticket = asks ? line + strlen(LEASE_PREFIX) : line;
-    if (has_lease(seat)) {
-        nd_slab_redeem(server->memory, ticket, asks ? &seat->lease : NULL, NULL);
+    if (has_lease(peer)) {
+        nd_slab_redeem(server->memory, ticket, asks ? &peer->lease : NULL, NULL);
         return true;
     }
-    const bool granted = asks && server->leases < server->seats - server->most_waiting;
+    const bool granted = asks && server->leases < server->capacity - server->most_waiting;
     int descriptor = -1;
     const nd_status st =
-        nd_slab_redeem(server->memory, ticket, granted ? &seat->lease : NULL, &descriptor);
-    server->leases += has_lease(seat);
+        nd_slab_redeem(server->memory, ticket, granted ? &peer->lease : NULL, &descriptor);
+    server->leases += has_lease(peer);
 
     char text[sizeof st.message + 16];
     if (st.code)
         snprintf(text, sizeof text, "error: %s\n", st.message);
     else
-        snprintf(text, sizeof text, has_lease(seat) ? "leased\n" : "ok\n");
-    send_line(seat->socket, text, st.code ? -1 : descriptor);
+        snprintf(text, sizeof text, has_lease(peer) ? "leased\n" : "ok\n");
+    send_line(peer->socket, text, st.code ? -1 : descriptor);
     if (!st.code) close(descriptor);
-    return has_lease(seat);
+    return has_lease(peer);
 }
 
-static void hear(nd_map_socket *server, guest *seat)
+static void receive(nd_map_socket *server, map_peer *peer)
 {
-    const size_t room = sizeof seat->line - 1 - seat->length;
-    const ssize_t got = recv(seat->socket, seat->line + seat->length, room, 0);
+    const size_t room = sizeof peer->line - 1 - peer->length;
+    const ssize_t got = recv(peer->socket, peer->line + peer->length, room, 0);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
-    if (got > 0) seat->length += (size_t)got;
-    seat->line[seat->length] = '\0';
-    const char *newline = memchr(seat->line, '\n', seat->length);
+    if (got > 0) peer->length += (size_t)got;
+    peer->line[peer->length] = '\0';
+    const char *newline = memchr(peer->line, '\n', peer->length);
     if (got > 0 && (size_t)got < room && !newline) return;
 
     /* The line has room for less than two tickets, so what follows this one is not whole. */
-    const size_t used = newline ? (size_t)(newline - seat->line) + 1 : seat->length;
-    seat->line[strcspn(seat->line, "\r\n")] = '\0';
-    if (!answer(server, seat, seat->line) || got <= 0) {
-        show_out(server, seat);
+    const size_t used = newline ? (size_t)(newline - peer->line) + 1 : peer->length;
+    peer->line[strcspn(peer->line, "\r\n")] = '\0';
+    if (!answer(server, peer, peer->line) || got <= 0) {
+        disconnect(server, peer);
         return;
     }
-    seat->length -= used;
-    memmove(seat->line, seat->line + used, seat->length);
+    peer->length -= used;
+    memmove(peer->line, peer->line + used, peer->length);
 }
 
-/* An empty seat, or that of the guest who has waited longest. */
-static guest *choose_seat(nd_map_socket *server)
+/* Returns an unused entry, or that of the peer which has waited longest. */
+static map_peer *choose_entry(nd_map_socket *server)
 {
-    guest *empty = NULL, *earliest = NULL;
+    map_peer *empty = NULL, *earliest = NULL;
     size_t waiting = 0;
-    for (guest *seat = server->guests; seat < server->guests + server->seats; seat++) {
-        if (seat->socket < 0 && !empty) empty = seat;
-        if (seat->socket < 0 || has_lease(seat)) continue;
+    for (map_peer *peer = server->peers; peer < server->peers + server->capacity; peer++) {
+        if (peer->socket < 0 && !empty) empty = peer;
+        if (peer->socket < 0 || has_lease(peer)) continue;
         waiting++;
-        if (!earliest || seat->arrival < earliest->arrival) earliest = seat;
+        if (!earliest || peer->arrival < earliest->arrival) earliest = peer;
     }
     return waiting < server->most_waiting ? empty : earliest;
 }
@@ -134,18 +134,18 @@ static bool watch(const nd_map_socket *server, int descriptor, void *tag)
     return !epoll_ctl(server->events, EPOLL_CTL_ADD, descriptor, &event);
 }
 
-static void admit(nd_map_socket *server)
+static void accept_peer(nd_map_socket *server)
 {
     const int socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0) {
         if (errno == EMFILE || errno == ENFILE) usleep(10000); /* the wait would end at once */
         return;
     }
-    guest *seat = choose_seat(server);
-    show_out(server, seat);
-    seat->socket = seat->lease.socket = socket;
-    seat->arrival = ++server->arrivals;
-    if (!watch(server, socket, seat)) show_out(server, seat);
+    map_peer *peer = choose_entry(server);
+    disconnect(server, peer);
+    peer->socket = peer->lease.socket = socket;
+    peer->arrival = ++server->arrivals;
+    if (!watch(server, socket, peer)) disconnect(server, peer);
 }
 
 static void *serve(void *context)
@@ -156,9 +156,9 @@ static void *serve(void *context)
         if (epoll_wait(server->events, &event, 1, -1) < 1) continue;
         if (event.data.ptr == &server->stop) return NULL;
         if (event.data.ptr == &server->listener)
-            admit(server);
+            accept_peer(server);
         else
-            hear(server, event.data.ptr);
+            receive(server, event.data.ptr);
     }
 }
 
@@ -172,16 +172,16 @@ static void free_server(nd_map_socket *server)
 nd_status nd_map_socket_start(nd_memory *memory, int socket, size_t connections,
                               nd_map_socket **out)
 {
-    nd_map_socket *server = malloc(sizeof *server + connections * sizeof(guest));
+    nd_map_socket *server = malloc(sizeof *server + connections * sizeof(map_peer));
     if (!server) return nd_no_host_memory();
     *server = (nd_map_socket){.memory = memory,
                               .listener = socket,
                               .stop = eventfd(0, EFD_CLOEXEC),
                               .events = epoll_create1(EPOLL_CLOEXEC),
                               .most_waiting = ND_MIN(MOST_WAITING, connections / 2),
-                              .seats = connections};
-    for (size_t i = 0; i < server->seats; i++)
-        server->guests[i] = (guest){.socket = -1};
+                              .capacity = connections};
+    for (size_t i = 0; i < server->capacity; i++)
+        server->peers[i] = (map_peer){.socket = -1};
     if (!watch(server, server->stop, &server->stop) || !watch(server, socket, &server->listener) ||
         pthread_create(&server->thread, NULL, serve, server)) {
         free_server(server);
@@ -196,7 +196,7 @@ void nd_map_socket_stop(nd_map_socket *server)
     if (!server) return;
     eventfd_write(server->stop, 1);
     pthread_join(server->thread, NULL);
-    for (size_t i = 0; i < server->seats; i++)
-        show_out(server, &server->guests[i]);
+    for (size_t i = 0; i < server->capacity; i++)
+        disconnect(server, &server->peers[i]);
     free_server(server);
 }

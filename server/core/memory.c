@@ -6,7 +6,7 @@
 #include "common/clock.h"
 
 /* Pinning takes a millisecond or so; this many transfers at once never pay for it. */
-enum { STAGINGS_AT_START = 32 };
+enum { STAGING_BUFFERS_AT_START = 32 };
 
 /* Small allocations leave free pages amid the arenas, which only a trim gives back. Those cost page
  * faults at their next use, so a trim waits until this much has been freed, or for this long. */
@@ -52,7 +52,7 @@ static nd_status pin_memory(nd_memory *memory)
     for (size_t i = 0; i < ND_CELL_COUNT; i++)
         nd_memory_give_cell(memory, memory->cells + i * ND_CELL_BYTES);
 
-    for (size_t i = 0; i < STAGINGS_AT_START; i++) {
+    for (size_t i = 0; i < STAGING_BUFFERS_AT_START; i++) {
         nd_staging *staging;
         ND_TRY(make_staging(memory, &staging));
         nd_memory_give_staging(memory, staging);

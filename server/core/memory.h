@@ -20,7 +20,8 @@
  * halves are small enough to stay in the processor's cache. */
 #define ND_STAGING_HALF (512 * ND_KIB)
 
-/* Few and shared, so that clients' streams keep the hardware queues to themselves. */
+/* Transfers share a few streams, so that clients' streams keep the hardware queues to themselves.
+ */
 #define ND_COPY_STREAMS 4
 
 typedef struct nd_staging {
@@ -67,9 +68,9 @@ typedef struct {
  */
 nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *limits);
 void nd_memory_close(nd_memory *memory);
-/* Now and then, from one thread: gives memory that has been freed back to the system. */
+/* Gives freed memory back to the system. One thread calls this now and then. */
 void nd_memory_tidy(nd_memory *memory);
-/* After each request: the same for the host's memory, if much of it has been freed. */
+/* Gives the host's memory back if much of it has been freed. Each request calls this at its end. */
 void nd_memory_trim(nd_memory *memory);
 
 /* What the record of a tensor of that name is charged. Beside the daemon's own bookkeeping, this
@@ -79,23 +80,24 @@ static inline uint64_t nd_record_bytes(const char *name)
     return ND_KIB + 4 * strlen(name);
 }
 
-/* For the few bytes of a check, so that state which fills every limit can still be validated. */
+/* Makes a heap for the few bytes of a check, so that state which fills every limit can still be
+ * validated. */
 static inline nd_heap nd_heap_unlimited(nd_memory *memory)
 {
     return (nd_heap){.memory = memory, .account = {.limit = UINT64_MAX}};
 }
 
-/* For paged memory, which is charged to the client's share of the host and to the room for it. */
+/* Paged memory is charged both to the client's share of the host and to the room for paged state.
+ */
 nd_status nd_heap_charge_paged(nd_heap *heap, uint64_t bytes);
 void nd_heap_refund_paged(nd_heap *heap, uint64_t bytes);
 uint64_t nd_heap_paged_room(const nd_heap *heap);
 
-/* NULL if none is idle, as on the CPU, which needs none. */
+/* Returns NULL if no pinned cell is idle. The CPU back end has none, and needs none. */
 void *nd_memory_take_cell(nd_memory *memory);
 void nd_memory_give_cell(nd_memory *memory, void *cell);
 
-/* Never waits for another transfer: the pool grows, to one staging buffer a connection at the most.
- */
+/* The pool grows rather than wait, up to one staging buffer for each connection. */
 nd_status nd_memory_take_staging(nd_memory *memory, nd_staging **out);
-/* No copy through it may be unfinished. Accepts NULL. */
+/* All copies through the staging buffer must have finished. Accepts NULL. */
 void nd_memory_give_staging(nd_memory *memory, nd_staging *staging);

@@ -209,7 +209,7 @@ static nd_status find_place(nd_heap *heap, nd_stream *stream, nd_part *part,
     return nd_ok();
 }
 
-/* Otherwise nothing that the client can list would account for its quota being full. */
+/* Deleted parts use up the quota but show in no listing, so a refusal mentions them. */
 static void explain_deleted_parts(nd_heap *heap, nd_status *refusal)
 {
     uint64_t bytes = 0;
@@ -294,7 +294,7 @@ void nd_part_drop(nd_part *part)
 
 /* ---- Tickets and leases ---- */
 
-nd_status nd_part_invite(nd_part *part, nd_mapping *out)
+nd_status nd_part_issue_ticket(nd_part *part, nd_mapping *out)
 {
     nd_slab *slab = part->slab;
     uint64_t bits[2];

@@ -28,7 +28,7 @@ nd_status nd_part_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, const 
 void *nd_part_data(const nd_part *part);
 /* Tells its slab from the client's others. */
 uint64_t nd_part_slab_number(const nd_part *part);
-/* When its buffer has gone. */
+/* Releases the hold of the part's buffer, which has gone. */
 void nd_part_drop(nd_part *part);
 
 #define ND_TICKET_LENGTH 48
@@ -39,14 +39,14 @@ typedef struct {
     uint64_t slab_bytes, offset;
 } nd_mapping;
 
-/* Invites a process to map the part's slab. */
-nd_status nd_part_invite(nd_part *part, nd_mapping *out);
-/* For slabs that downloads keep alive past their client's end: voids their tickets, and carves no
- * more from them. In the client's turn. */
+/* Issues a ticket with which a process can map the part's slab. */
+nd_status nd_part_issue_ticket(nd_part *part, nd_mapping *out);
+/* Voids the tickets of an emptied client's slabs, which downloads can keep alive, and carves no
+ * more from them. Needs the client's turn. */
 void nd_slab_retire_all(nd_heap *heap);
 
-/* A process's word that it will tell when it has let go of parts of one slab. Its address is what
- * tells it from others. */
+/* A lease is a connection that a process keeps open for as long as it maps parts of one slab.
+ * Leases are told apart by address. */
 typedef struct {
     int socket; /* borrowed; it is shut down if the slab goes first, which tells both sides */
     nd_id slab; /* empty until it has taken over a ticket */

@@ -1,6 +1,6 @@
 /* Streams bytes into and out of blocks from a connection's thread, outside any client's turn.
- * A transfer takes a staging buffer only when it meets a block on the device. Start both kinds at
- * {0}. */
+ * A transfer takes a staging buffer only when it meets a block on the device. Start a writer or a
+ * reader at {0}. */
 #pragma once
 
 #include "server/core/block.h"

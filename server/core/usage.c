@@ -179,7 +179,7 @@ static nd_status copy_counts(nd_counts *dst, const nd_counts *src)
     return nd_ok();
 }
 
-static nd_status copy_one(const nd_usage *usage, const char *name, nd_statement *out)
+static nd_status copy_one(const nd_usage *usage, const char *name, nd_usage_report *out)
 {
     nd_counts *counts = out->clients = calloc(1, sizeof *counts);
     if (!counts) return nd_no_host_memory();
@@ -189,7 +189,7 @@ static nd_status copy_one(const nd_usage *usage, const char *name, nd_statement 
     return record ? copy_counts(counts, &record->counts) : nd_ok();
 }
 
-static nd_status copy_all(const nd_usage *usage, nd_statement *out)
+static nd_status copy_all(const nd_usage *usage, nd_usage_report *out)
 {
     out->clients = calloc(usage->count + 1, sizeof *out->clients);
     if (!out->clients) return nd_no_host_memory();
@@ -198,19 +198,19 @@ static nd_status copy_all(const nd_usage *usage, nd_statement *out)
     return copy_counts(&out->totals, &usage->totals);
 }
 
-nd_status nd_usage_read(nd_usage *usage, const char *only, nd_statement *out)
+nd_status nd_usage_read(nd_usage *usage, const char *only, nd_usage_report *out)
 {
-    *out = (nd_statement){0};
+    *out = (nd_usage_report){0};
     pthread_mutex_lock(&usage->lock);
     const nd_status st = only ? copy_one(usage, only, out) : copy_all(usage, out);
     pthread_mutex_unlock(&usage->lock);
     return st;
 }
 
-void nd_statement_free(nd_statement *statement)
+void nd_usage_report_free(nd_usage_report *report)
 {
-    for (size_t i = 0; i < statement->count; i++)
-        free(statement->clients[i].requests);
-    free(statement->clients);
-    free(statement->totals.requests);
+    for (size_t i = 0; i < report->count; i++)
+        free(report->clients[i].requests);
+    free(report->clients);
+    free(report->totals.requests);
 }

@@ -42,7 +42,7 @@ typedef struct {
 } nd_counts;
 
 typedef struct nd_usage nd_usage;
-/* One name's part of it. */
+/* The counts of one client's name. */
 typedef struct nd_client_usage nd_client_usage;
 
 nd_status nd_usage_open(size_t max_clients, nd_usage **out);
@@ -53,7 +53,7 @@ void nd_usage_close(nd_usage *usage);
 nd_status nd_client_usage_hold(nd_usage *usage, const char *name, nd_client_usage **out);
 /* Accepts NULL. */
 void nd_client_usage_drop(nd_client_usage *record);
-/* Takes no lock. */
+/* Adds one op or step to the histograms, without taking a lock. */
 void nd_client_usage_add_work(nd_client_usage *record, double queue_seconds, double device_seconds);
 
 typedef struct {
@@ -61,7 +61,8 @@ typedef struct {
     uint64_t received, sent, failed_saves;
 } nd_use;
 
-/* With an empty name, to the totals alone. What the host has no memory to count goes uncounted. */
+/* Adds to the name's counts and the totals, or with an empty name to the totals alone. What the
+ * host has no memory to count goes uncounted. */
 void nd_usage_add(nd_usage *usage, const char *name, nd_use use);
 
 /* A copy of the counts at one moment. */
@@ -69,9 +70,9 @@ typedef struct {
     nd_counts totals;
     nd_counts *clients; /* in order of name */
     size_t count;
-} nd_statement;
+} nd_usage_report;
 
-/* Of every name and the totals; or unless only is NULL, of that name and nothing else, in zeros if
- * it is unknown. Call nd_statement_free whatever the outcome. */
-nd_status nd_usage_read(nd_usage *usage, const char *only, nd_statement *out);
-void nd_statement_free(nd_statement *statement);
+/* Copies the counts of every name and the totals. If only is given, it copies that name's alone,
+ * which are zeros for an unknown name. Call nd_usage_report_free whatever the outcome. */
+nd_status nd_usage_read(nd_usage *usage, const char *only, nd_usage_report *out);
+void nd_usage_report_free(nd_usage_report *report);

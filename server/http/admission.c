@@ -69,7 +69,8 @@ nd_status nd_admission_enter(nd_request *request)
     const unsigned requests = ++request->client->requests;
     if (requests > FAIR_REQUESTS &&
         nd_watchdog_count_busy(service->watchdog) > limits->busy_connections) {
-        request->closes = true; /* or its body would be read, into memory that there is none of */
+        /* Keeping the connection would mean reading the body, and there is no memory for that. */
+        request->closes = true;
         return nd_fail(ND_BUSY,
                        "as many requests are open as --host-memory allows for, and this client has "
                        "%u of them; finish some, or read their replies",

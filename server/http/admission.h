@@ -7,7 +7,7 @@
 nd_status nd_admission_guard(const nd_request *request);
 /* Sets the request's caller, by the config that is in force now. */
 nd_status nd_admission_identify(nd_request *request);
-/* forbidden unless the caller's role allows the route. */
+/* Fails with forbidden unless the caller's role allows the route. */
 nd_status nd_admission_authorize(const nd_request *request);
 /* Gives the request its client, and the client this connection. */
 nd_status nd_admission_enter(nd_request *request);

@@ -61,7 +61,7 @@ nd_status nd_body_finish(nd_body *body);
 /* Leaves it at {0}. */
 void nd_body_close(nd_body *body);
 
-/* too_large if the operator allows fewer dimensions. */
+/* Fails with too_large if the operator allows fewer dimensions. */
 nd_status nd_check_rank(const nd_shape *shape, const nd_limits *limits);
 
 /* Whether a finished body is one nameless tensor, rather than a JSON call or named tensors. */
@@ -69,8 +69,8 @@ bool nd_body_is_one_tensor(const nd_body *body);
 /* Takes the only tensor of a finished body in any format. A bare list gets the query's dtype, or
  * f64; if it adapts, f64 for now and its dtype later. */
 nd_status nd_body_take_only(nd_body *body, bool adapts, nd_operand *out);
-/* The same for a member of a JSON body, and for tensors[index]. */
+/* These take a member of a JSON body, and tensors[index] of a binary one. */
 nd_status nd_body_take_json(nd_body *body, const cJSON *node, bool adapts, nd_operand *out);
 void nd_body_take_binary(nd_body *body, size_t index, nd_operand *out);
-/* And for a tensor whose data is somewhere in its JSON. */
+/* Takes a tensor that the caller has found and described in the body's JSON. */
 nd_status nd_body_take_values(nd_body *body, const nd_json_tensor *tensor, nd_operand *out);

@@ -70,10 +70,10 @@ static bool only_reads(const nd_route *route)
 static nd_status check_ready(const nd_request *request)
 {
     const nd_route *route = request->route;
-    const bool rescues = request->service->allows_reads && only_reads(route) &&
-                         nd_protocol_of(route->path) == ND_NATIVE_PROTOCOL;
-    return route->ordering == ND_MONITORING || rescues ? nd_ok()
-                                                       : nd_service_ready(request->service);
+    const bool is_allowed_read = request->service->allows_reads && only_reads(route) &&
+                                 nd_protocol_of(route->path) == ND_NATIVE_PROTOCOL;
+    return route->ordering == ND_MONITORING || is_allowed_read ? nd_ok()
+                                                               : nd_service_ready(request->service);
 }
 
 static nd_status find_route(nd_request *request, const char *method)
@@ -103,7 +103,8 @@ static nd_status begin(nd_request *request, const char *method)
         ND_TRY(check_instance(request));
         return read_preconditions(request);
     }
-    /* First, so that a stranger gets the same refusal whatever it asks. */
+    /* This comes first, so that a caller without a valid token gets the same refusal whatever it
+     * asks. */
     ND_TRY(nd_admission_identify(request));
     if (!route) return found;
     ND_TRY(nd_admission_authorize(request));
@@ -132,7 +133,8 @@ static const char *counted_client(const nd_request *request)
     return request->route && request->route->ordering == ND_MONITORING ? "" : request->caller.name;
 }
 
-/* By the route's row, since a caller can make up any number of methods and paths. */
+/* A request is counted under its route's row, since a caller can make up any number of methods and
+ * paths. */
 static void count(nd_request *request, unsigned status)
 {
     static const nd_route unknown = {"other", "other"};
@@ -164,14 +166,16 @@ static void end_trace(nd_request *request, bool completed)
 
 /* ---- The end ---- */
 
-/* Done before the reply leaves, so that the caller's next request finds it all free. */
+/* Frees what the request holds. That happens before the reply leaves, so that the caller's next
+ * request finds it all free. */
 static void release(nd_request *request)
 {
     nd_body_close(&request->body);
     nd_preconditions_free(&request->preconditions);
     if (request->work) nd_work_destroy(&request->work->work);
     request->work = NULL;
-    nd_place_leave(&request->place); /* only now, or the next turn would find its blocks shared */
+    /* The turn is left only now, or the next one would find its blocks still shared. */
+    nd_place_leave(&request->place);
     if (request->client) request->client->requests--;
     nd_client_drop(request->client);
     request->client = NULL;
@@ -215,7 +219,8 @@ static nd_status answer(nd_request *request)
 {
     const nd_ordering ordering = request->route->ordering;
     if (ordering != ND_PROBE) ND_TRY(readmit(request));
-    /* Before the body is parsed, which can take long enough for a later request to overtake. */
+    /* The place is taken before the body is parsed, since that can take long enough for a later
+     * request to overtake. */
     if (ordering == ND_IN_TURN || ordering == ND_QUEUED)
         nd_place_take(&request->place, &request->client->queue);
     ND_TRY(nd_body_finish(&request->body));
@@ -261,9 +266,10 @@ static void linger(const nd_request *request)
     struct pollfd socket = {.fd = nd_connection_socket(request->connection), .events = POLLIN};
     shutdown(socket.fd, SHUT_WR);
     char ignored[64 * 1024];
-    const bool stranger = !request->caller.name[0];
+    const bool anonymous = !request->caller.name[0];
     const double give_up =
-        nd_now() + (stranger ? (double)nd_request_limits(request)->header_timeout : LINGER_SECONDS);
+        nd_now() +
+        (anonymous ? (double)nd_request_limits(request)->header_timeout : LINGER_SECONDS);
     while (nd_now() < give_up && poll(&socket, 1, LINGER_IDLE_MILLISECONDS) > 0)
         if (recv(socket.fd, ignored, sizeof ignored, 0) <= 0) break;
 }

@@ -3,13 +3,13 @@
 #include <stdio.h>
 #include <string.h>
 
-nd_family nd_family_begin(nd_text *text, const char *prefix, const char *name, const char *type,
+nd_metric nd_metric_begin(nd_text *text, const char *prefix, const char *name, const char *type,
                           const char *help)
 {
-    nd_family family = {text};
-    snprintf(family.name, sizeof family.name, "%s%s", prefix, name);
-    nd_text_print(text, "# HELP %s %s\n# TYPE %s %s\n", family.name, help, family.name, type);
-    return family;
+    nd_metric metric = {text};
+    snprintf(metric.name, sizeof metric.name, "%s%s", prefix, name);
+    nd_text_print(text, "# HELP %s %s\n# TYPE %s %s\n", metric.name, help, metric.name, type);
+    return metric;
 }
 
 static void print_escaped(nd_text *text, const char *value)
@@ -23,11 +23,11 @@ static void print_escaped(nd_text *text, const char *value)
     }
 }
 
-static void print_sample(const nd_family *family, const char *suffix, nd_labels labels,
+static void print_sample(const nd_metric *metric, const char *suffix, nd_labels labels,
                          double value)
 {
-    nd_text *text = family->text;
-    nd_text_print(text, "%s%s", family->name, suffix);
+    nd_text *text = metric->text;
+    nd_text_print(text, "%s%s", metric->name, suffix);
     bool labelled = false;
     for (const char *const *label = labels; *label; label += 2) {
         if (!label[1][0]) continue;
@@ -38,12 +38,12 @@ static void print_sample(const nd_family *family, const char *suffix, nd_labels 
     nd_text_print(text, "%s %.15g\n", labelled ? "\"}" : "", value);
 }
 
-void nd_family_add(const nd_family *family, nd_labels labels, double value)
+void nd_metric_add(const nd_metric *metric, nd_labels labels, double value)
 {
-    print_sample(family, "", labels, value);
+    print_sample(metric, "", labels, value);
 }
 
-void nd_family_add_histogram(const nd_family *family, const char *client,
+void nd_metric_add_histogram(const nd_metric *metric, const char *client,
                              const nd_histogram *histogram)
 {
     uint64_t count = 0;
@@ -51,10 +51,10 @@ void nd_family_add_histogram(const nd_family *family, const char *client,
         char bound[16] = "+Inf";
         if (i < ND_BUCKETS - 1) snprintf(bound, sizeof bound, "%g", nd_bucket_bounds[i]);
         count += histogram->counts[i];
-        print_sample(family, "_bucket", (nd_labels){"client", client, "le", bound, NULL},
+        print_sample(metric, "_bucket", (nd_labels){"client", client, "le", bound, NULL},
                      (double)count);
     }
     nd_labels labels = {"client", client, NULL};
-    print_sample(family, "_sum", labels, (double)histogram->microseconds / 1e6);
-    print_sample(family, "_count", labels, (double)count);
+    print_sample(metric, "_sum", labels, (double)histogram->microseconds / 1e6);
+    print_sample(metric, "_count", labels, (double)count);
 }

@@ -1,4 +1,4 @@
-/* Writes Prometheus's text format: a family's heading, and then all of its samples. */
+/* Writes Prometheus's text format: a metric's heading, and then all of its samples. */
 #pragma once
 
 #include "common/text.h"
@@ -9,14 +9,14 @@
 typedef struct {
     nd_text *text;
     char name[64];
-} nd_family;
+} nd_metric;
 
 /* Name, value, ..., NULL. A label with an empty value is left out. */
 typedef const char *const nd_labels[];
 
 /* Its name is prefix and name joined. type is "counter", "gauge" or "histogram". */
-nd_family nd_family_begin(nd_text *text, const char *prefix, const char *name, const char *type,
+nd_metric nd_metric_begin(nd_text *text, const char *prefix, const char *name, const char *type,
                           const char *help);
-void nd_family_add(const nd_family *family, nd_labels labels, double value);
-void nd_family_add_histogram(const nd_family *family, const char *client,
+void nd_metric_add(const nd_metric *metric, nd_labels labels, double value);
+void nd_metric_add_histogram(const nd_metric *metric, const char *client,
                              const nd_histogram *histogram);

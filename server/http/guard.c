@@ -23,7 +23,7 @@ nd_status nd_guard_origin(const nd_provenance *from)
                                  "tokens does not serve");
 }
 
-/* Without the port, or the dot that may end a name. */
+/* Copies the host without its port, and without the dot that may end a name. */
 static void host_of(const char *authority, char *out, size_t capacity)
 {
     size_t length = authority[0] == '[' ? strcspn(++authority, "]") : strcspn(authority, ":");

@@ -9,9 +9,10 @@ typedef struct {
     const char *host, *origin, *fetch_site;
 } nd_provenance;
 
-/* forbidden if a page of another origin made the request. */
+/* Fails with forbidden if a page of another origin made the request. */
 nd_status nd_guard_origin(const nd_provenance *from);
 
 /* A site that points its own name at loopback shares the daemon's origin, and only Host tells.
- * forbidden unless that is an IP address, localhost, or the host in listen, which is HOST:PORT. */
+ * Fails with forbidden unless that is an IP address, localhost, or the host in listen, which is
+ * HOST:PORT. */
 nd_status nd_guard_host(const nd_provenance *from, const char *listen);

@@ -68,7 +68,7 @@ static bool is_loopback(const struct sockaddr *address)
     return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
 }
 
-/* -1 if it has none. */
+/* Returns -1 if the address has no valid port. */
 static int64_t port_of(const char *address)
 {
     const char *colon = strrchr(address, ':');

@@ -18,5 +18,5 @@ bool nd_is_any_port(const char *address);
 /* A Unix socket that any user may connect to. A leading @ makes its name abstract. */
 nd_status nd_listener_open_public(const char *path, nd_listener *out);
 void nd_listener_close(nd_listener *listener);
-/* The part of closing that the end of the process would not do. */
+/* Removes a Unix socket's file, which the end of the process would leave behind. */
 void nd_listener_unlink(const nd_listener *listener);

@@ -78,8 +78,9 @@ typedef struct {
     bool tag_follows; /* the tag changes whenever the contents do */
 } resource;
 
-/* not_found if there is none. A read that gets a 304 counts as a use of its buffer. A write that is
- * refused does not, or those who wait for a lease to expire would keep it alive. */
+/* Fails with not_found if the subject does not exist. A read that gets a 304 counts as a use of its
+ * buffer. A write that is refused does not, or those who wait for a lease to expire would keep it
+ * alive. */
 static nd_status find(const nd_preconditions *self, nd_client *client, const char *name,
                       resource *out)
 {

@@ -40,11 +40,11 @@ static inline bool nd_preconditions_given(const nd_preconditions *self)
 /* An optimizer's entity tag is its id, which no step or redefinition changes. */
 nd_tag nd_optimizer_tag(const nd_id *id);
 
-/* For a request that turns out to have no subject: bad_request if it has a precondition. */
+/* Refuses any precondition, for a request that turns out to have no subject. */
 nd_status nd_preconditions_refuse(const nd_preconditions *self);
 
-/* In the client's turn, if the subject is a buffer, an optimizer or a pruner. A failed If-Match is
- * changed, and a failed If-None-Match is exists, which a read answers with 304. *tag, unless that
- * is NULL, then gets the subject's entity tag, or an empty text. */
+/* The caller needs the client's turn if the subject is a buffer, an optimizer or a pruner. A failed
+ * If-Match is changed, and a failed If-None-Match is exists, which a read answers with 304. *tag,
+ * unless that is NULL, then gets the subject's entity tag, or an empty text. */
 nd_status nd_preconditions_check(const nd_preconditions *self, nd_client *client, const char *name,
                                  nd_tag *tag);

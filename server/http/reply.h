@@ -37,32 +37,35 @@ nd_status nd_reply_content(nd_reply *reply, nd_client *client, nd_format format,
  * the encoder. Borrows name. */
 nd_status nd_reply_hold(nd_reply *reply, const char *name, const nd_tensor *tensor,
                         nd_encoder_tensor *out);
-/* Both of those, for a reply that is one tensor, or in raw a part of it. */
+/* These start the content and hold the tensor, for a reply that is one tensor or a range of its
+ * bytes. */
 nd_status nd_reply_tensor(nd_reply *reply, nd_client *client, nd_format format, const char *name,
                           const nd_tensor *tensor);
 nd_status nd_reply_bytes(nd_reply *reply, nd_client *client, const nd_tensor *tensor,
                          uint64_t offset, uint64_t length);
 
-/* Both again, for named tensors. metadata is key, value, ..., NULL; or NULL. */
+/* Makes the reply a safetensors file of the named tensors. metadata is key, value, ..., NULL; or
+ * NULL. */
 nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_operands *tensors,
                                const char *const *metadata);
 
-/* For work that will change something, and so must know beforehand that its reply can be sent.
+/* Checks that a tensor can be sent, which work must know before it changes anything.
  * Call it for each tensor, with *planned 0 at first. JSON is judged by its longest length. */
 nd_status nd_reply_validate(nd_format format, const nd_spec *spec, uint64_t max_json,
                             uint64_t *planned);
 
-/* The length of the content so far, which is JSON and must be within its limit. */
+/* Measures the content so far, which is JSON. Fails if it is longer than its limit. */
 nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *length);
 
 /* Adds the members "dtype" and "shape" to an open object. */
 void nd_print_spec(nd_text *out, const nd_spec *spec);
 
-/* Once it is built: charges a long reply's memory to the client's share of the host. Only the reply
- * to a read is ever refused, and only while another long one has yet to leave. */
+/* Charges the memory of a long reply, once that is built, to the client's share of the host. Only
+ * the reply to a read is ever refused, and only while another long one has yet to leave. */
 nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read);
 
-/* Is told the length of a short body at once, and of a long one piece by piece as it leaves. */
+/* A meter is told the length of a short body at once, and of a long one piece by piece as it
+ * leaves. */
 typedef struct {
     void (*add)(void *context, uint64_t bytes);
     void *context;

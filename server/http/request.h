@@ -36,21 +36,23 @@ typedef struct {
     char target[];
 } nd_request;
 
-/* NULL if it was not sent. */
+/* Returns a header's value, or NULL if it was not sent. */
 const char *nd_request_header(const nd_request *request, const char *name);
-/* The query's value for the argument, or its default. */
+/* Reads the query's value for the argument, or its default. */
 nd_status nd_request_scalar(const nd_request *request, const nd_argument *argument, nd_scalar *out);
 const nd_limits *nd_request_limits(const nd_request *request);
 int nd_connection_socket(struct MHD_Connection *connection);
-/* Its caller, who has left once the connection is shut for sending. */
+/* Tells whether the request's caller has left, which it has once the connection is shut for
+ * sending. */
 nd_waiter nd_request_waiter(const nd_request *request);
 
-/* For a route's begin. Without this its body is ignored. */
+/* A route's begin calls one of these three, or else the request's body is ignored. */
 nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement);
 nd_status nd_request_expect_bytes(nd_request *request);
-/* JSON of header_length bytes and then tensors; with 0, JSON alone. */
+/* The body is header_length bytes of JSON and then tensors, or JSON alone if that length is 0. */
 nd_status nd_request_expect_inference(nd_request *request, nd_placement placement,
                                       uint64_t header_length);
 
-/* The format that Accept asks for, or else otherwise. */
+/* Gives the format that Accept asks for. If it leaves that open, the format is otherwise, or JSON
+ * if that is NONE. */
 nd_status nd_request_accept(const nd_request *request, nd_format otherwise, nd_format *out);

@@ -9,7 +9,7 @@
 #include "server/http/routes/table.h"
 
 #define TLS_PRIORITIES "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"
-#define FAREWELL_SECONDS 10
+#define LAST_REPLY_SECONDS 10
 
 struct nd_server {
     nd_service service;
@@ -96,7 +96,7 @@ void nd_server_allow_reads(nd_server *server, bool allowed)
 void nd_server_stop(nd_server *server, const atomic_bool *give_up)
 {
     nd_service *service = &server->service;
-    wait_for_none(&service->replying, FAREWELL_SECONDS, give_up);
+    wait_for_none(&service->replying, LAST_REPLY_SECONDS, give_up);
     MHD_quiesce_daemon(server->daemon); /* so that the listening socket stays its owner's */
     MHD_stop_daemon(server->daemon);
     nd_watchdog_stop(service->watchdog);

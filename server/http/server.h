@@ -13,7 +13,7 @@ nd_status nd_server_start(const nd_service *service, int socket, const nd_tls *t
 /* Refuses new work for good, and lets the requests that have been received whole finish. From then
  * on no request changes a client. False if *give_up was raised first. */
 bool nd_server_drain(nd_server *server, const atomic_bool *give_up);
-/* After a whole drain: whether clients may still read what they hold. */
+/* After a completed drain, sets whether clients may still read what they hold. */
 void nd_server_allow_reads(nd_server *server, bool allowed);
-/* After a whole drain. Gives replies a while to leave, and hangs up on the rest. */
+/* Call it after a completed drain. It gives replies a while to leave, and hangs up on the rest. */
 void nd_server_stop(nd_server *server, const atomic_bool *give_up);

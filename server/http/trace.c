@@ -66,7 +66,7 @@ void nd_trace_count(nd_trace *trace, const char *client, nd_request_kind kind)
     nd_trace_flush(trace, client);
 }
 
-/* Empty for a Unix socket. */
+/* The name is empty for a Unix socket. */
 static void name_peer(struct MHD_Connection *connection, char *out, socklen_t capacity)
 {
     const struct sockaddr *peer =

@@ -20,12 +20,15 @@ typedef struct {
 /* target is as it was sent. Its query is not kept, in case a caller has put a token there. */
 void nd_trace_begin(nd_trace *trace, nd_usage *usage, bool logs, const char *target);
 void nd_trace_set_method(nd_trace *trace, const char *method);
-/* Bytes of body as they pass, so that a long transfer shows while it lasts. client may be empty. */
+/* Counts bytes of body as they pass, so that a long transfer shows while it lasts. client may be
+ * empty. */
 void nd_trace_add_bytes(nd_trace *trace, const char *client, uint64_t received, uint64_t sent);
-/* Once: before the reply leaves, so that the caller's next scrape shows it, or else at the end. */
+/* Counts the request. Call it once, and if possible before the reply leaves, so that the caller's
+ * next scrape shows it. */
 void nd_trace_count(nd_trace *trace, const char *client, nd_request_kind kind);
-/* At the end, for the last bytes of a streamed reply. */
+/* Passes the pending bytes on to usage, as the end of a streamed reply must. */
 void nd_trace_flush(nd_trace *trace, const char *client);
-/* One line on stderr, if it logs. whole is whether all of a reply has left. */
+/* Writes the request's line of the log, if requests are logged. whole says whether all of a reply
+ * has left. */
 void nd_trace_log(const nd_trace *trace, const char *client, struct MHD_Connection *connection,
                   bool whole);

@@ -27,7 +27,7 @@ struct nd_watch {
     _Atomic uint64_t moved; /* in this phase */
 
     /* Guarded by the watchdog's lock. */
-    char client[ND_MAX_LABEL + 1]; /* empty for a stranger */
+    char client[ND_MAX_LABEL + 1]; /* empty while it is anonymous */
     bool extra;                    /* beyond its client's share */
     bool cut;
     nd_phase phase;
@@ -56,7 +56,7 @@ static bool is_busy(nd_phase phase)
 /* The connection's own thread notices, and cleans up as if the peer had left. */
 static void cut(nd_watch *watch)
 {
-    /* Or the kernel would go on holding what a stalled reader has not taken. */
+    /* Without a reset, the kernel would go on holding what a stalled reader has not taken. */
     if (watch->phase == ND_SENDING)
         setsockopt(watch->socket, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
                    sizeof(struct linger));
@@ -102,7 +102,7 @@ static bool is_too_slow(nd_watch *watch, const nd_limits *limits, double now)
     }
 }
 
-static void evict_a_stranger(nd_watchdog *watchdog)
+static void evict_anonymous(nd_watchdog *watchdog)
 {
     nd_watch *oldest = NULL, *watch;
     LIST_FOREACH (watch, &watchdog->watches, link)
@@ -112,7 +112,7 @@ static void evict_a_stranger(nd_watchdog *watchdog)
     if (oldest) cut(oldest);
 }
 
-static nd_status change_hands(nd_watch *watch, const char *client, size_t most_extra)
+static nd_status reassign(nd_watch *watch, const char *client, size_t most_extra)
 {
     const nd_limits *limits = watch->watchdog->limits;
     size_t all = 0, all_kept = 0, kept = 0, extra = 0;
@@ -194,7 +194,7 @@ nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)
         .watchdog = watchdog, .socket = socket, .phase = ND_AWAITING_HEADERS, .since = nd_now()};
     pthread_mutex_lock(&watchdog->lock);
     if (++watchdog->open > watchdog->limits->max_connections + watchdog->limits->spare_connections)
-        evict_a_stranger(watchdog);
+        evict_anonymous(watchdog);
     LIST_INSERT_HEAD(&watchdog->watches, watch, link);
     const bool outruns = watchdog->dying > watchdog->limits->dying_connections / 2;
     pthread_mutex_unlock(&watchdog->lock);
@@ -241,7 +241,7 @@ nd_status nd_watch_claim(nd_watch *watch, const char *client, size_t most_extra,
 {
     pthread_mutex_lock(&watch->watchdog->lock);
     const nd_status st =
-        strcmp(watch->client, client) ? change_hands(watch, client, most_extra) : nd_ok();
+        strcmp(watch->client, client) ? reassign(watch, client, most_extra) : nd_ok();
     *keep = !st.code && !watch->extra;
     pthread_mutex_unlock(&watch->watchdog->lock);
     return st;

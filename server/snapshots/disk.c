@@ -20,7 +20,7 @@ static path_text path_of(const nd_disk *disk, const char *name)
     return path;
 }
 
-/* Of errno. */
+/* Makes a failure from errno. */
 static nd_status failure(const char *action)
 {
     char reason[128];

@@ -41,15 +41,15 @@ nd_status nd_disk_sync(const nd_disk *disk);
 /* Sees to it, durably, that there is a file of that name. */
 nd_status nd_disk_touch(const nd_disk *disk, const char *name);
 
-/* An empty file that only its owner can read, in place of any of that name. The caller ends *file
- * with nd_file_finish or nd_file_close. */
+/* Creates an empty file that only its owner can read, in place of any of that name. The caller ends
+ * *file with nd_file_finish or nd_file_close. */
 nd_status nd_file_create(const nd_disk *disk, const char *name, int *file);
 nd_status nd_file_append(int file, const void *bytes, size_t length);
 nd_status nd_file_overwrite(int file, uint64_t offset, const void *bytes, size_t length);
 /* Makes the contents durable. Closes the file whatever the outcome. */
 nd_status nd_file_finish(int file);
 
-/* For reading. The caller ends *file with nd_file_close. */
+/* Opens a file for reading. The caller ends *file with nd_file_close. */
 nd_status nd_file_open(const nd_disk *disk, const char *name, int *file);
 /* Refuses what is not a regular file. */
 nd_status nd_file_size(int file, uint64_t *out);

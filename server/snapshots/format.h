@@ -20,7 +20,7 @@
 /* With an optimizer's name and a slash, before each tensor and each key of its state file. No
  * buffer's name starts with a slash, and no optimizer's holds one. */
 #define ND_OPTIMIZER_PREFIX "/optimizers/"
-/* The same for a pruner, whose only key is this. */
+/* A pruner's tensors and its one key have this prefix in the same way. */
 #define ND_PRUNER_PREFIX "/pruners/"
 #define ND_PRUNER_KEY "definition"
 
@@ -35,7 +35,7 @@ typedef struct {
 
 /* A capital becomes a plus and its small letter, since some file systems ignore case. */
 nd_file_name nd_snapshot_name(const char *client, const char *suffix);
-/* The reverse. False if name is no client's with that suffix. */
+/* Finds the client from a file's name. Returns false if it is no client's name with that suffix. */
 bool nd_snapshot_owner(const char *name, const char *suffix, char client[ND_MAX_LABEL + 1]);
 
 static inline bool nd_has_prefix(const char *key, const char *prefix)

@@ -68,8 +68,8 @@ static nd_client *hold_still_and_lock(nd_record *record, nd_place *place)
     return client;
 }
 
-/* While the client is held still. A step without gradients changes no buffer, hence the count of
- * steps. */
+/* The client must be held still. Steps are counted, since one without gradients changes no buffer.
+ */
 static nd_mark mark_of(const nd_client *client)
 {
     const nd_buffers *buffers = &client->buffers;
@@ -165,8 +165,8 @@ static bool is_saved(const nd_record *record, nd_client *client, const nd_mark *
            !strcmp(now.checksum.text, record->contents.checksum.text);
 }
 
-/* All of a save that needs the client held still. Later work finds no block shared, so it never
- * has to copy one aside; and it does not wait for the disk's flush. */
+/* Does the part of a save that needs the client held still. Later work finds no block shared, so it
+ * never has to copy one aside; and it does not wait for the disk's flush. */
 static nd_status write_draft(const nd_record *record, nd_client *client, bool even_if_unchanged,
                              draft *out)
 {
@@ -231,7 +231,8 @@ static nd_status save(nd_record *record, nd_place *place, bool even_if_unchanged
 nd_status nd_record_save(nd_record *record, nd_save_kind kind, nd_contents *out)
 {
     if (kind == ND_SAVE_CHANGES) return save(record, NULL, false, out);
-    /* Or two could queue together, and the second wait for the first one's flush with the turn. */
+    /* Without this lock two saves could queue together, and the second would keep the turn while it
+     * waited for the first one's flush. */
     pthread_mutex_lock(&record->saving);
     const nd_status st = save(record, &(nd_place){0}, true, out);
     pthread_mutex_unlock(&record->saving);

@@ -6,7 +6,7 @@
 #include "server/snapshots/disk.h"
 #include "server/snapshots/format.h"
 
-/* Differs once a request has changed anything that is saved. */
+/* A client's mark differs once a request has changed anything that is saved. */
 typedef struct {
     nd_id epoch;
     uint64_t last_version, removals, edits, steps;
@@ -16,8 +16,8 @@ typedef struct {
     nd_disk *disk;
     nd_registry *registry;
     char client[ND_MAX_LABEL + 1];
-    pthread_mutex_t
-        saving; /* held by a save that waits in the queue, from before it takes its place */
+    /* A save that waits in the queue holds this from before it takes its place. */
+    pthread_mutex_t saving;
 
     /* Guards the file and the rest. Its holder never waits for the client's turn or a pause, so
      * whoever has either may wait for it. */

@@ -24,7 +24,7 @@ typedef struct {
     nd_record record;
 
     /* Guarded by the snapshots' lock. */
-    nd_status refusal; /* why the file could not be restored; while there is one, it is left be */
+    nd_status refusal; /* why the file could not be restored; such a file is left alone */
     unsigned holders;
     bool due; /* the timer has asked for a save, which has yet to end */
 } entry;
@@ -110,7 +110,7 @@ static nd_status naming_file(const entry *item, const char *what, nd_status st)
     return st;
 }
 
-/* Before each save, since a reread config can bring the first tokens. */
+/* This is done before each save, since a reread config can bring the first tokens. */
 static nd_status mark_if_under_tokens(nd_snapshots *snapshots)
 {
     if (snapshots->marked || !nd_access_has_tokens(snapshots->access)) return nd_ok();
@@ -224,7 +224,8 @@ static void *run_saver(void *context)
     return NULL;
 }
 
-/* Needs the lock held. A thread each, so that one client's long save delays no other's. */
+/* Needs the lock held. Each client gets a thread, so that one client's long save delays no other's.
+ */
 static nd_status start_savers(nd_snapshots *snapshots)
 {
     nd_status st = add_clients(snapshots);
@@ -314,7 +315,7 @@ static nd_status notice_file(void *context, const char *name)
 {
     nd_snapshots *snapshots = context;
     char client[ND_MAX_LABEL + 1];
-    /* One that will not go is in the way of that client's saves alone, and they will say so. */
+    /* A partial file that cannot be removed blocks only that client's saves, which report it. */
     if (nd_snapshot_owner(name, ND_PARTIAL_SUFFIX, client)) nd_disk_remove(&snapshots->disk, name);
     if (!strcmp(name, TOKENS_MARKER)) snapshots->marked = true;
     if (!nd_snapshot_owner(name, ND_SNAPSHOT_SUFFIX, client)) return nd_ok();

@@ -12,26 +12,28 @@ typedef struct nd_snapshots nd_snapshots;
 
 /* Creates the directory if it is missing, and locks it. */
 nd_status nd_snapshots_open(const char *directory, nd_snapshots **out);
-/* Once, before any request. Restores every client that it can, and then saves those that have
- * changed every interval seconds, unless that is 0. It refuses a directory that was written under
- * tokens unless access has some. Borrows registry and access until nd_snapshots_close. */
+/* Call this once, before any request. It restores every client that it can, and then saves those
+ * that have changed every interval seconds, unless that is 0. It refuses a directory that was
+ * written under tokens unless access has some. Borrows registry and access until
+ * nd_snapshots_close. */
 nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_access *access,
                              uint64_t interval);
-/* While a stop waits for the queues: saves every few seconds from now on, so that a stop which is
- * killed has still saved what was committed. */
+/* Saves every few seconds from now on. A stop calls this while it waits for the queues, so that a
+ * stop which is killed has still saved what was committed. */
 void nd_snapshots_hasten(nd_snapshots *snapshots);
 /* In that client's turn, removes its snapshot, restorable or not, and unless that fails, frees all
  * that it holds. *found is whether there was anything. name must be a valid one. */
 nd_status nd_snapshots_delete_client(nd_snapshots *snapshots, const char *name, bool *found);
-/* Once nothing can change any more: saves every client that has changed, and fails if any one did.
- * It may be called again. */
+/* Saves every client that has changed, and fails if any save did. Call it once nothing can change
+ * any more. It may be called again. */
 nd_status nd_snapshots_finish(nd_snapshots *snapshots);
 
 /* The rest accept NULL, which is a daemon that keeps no state. */
 
 void nd_snapshots_close(nd_snapshots *snapshots);
 
-/* unavailable, naming the file and the cause, if that client's snapshot could not be restored. */
+/* Fails with unavailable, naming the file and the cause, if that client's snapshot could not be
+ * restored. */
 nd_status nd_snapshots_check(nd_snapshots *snapshots, const char *name);
 
 typedef struct {

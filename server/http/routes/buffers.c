@@ -246,7 +246,7 @@ static nd_status answer_map(nd_request *request, const nd_buffer *buffer)
         return nd_fail(ND_CONFLICT, "\"%s\" is not mappable; store it with ?mappable=true",
                        buffer->name);
     nd_mapping mapping;
-    ND_TRY(nd_part_invite(block->part, &mapping));
+    ND_TRY(nd_part_issue_ticket(block->part, &mapping));
 
     const nd_device *device = request->client->stream->device;
     nd_text *json = &request->reply.json;

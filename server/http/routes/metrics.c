@@ -13,52 +13,52 @@
 
 /* ---- Counters, which are the same for a client and for the daemon ---- */
 
-static void add_requests(const nd_family *family, const nd_counts *counts)
+static void add_requests(const nd_metric *metric, const nd_counts *counts)
 {
     for (size_t i = 0; i < counts->kinds; i++) {
         const nd_request_kind *kind = &counts->requests[i].kind;
         char status[16] = "none";
         if (kind->status) snprintf(status, sizeof status, "%u", kind->status);
-        nd_family_add(family,
+        nd_metric_add(metric,
                       (nd_labels){"client", counts->name, "method", kind->method, "route",
                                   kind->route, "status", status, NULL},
                       (double)counts->requests[i].count);
     }
 }
 
-static void add_number(const nd_family *family, const char *client, double value)
+static void add_number(const nd_metric *metric, const char *client, double value)
 {
-    nd_family_add(family, (nd_labels){"client", client, NULL}, value);
+    nd_metric_add(metric, (nd_labels){"client", client, NULL}, value);
 }
 
-static void add_received(const nd_family *family, const nd_counts *counts)
+static void add_received(const nd_metric *metric, const nd_counts *counts)
 {
-    add_number(family, counts->name, (double)counts->received);
+    add_number(metric, counts->name, (double)counts->received);
 }
 
-static void add_sent(const nd_family *family, const nd_counts *counts)
+static void add_sent(const nd_metric *metric, const nd_counts *counts)
 {
-    add_number(family, counts->name, (double)counts->sent);
+    add_number(metric, counts->name, (double)counts->sent);
 }
 
-static void add_queue_time(const nd_family *family, const nd_counts *counts)
+static void add_queue_time(const nd_metric *metric, const nd_counts *counts)
 {
-    nd_family_add_histogram(family, counts->name, &counts->queue);
+    nd_metric_add_histogram(metric, counts->name, &counts->queue);
 }
 
-static void add_device_time(const nd_family *family, const nd_counts *counts)
+static void add_device_time(const nd_metric *metric, const nd_counts *counts)
 {
-    nd_family_add_histogram(family, counts->name, &counts->device);
+    nd_metric_add_histogram(metric, counts->name, &counts->device);
 }
 
-static void add_failed_saves(const nd_family *family, const nd_counts *counts)
+static void add_failed_saves(const nd_metric *metric, const nd_counts *counts)
 {
-    add_number(family, counts->name, (double)counts->failed_saves);
+    add_number(metric, counts->name, (double)counts->failed_saves);
 }
 
 static const struct {
     const char *name, *type, *help;
-    void (*add)(const nd_family *family, const nd_counts *counts);
+    void (*add)(const nd_metric *metric, const nd_counts *counts);
 } counters[] = {
     {"requests_total", "counter", "Requests, by route and status.", add_requests},
     {"received_bytes_total", "counter", "Bytes in the bodies of requests.", add_received},
@@ -71,10 +71,10 @@ static const struct {
 static void print_counters(nd_text *text, const char *prefix, const nd_counts *rows, size_t count)
 {
     for (size_t i = 0; i < ND_COUNT(counters); i++) {
-        const nd_family family =
-            nd_family_begin(text, prefix, counters[i].name, counters[i].type, counters[i].help);
+        const nd_metric metric =
+            nd_metric_begin(text, prefix, counters[i].name, counters[i].type, counters[i].help);
         for (size_t row = 0; row < count; row++)
-            counters[i].add(&family, &rows[row]);
+            counters[i].add(&metric, &rows[row]);
     }
 }
 
@@ -129,31 +129,31 @@ static int compare_name(const void *name, const void *counts)
 }
 
 /* A name without a client holds nothing, and shows zeros so that its series have no gaps. */
-static void read_clients(const nd_service *service, const nd_statement *statement,
+static void read_clients(const nd_service *service, const nd_usage_report *report,
                          gauge_values *out)
 {
     for (nd_client *client = NULL; (client = nd_registry_next(service->registry, client));) {
         const nd_counts *row =
-            bsearch(client->name, statement->clients, statement->count, sizeof *row, compare_name);
-        if (row) read_gauges(client, out[row - statement->clients]);
+            bsearch(client->name, report->clients, report->count, sizeof *row, compare_name);
+        if (row) read_gauges(client, out[row - report->clients]);
     }
-    for (size_t i = 0; i < statement->count; i++) {
-        const nd_terms terms = nd_access_terms(service->access, statement->clients[i].name);
+    for (size_t i = 0; i < report->count; i++) {
+        const nd_terms terms = nd_access_terms(service->access, report->clients[i].name);
         out[i][QUOTA] = ND_MIN(terms.memory, service->registry->limits.memory);
     }
 }
 
 static nd_status print_gauges(nd_text *text, const nd_service *service,
-                              const nd_statement *statement)
+                              const nd_usage_report *report)
 {
-    gauge_values *values = calloc(statement->count + 1, sizeof *values);
+    gauge_values *values = calloc(report->count + 1, sizeof *values);
     if (!values) return nd_no_host_memory();
-    read_clients(service, statement, values);
+    read_clients(service, report, values);
     for (size_t i = 0; i < GAUGES; i++) {
-        const nd_family family =
-            nd_family_begin(text, EACH, gauges[i].name, "gauge", gauges[i].help);
-        for (size_t row = 0; row < statement->count; row++)
-            add_number(&family, statement->clients[row].name, (double)values[row][i]);
+        const nd_metric metric =
+            nd_metric_begin(text, EACH, gauges[i].name, "gauge", gauges[i].help);
+        for (size_t row = 0; row < report->count; row++)
+            add_number(&metric, report->clients[row].name, (double)values[row][i]);
     }
     free(values);
     return nd_ok();
@@ -161,24 +161,24 @@ static nd_status print_gauges(nd_text *text, const nd_service *service,
 
 /* ---- Snapshots ---- */
 
-static void add_age(void *family, const nd_snapshot_state *state)
+static void add_age(void *metric, const nd_snapshot_state *state)
 {
-    if (!state->unrestored) add_number(family, state->client, state->age);
+    if (!state->unrestored) add_number(metric, state->client, state->age);
 }
 
-static void add_unrestored(void *family, const nd_snapshot_state *state)
+static void add_unrestored(void *metric, const nd_snapshot_state *state)
 {
-    add_number(family, state->client, state->unrestored != NULL);
+    add_number(metric, state->client, state->unrestored != NULL);
 }
 
 static void print_snapshots(nd_text *text, nd_snapshots *snapshots, const char *only)
 {
-    nd_family family = nd_family_begin(text, EACH, "snapshot_age_seconds", "gauge",
+    nd_metric metric = nd_metric_begin(text, EACH, "snapshot_age_seconds", "gauge",
                                        "Time since the snapshot was known to match the client.");
-    nd_snapshots_each(snapshots, only, add_age, &family);
-    family = nd_family_begin(text, EACH, "snapshot_unrestored", "gauge",
+    nd_snapshots_each(snapshots, only, add_age, &metric);
+    metric = nd_metric_begin(text, EACH, "snapshot_unrestored", "gauge",
                              "1 if the snapshot could not be restored.");
-    nd_snapshots_each(snapshots, only, add_unrestored, &family);
+    nd_snapshots_each(snapshots, only, add_unrestored, &metric);
 }
 
 /* ---- The daemon ---- */
@@ -186,17 +186,17 @@ static void print_snapshots(nd_text *text, nd_snapshots *snapshots, const char *
 static void print_gauge(nd_text *text, const char *prefix, const char *name, const char *help,
                         double value)
 {
-    const nd_family family = nd_family_begin(text, prefix, name, "gauge", help);
-    nd_family_add(&family, (nd_labels){NULL}, value);
+    const nd_metric metric = nd_metric_begin(text, prefix, name, "gauge", help);
+    nd_metric_add(&metric, (nd_labels){NULL}, value);
 }
 
 /* What any caller may know. */
 static void print_identity(nd_text *text, const nd_service *service)
 {
     const nd_device *device = service->registry->memory.device;
-    const nd_family family =
-        nd_family_begin(text, EACH, "build_info", "gauge", "The version and the device.");
-    nd_family_add(&family,
+    const nd_metric metric =
+        nd_metric_begin(text, EACH, "build_info", "gauge", "The version and the device.");
+    nd_metric_add(&metric,
                   (nd_labels){"version", ND_VERSION, "backend", nd_backend_name(device->backend),
                               "device", device->name, NULL},
                   1);
@@ -220,9 +220,9 @@ static void print_totals(nd_text *text, const nd_service *service, const nd_coun
                 (double)nd_watchdog_count(service->watchdog));
     print_gauge(text, ALL, "connections_limit", "--max-connections.",
                 (double)service->registry->limits.max_connections);
-    const nd_family dropped = nd_family_begin(text, ALL, "log_lines_dropped_total", "counter",
+    const nd_metric dropped = nd_metric_begin(text, ALL, "log_lines_dropped_total", "counter",
                                               "Lines that the log's reader did not take in time.");
-    nd_family_add(&dropped, (nd_labels){NULL}, (double)nd_log_dropped());
+    nd_metric_add(&dropped, (nd_labels){NULL}, (double)nd_log_dropped());
 }
 
 static nd_status answer_metrics(nd_request *request)
@@ -231,21 +231,21 @@ static nd_status answer_metrics(nd_request *request)
     /* Totals would tell a tenant what the others do. */
     const char *only = request->caller.role == ND_TENANT ? request->caller.name : NULL;
     nd_text *text = &request->reply.json;
-    nd_statement statement;
-    nd_status st = nd_usage_read(service->registry->usage, only, &statement);
+    nd_usage_report report;
+    nd_status st = nd_usage_read(service->registry->usage, only, &report);
     if (st.code) goto done;
     print_identity(text, service);
-    print_counters(text, EACH, statement.clients, statement.count);
-    st = print_gauges(text, service, &statement);
+    print_counters(text, EACH, report.clients, report.count);
+    st = print_gauges(text, service, &report);
     if (st.code) goto done;
     print_snapshots(text, service->snapshots, only);
-    if (!only) print_totals(text, service, &statement.totals);
+    if (!only) print_totals(text, service, &report.totals);
 
     request->reply.media_type = ND_EXPOSITION_MEDIA_TYPE;
     nd_reply_header(&request->reply, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
     st = nd_text_status(text);
 done:
-    nd_statement_free(&statement);
+    nd_usage_report_free(&report);
     return st;
 }
 
