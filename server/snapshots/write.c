@@ -12,7 +12,10 @@
 #include "server/snapshots/disk.h"
 #include "server/snapshots/format.h"
 
+#define PREFIX_CAPACITY (sizeof ND_OPTIMIZER_PREFIX + ND_MAX_LABEL + 1)
+
 typedef struct {
+    nd_client *client;
     nd_operands tensors;
     nd_text metadata; /* key, NUL, value, NUL, ... */
     size_t strings;   /* in that */
@@ -48,41 +51,30 @@ static nd_status list_buffer(inventory *list, const nd_buffer *buffer)
 static nd_status list_tensors(inventory *list, const char *prefix, const nd_operands *tensors)
 {
     for (size_t i = 0; i < tensors->count; i++) {
-        char name[sizeof ND_OPTIMIZER_PREFIX + ND_MAX_LABEL + 1 + ND_STATE_NAME_CAPACITY];
+        char name[PREFIX_CAPACITY + ND_STATE_NAME_CAPACITY];
         snprintf(name, sizeof name, "%s%s", prefix, tensors->items[i].name);
         ND_TRY(nd_operands_hold(&list->tensors, name, &tensors->items[i].operand.tensor));
     }
     return nd_ok();
 }
 
-static nd_status list_state(inventory *list, const nd_optimizer *optimizer,
-                            const nd_state_file *file)
-{
-    char prefix[sizeof ND_OPTIMIZER_PREFIX + ND_MAX_LABEL + 1];
-    snprintf(prefix, sizeof prefix, ND_OPTIMIZER_PREFIX "%s/", optimizer->resource.name);
-    note(list, prefix, "id", optimizer->id.text);
-    for (const char *const *pair = file->metadata; *pair; pair += 2)
-        note(list, prefix, pair[0], pair[1]);
-    return list_tensors(list, prefix, &file->tensors);
-}
-
-static nd_status list_optimizer(inventory *list, nd_client *client, const nd_resource *resource)
+static nd_status list_optimizer(inventory *list, const char *prefix, const nd_resource *resource)
 {
     const nd_optimizer *optimizer = (const nd_optimizer *)resource;
     nd_state_file file = {0};
-    nd_status st = nd_state_file_export(client, optimizer, false, &file);
-    if (!st.code) st = list_state(list, optimizer, &file);
-    nd_status_locate(&st, "the optimizer \"%s\"", optimizer->resource.name);
+    note(list, prefix, "id", optimizer->id.text);
+    nd_status st = nd_state_file_export(list->client, optimizer, false, &file);
+    for (const char *const *pair = file.metadata; *pair && !st.code; pair += 2)
+        note(list, prefix, pair[0], pair[1]);
+    if (!st.code) st = list_tensors(list, prefix, &file.tensors);
+    nd_status_locate(&st, "the optimizer \"%s\"", resource->name);
     nd_state_file_free(&file);
-    list->contents.optimizers++;
     return st;
 }
 
-static nd_status list_pruner(inventory *list, const nd_resource *resource)
+static nd_status list_pruner(inventory *list, const char *prefix, const nd_resource *resource)
 {
     const nd_pruner *pruner = (const nd_pruner *)resource;
-    char prefix[sizeof ND_PRUNER_PREFIX + ND_MAX_LABEL + 1];
-    snprintf(prefix, sizeof prefix, ND_PRUNER_PREFIX "%s/", pruner->resource.name);
     nd_text definition = {0};
     nd_operands tensors = {0};
     nd_pruner_print(pruner, &definition);
@@ -92,22 +84,34 @@ static nd_status list_pruner(inventory *list, const nd_resource *resource)
     if (!st.code) st = list_tensors(list, prefix, &tensors);
     nd_operands_free(&tensors);
     nd_text_free(&definition);
-    list->contents.pruners++;
     return st;
 }
 
-static nd_status take_inventory(inventory *list, nd_client *client)
-{
-    note(list, "", "checksum", ND_BLANK_CHECKSUM); /* first, which gives it its offset */
-    note(list, "", "format", client->resources.counts[ND_PRUNERS] ? "2" : "1");
+/* Each kind of resource that is saved has a row. */
+static const struct {
+    const char *prefix;
+    nd_status (*list)(inventory *list, const char *prefix, const nd_resource *resource);
+} sections[ND_NAMESPACE_COUNT] = {[ND_OPTIMIZERS] = {ND_OPTIMIZER_PREFIX, list_optimizer},
+                                  [ND_PRUNERS] = {ND_PRUNER_PREFIX, list_pruner}};
 
-    list->contents.buffers = client->buffers.count;
+static nd_status take_inventory(inventory *list)
+{
+    nd_client *client = list->client;
+    list->contents = (nd_contents){.buffers = client->buffers.count,
+                                   .optimizers = client->resources.counts[ND_OPTIMIZERS],
+                                   .pruners = client->resources.counts[ND_PRUNERS]};
+    note(list, "", "checksum", ND_BLANK_CHECKSUM); /* first, which gives it its offset */
+    note(list, "", "format", list->contents.pruners ? "2" : "1");
     for (const nd_buffer *buffer = NULL; (buffer = nd_buffers_next(&client->buffers, "", buffer));)
         ND_TRY(list_buffer(list, buffer));
-    ND_EACH_RESOURCE (item, &client->resources, ND_OPTIMIZERS)
-        ND_TRY(list_optimizer(list, client, item));
-    ND_EACH_RESOURCE (item, &client->resources, ND_PRUNERS)
-        ND_TRY(list_pruner(list, item));
+    for (nd_namespace space = 0; space < ND_NAMESPACE_COUNT; space++) {
+        ND_EACH_RESOURCE (item, &client->resources, space) {
+            if (!item->kind->saved) continue;
+            char prefix[PREFIX_CAPACITY];
+            snprintf(prefix, sizeof prefix, "%s%s/", sections[space].prefix, item->name);
+            ND_TRY(sections[space].list(list, prefix, item));
+        }
+    }
     return nd_text_status(&list->metadata);
 }
 
@@ -158,10 +162,10 @@ static nd_status stream(nd_encoder *encoder, int file, nd_contents *contents)
 
 nd_status nd_snapshot_write(nd_client *client, int file, nd_contents *out)
 {
-    inventory list = {0};
+    inventory list = {client};
     nd_reader reader = {0};
     nd_encoder *encoder = NULL;
-    nd_status st = take_inventory(&list, client);
+    nd_status st = take_inventory(&list);
     if (!st.code) st = nd_encoder_open((nd_tensor_source){&reader, nd_reader_fetch}, &encoder);
     if (!st.code) st = plan(&list, encoder);
     if (!st.code) st = stream(encoder, file, &list.contents);

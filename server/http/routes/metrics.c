@@ -31,42 +31,30 @@ static void add_number(const nd_metric *metric, const char *client, double value
     nd_metric_add(metric, (nd_labels){"client", client, NULL}, value);
 }
 
-static void add_received(const nd_metric *metric, const nd_counts *counts)
-{
-    add_number(metric, counts->name, (double)counts->received);
-}
-
-static void add_sent(const nd_metric *metric, const nd_counts *counts)
-{
-    add_number(metric, counts->name, (double)counts->sent);
-}
-
-static void add_queue_time(const nd_metric *metric, const nd_counts *counts)
-{
-    nd_metric_add_histogram(metric, counts->name, &counts->queue);
-}
-
-static void add_device_time(const nd_metric *metric, const nd_counts *counts)
-{
-    nd_metric_add_histogram(metric, counts->name, &counts->device);
-}
-
-static void add_failed_saves(const nd_metric *metric, const nd_counts *counts)
-{
-    add_number(metric, counts->name, (double)counts->failed_saves);
-}
+enum { ANSWERED, RECEIVED, SENT, QUEUE_TIME, DEVICE_TIME, FAILED_SAVES, COUNTERS };
 
 static const struct {
     const char *name, *type, *help;
-    void (*add)(const nd_metric *metric, const nd_counts *counts);
-} counters[] = {
-    {"requests_total", "counter", "Requests, by route and status.", add_requests},
-    {"received_bytes_total", "counter", "Bytes in the bodies of requests.", add_received},
-    {"sent_bytes_total", "counter", "Bytes in the bodies of replies.", add_sent},
-    {"queue_seconds", "histogram", "How long ops and steps waited.", add_queue_time},
-    {"device_seconds", "histogram", "How long ops and steps ran.", add_device_time},
-    {"snapshot_failures_total", "counter", "Snapshots that were not saved.", add_failed_saves},
+} counters[COUNTERS] = {
+    [ANSWERED] = {"requests_total", "counter", "Requests, by route and status."},
+    [RECEIVED] = {"received_bytes_total", "counter", "Bytes in the bodies of requests."},
+    [SENT] = {"sent_bytes_total", "counter", "Bytes in the bodies of replies."},
+    [QUEUE_TIME] = {"queue_seconds", "histogram", "How long ops and steps waited."},
+    [DEVICE_TIME] = {"device_seconds", "histogram", "How long ops and steps ran."},
+    [FAILED_SAVES] = {"snapshot_failures_total", "counter", "Snapshots that were not saved."},
 };
+
+static void add_counter(const nd_metric *metric, size_t counter, const nd_counts *counts)
+{
+    switch (counter) {
+    case ANSWERED: add_requests(metric, counts); break;
+    case RECEIVED: add_number(metric, counts->name, (double)counts->received); break;
+    case SENT: add_number(metric, counts->name, (double)counts->sent); break;
+    case QUEUE_TIME: nd_metric_add_histogram(metric, counts->name, &counts->queue); break;
+    case DEVICE_TIME: nd_metric_add_histogram(metric, counts->name, &counts->device); break;
+    default: add_number(metric, counts->name, (double)counts->failed_saves); break;
+    }
+}
 
 static void print_counters(nd_text *text, const char *prefix, const nd_counts *rows, size_t count)
 {
@@ -74,7 +62,7 @@ static void print_counters(nd_text *text, const char *prefix, const nd_counts *r
         const nd_metric metric =
             nd_metric_begin(text, prefix, counters[i].name, counters[i].type, counters[i].help);
         for (size_t row = 0; row < count; row++)
-            counters[i].add(&metric, &rows[row]);
+            add_counter(&metric, i, &rows[row]);
     }
 }
 
