@@ -51,6 +51,17 @@ typedef struct {
     void *x; /* overlaps neither */
 } nd_solve_task;
 
+/* Whether a solve applies the inverse of the lower factor, and then that of its transpose. */
+static inline bool nd_solves_forward(const nd_solve_task *task)
+{
+    return task->kind != (task->matrices.upper ? ND_SOLVE_FACTOR : ND_SOLVE_TRANSPOSED);
+}
+
+static inline bool nd_solves_backward(const nd_solve_task *task)
+{
+    return task->kind != (task->matrices.upper ? ND_SOLVE_TRANSPOSED : ND_SOLVE_FACTOR);
+}
+
 /* What the elements of a matrix may be asked to satisfy. properties.h has the exact rules. */
 typedef enum {
     ND_FINITE,     /* in the triangle that is read */

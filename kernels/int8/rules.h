@@ -70,6 +70,12 @@ ND_MATH int8_t nd_int8_saturate(int32_t sum, float scale)
 
 /* ---- Triples ---- */
 
+ND_MATH int nd_int8_chunk_length(const nd_int8_floats *x, int64_t chunk)
+{
+    const int64_t left = nd_int8_elements(x->extent) - chunk * ND_INT8_CHUNK;
+    return (int)ND_MIN(left, (int64_t)ND_INT8_CHUNK);
+}
+
 /* Element i of x goes to place at. */
 ND_MATH void nd_int8_put_triple(const nd_int8_triples *task, int64_t at, int64_t i, float value)
 {

@@ -1,3 +1,4 @@
+/* The order in which top-k selection ranks values, for both back ends. */
 #pragma once
 
 #include "common/element.h"

@@ -66,14 +66,3 @@ static inline void nd_fill_with_nan(const nd_factor_task *task, int64_t start, i
     for (int64_t i = start; i < start + count; i++)
         nd_store_real(task->matrices.dtype, task->factor, i, NAN);
 }
-
-/* Whether a solve applies the inverse of the lower factor, and then that of its transpose. */
-static inline bool nd_solves_forward(const nd_solve_task *task)
-{
-    return task->kind != (task->matrices.upper ? ND_SOLVE_FACTOR : ND_SOLVE_TRANSPOSED);
-}
-
-static inline bool nd_solves_backward(const nd_solve_task *task)
-{
-    return task->kind != (task->matrices.upper ? ND_SOLVE_TRANSPOSED : ND_SOLVE_FACTOR);
-}

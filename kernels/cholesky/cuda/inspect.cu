@@ -2,7 +2,7 @@
 #include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
 #include "kernels/cholesky/properties.h"
-#include "kernels/common/cuda/first_bad.cuh"
+#include "kernels/common/cuda/atomics.cuh"
 
 namespace nd::cholesky
 {

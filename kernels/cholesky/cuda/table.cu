@@ -57,16 +57,14 @@ nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
 systems systems_of(const nd_solve_task &task)
 {
     const nd_matrices &matrices = task.matrices;
-    const bool both = task.kind == ND_SOLVE_CHOLESKY;
-    const bool with_lower = (task.kind == ND_SOLVE_FACTOR) != matrices.upper;
     systems all{as_lower(matrices, task.factor),
                 packed(task.b, matrices.dtype, matrices.n, task.columns),
                 packed(task.x, matrices.dtype, matrices.n, task.columns),
                 matrices.batch,
                 matrices.n,
                 task.columns,
-                both || with_lower,
-                both || !with_lower};
+                nd_solves_forward(&task),
+                nd_solves_backward(&task)};
     if (task.shared_factor) all.lower.matrix_stride = 0;
     if (task.columns == 1) {
         /* The vectors are the columns of one column-major matrix, and with one factor, one system.

@@ -1,3 +1,4 @@
+/* An atomic minimum for the CPU back end. */
 #pragma once
 
 #include <stdbool.h>

@@ -3,8 +3,8 @@
  * Traffic: each array is read once or written once.
  * Bound:   memory. Most prepare inputs that have just crossed a far slower wire, so they are plain.
  */
+#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/chunks.cuh"
-#include "kernels/common/cuda/first_bad.cuh"
 #include "kernels/common/cuda/octet.cuh"
 #include "kernels/elementwise/items.h"
 

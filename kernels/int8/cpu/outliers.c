@@ -24,16 +24,11 @@ nd_status nd_int8_cpu_take_out_columns(nd_stream *stream, const nd_int8_marked *
     return nd_parallel_for(stream, task->rows, (double)count, zero_in_row, task);
 }
 
-static int chunk_length(const nd_int8_floats *x, int64_t chunk)
-{
-    return (int)ND_MIN(nd_int8_elements(x->extent) - chunk * ND_INT8_CHUNK, ND_INT8_CHUNK);
-}
-
 ND_PER_LEVEL static void count_chunk(const void *job, int64_t chunk)
 {
     const nd_int8_triples *task = job;
     const nd_int8_floats x = task->x;
-    const int length = chunk_length(&x, chunk);
+    const int length = nd_int8_chunk_length(&x, chunk);
     float room[ND_INT8_CHUNK];
     const float *values = nd_widen(x.dtype, x.data, chunk * ND_INT8_CHUNK, length, room);
     int count = 0;
@@ -55,7 +50,8 @@ nd_status nd_int8_cpu_count_triples(nd_stream *stream, const nd_int8_triples *ta
 static void fill_chunk(const void *job, int64_t chunk)
 {
     const nd_int8_triples *task = job;
-    const int64_t first = chunk * ND_INT8_CHUNK, last = first + chunk_length(&task->x, chunk) - 1;
+    const int64_t first = chunk * ND_INT8_CHUNK,
+                  last = first + nd_int8_chunk_length(&task->x, chunk) - 1;
     const int64_t end = task->starts[chunk + 1];
     int64_t at = task->starts[chunk];
     for (int64_t i = first; i <= last && at < end; i++) {

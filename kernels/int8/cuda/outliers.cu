@@ -75,19 +75,13 @@ __global__ void zero_kernel(nd_int8_marked task, int64_t first, int64_t codes)
 
 /* ---- Triples ---- */
 
-__device__ int chunk_length(const nd_int8_floats &x, int64_t chunk)
-{
-    const int64_t left = nd_int8_elements(x.extent) - chunk * ND_INT8_CHUNK;
-    return static_cast<int>(ND_MIN(left, int64_t{ND_INT8_CHUNK}));
-}
-
 template <typename T>
 __global__ void count_kernel(nd_int8_triples task, int64_t first, int64_t chunks)
 {
     if (warp_index() >= chunks) return;
     const int64_t chunk = first + warp_index();
     const T *const x = static_cast<const T *>(task.x.data) + chunk * ND_INT8_CHUNK;
-    const int length = chunk_length(task.x, chunk);
+    const int length = nd_int8_chunk_length(&task.x, chunk);
     int count = 0;
     for (int i = lane() * octet_size; i < length; i += warp_size * octet_size) {
         const auto values = octet_of<T>::load(x + i, length - i);
@@ -111,7 +105,8 @@ __global__ void fill_kernel(nd_int8_triples task, int64_t first, int64_t chunks)
 {
     if (warp_index() >= chunks) return;
     const int64_t chunk = first + warp_index(), start = chunk * ND_INT8_CHUNK;
-    const int64_t last = start + chunk_length(task.x, chunk) - 1, end = task.starts[chunk + 1];
+    const int64_t last = start + nd_int8_chunk_length(&task.x, chunk) - 1,
+                  end = task.starts[chunk + 1];
     int64_t at = task.starts[chunk];
     for (int64_t base = start; base <= last && at < end; base += warp_size) {
         const int64_t i = base + lane();

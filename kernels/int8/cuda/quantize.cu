@@ -164,9 +164,7 @@ __global__ void measure_kernel(nd_int8_quantization task, int64_t first, int64_t
         most = largest_in_warp(most);
         if (lane() > 0) return;
         raise_absmax(&task.row_absmax[row], most);
-        if (outliers && task.row_outliers)
-            atomicAdd(reinterpret_cast<unsigned long long *>(&task.row_outliers[row]),
-                      static_cast<unsigned long long>(outliers));
+        if (task.row_outliers) add_atomically(&task.row_outliers[row], outliers);
     });
     if (!task.col_absmax) return;
     for (int j = 0; j < octet_size; j++)

@@ -1,8 +1,8 @@
 /* The entries of the CUDA table, and what they chunk. */
 #pragma once
 
+#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/chunks.cuh"
-#include "kernels/common/cuda/first_bad.cuh"
 #include "kernels/common/cuda/octet.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/int8/rules.h"

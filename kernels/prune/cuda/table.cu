@@ -6,8 +6,8 @@
  * Order:   items never interact and counts are integers, so launch shapes change no result. */
 #include <algorithm>
 
+#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/chunks.cuh"
-#include "kernels/common/cuda/first_bad.cuh"
 #include "kernels/prune/items.h"
 
 namespace
@@ -91,9 +91,7 @@ __global__ void __launch_bounds__(threads)
     }
     __syncthreads();
     for (unsigned digit = threadIdx.x; digit < ND_DIGITS; digit += threads)
-        if (counts[digit])
-            atomicAdd(reinterpret_cast<unsigned long long *>(&histogram.counts[digit]),
-                      static_cast<unsigned long long>(counts[digit]));
+        nd::add_atomically(&histogram.counts[digit], counts[digit]);
 }
 
 nd_status count(nd_stream *stream, const nd_digit_histogram *histogram)

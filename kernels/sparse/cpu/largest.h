@@ -1,3 +1,4 @@
+/* Top-k selection in one block, for the sparse kernels and for MicroAdam. */
 #pragma once
 
 #include <stdint.h>

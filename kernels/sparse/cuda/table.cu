@@ -4,6 +4,7 @@
  * Traffic: select reads the dense rows once, and at a density of 0.01 a twelfth of them again.
  *          A move touches one 32-byte sector of the dense rows for each entry.
  * Bound:   memory, but for select on short blocks or at high densities, which counting bounds. */
+#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/sparse/cuda/largest.cuh"
 #include "kernels/sparse/rows.h"
 
@@ -103,7 +104,7 @@ __device__ int first_bad_entry(const uint16_t *indices, const nd_span &span, boo
 }
 
 __global__ void check_kernel(nd_sparse_task task, bool ascending, int seen_words,
-                             unsigned long long *first_bad, int64_t begin, int64_t end)
+                             uint64_t *first_bad, int64_t begin, int64_t end)
 {
     unsigned *seen = dynamic_shared<unsigned>() + threadIdx.x / warp_size * seen_words;
     for (int64_t block = begin + grid_index() / warp_size; block < end;
@@ -114,7 +115,7 @@ __global__ void check_kernel(nd_sparse_task task, bool ascending, int seen_words
         const nd_span span = nd_span_in_rows(&task, block);
         const int entry = first_bad_entry(task.indices + span.first_entry, span, ascending, seen);
         if (entry == span.kept) continue;
-        if (lane() == 0) atomicMin(first_bad, span.first_entry + entry);
+        if (lane() == 0) note_bad(first_bad, span.first_entry + entry);
         return; /* this warp's other blocks come later */
     }
 }
@@ -126,8 +127,7 @@ nd_status check(nd_stream *stream, const nd_sparse_task *task, bool ascending, u
     return for_chunks(nd_blocks_in_rows(task), chunk, [&](int64_t first, int64_t blocks) {
         launch_shape shape = strided(stream, blocks * warp_size);
         shape.shared_bytes = sizeof(unsigned) * words * (shape.threads.x / warp_size);
-        return launch<check_kernel>(stream, shape, *task, ascending, words,
-                                    reinterpret_cast<unsigned long long *>(first_bad), first,
+        return launch<check_kernel>(stream, shape, *task, ascending, words, first_bad, first,
                                     first + blocks);
     });
 }

@@ -1,6 +1,6 @@
 /* The CUDA back end's table: quantiles, and then the histogram. */
+#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/chunks.cuh"
-#include "kernels/common/cuda/first_bad.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/stats/stats.h"
 
@@ -127,7 +127,7 @@ __global__ void bins_kernel(nd_bins_task task, int64_t begin, int64_t end)
         atomicAdd(&bins[nd_bin_of(pivots, nd_load_f32(task.dtype, task.x, i))], 1u);
     __syncthreads();
     for (unsigned j = threadIdx.x; j < ND_BINS; j += blockDim.x)
-        if (bins[j]) atomicAdd(reinterpret_cast<unsigned long long *>(&task.bins[j]), bins[j]);
+        add_atomically(&task.bins[j], bins[j]);
 }
 
 nd_status quantiles(nd_stream *stream, const nd_quantiles_task *task)
@@ -184,13 +184,6 @@ __device__ nd_fixed add_among(unsigned peers, int lane, nd_fixed sum)
     return sum;
 }
 
-__device__ void add_to(int64_t *word, int64_t term)
-{
-    if (term)
-        atomicAdd(reinterpret_cast<unsigned long long *>(word),
-                  static_cast<unsigned long long>(term));
-}
-
 __global__ void add_kernel(nd_histogram_task task, int64_t begin, int64_t end)
 {
     const int lane = static_cast<int>(threadIdx.x % warp_size);
@@ -202,8 +195,8 @@ __global__ void add_kernel(nd_histogram_task task, int64_t begin, int64_t end)
         const unsigned peers = warp_match(entry.cell);
         sum = add_among(peers, lane, sum);
         if (entry.cell < 0 || lane != __ffs(static_cast<int>(peers)) - 1) continue;
-        add_to(&task.sums[entry.cell].high, sum.high);
-        add_to(&task.sums[entry.cell].low, sum.low);
+        add_atomically(&task.sums[entry.cell].high, sum.high);
+        add_atomically(&task.sums[entry.cell].low, sum.low);
     }
 }
 
