@@ -17,10 +17,10 @@ static void expire(nd_task *task)
     client->expiry_posted = false;
 }
 
-static void rank(nd_task *task)
+static void change_priority(nd_task *task)
 {
-    nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, ranking));
-    client->ranking_posted = false;
+    nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, priority_change));
+    client->priority_change_posted = false;
     const nd_status st = client->stream->device->set_priority(client->stream, client->priority);
     if (st.code) nd_log("%s keeps its old priority: %s", client->name, st.message);
 }
@@ -36,10 +36,10 @@ void nd_client_set_terms(nd_client *client, const nd_terms *terms)
     heap->records.limit = heap->host.limit / 4 * 3;
 
     const nd_priority old = atomic_exchange(&client->priority, terms->priority);
-    if (old == terms->priority || atomic_exchange(&client->ranking_posted, true)) return;
-    if (!nd_queue_post(&client->queue, &client->ranking).code) return;
+    if (old == terms->priority || atomic_exchange(&client->priority_change_posted, true)) return;
+    if (!nd_queue_post(&client->queue, &client->priority_change).code) return;
     client->priority = old; /* so that the next request tries again */
-    client->ranking_posted = false;
+    client->priority_change_posted = false;
 }
 
 static void set_restoring(nd_client *client, bool restoring)
@@ -91,7 +91,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
                     .remedy = "hold fewer buffers, parameters, groups or jobs"},
     };
     client->priority = ND_NORMAL;
-    client->ranking.run = rank;
+    client->priority_change.run = change_priority;
     nd_client_set_terms(client, &ND_USUAL_TERMS);
     client->expiry.run = expire;
     nd_resources_open(&client->resources);
@@ -151,7 +151,7 @@ void nd_client_drop(nd_client *client)
 
 bool nd_client_is_vacant(nd_client *client)
 {
-    /* In this order: only a holder makes jobs, and only a holder or a job makes the rest. */
+    /* The order matters: only a holder makes jobs, and only a holder or a job makes the rest. */
     return client->holders == 0 && client->jobs.count == 0 && client->buffers.count == 0 &&
            client->resources.total == 0;
 }

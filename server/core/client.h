@@ -22,7 +22,8 @@ typedef struct nd_client {
     nd_jobs jobs;
     nd_client_usage *usage; /* held */
 
-    /* For whoever has the turn. Between turns, only flights have work on the stream. */
+    /* Only whoever has the turn may use these. Between turns, only flights have work on the stream.
+     */
     nd_stream *stream;
     nd_buffers buffers;
     nd_resources resources;
@@ -33,15 +34,16 @@ typedef struct nd_client {
     atomic_uint requests;
     atomic_uint long_replies; /* that are charged, and have yet to leave */
 
-    _Atomic nd_priority priority; /* the stream's, once ranking has run */
-    nd_task ranking;
-    atomic_bool ranking_posted;
+    _Atomic nd_priority priority; /* the stream's, once priority_change has run */
+    nd_task priority_change;
+    atomic_bool priority_change_posted;
 
     nd_task expiry;
     atomic_bool expiry_posted;
-    double expiry_posted_at; /* requests behind it in the queue came in time for what was left */
+    /* The task expires only what was due by then, since the requests behind it came in time. */
+    double expiry_posted_at;
 
-    /* The registry's. */
+    /* These belong to the registry. */
     struct nd_registry *registry;
     atomic_bool seated; /* it counts against --max-clients */
 } nd_client;
@@ -53,13 +55,14 @@ void nd_client_close(nd_client *client);
 
 /* A quota below what is in use takes nothing away. The priority is for work queued from now on. */
 void nd_client_set_terms(nd_client *client, const nd_terms *terms);
-/* Between these, in one turn before any request, only the daemon's own limits on memory hold. */
+/* These bracket the restoring of a snapshot, which takes one turn before any request. Meanwhile
+ * only the daemon's own limits on memory hold. */
 void nd_client_begin_restoring(nd_client *client, const nd_terms *terms);
 void nd_client_end_restoring(nd_client *client, const nd_terms *terms);
 /* Frees all that the work before this turn has left. Downloads keep their blocks until they end.
- * Gives whether there was anything. */
+ * Returns whether there was anything. */
 bool nd_client_empty_in_turn(nd_client *client);
-/* The same, in a turn that it takes after cancelling the ops that are under way. */
+/* Empties the client in a turn that it takes after cancelling the ops that are under way. */
 bool nd_client_empty(nd_client *client);
 
 /* Only a holder may take another hold; the first comes from the registry. */

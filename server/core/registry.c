@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "common/clock.h"
-
 #define SWEEP_SECONDS 0.1
 
 /* The hold on previous has kept it in the index since the last call. */
@@ -27,28 +25,14 @@ void nd_registry_each(nd_registry *registry, void (*visit)(void *context, nd_cli
         visit(context, client);
 }
 
-static void sweep_client(void *context, nd_client *client)
-{
-    const nd_registry *registry = context;
-    nd_pipeline_cancel(&client->pipeline, registry->stopping ? ND_STOPPING : ND_ABANDONED);
-    nd_client_sweep(client);
-}
-
-static void *sweep(void *context)
+static void sweep(void *context)
 {
     nd_registry *registry = context;
-    pthread_mutex_lock(&registry->lock);
-    while (!registry->closing) {
-        const struct timespec deadline = nd_deadline(nd_now() + SWEEP_SECONDS);
-        pthread_cond_clockwait(&registry->wake_sweeper, &registry->lock, CLOCK_MONOTONIC,
-                               &deadline);
-        pthread_mutex_unlock(&registry->lock);
-        nd_registry_each(registry, sweep_client, registry);
-        nd_memory_tidy(&registry->memory);
-        pthread_mutex_lock(&registry->lock);
+    for (nd_client *client = NULL; (client = nd_registry_next(registry, client));) {
+        nd_pipeline_cancel(&client->pipeline, registry->stopping ? ND_STOPPING : ND_ABANDONED);
+        nd_client_sweep(client);
     }
-    pthread_mutex_unlock(&registry->lock);
-    return NULL;
+    nd_memory_tidy(&registry->memory);
 }
 
 typedef struct {
@@ -83,40 +67,28 @@ nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_regist
 {
     nd_registry *registry = malloc(sizeof *registry);
     if (!registry) return nd_no_host_memory();
-    *registry = (nd_registry){.limits = *limits,
-                              .instance = nd_id_new(),
-                              .lock = PTHREAD_MUTEX_INITIALIZER,
-                              .wake_sweeper = PTHREAD_COND_INITIALIZER};
+    *registry = (nd_registry){
+        .limits = *limits, .instance = nd_id_new(), .lock = PTHREAD_MUTEX_INITIALIZER};
     nd_status st = nd_memory_open(&registry->memory, device, limits);
     if (!st.code) st = nd_usage_open(limits->max_clients, &registry->usage);
-    if (!st.code && pthread_create(&registry->sweeper, NULL, sweep, registry))
-        st = nd_fail(ND_UNAVAILABLE, "no thread can be started");
-    if (st.code) {
-        nd_usage_close(registry->usage);
-        nd_memory_close(&registry->memory);
-        free(registry);
-        return st;
-    }
-    *out = registry;
+    if (!st.code) st = nd_ticker_start(&registry->sweeper, SWEEP_SECONDS, sweep, registry);
+    if (st.code)
+        nd_registry_close(registry);
+    else
+        *out = registry;
     return st;
 }
 
 void nd_registry_close(nd_registry *registry)
 {
     if (!registry) return;
-    pthread_mutex_lock(&registry->lock);
-    registry->closing = true;
-    pthread_cond_signal(&registry->wake_sweeper);
-    pthread_mutex_unlock(&registry->lock);
-    pthread_join(registry->sweeper, NULL);
-
+    nd_ticker_stop(&registry->sweeper);
     for (nd_client *client; (client = nd_index_from(&registry->clients, ""));) {
         nd_index_remove(&registry->clients, &client->node);
         nd_client_close(client);
     }
     nd_usage_close(registry->usage);
     nd_memory_close(&registry->memory);
-    pthread_cond_destroy(&registry->wake_sweeper);
     pthread_mutex_destroy(&registry->lock);
     free(registry);
 }

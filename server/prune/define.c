@@ -8,7 +8,7 @@ enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE, TTL };
 
 #define MOST_PRUNERS 1024
 
-/* With these, no product of sizes overflows, and a panel's sides fit an int. */
+/* Within these bounds no product of sizes overflows, and a panel's sides fit an int. */
 #define MOST_GRADIENTS (1 << 24)
 #define LEAST_WORKSPACE (64 * ND_KIB)
 #define MOST_WORKSPACE (4 * ND_GIB)
@@ -16,8 +16,8 @@ enum { SIZE, M, BLOCK, DAMP, GRAD_TOPK, COMPENSATED, PAGED, WORKSPACE, TTL };
 /* What pruning takes for each f32 weight: itself, four outputs and its correction. */
 #define PRUNING_BYTES 21
 
-/* From the quota's limit and not from what is free, so that results do not depend on load. A card
- * needs hundreds of blocks at a time to be busy; the CPU needs a few for each core. */
+/* The default follows the quota's limit and not what is free, so that results do not depend on
+ * load. A card needs hundreds of blocks at a time to be busy; the CPU needs a few for each core. */
 static int64_t default_workspace(const nd_scratch *scratch)
 {
     const uint64_t ample = scratch->device->backend == ND_BACKEND_CPU ? 128 * ND_MIB : ND_GIB;
@@ -66,7 +66,7 @@ static bool leaves_room(const nd_scratch *scratch, const nd_pruner_settings *s, 
     return needed <= nd_account_room(&scratch->client->heap.account);
 }
 
-static uint64_t count_slots(const nd_gradients *window)
+static uint64_t count_entries(const nd_gradients *window)
 {
     return window->m * nd_gradient_width(window);
 }
@@ -76,7 +76,7 @@ static uint64_t count_slots(const nd_gradients *window)
 static bool can_reuse(const nd_pruner *old, const nd_gradients *window, nd_placement placement)
 {
     return old && old->values->placement == placement &&
-           count_slots(&old->window) == count_slots(window) &&
+           count_entries(&old->window) == count_entries(window) &&
            !old->indices == !window->pattern.kept;
 }
 
@@ -88,10 +88,10 @@ static nd_status take_memory(nd_scratch *scratch, const nd_pruner *old, nd_place
         draft->indices = old->indices;
         return nd_ok();
     }
-    const uint64_t slots = count_slots(&draft->window);
-    ND_TRY(nd_scratch_place(scratch, slots * sizeof(float), placement, &draft->values));
+    const uint64_t entries = count_entries(&draft->window);
+    ND_TRY(nd_scratch_place(scratch, entries * sizeof(float), placement, &draft->values));
     if (!draft->window.pattern.kept) return nd_ok();
-    return nd_scratch_place(scratch, slots * sizeof(uint16_t), placement, &draft->indices);
+    return nd_scratch_place(scratch, entries * sizeof(uint16_t), placement, &draft->indices);
 }
 
 nd_status nd_pruner_draft(nd_scratch *scratch, const nd_scalar *arguments, const nd_pruner *old,
@@ -100,9 +100,9 @@ nd_status nd_pruner_draft(nd_scratch *scratch, const nd_scalar *arguments, const
     ND_TRY(read_settings(scratch, arguments, draft));
     nd_gradients *window = &draft->window;
     const nd_scalar paged = arguments[PAGED];
-    const uint64_t slot_bytes = sizeof(float) + (window->pattern.kept ? sizeof(uint16_t) : 0);
+    const uint64_t entry_bytes = sizeof(float) + (window->pattern.kept ? sizeof(uint16_t) : 0);
     const uint64_t more =
-        can_reuse(old, window, ND_RESIDENT) ? 0 : count_slots(window) * slot_bytes;
+        can_reuse(old, window, ND_RESIDENT) ? 0 : count_entries(window) * entry_bytes;
     const bool resident = paged.given ? !paged.flag : leaves_room(scratch, &draft->settings, more);
     nd_status st = take_memory(scratch, old, resident ? ND_RESIDENT : ND_PAGED, draft);
     /* The card may be fuller than the accounts know. */

@@ -7,7 +7,7 @@
 #include "common/clock.h"
 #include "server/core/registry.h"
 
-/* With its three tensors and its text in a listing or a save. */
+/* The charge for a pruner's record covers its three tensors and its text in a listing or a save. */
 #define PRUNER_RECORD_BYTES (8 * ND_KIB)
 
 void nd_pruner_touch(nd_pruner *pruner)

@@ -17,7 +17,7 @@ typedef struct {
 } nd_pruner_settings;
 
 typedef struct {
-    nd_resource resource; /* first: the client's list holds its address */
+    nd_resource resource; /* first, so that a pointer to it is one to the pruner */
     nd_pruner_settings settings;
     nd_gradients window;
     int64_t gradients;
@@ -30,7 +30,7 @@ typedef struct {
 extern const nd_op nd_pruner_define_op, nd_pruner_gradients_op, nd_pruner_prune_op,
     nd_pruner_solve_op, nd_pruner_terms_op;
 
-/* Both count as a use. */
+/* Both count a use of the pruner, which restarts its ttl. */
 void nd_pruner_touch(nd_pruner *pruner);
 nd_status nd_pruner_find(nd_client *client, const char *name, nd_pruner **out);
 /* Takes a hold on the draft's blocks, and the place of any pruner of that name. */
@@ -57,8 +57,9 @@ nd_status nd_pruner_validate(nd_client *client, const nd_pruner *pruner);
 
 /* ---- What the ops share ---- */
 
-/* All of defining one but its mask, which the draft has already if there is one. arguments are
- * those of nd_pruner_define_op, and old is the pruner to be replaced, or NULL. */
+/* Does all that defining a pruner takes except for its mask, which the draft has already if there
+ * is one. arguments are those of nd_pruner_define_op, and old is the pruner to be replaced, or
+ * NULL. */
 nd_status nd_pruner_draft(nd_scratch *scratch, const nd_scalar *arguments, const nd_pruner *old,
                           nd_pruner *draft);
 
@@ -69,6 +70,6 @@ nd_status nd_pruner_draft(nd_scratch *scratch, const nd_scalar *arguments, const
 /* Finds the frame's pruner, and has the scratch lend resident memory from here on. */
 nd_status nd_pruner_enter(nd_frame *frame, nd_pruner **out);
 
-/* bad_argument unless the input of that name is of floats, or has size elements. */
+/* These fail with bad_argument unless the input of that name is of floats, or has size elements. */
 nd_status nd_pruner_check_floats(const char *name, const nd_spec *spec);
 nd_status nd_pruner_check_size(const char *name, const nd_spec *spec, int64_t size);

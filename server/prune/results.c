@@ -35,7 +35,7 @@ static nd_status check_vector(const query *q, const char *name, const nd_spec *s
     return nd_pruner_check_size(name, spec, q->pruner->window.size);
 }
 
-/* task has its goal and its arrays. */
+/* The caller has set the task's goal and its arrays, and this sets the rest. */
 static nd_status run_inverse(const query *q, nd_inverse_task task)
 {
     nd_scratch *scratch = q->scratch;

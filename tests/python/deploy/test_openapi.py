@@ -41,6 +41,27 @@ def test_it_is_valid_and_follows_the_tables(daemon):
     assert description["components"]["schemas"]["Algorithm"]["enum"] == algorithms
 
 
+def test_parameters_follow_the_routes(daemon):
+    description = fetch(daemon, "/openapi.json")
+
+    def parameters(method, path):
+        shared = description["components"]["parameters"]
+        listed = description["paths"][path][method]["parameters"]
+        found = [shared[each["$ref"].split("/")[-1]] if "$ref" in each else each for each in listed]
+        return {each["name"]: each for each in found}
+
+    usual = {"X-Numd-Client", "If-Match", "If-None-Match"}
+    keys = {"dtype", "shape", "zeros", "ttl", "mappable", "move"}
+    assert set(parameters("put", "/v1/buffers/{name}")) == usual | keys
+    assert parameters("patch", "/v1/buffers/{name}")["offset"]["required"]
+    assert set(parameters("delete", "/v1/jobs/{id}")) == usual | {"cancel"}
+    assert set(parameters("post", "/v1/programs")) == usual | {"Prefer"}
+    assert not parameters("get", "/v1/clients")
+    assert description["paths"]["/healthz"]["get"]["security"] == []
+    # A path would be left empty if the template named a route that the daemon lacks.
+    assert all(set(item) - {"parameters"} for item in description["paths"].values())
+
+
 @pytest.mark.large
 def test_a_generated_client_has_every_op_and_calls_them(client, daemon, tmp_path, monkeypatch):
     pytest.importorskip("openapi_python_client")
