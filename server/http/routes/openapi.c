@@ -146,14 +146,6 @@ static void print_settings(nd_text *out)
         print_property(argument, NULL, out);
 }
 
-static void print_algorithms(nd_text *out)
-{
-    nd_text_item(out, "\"enum\": [");
-    for (size_t i = 0; nd_algorithm_at(i); i++)
-        nd_text_item(out, "\"%s\"", nd_algorithm_at(i)->name);
-    nd_text_print(out, "]");
-}
-
 static void print_version(nd_text *out)
 {
     nd_text_member(out, "version", ND_VERSION);
@@ -166,7 +158,6 @@ static const struct {
     {"@version", print_version},
     {"@binary media", print_binary_media},
     {"@hyperparameters", print_hyperparameters},
-    {"@algorithms", print_algorithms},
     {"@settings", print_settings},
 };
 
