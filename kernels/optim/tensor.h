@@ -45,7 +45,7 @@ typedef struct {
  * refuse, and do nothing after a refusal; so the host need only read it once the step is over. */
 typedef struct {
     nd_grad_factors factors;
-    bool refused;
+    int64_t refused;    /* 0 or 1; a bool would leave unwritten padding in what is copied back */
     double grad_norm;   /* over all the gradients, after grad_scale */
     int64_t non_finite; /* the first tensor whose gradient is NaN or infinite in f32, or -1 */
     /* The first M-FAC group that could not be factored, and its first leading minor that failed. */

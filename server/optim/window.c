@@ -42,11 +42,11 @@ nd_status nd_window_validate(const nd_state *state, int64_t steps, nd_scratch *s
 
     uint16_t index;
     ND_TRY(nd_block_fetch(indices, scratch->stream, bad * sizeof index, &index, sizeof index));
-    const int64_t slots = nd_pattern_entries(&task.pattern), slot = bad % slots;
-    const int length = nd_pattern_span(&task.pattern, slot / task.pattern.kept).length;
+    const int64_t entries = nd_pattern_entries(&task.pattern), entry = bad % entries;
+    const int length = nd_pattern_span(&task.pattern, entry / task.pattern.kept).length;
     return nd_fail(ND_BAD_ARGUMENT,
                    "\"%.200s:" INDICES "\" in the state file: slot %" PRId64 " of row %" PRId64
                    " has the index %d, which is %s its block of %d",
-                   state->name, slot, bad / slots, index,
+                   state->name, entry, bad / entries, index,
                    index >= length ? "outside" : "repeated or out of order in", length);
 }
