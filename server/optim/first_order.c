@@ -29,7 +29,7 @@ static const nd_algorithm_row algorithms[] = {
     {ND_REAL(sgd), ND_REAL(adam), ND_REAL(adamw), ND_REAL(rmsprop), ND_REAL(adagrad), \
      ND_REAL(lion), ND_REAL(lamb), ND_REAL(lars), ND_REAL(ademamix)}
 #define ALL(value) {value, value, value, value, value, value, value, value, value}
-#define ADAMS(value) [ND_ADAM] = value, [ND_ADAMW] = value, [ND_LAMB] = value
+#define ADAMS(...) [ND_ADAM] = __VA_ARGS__, [ND_ADAMW] = __VA_ARGS__, [ND_LAMB] = __VA_ARGS__
 static const nd_hyper_row hypers[] = {
     {ND_LR, FIELD(lr), EACH(1e-3, 1e-3, 1e-3, 1e-2, 1e-2, 1e-4, 1e-3, 0, 1e-3), 1 << ND_LARS},
     {ND_BETAS, FIELD(betas), {ADAMS(ND_LIST(2, 0.9, 0.999)), [ND_LION] = ND_LIST(2, 0.9, 0.99),
