@@ -196,15 +196,15 @@ static nd_status cuda_wait_event(nd_device *device, nd_event *event)
     return nd_cuda_check(state, "waiting for the GPU");
 }
 
-nd_status nd_cuda_pace(nd_stream *base)
+nd_status nd_cuda_pace(nd_stream *stream)
 {
-    cuda_stream *stream = (cuda_stream *)base;
-    if (base->cancelled && ++stream->launches % LAUNCHES_PER_CHECKPOINT == 0) {
-        const int64_t turn = stream->launches / LAUNCHES_PER_CHECKPOINT;
-        ND_TRY(record(base, stream->checkpoints[turn % 2]));
-        if (turn > 1) ND_TRY(cuda_wait_event(base->device, stream->checkpoints[(turn - 1) % 2]));
+    cuda_stream *own = (cuda_stream *)stream;
+    if (stream->cancelled && ++own->launches % LAUNCHES_PER_CHECKPOINT == 0) {
+        const int64_t turn = own->launches / LAUNCHES_PER_CHECKPOINT;
+        ND_TRY(record(stream, own->checkpoints[turn % 2]));
+        if (turn > 1) ND_TRY(cuda_wait_event(stream->device, own->checkpoints[(turn - 1) % 2]));
     }
-    return nd_stream_check_cancelled(base);
+    return nd_stream_check_cancelled(stream);
 }
 
 static nd_status cuda_wait(nd_stream *stream)

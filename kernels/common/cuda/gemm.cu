@@ -199,16 +199,16 @@ struct warm_up {
 
 } // namespace
 
-nd_status nd_gemm_cuda(nd_stream *stream, const nd_gemm_task *given, void *workspace)
+nd_status nd_gemm_cuda(nd_stream *stream, const nd_gemm_task *task, void *workspace)
 {
-    nd_gemm_task task = *given;
     cublasHandle_t blas;
-    ND_TRY(nd_cuda_blas(stream, workspace, nd_cublas_workspace(task.kind), &blas));
-    if (task.kind != ND_GEMM_SUBTRACT) return call(stream, blas, task);
-    task.c = as_one_line(task.c, task.rows, task.columns);
-    task.a = as_one_line(task.a, task.rows, task.depth);
-    task.b = as_one_line(task.b, task.depth, task.columns);
-    return subtract(stream, blas, task);
+    ND_TRY(nd_cuda_blas(stream, workspace, nd_cublas_workspace(task->kind), &blas));
+    if (task->kind != ND_GEMM_SUBTRACT) return call(stream, blas, *task);
+    nd_gemm_task whole = *task;
+    whole.c = as_one_line(task->c, task->rows, task->columns);
+    whole.a = as_one_line(task->a, task->rows, task->depth);
+    whole.b = as_one_line(task->b, task->depth, task->columns);
+    return subtract(stream, blas, whole);
 }
 
 nd_status nd_gemm_warm_up_cuda(nd_stream *stream, nd_gemm_kind kind)
