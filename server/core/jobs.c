@@ -1,16 +1,15 @@
 #include "server/core/jobs.h"
 
 #include <math.h>
-#include <search.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/clock.h"
 
 /* The list holds a job until it has finished and is deleted or expired; so a deleted job that is
  * still queued counts against the limit. */
 struct nd_job {
-    nd_task task; /* first: the queue hands back its address */
+    nd_index_node node;
+    nd_task task;
     nd_jobs *jobs;
     nd_work *work;
     nd_id id;
@@ -40,15 +39,10 @@ static void drop_list(nd_job *first)
     }
 }
 
-static int compare_ids(const void *a, const void *b)
-{
-    return strcmp(a, b);
-}
-
 /* Needs the lock held. The caller takes over the list's hold. */
 static void unlist(nd_jobs *jobs, nd_job *job)
 {
-    tdelete(job->id.text, &jobs->index, compare_ids);
+    nd_index_remove(&jobs->index, &job->node);
     *job->link = job->next;
     if (job->next)
         job->next->link = job->link;
@@ -96,6 +90,7 @@ void nd_jobs_expire(nd_jobs *jobs)
     drop_list(gone);
 }
 
+/* For work that has a caller too, since that caller may be awaiting it as deferred. */
 static void finish(nd_jobs *jobs, nd_work *work)
 {
     nd_job *job = work->job;
@@ -117,7 +112,7 @@ static void finish_job(nd_work *work)
 
 static void run_job(nd_task *task)
 {
-    const nd_job *job = (nd_job *)task;
+    const nd_job *job = (nd_job *)((char *)task - offsetof(nd_job, task));
     nd_work_run_posted(job->jobs->pipeline, job->work);
 }
 
@@ -127,7 +122,7 @@ static nd_status enlist(nd_jobs *jobs, nd_place *place, nd_job *job)
     if (jobs->count - jobs->deferred_jobs >= jobs->limit)
         return nd_fail(ND_BUSY, "this client has %zu jobs (--max-jobs); delete finished ones",
                        jobs->limit);
-    if (!tsearch(job->id.text, &jobs->index, compare_ids)) return nd_no_host_memory();
+    nd_index_add(&jobs->index, &job->node, job->id.text);
     job->link = jobs->end;
     *jobs->end = job;
     jobs->end = &job->next;
@@ -162,8 +157,7 @@ nd_status nd_jobs_submit(nd_jobs *jobs, nd_place *place, nd_work *work, nd_id *i
 /* Needs the lock held. */
 static nd_job *find(nd_jobs *jobs, const char *id)
 {
-    char **found = tfind(id, &jobs->index, compare_ids);
-    nd_job *job = found ? (nd_job *)(*found - offsetof(nd_job, id.text)) : NULL;
+    nd_job *job = nd_index_find(&jobs->index, id);
     return job && !job->deleted ? job : NULL;
 }
 

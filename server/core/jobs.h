@@ -3,6 +3,7 @@
  */
 #pragma once
 
+#include "server/core/index.h"
 #include "server/core/limits.h"
 #include "server/core/names.h"
 #include "server/core/work.h"
@@ -23,7 +24,7 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t finished;
     nd_job *first, **end; /* oldest first */
-    void *index;          /* of their ids, for tsearch */
+    nd_index index;       /* by id */
     atomic_size_t count;
     size_t limit, deferred_jobs; /* which the limit leaves out */
     double ttl;                  /* seconds from a job's end to its expiry */
