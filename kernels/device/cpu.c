@@ -183,7 +183,7 @@ uint64_t nd_host_memory_for_device(void)
 
 /* OpenMP counts the cores that the process may run on, but knows nothing of a quota of their time.
  * Threads beyond the quota would use it up early in each period, and then all be stopped. */
-static int thread_count(void)
+int nd_host_cores(void)
 {
     const uint64_t wanted = (uint64_t)omp_get_max_threads();
     const uint64_t allowed = getenv("OMP_NUM_THREADS") ? wanted : nd_cgroup_read("").cores;
@@ -198,7 +198,7 @@ nd_status nd_cpu_open(nd_device **out)
         .backend = ND_BACKEND_CPU,
         .name = "host processor",
         .memory = nd_host_memory_for_device(),
-        .processors = thread_count(),
+        .processors = nd_host_cores(),
         .shared_kind = "memfd",
         .shared_granule = ND_HUGE_PAGE,
         .alloc = cpu_alloc,

@@ -11,9 +11,11 @@
 #include "kernels/device/cuda_memory.h"
 #include "kernels/device/cuda_shared.h"
 
-/* Waking a blocked thread takes tens of microseconds, so waits shorter than this spin. */
+/* Waking a blocked thread can take hundreds of microseconds, so a wait first spins. It spins for
+ * longer if it is urgent, or if few other threads are doing so. */
 #define SPIN_SECONDS 1e-3
-#define URGENT_SPIN_SECONDS 20e-3
+#define LONG_SPIN_SECONDS 20e-3
+#define CORES_PER_SPINNER 4
 
 /* Work that can be cancelled has from one to two times so many launches queued. */
 enum { LAUNCHES_PER_CHECKPOINT = 16 };
@@ -34,6 +36,7 @@ typedef struct {
     nd_device base;
     int ordinal;
     nd_cuda_memory memory;
+    atomic_int spare_spinners;
     /* Closed streams wait here for reuse: destroying a cuBLAS handle stops the whole device. */
     pthread_mutex_t spare_lock;
     cuda_stream *spares;
@@ -184,14 +187,24 @@ static nd_status cuda_mark(nd_stream *stream, nd_event *event)
     return record(stream, event);
 }
 
-static nd_status cuda_wait_event(nd_device *device, nd_event *event)
+static cudaError_t spin(nd_event *event, double seconds)
 {
-    enter(device);
-    const double give_up = nd_now() + SPIN_SECONDS;
+    const double give_up = nd_now() + seconds;
     cudaError_t state;
     do
         state = cudaEventQuery((cudaEvent_t)event);
     while (state == cudaErrorNotReady && nd_now() < give_up);
+    return state;
+}
+
+static nd_status cuda_wait_event(nd_device *base, nd_event *event)
+{
+    cuda_device *device = enter(base);
+    cudaError_t state = spin(event, SPIN_SECONDS);
+    if (state == cudaErrorNotReady) {
+        if (device->spare_spinners-- > 0) state = spin(event, LONG_SPIN_SECONDS);
+        device->spare_spinners++;
+    }
     if (state == cudaErrorNotReady) state = cudaEventSynchronize((cudaEvent_t)event);
     return nd_cuda_check(state, "waiting for the GPU");
 }
@@ -202,7 +215,10 @@ nd_status nd_cuda_pace(nd_stream *stream)
     if (stream->cancelled && ++own->launches % LAUNCHES_PER_CHECKPOINT == 0) {
         const int64_t turn = own->launches / LAUNCHES_PER_CHECKPOINT;
         ND_TRY(record(stream, own->checkpoints[turn % 2]));
-        if (turn > 1) ND_TRY(cuda_wait_event(stream->device, own->checkpoints[(turn - 1) % 2]));
+        /* The card has launches left to run meanwhile, so this need not spin for long. */
+        nd_event *behind = own->checkpoints[(turn - 1) % 2];
+        if (turn > 1 && spin(behind, SPIN_SECONDS) != cudaSuccess)
+            ND_TRY(nd_cuda_check(cudaEventSynchronize((cudaEvent_t)behind), "waiting for the GPU"));
     }
     return nd_stream_check_cancelled(stream);
 }
@@ -211,7 +227,7 @@ static nd_status cuda_wait(nd_stream *stream)
 {
     ((cuda_stream *)stream)->launches = 0;
     nd_event *drained = (nd_event *)((cuda_stream *)stream)->drained;
-    const double give_up = stream->urgent ? nd_now() + URGENT_SPIN_SECONDS : 0;
+    const double give_up = stream->urgent ? nd_now() + LONG_SPIN_SECONDS : 0;
     cudaError_t state;
     do
         state = cudaStreamQuery(nd_cuda_stream(stream));
@@ -398,6 +414,7 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
                  .healthy = cuda_healthy,
                  .close = cuda_close},
         .ordinal = ordinal,
+        .spare_spinners = nd_host_cores() / CORES_PER_SPINNER,
         .spare_lock = PTHREAD_MUTEX_INITIALIZER,
     };
     nd_status st = describe_card(device);

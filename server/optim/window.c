@@ -45,7 +45,7 @@ nd_status nd_window_validate(const nd_state *state, int64_t steps, nd_scratch *s
     const int64_t entries = nd_pattern_entries(&task.pattern), entry = bad % entries;
     const int length = nd_pattern_span(&task.pattern, entry / task.pattern.kept).length;
     return nd_fail(ND_BAD_ARGUMENT,
-                   "\"%.200s:" INDICES "\" in the state file: slot %" PRId64 " of row %" PRId64
+                   "\"%.200s:" INDICES "\" in the state file: entry %" PRId64 " of row %" PRId64
                    " has the index %d, which is %s its block of %d",
                    state->name, entry, bad / entries, index,
                    index >= length ? "outside" : "repeated or out of order in", length);

@@ -7,8 +7,10 @@
 /* A caller that has left goes unnoticed during a wait, so a longer one ends here, with 202. */
 #define LONGEST_WAIT 3600.0
 
-static const nd_argument wait_argument = {"wait", ND_ARGUMENT_REAL, .max = INFINITY};
-static const nd_argument cancel_argument = {"cancel", ND_ARGUMENT_BOOL};
+static const nd_argument wait_argument = {"wait", ND_ARGUMENT_REAL, .max = INFINITY,
+                                          .doc = "Seconds."};
+static const nd_argument cancel_argument = {
+    "cancel", ND_ARGUMENT_BOOL, .doc = "Cancels the job even if it would store something."};
 
 static nd_status get_job(nd_request *request)
 {
@@ -38,9 +40,7 @@ static nd_status delete_job(nd_request *request)
 
 static void list_failure(void *context, const char *id)
 {
-    nd_text *json = context;
-    const bool first = json->length == 0 || json->data[json->length - 1] == '[';
-    nd_text_print(json, "%s\"%s\"", first ? "" : ", ", id);
+    nd_text_item(context, "\"%s\"", id);
 }
 
 /* Having the turn is all the waiting that it takes. */
@@ -54,8 +54,9 @@ static nd_status synchronize(nd_request *request)
 }
 
 const nd_route nd_job_routes[] = {
-    {"GET", "/v1/jobs/*", get_job, ND_KEYS("wait"), ND_UNQUEUED},
-    {"DELETE", "/v1/jobs/*", delete_job, ND_KEYS("cancel"), ND_UNQUEUED, .subject = ND_ABOUT_JOB},
+    {"GET", "/v1/jobs/*", get_job, ND_ARGUMENTS(&wait_argument), .ordering = ND_UNQUEUED},
+    {"DELETE", "/v1/jobs/*", delete_job, ND_ARGUMENTS(&cancel_argument), .ordering = ND_UNQUEUED,
+     .subject = ND_ABOUT_JOB},
     {"POST", "/v1/sync", synchronize, ND_NO_KEYS},
     {0},
 };

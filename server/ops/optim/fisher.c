@@ -130,8 +130,8 @@ const nd_op nd_fisher_ops[] = {
      .doc = "Solves F y = x, where F = damp I + G^T G / m and the rows of G are gradients.",
      .inputs = (const nd_port[]){
          {"x", "[..., d]", ND_ONLY_F32},
-         {"window", "G: [n, d]; or with indices, the values of its sparse rows, [n, slots]"},
-         {"indices", "[n, slots], integers that count from the start of their block",
+         {"window", "G: [n, d]; or with indices, the values of its sparse rows, [n, entries]"},
+         {"indices", "[n, entries], integers that count from the start of their block",
           ND_INTEGERS, .adapts = true, .optional = true},
          {0}},
      .arguments = (const nd_argument[]){

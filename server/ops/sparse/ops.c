@@ -155,9 +155,10 @@ static nd_status enqueue_zero(nd_frame *frame)
 // clang-format off
 #define X_INPUT {"x", "[..., d]; each vector is cut into blocks of topk_block", ND_FLOATS}
 #define INDICES_INPUT \
-    {"indices", "[..., slots], integers that count from the start of their block", ND_INTEGERS, \
+    {"indices", "[..., entries], integers that count from the start of their block", ND_INTEGERS, \
      .adapts = true}
-#define VALUES_OUTPUT {"values", "[..., slots]: the elements of x at the indices", .in_place = true}
+#define VALUES_OUTPUT \
+    {"values", "[..., entries]: the elements of x at the indices", .in_place = true}
 
 static const nd_argument reading_arguments[] = {
     ND_PATTERN_ARGUMENTS(ND_REQUIRED),
@@ -175,7 +176,8 @@ const nd_op nd_sparse_ops[] = {
      .inputs = (const nd_port[]){X_INPUT, {0}},
      .arguments = reading_arguments,
      .outputs = (const nd_port[]){
-         {"indices", "[..., slots], i32: from the start of their block, and ascending within it"},
+         {"indices",
+          "[..., entries], i32: from the start of their block, and ascending within it"},
          VALUES_OUTPUT, {0}},
      .plan = plan_topk, .enqueue = enqueue_topk},
     {.name = "sparse_gather",
@@ -188,7 +190,7 @@ const nd_op nd_sparse_ops[] = {
      .doc = "Sets x to the values at the indices, which must not repeat within a block.",
      .inputs = (const nd_port[]){
          X_INPUT, INDICES_INPUT,
-         {"values", "[..., slots], rounded to the dtype of x", .adapts = true}, {0}},
+         {"values", "[..., entries], rounded to the dtype of x", .adapts = true}, {0}},
      .arguments = changing_arguments,
      .outputs = changed_outputs,
      .plan = plan_change, .enqueue = enqueue_scatter},

@@ -34,7 +34,7 @@ nd_status nd_check_row_shape(const nd_frame *frame, int input, const nd_shape *w
     if (nd_shape_equal(shape, wanted)) return nd_ok();
     return nd_fail(ND_BAD_ARGUMENT,
                    "%s has shape %s and must have %s, for vectors of %" PRId64 " elements with %d "
-                   "slots for each block of %d; topk_block, and density or k, must be those that "
+                   "entries for each block of %d; topk_block, and density or k, must be those that "
                    "the indices were chosen with",
                    frame->op->inputs[input].name, nd_shape_show(shape).text,
                    nd_shape_show(wanted).text, pattern->count, pattern->kept, pattern->block);

@@ -11,9 +11,9 @@ enum { ND_TOPK_BLOCK, ND_DENSITY, ND_KEPT, ND_PATTERN_ARGUMENT_COUNT };
     {"topk_block", ND_ARGUMENT_INTEGER, .min = 1, .max = ND_MAX_TOPK_BLOCK, \
      .doc = "the length of the blocks that indices count in", .absence = (block_absence)}, \
     {"density", ND_ARGUMENT_REAL, {.real = 0.01}, .max = 1, \
-     .doc = "a block of length b has ceil(b * density) slots"}, \
+     .doc = "a block of length b has ceil(b * density) entries"}, \
     {"k", ND_ARGUMENT_INTEGER, .min = 1, .max = ND_MAX_TOPK_BLOCK, \
-     .doc = "instead of density: a block has k slots, or one for each element if it is shorter", \
+     .doc = "instead of density: a block has k entries, or one for each element if it is shorter", \
      .absence = ND_INFERRED}
 // clang-format on
 

@@ -49,6 +49,9 @@ LISTED = {
         "numd.Cluster": "deploy/test_cluster.py",
         "torchrun": "deploy/test_sharded_training.py",
     },
+    "docs/internals/architecture.md": dict.fromkeys(
+        ["scale"], "it changes the source, so it is followed by hand"
+    ),
     "docs/internals/testing.md": {
         "compute-sanitizer --tool": "it needs a GPU and many minutes, so it is run by hand",
         "pytest tests/python/faults": "scripts/test runs it",

@@ -127,7 +127,7 @@ def add(name):
 
 # Both owners end in a short block; a whole one has seven slots.
 OWNERS = {"microadam": "bf16", "sparse_mfac": "/group2"}
-INDICES = r':window.indices" in the state file: slot '
+INDICES = r':window.indices" in the state file: entry '
 DAMAGE = [
     (set_index(1, 6, lambda _: 64), INDICES + "6 of row 1 .* 64, which is outside"),
     (set_index(0, 0, lambda _: -1), INDICES + "0 of row 0 .* 65535, which is outside"),
