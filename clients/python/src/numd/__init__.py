@@ -33,8 +33,10 @@ from ._errors import (
     Unavailable,
     WorkersMissing,
 )
+from ._job import Job
 from ._linalg import Factorization
 from ._optimizer import Optimizer, StepResult
+from ._program import Program, Value
 from ._pruner import Pruned, Pruner
 from ._shards import ShardedBuffer
 
@@ -57,12 +59,14 @@ __all__ = [
     "Factorization",
     "Forbidden",
     "InUse",
+    "Job",
     "MapInfo",
     "NonFiniteGradient",
     "NotFound",
     "NotPositiveDefinite",
     "Optimizer",
     "OutOfMemory",
+    "Program",
     "Pruned",
     "Pruner",
     "QuotaExceeded",
@@ -75,6 +79,7 @@ __all__ = [
     "TooLarge",
     "Unauthorized",
     "Unavailable",
+    "Value",
     "WorkersMissing",
 ]
 

@@ -14,7 +14,7 @@ from ._buffers import Buffer, buffer_from, name_of
 from ._http import Request, Transport, escape, target
 from ._inputs import check_labels
 from ._stripes import worth_striping
-from ._tensors import Sink, is_torch, needs_gradient, to_host
+from ._tensors import Array, HostTensor, Sink, is_torch, needs_gradient, to_host
 from ._upload import CROWDED, TEMPORARY_SECONDS, Temporaries, tensors_request
 
 
@@ -32,6 +32,16 @@ class Op:
         if value is None or key in self.arguments:
             return False
         return key in self.inputs or isinstance(value, list) or getattr(value, "ndim", 0) > 0
+
+    def host_input(self, key: str, value: Array) -> HostTensor:
+        """Packed codes are read as their bytes, which widening would change."""
+        return to_host(value, widen=key != "q")
+
+    def stores(self, store: str | Buffer | Mapping[str, str] | None) -> Mapping[str, str | Buffer]:
+        """The buffer for each output that is to be kept. A plain name is for the first output."""
+        if isinstance(store, str | Buffer):
+            return dict.fromkeys(self.outputs[:1], store)
+        return store or {}
 
 
 def list_ops(transport: Transport) -> dict[str, Op]:
@@ -67,8 +77,7 @@ class Call:
             if isinstance(value, Buffer):
                 self._query[key] = f"@{value.name}"
             elif op.takes_as_tensor(key, value):
-                # Packed codes are read as their bytes, which widening would change.
-                self._tensors[key] = to_host(value, widen=key != "q")
+                self._tensors[key] = op.host_input(key, value)
                 if self._device is None and is_torch(value):
                     self._device = value.device
             else:

@@ -21,6 +21,7 @@ from ._calls import Call, Op, list_ops
 from ._http import Request, Transport, target
 from ._linalg import LinearAlgebra
 from ._optimizer import Optimizer, named_groups, names_of, optimizer_target
+from ._program import Program
 from ._pruner import Pruner, pruner_path, send
 from ._tensors import Array, Sink, dtype_name, refuse_computed, to_host
 
@@ -226,18 +227,23 @@ class Client(LinearAlgebra):
 
     # Ops
 
+    def program(self) -> Program:
+        """An empty program, which has these op methods too, and runs its calls in one request."""
+        return Program(self._transport, self._op_table)
+
+    def _op_table(self) -> dict[str, Op]:
+        if not self._ops:
+            self._ops = list_ops(self._transport)
+        return self._ops
+
     def _home(self) -> Transport:
         return self._transport
 
     def _call(
         self, op: str, given: Mapping[str, Any], store: str | Mapping[str, str] | None = None
     ) -> dict[str, Any]:
-        if not self._ops:
-            self._ops = list_ops(self._transport)
-        known = self._ops.get(op, Op(op))  # the daemon words the refusal of an unknown one
-        if isinstance(store, str | Buffer):
-            store = dict.fromkeys(known.outputs[:1], store)
-        return Call(known, given, store or {}).run(self._transport)
+        known = self._op_table().get(op, Op(op))  # the daemon words the refusal of an unknown one
+        return Call(known, given, known.stores(store)).run(self._transport)
 
     # Optimizers
 

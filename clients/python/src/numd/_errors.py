@@ -11,7 +11,8 @@ class Error(Exception):
     """A request failed. A code without a class of its own is raised as this one.
 
     `status` is the HTTP status, or None if there was no reply. `details` holds the error's other
-    fields; those that a subclass declares are also attributes.
+    fields; those that a subclass declares are also attributes. `call` is the index of a program's
+    call that is at fault, or None.
     """
 
     code: str = "error"
@@ -22,6 +23,7 @@ class Error(Exception):
         super().__init__(message)
         self.status = status
         self.details = dict(details or {})
+        self.call: int | None = self.details.get("call")
         vars(self).update({k: v for k, v in self.details.items() if not hasattr(self, k)})
 
 
@@ -71,7 +73,7 @@ class QuotaExceeded(Error):
 
 
 class NotFound(Error, LookupError):
-    """There is no such buffer, optimizer or op."""
+    """There is no such buffer, optimizer, job or op."""
 
     code = "not_found"
 

@@ -124,6 +124,7 @@ class Transport:
         ca_file: str | None,
     ) -> None:
         self.url = url
+        self.timeout = timeout
         self.connections = connections
         self.instance: str | None = None
         self.pool = Pool(url, timeout, ca_file)

@@ -1,4 +1,4 @@
-"""The linear-algebra ops as methods, for one daemon and for several alike."""
+"""The linear-algebra ops as methods, for one daemon, for several and for a program alike."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -37,33 +37,21 @@ class Factorization(NamedTuple):
     jitter: Array | None
 
 
-class LinearAlgebra(ABC):
+class OpMethods(ABC):
+    """The methods that a Client, a Cluster and a Program share. Each is a use of `call`."""
+
     @abstractmethod
-    def _call(
-        self, op: str, given: Mapping[str, Any], store: str | Mapping[str, str] | None = None
-    ) -> dict[str, Any]:
-        """As `call`, outside autograd."""
-
-    def _home(self) -> Transport | None:
-        """The way to the daemon that holds a Buffer, if there is only one daemon."""
-        return None
-
     def call(
         self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
     ) -> dict[str, Any]:
-        """Calls an op with its inputs and arguments, and gives its outputs by name.
+        """Calls an op with its inputs and arguments, and gives its outputs by name."""
 
-        `store` maps outputs to the buffers that keep them; a plain name is for the first output.
+    @abstractmethod
+    def _cholesky_checking_triangles(self, a: Array | Buffer, **options: Any) -> dict[str, Any]:
+        """Refuses an ambiguous triangle, but not a matrix that fails.
+
+        The daemon's check covers both, so a batch with a failure is factored again without it.
         """
-        if not vet(op, given, store):
-            return self._call(op, given, store)
-        from . import _autograd
-
-        if op in OPS:
-            return _autograd.call_with_backward(
-                op, OPS[op].matrices, given, self.call, self._home()
-            )
-        return _autograd.call_without_backward(op, partial(self._call, op), given)
 
     def cholesky(
         self,
@@ -94,14 +82,12 @@ class LinearAlgebra(ABC):
 
         Unless `check` is given, an ambiguous triangle is all that it refuses.
         """
-        outputs = None
         if check is None and options.get("upper") is None:
-            # The daemon's check covers the triangles and the failures alike, so only a batch
-            # with a failure is factored again without it.
-            with suppress(NotPositiveDefinite):
-                outputs = self.call("cholesky", a=a, check=True, **options)
-        outputs = outputs or self.call("cholesky", a=a, check=check or False, **options)
-        return Factorization(outputs["factor"], outputs["info"], outputs.get("jitter"))
+            outputs = self._cholesky_checking_triangles(a, **options)
+        else:
+            outputs = self.call("cholesky", a=a, check=check or False, **options)
+        jitter = outputs.get("jitter") if options.get("jitter") else None
+        return Factorization(outputs["factor"], outputs["info"], jitter)
 
     def spd_solve(
         self, a: Array | Buffer, b: Array | Buffer, *, store: str | None = None, **options: Any
@@ -166,3 +152,39 @@ class LinearAlgebra(ABC):
         """
         options = {"upper": upper, "check": check}
         return self.call("cholesky_logdet", factor=factor, store=store, **options)["logdet"]
+
+
+class LinearAlgebra(OpMethods):
+    """Op methods that compute at once, and that autograd can follow."""
+
+    @abstractmethod
+    def _call(
+        self, op: str, given: Mapping[str, Any], store: str | Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        """As `call`, outside autograd."""
+
+    def _home(self) -> Transport | None:
+        """The way to the daemon that holds a Buffer, if there is only one daemon."""
+        return None
+
+    def call(
+        self, op: str, /, *, store: str | Mapping[str, str] | None = None, **given: Any
+    ) -> dict[str, Any]:
+        """Calls an op with its inputs and arguments, and gives its outputs by name.
+
+        `store` maps outputs to the buffers that keep them; a plain name is for the first output.
+        """
+        if not vet(op, given, store):
+            return self._call(op, given, store)
+        from . import _autograd
+
+        if op in OPS:
+            return _autograd.call_with_backward(
+                op, OPS[op].matrices, given, self.call, self._home()
+            )
+        return _autograd.call_without_backward(op, partial(self._call, op), given)
+
+    def _cholesky_checking_triangles(self, a: Array | Buffer, **options: Any) -> dict[str, Any]:
+        with suppress(NotPositiveDefinite):
+            return self.call("cholesky", a=a, check=True, **options)
+        return self.call("cholesky", a=a, check=False, **options)

@@ -149,9 +149,7 @@ class Pruner:
     ) -> dict[str, Any]:
         path = pruner_path(self.name, f"/{name}")
         op = Op(name, inputs, ("sparsity", "damp"), outputs, path=path)
-        if isinstance(store, str | Buffer):
-            store = {outputs[0]: store}
-        stored = store or {}
+        stored = op.stores(store)
 
         def run(given: Mapping[str, Any]) -> dict[str, Any]:
             return Call(op, given, stored).run(self._transport)
