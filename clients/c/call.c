@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "clients/c/tensor.h"
+#include "common/parse.h"
 
 numd_status numd_call_new(numd_client *client, const char *op, numd_call **out)
 {
@@ -31,6 +32,7 @@ void numd_call_free(numd_call *call)
     }
     nd_tensor_list_clear(&call->outputs);
     free(call->items);
+    nd_json_free(&call->program);
     free(call->op);
     free(call);
 }
@@ -88,6 +90,28 @@ void nd_argument_print(double value, char out[ND_NUMBER_CAPACITY])
         nd_number_print(ND_F64, &value, 0, out);
 }
 
+void nd_argument_print_json(nd_text *out, const char *value)
+{
+    nd_text copy = {0};
+    nd_json json = {0};
+    nd_text_print(&copy, "%s", value);
+    out->failed |= copy.failed;
+    const nd_code verdict = nd_json_parse(&copy, ND_DEFAULT_WIRE_LIMITS, &json).code;
+    out->failed |= verdict == ND_OUT_OF_MEMORY;
+    nd_json_free(&json);
+
+    double real;
+    char number[ND_NUMBER_CAPACITY];
+    if (!verdict) {
+        nd_text_print(out, "%s", value);
+    } else if (!nd_parse_real(value, &real).code) {
+        nd_argument_print(real, number);
+        nd_text_print(out, "%s", number);
+    } else {
+        nd_text_quote(out, value);
+    }
+}
+
 void numd_call_number(numd_call *call, const char *key, double value)
 {
     char text[ND_NUMBER_CAPACITY];
@@ -108,19 +132,20 @@ size_t nd_call_count(const numd_call *call, nd_call_item_kind kind)
     return count;
 }
 
-nd_status nd_call_encode_tensors(const numd_call *call, nd_encoder **out)
+nd_status nd_call_encode_tensors(const numd_call *call, const char *const *metadata,
+                                 nd_encoder **out)
 {
     nd_encoder_tensor *tensors = calloc(call->item_count + 1, sizeof *tensors);
     if (!tensors) return nd_no_host_memory();
     size_t count = 0;
     for (size_t i = 0; i < call->item_count; i++) {
         const nd_call_item *item = &call->items[i];
-        if (item->kind == ND_ITEM_TENSOR && !item->staged.name[0])
+        if (nd_call_item_is_in_body(item))
             tensors[count++] = nd_memory_tensor(item->key, &item->tensor);
     }
     nd_status st = count ? nd_encoder_open(nd_memory_source(), out) : nd_ok();
     if (*out) {
-        nd_encoder_add_safetensors(*out, tensors, count, NULL);
+        nd_encoder_add_safetensors(*out, tensors, count, metadata);
         st = nd_encoder_status(*out);
     }
     free(tensors);

@@ -3,7 +3,6 @@
 
 #include "clients/c/call.h"
 #include "clients/c/optimizer.h"
-#include "common/parse.h"
 
 struct numd_definition {
     nd_text settings;               /* the optimizer's own, each after a comma but the algorithm */
@@ -59,29 +58,6 @@ static void append(nd_text *text, const nd_text *piece)
     text->failed |= piece->failed;
 }
 
-/* A number in any spelling, JSON as it is, and anything else as a string. */
-static void print_value(nd_text *out, const char *value)
-{
-    nd_text copy = {0};
-    nd_json json = {0};
-    nd_text_print(&copy, "%s", value);
-    out->failed |= copy.failed;
-    const nd_code verdict = nd_json_parse(&copy, ND_DEFAULT_WIRE_LIMITS, &json).code;
-    out->failed |= verdict == ND_OUT_OF_MEMORY;
-    nd_json_free(&json);
-
-    double real;
-    char number[ND_NUMBER_CAPACITY];
-    if (!verdict) {
-        nd_text_print(out, "%s", value);
-    } else if (!nd_parse_real(value, &real).code) {
-        nd_argument_print(real, number);
-        nd_text_print(out, "%s", number);
-    } else {
-        nd_text_quote(out, value);
-    }
-}
-
 void numd_definition_text(numd_definition *definition, const char *key, const char *value)
 {
     if (!accepts(definition, key, "key") || !accepts(definition, value, "value")) return;
@@ -89,7 +65,7 @@ void numd_definition_text(numd_definition *definition, const char *key, const ch
     nd_text_print(out, ",");
     nd_text_quote(out, key);
     nd_text_print(out, ":");
-    print_value(out, value);
+    nd_argument_print_json(out, value);
 }
 
 void numd_definition_number(numd_definition *definition, const char *key, double value)

@@ -3,6 +3,7 @@
  * they can be striped. */
 #include "clients/c/call.h"
 #include "clients/c/exchange.h"
+#include "clients/c/program.h"
 #include "clients/c/stripes.h"
 
 /* The op's first output, while it is in a temporary. */
@@ -18,6 +19,7 @@ static bool expects_large_output(const numd_call *call)
 {
     /* The ttl of a temporary would also fall on the caller's stored outputs. */
     if (call->client->connections == 1 || nd_call_count(call, ND_ITEM_STORE)) return false;
+    if (call->program.root) return false; /* its inputs say little about what it returns */
     const bool resident = nd_call_count(call, ND_ITEM_TENSOR) == 0;
     for (size_t i = 0; i < call->item_count; i++) {
         const nd_call_item *item = &call->items[i];
@@ -76,7 +78,8 @@ static void add_to_query(nd_text *target, nd_call_item_kind kind, const char *ke
 static nd_text make_target(const numd_call *call, const held_output *held)
 {
     nd_text target = {0};
-    nd_text_print(&target, "/v1/ops/");
+    nd_text_print(&target, call->program.root ? "/v1/programs" : "/v1/ops/");
+    if (call->program.root) return target;
     nd_target_escape(&target, call->op);
     for (size_t i = 0; i < call->item_count; i++) {
         const nd_call_item *item = &call->items[i];
@@ -94,16 +97,20 @@ static nd_text make_target(const numd_call *call, const held_output *held)
 
 static numd_status send_call(numd_call *call, const held_output *held)
 {
+    /* An output may be stored over an input, and a repeat would then compute from it. */
+    nd_request request = {.method = "POST",
+                          .content_type = ND_FORMAT_SAFETENSORS,
+                          .once = nd_call_count(call, ND_ITEM_STORE) || nd_program_stores(call)};
     nd_encoder *body = NULL;
-    numd_status status = nd_error_adopt(nd_call_encode_tensors(call, &body), NUMD_INVALID);
+    numd_status status =
+        nd_error_adopt(call->program.root ? nd_program_encode(call, &body, &request.content_type)
+                                          : nd_call_encode_tensors(call, NULL, &body),
+                       NUMD_INVALID);
     if (!status) {
-        /* An output may be stored over an input, and a repeat would then compute from it. */
-        const nd_request request = {.method = "POST",
-                                    .target = make_target(call, held),
-                                    .content_type = ND_FORMAT_SAFETENSORS,
-                                    .once = nd_call_count(call, ND_ITEM_STORE) > 0};
+        request.target = make_target(call, held);
         status = nd_exchange(call->client, request, body, &call->outputs);
     }
+    if (!status && call->program.root) nd_program_sort_outputs(call);
     nd_encoder_close(body);
     return status;
 }

@@ -129,8 +129,9 @@ static numd_status send_step(const numd_step *step, nd_json *results)
     numd_call *call = step->call;
     const bool as_json = nd_call_count(call, ND_ITEM_BUFFER) > 0;
     nd_encoder *body = NULL;
-    numd_status status = nd_error_adopt(
-        as_json ? encode_as_json(call, &body) : nd_call_encode_tensors(call, &body), NUMD_INVALID);
+    numd_status status = nd_error_adopt(as_json ? encode_as_json(call, &body)
+                                                : nd_call_encode_tensors(call, NULL, &body),
+                                        NUMD_INVALID);
     if (!status) {
         nd_request request = make_request(step);
         request.content_type = as_json ? ND_FORMAT_JSON : ND_FORMAT_SAFETENSORS;

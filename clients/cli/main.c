@@ -32,6 +32,8 @@ static const command commands[] = {
     {"rm", "NAME...", 1, INT_MAX, 0, nd_command_remove, "delete buffers"},
     {"call", "OP KEY=VALUE...", 1, INT_MAX, COMPUTES | ND_TAKES_FACTORING, nd_command_call,
      "call any op; a value is a file, @BUFFER or a scalar", nd_command_call_check},
+    {"program", "FILE [NAME=VALUE...]", 1, INT_MAX, COMPUTES, nd_command_program,
+     "run several ops in one request; a pair gives an input", nd_command_program_check},
     {"quantize", "FOLDER -o FOLDER", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_PACKING | ND_TAKES_MODEL,
      nd_command_quantize, "store a model's linear layers in four bits", nd_command_rewrite_check},
     {"dequantize", "FOLDER -o FOLDER", 1, 1, ND_TAKES_OUTPUT | ND_TAKES_DTYPE | ND_TAKES_MODEL,
@@ -72,12 +74,16 @@ static void print_help(FILE *out)
           "(.csv, .tsv, .txt), gzipped or not. FILE:NAME picks one of several tensors, and\n"
           "- is standard input. quantize and dequantize take a Hugging Face model's folder,\n"
           "or one .safetensors file with -o FILE.\n"
+          "A program's FILE is JSON with \"calls\" and \"return\", or safetensors with that\n"
+          "JSON in its metadata as \"numd\". Its inputs are given as those of call are, and\n"
+          "replace FILE's own. store.VALUE=NAME keeps a value, and ttl=SECONDS expires it.\n"
           "Without -o the result is printed. The default URL is http://127.0.0.1:7878.\n"
           "Exit status: 0, 1 for a failed request or an unreadable file, 2 for bad usage.\n"
           "\nExamples:\n"
           "  numctl cholesky covariance.csv -o factor.npy\n"
           "  numctl call cholesky a=kernel.npy store.factor=L\n"
           "  numctl call cholesky_solve factor=@L b=b.csv -o x.csv\n"
+          "  numctl program solve.json a=kernel.npy b=b.csv -o x.csv\n"
           "  numctl quantize distilgpt2/ -o distilgpt2-nf4/ --nested\n"
           "  numctl optimizer define run adamw w lr=1e-3 + b weight_decay=0\n"
           "  numctl step run grads.safetensors clip_norm=1\n",

@@ -1,5 +1,6 @@
 /* From a command's operands to pairs and tensors, and from tensors back to files. */
 #include <limits.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "clients/cli/commands.h"
@@ -124,6 +125,34 @@ nd_status nd_load_input(const nd_invocation *run, const char *operand, const cha
     return st;
 }
 
+const char *nd_stored_output(const char *key)
+{
+    static const char prefix[] = "store.";
+    return strncmp(key, prefix, strlen(prefix)) ? NULL : key + strlen(prefix);
+}
+
+bool nd_pair_is_file(const nd_pair *pair)
+{
+    return !nd_stored_output(pair->key) && *pair->value != '@' && nd_names_file(pair->value);
+}
+
+nd_status nd_add_pair(const nd_invocation *run, numd_call *call, const nd_pair *pair,
+                      numd_tensor *input)
+{
+    const char *key = pair->key, *value = pair->value, *output = nd_stored_output(key);
+    if (output) {
+        numd_call_store(call, output, value);
+    } else if (*value == '@') {
+        numd_call_buffer(call, key, value + 1);
+    } else if (nd_names_file(value)) {
+        if (!input->data) ND_TRY(nd_load_input(run, value, key, run->options->reading, input));
+        numd_call_tensor(call, key, input);
+    } else {
+        numd_call_text(call, key, value);
+    }
+    return nd_ok();
+}
+
 nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors, size_t count,
                      const nd_labels *labels)
 {
@@ -142,4 +171,21 @@ nd_status nd_deliver(const nd_invocation *run, const nd_encoder_tensor *tensors,
     }
     fflush(stdout); /* so that what follows on stderr does follow */
     return nd_ok();
+}
+
+nd_status nd_deliver_outputs(const nd_invocation *run, const numd_call *call,
+                             const nd_labels *labels)
+{
+    size_t count = 0;
+    while (numd_call_output_name(call, count))
+        count++;
+    nd_encoder_tensor *views = calloc(count + 1, sizeof *views);
+    if (!views) return nd_no_host_memory();
+    for (size_t i = 0; i < count; i++) {
+        const char *name = numd_call_output_name(call, i);
+        views[i] = nd_memory_tensor(name, numd_call_output(call, name));
+    }
+    const nd_status st = nd_deliver(run, views, count, labels);
+    free(views);
+    return st;
 }

@@ -242,6 +242,49 @@ static void large_calls_leave_no_temporaries(void **state)
     numd_tensor_free(&wanted);
 }
 
+static void a_program_is_a_call(void **state)
+{
+    numd_call *call;
+    assert_done(
+        numd_program_new(*state,
+                         "{\"calls\": [{\"op\": \"cholesky\", \"a\": \"a\", \"as\": \"l\"},"
+                         "  {\"op\": \"spd_solve\", \"a\": \"m\", \"b\": \"b\", \"as\": \"x\"}],"
+                         " \"return\": [\"l.info\", \"x\", \"l\"]}",
+                         &call));
+    numd_call_tensor(call, "a", &matrix);
+    numd_call_buffer(call, "m", "resident");
+    numd_call_text(call, "b", "[8, 22]");
+    numd_call_store(call, "l", "L");
+    numd_call_number(call, "ttl", 1000);
+
+    assert_done(
+        numd_put(*state, "resident", &(numd_tensor){NUMD_F64, 2, {2, 2}, (double[]){1, 2, 2, 1}}));
+    assert_error(numd_call_run(call), NUMD_REFUSED, "not_positive_definite",
+                 "call 1 (spd_solve): ");
+    assert_int_equal(numd_error_detail("call", -1), 1);
+    assert_int_equal(count_buffers(*state, "L"), 0);
+
+    assert_done(numd_put(*state, "resident", &matrix));
+    assert_done(numd_call_run(call));
+    assert_string_equal(numd_call_output_name(call, 0), "l.info");
+    assert_string_equal(numd_call_output_name(call, 1), "x");
+    assert_close(numd_call_output(call, "x"), &(numd_tensor){NUMD_F64, 1, {2}, (double[]){1, 2}});
+    assert_close(numd_call_output(call, "l"), &factor);
+    assert_int_equal(count_buffers(*state, "L"), 1);
+    numd_call_free(call);
+}
+
+static void a_program_must_be_a_json_object(void **state)
+{
+    numd_call *call;
+    assert_error(numd_program_new(*state, NULL, &call), NUMD_INVALID, "", "json is NULL");
+    assert_error(numd_program_new(*state, "", &call), NUMD_INVALID, "", "JSON");
+    assert_error(numd_program_new(*state, "{\"calls\": ", &call), NUMD_INVALID, "", "line 1");
+    assert_error(numd_program_new(*state, "{\"store\": \"L\"}", &call), NUMD_INVALID, "",
+                 "a string");
+    assert_null(call);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -254,6 +297,8 @@ int main(void)
         client_test(arguments_arrive_and_outputs_are_named),
         client_test(a_stored_factor_serves_later_calls),
         client_test(large_calls_leave_no_temporaries),
+        client_test(a_program_is_a_call),
+        client_test(a_program_must_be_a_json_object),
     };
     return cmocka_run_group_tests(tests, start_shared_daemon, stop_shared_daemon);
 }

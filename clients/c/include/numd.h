@@ -180,6 +180,22 @@ NUMD_API numd_status numd_cholesky(numd_client *client, const numd_tensor *a, nu
 NUMD_API numd_status numd_solve(numd_client *client, const numd_tensor *a, const numd_tensor *b,
                                 numd_tensor *x);
 
+/* ---- Programs: several ops in one request, all or nothing ---- */
+
+/* Starts a call of a whole program. json is the body of POST /v1/programs, in UTF-8, and is copied:
+ *
+ *   {"calls": [{"op": "cholesky", "a": "k", "as": "l"},
+ *              {"op": "cholesky_logdet", "factor": "l", "as": "logdet"}],
+ *    "return": ["logdet", "l.info"]}
+ *
+ * The numd_call functions do the rest, and what they add replaces what json has under that key:
+ * - numd_call_tensor and numd_call_buffer give an input, such as "k".
+ * - numd_call_text and numd_call_number give the "ttl", or else an input as JSON.
+ * - numd_call_store keeps a value, such as "l", which is still returned if "return" names it.
+ * The outputs are those of "return", in its order. When one of the calls fails, the detail "call"
+ * is its index. The caller ends *out as that of numd_call_new; on failure it is NULL. */
+NUMD_API numd_status numd_program_new(numd_client *client, const char *json, numd_call **out);
+
 /* ---- Optimizers: an algorithm and its state, bound to parameter buffers ---- */
 
 typedef struct numd_definition numd_definition;

@@ -23,6 +23,11 @@ typedef enum {
 /* By its last extension, in any case. */
 nd_file_kind nd_file_kind_of(const char *path);
 
+static inline bool nd_file_holds_several(nd_file_kind kind)
+{
+    return kind == ND_FILE_SAFETENSORS || kind == ND_FILE_JSON;
+}
+
 typedef enum { ND_DETECT, ND_YES, ND_NO } nd_choice;
 
 /* How to read text. At {0}, everything is detected. */
@@ -50,6 +55,11 @@ typedef struct {
 /* Fills *out, which the caller clears whatever the outcome, with row-major tensors. Text gives one
  * f64 matrix. "-" is standard input. Messages do not name the file. */
 nd_status nd_file_read(const char *path, const nd_read_options *options, nd_tensor_list *out);
+
+/* Reads a program likewise: JSON, or safetensors with the JSON under the metadata key "numd". The
+ * caller frees *json, which is UTF-8 and not yet parsed, and clears *inputs whatever the outcome.
+ */
+nd_status nd_file_read_program(const char *path, nd_text *json, nd_tensor_list *inputs);
 
 /* Writes by the path's extension: safetensors and JSON take all the tensors, the others the first.
  * The file is replaced in one step, or not at all. labels are the first tensor's, or NULL, and only

@@ -77,6 +77,13 @@ static size_t count_in_place(const nd_label_list *rows, const nd_label_list *col
     return count;
 }
 
+bool nd_labels_equal(const nd_labels *a, const nd_labels *b)
+{
+    return a->rows.count == b->rows.count && a->columns.count == b->columns.count &&
+           count_in_place(&a->rows, &b->rows) == a->rows.count &&
+           count_in_place(&a->columns, &b->columns) == a->columns.count;
+}
+
 static size_t count_shared(const nd_label_list *rows, const nd_label_list *columns)
 {
     size_t count = 0;

@@ -18,6 +18,8 @@ nd_status nd_label_list_add(nd_label_list *list, nd_field field);
 void nd_label_list_clear(nd_label_list *list);
 void nd_labels_clear(nd_labels *labels);
 
+bool nd_labels_equal(const nd_labels *a, const nd_labels *b);
+
 /* False if the list is empty or only counts, as 0, 1, 2 and V1, V2, V3 do. */
 bool nd_label_list_has_names(const nd_label_list *list);
 

@@ -30,8 +30,10 @@ nd_file_kind nd_file_kind_of(const char *path)
     return kind_of(path, strlen(path));
 }
 
-/* Reads the source to its end, from the chunk that it holds. *out must be empty. */
-static nd_status read_binary(nd_source *source, nd_format format, nd_tensor_list *out)
+/* Reads the source to its end, from the chunk that it holds. *out must be empty. Unless it is
+ * NULL, *program gets what a safetensors file has under the metadata key "numd". */
+static nd_status read_binary(nd_source *source, nd_format format, nd_tensor_list *out,
+                             nd_text *program)
 {
     nd_text *chunk = &source->bytes;
     nd_list_filler filler = {.list = out};
@@ -47,6 +49,10 @@ static nd_status read_binary(nd_source *source, nd_format format, nd_tensor_list
         if (!st.code) st = nd_source_read(source);
     }
     if (!st.code) st = nd_decoder_finish(decoder);
+    if (!st.code && program) {
+        const cJSON *json = cJSON_GetObjectItemCaseSensitive(filler.metadata, "numd");
+        if (json) nd_text_print(program, "%s", json->valuestring); /* metadata holds only strings */
+    }
     nd_decoder_close(decoder);
     if (st.code || out->count == 0 || !out->items[0].column_major) return st;
     out->items[0].column_major = false;
@@ -58,7 +64,7 @@ static nd_status read_array(nd_source *member, const char *name, nd_tensor_list 
     if (nd_tensor_list_find(out, name)) return nd_fail(ND_BAD_REQUEST, "two arrays have this name");
     nd_tensor_list array = {0};
     nd_status st = nd_source_read(member);
-    if (!st.code) st = read_binary(member, ND_FORMAT_NPY, &array);
+    if (!st.code) st = read_binary(member, ND_FORMAT_NPY, &array, NULL);
     if (!st.code) st = nd_tensor_list_add(out, name, nd_tensor_list_remove(&array, array.items));
     nd_tensor_list_clear(&array);
     return st;
@@ -186,6 +192,13 @@ static nd_status read_text(nd_source *source, nd_file_kind kind, const nd_read_o
     return options->integers ? check_exact(matrix) : nd_ok();
 }
 
+/* Text can have a brace where safetensors does, but not the zeros of a header's length. */
+static bool starts_safetensors(const nd_text *head)
+{
+    return nd_format_sniff(head->data, head->length) == ND_FORMAT_SAFETENSORS &&
+           !memcmp(head->data + 5, "\0\0", 3);
+}
+
 static nd_status read_source(nd_source *source, nd_file_kind kind, const nd_read_options *options,
                              nd_tensor_list *out)
 {
@@ -193,17 +206,15 @@ static nd_status read_source(nd_source *source, nd_file_kind kind, const nd_read
     ND_TRY(nd_source_read(source));
     if (!head->length) return nd_fail(ND_BAD_REQUEST, "the file is empty");
     const nd_format format = nd_format_sniff(head->data, head->length);
-    /* Text can have a brace where safetensors does, but not the zeros of a header's length. */
-    if (format == ND_FORMAT_NPY ||
-        (format == ND_FORMAT_SAFETENSORS && !memcmp(head->data + 5, "\0\0", 3)))
-        return read_binary(source, format, out);
+    if (format == ND_FORMAT_NPY || starts_safetensors(head))
+        return read_binary(source, format, out, NULL);
     if (kind == ND_FILE_NPZ || !strncmp(head->data, "PK\3\4", 4))
         return read_npz(source, options->wanted, out);
     if (head->length > 262 && !memcmp(head->data + 257, "ustar", 5) &&
         strlen(head->data) < head->length)
         return nd_fail(ND_BAD_REQUEST, "this is a tar archive; unpack it with tar -xf first");
-    if (kind == ND_FILE_NPY) return read_binary(source, ND_FORMAT_NPY, out);
-    if (kind == ND_FILE_SAFETENSORS) return read_binary(source, ND_FORMAT_SAFETENSORS, out);
+    if (kind == ND_FILE_NPY) return read_binary(source, ND_FORMAT_NPY, out, NULL);
+    if (kind == ND_FILE_SAFETENSORS) return read_binary(source, ND_FORMAT_SAFETENSORS, out, NULL);
     return read_text(source, kind, options, out);
 }
 
@@ -214,6 +225,34 @@ nd_status nd_file_read(const char *path, const nd_read_options *options, nd_tens
     nd_source source;
     nd_status st = nd_source_open(path, &source);
     if (!st.code) st = read_source(&source, kind, options, out);
+    nd_source_close(&source);
+    return st;
+}
+
+static nd_status read_program(nd_source *source, nd_text *json, nd_tensor_list *inputs)
+{
+    ND_TRY(nd_source_read(source));
+    if (!source->bytes.length) return nd_fail(ND_BAD_REQUEST, "the file is empty");
+    if (starts_safetensors(&source->bytes)) {
+        ND_TRY(read_binary(source, ND_FORMAT_SAFETENSORS, inputs, json));
+        if (json->length || json->failed) return nd_text_status(json);
+        return nd_fail(ND_BAD_REQUEST, "the file has no program under the metadata key \"numd\"");
+    }
+    ND_TRY(nd_source_read_rest(source));
+    const nd_status st = check_is_text(&source->bytes);
+    if (st.code == ND_BAD_REQUEST)
+        return nd_fail(ND_BAD_REQUEST, "a program is JSON or safetensors, and this is neither; an "
+                                       "input is given as NAME=FILE");
+    *json = source->bytes;
+    source->bytes = (nd_text){0};
+    return st;
+}
+
+nd_status nd_file_read_program(const char *path, nd_text *json, nd_tensor_list *inputs)
+{
+    nd_source source;
+    nd_status st = nd_source_open(path, &source);
+    if (!st.code) st = read_program(&source, json, inputs);
     nd_source_close(&source);
     return st;
 }

@@ -99,8 +99,7 @@ static nd_status print_encoded(FILE *out, nd_file_kind kind, const nd_encoder_te
 static nd_status print_file(FILE *out, nd_file_kind kind, const nd_encoder_tensor *tensors,
                             size_t count, const nd_labels *labels)
 {
-    if (kind == ND_FILE_SAFETENSORS || kind == ND_FILE_JSON)
-        return print_encoded(out, kind, tensors, count);
+    if (nd_file_holds_several(kind)) return print_encoded(out, kind, tensors, count);
     if (count == 0) return nd_fail(ND_BAD_ARGUMENT, "there is no tensor to write");
     if (kind == ND_FILE_NPY && tensors->spec.dtype == ND_BF16)
         return nd_fail(ND_BAD_ARGUMENT, ".npy has no bf16; write .safetensors, or say --dtype f32");
