@@ -102,7 +102,7 @@ def test_the_generic_call_takes_arguments_and_gives_outputs_by_name(client):
         parts = ops.call("quantize", x=x, format="nf4", block_size=np.int64(32), code=None)
         packed = {key: parts[key] for key in ("q", "absmax")}
         back = ops.call("dequantize", **packed, format="nf4", block_size=32, out_shape=(2, 64))
-        return parts["q"], parts["absmax"], back["x"], ops.call("arange", out_shape=[3])["x"]
+        return parts["q"], parts["absmax"], back["x"], ops.call("arange", out_shape=3)["x"]
 
     assert_agrees(client, compute)
 
@@ -122,7 +122,7 @@ def test_bf16_comes_back_as_from_a_client(client):
     assert_same(widened, np.float32([2.25, 4]))
 
 
-@pytest.mark.parametrize("options", [{}, {"upper": False}, {"check": False}, {"jitter": 0.5}])
+@pytest.mark.parametrize("options", [{}, {"upper": False}, {"check": 0}, {"jitter": 0.5}])
 def test_cholesky_ex_reports_failures(client, options):
     def compute(ops):
         batches = [A, np.stack([A, INDEFINITE]), -100 * A]
@@ -156,6 +156,14 @@ def test_storing(client):
     x = p.cholesky_solve(factor, B)
     assert_same(p.run(factor, x), (numd.Buffer("a", "f64", (2, 2)), client.cholesky_solve(L, B)))
     assert_same(client.get("a"), L)
+
+
+def test_a_call_sees_what_an_earlier_one_stored(client):
+    x, p = client.put("x", [[65536.0]]), client.program()
+    for _ in range(2):
+        p.cholesky(x, store="x")
+    assert p.run(p.cholesky(x)).item() == 4
+    assert client.get("x").item() == 16
 
 
 def test_a_ttl_is_for_what_is_stored(client):
@@ -291,6 +299,7 @@ def test_a_value_is_for_its_own_program_alone(client):
         (lambda p, v: p.spd_solve(A, B, ttl=1), TypeError, r"give it to run\(\)"),
         (lambda p, v: p.call("cholesky", a=A, op="mul"), TypeError, "takes no 'op'"),
         (lambda p, v: p.call("cholesky", a=A, store={"l": "L"}), ValueError, "factor, info"),
+        (lambda p, v: p.spd_solve(A, B, store={"x": "s", "info": "s"}), ValueError, "one name"),
         (lambda p, v: p.spd_solve(A, np.ma.array(B)), TypeError, "^call 1 .* no masks"),
         (lambda p, v: p.cholesky("call0"), TypeError, "^call 1 .* no dtype"),
     ],

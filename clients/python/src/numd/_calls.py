@@ -22,7 +22,8 @@ from ._upload import CROWDED, TEMPORARY_SECONDS, Temporaries, tensors_request
 class Op:
     name: str
     inputs: tuple[str, ...] = ()
-    arguments: tuple[str, ...] = ()
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """The JSON type of each."""
     outputs: tuple[str, ...] = ()
     path: str | None = field(default=None, kw_only=True)
     """Of an op that belongs to a resource, and so is not under /v1/ops."""
@@ -46,8 +47,8 @@ class Op:
 
 def list_ops(transport: Transport) -> dict[str, Op]:
     def op_from(row: Mapping[str, Any]) -> Op:
-        parts = (row["inputs"], row["arguments"], row["outputs"])
-        return Op(row["name"], *(tuple(entry["name"] for entry in part) for part in parts))
+        inputs, outputs = (tuple(port["name"] for port in row[k]) for k in ("inputs", "outputs"))
+        return Op(row["name"], inputs, {a["name"]: a["type"] for a in row["arguments"]}, outputs)
 
     return {row["name"]: op_from(row) for row in transport.json(Request("GET", "/v1/ops"))["ops"]}
 

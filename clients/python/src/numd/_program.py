@@ -99,6 +99,7 @@ class Program(OpMethods):
         self._calls: list[_RecordedCall] = []
         self._inputs: dict[str, HostTensor] = {}
         self._input_names: dict[int, str] = {}  # by the id of the array that was last copied there
+        self._stored: dict[str, Value] = {}  # what the calls so far would leave in each buffer
         self._lenient: set[int] = set()  # the calls that are to be repeated unchecked if they fail
 
     def __repr__(self) -> str:
@@ -122,14 +123,16 @@ class Program(OpMethods):
                 for key, value in given.items()
                 if not isinstance(value, Value | Buffer) and known.takes_as_tensor(key, value)
             }
-            members = {key: _member(value) for key, value in given.items() if key not in tensors}
+            members = {k: self._member(known, k, v) for k, v in given.items() if k not in tensors}
         except (TypeError, ValueError, RuntimeError) as error:
             error.args = (f"{_label(index, op)}: {error}",)
             raise
         members |= {key: self._add_input(given[key], tensor) for key, tensor in tensors.items()}
         device = _first_device(v for k, v in given.items() if k in tensors or isinstance(v, Value))
         self._calls.append(_RecordedCall(self, index, known, members, names, device))
-        return {output: Value(self._calls[index], output) for output in known.outputs}
+        outputs = {output: Value(self._calls[index], output) for output in known.outputs}
+        self._stored |= {name: outputs[output] for output, name in names.items()}
+        return outputs
 
     def run(
         self,
@@ -189,8 +192,10 @@ class Program(OpMethods):
         message = f'{_label(index, op)}: unknown op "{op}"; the nearest valid one is "{nearest}"'
         raise NotFound(message, details={"call": index})
 
-    def _check(self, op: Op, given: Mapping[str, Any], store: Iterable[str]) -> None:
+    def _check(self, op: Op, given: Mapping[str, Any], store: Mapping[str, str]) -> None:
         check_labels(given.values())
+        if len(set(store.values())) < len(store):
+            raise ValueError("two of its outputs are to be stored under one name")
         for output in store:
             if output not in op.outputs:
                 raise ValueError(f"{output!r} is not one of its outputs, {', '.join(op.outputs)}")
@@ -219,6 +224,15 @@ class Program(OpMethods):
             raise ValueError(
                 f"{value!r} belongs to another program; have that one store it, and pass the Buffer"
             )
+
+    def _member(self, op: Op, key: str, value: Any) -> Any:
+        """The JSON for a Value, a Buffer or an argument."""
+        if isinstance(value, Buffer):
+            # The daemon stores only at the end, but a call must see what earlier ones stored.
+            value = self._stored.get(value.name, value)
+        if isinstance(value, Buffer):
+            return {"buffer": value.name}
+        return value._name if isinstance(value, Value) else _argument(value, op.arguments.get(key))
 
     def _add_input(self, array: object, tensor: HostTensor) -> str:
         """Gives its name. An array that was written to since an earlier call is a new input."""
@@ -251,9 +265,9 @@ class Program(OpMethods):
         """The buffer for each value's name: those that its call asked for, and those in `store`."""
         if not isinstance(store, Mapping) or any(isinstance(key, Value) for key in store):
             raise TypeError('store maps buffer names to values, as in store={"L": factor}')
-        pairs = [(name, Value(c, output)) for c in self._calls for output, name in c.store.items()]
+        pairs = [*self._stored.items(), *((name_of(key), value) for key, value in store.items())]
         names: dict[str, str] = {}
-        for name, value in pairs + [(name_of(buffer), value) for buffer, value in store.items()]:
+        for name, value in pairs:
             self._check_own(value)
             if names.setdefault(value._name, name) != name:
                 raise ValueError(
@@ -299,11 +313,16 @@ def _label(index: int, op: str) -> str:
     return f"call {index} ({op})"
 
 
-def _member(value: Any) -> Any:
-    """The JSON for a Value, a Buffer or an argument, which shares no list with the caller."""
-    if isinstance(value, Value):
-        return value._name
-    return {"buffer": value.name} if isinstance(value, Buffer) else json.loads(to_json(value))
+def _argument(value: Any, json_type: str | None) -> Any:
+    """As JSON that shares no list with the caller.
+
+    A plain call has its arguments in the query, which also takes 0 or 1 for a boolean and a lone
+    extent for a shape.
+    """
+    plain = json.loads(to_json(value))
+    if json_type == "boolean" and plain in (0, 1):
+        return bool(plain)
+    return [plain] if json_type == "array" and isinstance(plain, int) else plain
 
 
 def _first_device(inputs: Iterable[Any]) -> Any:

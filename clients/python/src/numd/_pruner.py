@@ -148,7 +148,7 @@ class Pruner:
         store: str | Mapping[str, str] | None,
     ) -> dict[str, Any]:
         path = pruner_path(self.name, f"/{name}")
-        op = Op(name, inputs, ("sparsity", "damp"), outputs, path=path)
+        op = Op(name, inputs, {"sparsity": "number", "damp": "number"}, outputs, path=path)
         stored = op.stores(store)
 
         def run(given: Mapping[str, Any]) -> dict[str, Any]:
