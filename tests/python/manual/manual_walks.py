@@ -94,7 +94,8 @@ def api(page):
             assert client.get("copy").tolist() == MATRIX.tolist()
 
     np.save("b.npy", VECTOR)
-    page.run_block(page.take("not_positive_definite"), status=CURL_REFUSED)
+    for words in ("/v1/programs", "not_positive_definite"):
+        page.run_block(page.take(words), status=CURL_REFUSED)
     assert np.load("x.npy") == pytest.approx(SOLUTION, rel=1e-5)
 
 
@@ -170,6 +171,14 @@ def snapshots(page):
     snapshot.write_bytes(whole)
     page.run()
     assert page.names["weights"].tolist() == [1, 2, 3]
+
+
+def programs(page):
+    page.run(before="solve.json")
+    assert page.client.get("L").tolist() == [[2, 0], [1, 3]]
+    page.client.delete("L")
+    page.run()
+    assert page.client.get("L").tolist() == [[2, 0], [1, 3]]
 
 
 def pruning(page):
@@ -254,6 +263,7 @@ WALKS = {
     "docs/guide/low-memory.md": low_memory,
     "docs/guide/numctl.md": numctl,
     "docs/guide/ops.md": ops,
+    "docs/guide/programs.md": programs,
     "docs/guide/pruning.md": pruning,
     "docs/guide/python.md": python,
     "docs/guide/torch.md": torch_,

@@ -50,7 +50,11 @@ LISTED = {
         "torchrun": "deploy/test_sharded_training.py",
     },
     "docs/internals/architecture.md": dict.fromkeys(
-        ["scale"], "it changes the source, so it is followed by hand"
+        [
+            *("} nd_scale_task;", "(*scale)", "ND_MATH", "scale_chunk", "launch_items"),
+            *("nd_plan_output", '.name = "scale"', "scale?factor"),
+        ],
+        "it changes the source, so it is followed by hand",
     ),
     "docs/internals/testing.md": {
         "compute-sanitizer --tool": "it needs a GPU and many minutes, so it is run by hand",
