@@ -5,7 +5,7 @@
 static const nd_family *const families[] = {&nd_first_order_family, &nd_microadam_family,
                                             &nd_mfac_family, NULL};
 
-static const nd_algorithm_row *algorithm_at(size_t index)
+const nd_algorithm_row *nd_algorithm_at(size_t index)
 {
     for (const nd_family *const *family = families; *family; family++)
         for (const nd_algorithm_row *row = (*family)->algorithms; row->name; row++)
@@ -32,7 +32,7 @@ const nd_argument *nd_hyper_at(size_t index)
 nd_status nd_algorithm_find(const char *name, const nd_algorithm_row **out)
 {
     nd_nearest nearest = {.wanted = name};
-    for (size_t i = 0; (*out = algorithm_at(i)); i++) {
+    for (size_t i = 0; (*out = nd_algorithm_at(i)); i++) {
         if (!strcmp(name, (*out)->name)) return nd_ok();
         nd_nearest_offer(&nearest, (*out)->name);
     }
@@ -42,7 +42,7 @@ nd_status nd_algorithm_find(const char *name, const nd_algorithm_row **out)
 void nd_algorithms_describe(nd_text *out)
 {
     const nd_algorithm_row *algorithm;
-    for (size_t i = 0; (algorithm = algorithm_at(i)); i++) {
+    for (size_t i = 0; (algorithm = nd_algorithm_at(i)); i++) {
         nd_text_print(out,
                       "%s{\"name\": \"%s\", \"doc\": \"%s\", \"hyperparameters\": ", i ? ", " : "[",
                       algorithm->name, algorithm->doc);

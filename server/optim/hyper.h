@@ -12,7 +12,9 @@ typedef struct {
     } at[ND_MAX_HYPERS];
 } nd_hypers;
 
-/* Counts through every family's hyperparameters, each name once, and gives NULL past the end. */
+/* These count through every family's algorithms, and their hyperparameters with each name once.
+ * Both give NULL past the end. */
+const nd_algorithm_row *nd_algorithm_at(size_t index);
 const nd_argument *nd_hyper_at(size_t index);
 
 nd_status nd_algorithm_find(const char *name, const nd_algorithm_row **out);

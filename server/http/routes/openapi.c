@@ -1,6 +1,12 @@
 /* /openapi.json. The file openapi.json holds what is written by hand. Each operation in it gains
- * the parameters and replies that its route's row implies, and each member that reads "@NAME": {}
- * is replaced by members that come from the tables. */
+ * the parameters and replies that its route's row implies. The file differs from OpenAPI in these:
+ *
+ * - "@paths by tag" has the paths in groups, each under the tag of its operations.
+ * - An operation's replies stand in the operation itself, without "responses" around them.
+ * - A body or a reply ends with its media types, each with its schema, without "content".
+ * - A string such as "#schemas/Buffer" refers to that component.
+ * - "@fields" has an object's properties. Each is required unless its name ends in a question mark.
+ * - Any other "@NAME": {} is replaced by members that come from the tables. */
 #include <ctype.h>
 #include <string.h>
 
@@ -146,6 +152,14 @@ static void print_settings(nd_text *out)
         print_property(argument, NULL, out);
 }
 
+static void print_algorithms(nd_text *out)
+{
+    nd_text_item(out, "\"enum\": [");
+    for (size_t i = 0; nd_algorithm_at(i); i++)
+        nd_text_item(out, "\"%s\"", nd_algorithm_at(i)->name);
+    nd_text_print(out, "]");
+}
+
 static void print_version(nd_text *out)
 {
     nd_text_member(out, "version", ND_VERSION);
@@ -155,92 +169,163 @@ static const struct {
     const char *key;
     void (*print)(nd_text *out);
 } openings[] = {
-    {"@version", print_version},
-    {"@binary media", print_binary_media},
-    {"@hyperparameters", print_hyperparameters},
+    {"@version", print_version},       {"@binary media", print_binary_media},
+    {"@algorithms", print_algorithms}, {"@hyperparameters", print_hyperparameters},
     {"@settings", print_settings},
 };
 
-static void print_children(const cJSON *parent, nd_text *out);
-
-/* Prints a member or an item of the template. Its keys need no escapes, and its lists of numbers
- * are flat. */
-static void print_node(const cJSON *node, nd_text *out)
+/* Returns whether the member was one of those. */
+static bool print_opening(const cJSON *member, nd_text *out)
 {
-    for (size_t i = 0; node->string && i < ND_COUNT(openings); i++) {
-        if (strcmp(node->string, openings[i].key)) continue;
+    for (size_t i = 0; i < ND_COUNT(openings); i++) {
+        if (strcmp(member->string, openings[i].key)) continue;
         openings[i].print(out);
-        return;
+        return true;
     }
-    nd_text_item(out, node->string ? "\"%s\": " : "%s", node->string ? node->string : "");
-    if (cJSON_IsString(node)) nd_text_quote(out, node->valuestring);
-    if (cJSON_IsNumber(node)) nd_text_print(out, "%.15g", node->valuedouble);
-    if (cJSON_IsBool(node)) nd_text_print(out, cJSON_IsTrue(node) ? "true" : "false");
-    if (nd_json_is_bulk(node))
-        nd_text_append(out, node->valuestring, strcspn(node->valuestring, "]") + 1);
-    if (!cJSON_IsArray(node) && !cJSON_IsObject(node)) return;
-    nd_text_print(out, cJSON_IsArray(node) ? "[" : "{");
-    print_children(node, out);
-    nd_text_print(out, cJSON_IsArray(node) ? "]" : "}");
+    return false;
+}
+
+/* ---- The template. Its keys need no escapes, and its lists of numbers are flat. ---- */
+
+static void print_value(const cJSON *node, nd_text *out);
+
+static void print_member(const cJSON *member, nd_text *out)
+{
+    if (print_opening(member, out)) return;
+    nd_text_item(out, "\"%.*s\": ", (int)strcspn(member->string, "?"), member->string);
+    print_value(member, out);
+}
+
+static void print_fields(const cJSON *fields, nd_text *out)
+{
+    nd_text_item(out, "\"type\": \"object\", \"required\": [");
+    for (const cJSON *field = fields->child; field; field = field->next)
+        if (!strpbrk(field->string, "?@")) nd_text_item(out, "\"%s\"", field->string);
+    nd_text_print(out, "], \"properties\": ");
+    print_value(fields, out);
+}
+
+static void print_content(const cJSON *first, nd_text *out)
+{
+    nd_text_item(out, "\"content\": {");
+    for (const cJSON *media = first; media; media = media->next) {
+        if (print_opening(media, out)) continue;
+        nd_text_item(out, "\"%s\": {\"schema\": ", media->string);
+        print_value(media, out);
+        nd_text_print(out, "}");
+    }
+    nd_text_print(out, "}");
+}
+
+static void print_object(const cJSON *object, nd_text *out)
+{
+    const cJSON *member = object->child;
+    nd_text_item(out, "{");
+    for (; member && !strchr(member->string, '/'); member = member->next)
+        (strcmp(member->string, "@fields") ? print_member : print_fields)(member, out);
+    if (member) print_content(member, out);
+    nd_text_print(out, "}");
 }
 
 /* Accepts NULL. */
-static void print_children(const cJSON *parent, nd_text *out)
+static void print_items(const cJSON *list, nd_text *out)
 {
-    for (const cJSON *child = parent ? parent->child : NULL; child; child = child->next)
-        print_node(child, out);
+    for (const cJSON *item = list ? list->child : NULL; item; item = item->next)
+        print_value(item, out);
+}
+
+static void print_value(const cJSON *node, nd_text *out)
+{
+    const char *text = node->valuestring;
+    if (cJSON_IsObject(node)) {
+        print_object(node, out);
+    } else if (cJSON_IsArray(node)) {
+        nd_text_item(out, "[");
+        print_items(node, out);
+        nd_text_print(out, "]");
+    } else if (cJSON_IsNumber(node)) {
+        nd_text_item(out, "%.15g", node->valuedouble);
+    } else if (cJSON_IsBool(node)) {
+        nd_text_item(out, cJSON_IsTrue(node) ? "true" : "false");
+    } else if (nd_json_is_bulk(node)) {
+        nd_text_item(out, "%.*s]", (int)strcspn(text, "]"), text);
+    } else if (text[0] == '#') {
+        nd_text_item(out, "{\"$ref\": \"#/components/%s\"}", text + 1);
+    } else {
+        nd_text_item(out, "%s", "");
+        nd_text_quote(out, text);
+    }
 }
 
 /* ---- Operations ---- */
 
-/* Adds members to an open operation. written is what the template says of it, and op is what it
- * calls; either may be NULL. */
-static void print_operation(const nd_route *route, const cJSON *written, const nd_op *op,
+static bool is_reply(const cJSON *member)
+{
+    return isdigit((unsigned char)member->string[0]);
+}
+
+static void print_replies(const nd_route *route, const cJSON *written, nd_text *out)
+{
+    const nd_op *op = route->op;
+    nd_text_item(out, "\"responses\": {");
+    for (const cJSON *member = written->child; member; member = member->next)
+        if (is_reply(member)) print_member(member, out);
+    if (op && op->outputs[0].name) print_outputs(op->outputs, out);
+    if (op) nd_text_item(out, "\"202\": {" REF("responses", "Job") "}");
+    if (!strcmp(route->method, "DELETE") && !nd_json_member(written, "204"))
+        nd_text_item(out, "\"204\": {\"description\": \"Done.\"}");
+    if (!strcmp(route->method, "GET") && route->subject != ND_ABOUT_NOTHING)
+        nd_text_item(out, "\"304\": {" REF("responses", "NotModified") "}");
+    nd_text_item(out, "\"default\": {" REF("responses", "%s") "}}",
+                 nd_protocol_of(route->path) == ND_NATIVE_PROTOCOL ? "Error" : "InferenceError");
+}
+
+/* Adds members to an open operation. written is what the template says of it. */
+static void print_operation(const nd_route *route, const char *tag, const cJSON *written,
                             nd_text *out)
 {
-    const cJSON *parameters = nd_json_member(written, "parameters"),
-                *responses = nd_json_member(written, "responses");
-    for (const cJSON *node = written ? written->child : NULL; node; node = node->next)
-        if (node != parameters && node != responses) print_node(node, out);
+    const nd_op *op = route->op;
+    const cJSON *parameters = nd_json_member(written, "parameters");
+    for (const cJSON *member = written->child; member; member = member->next)
+        if (member != parameters && !is_reply(member)) print_member(member, out);
+    nd_text_item(out, "\"tags\": [\"%s\"]", tag);
     if (route->ordering == ND_PROBE) nd_text_item(out, "\"security\": []");
     if (op) nd_text_member(out, "description", op->doc);
     if (op) print_body(op, out);
 
     nd_text_item(out, "\"parameters\": [");
     print_route_parameters(route, out);
-    print_children(parameters, out);
+    print_items(parameters, out);
     if (op) print_call_parameters(op, out);
-
-    nd_text_print(out, "], \"responses\": {");
-    print_children(responses, out);
-    if (op && op->outputs[0].name) print_outputs(op->outputs, out);
-    if (op) nd_text_item(out, "\"202\": {" REF("responses", "Job") "}");
-    nd_text_item(out, "\"default\": {" REF("responses", "%s") "}}",
-                 nd_protocol_of(route->path) == ND_NATIVE_PROTOCOL ? "Error" : "InferenceError");
+    nd_text_print(out, "]");
+    print_replies(route, written, out);
 }
 
 static void print_op_path(const nd_op *op, const char *family, nd_text *out)
 {
-    static const nd_route any_op = {"POST", "/v1/ops/*", .subject = ND_ABOUT_STORED};
-    nd_text_item(out, "\n\"/v1/ops/%s\": {\"post\": {\"operationId\": \"%s\", \"tags\": [\"%s\"]",
-                 op->name, op->name, family);
-    print_operation(&any_op, NULL, op, out);
+    const nd_route route = {"POST", "/v1/ops/*", .subject = ND_ABOUT_STORED, .op = op};
+    nd_text_item(out, "\n\"/v1/ops/%s\": {\"post\": {\"operationId\": \"%s\"", op->name, op->name);
+    print_operation(&route, family, &(cJSON){0}, out);
     nd_text_print(out, "}}");
 }
 
 /* An operation that no route serves is left out. */
-static void print_path(const nd_service *service, const cJSON *path, nd_text *out)
+static void print_path(const nd_service *service, const char *tag, const cJSON *path, nd_text *out)
 {
+    const cJSON *parameters = nd_json_member(path, "parameters");
     nd_text_item(out, "\n\"%s\": {", path->string);
+    if (parameters)
+        print_member(parameters, out);
+    else if (strstr(path->string, "{name}"))
+        nd_text_item(out, "\"parameters\": [{" REF("parameters", "name") "}]");
     for (const cJSON *node = path->child; node; node = node->next) {
         char method[16] = "";
         for (size_t i = 0; node->string[i] && i + 1 < sizeof method; i++)
             method[i] = (char)toupper((unsigned char)node->string[i]);
         const nd_route *route = nd_route_for(service, method, path->string);
-        if (node == nd_json_member(path, "parameters")) print_node(node, out);
         if (!route) continue;
         nd_text_item(out, "\"%s\": {", node->string);
-        print_operation(route, node, route->op, out);
+        print_operation(route, tag, node, out);
         nd_text_print(out, "}");
     }
     nd_text_print(out, "}");
@@ -248,14 +333,15 @@ static void print_path(const nd_service *service, const cJSON *path, nd_text *ou
 
 static void print_document(const nd_service *service, const cJSON *root, nd_text *out)
 {
-    const cJSON *paths = nd_json_member(root, "paths");
+    const cJSON *groups = nd_json_member(root, "@paths by tag");
     nd_text_print(out, "{");
-    for (const cJSON *node = root->child; node; node = node->next)
-        if (node != paths) print_node(node, out);
+    for (const cJSON *member = root->child; member; member = member->next)
+        if (member != groups) print_member(member, out);
     nd_text_item(out, "\"paths\": {");
     nd_ops_print_each(print_op_path, out);
-    for (const cJSON *path = paths->child; path; path = path->next)
-        print_path(service, path, out);
+    for (const cJSON *group = groups->child; group; group = group->next)
+        for (const cJSON *path = group->child; path; path = path->next)
+            print_path(service, group->string, path, out);
     nd_text_print(out, "}}");
 }
 
