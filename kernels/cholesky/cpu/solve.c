@@ -9,7 +9,8 @@
 enum {
     STRIP = 128,           /* columns in one piece */
     LANES_MAX_COLUMNS = 8, /* beyond this, a BLAS call is worth its fixed cost */
-    LANES_MAX_INVERSE = 32
+    LANES_MAX_INVERSE = 32,
+    SWEEP_BLOCK = 3840, /* under 0.1 s a call, and a whole number of OpenBLAS's own blocks */
 };
 
 typedef struct {
@@ -17,11 +18,30 @@ typedef struct {
     const void *task;
 } strip_job;
 
-/* A sweep is the longest stretch that cannot be cancelled, at 128 n^2 operations. Cutting it
- * shorter would change the order of OpenBLAS's sums, and with that the results. */
+void nd_cpu_sweep(const nd_stream *stream, int block, int n, int columns, nd_view l,
+                  bool transposed, nd_view x)
+{
+    const nd_view triangle = transposed ? nd_view_transposed(l) : l;
+    for (int done = 0; done < n; done += block) {
+        const int depth = ND_MIN(block, n - done), first = transposed ? n - done - depth : done;
+        const nd_view solved = nd_view_at(x, first, 0);
+        if (nd_stream_is_cancelled(stream)) return;
+        nd_blas_solve(depth, columns, nd_view_at(l, first, first), transposed, solved);
+        const int end = transposed ? first : n;
+        for (int row = transposed ? 0 : first + depth; row < end; row += block) {
+            if (nd_stream_is_cancelled(stream)) return;
+            nd_blas_subtract_product(ND_MIN(block, end - row), columns, depth,
+                                     nd_view_at(triangle, row, first), nd_view_transposed(solved),
+                                     nd_view_at(x, row, 0));
+        }
+    }
+}
+
+/* Cutting changes the order of some sums, so only a sweep that needs it is cut. */
 static void sweep(const strip_job *job, int n, int columns, nd_view l, bool transposed, nd_view x)
 {
-    if (!nd_stream_is_cancelled(job->stream)) nd_blas_solve(n, columns, l, transposed, x);
+    const int block = nd_blas_is_long(x.dtype, n, columns, n / 2) ? SWEEP_BLOCK : n;
+    nd_cpu_sweep(job->stream, block, n, columns, l, transposed, x);
 }
 
 static void substitute(const strip_job *job, int64_t matrix, int columns, nd_view x)

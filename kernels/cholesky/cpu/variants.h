@@ -48,6 +48,11 @@ nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const vo
 nd_status nd_cpu_inspect(nd_stream *stream, const nd_inspect_task *task);
 nd_status nd_cpu_probe(nd_stream *stream, const nd_probe_task *task, void *workspace);
 
+/* nd_blas_solve, in calls on squares of the triangle with a side of block. It stops between two
+ * calls if the stream is cancelled. */
+void nd_cpu_sweep(const nd_stream *stream, int block, int n, int columns, nd_view l,
+                  bool transposed, nd_view x);
+
 /* Whether the pivot under this diagonal element of a factor was finite and positive. */
 static inline bool nd_is_good_root(double root)
 {

@@ -21,3 +21,13 @@ void nd_blas_subtract_product(int rows, int columns, int depth, nd_view a, nd_vi
 
 /* c -= a a^T, in c's lower triangle only. */
 void nd_blas_subtract_square(int n, int depth, nd_view a, nd_view c);
+
+/* Whether a product takes over about 0.3 s, which is too long for one call, since nothing can
+ * cancel a call. The margins count the reading of operands, which bounds a thin product. */
+static inline bool nd_blas_is_long(nd_dtype dtype, int64_t rows, int64_t columns, int64_t depth)
+{
+    return (double)((rows + 16) * (columns + 16)) * (double)(depth * nd_dtype_size(dtype)) > 8e10;
+}
+
+/* nd_gemm_cpu, in calls that each take step of the depth, or at the end up to twice that. */
+nd_status nd_gemm_in_steps(nd_stream *stream, const nd_gemm_task *task, int64_t step);
