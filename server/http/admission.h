@@ -3,7 +3,9 @@
 
 #include "server/http/request.h"
 
-/* Refuses what a web page sends to a daemon without tokens. The route may still be unknown. */
+/* Refuses what a web page sends to a daemon without tokens. A browser on the daemon's machine
+ * reaches loopback for any site that it shows, but says so in headers that no page can set. The
+ * route may still be unknown. */
 nd_status nd_admission_guard(const nd_request *request);
 /* Sets the request's caller, by the config that is in force now. */
 nd_status nd_admission_identify(nd_request *request);

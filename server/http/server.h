@@ -6,6 +6,9 @@
 
 typedef struct nd_server nd_server;
 
+/* Holds each resource's rows, and ends with NULL. */
+extern const nd_route *const nd_routes[];
+
 /* Copies the part of service that its caller fills in. Borrows what that points to, the listening
  * socket and tls until nd_server_stop. */
 nd_status nd_server_start(const nd_service *service, int socket, const nd_tls *tls,

@@ -1,4 +1,4 @@
-/* Making a pruner: its settings, and where its window goes. */
+/* Makes a pruner, for a request or from a snapshot: its settings, and where its window goes. */
 #include <inttypes.h>
 
 #include "kernels/common/gemm.h"
@@ -94,8 +94,10 @@ static nd_status take_memory(nd_scratch *scratch, const nd_pruner *old, nd_place
     return nd_scratch_place(scratch, entries * sizeof(uint16_t), placement, &draft->indices);
 }
 
-nd_status nd_pruner_draft(nd_scratch *scratch, const nd_scalar *arguments, const nd_pruner *old,
-                          nd_pruner *draft)
+/* Does all that defining a pruner takes except for its mask, which the draft has already if there
+ * is one. arguments are the op's, and old is the pruner to be replaced, or NULL. */
+static nd_status make_draft(nd_scratch *scratch, const nd_scalar *arguments, const nd_pruner *old,
+                            nd_pruner *draft)
 {
     ND_TRY(read_settings(scratch, arguments, draft));
     nd_gradients *window = &draft->window;
@@ -127,7 +129,7 @@ static nd_status define(nd_frame *frame)
 
     if (frame->inputs[0].tensor.block)
         ND_TRY(take_mask(&frame->inputs[0], frame->arguments[SIZE].integer, scratch, &draft));
-    ND_TRY(nd_pruner_draft(scratch, frame->arguments, pruner, &draft));
+    ND_TRY(make_draft(scratch, frame->arguments, pruner, &draft));
     ND_TRY(nd_stream_wait(scratch->stream));
     ND_TRY(nd_pruner_attach(client, frame->subject, &draft));
     ND_TRY(nd_pruner_find(client, frame->subject, &pruner));
@@ -157,3 +159,42 @@ const nd_op nd_pruner_define_op = {
     .enqueue = define,
 };
 // clang-format on
+
+/* ---- From a snapshot ---- */
+
+static nd_status read_member(const cJSON *json, const nd_argument *argument, nd_scalar *out)
+{
+    const cJSON *member = cJSON_GetObjectItemCaseSensitive(json, argument->name);
+    *out = argument->fallback;
+    if (member) ND_TRY(nd_argument_from_json(argument, member, out));
+    if (out->given || argument->absence != ND_REQUIRED) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "its definition lacks %s", argument->name);
+}
+
+static nd_status restore(nd_scratch *scratch, const char *name, const cJSON *json)
+{
+    const nd_argument *rows = nd_pruner_define_op.arguments;
+    nd_scalar arguments[ND_MAX_ARGUMENTS], masked, gradients;
+    for (int i = 0; rows[i].name; i++)
+        ND_TRY(read_member(json, &rows[i], &arguments[i]));
+    nd_pruner draft = {0};
+    ND_TRY(make_draft(scratch, arguments, NULL, &draft));
+
+    const nd_argument count = {"gradients", ND_ARGUMENT_INTEGER, .max = (double)draft.window.m,
+                               .absence = ND_REQUIRED};
+    ND_TRY(read_member(json, &count, &gradients));
+    draft.gradients = gradients.integer;
+    ND_TRY(read_member(json, &(nd_argument){"masked", ND_ARGUMENT_BOOL}, &masked));
+    if (masked.flag) ND_TRY(nd_scratch_block(scratch, draft.window.size, &draft.mask));
+    return nd_pruner_attach(scratch->client, name, &draft);
+}
+
+nd_status nd_pruner_restore(nd_client *client, const char *name, const char *text)
+{
+    nd_json json;
+    nd_scratch scratch = nd_scratch_begin(client);
+    nd_status st = nd_parse_json_text(text, NULL, &json);
+    if (!st.code) st = restore(&scratch, name, json.root);
+    nd_json_free(&json);
+    return nd_scratch_end(&scratch, st);
+}

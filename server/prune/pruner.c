@@ -6,6 +6,7 @@
 
 #include "common/clock.h"
 #include "server/core/registry.h"
+#include "server/ops/sparse/rows.h"
 
 /* The charge for a pruner's record covers its three tensors and its text in a listing or a save. */
 #define PRUNER_RECORD_BYTES (8 * ND_KIB)
@@ -82,6 +83,31 @@ void nd_pruner_print(const nd_pruner *pruner, nd_text *out)
                  s->grad_topk, truth(s->compensated), truth(s->paged), s->workspace,
                  truth(pruner->mask), pruner->gradients,
                  pruner->values->bytes + (pruner->indices ? pruner->indices->bytes : 0));
+}
+
+nd_status nd_pruner_list_tensors(const nd_pruner *pruner, nd_operands *out)
+{
+    /* The rows after these hold an earlier owner's bytes. */
+    const nd_shape filled = {2, {pruner->gradients, nd_gradient_width(&pruner->window)}};
+    const nd_spec mask = {ND_BOOL, {1, {pruner->window.size}}};
+    ND_TRY(nd_operands_hold(out, "values", &(nd_tensor){{ND_F32, filled}, pruner->values}));
+    if (pruner->indices)
+        ND_TRY(nd_operands_hold(out, "indices", &(nd_tensor){{ND_I16, filled}, pruner->indices}));
+    return pruner->mask ? nd_operands_hold(out, "mask", &(nd_tensor){mask, pruner->mask}) : nd_ok();
+}
+
+nd_status nd_pruner_validate(nd_client *client, const nd_pruner *pruner)
+{
+    if (!pruner->indices || pruner->gradients == 0) return nd_ok();
+    nd_heap validation = nd_heap_unlimited(client->heap.memory);
+    nd_scratch scratch = nd_scratch_begin(client);
+    scratch.heap = &validation;
+    const nd_sparse_task rows = {pruner->window.pattern, pruner->gradients,
+                                 .indices = pruner->window.indices};
+    int64_t bad = -1;
+    ND_TRY(nd_scratch_end(&scratch, nd_find_bad_entry(&scratch, &rows, false, &bad)));
+    if (bad < 0) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT, "index %" PRId64 " is repeated, or outside its block", bad);
 }
 
 nd_status nd_pruner_enter(nd_frame *frame, nd_pruner **out)

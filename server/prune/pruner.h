@@ -57,12 +57,6 @@ nd_status nd_pruner_validate(nd_client *client, const nd_pruner *pruner);
 
 /* ---- What the ops share ---- */
 
-/* Does all that defining a pruner takes except for its mask, which the draft has already if there
- * is one. arguments are those of nd_pruner_define_op, and old is the pruner to be replaced, or
- * NULL. */
-nd_status nd_pruner_draft(nd_scratch *scratch, const nd_scalar *arguments, const nd_pruner *old,
-                          nd_pruner *draft);
-
 /* The range keeps 1 / damp, which bounds the diagonal, within f32. */
 #define ND_DAMP_ROW "damp", ND_ARGUMENT_REAL, {.real = 1e-5}, .min = 1e-30, .max = 1e30
 #define ND_PRUNER_TTL_ROW "ttl", ND_ARGUMENT_REAL, .min = 0.001, .max = INFINITY

@@ -31,18 +31,6 @@ bool nd_snapshot_owner(const char *name, const char *suffix, char client[ND_MAX_
            !strcmp(name, nd_snapshot_name(client, suffix).text);
 }
 
-nd_status nd_snapshot_split_key(const char *key, const char *kind, char name[ND_MAX_LABEL + 1],
-                                const char **rest)
-{
-    const char *start = strchr(key + 1, '/') + 1;
-    const size_t length = strcspn(start, "/");
-    if (!start[length] || length > ND_MAX_LABEL)
-        return nd_fail(ND_BAD_REQUEST, "the key \"%.100s\" names no %s", key, kind);
-    snprintf(name, ND_MAX_LABEL + 1, "%.*s", (int)length, start);
-    *rest = start + length + 1;
-    return nd_check_label(name, kind);
-}
-
 nd_status nd_checksum_open(nd_checksum *checksum)
 {
     *checksum = (nd_checksum){XXH3_createState()};

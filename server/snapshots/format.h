@@ -3,8 +3,6 @@
  * opening. */
 #pragma once
 
-#include <string.h>
-
 #include "server/core/client.h"
 
 /* Format 2 adds pruners. A file without any says 1, so that an older numd still opens it. */
@@ -37,15 +35,6 @@ typedef struct {
 nd_file_name nd_snapshot_name(const char *client, const char *suffix);
 /* Finds the client from a file's name. Returns false if it is no client's name with that suffix. */
 bool nd_snapshot_owner(const char *name, const char *suffix, char client[ND_MAX_LABEL + 1]);
-
-static inline bool nd_has_prefix(const char *key, const char *prefix)
-{
-    return !strncmp(key, prefix, strlen(prefix));
-}
-
-/* Splits a key or a tensor's name that has the prefix of that kind, "optimizer" or "pruner". */
-nd_status nd_snapshot_split_key(const char *key, const char *kind, char name[ND_MAX_LABEL + 1],
-                                const char **rest);
 
 /* ---- The checksum: XXH3 of the whole file, with its own digits read as zeros ---- */
 

@@ -9,9 +9,9 @@
 #include "proto_json/decoder.h"
 #include "server/core/transfer.h"
 #include "server/optim/state_file.h"
+#include "server/prune/pruner.h"
 #include "server/snapshots/disk.h"
 #include "server/snapshots/format.h"
-#include "server/snapshots/read_pruners.h"
 
 /* An optimizer's state file, with the prefix taken off its names. */
 typedef struct {
@@ -33,13 +33,31 @@ typedef struct {
     nd_slab_plan *slabs; /* in order of number */
     size_t slab_count;
     nd_operands buffers;
-    nd_pruner_reader pruners;
+    size_t awaited; /* tensors that the pruners have, and that have yet to be placed */
 
     nd_block **blocks; /* borrowed from the lists above and the pruners, in the file's order */
     nd_writer writer;
 } restoration;
 
 /* ---- The metadata ---- */
+
+static bool has_prefix(const char *key, const char *prefix)
+{
+    return !strncmp(key, prefix, strlen(prefix));
+}
+
+/* Splits a key or a tensor's name that has the prefix of that kind, "optimizer" or "pruner". */
+static nd_status split_key(const char *key, const char *kind, char name[ND_MAX_LABEL + 1],
+                           const char **rest)
+{
+    const char *start = strchr(key + 1, '/') + 1;
+    const size_t length = strcspn(start, "/");
+    if (!start[length] || length > ND_MAX_LABEL)
+        return nd_fail(ND_BAD_REQUEST, "the key \"%.100s\" names no %s", key, kind);
+    snprintf(name, ND_MAX_LABEL + 1, "%.*s", (int)length, start);
+    *rest = start + length + 1;
+    return nd_check_label(name, kind);
+}
 
 static int compare_keys(const void *a, const void *b)
 {
@@ -96,7 +114,7 @@ static nd_status add_optimizer(restoration *r, const char *key)
 {
     const char *rest;
     saved_optimizer *optimizer = &r->optimizers[r->optimizer_count];
-    ND_TRY(nd_snapshot_split_key(key, "optimizer", optimizer->name, &rest));
+    ND_TRY(split_key(key, "optimizer", optimizer->name, &rest));
     optimizer->prefix = key;
     optimizer->prefix_length = (size_t)(rest - key);
     optimizer->metadata = cJSON_CreateObject();
@@ -110,7 +128,7 @@ static nd_status find_optimizers(restoration *r)
     if (!r->optimizers) return nd_no_host_memory();
     for (size_t i = 0; i < r->key_count; i++) {
         const char *key = r->keys[i]->string;
-        if (!nd_has_prefix(key, ND_OPTIMIZER_PREFIX)) continue;
+        if (!has_prefix(key, ND_OPTIMIZER_PREFIX)) continue;
         if (!owner_of(r, key)) ND_TRY(add_optimizer(r, key));
         const saved_optimizer *owner = &r->optimizers[r->optimizer_count - 1];
         if (!cJSON_AddStringToObject(owner->metadata, key + owner->prefix_length,
@@ -120,6 +138,61 @@ static nd_status find_optimizers(restoration *r)
     for (size_t i = 0; i < r->optimizer_count; i++)
         ND_TRY(
             nd_state_file_is_paged(r->client, r->optimizers[i].metadata, &r->optimizers[i].paged));
+    return nd_ok();
+}
+
+/* ---- Pruners ---- */
+
+/* A pruner is made at once, since its own memory is what its tensors are read into. */
+static nd_status define_pruner(restoration *r, const cJSON *key)
+{
+    char name[ND_MAX_LABEL + 1];
+    const char *rest;
+    ND_TRY(split_key(key->string, "pruner", name, &rest));
+    if (strcmp(rest, ND_PRUNER_KEY)) return nd_ok();
+
+    nd_pruner *pruner;
+    nd_operands tensors = {0};
+    nd_status st = nd_pruner_restore(r->client, name, key->valuestring);
+    if (!st.code) st = nd_pruner_find(r->client, name, &pruner);
+    if (!st.code) st = nd_pruner_list_tensors(pruner, &tensors);
+    r->awaited += tensors.count;
+    nd_operands_free(&tensors);
+    nd_status_locate(&st, "the pruner \"%s\"", name);
+    return st;
+}
+
+static nd_status place_in_pruner(restoration *r, const nd_wire_tensor *tensor, nd_block **out)
+{
+    char name[ND_MAX_LABEL + 1];
+    const char *rest;
+    ND_TRY(split_key(tensor->name, "pruner", name, &rest));
+    const nd_pruner *pruner =
+        (nd_pruner *)nd_resources_peek(&r->client->resources, ND_PRUNERS, name);
+    nd_operands own = {0};
+    const nd_status st = pruner ? nd_pruner_list_tensors(pruner, &own) : nd_ok();
+    *out = NULL;
+    for (size_t i = 0; i < own.count; i++) {
+        const nd_tensor *wanted = &own.items[i].operand.tensor;
+        if (!strcmp(own.items[i].name, rest) && nd_spec_equal(&wanted->spec, &tensor->spec))
+            *out = wanted->block;
+    }
+    nd_operands_free(&own);
+    r->awaited--;
+    if (st.code || *out) return st;
+    return nd_fail(ND_BAD_REQUEST, "the tensor \"%.200s\" fits no pruner", tensor->name);
+}
+
+/* Once the tensors are filled, this refuses pruners that are incomplete or unsafe. */
+static nd_status validate_pruners(const restoration *r)
+{
+    if (r->awaited) return nd_fail(ND_BAD_REQUEST, "it lacks a tensor of one of its pruners");
+    ND_EACH_RESOURCE (item, &r->client->resources, ND_PRUNERS) {
+        nd_status st = nd_pruner_validate(r->client, (nd_pruner *)item);
+        nd_status_locate(&st, "the pruner \"%s\"", item->name);
+        if (st.code) return st;
+        nd_pruner_touch((nd_pruner *)item); /* its ttl counts from the end of the restore */
+    }
     return nd_ok();
 }
 
@@ -195,8 +268,7 @@ static nd_status place_state(restoration *r, saved_optimizer *owner, const nd_wi
 
 static nd_status place(restoration *r, const nd_wire_tensor *tensor, nd_block **out)
 {
-    if (nd_has_prefix(tensor->name, ND_PRUNER_PREFIX))
-        return nd_pruner_reader_place(&r->pruners, tensor, out);
+    if (has_prefix(tensor->name, ND_PRUNER_PREFIX)) return place_in_pruner(r, tensor, out);
     saved_optimizer *owner = owner_of(r, tensor->name);
     nd_operand *operand;
     ND_TRY(owner ? place_state(r, owner, tensor, &operand) : place_buffer(r, tensor, &operand));
@@ -217,8 +289,7 @@ static nd_status declare(void *context, const nd_wire_tensor *tensors, size_t co
 
     ND_TRY(plan_slabs(r, tensors, count));
     for (size_t i = 0; i < r->key_count; i++)
-        if (nd_has_prefix(r->keys[i]->string, ND_PRUNER_PREFIX))
-            ND_TRY(nd_pruner_reader_define(&r->pruners, r->keys[i]));
+        if (has_prefix(r->keys[i]->string, ND_PRUNER_PREFIX)) ND_TRY(define_pruner(r, r->keys[i]));
     for (size_t i = 0; i < count; i++)
         ND_TRY(place(r, &tensors[i], &r->blocks[i]));
     return nd_ok();
@@ -302,7 +373,7 @@ static nd_status commit(restoration *r, nd_contents *contents)
         nd_status_locate(&st, "the optimizer \"%s\"", r->optimizers[i].name);
         if (st.code) return st;
     }
-    ND_TRY(nd_pruner_reader_finish(&r->pruners));
+    ND_TRY(validate_pruners(r));
     contents->pruners = r->client->resources.counts[ND_PRUNERS];
     contents->buffers = r->buffers.count;
     contents->optimizers = r->optimizer_count;
@@ -327,7 +398,7 @@ nd_status nd_snapshot_read(nd_client *client, int file, nd_contents *out)
 {
     *out = (nd_contents){0};
     ND_TRY(nd_file_size(file, &out->bytes));
-    restoration r = {.client = client, .pruners = {client}};
+    restoration r = {client};
     /* The bound on the header only keeps a damaged length from filling the host. */
     const nd_decoder_options options = {.format = ND_FORMAT_SAFETENSORS,
                                         .length = out->bytes,

@@ -2,7 +2,8 @@
  * one that has used these is spared from then on, so it can watch while others' calls fail. */
 #include <inttypes.h>
 
-#include "server/http/routes/table.h"
+#include "server/http/route.h"
+#include "server/http/server.h"
 #include "tests/faults/faults.h"
 
 __typeof__(nd_route_find) __wrap_nd_route_find, __real_nd_route_find;

@@ -5,11 +5,77 @@
 #include <string.h>
 
 #include "server/core/log.h"
-#include "server/http/exposition.h"
 #include "server/http/route.h"
 
 #define EACH "numd_"
 #define ALL "numd_daemon_"
+
+/* ---- Prometheus's text format: a metric's heading, and then all of its samples ---- */
+
+typedef struct {
+    nd_text *text;
+    char name[64];
+} nd_metric;
+
+/* Name, value, ..., NULL. A label with an empty value is left out. */
+typedef const char *const nd_labels[];
+
+/* Its name is prefix and name joined. type is "counter", "gauge" or "histogram". */
+static nd_metric begin_metric(nd_text *text, const char *prefix, const char *name, const char *type,
+                              const char *help)
+{
+    nd_metric metric = {text};
+    snprintf(metric.name, sizeof metric.name, "%s%s", prefix, name);
+    nd_text_print(text, "# HELP %s %s\n# TYPE %s %s\n", metric.name, help, metric.name, type);
+    return metric;
+}
+
+static void print_escaped(nd_text *text, const char *value)
+{
+    for (;; value++) {
+        const size_t plain = strcspn(value, "\\\"\n");
+        nd_text_append(text, value, plain);
+        value += plain;
+        if (!*value) return;
+        nd_text_print(text, "\\%c", *value == '\n' ? 'n' : *value);
+    }
+}
+
+static void print_sample(const nd_metric *metric, const char *suffix, nd_labels labels,
+                         double value)
+{
+    nd_text *text = metric->text;
+    nd_text_print(text, "%s%s", metric->name, suffix);
+    bool labelled = false;
+    for (const char *const *label = labels; *label; label += 2) {
+        if (!label[1][0]) continue;
+        nd_text_print(text, "%s%s=\"", labelled ? "\"," : "{", label[0]);
+        print_escaped(text, label[1]);
+        labelled = true;
+    }
+    nd_text_print(text, "%s %.15g\n", labelled ? "\"}" : "", value);
+}
+
+static void add_sample(const nd_metric *metric, nd_labels labels, double value)
+{
+    print_sample(metric, "", labels, value);
+}
+
+static void add_histogram(const nd_metric *metric, const char *client,
+                          const nd_histogram *histogram)
+{
+    uint64_t count = 0;
+    for (size_t i = 0; i < ND_BUCKETS; i++) {
+        char bound[16] = "+Inf";
+        if (i < ND_BUCKETS - 1) snprintf(bound, sizeof bound, "%g", nd_bucket_bounds[i]);
+        count += histogram->counts[i];
+        print_sample(metric, "_bucket", (nd_labels){"client", client, "le", bound, NULL},
+                     (double)count);
+    }
+    nd_labels labels = {"client", client, NULL};
+    print_sample(metric, "_sum", labels, (double)histogram->microseconds / 1e6);
+    print_sample(metric, "_count", labels, (double)count);
+}
 
 /* ---- Counters, which are the same for a client and for the daemon ---- */
 
@@ -19,16 +85,16 @@ static void add_requests(const nd_metric *metric, const nd_counts *counts)
         const nd_request_kind *kind = &counts->requests[i].kind;
         char status[16] = "none";
         if (kind->status) snprintf(status, sizeof status, "%u", kind->status);
-        nd_metric_add(metric,
-                      (nd_labels){"client", counts->name, "method", kind->method, "route",
-                                  kind->route, "status", status, NULL},
-                      (double)counts->requests[i].count);
+        add_sample(metric,
+                   (nd_labels){"client", counts->name, "method", kind->method, "route", kind->route,
+                               "status", status, NULL},
+                   (double)counts->requests[i].count);
     }
 }
 
 static void add_number(const nd_metric *metric, const char *client, double value)
 {
-    nd_metric_add(metric, (nd_labels){"client", client, NULL}, value);
+    add_sample(metric, (nd_labels){"client", client, NULL}, value);
 }
 
 enum { ANSWERED, RECEIVED, SENT, QUEUE_TIME, DEVICE_TIME, FAILED_SAVES, COUNTERS };
@@ -50,8 +116,8 @@ static void add_counter(const nd_metric *metric, size_t counter, const nd_counts
     case ANSWERED: add_requests(metric, counts); break;
     case RECEIVED: add_number(metric, counts->name, (double)counts->received); break;
     case SENT: add_number(metric, counts->name, (double)counts->sent); break;
-    case QUEUE_TIME: nd_metric_add_histogram(metric, counts->name, &counts->queue); break;
-    case DEVICE_TIME: nd_metric_add_histogram(metric, counts->name, &counts->device); break;
+    case QUEUE_TIME: add_histogram(metric, counts->name, &counts->queue); break;
+    case DEVICE_TIME: add_histogram(metric, counts->name, &counts->device); break;
     default: add_number(metric, counts->name, (double)counts->failed_saves); break;
     }
 }
@@ -60,7 +126,7 @@ static void print_counters(nd_text *text, const char *prefix, const nd_counts *r
 {
     for (size_t i = 0; i < ND_COUNT(counters); i++) {
         const nd_metric metric =
-            nd_metric_begin(text, prefix, counters[i].name, counters[i].type, counters[i].help);
+            begin_metric(text, prefix, counters[i].name, counters[i].type, counters[i].help);
         for (size_t row = 0; row < count; row++)
             add_counter(&metric, i, &rows[row]);
     }
@@ -138,8 +204,7 @@ static nd_status print_gauges(nd_text *text, const nd_service *service,
     if (!values) return nd_no_host_memory();
     read_clients(service, report, values);
     for (size_t i = 0; i < GAUGES; i++) {
-        const nd_metric metric =
-            nd_metric_begin(text, EACH, gauges[i].name, "gauge", gauges[i].help);
+        const nd_metric metric = begin_metric(text, EACH, gauges[i].name, "gauge", gauges[i].help);
         for (size_t row = 0; row < report->count; row++)
             add_number(&metric, report->clients[row].name, (double)values[row][i]);
     }
@@ -161,11 +226,11 @@ static void add_unrestored(void *metric, const nd_snapshot_state *state)
 
 static void print_snapshots(nd_text *text, nd_snapshots *snapshots, const char *only)
 {
-    nd_metric metric = nd_metric_begin(text, EACH, "snapshot_age_seconds", "gauge",
-                                       "Time since the snapshot was known to match the client.");
+    nd_metric metric = begin_metric(text, EACH, "snapshot_age_seconds", "gauge",
+                                    "Time since the snapshot was known to match the client.");
     nd_snapshots_each(snapshots, only, add_age, &metric);
-    metric = nd_metric_begin(text, EACH, "snapshot_unrestored", "gauge",
-                             "1 if the snapshot could not be restored.");
+    metric = begin_metric(text, EACH, "snapshot_unrestored", "gauge",
+                          "1 if the snapshot could not be restored.");
     nd_snapshots_each(snapshots, only, add_unrestored, &metric);
 }
 
@@ -174,8 +239,8 @@ static void print_snapshots(nd_text *text, nd_snapshots *snapshots, const char *
 static void print_gauge(nd_text *text, const char *prefix, const char *name, const char *help,
                         double value)
 {
-    const nd_metric metric = nd_metric_begin(text, prefix, name, "gauge", help);
-    nd_metric_add(&metric, (nd_labels){NULL}, value);
+    const nd_metric metric = begin_metric(text, prefix, name, "gauge", help);
+    add_sample(&metric, (nd_labels){NULL}, value);
 }
 
 /* What any caller may know. */
@@ -183,11 +248,11 @@ static void print_identity(nd_text *text, const nd_service *service)
 {
     const nd_device *device = service->registry->memory.device;
     const nd_metric metric =
-        nd_metric_begin(text, EACH, "build_info", "gauge", "The version and the device.");
-    nd_metric_add(&metric,
-                  (nd_labels){"version", ND_VERSION, "backend", nd_backend_name(device->backend),
-                              "device", device->name, NULL},
-                  1);
+        begin_metric(text, EACH, "build_info", "gauge", "The version and the device.");
+    add_sample(&metric,
+               (nd_labels){"version", ND_VERSION, "backend", nd_backend_name(device->backend),
+                           "device", device->name, NULL},
+               1);
     print_gauge(text, EACH, "ready", "1 unless the daemon is stopping or its GPU has faulted.",
                 !nd_service_ready(service).code);
     print_gauge(text, EACH, "start_time_seconds", "When the daemon started, in Unix time.",
@@ -208,9 +273,9 @@ static void print_totals(nd_text *text, const nd_service *service, const nd_coun
                 (double)nd_watchdog_count(service->watchdog));
     print_gauge(text, ALL, "connections_limit", "--max-connections.",
                 (double)service->registry->limits.max_connections);
-    const nd_metric dropped = nd_metric_begin(text, ALL, "log_lines_dropped_total", "counter",
-                                              "Lines that the log's reader did not take in time.");
-    nd_metric_add(&dropped, (nd_labels){NULL}, (double)nd_log_dropped());
+    const nd_metric dropped = begin_metric(text, ALL, "log_lines_dropped_total", "counter",
+                                           "Lines that the log's reader did not take in time.");
+    add_sample(&dropped, (nd_labels){NULL}, (double)nd_log_dropped());
 }
 
 static nd_status answer_metrics(nd_request *request)
@@ -229,7 +294,7 @@ static nd_status answer_metrics(nd_request *request)
     print_snapshots(text, service->snapshots, only);
     if (!only) print_totals(text, service, &report.totals);
 
-    request->reply.media_type = ND_EXPOSITION_MEDIA_TYPE;
+    request->reply.media_type = "text/plain; version=0.0.4; charset=utf-8";
     nd_reply_header(&request->reply, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
     st = nd_text_status(text);
 done:

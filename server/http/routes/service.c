@@ -1,4 +1,4 @@
-/* /healthz, /readyz and /v1/info. None of them waits for the device or for a turn. */
+/* /healthz, /readyz, /v1/info and /v1/snapshots. Only the last waits for the device or a turn. */
 #include <inttypes.h>
 
 #include "server/http/route.h"
@@ -60,9 +60,22 @@ static nd_status answer_info(nd_request *request)
     return nd_ok();
 }
 
+/* A save takes the client's turn by itself, and only for a part of its time. */
+static nd_status answer_save(nd_request *request)
+{
+    nd_contents saved;
+    ND_TRY(nd_snapshots_save(request->service->snapshots, request->client, &saved));
+    nd_text_print(&request->reply.json,
+                  "{\"buffers\": %zu, \"optimizers\": %zu, \"pruners\": %zu, \"bytes\": %" PRIu64
+                  "}",
+                  saved.buffers, saved.optimizers, saved.pruners, saved.bytes);
+    return nd_ok();
+}
+
 const nd_route nd_service_routes[] = {
     {"GET", "/healthz", answer_health, .ordering = ND_PROBE},
     {"GET", "/readyz", answer_ready, .ordering = ND_PROBE},
     {"GET", "/v1/info", answer_info, ND_NO_KEYS, ND_UNQUEUED},
+    {"POST", "/v1/snapshots", answer_save, ND_NO_KEYS, ND_UNQUEUED},
     {0},
 };
