@@ -55,14 +55,25 @@ void nd_text_print(nd_text *text, const char *format, ...)
     va_end(values);
 }
 
-void nd_text_item(nd_text *text, const char *format, ...)
+static void separate(nd_text *text)
 {
     /* No JSON value ends in one of these, since a string ends in its quote. */
     if (text->length && !strchr("[{ ", text->data[text->length - 1])) nd_text_append(text, ", ", 2);
+}
+
+void nd_text_item(nd_text *text, const char *format, ...)
+{
+    separate(text);
     va_list values;
     va_start(values, format);
     print_values(text, format, values);
     va_end(values);
+}
+
+void nd_text_string(nd_text *text, const char *string)
+{
+    separate(text);
+    nd_text_quote(text, string);
 }
 
 void nd_text_member(nd_text *text, const char *key, const char *string)

@@ -21,9 +21,10 @@ void nd_text_print(nd_text *text, const char *format, ...) ND_PRINTF(2);
 /* Appends string, which must be UTF-8, as a JSON string with its quotes. */
 void nd_text_quote(nd_text *text, const char *string);
 
-/* These two write JSON as a stream. Each puts a comma before what it appends, unless that starts
+/* These three write JSON as a stream. Each puts a comma before what it appends, unless that starts
  * the text, a list or an object, or follows a key and its ": ". Close with nd_text_print. */
 void nd_text_item(nd_text *text, const char *format, ...) ND_PRINTF(2);
+void nd_text_string(nd_text *text, const char *string);
 /* Appends a member whose value is a string, or nothing if that is NULL. The key is not escaped. */
 void nd_text_member(nd_text *text, const char *key, const char *string);
 

@@ -89,21 +89,15 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     ND_TRY(nd_listener_open(settings->listen, open_to_all, &listener));
     name_map_socket(settings, map_socket, sizeof map_socket);
     nd_status st = nd_listener_open_public(map_socket, &map_listener);
-    if (st.code) goto done;
-    st = nd_state_dir_open(settings, &listener, &snapshots);
-    if (st.code) goto done;
-    st = open_device(settings, &device);
-    if (st.code) goto done;
-    st = nd_limits_fit(&limits, device);
-    if (st.code) goto done;
-    st = nd_registry_open(device, &limits, &registry);
-    if (st.code) goto done;
-    if (snapshots)
+    if (!st.code) st = nd_state_dir_open(settings, &listener, &snapshots);
+    if (!st.code) st = open_device(settings, &device);
+    if (!st.code) st = nd_limits_fit(&limits, device);
+    if (!st.code) st = nd_registry_open(device, &limits, &registry);
+    if (!st.code && snapshots)
         st = nd_snapshots_start(snapshots, registry, access, settings->snapshot_interval);
-    if (st.code) goto done;
-    st = nd_map_socket_start(&registry->memory, map_listener.socket, limits.map_connections,
-                             &map_server);
-    if (st.code) goto done;
+    if (!st.code)
+        st = nd_map_socket_start(&registry->memory, map_listener.socket, limits.map_connections,
+                                 &map_server);
     /* With TLS, the certificate is what turns a rebound name away. */
     const bool checks_host = listener.loopback && !settings->insecure && !settings->tls_cert;
     const nd_service service = {.registry = registry,
@@ -112,12 +106,12 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
                                 .map_socket = map_socket,
                                 .loopback = checks_host ? settings->listen : NULL,
                                 .log_requests = settings->log_requests};
-    st = nd_server_start(&service, listener.socket, tls, &server);
-    if (st.code) goto done;
+    if (!st.code) st = nd_server_start(&service, listener.socket, tls, &server);
+    if (!st.code) {
+        announce(&listener, settings->tls_cert, device);
+        st = nd_stop_when_asked(server, registry, snapshots, &abandoned);
+    }
 
-    announce(&listener, settings->tls_cert, device);
-    st = nd_stop_when_asked(server, registry, snapshots, &abandoned);
-done:
     if (abandoned) {
         nd_listener_unlink(&map_listener);
         nd_listener_unlink(&listener);

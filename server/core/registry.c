@@ -35,32 +35,26 @@ static void sweep(void *context)
     nd_memory_tidy(&registry->memory);
 }
 
-typedef struct {
-    const atomic_bool *give_up;
-    bool whole;
-} drain;
-
-static void drain_client(void *context, nd_client *client)
+/* Returns false if *give_up was raised before the client's turn came. */
+static bool drain_client(nd_client *client, const atomic_bool *give_up)
 {
-    drain *progress = context;
     nd_place place;
     nd_place_take(&place, &client->queue);
-    while (!nd_place_await_turn_for(&place, *progress->give_up ? 0 : SWEEP_SECONDS) &&
-           !*progress->give_up)
+    while (!nd_place_await_turn_for(&place, *give_up ? 0 : SWEEP_SECONDS) && !*give_up)
         continue;
-    if (place.has_turn)
-        nd_jobs_dismiss(&client->jobs, nd_fail(ND_UNAVAILABLE, "the daemon is stopping"));
-    else
-        progress->whole = false;
+    const bool drained = place.has_turn;
+    if (drained) nd_jobs_dismiss(&client->jobs, nd_fail(ND_UNAVAILABLE, "the daemon is stopping"));
     nd_place_leave(&place);
+    return drained;
 }
 
 bool nd_registry_drain(nd_registry *registry, const atomic_bool *give_up)
 {
-    drain progress = {give_up, true};
+    bool whole = true;
     registry->stopping = true;
-    nd_registry_each(registry, drain_client, &progress);
-    return progress.whole;
+    for (nd_client *client = NULL; (client = nd_registry_next(registry, client));)
+        whole &= drain_client(client, give_up);
+    return whole;
 }
 
 nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_registry **out)

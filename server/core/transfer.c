@@ -104,9 +104,11 @@ static nd_status refill(nd_reader *reader, nd_block *block, uint64_t offset)
     return st;
 }
 
-nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, void *dst,
+nd_status nd_reader_read(void *context, const void *handle, uint64_t offset, void *dst,
                          size_t length)
 {
+    nd_reader *reader = context;
+    nd_block *block = (nd_block *)handle;
     if (length == 0) return nd_ok();
     if (offset > block->bytes || length > block->bytes - offset)
         return nd_fail(ND_INTERNAL, "a reply was about to overrun its tensor");
@@ -127,12 +129,6 @@ nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, vo
         length -= taken;
     }
     return nd_ok();
-}
-
-nd_status nd_reader_fetch(void *reader, const void *block, uint64_t offset, void *dst,
-                          size_t length)
-{
-    return nd_reader_read(reader, (nd_block *)block, offset, dst, length);
 }
 
 void nd_reader_close(nd_reader *reader)

@@ -33,10 +33,8 @@ typedef struct {
 /* Takes the staging buffer that block needs, if any, so that a refusal comes before the reply has
  * begun. */
 nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block);
-/* The caller holds block, from the first read until the reader is closed. */
-nd_status nd_reader_read(nd_reader *reader, nd_block *block, uint64_t offset, void *dst,
+/* Has the form that an encoder's nd_tensor_source takes: context is the reader, and handle is a
+ * block, which the caller holds from the first read until the reader is closed. */
+nd_status nd_reader_read(void *context, const void *handle, uint64_t offset, void *dst,
                          size_t length);
-/* Is nd_reader_read, in the form that an encoder's nd_tensor_source takes. */
-nd_status nd_reader_fetch(void *reader, const void *block, uint64_t offset, void *dst,
-                          size_t length);
 void nd_reader_close(nd_reader *reader);

@@ -114,6 +114,7 @@ static nd_status begin(nd_request *request, const char *method)
         ND_TRY(nd_admission_enter(request));
     ND_TRY(nd_route_check_query(route, &request->uri));
     ND_TRY(read_preconditions(request));
+    ND_TRY(nd_route_check_name(route, request->name));
     return route->begin ? route->begin(request) : nd_ok();
 }
 

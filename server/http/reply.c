@@ -107,7 +107,7 @@ nd_status nd_reply_content(nd_reply *reply, nd_client *client, nd_format format,
     if (!content) return nd_no_host_memory();
     *content = (nd_content){.format = format, .client = nd_client_hold(client)};
     ND_TRY(
-        nd_encoder_open((nd_tensor_source){&content->reader, nd_reader_fetch}, &content->encoder));
+        nd_encoder_open((nd_tensor_source){&content->reader, nd_reader_read}, &content->encoder));
     *out = content->encoder;
     return nd_ok();
 }
@@ -303,7 +303,7 @@ static void print_error(nd_reply *reply, const nd_status *error)
     for (size_t i = 0; i < ND_COUNT(error->details) && error->details[i].key; i++)
         nd_text_item(json, "\"%s\": %" PRId64, error->details[i].key, error->details[i].value);
     if (reply->error_members.length && !reply->error_members.failed)
-        nd_text_print(json, "%s", reply->error_members.data);
+        nd_text_item(json, "%s", reply->error_members.data);
     nd_text_print(json, reply->flat_error ? "}" : "}}");
     reply->status = nd_code_http_status(error->code);
     if (error->code == ND_BUSY || error->code == ND_UNAVAILABLE)

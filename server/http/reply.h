@@ -20,7 +20,7 @@ typedef struct {
     nd_text headers; /* name, NUL, value, NUL, ... */
     nd_text json;
     const char *media_type; /* of that text, if it is not JSON after all */
-    nd_text error_members;  /* each after a comma, for details that are more than a number */
+    nd_text error_members;  /* for details that are more than a number */
     nd_content *content;
     nd_charged_reply charge;
     bool flat_error;  /* a failure is {"error": message}, as the Open Inference Protocol has it */

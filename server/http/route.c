@@ -63,6 +63,16 @@ nd_status nd_route_find(nd_request *request, const char *method)
     return nd_ok();
 }
 
+nd_status nd_route_check_name(const nd_route *route, const char *name)
+{
+    switch (route->subject) {
+    case ND_ABOUT_BUFFER: return nd_check_buffer_name(name);
+    case ND_ABOUT_OPTIMIZER: return nd_check_label(name, "optimizer");
+    case ND_ABOUT_PRUNER: return nd_check_label(name, "pruner");
+    default: return nd_ok();
+    }
+}
+
 nd_status nd_route_check_query(const nd_route *route, const nd_uri *uri)
 {
     const char *keys[ND_MAX_QUERY_KEYS + 1] = {0}, **next = keys;

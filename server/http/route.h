@@ -47,6 +47,8 @@ nd_protocol nd_protocol_of(const char *target);
 const nd_route *nd_route_for(const nd_service *service, const char *method, const char *path);
 /* Sets the request's route and name. */
 nd_status nd_route_find(nd_request *request, const char *method);
+/* Refuses a name that the row's buffer, optimizer or pruner could not have. */
+nd_status nd_route_check_name(const nd_route *route, const char *name);
 /* Refuses a key that the row does not list. */
 nd_status nd_route_check_query(const nd_route *route, const nd_uri *uri);
 

@@ -15,7 +15,7 @@
 
 static const cJSON *member_named(const cJSON *object, const char *key)
 {
-    const cJSON *member = cJSON_GetObjectItemCaseSensitive(object, key);
+    const cJSON *member = nd_json_member(object, key);
     return cJSON_IsNull(member) ? NULL : member;
 }
 
@@ -292,32 +292,30 @@ nd_status nd_definition_check_fit(const nd_definition *kept, const nd_definition
 
 /* ---- Printing ---- */
 
-void nd_definition_print_names(const nd_definition *definition, size_t first, size_t end,
-                               nd_text *out)
+void nd_definition_print_params(const nd_definition *definition, size_t first, size_t end,
+                                nd_text *out)
 {
-    nd_text_print(out, "[");
-    for (size_t i = first; i < end; i++) {
-        if (i > first) nd_text_print(out, ", ");
-        nd_text_quote(out, definition->members[i].name);
-    }
+    nd_text_item(out, "\"params\": [");
+    for (size_t i = first; i < end; i++)
+        nd_text_string(out, definition->members[i].name);
     nd_text_print(out, "]");
 }
 
 void nd_definition_print(const nd_definition *definition, nd_text *out)
 {
-    nd_text_print(out, "\"algorithm\": \"%s\"", definition->algorithm->name);
+    nd_text_member(out, "algorithm", definition->algorithm->name);
     for (int id = 0; id < ND_SETTING_COUNT; id++)
         nd_setting_print(&nd_setting_arguments[id], &definition->settings[id], out);
     nd_hypers_print(&definition->shared, out);
     if (!definition->has_groups) {
-        nd_text_print(out, ", \"params\": ");
-        nd_definition_print_names(definition, 0, definition->member_count, out);
+        nd_definition_print_params(definition, 0, definition->member_count, out);
         return;
     }
+    nd_text_item(out, "\"groups\": [");
     for (size_t i = 0; i < definition->group_count; i++) {
         const nd_group_definition *group = &definition->groups[i];
-        nd_text_print(out, "%s{\"params\": ", i ? ", " : ", \"groups\": [");
-        nd_definition_print_names(definition, group->first, group->end, out);
+        nd_text_item(out, "{");
+        nd_definition_print_params(definition, group->first, group->end, out);
         nd_hypers_print(&group->hypers, out);
         nd_text_print(out, "}");
     }

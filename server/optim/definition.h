@@ -66,6 +66,6 @@ nd_status nd_definition_check_fit(const nd_definition *kept, const nd_definition
 
 /* Appends the members of a JSON object that nd_definition_read would take, without its braces. */
 void nd_definition_print(const nd_definition *definition, nd_text *out);
-/* Appends the names of members from first up to end as a JSON list. */
-void nd_definition_print_names(const nd_definition *definition, size_t first, size_t end,
-                               nd_text *out);
+/* Adds "params" to an open object, with the names of the members from first up to end. */
+void nd_definition_print_params(const nd_definition *definition, size_t first, size_t end,
+                                nd_text *out);

@@ -33,7 +33,7 @@ nd_status nd_hypers_settle(const nd_hypers *values, const nd_algorithm_row *algo
                            nd_settled *out);
 /* The name of the first on which two lists of one algorithm differ, or NULL. */
 const char *nd_hypers_differ(const nd_hypers *a, const nd_hypers *b, bool only_fixed);
-/* Appends `, "name": value` for each that is given. */
+/* Adds a JSON member for each that is given. */
 void nd_hypers_print(const nd_hypers *values, nd_text *out);
 
 /* Adds to a request's list from node, or if that is NULL from text. If the key is no

@@ -257,17 +257,12 @@ void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
             if (state->arrays[array]) bytes += state->arrays[array]->bytes;
     }
 
-    nd_text_print(out, "{\"name\": \"%s\", \"id\": \"%s\", ", optimizer->resource.name,
-                  optimizer->id.text);
+    nd_text_item(out, "{\"name\": \"%s\"", optimizer->resource.name);
+    nd_text_member(out, "id", optimizer->id.text);
     nd_definition_print(definition, out);
-    if (definition->has_groups) {
-        nd_text_print(out, ", \"params\": ");
-        nd_definition_print_names(definition, 0, definition->member_count, out);
-    }
-    if (nd_definition_workers(definition) > 1) {
-        nd_text_print(out, ", \"waiting\": ");
-        nd_round_print_waiting(optimizer->round, out);
-    }
-    nd_text_print(out, ", \"step\": %" PRId64 ", \"state_bytes\": %" PRIu64 "}",
-                  optimizer->last.number, bytes);
+    if (definition->has_groups)
+        nd_definition_print_params(definition, 0, definition->member_count, out);
+    if (nd_definition_workers(definition) > 1) nd_round_print_waiting(optimizer->round, out);
+    nd_text_item(out, "\"step\": %" PRId64 ", \"state_bytes\": %" PRIu64 "}",
+                 optimizer->last.number, bytes);
 }

@@ -70,7 +70,7 @@ nd_status nd_round_add(nd_round *round, nd_worker *worker)
 
 void nd_worker_print_missing(const nd_worker *worker, nd_text *out)
 {
-    nd_text_print(out, "[");
+    nd_text_item(out, "\"missing\": [");
     for (int i = 0; i < ND_MAX_WORKERS; i++)
         if (worker->missing[i / 8] >> i % 8 & 1) nd_text_item(out, "%d", i);
     nd_text_print(out, "]");
@@ -78,7 +78,7 @@ void nd_worker_print_missing(const nd_worker *worker, nd_text *out)
 
 void nd_round_print_waiting(const nd_round *round, nd_text *out)
 {
-    nd_text_print(out, "[");
+    nd_text_item(out, "\"waiting\": [");
     for (int i = 0; round && i < round->size; i++)
         if (round->workers[i]) nd_text_item(out, "%d", i);
     nd_text_print(out, "]");

@@ -49,6 +49,6 @@ void nd_round_dismiss(nd_round *round, nd_worker *worker, const nd_status *outco
 void nd_round_end(nd_round *round, const nd_status *outcome);
 void nd_round_drop_gradients(const nd_round *round, nd_worker *worker);
 
-/* Both append a JSON list of workers. round may be NULL. */
+/* Each adds its list of workers to an open JSON object. round may be NULL. */
 void nd_round_print_waiting(const nd_round *round, nd_text *out);
 void nd_worker_print_missing(const nd_worker *worker, nd_text *out);

@@ -79,6 +79,6 @@ nd_status nd_settings_check_fit(const nd_scalar *kept, const nd_scalar *wanted)
 void nd_setting_print(const nd_argument *setting, const nd_scalar *value, nd_text *out)
 {
     if (!value->given) return;
-    nd_text_print(out, ", \"%s\": ", setting->name);
+    nd_text_item(out, "\"%s\": ", setting->name);
     nd_argument_print(setting, value, out);
 }

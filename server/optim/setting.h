@@ -26,7 +26,7 @@ enum { ND_CHOSE_F32, ND_CHOSE_BF16 };
 /* Ends with a row that has no name. */
 extern const nd_argument nd_setting_arguments[ND_SETTING_COUNT + 1];
 
-/* These two serve hyperparameters too. The second appends `, "name": value` if that is given. */
+/* These two serve hyperparameters too. The second adds a JSON member if the value is given. */
 bool nd_setting_equal(nd_argument_kind kind, const nd_scalar *a, const nd_scalar *b);
 void nd_setting_print(const nd_argument *setting, const nd_scalar *value, nd_text *out);
 

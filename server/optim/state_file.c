@@ -102,8 +102,7 @@ static bool is_count_of_steps(const nd_client *client, int64_t steps)
 
 static const char *text_of(const cJSON *metadata, const char *key)
 {
-    const cJSON *value = cJSON_GetObjectItemCaseSensitive(metadata, key);
-    return cJSON_IsString(value) ? value->valuestring : NULL;
+    return cJSON_GetStringValue(nd_json_member(metadata, key));
 }
 
 static nd_status read_metadata(nd_client *client, const cJSON *metadata, nd_definition *definition,

@@ -127,7 +127,7 @@ static nd_status define(nd_frame *frame)
     if (frame->report->created && client->resources.counts[ND_PRUNERS] >= MOST_PRUNERS)
         return nd_fail(ND_TOO_LARGE, "a client may have %d pruners; delete one", MOST_PRUNERS);
 
-    if (frame->inputs[0].tensor.block)
+    if (nd_is_given(frame, 0))
         ND_TRY(take_mask(&frame->inputs[0], frame->arguments[SIZE].integer, scratch, &draft));
     ND_TRY(make_draft(scratch, frame->arguments, pruner, &draft));
     ND_TRY(nd_stream_wait(scratch->stream));
@@ -164,7 +164,7 @@ const nd_op nd_pruner_define_op = {
 
 static nd_status read_member(const cJSON *json, const nd_argument *argument, nd_scalar *out)
 {
-    const cJSON *member = cJSON_GetObjectItemCaseSensitive(json, argument->name);
+    const cJSON *member = nd_json_member(json, argument->name);
     *out = argument->fallback;
     if (member) ND_TRY(nd_argument_from_json(argument, member, out));
     if (out->given || argument->absence != ND_REQUIRED) return nd_ok();

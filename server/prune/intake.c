@@ -41,8 +41,8 @@ static nd_status check_indices(const intake *in)
 
 static nd_status read_inputs(nd_value *inputs, intake *in)
 {
-    const bool dense = inputs[GRADIENTS].tensor.block;
-    if (dense == !!inputs[INDICES].tensor.block || dense == !!inputs[VALUES].tensor.block)
+    const bool dense = inputs[GRADIENTS].given;
+    if (dense == inputs[INDICES].given || dense == inputs[VALUES].given)
         return nd_fail(ND_BAD_ARGUMENT, "give either gradients, or both indices and values");
     const char *name = dense ? "gradients" : "values";
     in->values = &inputs[dense ? GRADIENTS : VALUES].tensor;

@@ -81,32 +81,27 @@ static nd_status run_checked(const query *q, nd_pass pass, const char *fault)
     return nd_fail(ND_BAD_ARGUMENT, "element %" PRId64 " of %s", bad, fault);
 }
 
-static nd_status new_array(const query *q, nd_dtype dtype, nd_shape shape, nd_tensor *out)
-{
-    return nd_scratch_tensor(q->scratch, &(nd_spec){dtype, shape}, out);
-}
-
 /* ---- Pruning ---- */
 
 static nd_status prepare_surgery(const query *q, nd_frame *frame, nd_surgery_pass *out)
 {
-    const nd_tensor *weights = &frame->inputs[0].tensor;
-    const nd_spec *spec = &weights->spec;
-    nd_tensor *outputs = frame->outputs, shift;
+    const nd_spec *spec = &frame->inputs[0].tensor.spec;
+    void *shift;
     ND_TRY(check_vector(q, "weights", spec));
-    ND_TRY(new_array(q, spec->dtype, spec->shape, &outputs[WEIGHTS]));
-    ND_TRY(new_array(q, ND_BOOL, spec->shape, &outputs[MASK]));
-    ND_TRY(new_array(q, ND_F32, spec->shape, &outputs[SALIENCY]));
-    ND_TRY(new_array(q, ND_F32, spec->shape, &outputs[DIAGONAL]));
-    ND_TRY(new_array(q, ND_F32, spec->shape, &shift));
+    ND_TRY(nd_plan_output(frame, WEIGHTS, spec->dtype, &spec->shape));
+    ND_TRY(nd_plan_output(frame, MASK, ND_BOOL, &spec->shape));
+    ND_TRY(nd_plan_output(frame, SALIENCY, ND_F32, &spec->shape));
+    ND_TRY(nd_plan_output(frame, DIAGONAL, ND_F32, &spec->shape));
+    ND_TRY(nd_make_outputs(frame));
+    ND_TRY(nd_borrow(frame, nd_input_count(frame, 0) * sizeof(float), &shift));
     *out = (nd_surgery_pass){.dtype = spec->dtype,
-                             .weights = nd_tensor_data(weights),
+                             .weights = nd_input_data(frame, 0),
                              .mask = nd_pruner_mask(q->pruner),
-                             .diagonal = nd_tensor_data(&outputs[DIAGONAL]),
-                             .saliency = nd_tensor_data(&outputs[SALIENCY]),
-                             .shift = nd_tensor_data(&shift),
-                             .new_mask = nd_tensor_data(&outputs[MASK]),
-                             .new_weights = nd_tensor_data(&outputs[WEIGHTS])};
+                             .diagonal = nd_output_data(frame, DIAGONAL),
+                             .saliency = nd_output_data(frame, SALIENCY),
+                             .shift = shift,
+                             .new_mask = nd_output_data(frame, MASK),
+                             .new_weights = nd_output_data(frame, WEIGHTS)};
     return nd_ok();
 }
 
@@ -136,7 +131,7 @@ static nd_status prune(nd_frame *frame)
     nd_surgery_pass surgery;
     ND_TRY(begin_query(frame, &q));
     ND_TRY(prepare_surgery(&q, frame, &surgery));
-    float *diagonal = nd_tensor_data(&frame->outputs[DIAGONAL]);
+    float *diagonal = nd_output_data(frame, DIAGONAL);
     ND_TRY(run_inverse(&q, (nd_inverse_task){ND_INVERSE_DIAGONAL, .x = diagonal}));
     ND_TRY(
         run_checked(&q, (nd_pass){ND_PASS_SALIENCY, .surgery = surgery}, "weights is not finite"));
@@ -155,8 +150,9 @@ static nd_status solve(nd_frame *frame)
     const nd_tensor *b = &frame->inputs[0].tensor;
     ND_TRY(begin_query(frame, &q));
     ND_TRY(check_vector(&q, "b", &b->spec));
-    ND_TRY(new_array(&q, ND_F32, b->spec.shape, &frame->outputs[0]));
-    float *x = nd_tensor_data(&frame->outputs[0]);
+    ND_TRY(nd_plan_output(frame, 0, ND_F32, &b->spec.shape));
+    ND_TRY(nd_make_outputs(frame));
+    float *x = nd_output_data(frame, 0);
     const nd_scale_pass copy = {ND_F32, b->spec.dtype, 1, x, nd_tensor_data(b)};
     ND_TRY(run_checked(&q, (nd_pass){ND_PASS_SCALE, .scale = copy}, "b is not finite as an f32"));
     return run_inverse(&q, (nd_inverse_task){ND_INVERSE_SOLVE, .needs_damping = true, .x = x});
@@ -170,11 +166,12 @@ static nd_status terms(nd_frame *frame)
     /* A matrix of order m for each block, however short, is out of all proportion to the window. */
     ND_TRY(nd_check_work("the terms, of m^3 for each block,",
                          pow((double)window->m, 3) * (double)nd_gradient_blocks(window)));
-    nd_tensor *out = frame->outputs;
-    ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, window->size}}, &out[0]));
-    ND_TRY(new_array(&q, ND_F32, (nd_shape){2, {window->m, nd_gradient_blocks(window)}}, &out[1]));
-    return run_inverse(&q, (nd_inverse_task){ND_INVERSE_TERMS, .v = nd_tensor_data(&out[0]),
-                                             .q = nd_tensor_data(&out[1])});
+    ND_TRY(nd_plan_output(frame, 0, ND_F32, &(nd_shape){2, {window->m, window->size}}));
+    ND_TRY(
+        nd_plan_output(frame, 1, ND_F32, &(nd_shape){2, {window->m, nd_gradient_blocks(window)}}));
+    ND_TRY(nd_make_outputs(frame));
+    return run_inverse(&q, (nd_inverse_task){ND_INVERSE_TERMS, .v = nd_output_data(frame, 0),
+                                             .q = nd_output_data(frame, 1)});
 }
 
 // clang-format off

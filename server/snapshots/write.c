@@ -166,7 +166,7 @@ nd_status nd_snapshot_write(nd_client *client, int file, nd_contents *out)
     nd_reader reader = {0};
     nd_encoder *encoder = NULL;
     nd_status st = take_inventory(&list);
-    if (!st.code) st = nd_encoder_open((nd_tensor_source){&reader, nd_reader_fetch}, &encoder);
+    if (!st.code) st = nd_encoder_open((nd_tensor_source){&reader, nd_reader_read}, &encoder);
     if (!st.code) st = plan(&list, encoder);
     if (!st.code) st = stream(encoder, file, &list.contents);
     *out = list.contents;

@@ -55,11 +55,6 @@ static nd_status find_buffer(const nd_request *request, nd_buffer **out)
     return nd_buffers_use(&request->client->buffers, request->name, out);
 }
 
-static nd_status check_name(nd_request *request)
-{
-    return nd_check_buffer_name(request->name);
-}
-
 static const char *prefix_of(const nd_request *request)
 {
     const char *prefix = nd_uri_get(&request->uri, "prefix");
@@ -87,7 +82,6 @@ static nd_status read_put_options(const nd_request *request, put_options *out)
 static nd_status begin_put(nd_request *request)
 {
     put_options options;
-    ND_TRY(check_name(request));
     ND_TRY(read_put_options(request, &options));
     if (!options.zeros) return nd_request_expect_tensors(request, ND_RESIDENT);
     if (request->length != 0 || options.move)
@@ -190,7 +184,6 @@ static nd_status read_offset(const nd_request *request, uint64_t *out)
 static nd_status begin_patch(nd_request *request)
 {
     uint64_t offset;
-    ND_TRY(check_name(request));
     ND_TRY(read_offset(request, &offset));
     return nd_request_expect_bytes(request);
 }
@@ -322,14 +315,13 @@ static nd_status list_in_turn(nd_request *request)
 }
 
 const nd_route nd_buffer_routes[] = {
-    {"GET", "/v1/buffers/*", get_in_turn, check_name, ND_ARGUMENTS(&view_argument),
-     .subject = ND_ABOUT_BUFFER},
+    {"GET", "/v1/buffers/*", get_in_turn, ND_ARGUMENTS(&view_argument), .subject = ND_ABOUT_BUFFER},
     {"PUT", "/v1/buffers/*", put_buffer, begin_put,
      ND_ARGUMENTS(&zeros_argument, &nd_ttl_argument, &mappable_argument, &move_argument),
      ND_KEYS("dtype", "shape"), ND_QUEUED, .subject = ND_ABOUT_BUFFER},
     {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_ARGUMENTS(&offset_argument),
      .subject = ND_ABOUT_BUFFER},
-    {"DELETE", "/v1/buffers/*", delete_in_turn, check_name, ND_NO_KEYS, .subject = ND_ABOUT_BUFFER},
+    {"DELETE", "/v1/buffers/*", delete_in_turn, ND_NO_KEYS, .subject = ND_ABOUT_BUFFER},
     {"GET", "/v1/buffers", list_in_turn, ND_KEYS("prefix")},
     {"POST", "/v1/buffers", checkpoint_in_turn, begin_checkpoint,
      ND_ARGUMENTS(&nd_ttl_argument, &mappable_argument), ND_KEYS("prefix", "dtype"),

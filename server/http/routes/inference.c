@@ -21,11 +21,6 @@ typedef struct {
     nd_format named_as[ND_MAX_OUTPUTS];
 } inference;
 
-static const cJSON *member(const cJSON *object, const char *key)
-{
-    return cJSON_GetObjectItemCaseSensitive(object, key);
-}
-
 /* ---- The request ---- */
 
 static nd_status read_id(const cJSON *id, inference *work)
@@ -68,7 +63,7 @@ static nd_status read_output(const cJSON *output, inference *work)
 {
     static const char *const keys[] = {"name", "parameters", NULL};
     static const char *const parameter_keys[] = {"binary_data", ND_MLSERVER_PARAMETERS, NULL};
-    const char *name = member(output, "name")->valuestring;
+    const char *name = nd_json_member(output, "name")->valuestring;
     const cJSON *parameters;
     int index;
     ND_TRY(nd_inference_check_keys(output, keys, "key of an output"));
@@ -78,13 +73,13 @@ static nd_status read_output(const cJSON *output, inference *work)
     if (work->named_as[index]) return nd_fail(ND_BAD_REQUEST, "%s is asked for twice", name);
     work->named[work->named_count++] = index;
     work->named_as[index] = work->usual;
-    return read_binary_flag(member(parameters, parameter_keys[0]), &work->named_as[index]);
+    return read_binary_flag(nd_json_member(parameters, parameter_keys[0]), &work->named_as[index]);
 }
 
 static nd_status take_inputs(nd_body *body, const cJSON *input, nd_call *call)
 {
     for (size_t binary = 0; input; input = input->next) {
-        const char *name = member(input, "name")->valuestring;
+        const char *name = nd_json_member(input, "name")->valuestring;
         nd_json_tensor tensor;
         int index;
         ND_TRY(nd_call_vacant_input(call, name, &index));
@@ -116,7 +111,7 @@ static nd_status infer(nd_request *request)
     ND_TRY(nd_inference_list(root, "outputs", &output));
     ND_TRY(nd_inference_check_keys(root, keys, "key"));
     ND_TRY(nd_inference_parameters(root, &parameters));
-    ND_TRY(read_id(member(root, "id"), work));
+    ND_TRY(read_id(nd_json_member(root, "id"), work));
     for (const cJSON *each = parameters ? parameters->child : NULL; each; each = each->next)
         ND_TRY(read_parameter(each, work));
     for (; output; output = output->next)

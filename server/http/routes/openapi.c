@@ -252,8 +252,7 @@ static void print_value(const cJSON *node, nd_text *out)
     } else if (text[0] == '#') {
         nd_text_item(out, "{\"$ref\": \"#/components/%s\"}", text + 1);
     } else {
-        nd_text_item(out, "%s", "");
-        nd_text_quote(out, text);
+        nd_text_string(out, text);
     }
 }
 

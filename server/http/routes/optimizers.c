@@ -8,11 +8,6 @@
 
 static const nd_argument paged_argument = {"paged", ND_ARGUMENT_BOOL};
 
-static nd_status check_name(nd_request *request)
-{
-    return nd_check_label(request->name, "optimizer");
-}
-
 static nd_status get_in_turn(nd_request *request)
 {
     nd_optimizer *optimizer;
@@ -26,10 +21,8 @@ static nd_status list_in_turn(nd_request *request)
 {
     nd_text *json = &request->reply.json;
     nd_text_print(json, "{\"optimizers\": [");
-    ND_EACH_RESOURCE (item, &request->client->resources, ND_OPTIMIZERS) {
+    ND_EACH_RESOURCE (item, &request->client->resources, ND_OPTIMIZERS)
         nd_optimizer_print((const nd_optimizer *)item, json);
-        if (nd_index_next(&item->node)) nd_text_print(json, ", ");
-    }
     nd_text_print(json, "], \"algorithms\": ");
     nd_algorithms_describe(json);
     nd_text_print(json, "}");
@@ -63,7 +56,6 @@ static void choose_put_status(nd_request *request)
 
 static nd_status begin_define(nd_request *request)
 {
-    ND_TRY(check_name(request));
     return nd_request_expect_tensors(request, ND_RESIDENT);
 }
 
@@ -106,7 +98,6 @@ static nd_status export_in_turn(nd_request *request)
 static nd_status begin_import(nd_request *request)
 {
     nd_scalar paged;
-    ND_TRY(check_name(request));
     ND_TRY(nd_request_scalar(request, &paged_argument, &paged));
     /* Whatever could be exported must come back, however many parameters it has. */
     const nd_limits *limits = nd_request_limits(request);
@@ -131,15 +122,13 @@ const nd_route nd_optimizer_routes[] = {
     {"GET", "/v1/optimizers", list_in_turn, ND_NO_KEYS},
     {"PUT", "/v1/optimizers/{name}", define_in_turn, begin_define, ND_NO_KEYS,
      .subject = ND_ABOUT_OPTIMIZER},
-    {"GET", "/v1/optimizers/{name}", get_in_turn, check_name, ND_NO_KEYS,
-     .subject = ND_ABOUT_OPTIMIZER},
-    {"DELETE", "/v1/optimizers/{name}", delete_in_turn, check_name, ND_NO_KEYS,
-     .subject = ND_ABOUT_OPTIMIZER},
+    {"GET", "/v1/optimizers/{name}", get_in_turn, ND_NO_KEYS, .subject = ND_ABOUT_OPTIMIZER},
+    {"DELETE", "/v1/optimizers/{name}", delete_in_turn, ND_NO_KEYS, .subject = ND_ABOUT_OPTIMIZER},
     {"PUT", "/v1/optimizers/{name}/groups", set_groups_in_turn, begin_define, ND_NO_KEYS,
      .subject = ND_ABOUT_OPTIMIZER},
-    {"DELETE", "/v1/optimizers/{name}/waiting", withdraw_in_turn, check_name, ND_KEYS("worker"),
+    {"DELETE", "/v1/optimizers/{name}/waiting", withdraw_in_turn, ND_KEYS("worker"),
      .subject = ND_ABOUT_OPTIMIZER},
-    {"GET", "/v1/optimizers/{name}/state", export_in_turn, check_name, ND_KEYS("return"),
+    {"GET", "/v1/optimizers/{name}/state", export_in_turn, ND_KEYS("return"),
      .subject = ND_ABOUT_OPTIMIZER},
     {"PUT", "/v1/optimizers/{name}/state", import_in_turn, begin_import, ND_KEYS("paged"),
      .subject = ND_ABOUT_OPTIMIZER},

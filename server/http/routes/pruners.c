@@ -2,11 +2,6 @@
 #include "server/http/routes/ops.h"
 #include "server/prune/pruner.h"
 
-static nd_status check_name(nd_request *request)
-{
-    return nd_check_label(request->name, "pruner");
-}
-
 static nd_status get_in_turn(nd_request *request)
 {
     nd_pruner *pruner;
@@ -36,7 +31,6 @@ static nd_status delete_in_turn(nd_request *request)
 
 static nd_status begin(nd_request *request, nd_placement placement)
 {
-    ND_TRY(check_name(request));
     ND_TRY(nd_begin_call(request, request->route->op, request->name));
     return nd_request_expect_tensors(request, placement);
 }
@@ -57,9 +51,8 @@ static nd_status begin_gradients(nd_request *request)
 
 const nd_route nd_pruner_routes[] = {
     {"GET", "/v1/pruners", list_in_turn, ND_NO_KEYS},
-    {"GET", "/v1/pruners/{name}", get_in_turn, check_name, ND_NO_KEYS, .subject = ND_ABOUT_PRUNER},
-    {"DELETE", "/v1/pruners/{name}", delete_in_turn, check_name, ND_NO_KEYS,
-     .subject = ND_ABOUT_PRUNER},
+    {"GET", "/v1/pruners/{name}", get_in_turn, ND_NO_KEYS, .subject = ND_ABOUT_PRUNER},
+    {"DELETE", "/v1/pruners/{name}", delete_in_turn, ND_NO_KEYS, .subject = ND_ABOUT_PRUNER},
     {"PUT", "/v1/pruners/{name}", nd_answer_call, begin_call, .ordering = ND_QUEUED,
      .subject = ND_ABOUT_PRUNER, .op = &nd_pruner_define_op},
     {"POST", "/v1/pruners/{name}/gradients", nd_answer_call, begin_gradients, .ordering = ND_QUEUED,

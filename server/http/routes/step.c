@@ -167,16 +167,14 @@ static nd_status answer(const nd_http_work *base, nd_reply *reply)
 
 static void explain(const nd_http_work *base, nd_reply *reply)
 {
-    if (base->work.outcome.code != ND_WORKERS_MISSING) return;
-    nd_text_print(&reply->error_members, ", \"missing\": ");
-    nd_worker_print_missing(&((const step_work *)base)->worker, &reply->error_members);
+    if (base->work.outcome.code == ND_WORKERS_MISSING)
+        nd_worker_print_missing(&((const step_work *)base)->worker, &reply->error_members);
 }
 
 /* ---- The request ---- */
 
 static nd_status begin_step(nd_request *request)
 {
-    ND_TRY(nd_check_label(request->name, "optimizer"));
     step_work *work = calloc(1, sizeof *work);
     if (!work) return nd_no_host_memory();
     work->base = (nd_http_work){{perform, destroy}, answer, explain};
@@ -229,7 +227,7 @@ static nd_status take_body(nd_body *body, nd_step_arguments *arguments)
         return nd_ok();
     }
 
-    const cJSON *grads = cJSON_GetObjectItemCaseSensitive(body->json.root, "grads");
+    const cJSON *grads = nd_json_member(body->json.root, "grads");
     for (const cJSON *member = body->json.root->child; member; member = member->next)
         if (member != grads) ND_TRY(nd_step_set_json(arguments, member));
     arguments->grads_listed = grads != NULL;
