@@ -105,7 +105,8 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
                                 .access = access,
                                 .map_socket = map_socket,
                                 .loopback = checks_host ? settings->listen : NULL,
-                                .log_requests = settings->log_requests};
+                                .log_requests = settings->log_requests,
+                                .print_limits = nd_settings_print_limits};
     if (!st.code) st = nd_server_start(&service, listener.socket, tls, &server);
     if (!st.code) {
         announce(&listener, settings->tls_cert, device);

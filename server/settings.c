@@ -7,7 +7,6 @@
 
 #include "common/parse.h"
 #include "common/shape.h"
-#include "common/text.h"
 #include "server/http/listener.h"
 
 typedef enum { SWITCH, TEXT, SIZE, NUMBER } setting_kind;
@@ -174,4 +173,16 @@ void nd_settings_print_help(FILE *file)
     }
     fprintf(file, "\nA SIZE reads 4096, 512MiB or 8GB. Each setting is also a variable, such as\n"
                   "NUMD_MAX_BODY; flags win.\n");
+}
+
+void nd_settings_print_limits(const nd_limits *limits, nd_text *out)
+{
+    for (const setting *row = settings; row < settings + ND_COUNT(settings); row++) {
+        if (row->offset < AT(limits) || row->offset >= AT(limits) + sizeof *limits) continue;
+        const void *value = (const char *)limits + (row->offset - AT(limits));
+        nd_text_item(out, "\"");
+        for (const char *c = row->flag + strlen("--"); *c; c++)
+            nd_text_append(out, *c == '-' ? "_" : c, 1);
+        nd_text_print(out, "\": %" PRIu64, *(const uint64_t *)value);
+    }
 }

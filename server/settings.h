@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "common/status.h"
+#include "common/text.h"
 #include "server/core/limits.h"
 
 typedef struct {
@@ -19,3 +19,5 @@ typedef struct {
 
 nd_status nd_settings_read(int argc, char **argv, nd_settings *out);
 void nd_settings_print_help(FILE *file);
+/* Adds each limit that has a flag to an open JSON object, under the flag's name. */
+void nd_settings_print_limits(const nd_limits *limits, nd_text *out);

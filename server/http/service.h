@@ -1,6 +1,7 @@
 /* What all requests share. */
 #pragma once
 
+#include "common/text.h"
 #include "server/access/access.h"
 #include "server/core/registry.h"
 #include "server/http/watchdog.h"
@@ -16,6 +17,7 @@ typedef struct {
     const char *map_socket;
     const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */
     bool log_requests;
+    void (*print_limits)(const nd_limits *limits, nd_text *out);
 
     const nd_route *const *routes; /* each resource's rows, and then NULL */
     nd_watchdog *watchdog;

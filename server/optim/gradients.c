@@ -1,5 +1,4 @@
-#include "server/optim/gradients.h"
-
+/* Finds a step's gradients, and averages those of several workers. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,6 +6,7 @@
 #include "kernels/common/workspace.h"
 #include "kernels/elementwise/elementwise.h"
 #include "kernels/optim/first_order/first_order.h"
+#include "server/optim/step.h"
 
 enum { NO_WORKER = -1 };
 

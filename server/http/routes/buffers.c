@@ -7,7 +7,7 @@
 #include "server/engine/call.h"
 #include "server/http/headers.h"
 #include "server/http/route.h"
-#include "server/optim/gradients.h"
+#include "server/optim/step.h"
 
 enum { INFO, MAP };
 

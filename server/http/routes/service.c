@@ -15,33 +15,6 @@ static nd_status answer_ready(nd_request *request)
     return answer_health(request);
 }
 
-static void print_limits(nd_text *json, const nd_limits *limits)
-{
-    const struct {
-        const char *name;
-        uint64_t value;
-    } rows[] = {
-        {"memory", limits->memory},
-        {"host_memory", limits->host_memory},
-        {"max_body", limits->max_body},
-        {"max_json", limits->max_json},
-        {"max_structure", limits->max_structure},
-        {"max_nesting", limits->max_nesting},
-        {"max_dimensions", limits->max_dimensions},
-        {"max_buffers", limits->max_buffers},
-        {"max_jobs", limits->max_jobs},
-        {"job_ttl", limits->job_ttl},
-        {"max_clients", limits->max_clients},
-        {"max_connections", limits->max_connections},
-        {"max_client_connections", limits->max_client_connections},
-        {"header_timeout", limits->header_timeout},
-        {"min_rate", limits->min_rate},
-        {"rate_window", limits->rate_window},
-    };
-    for (size_t i = 0; i < ND_COUNT(rows); i++)
-        nd_text_item(json, "\"%s\": %" PRIu64, rows[i].name, rows[i].value);
-}
-
 static nd_status answer_info(nd_request *request)
 {
     const nd_device *device = request->service->registry->memory.device;
@@ -55,7 +28,7 @@ static nd_status answer_info(nd_request *request)
     nd_text_item(json, "\"memory_limit\": %" PRIu64, (uint64_t)account->limit);
     nd_text_member(json, "priority", nd_priority_name(request->client->priority));
     nd_text_item(json, "\"limits\": {");
-    print_limits(json, nd_request_limits(request));
+    request->service->print_limits(nd_request_limits(request), json);
     nd_text_print(json, "}}");
     return nd_ok();
 }

@@ -52,8 +52,9 @@ static void commas_go_between_items_and_nowhere_else(void **state)
         nd_text_item(&text, "{");
         nd_text_print(&text, "}");
     }
+    nd_text_string(&text, "\"");
     nd_text_print(&text, "]}");
-    assert_string_equal(text.data, "{\"a\": \"[\", \"b\": \" \", \"c\": [0, {}, 1, {}]}");
+    assert_string_equal(text.data, "{\"a\": \"[\", \"b\": \" \", \"c\": [0, {}, 1, {}, \"\\\"\"]}");
     nd_text_free(&text);
 }
 
