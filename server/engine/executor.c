@@ -18,6 +18,8 @@ struct nd_stage {
     nd_frame frame;
     size_t checks_end;                /* in the verdict */
     unsigned readers[ND_MAX_OUTPUTS]; /* inputs that are still to take each output */
+    bool needed[ND_MAX_OUTPUTS];      /* by one of those, so it must exist */
+    bool settled;                     /* no output will be added to those planned */
 };
 
 static int compare_names(const void *a, const void *b)
@@ -67,7 +69,7 @@ static nd_status check_outputs(const nd_program *program, const nd_call *call)
     const nd_stage *stage = stage_of(program, call);
     for (int i = 0; call->op->outputs[i].name; i++) {
         const nd_port *port = &call->op->outputs[i];
-        if (!stage->frame.planned[i] && (call->store[i] || call->returned[i] || stage->readers[i]))
+        if (!stage->frame.planned[i] && (call->store[i] || call->returned[i] || stage->needed[i]))
             return nd_fail(ND_BAD_ARGUMENT, "this call has no output %s%s (%s)", port->name,
                            call->store[i] ? " to store" : "", port->doc);
     }
@@ -95,7 +97,9 @@ static nd_status plan_input(const nd_program *program, const nd_call *call, int 
 /* A call that takes an output whose size only the data decides is left to be planned later. */
 static nd_status plan(nd_program *program, nd_call *call)
 {
-    nd_frame *frame = &stage_of(program, call)->frame;
+    nd_stage *stage = stage_of(program, call);
+    nd_frame *frame = &stage->frame;
+    stage->settled = false;
     *frame = (nd_frame){call->op,
                         call->subject,
                         call->arguments,
@@ -107,12 +111,15 @@ static nd_status plan(nd_program *program, nd_call *call)
                         &call->report};
     for (int i = 0; call->op->inputs[i].name; i++) {
         const nd_source source = call->sources[i];
-        if (source.call && !stage_of(program, source.call)->frame.planned[source.output])
+        const nd_stage *maker = source.call ? stage_of(program, source.call) : NULL;
+        if (maker ? maker->frame.planned[source.output] : nd_call_has_input(call, i))
+            ND_TRY(plan_input(program, call, i));
+        else if (maker && !maker->settled)
             return nd_ok();
-        if (nd_call_has_input(call, i)) ND_TRY(plan_input(program, call, i));
     }
     if (call->op->plan) ND_TRY(call->op->plan(frame));
-    return frame->waits ? nd_ok() : check_outputs(program, call);
+    stage->settled = !frame->waits;
+    return stage->settled ? check_outputs(program, call) : nd_ok();
 }
 
 /* ---- Judging ---- */
@@ -267,6 +274,7 @@ static nd_status enqueue(nd_program *program, nd_call *call)
 
     for (int i = 0; op->outputs[i].name; i++)
         frame->planned[i] = frame->outputs[i].block;
+    stage->settled = true;
     ND_TRY(check_outputs(program, call));
     pass_on_values(program, call);
     stage->checks_end = program->verdict.count;
@@ -301,6 +309,15 @@ static nd_status enqueue_all(nd_program *program, bool *again)
 
 /* ---- From the beginning to the end ---- */
 
+/* A caller can pass all of one call's outputs on by name, without knowing which it will make. */
+static void add_reader(const nd_program *program, nd_source source, const nd_port *input)
+{
+    nd_stage *maker = stage_of(program, source.call);
+    maker->readers[source.output]++;
+    maker->needed[source.output] |=
+        !input->optional || strcmp(input->name, source.call->op->outputs[source.output].name);
+}
+
 /* With the stream idle: lets go of all that has been computed. */
 static void reset(nd_program *program)
 {
@@ -312,9 +329,8 @@ static void reset(nd_program *program)
             nd_call_drop_output(call, i);
             stage_of(program, call)->readers[i] = 0;
         }
-        for (const nd_source *source = call->sources; source < call->sources + ND_MAX_INPUTS;
-             source++)
-            if (source->call) stage_of(program, source->call)->readers[source->output]++;
+        for (int i = 0; call->op->inputs[i].name; i++)
+            if (call->sources[i].call) add_reader(program, call->sources[i], &call->op->inputs[i]);
     }
 }
 
@@ -371,7 +387,7 @@ nd_status nd_submit(nd_program *program)
         }
     }
     if (program->work->store_count) ND_TRY(nd_registry_seat(client));
-    program->stages = malloc(program->count * sizeof *program->stages);
+    program->stages = calloc(program->count, sizeof *program->stages);
     if (!program->stages) return nd_no_host_memory();
     program->scratch = nd_scratch_begin(client);
     reset(program);

@@ -39,10 +39,9 @@ static void describe_ports(const char *key, const nd_port *ports, nd_text *out)
 {
     nd_text_print(out, ", \"%s\": [", key);
     for (const nd_port *port = ports; port->name; port++) {
-        nd_text_print(out,
-                      "%s{\"name\": \"%s\", \"optional\": %s, \"doc\": ", port == ports ? "" : ", ",
-                      port->name, port->optional ? "true" : "false");
-        nd_text_quote(out, port->doc);
+        nd_text_item(out, "{\"name\": \"%s\", \"optional\": %s", port->name,
+                     port->optional ? "true" : "false");
+        nd_text_member(out, "doc", port->doc);
         nd_text_print(out, "}");
     }
     nd_text_print(out, "]");
@@ -50,8 +49,8 @@ static void describe_ports(const char *key, const nd_port *ports, nd_text *out)
 
 static void describe_op(const nd_op *op, const char *family, nd_text *out)
 {
-    nd_text_print(out, "{\"name\": \"%s\", \"family\": \"%s\", \"doc\": ", op->name, family);
-    nd_text_quote(out, op->doc);
+    nd_text_print(out, "{\"name\": \"%s\", \"family\": \"%s\"", op->name, family);
+    nd_text_member(out, "doc", op->doc);
     describe_ports("inputs", op->inputs, out);
     nd_text_print(out, ", \"arguments\": [");
     for (const nd_argument *argument = op->arguments; argument->name; argument++) {

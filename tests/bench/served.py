@@ -7,15 +7,25 @@ triangle and stores its factor. "kernels" is what bench_cholesky measures in the
 
 import http.client
 import json
+import statistics
 import subprocess
 import time
 from pathlib import Path
 
 import torch
 from optimizer_step import daemon, make_parser
-from solves import SHAPES, median_of, time_numd
+from solves import SHAPES, time_numd
 
 PROGRAM_SHAPES = ["1x32", "1x400", "64x256"]
+ENOUGH_MICROSECONDS = 100_000
+
+
+def median_of(measure):
+    """The first half of the runs brings the card and the core up from idle."""
+    times = [measure() for _ in range(6)]
+    while len(times) < 200 and sum(times) < ENOUGH_MICROSECONDS:
+        times.append(measure())
+    return statistics.median(times[len(times) // 2 :])
 
 
 def time_kernels(program, shapes):

@@ -146,7 +146,7 @@ const nd_op nd_blockwise_ops[] = {
          {"x", "n finite elements, of any shape; dtypes other than f16 and bf16 are read as f32",
           ND_FLOATS},
          {"code", "[256], f32, ascending: for dynamic8, values to use in place of the signed "
-                  "dynamic book", .optional = true},
+                  "dynamic codebook", .optional = true},
          {0}},
      .arguments = (const nd_argument[]){
          {FORMAT_ROW, .doc = "dynamic8 takes a byte for each element; fp4 and nf4 take four bits"},

@@ -32,7 +32,7 @@ enum {
     {"nested_offset", "one f32: with a nested absmax, what is added to its decoded values", \
      ND_ONLY_F32, .adapts = true, .optional = true}, \
     {"nested_code", "[256], f32, ascending: with a nested absmax, what its codes stand for; " \
-     "by default the signed dynamic book", .adapts = true, .optional = true}
+     "by default the signed dynamic codebook", .adapts = true, .optional = true}
 // clang-format on
 
 /* For a plan: checks the inputs from `first` on against count elements, which may be 0. *out has no

@@ -96,6 +96,14 @@ def test_names_stay_text(client):
     ]
 
 
+def test_an_output_that_is_not_made_leaves_out_the_optional_input_of_its_name(client):
+    parts = {key: f"q.{key}" for key in ("q", "absmax", "nested_absmax", "nested_offset", "code")}
+    calls = {"op": "quantize", "x": [0, 2], "as": "q"}, {"op": "dequantize", **parts, "as": "x"}
+    assert run(client, program(*calls))["x"].tolist() == [0, 2]
+    error = refusal(client, program(calls[0], calls[1] | {"nested_code": "q.code"}))
+    assert error["call"] == 0 and "no output code" in error["message"]
+
+
 def test_a_list_whose_length_the_data_decides_can_be_passed_on(client):
     x = {"dtype": "f32", "data": [[1, 9, 2], [3, 1, 8]]}
     calls = (
