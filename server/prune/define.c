@@ -174,7 +174,7 @@ static nd_status read_member(const cJSON *json, const nd_argument *argument, nd_
 static nd_status restore(nd_scratch *scratch, const char *name, const cJSON *json)
 {
     const nd_argument *rows = nd_pruner_define_op.arguments;
-    nd_scalar arguments[ND_MAX_ARGUMENTS], masked, gradients;
+    nd_scalar arguments[ND_MAX_ARGUMENTS] = {0}, masked, gradients;
     for (int i = 0; rows[i].name; i++)
         ND_TRY(read_member(json, &rows[i], &arguments[i]));
     nd_pruner draft = {0};
