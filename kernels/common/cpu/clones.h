@@ -1,6 +1,8 @@
 /* A function, and all that it calls, compiled once for each of several kinds of x86-64. */
 #pragma once
 
+#include <stdint.h> /* Any header of the C library says whether that is glibc. */
+
 /* The loader picks the copy that the processor can run. That happens before the thread sanitizer
  * is ready, clang cannot both flatten and clone, and instrumented copies are slow to compile. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
