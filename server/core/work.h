@@ -28,7 +28,7 @@ typedef struct nd_work {
      * the outcome so far and returns the final one. Work that has it can be cancelled while it
      * runs, up to its nd_work_commit; other work only until its turn. */
     nd_status (*retire)(struct nd_work *work, nd_status outcome);
-    /* It gives results and changes nothing, so it is cancelled once nobody wants those. */
+    /* It is only for its results, so it is cancelled once nobody wants those. */
     bool dispensable;
     const char **stores; /* the names of the buffers that its retire sets */
     size_t store_count;

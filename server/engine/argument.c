@@ -191,7 +191,7 @@ static void describe_values(const nd_argument *argument, const char *choices_key
     if (argument->kind == ND_ARGUMENT_CHOICE) {
         nd_text_print(out, ", \"%s\": [", choices_key);
         for (size_t i = 0; argument->choices[i]; i++)
-            nd_text_print(out, "%s\"%s\"", i ? ", " : "", argument->choices[i]);
+            nd_text_item(out, "\"%s\"", argument->choices[i]);
         nd_text_print(out, "]");
     } else if (is_numeric(argument->kind)) {
         describe_bound("minimum", argument->min, out);
@@ -201,24 +201,16 @@ static void describe_values(const nd_argument *argument, const char *choices_key
 
 void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback, nd_text *out)
 {
-    nd_text_print(out, "{\"name\": \"%s\", \"type\": \"%s\", \"default\": ", argument->name,
-                  type_names[argument->kind]);
+    nd_text_item(out, "{\"name\": \"%s\", \"type\": \"%s\", \"default\": ", argument->name,
+                 type_names[argument->kind]);
     if (fallback)
         nd_argument_print(argument, fallback, out);
     else
         nd_text_print(out, "null");
     describe_values(argument, "choices", out);
     if (argument->absence == ND_REQUIRED) nd_text_print(out, ", \"required\": true");
-    nd_text_print(out, ", \"doc\": ");
-    nd_text_quote(out, argument->doc);
+    nd_text_member(out, "doc", argument->doc);
     nd_text_print(out, "}");
-}
-
-void nd_print_description(const char *doc, nd_text *out)
-{
-    if (!doc) return;
-    nd_text_print(out, ", \"description\": ");
-    nd_text_quote(out, doc);
 }
 
 /* In words, and not as the keyword "default", which generated clients send with every call. They
@@ -233,7 +225,7 @@ static void describe_with_default(const nd_argument *argument, const nd_scalar *
     if (words.failed)
         out->failed = true;
     else
-        nd_print_description(words.data, out);
+        nd_text_member(out, "description", words.data);
     nd_text_free(&words);
 }
 
@@ -256,6 +248,6 @@ void nd_argument_schema(const nd_argument *argument, const nd_scalar *fallback, 
     if (fallback)
         describe_with_default(argument, fallback, out);
     else
-        nd_print_description(argument->doc, out);
+        nd_text_member(out, "description", argument->doc);
     nd_text_print(out, "}");
 }

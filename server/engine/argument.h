@@ -63,8 +63,6 @@ void nd_argument_describe(const nd_argument *argument, const nd_scalar *fallback
 /* Appends the JSON Schema of its value in a body, or in a query, where a list is a string. */
 void nd_argument_schema(const nd_argument *argument, const nd_scalar *fallback, bool in_query,
                         nd_text *out);
-/* Appends `, "description": doc`, unless doc is NULL. */
-void nd_print_description(const char *doc, nd_text *out);
 
 /* For JSON that arrives inside something else, such as a query. The memory of *out is added to
  * charge; with NULL, the text must be short. */

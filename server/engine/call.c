@@ -135,6 +135,10 @@ nd_status nd_call_set_text(nd_call *call, const char *key, const char *value)
     if (!strncmp(key, STORE_PREFIX, strlen(STORE_PREFIX)))
         return nd_call_store(call, key + strlen(STORE_PREFIX), value);
 
+    if (!strcmp(key, "store") && call->op->outputs[0].name)
+        return nd_fail(ND_BAD_REQUEST, "in the query, store needs an output, like store.%s=NAME",
+                       call->op->outputs[0].name);
+
     index = nd_call_find_input(call, key);
     if (index < 0) return refuse_key(call, key);
     if (value[0] != '@')

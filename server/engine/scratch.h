@@ -3,7 +3,6 @@
 #pragma once
 
 #include "server/core/client.h"
-#include "server/core/holdings.h"
 
 typedef struct {
     nd_client *client; /* whose turn it is */

@@ -45,6 +45,11 @@ static nd_status define(nd_script *script, const char *name, const nd_operand *i
 
 static nd_status refuse_name(const nd_script *script, const char *name)
 {
+    if (name[0] == '@' || script->symbol_count == 0)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "no input or earlier call is named \"%.60s\"; a buffer is "
+                       "given as {\"buffer\": NAME}",
+                       name);
     nd_nearest nearest = {.wanted = name};
     for (size_t i = 0; i < script->symbol_count; i++)
         nd_nearest_offer(&nearest, script->symbols[i].node.key);

@@ -7,7 +7,6 @@
 #include <string.h>
 
 #include "common/parse.h"
-#include "server/core/holdings.h"
 #include "server/core/transfer.h"
 
 /* Content that cannot be longer than this goes out in one write with its headers; the rest is

@@ -55,6 +55,11 @@ nd_status nd_dispatch(nd_request *request, nd_format natural)
     nd_work *work = &request->work->work;
     nd_body_close(&request->body);
     if (!request->work->is_job) {
+        /* A caller that stores results only to download them has no use for them once it has left.
+         */
+        work->dispensable |=
+            work->store_count &&
+            nd_header_lists(nd_request_header(request, "Prefer"), "cancel-on-disconnect");
         nd_work_run(&request->client->pipeline, work, &request->place, nd_request_waiter(request));
         if (work->deferred) wait_aside(request);
         return nd_answer_work(work, &request->reply);

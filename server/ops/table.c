@@ -54,7 +54,6 @@ static void describe_op(const nd_op *op, const char *family, nd_text *out)
     describe_ports("inputs", op->inputs, out);
     nd_text_print(out, ", \"arguments\": [");
     for (const nd_argument *argument = op->arguments; argument->name; argument++) {
-        if (argument != op->arguments) nd_text_print(out, ", ");
         const bool has_default = argument->absence == ND_FALLS_BACK;
         nd_argument_describe(argument, has_default ? &argument->fallback : NULL, out);
     }

@@ -42,21 +42,19 @@ nd_status nd_algorithm_find(const char *name, const nd_algorithm_row **out)
 void nd_algorithms_describe(nd_text *out)
 {
     const nd_algorithm_row *algorithm;
+    nd_text_print(out, "[");
     for (size_t i = 0; (algorithm = nd_algorithm_at(i)); i++) {
-        nd_text_print(out,
-                      "%s{\"name\": \"%s\", \"doc\": \"%s\", \"hyperparameters\": ", i ? ", " : "[",
-                      algorithm->name, algorithm->doc);
+        nd_text_item(out, "{\"name\": \"%s\", \"doc\": \"%s\", \"hyperparameters\": [",
+                     algorithm->name, algorithm->doc);
         const nd_hypers usual = nd_hypers_default(algorithm);
         for (int k = 0; k < usual.count; k++) {
             const nd_scalar *value = &usual.at[k].value;
-            nd_text_print(out, k ? ", " : "[");
             nd_argument_describe(&usual.at[k].row->argument, value->given ? value : NULL, out);
         }
-        for (int id = 0; id < ND_SETTING_COUNT; id++) {
-            if (!algorithm->settings[id].given) continue; /* the first always is */
-            nd_text_print(out, id ? ", " : "], \"settings\": [");
-            nd_argument_describe(&nd_setting_arguments[id], &algorithm->settings[id], out);
-        }
+        nd_text_print(out, "], \"settings\": [");
+        for (int id = 0; id < ND_SETTING_COUNT; id++)
+            if (algorithm->settings[id].given)
+                nd_argument_describe(&nd_setting_arguments[id], &algorithm->settings[id], out);
         nd_text_print(out, "]}");
     }
     nd_text_print(out, "]");

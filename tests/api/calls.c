@@ -144,6 +144,7 @@ static void a_call_that_fails_stores_nothing(void)
                    "not_positive_definite");
     assert_refused(POST("/v1/ops/cholesky?store.factor=L&store.info=a//b", good), "bad_argument");
     assert_refused(POST("/v1/ops/cholesky?store.factor=L&store.info=L", good), "bad_argument");
+    assert_refused(POST("/v1/ops/cholesky?store=L", good), "bad_request", "store.factor=NAME");
     assert_refused(POST("/v1/ops/cholesky?store.factor=L", good, "image/png"), "not_acceptable");
     assert_refused(POST("/v1/ops/cholesky?store.factor=L&a=@ghost"), "not_found", "ghost");
     assert_unchanged(before);

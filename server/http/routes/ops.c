@@ -125,7 +125,7 @@ static nd_status answer(const nd_http_work *base, nd_reply *reply)
 {
     const nd_call_work *work = (const nd_call_work *)base;
     const nd_call *call = &work->call;
-    reply->took_effect = !base->work.dispensable;
+    reply->took_effect = base->work.store_count || !call->op->outputs[0].name;
     if (!call->op->outputs[0].name) return answer_report(&call->report, reply);
     for (size_t i = 0; i < ND_MAX_NOTES && call->notes[i].name; i++) {
         char name[32], value[ND_NUMBER_CAPACITY];

@@ -74,7 +74,7 @@ static nd_status encode_json(const program_work *work, nd_reply *reply)
 static nd_status answer(const nd_http_work *base, nd_reply *reply)
 {
     const nd_script *script = &((const program_work *)base)->script;
-    reply->took_effect = !base->work.dispensable;
+    reply->took_effect = base->work.store_count > 0;
     if (base->format == ND_FORMAT_JSON) return encode_json((const program_work *)base, reply);
     if (nd_format_holds_one(base->format))
         return nd_reply_tensor(reply, base->client, base->format, NULL,

@@ -52,6 +52,7 @@ LISTED = {
     "docs/internals/architecture.md": dict.fromkeys(
         [
             *("} nd_scale_task;", "(*scale)", "ND_MATH", "scale_chunk", "launch_items"),
+            *("ND_LOWER", "launch_checked_items", "nd_check_input"),
             *("nd_plan_output", '.name = "scale"', "scale?factor"),
         ],
         "it changes the source, so it is followed by hand",

@@ -122,6 +122,7 @@ def test_a_list_whose_length_the_data_decides_can_be_passed_on(client):
         # Shapes are checked before any data is.
         (program(FACTOR, SOLVE, inputs={"a": [[-1]], "b": [1, 2, 3]}), 1, "b has shape [3]"),
         (program(FACTOR, SOLVE | {"factor": "ll"}), 1, '"ll"'),
+        (program(FACTOR | {"a": "@L"}), 0, '{"buffer": NAME}'),
         (program(SOLVE, FACTOR), 0, '"l"'),
         (program(FACTOR | {"a": "l"}), 0, '"l"'),
         (program(FACTOR, SOLVE | {"b": "l.nothing"}), 1, '"nothing"'),

@@ -63,11 +63,14 @@ def test_cancelling_says_whether_it_was_in_time(own):
     assert own.get("y") == [6]
 
 
-def test_a_caller_that_leaves_cancels_its_op(own):
+@pytest.mark.parametrize(
+    ("query", "header"), [("", ""), ("&store.y=y", "\r\nPrefer: cancel-on-disconnect")]
+)
+def test_a_caller_that_leaves_cancels_its_op(own, query, header):
     idle = store_endless_operands(own)
     with socket.create_connection(("127.0.0.1", urlsplit(own.url).port)) as connection:
-        head = f"POST {PRODUCT} HTTP/1.1\r\nHost: localhost\r\nX-Numd-Client: {own.name}"
-        connection.sendall(f"{head}\r\n\r\n".encode())
+        head = f"POST {PRODUCT}{query} HTTP/1.1\r\nHost: localhost\r\nX-Numd-Client: {own.name}"
+        connection.sendall(f"{head}{header}\r\n\r\n".encode())
         await_growth(own, idle)
     assert ask(own, "POST", "/v1/sync")[0] == 200
     wait_until(lambda: own.info()["memory_used"] == idle)
