@@ -15,8 +15,7 @@ function(numd_options option)
   set_property(SOURCE ${ARGN} APPEND PROPERTY COMPILE_OPTIONS ${option})
 endfunction()
 
-set(optimizer_loops
-  optim/first_order/cpu/passes.c optim/microadam/cpu/codec.c optim/microadam/cpu/table.c)
+set(optimizer_loops optim/first_order/cpu/table.c optim/microadam/cpu/table.c)
 set(coding_loops quant/cpu/table.c int8/cpu/finish.c int8/cpu/outliers.c int8/cpu/quantize.c)
 
 # These let square roots and choices vectorize, and change no result.
@@ -27,8 +26,8 @@ numd_options(-fno-trapping-math ${optimizer_loops} ${coding_loops})
 numd_options(-ffp-contract=off ${optimizer_loops} ${coding_loops} optim/mfac/cpu/table.c)
 numd_options(--fmad=false
   quant/cuda/decode.cu quant/cuda/encode.cu quant/cuda/table.cu optim/mfac/cuda/members.cu
-  optim/microadam/cuda/apply.cu optim/microadam/cuda/choose.cu optim/microadam/cuda/codec.cu
-  optim/microadam/cuda/error.cu)
+  optim/microadam/cuda/apply.cu optim/microadam/cuda/choose.cu optim/microadam/cuda/error.cu
+  optim/microadam/cuda/table.cu)
 
 # A step's direction is then off by a few units in its last place, and takes no branch to work out.
 numd_options("--prec-div=false;--prec-sqrt=false"

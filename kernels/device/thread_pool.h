@@ -27,6 +27,16 @@ __attribute__((warn_unused_result)) nd_status nd_parallel_chunks(const nd_stream
                                                                  double cost, nd_chunk_piece *chunk,
                                                                  const void *job);
 
+/* For pieces of work that share a minimum, of any integer type. */
+#define ND_LOWER_ATOMICALLY(least, value)                                                          \
+    do {                                                                                           \
+        __typeof__(*(least)) offered_ = (value), seen_ = __atomic_load_n(least, __ATOMIC_RELAXED); \
+        while (offered_ < seen_ &&                                                                 \
+               !__atomic_compare_exchange_n(least, &seen_, offered_, true, __ATOMIC_RELAXED,       \
+                                            __ATOMIC_RELAXED))                                     \
+            continue;                                                                              \
+    } while (0)
+
 /* For iteration i of a serial loop: now and then, returns the failure of a cancelled stream. */
 #define ND_POLL_CANCELLED(stream, i)                                                               \
     do {                                                                                           \

@@ -2,8 +2,9 @@
  * Pointers are the stream's device's, sizes may be 0, and dst never overlaps src. */
 #pragma once
 
+#include "common/element.h"
 #include "common/shape.h"
-#include "kernels/elementwise/validate.h"
+#include "kernels/sparse/sparse.h"
 
 ND_BEGIN_C
 
@@ -32,6 +33,34 @@ typedef struct {
     const void *a, *b;
     void *product; /* overlaps neither */
 } nd_multiply_task;
+
+/* Validation stands between a caller's tensors and the kernels that must be able to trust them. */
+typedef enum {
+    ND_FIND_NAN,       /* in src, of f32, f16 or bf16; there is no dst */
+    ND_NARROW_INDICES, /* rows of pattern, from any integer dtype to uint16_t; i16 is unsigned */
+    ND_WIDEN_INDICES,  /* from uint16_t to int32_t; there is no first_bad */
+} nd_validation_kind;
+
+typedef struct {
+    nd_validation_kind kind;
+    int64_t count;
+    nd_dtype dtype; /* of src */
+    const void *src;
+    void *dst;
+    nd_pattern pattern;
+    uint64_t *first_bad; /* lowered to the first NaN, or the first index outside its block */
+} nd_validation_task;
+
+ND_MATH int64_t nd_load_index(nd_dtype dtype, const void *array, int64_t i)
+{
+    return dtype == ND_I16 ? ((const uint16_t *)array)[i] : nd_load_integer(dtype, array, i);
+}
+
+/* The block that an entry belongs to, counted through any number of rows. */
+ND_MATH nd_span nd_span_of_entry(const nd_pattern *pattern, int64_t entry)
+{
+    return nd_pattern_span(pattern, entry % nd_pattern_entries(pattern) / pattern->kept);
+}
 
 /* The word that makes fill repeat an f32. */
 static inline uint64_t nd_f32_fill_word(float value)

@@ -9,6 +9,20 @@ ND_MATH bool nd_cast_at(const nd_cast_task *task, int64_t i)
     return nd_cast_element(task->to, task->dst, task->from, task->src, i);
 }
 
+/* False if element i is bad. It is read once, so what is written is what was judged. */
+ND_MATH bool nd_validate_element(const nd_validation_task *task, int64_t i)
+{
+    if (task->kind == ND_FIND_NAN) return !isnan(nd_load_f32(task->dtype, task->src, i));
+    if (task->kind == ND_WIDEN_INDICES) {
+        ((int32_t *)task->dst)[i] = ((const uint16_t *)task->src)[i];
+        return true;
+    }
+    const uint16_t largest = (uint16_t)(nd_span_of_entry(&task->pattern, i).length - 1);
+    const uint64_t index = (uint64_t)nd_load_index(task->dtype, task->src, i);
+    ((uint16_t *)task->dst)[i] = (uint16_t)ND_MIN(index, largest);
+    return index <= largest;
+}
+
 ND_MATH void nd_multiply_element(nd_dtype dtype, const void *a, const void *b, void *product,
                                  int64_t i)
 {

@@ -7,7 +7,6 @@
 
 #include "common/dtype.h"
 #include "kernels/device/device.h"
-#include "kernels/int8/layouts.h"
 
 ND_BEGIN_C
 
@@ -20,6 +19,23 @@ enum {
 typedef struct {
     int64_t batches, rows, columns;
 } nd_int8_extent;
+
+/* Where a matrix keeps its elements. In every layout, an element's position is the sum of an offset
+ * for its row and an offset for its column. */
+typedef enum { ND_ROW, ND_COL, ND_COL32, ND_COL_TURING, ND_COL_AMPERE } nd_int8_layout;
+
+typedef struct {
+    nd_int8_layout layout;
+    int64_t rows, columns; /* with the padding */
+} nd_int8_storage;
+
+ND_MATH nd_int8_storage nd_int8_storage_for(nd_int8_layout layout, int64_t rows, int64_t columns)
+{
+    const int band = layout == ND_COL_AMPERE ? 32 : layout == ND_COL_TURING ? 8 : 1;
+    const int panel = layout == ND_ROW || layout == ND_COL ? 1 : 32;
+    const nd_int8_storage storage = {layout, nd_round_up(rows, band), nd_round_up(columns, panel)};
+    return storage;
+}
 
 /* ---- Quantization ---- */
 

@@ -86,6 +86,25 @@ ND_MATH void nd_int8_put_triple(const nd_int8_triples *task, int64_t at, int64_t
 
 /* ---- Moves ---- */
 
+ND_MATH int64_t nd_int8_row_offset(nd_int8_storage storage, int64_t r)
+{
+    switch (storage.layout) {
+    case ND_ROW: return r * storage.columns;
+    case ND_COL: return r;
+    case ND_COL32: return 32 * r;
+    case ND_COL_TURING: return 256 * (r / 8) + 128 * (r % 2) + 4 * (r % 8 / 2);
+    default: return 1024 * (r / 32) + 32 * (8 * (r % 8 / 2) + 2 * (r % 32 / 8) + r % 2);
+    }
+}
+
+ND_MATH int64_t nd_int8_column_offset(nd_int8_storage storage, int64_t c)
+{
+    if (storage.layout == ND_ROW) return c;
+    if (storage.layout == ND_COL) return c * storage.rows;
+    const int64_t j = c % 32, panel = (c - j) * storage.rows;
+    return panel + (storage.layout == ND_COL_TURING ? 16 * (j / 4) + j % 4 : j);
+}
+
 /* In place of an offset in the source. Both leave a zero in the copy. */
 enum { ND_INT8_PADDING = -1, ND_INT8_BAD_PICK = -2 };
 

@@ -1,13 +1,170 @@
 /* A factorization that fails leaves NaN, which the pass that writes a range's results reports. */
+#include "kernels/prune/inverse.h"
+
+#include "kernels/cholesky/cholesky.h"
 #include "kernels/common/gemm.h"
-#include "kernels/prune/plan.h"
+#include "kernels/common/workspace.h"
 #include "kernels/prune/prune.h"
+
+/* With G a block's m gradients, there are two ways to its inverse, and the smaller matrix wins:
+ *   direct:   m F = m damp I + G^T G, which has no cancellation;
+ *   Woodbury: A = m damp I + G G^T = L L^T and W = L^-1 G, so F^-1 = (I - W^T W) / damp.
+ * The Gram product runs over G's other side, its depth. A block that is too deep for the budget
+ * is a range by itself, and comes in several panels. */
+typedef struct {
+    const nd_inverse_task *task;
+    int64_t first_block, blocks, length;
+    bool direct;
+    int64_t order, depth;
+    int64_t range_blocks, panel_depth;
+
+    /* For one range, in the task's dtype. */
+    void *panel, *solved;     /* G and W */
+    void *gram, *factor;      /* the first is free again once the second is made */
+    void *x, *reduced, *dual; /* a panel's part of a vector; and two vectors of the order */
+    int32_t *info;
+    void *workspace; /* for Cholesky's kernels and for nd_gemm */
+    size_t bytes;    /* of all these */
+} inverse_plan;
+
+/* ---- Plans: the task decides how blocks are cut into ranges and panels, never the load ---- */
+
+enum {
+    MATRICES = 3,          /* a block's: the Gram product, its factor, and what factoring takes */
+    SHALLOWEST_PANEL = 64, /* below this a product is all overhead */
+};
+
+static nd_matrices matrices_of(const inverse_plan *plan, int64_t blocks)
+{
+    return (nd_matrices){plan->task->dtype, blocks, plan->order};
+}
+
+static nd_factor_task factoring_of(const inverse_plan *plan, int64_t blocks)
+{
+    return (nd_factor_task){matrices_of(plan, blocks), .a = plan->gram, .factor = plan->factor,
+                            .info = plan->info};
+}
+
+/* solved = L^-1 panel */
+static nd_solve_task whitening_of(const inverse_plan *plan, int64_t blocks, int64_t columns)
+{
+    return (nd_solve_task){matrices_of(plan, blocks), ND_SOLVE_FACTOR,  columns,
+                           .factor = plan->factor,    .b = plan->panel, .x = plan->solved};
+}
+
+/* dual = (L L^T)^-1 reduced */
+static nd_solve_task dual_solve_of(const inverse_plan *plan, int64_t blocks)
+{
+    return (nd_solve_task){matrices_of(plan, blocks), ND_SOLVE_CHOLESKY,  1,
+                           .factor = plan->factor,    .b = plan->reduced, .x = plan->dual};
+}
+
+static bool whitens(const inverse_plan *plan)
+{
+    return !plan->direct && plan->task->goal != ND_INVERSE_SOLVE;
+}
+
+/* The size of the parts when count is cut evenly into parts of at most so many. */
+static int64_t even_part(int64_t count, int64_t most)
+{
+    return nd_ceil_div(count, nd_ceil_div(count, ND_MAX(most, 1)));
+}
+
+static int64_t last_part(int64_t count, int64_t part)
+{
+    return (count - 1) % part + 1;
+}
+
+static void cut(inverse_plan *plan)
+{
+    const int64_t room = plan->task->budget / (int64_t)nd_dtype_size(plan->task->dtype);
+    const int64_t fixed = (MATRICES * plan->order + 3) * plan->order;
+    const int64_t layer = (whitens(plan) ? 2 : 1) * plan->order + 1;
+    plan->range_blocks = even_part(plan->blocks, room / (fixed + layer * plan->depth));
+    /* Matrices that take most of the budget do not starve their panel. */
+    const int64_t deepest = ND_MAX(room - fixed, room / 2) / layer;
+    plan->panel_depth = even_part(plan->depth, ND_MAX(deepest, SHALLOWEST_PANEL));
+}
+
+static size_t cholesky_workspace(const nd_device *device, const inverse_plan *plan, int64_t blocks,
+                                 int64_t depth)
+{
+    const nd_cholesky_kernels *kernels = nd_cholesky_for(device);
+    const nd_factor_task factoring = factoring_of(plan, blocks);
+    const nd_solve_task solve =
+        whitens(plan) ? whitening_of(plan, blocks, depth) : dual_solve_of(plan, blocks);
+    const bool inverts = plan->direct && plan->task->goal == ND_INVERSE_DIAGONAL;
+    const size_t before = kernels->factor_workspace(device, &factoring);
+    const size_t after = inverts ? kernels->invert_workspace(device, &factoring.matrices)
+                                 : kernels->solve_workspace(device, &solve);
+    const size_t product = nd_gemm_workspace(device, ND_GEMM_SUBTRACT);
+    return ND_MAX(product, ND_MAX(before, after));
+}
+
+/* The last range and the last panel are smaller, and so may take other variants that need more. */
+static size_t most_cholesky_workspace(const nd_device *device, const inverse_plan *plan)
+{
+    const int64_t blocks[] = {plan->range_blocks, last_part(plan->blocks, plan->range_blocks)};
+    const int64_t depths[] = {plan->panel_depth, last_part(plan->depth, plan->panel_depth)};
+    size_t most = 0;
+    for (int i = 0; i < 4; i++) {
+        const size_t bytes = cholesky_workspace(device, plan, blocks[i / 2], depths[i % 2]);
+        most = ND_MAX(most, bytes);
+    }
+    return most;
+}
+
+static void lay_out(const nd_device *device, inverse_plan *plan, void *memory)
+{
+    nd_workspace space = {memory};
+    const size_t size = nd_dtype_size(plan->task->dtype);
+    const int64_t lines = plan->range_blocks * plan->order;
+    plan->panel = nd_workspace_take(&space, lines * plan->panel_depth, size);
+    plan->solved = nd_workspace_take(&space, whitens(plan) ? lines * plan->panel_depth : 0, size);
+    plan->gram = nd_workspace_take(&space, lines * plan->order, size);
+    plan->factor = nd_workspace_take(&space, lines * plan->order, size);
+    plan->x = nd_workspace_take(&space, plan->range_blocks * plan->panel_depth, size);
+    plan->reduced = nd_workspace_take(&space, lines, size);
+    plan->dual = nd_workspace_take(&space, lines, size);
+    plan->info = ND_TAKE(&space, int32_t, plan->range_blocks);
+    plan->workspace = ND_TAKE(&space, char, most_cholesky_workspace(device, plan));
+    plan->bytes = space.bytes;
+}
+
+/* Plans the whole blocks, and then the short one if there is one. Returns how many plans that
+ * makes. They share memory, which may be NULL. */
+static int make_plans(const nd_device *device, const nd_inverse_task *task, void *memory,
+                      inverse_plan plans[2])
+{
+    const nd_gradients *window = &task->window;
+    const int64_t whole = window->size / window->block, rest = window->size % window->block;
+    plans[0] = (inverse_plan){task, 0, whole, window->block};
+    plans[1] = (inverse_plan){task, whole, 1, rest};
+    const int count = rest ? 2 : 1;
+    for (inverse_plan *plan = plans; plan < plans + count; plan++) {
+        plan->direct = plan->length <= window->m && task->goal != ND_INVERSE_TERMS;
+        plan->order = plan->direct ? plan->length : window->m;
+        plan->depth = plan->direct ? window->m : plan->length;
+        cut(plan);
+        lay_out(device, plan, memory);
+    }
+    return count;
+}
+
+size_t nd_inverse_workspace(const nd_device *device, const nd_inverse_task *task)
+{
+    inverse_plan plans[2];
+    make_plans(device, task, NULL, plans);
+    return ND_MAX(plans[0].bytes, plans[1].bytes);
+}
+
+/* ---- One range ---- */
 
 typedef struct {
     nd_stream *stream;
     const nd_cholesky_kernels *cholesky;
     const nd_inverse_task *task;
-    const nd_inverse_plan *plan;
+    const inverse_plan *plan;
     int64_t first_block, blocks;
 } range;
 
@@ -60,7 +217,7 @@ static nd_status load(const range *r, const nd_panel *panel)
 /* After the first sweep, a range that is one panel is still there. */
 static nd_status sweep(const range *r, bool first, panel_step *step)
 {
-    const nd_inverse_plan *plan = r->plan;
+    const inverse_plan *plan = r->plan;
     for (int64_t start = 0; start < plan->depth; start += plan->panel_depth) {
         const int64_t depth = ND_MIN(plan->panel_depth, plan->depth - start);
         nd_panel panel = whole_panel(r);
@@ -106,12 +263,12 @@ static nd_status subtract_gram(const range *r, const nd_panel *panel)
 
 static nd_status factor(const range *r)
 {
-    const nd_inverse_plan *plan = r->plan;
+    const inverse_plan *plan = r->plan;
     const nd_panel square = {r->first_block, 0, 0, r->blocks, plan->order, plan->order};
     const nd_pass damp = panel_pass(r, ND_PASS_DAMP, &square, NULL, plan->gram);
     nd_pass pivots = panel_pass(r, ND_PASS_PIVOTS, &square, plan->factor, plan->gram);
     pivots.rows = 1;
-    const nd_factor_task factoring = nd_inverse_factoring(plan, r->blocks);
+    const nd_factor_task factoring = factoring_of(plan, r->blocks);
     ND_TRY(clear(r, plan->gram, plan->order * plan->order));
     ND_TRY(sweep(r, true, subtract_gram));
     ND_TRY(nd_pass_run(r->stream, &damp));
@@ -123,8 +280,8 @@ static nd_status factor(const range *r)
 
 static nd_status direct_diagonal(const range *r)
 {
-    const nd_inverse_plan *plan = r->plan;
-    const nd_matrices matrices = nd_inverse_matrices(plan, r->blocks);
+    const inverse_plan *plan = r->plan;
+    const nd_matrices matrices = matrices_of(plan, r->blocks);
     const nd_panel panel = whole_panel(r);
     nd_pass pass = panel_pass(r, ND_PASS_DIRECT_DIAGONAL, &panel, NULL, plan->gram);
     pass.rows = 1;
@@ -136,14 +293,14 @@ static nd_status woodbury_diagonal(const range *r, const nd_panel *panel)
 {
     nd_pass pass = panel_pass(r, ND_PASS_WOODBURY_DIAGONAL, panel, r->plan->solved, NULL);
     pass.rows = 1;
-    ND_TRY(solve(r, nd_inverse_whitening(r->plan, r->blocks, panel->columns)));
+    ND_TRY(solve(r, whitening_of(r->plan, r->blocks, panel->columns)));
     return nd_pass_run(r->stream, &pass);
 }
 
 static nd_status write_terms(const range *r, const nd_panel *panel)
 {
     const nd_pass pass = panel_pass(r, ND_PASS_TERMS, panel, r->plan->solved, r->plan->factor);
-    ND_TRY(solve(r, nd_inverse_whitening(r->plan, r->blocks, panel->columns)));
+    ND_TRY(solve(r, whitening_of(r->plan, r->blocks, panel->columns)));
     return nd_pass_run(r->stream, &pass);
 }
 
@@ -178,7 +335,7 @@ static nd_status direct_solve(const range *r)
 {
     const nd_panel panel = whole_panel(r);
     ND_TRY(fetch_x(r, &panel, 1, r->plan->reduced));
-    ND_TRY(solve(r, nd_inverse_dual_solve(r->plan, r->blocks)));
+    ND_TRY(solve(r, dual_solve_of(r->plan, r->blocks)));
     return return_x(r, &panel, (double)r->task->window.m, r->plan->dual);
 }
 
@@ -192,7 +349,7 @@ static nd_status reduce(const range *r, const nd_panel *panel)
 /* x = (x - G^T dual) / damp */
 static nd_status expand(const range *r, const nd_panel *panel)
 {
-    const nd_inverse_plan *plan = r->plan;
+    const inverse_plan *plan = r->plan;
     ND_TRY(fetch_x(r, panel, 1, plan->x));
     ND_TRY(subtract_product(r, panel, true, plan->dual, plan->x));
     return return_x(r, panel, 1 / r->task->damp, plan->x);
@@ -202,7 +359,7 @@ static nd_status woodbury_solve(const range *r)
 {
     ND_TRY(clear(r, r->plan->reduced, r->plan->order));
     ND_TRY(sweep(r, false, reduce));
-    ND_TRY(solve(r, nd_inverse_dual_solve(r->plan, r->blocks)));
+    ND_TRY(solve(r, dual_solve_of(r->plan, r->blocks)));
     return sweep(r, false, expand);
 }
 
@@ -220,9 +377,9 @@ static nd_status run_range(const range *r)
 
 nd_status nd_inverse_run(nd_stream *stream, const nd_inverse_task *task, void *workspace)
 {
-    nd_inverse_plan plans[2];
-    const int count = nd_inverse_make_plans(stream->device, task, workspace, plans);
-    for (const nd_inverse_plan *plan = plans; plan < plans + count; plan++)
+    inverse_plan plans[2];
+    const int count = make_plans(stream->device, task, workspace, plans);
+    for (const inverse_plan *plan = plans; plan < plans + count; plan++)
         for (int64_t done = 0; done < plan->blocks; done += plan->range_blocks)
             ND_TRY(run_range(&(range){stream, nd_cholesky_for(stream->device), task, plan,
                                       plan->first_block + done,

@@ -4,8 +4,6 @@
 
 #include "common/element.h"
 
-ND_BEGIN_C
-
 enum { ND_NIBBLE_VALUES = 16, ND_FP4_SIGN = 8 };
 
 /* The tables are local because a card cannot read the host's. There, a code that is not known
@@ -57,5 +55,3 @@ ND_MATH int nd_fp4_code(int rank, bool negative)
     const uint32_t code_of_rank = 0x32547610; /* a digit for each, from the right */
     return (int)(code_of_rank >> 4 * rank & 7) | (negative ? ND_FP4_SIGN : 0);
 }
-
-ND_END_C

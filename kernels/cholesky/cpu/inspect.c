@@ -3,7 +3,7 @@
 #include "kernels/cholesky/cpu/variants.h"
 #include "kernels/cholesky/properties.h"
 #include "kernels/common/cpu/clones.h"
-#include "kernels/common/cpu/lower.h"
+#include "kernels/device/thread_pool.h"
 
 enum { TILE = 32 };
 

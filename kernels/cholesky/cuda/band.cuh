@@ -1,8 +1,8 @@
 /* The 64 rows of a factor that one block of a sweep takes, tile by tile. */
 #pragma once
 
-#include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/probe.cuh"
+#include "kernels/cholesky/cuda/stages.cuh"
 
 namespace nd::cholesky::sweeping
 {

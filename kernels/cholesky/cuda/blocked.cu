@@ -1,7 +1,5 @@
 /* Factorization and solves of any order, on cuBLAS. Both halve a range of the diagonal until it is
  * one block, which leaves nearly all the arithmetic in a few deep products. */
-#include <algorithm>
-
 #include "kernels/cholesky/cuda/stages.cuh"
 
 namespace nd::cholesky

@@ -1,5 +1,4 @@
 /* Factorization of matrices, or of diagonal blocks, up to 144 by 144: one to a thread block. */
-#include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
 #include "kernels/cholesky/cuda/tile.cuh"
 

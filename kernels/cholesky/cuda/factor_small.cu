@@ -1,7 +1,6 @@
 /* Factorization of matrices up to 36 by 36, several to a warp. */
 #include <cuda_pipeline_primitives.h>
 
-#include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
 #include "kernels/cholesky/cuda/tile.cuh"
 

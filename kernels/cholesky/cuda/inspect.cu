@@ -1,8 +1,6 @@
 /* Looks for elements that violate a property. */
-#include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
 #include "kernels/cholesky/properties.h"
-#include "kernels/common/cuda/atomics.cuh"
 
 namespace nd::cholesky
 {

@@ -6,7 +6,7 @@
  * operands have the same layout, and the tiles of one row, end to end, are one stream. */
 #pragma once
 
-#include "kernels/cholesky/cuda/dispatch.cuh"
+#include "kernels/cholesky/cuda/stages.cuh"
 #include "kernels/common/cuda/ptx.cuh"
 
 namespace nd::cholesky

@@ -1,16 +1,46 @@
-/* The stages that table.cu puts together, a file each. All sizes are above 0. */
+/* The stages that table.cu puts together, and how they size their launches. All sizes are above 0.
+ */
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/cholesky/cuda/view.cuh"
+#include "kernels/common/cuda/chunks.cuh"
+#include "kernels/common/cuda/dtype.cuh"
+#include "kernels/common/cuda/warp.cuh"
 #include "kernels/common/gemm.h"
 
 namespace nd::cholesky
 {
 
-constexpr int small_order = 36; /* the largest matrix that part of a warp factors */
-constexpr int block_order =
-    128; /* the largest that a thread block solves with, or factors in f64 */
+constexpr int small_order = 36;    /* the largest matrix that part of a warp factors */
+constexpr int block_order = 128;   /* the largest that a block solves with, or factors in f64 */
 constexpr int block_order32 = 144; /* the largest that it factors in f32 */
+
+/* Calls run with the first of the sizes that holds n, as an integral_constant. */
+template <int Size, int... Larger, typename Run>
+nd_status with_size(int64_t n, Run run)
+{
+    if constexpr (sizeof...(Larger) > 0) {
+        if (n > Size) return with_size<Larger...>(n, run);
+    }
+    return run(std::integral_constant<int, Size>{});
+}
+
+/* How many items, of so many elements each, make a launch of about a millisecond. */
+inline int64_t per_launch(const nd_stream *stream, int64_t elements)
+{
+    return std::max<int64_t>((int64_t{stream->device->processors} << 20) / elements, 1);
+}
+
+/* The power of two, at most a warp, that shares out n items best. */
+inline unsigned lanes_for(int64_t n)
+{
+    unsigned lanes = 1;
+    while (lanes < warp_size && lanes < n)
+        lanes *= 2;
+    return lanes;
+}
 
 /* factor_small.cu: the whole task, for n up to small_order. */
 nd_status factor_small(nd_stream *stream, const nd_factor_task &task);
@@ -34,13 +64,13 @@ struct systems {
 };
 nd_status substitute(nd_stream *stream, const systems &task);
 
-/* triangle.cu: passes over whole matrices. */
+/* passes.cu: passes over whole matrices. */
 nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task);
 nd_status finish_factor(nd_stream *stream, const nd_factor_task &task);
 nd_status set_identity(nd_stream *stream, const nd_matrices &matrices, void *a);
 nd_status mirror_upper(nd_stream *stream, const nd_matrices &matrices, void *a);
 
-/* diagonal.cu: as in nd_cholesky_kernels. These two take empty sizes. */
+/* passes.cu: as in nd_cholesky_kernels. These two take empty sizes. */
 nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *factor, void *out);
 nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double scale,
                          double shift);

@@ -3,8 +3,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "kernels/cholesky/cuda/dispatch.cuh"
-#include "kernels/cholesky/cuda/view.cuh"
+#include "kernels/cholesky/cuda/stages.cuh"
 
 namespace nd::cholesky
 {

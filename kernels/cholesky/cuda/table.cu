@@ -1,6 +1,5 @@
 /* The CUDA back end's table: which stages serve a task. The task and the card decide, never the
  * load. */
-#include "kernels/cholesky/cuda/dispatch.cuh"
 #include "kernels/cholesky/cuda/stages.cuh"
 #include "kernels/cholesky/probe.h"
 

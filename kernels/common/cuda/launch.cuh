@@ -1,4 +1,4 @@
-/* The one way to launch a kernel.
+/* The one way to launch a kernel, and what a kernel does with its grid as a whole.
  *
  * CUDA loads a kernel at its first launch, which can stall every stream behind running work.
  * Naming a kernel in nd::launch enlists it before main, and opening the device loads them all and
@@ -6,6 +6,8 @@
 #pragma once
 
 #include <cuda_runtime.h>
+
+#include <type_traits>
 
 #include "kernels/device/cuda.h"
 
@@ -53,6 +55,25 @@ __device__ inline int64_t grid_index()
 __device__ inline int64_t grid_stride()
 {
     return int64_t{gridDim.x} * blockDim.x;
+}
+
+/* Lowers a word of device memory to i. It looks first, or a tensor full of faults would queue all
+ * its threads on that word. */
+__device__ inline void note_bad(uint64_t *first_bad, int64_t i)
+{
+    auto *word = reinterpret_cast<unsigned long long *>(first_bad);
+    const auto index = static_cast<unsigned long long>(i);
+    if (index < __ldcg(word)) atomicMin(word, index);
+}
+
+/* For a 64-bit word of either signedness. CUDA has atomics for only one of them. */
+template <typename T>
+__device__ void add_atomically(T *word, std::common_type_t<T> term)
+{
+    static_assert(sizeof(T) == sizeof(unsigned long long));
+    if (term)
+        atomicAdd(reinterpret_cast<unsigned long long *>(word),
+                  static_cast<unsigned long long>(term));
 }
 
 /* The launch's shared_bytes, aligned to 16. */

@@ -3,7 +3,6 @@
  * Traffic: each array is read once or written once.
  * Bound:   memory. Most prepare inputs that have just crossed a far slower wire, so they are plain.
  */
-#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/octet.cuh"
 #include "kernels/elementwise/items.h"

@@ -1,6 +1,6 @@
 /* Operands are widened to 16 bits a slice at a time, for which compilers have vector
  * multiply-adds on every processor. */
-#include "kernels/int8/cpu/dots.h"
+#include "kernels/int8/cpu/stages.h"
 
 #include "kernels/common/cpu/clones.h"
 

@@ -1,7 +1,6 @@
 /* From a tile of integer sums to the same tile of a result. */
 #include "kernels/common/cpu/arrays.h"
 #include "kernels/common/cpu/clones.h"
-#include "kernels/device/thread_pool.h"
 #include "kernels/int8/cpu/stages.h"
 
 enum { SIDE = ND_INT8_SIDE };

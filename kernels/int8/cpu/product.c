@@ -1,6 +1,5 @@
 /* A piece of work is one tile of the result, which is finished while it is in cache. */
-#include "kernels/device/thread_pool.h"
-#include "kernels/int8/cpu/dots.h"
+#include "kernels/int8/cpu/stages.h"
 
 enum { SIDE = ND_INT8_SIDE, SLICE = 2048 };
 

@@ -1,8 +1,6 @@
 /* Two passes over tiles: one for the statistics, and one for the codes. */
 #include "kernels/common/cpu/arrays.h"
 #include "kernels/common/cpu/clones.h"
-#include "kernels/common/cpu/lower.h"
-#include "kernels/device/thread_pool.h"
 #include "kernels/int8/cpu/stages.h"
 
 enum { HEIGHT = 32, WIDTH = 2048 };

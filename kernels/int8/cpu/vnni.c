@@ -1,6 +1,6 @@
 /* AVX-512 VNNI multiplies 64 pairs of bytes at once, but one side must be unsigned. So 128 is added
  * to b, and 128 times the sum of a's line is taken off again. Sums may wrap on the way. */
-#include "kernels/int8/cpu/dots.h"
+#include "kernels/int8/cpu/stages.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

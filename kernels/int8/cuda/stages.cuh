@@ -1,7 +1,6 @@
 /* The entries of the CUDA table, and what they chunk. */
 #pragma once
 
-#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/octet.cuh"
 #include "kernels/common/cuda/warp.cuh"

@@ -7,7 +7,6 @@
  * Traffic: a row of b for each triple, from the caches if b is small. With b transposed each
  *          element is a sector of its own.
  * Bound:   loads: a triple's and b's, for each multiply-add. */
-#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/workspace.h"
 #include "kernels/matmul/cuda/variants.cuh"
 

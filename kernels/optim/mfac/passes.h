@@ -9,7 +9,6 @@
 
 #include <float.h>
 
-#include "kernels/optim/descent.h"
 #include "kernels/optim/mfac/mfac.h"
 
 ND_BEGIN_C

@@ -8,7 +8,6 @@
  * gradient + error is formed anew by each pass that needs it, and never stored. */
 #pragma once
 
-#include "kernels/optim/descent.h"
 #include "kernels/optim/microadam/minmax.h"
 
 ND_BEGIN_C

@@ -1,4 +1,3 @@
-#include "kernels/common/cpu/lower.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/prune/items.h"
 

@@ -6,7 +6,6 @@
  * Order:   items never interact and counts are integers, so launch shapes change no result. */
 #include <algorithm>
 
-#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/chunks.cuh"
 #include "kernels/prune/items.h"
 

@@ -1,7 +1,6 @@
 /* Work is cut into tiles of whole blocks, and each step over a tile is a loop that vectorizes. */
 #include "kernels/common/cpu/arrays.h"
 #include "kernels/common/cpu/clones.h"
-#include "kernels/common/cpu/lower.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/quant/cpu/unpack.h"
 #include "kernels/quant/scale.h"

@@ -5,7 +5,6 @@
  *          written once. One scale for the whole tensor takes a pass over x beforehand.
  * Bound:   memory from f32; from 16 bits, that and about 27 instructions an element (45 with
  *          a caller's book). */
-#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/octet.cuh"
 #include "kernels/quant/cuda/coders.cuh"
 

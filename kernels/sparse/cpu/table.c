@@ -1,6 +1,5 @@
 /* Each piece of work is one block of one row. */
 #include "kernels/common/cpu/arrays.h"
-#include "kernels/common/cpu/lower.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/sparse/cpu/largest.h"
 #include "kernels/sparse/rows.h"

@@ -4,7 +4,6 @@
  * Traffic: select reads the dense rows once, and at a density of 0.01 a twelfth of them again.
  *          A move touches one 32-byte sector of the dense rows for each entry.
  * Bound:   memory, but for select on short blocks or at high densities, which counting bounds. */
-#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/sparse/cuda/largest.cuh"
 #include "kernels/sparse/rows.h"
 

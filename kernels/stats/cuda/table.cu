@@ -1,5 +1,4 @@
 /* The CUDA back end's table: quantiles, and then the histogram. */
-#include "kernels/common/cuda/atomics.cuh"
 #include "kernels/common/cuda/chunks.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/stats/stats.h"

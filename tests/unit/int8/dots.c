@@ -1,5 +1,5 @@
 /* The daemon runs only the processor's best dot products, so each version is tried here. */
-#include "kernels/int8/cpu/dots.h"
+#include "kernels/int8/cpu/stages.h"
 
 #include "tests/support/check.h"
 #include "tests/support/random.h"

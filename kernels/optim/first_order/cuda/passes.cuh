@@ -2,7 +2,6 @@
  * block for each chunk, and leaves what it decides in the workspace for the next. */
 #pragma once
 
-#include "kernels/common/cuda/launch.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/optim/first_order/reduce.h"
 
@@ -12,12 +11,9 @@ namespace nd::optim
 constexpr int threads = 128, warps = threads / warp_size;
 constexpr int chunk_size = 4096;
 
-nd_status measure(nd_stream *stream, const nd_plan &plan);
 /* After a refusal, these two find the verdict and do nothing. */
 nd_status dry_run(nd_stream *stream, const nd_plan &plan);
 nd_status apply(nd_stream *stream, const nd_plan &plan);
-
-nd_status average(nd_stream *stream, const nd_average_task *task);
 
 /* Even for no items there is a block, since an empty launch is an error. */
 inline launch_shape block_each(int64_t items)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/cpu/arrays.h"
-#include "kernels/common/cpu/lower.h"
+#include "kernels/device/thread_pool.h"
 #include "kernels/optim/microadam/minmax.h"
 
 /* The part of a stretch that lies in one block. */

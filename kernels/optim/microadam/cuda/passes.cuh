@@ -1,5 +1,4 @@
-/* The passes of plan.h on the card, and the codec's functions. After a refusal, each pass finds the
- * verdict and does nothing. */
+/* The passes of plan.h on the card. After a refusal, each finds the verdict and does nothing. */
 #pragma once
 
 #include "kernels/optim/microadam/cuda/tile.cuh"
@@ -12,11 +11,6 @@ nd_status choose(nd_stream *stream, const nd_microadam_plan &plan);
 nd_status keep_leftovers(nd_stream *stream, const nd_microadam_plan &plan);
 nd_status apply(nd_stream *stream, const nd_microadam_plan &plan);
 nd_status fade(nd_stream *stream, const nd_microadam_plan &plan);
-
-nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const nd_minmax4 *to,
-                 uint64_t *first_bad, void *workspace);
-nd_status decode(nd_stream *stream, const nd_minmax4 *from, float alpha, nd_dtype dtype,
-                 const void *addend, void *y);
 
 /* gradient + error, from a start that is a multiple of 8. */
 struct sums {
