@@ -112,7 +112,6 @@ typedef struct {
 /* The *_workspace functions give the bytes of scratch memory that a task needs, from its sizes
  * alone. With 0, workspace may be NULL. */
 typedef struct {
-
     /* Whether fast makes any difference. */
     bool (*has_fast_variant)(const nd_matrices *matrices);
     /* Whether factor is much slower when it overwrites a. */
@@ -142,7 +141,6 @@ typedef struct {
     /* One workspace serves every round. */
     size_t (*probe_workspace)(const nd_device *device, const nd_probe_task *task);
     nd_status (*probe)(nd_stream *stream, const nd_probe_task *task, void *workspace);
-
 } nd_cholesky_kernels;
 
 extern const nd_cholesky_kernels nd_cholesky_cpu, nd_cholesky_cuda;

@@ -151,21 +151,15 @@ static void cpu_close(nd_device *device)
     free(device);
 }
 
-/* Copies what follows prefix on the first line of a file that starts with it. */
-static bool read_line(const char *path, const char *prefix, char *out, size_t capacity)
+/* Leaves the name as it is where Linux gives none. */
+static void read_name(nd_device *device)
 {
-    FILE *file = fopen(path, "re");
-    if (!file) return false;
-    char line[256];
-    bool found = false;
-    while (!found && fgets(line, sizeof line, file))
-        found = !strncmp(line, prefix, strlen(prefix));
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file) return;
+    _Static_assert(sizeof device->name == 128, "the format has the same size");
+    for (char line[256]; fgets(line, sizeof line, file);)
+        if (sscanf(line, "model name : %127[^\n]", device->name) == 1) break;
     fclose(file);
-    if (!found) return false;
-    const char *value = line + strlen(prefix);
-    value += strspn(value, " \t:");
-    snprintf(out, capacity, "%.*s", (int)strcspn(value, "\n"), value);
-    return true;
 }
 
 uint64_t nd_host_memory(void)
@@ -223,7 +217,7 @@ nd_status nd_cpu_open(nd_device **out)
         .healthy = cpu_healthy,
         .close = cpu_close,
     };
-    read_line("/proc/cpuinfo", "model name", device->name, sizeof device->name);
+    read_name(device);
     const nd_status st = nd_thread_pool_start(device->processors, &device->thread_pool);
     if (st.code)
         free(device);

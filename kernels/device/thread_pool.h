@@ -11,6 +11,12 @@
  * returns early when nd_stream_is_cancelled, and its loop then fails for it. */
 typedef void nd_piece(const void *job, int64_t index);
 
+/* The job of such a piece, or of one with a loop of its own. */
+typedef struct {
+    const nd_stream *stream;
+    const void *task;
+} nd_stream_job;
+
 /* Calls piece(job, i) for each i below count, in any order, and returns when none is running. It
  * fails only if the stream is cancelled, and any of the pieces may then have been left out.
  *

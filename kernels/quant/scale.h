@@ -3,15 +3,9 @@
 
 #include <float.h>
 
+#include "kernels/common/keys.h"
 #include "kernels/quant/book.h"
 #include "kernels/quant/quant.h"
-
-/* Magnitudes order as their bits do, with infinity and then NaN on top. So one maximum of integers
- * gives a block's absmax and tells whether all of it is finite. */
-ND_MATH int32_t nd_size_bits(float x)
-{
-    return (int32_t)(nd_f32_bits(x) & 0x7fffffff);
-}
 
 ND_MATH bool nd_size_is_finite(int32_t size)
 {

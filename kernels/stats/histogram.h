@@ -10,7 +10,7 @@
  * keep 60 bits below their cell's largest, which is more than a sum in f64 would. */
 #pragma once
 
-#include "common/element.h"
+#include "kernels/common/keys.h"
 
 typedef struct {
     int64_t high, low;
@@ -64,11 +64,6 @@ ND_MATH nd_histogram_entry nd_read_entry(const nd_histogram_task *task, int64_t 
     return entry;
 }
 
-ND_MATH uint32_t nd_scale_of(float value)
-{
-    return nd_f32_bits(value) & 0x7fffffff;
-}
-
 ND_MATH double nd_power_of_two(int exponent)
 {
     const uint64_t bits = (uint64_t)(exponent + 1023) << 52;
@@ -88,7 +83,7 @@ ND_MATH nd_fixed nd_to_fixed(float value, uint32_t scale, int bits)
 {
     nd_fixed fixed = {value == INFINITY, value == -INFINITY};
     /* A value is above its scale only if it has been rewritten since the first pass. */
-    if (scale >= ND_INFINITE_SCALE || nd_scale_of(value) > scale) return fixed;
+    if (scale >= ND_INFINITE_SCALE || (uint32_t)nd_size_bits(value) > scale) return fixed;
     const double units = value * nd_power_of_two(-nd_unit_exponent(scale, bits));
     fixed.high = (int64_t)units;
     fixed.low = (int64_t)((units - (double)fixed.high) * nd_power_of_two(bits));

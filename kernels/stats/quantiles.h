@@ -5,7 +5,7 @@
  * the partial sums are then added in order, so the result does not depend on who sorted what. */
 #pragma once
 
-#include "common/element.h"
+#include "kernels/common/keys.h"
 
 enum { ND_MOST_QUANTILES = 256, ND_QUANTILE_CHUNK = 4096, ND_MOST_PARTIALS = 1024 };
 
@@ -41,18 +41,6 @@ ND_MATH void nd_finish_quantile(const nd_quantiles_task *task, int i)
     for (int partial = 0; partial < nd_partial_count(task->count); partial++)
         sum += task->partials[partial * task->wanted + i];
     task->quantiles[i] = (float)(sum / (double)nd_chunk_count(task->count));
-}
-
-/* Keys sort as their values do. */
-ND_MATH uint32_t nd_key_of(float value)
-{
-    const uint32_t bits = nd_f32_bits(value);
-    return bits ^ (bits >> 31 ? UINT32_MAX : 1u << 31);
-}
-
-ND_MATH float nd_value_of_key(uint32_t key)
-{
-    return nd_f32_from_bits(key ^ (key >> 31 ? 1u << 31 : UINT32_MAX));
 }
 
 /* An element's bin is that of the first pivot above its key. The last bin is for the rest. */

@@ -1,16 +1,10 @@
 /* Factorization: lanes for small matrices, and a right-looking sweep over tiles for the rest. */
 #include <string.h>
 
-#include "common/element.h"
 #include "kernels/cholesky/cpu/variants.h"
 
 /* The width of a panel, and the height of the bands below it that threads take. */
 enum { PANEL = 128, BAND = 256 };
-
-typedef struct {
-    const nd_stream *stream;
-    const nd_factor_task *task;
-} batch_job;
 
 /* One matrix on its way from a to the factor. */
 typedef struct {
@@ -93,7 +87,7 @@ static int sweep(const nd_stream *stream, int n, nd_view a)
 
 static void factor_matrix(const void *job, int64_t index)
 {
-    const batch_job *batch = job;
+    const nd_stream_job *batch = job;
     const nd_stream *stream = batch->stream;
     const nd_factor_task *task = batch->task;
     const int64_t n = task->matrices.n;
@@ -115,10 +109,10 @@ nd_status nd_cpu_factor(nd_stream *stream, const nd_factor_task *task, void *wor
     const double cost = nd_triangle_cost(n, n / 3);
     if (n <= ND_LANES_MAX_N)
         return nd_parallel_for(stream, nd_ceil_div(batch, ND_LANES), cost * ND_LANES,
-                               nd_lanes.factor, task);
+                               nd_factor_in_lanes, task);
     /* The bands of a few large matrices keep more cores busy than the batch would. A loop that
      * costs nothing leaves the pool to them. */
     const bool by_bands = batch < ND_MIN(stream->device->processors, n / (2 * BAND));
     return nd_parallel_for(stream, batch, by_bands ? 0 : cost, factor_matrix,
-                           &(batch_job){stream, task});
+                           &(nd_stream_job){stream, task});
 }

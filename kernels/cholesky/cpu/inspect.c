@@ -2,7 +2,7 @@
  * diagonal on, taken in square tiles so that their mirror images stay in the cache. */
 #include "kernels/cholesky/cpu/variants.h"
 #include "kernels/cholesky/properties.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 
 enum { TILE = 32 };

@@ -5,9 +5,8 @@
  * Bound:   the interleaving, which moves single elements. So f32 is worked on in f64 at little
  *          cost, and needs it: in f32, log det of a tiny matrix can be off by over 1e-6 n.
  * Order:   lanes never interact, so a matrix's bits do not depend on its neighbours or place. */
-#include "common/element.h"
 #include "kernels/cholesky/cpu/variants.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 
 /* fma brings 256-bit vectors with it, which a group fills. */
 #define PER_PROCESSOR ND_CLONED_FOR("fma")
@@ -133,7 +132,7 @@ static inline void solve_backward(const group *g, int first, lanes *x)
     }
 }
 
-PER_PROCESSOR static void factor_group(const void *job, int64_t index)
+PER_PROCESSOR void nd_factor_in_lanes(const void *job, int64_t index)
 {
     const nd_factor_task *task = job;
     triangles lower;
@@ -152,7 +151,7 @@ PER_PROCESSOR static void factor_group(const void *job, int64_t index)
     }
 }
 
-PER_PROCESSOR static void solve_group(const void *job, int64_t index)
+PER_PROCESSOR void nd_solve_in_lanes(const void *job, int64_t index)
 {
     const nd_solve_task *task = job;
     const int64_t columns = task->columns;
@@ -168,9 +167,9 @@ PER_PROCESSOR static void solve_group(const void *job, int64_t index)
 }
 
 /* From its diagonal down, a column of the inverse depends only on the factor from there on. */
-PER_PROCESSOR static void invert_group(const void *job, int64_t index)
+PER_PROCESSOR void nd_invert_in_lanes(const void *job, int64_t index)
 {
-    const nd_invert_task *task = job;
+    const nd_factors_task *task = job;
     triangles lower;
     lanes x[ND_LANES_MAX_N];
     const group g = load_group(&task->matrices, index, task->factor, false, lower);
@@ -179,9 +178,7 @@ PER_PROCESSOR static void invert_group(const void *job, int64_t index)
             x[i] = (lanes){0} + (double)(i == j);
         solve_forward(&g, j, x);
         solve_backward(&g, j, x);
-        scatter(&g, task->inverse, g.n * g.n, j * g.n + j, g.n, g.n - j, x + j);
-        scatter(&g, task->inverse, g.n * g.n, j * g.n + j, 1, g.n - j, x + j);
+        scatter(&g, task->result, g.n * g.n, j * g.n + j, g.n, g.n - j, x + j);
+        scatter(&g, task->result, g.n * g.n, j * g.n + j, 1, g.n - j, x + j);
     }
 }
-
-const nd_lane_kernels nd_lanes = {factor_group, solve_group, invert_group};

@@ -2,7 +2,7 @@
 #include "kernels/cholesky/probe.h"
 
 #include "kernels/cholesky/cpu/variants.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 
 enum { BAND = 64 }; /* rows in a piece */
 

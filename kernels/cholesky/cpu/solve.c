@@ -3,7 +3,6 @@
 #include <limits.h>
 #include <string.h>
 
-#include "common/element.h"
 #include "kernels/cholesky/cpu/variants.h"
 
 enum {
@@ -12,11 +11,6 @@ enum {
     LANES_MAX_INVERSE = 32,
     SWEEP_BLOCK = 3840, /* under 0.1 s a call, and a whole number of OpenBLAS's own blocks */
 };
-
-typedef struct {
-    const nd_stream *stream;
-    const void *task;
-} strip_job;
 
 void nd_cpu_sweep(const nd_stream *stream, int block, int n, int columns, nd_view l,
                   bool transposed, nd_view x)
@@ -38,13 +32,14 @@ void nd_cpu_sweep(const nd_stream *stream, int block, int n, int columns, nd_vie
 }
 
 /* Cutting changes the order of some sums, so only a sweep that needs it is cut. */
-static void sweep(const strip_job *job, int n, int columns, nd_view l, bool transposed, nd_view x)
+static void sweep(const nd_stream_job *job, int n, int columns, nd_view l, bool transposed,
+                  nd_view x)
 {
     const int block = nd_blas_is_long(x.dtype, n, columns, n / 2) ? SWEEP_BLOCK : n;
     nd_cpu_sweep(job->stream, block, n, columns, l, transposed, x);
 }
 
-static void substitute(const strip_job *job, int64_t matrix, int columns, nd_view x)
+static void substitute(const nd_stream_job *job, int64_t matrix, int columns, nd_view x)
 {
     const nd_solve_task *task = job->task;
     const nd_view l = nd_lower_view(&task->matrices, task->factor, matrix);
@@ -54,7 +49,7 @@ static void substitute(const strip_job *job, int64_t matrix, int columns, nd_vie
 
 static void solve_strip(const void *context, int64_t index)
 {
-    const strip_job *job = context;
+    const nd_stream_job *job = context;
     const nd_solve_task *task = job->task;
     const int64_t n = task->matrices.n, columns = task->columns;
     const int64_t strips = nd_ceil_div(columns, STRIP);
@@ -72,7 +67,7 @@ static void solve_strip(const void *context, int64_t index)
 /* A batch of vectors that share a factor is one right-hand side, stored by columns. */
 static void solve_vectors(const void *context, int64_t index)
 {
-    const strip_job *job = context;
+    const nd_stream_job *job = context;
     const nd_solve_task *task = job->task;
     const size_t length = task->matrices.n * nd_dtype_size(task->matrices.dtype);
     const size_t start = index * STRIP * length;
@@ -92,13 +87,13 @@ nd_status nd_cpu_solve(nd_stream *stream, const nd_solve_task *task, void *works
                        columns, INT_MAX);
 
     const double cost = nd_triangle_cost(n, 2 * ND_MIN(columns, STRIP));
-    const strip_job job = {stream, task};
+    const nd_stream_job job = {stream, task};
     if (task->shared_factor && columns == 1)
         return nd_parallel_for(stream, nd_ceil_div(batch, STRIP), nd_triangle_cost(n, 2 * STRIP),
                                solve_vectors, &job);
     if (n <= ND_LANES_MAX_N && columns <= LANES_MAX_COLUMNS)
         return nd_parallel_for(stream, nd_ceil_div(batch, ND_LANES), cost * ND_LANES,
-                               nd_lanes.solve, task);
+                               nd_solve_in_lanes, task);
     return nd_parallel_for(stream, batch * nd_ceil_div(columns, STRIP), cost, solve_strip, &job);
 }
 
@@ -125,13 +120,13 @@ static void mirror(int n, int width, nd_view x)
  * strips are independent, and together cost no more than LAPACK's potri. */
 static void invert_strip(const void *context, int64_t index)
 {
-    const strip_job *job = context;
-    const nd_invert_task *task = job->task;
+    const nd_stream_job *job = context;
+    const nd_factors_task *task = job->task;
     const int64_t strips = nd_ceil_div(task->matrices.n, STRIP);
     const int64_t matrix = index / strips, left = index % strips * STRIP;
     const int n = (int)(task->matrices.n - left), width = ND_MIN(STRIP, n);
     const nd_view l = nd_view_at(nd_lower_view(&task->matrices, task->factor, matrix), left, left);
-    nd_view x = nd_view_at(nd_lower_view(&task->matrices, task->inverse, matrix), left, left);
+    nd_view x = nd_view_at(nd_lower_view(&task->matrices, task->result, matrix), left, left);
     x.by_columns = false;
     set_identity(n, width, x);
     sweep(job, n, width, l, false, x);
@@ -146,11 +141,11 @@ nd_status nd_cpu_invert(nd_stream *stream, const nd_matrices *matrices, const vo
     const int64_t batch = matrices->batch, n = matrices->n;
     if (n == 0) return nd_ok();
 
-    const nd_invert_task task = {*matrices, factor, inverse};
+    const nd_factors_task task = {*matrices, factor, inverse};
     const double cost = nd_triangle_cost(n, 2 * ND_MIN(n, STRIP));
     if (n <= LANES_MAX_INVERSE)
         return nd_parallel_for(stream, nd_ceil_div(batch, ND_LANES), cost * ND_LANES,
-                               nd_lanes.invert, &task);
+                               nd_invert_in_lanes, &task);
     return nd_parallel_for(stream, batch * nd_ceil_div(n, STRIP), cost, invert_strip,
-                           &(strip_job){stream, &task});
+                           &(nd_stream_job){stream, &task});
 }

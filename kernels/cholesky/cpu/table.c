@@ -1,12 +1,5 @@
 /* The CPU back end's table, and the operations that touch only diagonals. */
-#include "common/element.h"
 #include "kernels/cholesky/cpu/variants.h"
-
-typedef struct {
-    const nd_matrices *matrices;
-    const void *factor;
-    void *logdet;
-} logdet_job;
 
 static bool never(const nd_matrices *matrices)
 {
@@ -40,19 +33,19 @@ static size_t probe_workspace(const nd_device *device, const nd_probe_task *task
 
 static void sum_logs(const void *job, int64_t index)
 {
-    const logdet_job *task = job;
-    const nd_dtype dtype = task->matrices->dtype;
-    const int64_t n = task->matrices->n;
+    const nd_factors_task *task = job;
+    const nd_dtype dtype = task->matrices.dtype;
+    const int64_t n = task->matrices.n;
     double sum = 0;
     for (int64_t i = 0; i < n; i++)
         sum += log(fabs(nd_load_real(dtype, task->factor, (index * n + i) * n + i)));
-    nd_store_real(dtype, task->logdet, index, 2 * sum);
+    nd_store_real(dtype, task->result, index, 2 * sum);
 }
 
 static nd_status log_determinants(nd_stream *stream, const nd_matrices *matrices,
                                   const void *factor, void *logdet)
 {
-    const logdet_job job = {matrices, factor, logdet};
+    const nd_factors_task job = {*matrices, factor, logdet};
     return nd_parallel_for(stream, matrices->batch, 5 * (double)matrices->n, sum_logs, &job);
 }
 
@@ -69,7 +62,6 @@ static nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, 
 }
 
 const nd_cholesky_kernels nd_cholesky_cpu = {
-
     .has_fast_variant = never,
     .prefers_apart = never,
     .factor_workspace = factor_workspace,
@@ -83,5 +75,4 @@ const nd_cholesky_kernels nd_cholesky_cpu = {
     .inspect = nd_cpu_inspect,
     .probe_workspace = probe_workspace,
     .probe = nd_cpu_probe,
-
 };

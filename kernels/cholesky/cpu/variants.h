@@ -13,18 +13,15 @@
 
 enum { ND_LANES = 4, ND_LANES_MAX_N = 48 };
 
+/* The task of an inverse or of a log determinant. */
 typedef struct {
     nd_matrices matrices;
     const void *factor;
-    void *inverse;
-} nd_invert_task;
+    void *result;
+} nd_factors_task;
 
-/* Each piece takes the task of its name, and does one group of ND_LANES matrices. */
-typedef struct {
-    nd_piece *factor, *solve, *invert;
-} nd_lane_kernels;
-
-extern const nd_lane_kernels nd_lanes;
+/* Each piece takes its operation's task, and does one group of ND_LANES matrices. */
+nd_piece nd_factor_in_lanes, nd_solve_in_lanes, nd_invert_in_lanes;
 
 /* Matrix index of a batch, such that the triangle in use is the view's lower one. n fits an int
  * wherever a whole matrix fits in memory. */

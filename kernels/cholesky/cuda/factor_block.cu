@@ -59,11 +59,10 @@ nd_status launch_order(nd_stream *stream, const block_task &task)
 nd_status factor_block(nd_stream *stream, const block_task &task)
 {
     if (task.n > block_order) return launch_order<float, block_order32>(stream, task);
-    return with_dtype<float, double>(task.a.dtype, [&](auto real) {
-        return with_size<40, 48, 56, 64, 72, 80, 96, 112, block_order>(task.n, [&](auto order) {
+    return with_order<40, 48, 56, 64, 72, 80, 96, 112, block_order>(
+        task.a.dtype, task.n, [&](auto real, auto order) {
             return launch_order<decltype(real), decltype(order)::value>(stream, task);
         });
-    });
 }
 
 } // namespace nd::cholesky

@@ -114,28 +114,22 @@ __global__ void __launch_bounds__(threads)
     run.write(static_cast<T *>(task.factor) + first * n * n, count * n * n);
 }
 
-template <typename T, int Order>
-nd_status launch_small(nd_stream *stream, const nd_factor_task &task)
-{
-    using stage = staging<T, Order>;
-    const auto elements =
-        static_cast<unsigned>(stage::matrices * task.matrices.n * task.matrices.n);
-    const int64_t blocks = nd_ceil_div(task.matrices.batch, stage::matrices);
-    const long_grid grid{blocks, per_launch(stream, elements), threads,
-                         stage::place(elements) * sizeof(T)};
-    return launch_blocks<factor_small_kernel<T, Order>>(stream, grid, task);
-}
-
 } // namespace
 
 nd_status factor_small(nd_stream *stream, const nd_factor_task &task)
 {
-    return with_dtype<float, double>(task.matrices.dtype, [&](auto real) {
-        return with_size<2, 4, 6, 8, 12, 16, 20, 24, 32, small_order>(
-            task.matrices.n, [&](auto order) {
-                return launch_small<decltype(real), decltype(order)::value>(stream, task);
-            });
-    });
+    const nd_matrices &all = task.matrices;
+    return with_order<2, 4, 6, 8, 12, 16, 20, 24, 32, small_order>(
+        all.dtype, all.n, [&](auto real, auto order) {
+            using T = decltype(real);
+            constexpr int Order = decltype(order)::value;
+            using stage = staging<T, Order>;
+            const auto elements = static_cast<unsigned>(stage::matrices * all.n * all.n);
+            const long_grid grid{nd_ceil_div(all.batch, stage::matrices),
+                                 per_launch(stream, elements), threads,
+                                 stage::place(elements) * sizeof(T)};
+            return launch_blocks<factor_small_kernel<T, Order>>(stream, grid, task);
+        });
 }
 
 } // namespace nd::cholesky

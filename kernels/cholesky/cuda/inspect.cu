@@ -114,13 +114,10 @@ nd_status launch_inspect(nd_stream *stream, const nd_inspect_task &task)
 nd_status inspect(nd_stream *stream, const nd_inspect_task *task)
 {
     return with_dtype<float, double>(task->matrices.dtype, [&](auto real) {
-        using T = decltype(real);
-        switch (task->property) {
-        case ND_FINITE: return launch_inspect<T, ND_FINITE>(stream, *task);
-        case ND_SYMMETRIC: return launch_inspect<T, ND_SYMMETRIC>(stream, *task);
-        case ND_ZERO_ABOVE: return launch_inspect<T, ND_ZERO_ABOVE>(stream, *task);
-        default: return launch_inspect<T, ND_TRIANGULAR>(stream, *task);
-        }
+        return with_constant<ND_FINITE, ND_SYMMETRIC, ND_ZERO_ABOVE, ND_TRIANGULAR>(
+            task->property, [&](auto property) {
+                return launch_inspect<decltype(real), decltype(property)::value>(stream, *task);
+            });
     });
 }
 

@@ -121,12 +121,10 @@ __global__ void logdet_kernel(const T *factor, int64_t batch, int64_t n, T *out,
  * Traffic: one sector read and written for each.
  * Bound:   memory bandwidth. */
 template <typename T>
-__global__ void shift_kernel(T *a, int64_t rows, int64_t n, double scale, double shift,
-                             int64_t first_block)
+__device__ void shift_element(const nd_matrices *matrices, T *a, double scale, double shift,
+                              int64_t row)
 {
-    const int64_t row = first_block * threads + grid_index();
-    if (row >= rows) return;
-    T &element = a[row * n + row % n];
+    T &element = a[row * matrices->n + row % matrices->n];
     element = static_cast<T>(element * scale + shift);
 }
 
@@ -171,12 +169,11 @@ nd_status logdet(nd_stream *stream, const nd_matrices *matrices, const void *fac
 nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, void *a, double scale,
                          double shift)
 {
-    const int64_t rows = matrices->batch * matrices->n;
-    const long_grid grid{nd_ceil_div(rows, threads), per_launch(stream, threads * sector), threads};
     return with_dtype<float, double>(matrices->dtype, [&](auto real) {
         using T = decltype(real);
-        return launch_blocks<shift_kernel<T>>(stream, grid, static_cast<T *>(a), rows, matrices->n,
-                                              scale, shift);
+        return launch_items<shift_element<T>>(stream, matrices->batch * matrices->n,
+                                              per_launch(stream, sector), *matrices,
+                                              static_cast<T *>(a), scale, shift);
     });
 }
 

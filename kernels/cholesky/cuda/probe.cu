@@ -79,18 +79,6 @@ __global__ void __launch_bounds__(strip_threads, 2)
         if (real && row < n) x[row] = part.cell[i][0];
 }
 
-template <typename T, int Order>
-nd_status launch_start(nd_stream *stream, const nd_probe_task &task, const systems &own)
-{
-    const int64_t teams = strip<T, Order, 1>::teams / (own.columns + 1);
-    const int per_block = triangles_that_fit<T>(own.n, std::min(teams, own.batch));
-    const int64_t staged = staged_elements<Order>(own.n, per_block);
-    const long_grid grid{nd_ceil_div(own.batch, per_block),
-                         per_launch(stream, 2 * staged + teams * Order), strip_threads,
-                         staged * sizeof(T)};
-    return launch_blocks<start_kernel<T, Order>>(stream, grid, task, own, per_block);
-}
-
 /* For the whole block, whose threads share sums in groups of `parts` adjacent ones. The first of a
  * group gets its sums, added in a fixed tree. */
 __device__ nd_probe_sums sum_over_parts(nd_probe_sums sums, unsigned parts)
@@ -146,11 +134,18 @@ __global__ void __launch_bounds__(judge_threads)
 
 nd_status start_small_probe(nd_stream *stream, const nd_probe_task &task, const systems &own)
 {
-    return with_dtype<float, double>(task.matrices.dtype, [&](auto real) {
-        return with_size<8, 16, 32, 64, block_order>(own.n, [&](auto order) {
-            return launch_start<decltype(real), decltype(order)::value>(stream, task, own);
+    return with_order<8, 16, 32, 64, block_order>(
+        task.matrices.dtype, own.n, [&](auto real, auto order) {
+            using T = decltype(real);
+            constexpr int Order = decltype(order)::value;
+            const int64_t teams = strip<T, Order, 1>::teams / (own.columns + 1);
+            const int per_block = triangles_that_fit<T>(own.n, std::min(teams, own.batch));
+            const int64_t staged = staged_elements<Order>(own.n, per_block);
+            const long_grid grid{nd_ceil_div(own.batch, per_block),
+                                 per_launch(stream, 2 * staged + teams * Order), strip_threads,
+                                 staged * sizeof(T)};
+            return launch_blocks<start_kernel<T, Order>>(stream, grid, task, own, per_block);
         });
-    });
 }
 
 nd_status judge_probe(nd_stream *stream, const nd_probe_task &task)

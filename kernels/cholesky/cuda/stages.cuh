@@ -17,14 +17,13 @@ constexpr int small_order = 36;    /* the largest matrix that part of a warp fac
 constexpr int block_order = 128;   /* the largest that a block solves with, or factors in f64 */
 constexpr int block_order32 = 144; /* the largest that it factors in f32 */
 
-/* Calls run with the first of the sizes that holds n, as an integral_constant. */
-template <int Size, int... Larger, typename Run>
-nd_status with_size(int64_t n, Run run)
+/* Calls run(real, order) with a value of the dtype, and the first of the orders that holds n. */
+template <int... Orders, typename Run>
+nd_status with_order(nd_dtype dtype, int64_t n, Run run)
 {
-    if constexpr (sizeof...(Larger) > 0) {
-        if (n > Size) return with_size<Larger...>(n, run);
-    }
-    return run(std::integral_constant<int, Size>{});
+    return with_dtype<float, double>(dtype, [&](auto real) {
+        return with_constant<Orders...>(n, [&](auto order) { return run(real, order); });
+    });
 }
 
 /* How many items, of so many elements each, make a launch of about a millisecond. */

@@ -105,13 +105,11 @@ nd_status substitute(nd_stream *stream, const systems &task)
     /* One vector a team finishes soonest, until there are enough to keep the card busy. */
     const bool few =
         plan.vectors < 4 || task.batch * task.columns <= 32 * stream->device->processors;
-    return with_dtype<float, double>(task.x.dtype, [&](auto real) {
-        return with_size<8, 16, 32, 64, block_order>(task.n, [&](auto order) {
-            using T = decltype(real);
-            constexpr int Order = decltype(order)::value;
-            return few ? launch_substitute<T, Order, 1>(stream, task, plan)
-                       : launch_substitute<T, Order, 4>(stream, task, plan);
-        });
+    return with_order<8, 16, 32, 64, block_order>(task.x.dtype, task.n, [&](auto real, auto order) {
+        using T = decltype(real);
+        constexpr int Order = decltype(order)::value;
+        return few ? launch_substitute<T, Order, 1>(stream, task, plan)
+                   : launch_substitute<T, Order, 4>(stream, task, plan);
     });
 }
 

@@ -169,18 +169,17 @@ nd_status invert(nd_stream *stream, const nd_matrices *matrices, const void *fac
 } // namespace
 } // namespace nd::cholesky
 
-const nd_cholesky_kernels nd_cholesky_cuda = {
-    nd::cholesky::takes_f32_tiles,
-    nd::cholesky::takes_f32_tiles,
-    nd::cholesky::factor_workspace,
-    nd::cholesky::factor,
-    nd::cholesky::solve_workspace,
-    nd::cholesky::solve,
-    nd::cholesky::invert_workspace,
-    nd::cholesky::invert,
-    nd::cholesky::logdet,
-    nd::cholesky::shift_diagonal,
-    nd::cholesky::inspect,
-    nd::cholesky::probe_workspace,
-    nd::cholesky::probe,
-};
+using namespace nd::cholesky;
+const nd_cholesky_kernels nd_cholesky_cuda = {takes_f32_tiles,
+                                              takes_f32_tiles,
+                                              factor_workspace,
+                                              factor,
+                                              solve_workspace,
+                                              solve,
+                                              invert_workspace,
+                                              invert,
+                                              logdet,
+                                              shift_diagonal,
+                                              inspect,
+                                              probe_workspace,
+                                              probe};

@@ -1,4 +1,4 @@
-/* From a dtype that is known at run time to a kernel's template argument. */
+/* From a dtype or a size that is known at run time to a kernel's template argument. */
 #pragma once
 
 #include <cuda_bf16.h>
@@ -19,6 +19,9 @@ constexpr nd_dtype dtype_of = std::is_same_v<T, float>           ? ND_F32
                               : std::is_same_v<T, __nv_bfloat16> ? ND_BF16
                               : std::is_same_v<T, int8_t>        ? ND_I8
                                                                  : ND_I32;
+
+template <nd_dtype Dtype>
+using element_of = std::conditional_t<Dtype == ND_F32, float, uint16_t>;
 
 /* The widest load or store. */
 template <typename T>
@@ -42,6 +45,17 @@ template <typename Visit>
 nd_status with_dtype(nd_dtype dtype, Visit visit)
 {
     return with_dtype<float, __half, __nv_bfloat16>(dtype, visit);
+}
+
+/* Calls visit with the first of the ascending constants that is not below value, or else with the
+ * last, as an integral_constant. */
+template <auto First, auto... Larger, typename Value, typename Visit>
+nd_status with_constant(Value value, Visit visit)
+{
+    if constexpr (sizeof...(Larger) > 0) {
+        if (value > First) return with_constant<Larger...>(value, visit);
+    }
+    return visit(std::integral_constant<decltype(First), First>{});
 }
 
 } // namespace nd

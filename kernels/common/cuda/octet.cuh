@@ -121,9 +121,6 @@ __device__ void load_vectors(void *registers, const void *memory)
     }
 }
 
-template <nd_dtype Dtype>
-using element_of = std::conditional_t<Dtype == ND_F32, float, uint16_t>;
-
 /* The first count elements; memory is aligned to 16 bytes. */
 template <typename T>
 __device__ void load_octet(T (&registers)[octet_size], const T *memory, int count)

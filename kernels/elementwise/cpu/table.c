@@ -1,5 +1,5 @@
 /* Every kernel is a parallel loop over chunks of adjacent elements. */
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/elementwise/items.h"
 

@@ -2,7 +2,7 @@
  * multiply-adds on every processor. */
 #include "kernels/int8/cpu/stages.h"
 
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 
 enum { SLICE = 512, VECTOR = 32, GROUP = 4 };
 
@@ -42,8 +42,8 @@ static inline void add_block(const slice *a, const slice *b, int vectors, int ro
             sums->at[row + r][column + c] += block[r][c];
 }
 
-ND_PER_LEVEL static void add_slices(nd_int8_lines left, nd_int8_lines right, int depth,
-                                    nd_int8_sums *sums)
+ND_PER_LEVEL void nd_int8_portable_dots(nd_int8_lines left, nd_int8_lines right, int depth,
+                                        nd_int8_sums *sums)
 {
     slice a, b;
     for (int start = 0; start < depth; start += SLICE) {
@@ -59,9 +59,4 @@ ND_PER_LEVEL static void add_slices(nd_int8_lines left, nd_int8_lines right, int
             for (int column = 0; column < right.count; column += GROUP)
                 add_block(&a, &b, vectors, row, 1, column, sums);
     }
-}
-
-void nd_int8_portable_dots(nd_int8_lines a, nd_int8_lines b, int depth, nd_int8_sums *sums)
-{
-    add_slices(a, b, depth, sums);
 }

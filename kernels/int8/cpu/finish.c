@@ -1,6 +1,5 @@
 /* From a tile of integer sums to the same tile of a result. */
-#include "kernels/common/cpu/arrays.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/int8/cpu/stages.h"
 
 enum { SIDE = ND_INT8_SIDE };
@@ -54,28 +53,18 @@ static void store_floats(const nd_int8_result *result, const nd_int8_tile *tile,
             values[r][c] = nd_int8_decode(sums->at[r][c], row_step, column_steps[c], biases[c]);
     }
     if (result->outliers.list) add_outliers(result, tile, column_steps, values);
-    for (int r = 0; r < tile->rows; r++) {
-        const int64_t start = nd_int8_tile_start(result->extent, tile, r);
-        if (result->dtype == ND_F32)
-            memcpy((float *)result->data + start, values[r], tile->columns * sizeof(float));
-        else
-            nd_narrow(result->dtype, values[r], tile->columns, (uint16_t *)result->data + start);
-    }
+    for (int r = 0; r < tile->rows; r++)
+        nd_narrow(result->dtype, result->data, nd_int8_tile_start(result->extent, tile, r),
+                  tile->columns, values[r]);
 }
 
-ND_PER_LEVEL static void finish(const nd_int8_result *result, const nd_int8_tile *tile,
-                                const nd_int8_sums *sums)
+ND_PER_LEVEL void nd_int8_cpu_finish(const nd_int8_result *result, const nd_int8_tile *tile,
+                                     const nd_int8_sums *sums)
 {
     if (nd_dtype_is_float(result->dtype))
         store_floats(result, tile, sums);
     else
         store_integers(result, tile, sums);
-}
-
-void nd_int8_cpu_finish(const nd_int8_result *result, const nd_int8_tile *tile,
-                        const nd_int8_sums *sums)
-{
-    finish(result, tile, sums);
 }
 
 typedef struct {
@@ -97,7 +86,7 @@ static void dequantize_tile(const void *context, int64_t index)
             for (int c = 0; c < tile.columns; c++)
                 sums.at[r][c] = (int32_t)((const int8_t *)job.sums)[start + c];
     }
-    finish(job.result, &tile, &sums);
+    nd_int8_cpu_finish(job.result, &tile, &sums);
 }
 
 nd_status nd_int8_cpu_dequantize(nd_stream *stream, const nd_int8_result *result, nd_dtype dtype,

@@ -1,6 +1,5 @@
 /* Lists of outliers: by column, and as triples. */
-#include "kernels/common/cpu/arrays.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/int8/cpu/stages.h"
 
 static void zero_in_row(const void *job, int64_t row)

@@ -1,6 +1,6 @@
 /* Two passes over tiles: one for the statistics, and one for the codes. */
-#include "kernels/common/cpu/arrays.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
+#include "kernels/common/keys.h"
 #include "kernels/int8/cpu/stages.h"
 
 enum { HEIGHT = 32, WIDTH = 2048 };
@@ -31,7 +31,6 @@ static void report_non_finite(const nd_int8_quantization *task, const float *val
     }
 }
 
-/* Magnitudes order as their bits do, and a maximum of integers vectorizes. */
 ND_PER_LEVEL static void measure_tile(const void *job, int64_t index)
 {
     const nd_int8_quantization *task = job;
@@ -46,7 +45,7 @@ ND_PER_LEVEL static void measure_tile(const void *job, int64_t index)
         const float *values = nd_widen(x.dtype, x.data, start, tile.columns, room);
         int32_t most = 0, largest = 0, outliers = 0;
         for (int c = 0; c < tile.columns; c++) {
-            const int32_t size = (int32_t)(nd_f32_bits(values[c]) & INT32_MAX);
+            const int32_t size = nd_size_bits(values[c]);
             const int32_t inlier = size < limit ? size : 0;
             most = ND_MAX(most, inlier);
             largest = ND_MAX(largest, size);

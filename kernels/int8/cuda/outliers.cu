@@ -121,15 +121,6 @@ __global__ void fill_kernel(nd_int8_triples task, int64_t first, int64_t chunks)
         nd_int8_put_triple(&task, at, last, 0);
 }
 
-template <auto Kernel>
-nd_status by_chunks(nd_stream *stream, const nd_int8_triples &task)
-{
-    constexpr int64_t chunk = elements_per_launch / ND_INT8_CHUNK;
-    return for_chunks(nd_int8_chunks(task.x.extent), chunk, [&](int64_t first, int64_t chunks) {
-        return launch<Kernel>(stream, by_warps(chunks), task, first, chunks);
-    });
-}
-
 } // namespace
 
 nd_status take_out_columns(nd_stream *stream, const nd_int8_marked *task)
@@ -147,15 +138,16 @@ nd_status take_out_columns(nd_stream *stream, const nd_int8_marked *task)
 
 nd_status count_triples(nd_stream *stream, const nd_int8_triples *task)
 {
+    const int64_t chunks = nd_int8_chunks(task->x.extent);
     ND_TRY(with_dtype(task->x.dtype, [&](auto element) {
-        return by_chunks<count_kernel<decltype(element)>>(stream, *task);
+        return launch_warps<count_kernel<decltype(element)>>(stream, chunks, ND_INT8_CHUNK, *task);
     }));
-    return launch_scans<place_kernel>(stream, *task, nd_int8_chunks(task->x.extent));
+    return launch_scans<place_kernel>(stream, *task, chunks);
 }
 
 nd_status fill_triples(nd_stream *stream, const nd_int8_triples *task)
 {
-    return by_chunks<fill_kernel>(stream, *task);
+    return launch_warps<fill_kernel>(stream, nd_int8_chunks(task->x.extent), ND_INT8_CHUNK, *task);
 }
 
 } // namespace nd::int8

@@ -50,7 +50,7 @@ struct operand {
     }
 };
 
-/* Batches that chunk b, and whose rows follow on in a and in the scales, are one tall matrix. */
+/* Batches that share b, and whose rows follow on in a and in the scales, are one tall matrix. */
 nd_int8_product stacked(nd_int8_product task)
 {
     nd_int8_extent &extent = task.result.extent;

@@ -14,7 +14,7 @@ namespace
 constexpr int octets_held = 4, most_threads = 1024;
 constexpr int held_by_thread = octets_held * octet_size;
 constexpr int tile_height = 32, tile_width = warp_size * octet_size;
-constexpr int rows_in_flight = 4;
+constexpr int tile_size = tile_height * tile_width, rows_in_flight = 4;
 
 template <typename T>
 __device__ float inlier(const nd_int8_quantization &task, const octet_of<T> &values, int j)
@@ -196,29 +196,21 @@ __global__ void encode_kernel(nd_int8_quantization task, int64_t first, int64_t 
               });
 }
 
-template <auto Kernel>
-nd_status by_tiles(nd_stream *stream, const nd_int8_quantization &task)
-{
-    const int64_t all = nd_int8_tile_count(task.x.extent, tile_height, tile_width);
-    constexpr int64_t chunk = elements_per_launch / tile_height / tile_width;
-    return for_chunks(all, chunk, [&](int64_t first, int64_t tiles) {
-        return launch<Kernel>(stream, by_warps(tiles), task, first, tiles);
-    });
-}
-
 } // namespace
 
 nd_status quantize(nd_stream *stream, const nd_int8_quantization *task)
 {
     const int64_t columns = task->x.extent.columns;
+    const int64_t tiles = nd_int8_tile_count(task->x.extent, tile_height, tile_width);
     const bool rows_alone = task->q_row && !task->col_absmax && !task->row_outliers;
     return with_dtype(task->x.dtype, [&](auto element) {
         using T = decltype(element);
         if (rows_alone && columns > 0 && columns <= most_threads * held_by_thread)
             return by_rows<T>(stream, *task);
         ND_TRY(nd_int8_clear_statistics(stream, task));
-        ND_TRY(by_tiles<measure_kernel<T>>(stream, *task));
-        return task->q_row ? by_tiles<encode_kernel<T>>(stream, *task) : nd_ok();
+        ND_TRY(launch_warps<measure_kernel<T>>(stream, tiles, tile_size, *task));
+        return task->q_row ? launch_warps<encode_kernel<T>>(stream, tiles, tile_size, *task)
+                           : nd_ok();
     });
 }
 

@@ -1,4 +1,4 @@
-/* The entries of the CUDA table, and what they chunk. */
+/* The entries of the CUDA table, and what they share. */
 #pragma once
 
 #include "kernels/common/cuda/chunks.cuh"
@@ -26,11 +26,16 @@ nd_status move(nd_stream *stream, const nd_int8_move *task);
 /* For kernels that memory bounds: about a millisecond's worth. */
 constexpr int64_t elements_per_launch = int64_t{1} << 28;
 
-/* For kernels that give item warp_index() to each warp, if there is such an item. */
-inline launch_shape by_warps(int64_t items)
+/* Launches Kernel(task, first, count) for chunks of the items, which have so many elements each. A
+ * warp takes item first + warp_index(), if that index is below count. */
+template <auto Kernel, typename Task>
+nd_status launch_warps(nd_stream *stream, int64_t items, int64_t elements, const Task &task)
 {
     constexpr int warps = 4;
-    return {static_cast<unsigned>(nd_ceil_div(items, warps)), warps * warp_size};
+    return for_chunks(items, elements_per_launch / elements, [&](int64_t first, int64_t count) {
+        const auto blocks = static_cast<unsigned>(nd_ceil_div(count, warps));
+        return launch<Kernel>(stream, {blocks, warps * warp_size}, task, first, count);
+    });
 }
 
 __device__ inline int64_t warp_index()

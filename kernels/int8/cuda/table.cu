@@ -71,9 +71,7 @@ nd_status move(nd_stream *stream, const nd_int8_move *task)
 
 } // namespace nd::int8
 
+using namespace nd::int8;
 const nd_int8_kernels nd_int8_cuda = {
-    nd::int8::quantize,          nd::int8::take_out_columns,
-    nd::int8::count_triples,     nd::int8::fill_triples,
-    nd::int8::product_workspace, nd::int8::multiply,
-    nd::int8::dequantize,        nd::int8::move,
-};
+    quantize,          take_out_columns, count_triples, fill_triples,
+    product_workspace, multiply,         dequantize,    move};

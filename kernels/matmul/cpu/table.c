@@ -1,5 +1,4 @@
-#include "kernels/common/cpu/arrays.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/matmul/matmul.h"
 #include "kernels/quant/cpu/unpack.h"
@@ -20,16 +19,10 @@ typedef struct {
     float *widened; /* x, unless it is f32 already */
 } linear_job;
 
-static void widen(nd_dtype dtype, const void *array, int64_t start, int count, float *out)
-{
-    const float *values = nd_widen(dtype, array, start, count, out);
-    if (values != out) memcpy(out, values, count * sizeof *out);
-}
-
 ND_PER_LEVEL static void widen_chunk(const void *context, int64_t begin, int64_t end)
 {
     const linear_job *job = context;
-    widen(job->task.dtype, job->task.x, begin, (int)(end - begin), job->widened + begin);
+    nd_copy_widened(job->task.dtype, job->task.x, begin, (int)(end - begin), job->widened + begin);
 }
 
 /* Adds the dot products of a group's rows and outputs. rows is a constant, so that the loops
@@ -92,7 +85,7 @@ ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
             if (n >= outputs)
                 memset(line, 0, count * sizeof *line);
             else if (task->dense)
-                widen(task->dtype, task->dense, start, count, line);
+                nd_copy_widened(task->dtype, task->dense, start, count, line);
             else
                 nd_unpack(&task->packed, &job->table, start, count, line);
         }

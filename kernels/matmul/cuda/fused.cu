@@ -241,18 +241,6 @@ __global__ void __launch_bounds__(threads, 1) fused_kernel(tiling plan, int stag
     sum.emit(*reinterpret_cast<typename sums::exchange_buffer *>(ring), plan, own, rows);
 }
 
-template <int Octets>
-nd_status run_octets(nd_stream *stream, const tiling &plan)
-{
-    const bool roomy = shared_bytes<Octets>(most_stages) <= stream->device->shared_per_block;
-    const int stages = roomy ? most_stages : fewest_stages;
-    const size_t bytes = shared_bytes<Octets>(stages);
-    return with_dtype<__half, __nv_bfloat16>(plan.task.dtype, [&](auto element) {
-        return run_tiles<fused_kernel<dtype_of<decltype(element)>, Octets>>(stream, plan, threads,
-                                                                            bytes, stages);
-    });
-}
-
 } // namespace
 
 /* With such a depth every packet is aligned, and no group spans two blocks or two outputs. */
@@ -271,11 +259,16 @@ tile_shape fused_shape(const nd_device *device, const nd_linear_task &task)
 
 nd_status run_fused(nd_stream *stream, const tiling &plan)
 {
-    switch (plan.shape.rows / octet_rows) {
-    case 1: return run_octets<1>(stream, plan);
-    case 2: return run_octets<2>(stream, plan);
-    default: return run_octets<4>(stream, plan);
-    }
+    return with_constant<1, 2, 4>(plan.shape.rows / octet_rows, [&](auto octets) {
+        constexpr int Octets = decltype(octets)::value;
+        const bool roomy = shared_bytes<Octets>(most_stages) <= stream->device->shared_per_block;
+        const int stages = roomy ? most_stages : fewest_stages;
+        const size_t bytes = shared_bytes<Octets>(stages);
+        return with_dtype<__half, __nv_bfloat16>(plan.task.dtype, [&](auto element) {
+            return run_tiles<fused_kernel<dtype_of<decltype(element)>, Octets>>(
+                stream, plan, threads, bytes, stages);
+        });
+    });
 }
 
 } // namespace nd::matmul

@@ -8,7 +8,6 @@
 #include <climits>
 
 #include "kernels/common/gemm.h"
-#include "kernels/common/workspace.h"
 #include "kernels/matmul/cuda/variants.cuh"
 
 namespace nd::matmul
@@ -42,17 +41,6 @@ int64_t rows_at_once(const nd_device *device, const nd_linear_task &task, int64_
                                        most_elements / std::max(outputs, task.depth)));
 }
 
-struct places {
-    char *blas, *decoded;
-};
-
-places lay_out(const nd_linear_task &task, nd_workspace *room)
-{
-    const int64_t decoded = task.dense ? 0 : panel_outputs(task) * task.depth + decoding_granule;
-    const int64_t bytes = decoded * nd_dtype_size(task.dtype);
-    return {ND_TAKE(room, char, nd_cublas_workspace(ND_GEMM_LINEAR)), ND_TAKE(room, char, bytes)};
-}
-
 /* *out is the weight from element begin to end, as the task's dtype. */
 nd_status open_panel(nd_stream *stream, const nd_linear_task &task, int64_t begin, int64_t end,
                      char *decoded, const void **out)
@@ -76,17 +64,16 @@ bool panels_can(const nd_linear_task &task)
     return task.depth <= longest_side && task.outputs <= INT_MAX;
 }
 
+/* cuBLAS's part comes first, and then a decoded panel. */
 size_t panels_workspace(const nd_linear_task &task)
 {
-    nd_workspace room{};
-    lay_out(task, &room);
-    return room.bytes;
+    const int64_t decoded = task.dense ? 0 : panel_outputs(task) * task.depth + decoding_granule;
+    return nd_cublas_workspace(ND_GEMM_LINEAR) + decoded * nd_dtype_size(task.dtype);
 }
 
 nd_status run_panels(nd_stream *stream, const nd_linear_task &task, void *workspace)
 {
-    nd_workspace room{static_cast<char *>(workspace)};
-    const places at = lay_out(task, &room);
+    char *const decoded = static_cast<char *>(workspace) + nd_cublas_workspace(ND_GEMM_LINEAR);
     const int64_t outputs = panel_outputs(task), rows = rows_at_once(stream->device, task, outputs);
     const nd_view x = nd_view_packed(task.dtype, task.x, task.rows, task.depth);
     const nd_view y = nd_view_packed(task.dtype, task.y, task.rows, task.outputs);
@@ -94,21 +81,14 @@ nd_status run_panels(nd_stream *stream, const nd_linear_task &task, void *worksp
 
     return for_chunks(task.outputs, outputs, [&](int64_t n, int64_t width) {
         const void *panel;
-        ND_TRY(
-            open_panel(stream, task, n * task.depth, (n + width) * task.depth, at.decoded, &panel));
+        ND_TRY(open_panel(stream, task, n * task.depth, (n + width) * task.depth, decoded, &panel));
         const nd_view weight =
             nd_view_transposed(nd_view_packed(task.dtype, panel, width, task.depth));
         return for_chunks(task.rows, rows, [&](int64_t m, int64_t height) {
-            nd_gemm_task part{ND_GEMM_LINEAR,
-                              nd_view_from(y, 0, m, n),
-                              nd_view_from(x, 0, m, 0),
-                              weight,
-                              1,
-                              height,
-                              width,
-                              task.depth};
+            const nd_view out = nd_view_from(y, 0, m, n), in = nd_view_from(x, 0, m, 0);
+            nd_gemm_task part{ND_GEMM_LINEAR, out, in, weight, 1, height, width, task.depth};
             part.adds = task.bias;
-            return nd_gemm(stream, &part, at.blas);
+            return nd_gemm(stream, &part, workspace);
         });
     });
 }

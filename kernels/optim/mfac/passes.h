@@ -114,6 +114,7 @@ ND_MATH void nd_mfac_judge(nd_step_verdict *verdict, int32_t group, int32_t mino
 
 ND_MATH void nd_mfac_record_at(const nd_mfac_system *system, int64_t row)
 {
+    if (system->verdict->refused) return;
     system->gram[row * system->m + system->fresh] = system->products[row];
     system->gram[system->fresh * system->m + row] = system->products[row];
 }

@@ -31,24 +31,19 @@ nd_status nd_window_expand(nd_stream *stream, const nd_window *window, float *de
     return nd_sparse_for(stream->device)->scatter(stream, &task);
 }
 
-static nd_factor_task factor_task(const nd_window *window)
+static nd_solve_task solve_task(const nd_window *window, const double *factor, int64_t vectors,
+                                const double *b, double *c)
 {
-    return (nd_factor_task){.matrices = {ND_F64, 1, window->live}};
-}
-
-static nd_solve_task solve_task(const nd_window *window, int64_t vectors)
-{
-    return (nd_solve_task){.matrices = {ND_F64, vectors, window->live},
-                           .kind = ND_SOLVE_CHOLESKY,
-                           .columns = 1,
-                           .shared_factor = vectors > 1};
+    const nd_matrices systems = {ND_F64, vectors, window->live};
+    return (nd_solve_task){systems, ND_SOLVE_CHOLESKY, 1, .shared_factor = vectors > 1, factor, b,
+                           c};
 }
 
 size_t nd_window_scratch(const nd_device *device, const nd_window *window, int64_t vectors)
 {
     const nd_cholesky_kernels *cholesky = nd_cholesky_for(device);
-    const nd_factor_task factor = factor_task(window);
-    const nd_solve_task solve = solve_task(window, vectors);
+    const nd_factor_task factor = {{ND_F64, 1, window->live}};
+    const nd_solve_task solve = solve_task(window, NULL, vectors, NULL, NULL);
     const size_t to_factor = cholesky->factor_workspace(device, &factor);
     const size_t to_solve = cholesky->solve_workspace(device, &solve);
     const size_t to_pass = nd_mfac_passes_for(device)->scratch(device, window, vectors);
@@ -59,18 +54,13 @@ size_t nd_window_scratch(const nd_device *device, const nd_window *window, int64
 nd_status nd_window_factor(nd_stream *stream, const nd_window *window, double *a, int32_t *minor,
                            void *scratch)
 {
-    nd_factor_task task = factor_task(window);
-    task.a = task.factor = a;
-    task.info = minor;
+    const nd_factor_task task = {{ND_F64, 1, window->live}, .a = a, .factor = a, .info = minor};
     return nd_cholesky_for(stream->device)->factor(stream, &task, scratch);
 }
 
 nd_status nd_window_solve(nd_stream *stream, const nd_window *window, const double *factor,
                           int64_t vectors, const double *b, double *c, void *scratch)
 {
-    nd_solve_task task = solve_task(window, vectors);
-    task.factor = factor;
-    task.b = b;
-    task.x = c;
+    const nd_solve_task task = solve_task(window, factor, vectors, b, c);
     return nd_cholesky_for(stream->device)->solve(stream, &task, scratch);
 }

@@ -10,7 +10,7 @@
 #include <cuda_bf16.h>
 #endif
 
-#include "common/element.h"
+#include "kernels/common/keys.h"
 #include "kernels/optim/microadam/microadam.h"
 
 enum { ND_TILE = 8192, ND_TOP_CODE = 15 };
@@ -103,19 +103,7 @@ ND_MATH float nd_codable(float value)
     return fabsf(value) > 0 ? value : 0.0f;
 }
 
-/* Integers that order as floats do, and back. */
-ND_MATH uint32_t nd_rank_of(float value)
-{
-    const uint32_t bits = nd_f32_bits(value);
-    return bits ^ (-(bits >> 31) | 0x80000000);
-}
-
-ND_MATH float nd_of_rank(uint32_t rank)
-{
-    return nd_f32_from_bits(rank ^ (-(~rank >> 31) | 0x80000000));
-}
-
-/* The ranks of lo and of -hi, both of them bf16. So a range widens by taking two minimums, and is
+/* The keys of lo and of -hi, both of them bf16. So a range widens by taking two minimums, and is
  * empty when all its bits are set. */
 typedef struct {
     uint32_t lo, minus_hi;
@@ -132,15 +120,15 @@ ND_MATH float nd_bf16_floor(float value)
 /* Always finite. */
 ND_MATH nd_range nd_range_around(float least, float most)
 {
-    const nd_range range = {nd_rank_of(nd_bf16_floor(nd_saturate(least))),
-                            nd_rank_of(nd_bf16_floor(nd_saturate(-most)))};
+    const nd_range range = {nd_key_of(nd_bf16_floor(nd_saturate(least))),
+                            nd_key_of(nd_bf16_floor(nd_saturate(-most)))};
     return range;
 }
 
 ND_MATH void nd_store_range(const nd_minmax4 *to, int64_t block, nd_range range)
 {
-    to->lo[block] = (uint16_t)(nd_f32_bits(nd_of_rank(range.lo)) >> 16);
-    to->hi[block] = (uint16_t)(nd_f32_bits(-nd_of_rank(range.minus_hi)) >> 16);
+    to->lo[block] = (uint16_t)(nd_f32_bits(nd_value_of_key(range.lo)) >> 16);
+    to->hi[block] = (uint16_t)(nd_f32_bits(-nd_value_of_key(range.minus_hi)) >> 16);
 }
 
 /* The sixteen values that a block's codes stand for. Where hi - lo would overflow, differences are
@@ -160,7 +148,7 @@ ND_MATH nd_levels nd_levels_between(float lo, float hi)
 
 ND_MATH nd_levels nd_levels_of_range(nd_range range)
 {
-    return nd_levels_between(nd_of_rank(range.lo), -nd_of_rank(range.minus_hi));
+    return nd_levels_between(nd_value_of_key(range.lo), -nd_value_of_key(range.minus_hi));
 }
 
 ND_MATH nd_levels nd_levels_of_block(const nd_minmax4 *from, int64_t block)

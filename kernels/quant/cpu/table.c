@@ -1,6 +1,5 @@
 /* Work is cut into tiles of whole blocks, and each step over a tile is a loop that vectorizes. */
-#include "kernels/common/cpu/arrays.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/quant/cpu/unpack.h"
 #include "kernels/quant/scale.h"
@@ -167,7 +166,7 @@ ND_PER_LEVEL static void decode_tile(const void *context, int64_t tile)
         decode_bytes(&job->from, start, length, y);
     else
         nd_unpack(&job->from, &job->table, start, length, y);
-    if (y == room) nd_narrow(job->dtype, room, length, (uint16_t *)job->y + start);
+    if (y == room) nd_narrow(job->dtype, job->y, start, length, room);
 }
 
 static nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dtype, void *y)

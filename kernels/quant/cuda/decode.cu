@@ -83,26 +83,21 @@ __global__ void __launch_bounds__(threads) decode_kernel(nd_quantized from, void
         nd_store_f32(Dtype, y, left_over, nd_quantized_element(&from, left_over));
 }
 
-template <nd_dtype Dtype>
-nd_status decode_to(nd_stream *stream, const nd_quantized &from, void *y)
-{
-    return for_chunks(from.count, elements_per_launch, [&](int64_t first, int64_t count) {
-        const nd_quantized part = nd_quantized_part(from, first, count);
-        const int64_t tiles = nd_ceil_div(part.count, int64_t{runs_per_tile} * run_size<Dtype>);
-        const launch_shape shape{static_cast<unsigned>(tiles), threads};
-        void *out = static_cast<char *>(y) + first * nd_dtype_size(Dtype);
-        return part.format == ND_DYNAMIC8
-                   ? launch<decode_kernel<Dtype, 8>>(stream, shape, part, out)
-                   : launch<decode_kernel<Dtype, 4>>(stream, shape, part, out);
-    });
-}
-
 } // namespace
 
 nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dtype, void *y)
 {
     return with_dtype(dtype, [&](auto element) {
-        return decode_to<dtype_of<decltype(element)>>(stream, *from, y);
+        constexpr nd_dtype Dtype = dtype_of<decltype(element)>;
+        return for_chunks(from->count, elements_per_launch, [&](int64_t first, int64_t count) {
+            const nd_quantized part = nd_quantized_part(*from, first, count);
+            const int64_t tiles = nd_ceil_div(part.count, int64_t{runs_per_tile} * run_size<Dtype>);
+            const launch_shape shape{static_cast<unsigned>(tiles), threads};
+            void *out = static_cast<char *>(y) + first * nd_dtype_size(Dtype);
+            return part.format == ND_DYNAMIC8
+                       ? launch<decode_kernel<Dtype, 8>>(stream, shape, part, out)
+                       : launch<decode_kernel<Dtype, 4>>(stream, shape, part, out);
+        });
     });
 }
 

@@ -2,8 +2,8 @@
  * no longer when many magnitudes are equal. */
 #include "kernels/sparse/cpu/largest.h"
 
-#include "kernels/common/cpu/clones.h"
-#include "kernels/sparse/magnitude.h"
+#include "kernels/common/cpu/vectors.h"
+#include "kernels/common/keys.h"
 
 /* So many elements are passed over at once if none of them reaches the threshold. */
 enum { STRIDE = 16 };
@@ -32,7 +32,7 @@ static int32_t find_threshold(const float *values, int length, int kept)
     return threshold;
 }
 
-ND_PER_LEVEL static void find_largest(const float *values, int length, int kept, uint16_t *indices)
+ND_PER_LEVEL void nd_find_largest(const float *values, int length, int kept, uint16_t *indices)
 {
     const int32_t threshold = find_threshold(values, length, kept);
     int ties = kept - count_from(values, length, threshold + 1), entry = 0;
@@ -46,9 +46,4 @@ ND_PER_LEVEL static void find_largest(const float *values, int length, int kept,
             if (key == threshold && --ties == 0) least++;
         }
     }
-}
-
-void nd_find_largest(const float *values, int length, int kept, uint16_t *indices)
-{
-    find_largest(values, length, kept, indices);
 }

@@ -1,5 +1,5 @@
 /* Each piece of work is one block of one row. */
-#include "kernels/common/cpu/arrays.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/sparse/cpu/largest.h"
 #include "kernels/sparse/rows.h"
@@ -35,8 +35,7 @@ static void select_block(const void *job, int64_t block)
     const nd_sparse_task *task = job;
     const nd_span span = nd_span_in_rows(task, block);
     float copy[ND_MAX_TOPK_BLOCK];
-    const float *values = nd_widen(task->dense_dtype, task->dense, span.start, span.length, copy);
-    if (values != copy) memcpy(copy, values, span.length * sizeof *copy);
+    nd_copy_widened(task->dense_dtype, task->dense, span.start, span.length, copy);
     nd_find_largest(copy, span.length, span.kept, task->indices + span.first_entry);
     gather_block(job, block);
 }

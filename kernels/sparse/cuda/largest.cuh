@@ -13,8 +13,8 @@
 #pragma once
 
 #include "kernels/common/cuda/octet.cuh"
+#include "kernels/common/keys.h"
 #include "kernels/sparse/cuda/team.cuh"
-#include "kernels/sparse/magnitude.h"
 #include "kernels/sparse/sparse.h"
 
 namespace nd::sparse
@@ -45,13 +45,24 @@ ND_MATH variant variant_for(int length, int kept, int team_size)
     return {true, key_words, key_words + whole_vectors((kept + 1) / 2)};
 }
 
-/* The words that each team is given, where no block is longer than this one. */
-template <typename Team>
-int room_for(const nd_device *device, const nd_span &longest)
+/* Launches ForWarps or ForBlocks(arguments..., room_words, first_block), with a team of that kind
+ * for each of so many blocks. None of them is longer than the pattern's first. */
+template <auto ForWarps, auto ForBlocks, typename... Arguments>
+nd_status launch_searches(nd_stream *stream, const nd_pattern &pattern, int64_t blocks,
+                          Arguments... arguments)
 {
-    const size_t most = ND_MIN(device->shared_per_block - ND_KIB, most_key_bytes) / Team::per_block;
-    const int words = variant_for(longest.length, longest.kept, Team::size).words;
-    return words * sizeof(int) <= most ? words : octet_size * Team::size;
+    const nd_span longest = nd_pattern_span(&pattern, 0);
+    const int threads = longest.length <= longest_for_a_warp ? warp_size : team_threads;
+    return with_constant<warp_size, team_threads>(threads, [&](auto size) {
+        using Team = team<decltype(size)::value>;
+        const size_t most =
+            ND_MIN(stream->device->shared_per_block - ND_KIB, most_key_bytes) / Team::per_block;
+        const int wanted = variant_for(longest.length, longest.kept, Team::size).words;
+        const int words = wanted * sizeof(int) <= most ? wanted : octet_size * Team::size;
+        constexpr auto kernel = Team::size == warp_size ? ForWarps : ForBlocks;
+        return Team::template launch_teams<kernel>(stream, blocks, longest.length,
+                                                   words * sizeof(int), arguments..., words);
+    });
 }
 
 template <typename Team>
@@ -203,7 +214,7 @@ __device__ void find_by_octets(Team &team, const Source &source, int length, int
 }
 
 /* Writes the block's indices as select does, and calls keep(entry, value) for each. room_words is
- * what room_for gave; the launch has so many for each team. */
+ * what launch_searches gave; the launch has so many for each team. */
 template <typename Team, typename Source, typename Keep>
 __device__ void find_largest(const Source &source, int length, int kept, int room_words,
                              uint16_t *indices, Keep keep)

@@ -43,20 +43,11 @@ __global__ void __launch_bounds__(team_threads, 5)
                        });
 }
 
-template <typename Team>
-nd_status select_by(nd_stream *stream, const nd_sparse_task &task, const nd_span &longest)
-{
-    const int64_t blocks = nd_blocks_in_rows(&task);
-    const int words = room_for<Team>(stream->device, longest);
-    return Team::template launch_teams<select_kernel<Team>>(
-        stream, blocks, longest.length, words * sizeof(int), task, blocks, words);
-}
-
 nd_status select(nd_stream *stream, const nd_sparse_task *task)
 {
-    const nd_span longest = nd_pattern_span(&task->pattern, 0);
-    return longest.length <= longest_for_a_warp ? select_by<warp_team>(stream, *task, longest)
-                                                : select_by<block_team>(stream, *task, longest);
+    const int64_t blocks = nd_blocks_in_rows(task);
+    return launch_searches<select_kernel<warp_team>, select_kernel<block_team>>(
+        stream, task->pattern, blocks, *task, blocks);
 }
 
 constexpr int64_t entries_per_launch = int64_t{1} << 27;

@@ -82,7 +82,8 @@ static nd_status histogram(nd_stream *stream, const nd_histogram_task *given)
         if (entry.bad_row) ND_LOWER_ATOMICALLY(task.rows.first_bad, i);
         if (entry.bad_column) ND_LOWER_ATOMICALLY(task.columns.first_bad, i);
         if (entry.cell < 0) continue;
-        task.scales[entry.cell] = ND_MAX(task.scales[entry.cell], nd_scale_of(entry.value));
+        task.scales[entry.cell] =
+            ND_MAX(task.scales[entry.cell], (uint32_t)nd_size_bits(entry.value));
     }
     for (int64_t i = 0; i < task.count; i++) {
         ND_POLL_CANCELLED(stream, i);

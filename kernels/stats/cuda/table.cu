@@ -162,7 +162,7 @@ __global__ void scale_kernel(nd_histogram_task task, int64_t begin, int64_t end)
         if (entry.bad_row) note_bad(task.rows.first_bad, i);
         if (entry.bad_column) note_bad(task.columns.first_bad, i);
         /* A crowded cell soon has its scale. A stale reading of it costs only a needless atomic. */
-        const uint32_t scale = nd_scale_of(entry.value);
+        const uint32_t scale = nd_size_bits(entry.value);
         if (entry.cell >= 0 && scale > task.scales[entry.cell])
             atomicMax(&task.scales[entry.cell], scale);
     }

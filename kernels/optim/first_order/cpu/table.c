@@ -3,8 +3,7 @@
  *          the others pass through f32 copies on the stack, so each rule has one loop.
  * Bound:   memory with f32 state; the look-ups in the code books with 8-bit state.
  * Order:   no operation is fused or regrouped, so the bits do not depend on the processor. */
-#include "kernels/common/cpu/arrays.h"
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/optim/first_order/reduce.h"
 
@@ -225,8 +224,7 @@ ND_PER_LEVEL static void apply_chunk(const void *job, int64_t index)
     for (int offset = 0; offset < chunk.length; offset += ND_STATE_BLOCK) {
         const block b = load_block(plan->rule, chunk, offset, true, &room);
         step_block(plan->rule, chunk.entry, &b);
-        if (t->dtype != ND_F32)
-            nd_narrow(t->dtype, b.new_weights, b.length, (uint16_t *)t->param + b.start);
+        if (t->dtype != ND_F32) nd_narrow(t->dtype, t->param, b.start, b.length, b.new_weights);
         if (t->kind != ND_STATE_FP32) store_codes(plan->rule, chunk.entry, &b);
     }
 }

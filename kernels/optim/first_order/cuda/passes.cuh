@@ -2,6 +2,7 @@
  * block for each chunk, and leaves what it decides in the workspace for the next. */
 #pragma once
 
+#include "kernels/common/cuda/dtype.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/optim/first_order/reduce.h"
 

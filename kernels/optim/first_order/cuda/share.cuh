@@ -2,11 +2,6 @@
  * half a block apart, so that every access is one vector and a warp's vectors are adjacent. */
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
 #include "kernels/optim/first_order/cuda/passes.cuh"
 
 namespace nd::optim

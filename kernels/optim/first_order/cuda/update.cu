@@ -261,19 +261,11 @@ __global__ void settle_tensors(nd_plan plan)
 template <bool Applies>
 nd_status update(nd_stream *stream, const nd_plan &plan)
 {
-    const launch_shape shape = block_each(plan.chunks);
-    switch (plan.rule) {
-    case ND_RULE_MOMENTUM:
-        return launch<update_chunks<ND_RULE_MOMENTUM, Applies>>(stream, shape, plan);
-    case ND_RULE_RMSPROP:
-        return launch<update_chunks<ND_RULE_RMSPROP, Applies>>(stream, shape, plan);
-    case ND_RULE_ADAGRAD:
-        return launch<update_chunks<ND_RULE_ADAGRAD, Applies>>(stream, shape, plan);
-    case ND_RULE_LION: return launch<update_chunks<ND_RULE_LION, Applies>>(stream, shape, plan);
-    case ND_RULE_ADEMAMIX:
-        return launch<update_chunks<ND_RULE_ADEMAMIX, Applies>>(stream, shape, plan);
-    default: return launch<update_chunks<ND_RULE_ADAM, Applies>>(stream, shape, plan);
-    }
+    return with_constant<ND_RULE_MOMENTUM, ND_RULE_ADAM, ND_RULE_RMSPROP, ND_RULE_ADAGRAD,
+                         ND_RULE_LION, ND_RULE_ADEMAMIX>(plan.rule, [&](auto rule) {
+        return launch<update_chunks<decltype(rule)::value, Applies>>(stream,
+                                                                     block_each(plan.chunks), plan);
+    });
 }
 
 } // namespace

@@ -1,7 +1,7 @@
 /* Mapping: a piece of work is a panel of some rows, or a run of a group's elements.
  * Bound:   memory for dense rows; one scattered access to the cache for each entry of sparse ones.
  * Order:   no operation is fused or regrouped, so the bits do not depend on the processor. */
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/optim/mfac/passes.h"
 
@@ -214,12 +214,11 @@ static stretch stretch_from(const nd_mfac_members *members, int64_t position, in
                      ND_MIN(end - member->start, member->tensor.count), member->start};
 }
 
-ND_PER_LEVEL static void gather_run(const void *job, int64_t run)
+ND_PER_LEVEL static void gather_run(const void *job, int64_t begin, int64_t end)
 {
     const nd_mfac_gathering task = *(const nd_mfac_gathering *)job;
     const nd_grad_factors factors = task.verdict->factors;
-    const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.members.count);
-    for (int64_t position = run * RUN_SIZE; position < end;) {
+    for (int64_t position = begin; position < end;) {
         const stretch s = stretch_from(&task.members, position, end);
         for (int64_t i = s.first; i < s.end; i++)
             nd_mfac_gather_at(&task, factors, &s.tensor, i, s.start + i);
@@ -227,11 +226,10 @@ ND_PER_LEVEL static void gather_run(const void *job, int64_t run)
     }
 }
 
-ND_PER_LEVEL static void descend_run(const void *job, int64_t run)
+ND_PER_LEVEL static void descend_run(const void *job, int64_t begin, int64_t end)
 {
     const nd_mfac_descent task = *(const nd_mfac_descent *)job;
-    const int64_t end = ND_MIN((run + 1) * RUN_SIZE, task.members.count);
-    for (int64_t position = run * RUN_SIZE; position < end;) {
+    for (int64_t position = begin; position < end;) {
         const stretch s = stretch_from(&task.members, position, end);
         for (int64_t i = s.first; i < s.end; i++)
             nd_descend_at(&s.tensor, task.descent, i, task.update[s.start + i]);
@@ -239,21 +237,17 @@ ND_PER_LEVEL static void descend_run(const void *job, int64_t run)
     }
 }
 
-static nd_status for_runs(nd_stream *stream, int64_t count, nd_piece *piece, const void *job)
-{
-    return nd_parallel_for(stream, nd_ceil_div(count, RUN_SIZE), RUN_SIZE * ELEMENT_COST, piece,
-                           job);
-}
-
 static nd_status gather(nd_stream *stream, const nd_mfac_gathering *task)
 {
-    return for_runs(stream, task->members.count, gather_run, task);
+    return nd_parallel_chunks(stream, task->members.count, RUN_SIZE, ELEMENT_COST, gather_run,
+                              task);
 }
 
 static nd_status descend(nd_stream *stream, const nd_mfac_descent *task)
 {
     if (task->verdict->refused) return nd_ok();
-    return for_runs(stream, task->members.count, descend_run, task);
+    return nd_parallel_chunks(stream, task->members.count, RUN_SIZE, ELEMENT_COST, descend_run,
+                              task);
 }
 
 static nd_status form(nd_stream *stream, const nd_mfac_system *system)
@@ -268,7 +262,7 @@ static nd_status form(nd_stream *stream, const nd_mfac_system *system)
 static nd_status record(nd_stream *stream, const nd_mfac_system *system)
 {
     (void)stream;
-    for (int64_t row = 0; row < system->live && !system->verdict->refused; row++)
+    for (int64_t row = 0; row < system->live; row++)
         nd_mfac_record_at(system, row);
     return nd_ok();
 }

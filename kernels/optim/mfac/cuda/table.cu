@@ -34,13 +34,6 @@ __global__ void form_kernel(nd_mfac_system system)
     }
 }
 
-__global__ void record_kernel(nd_mfac_system system)
-{
-    if (system.verdict->refused) return;
-    for (int64_t row = grid_index(); row < system.live; row += grid_stride())
-        nd_mfac_record_at(&system, row);
-}
-
 __global__ void damp_kernel(double *a, int64_t live, double shift)
 {
     for (int64_t row = grid_index(); row < live; row += grid_stride())
@@ -91,7 +84,7 @@ nd_status form(nd_stream *stream, const nd_mfac_system *system)
 
 nd_status record(nd_stream *stream, const nd_mfac_system *system)
 {
-    return launch<record_kernel>(stream, strided(stream, system->live), *system);
+    return launch_items<nd_mfac_record_at>(stream, system->live, system->live, *system);
 }
 
 nd_status damp(nd_stream *stream, double *a, int64_t live, double shift)
@@ -119,10 +112,8 @@ nd_status keep(nd_stream *stream, const nd_step_verdict *verdict, void *to, cons
 }
 
 } // namespace
-
-constexpr nd_mfac_passes table = {scratch_bytes, multiply, combine, gather, form,
-                                  damp,          judge,    keep,    record, descend};
-
 } // namespace nd::mfac
 
-const nd_mfac_passes nd_mfac_cuda = nd::mfac::table;
+using namespace nd::mfac;
+const nd_mfac_passes nd_mfac_cuda = {scratch_bytes, multiply, combine, gather, form,
+                                     damp,          judge,    keep,    record, descend};

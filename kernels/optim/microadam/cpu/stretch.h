@@ -1,7 +1,7 @@
 /* Four-bit codes for a stretch of a vector, in loops that the compiler vectorizes. */
 #pragma once
 
-#include "kernels/common/cpu/arrays.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/optim/microadam/minmax.h"
 
@@ -38,15 +38,6 @@ static inline void nd_round_all(nd_dtype dtype, float *values, int length)
             values[i] = nd_round_to(ND_F16, values[i]);
 }
 
-static inline void nd_store_all(nd_dtype dtype, void *array, nd_stretch stretch,
-                                const float *values)
-{
-    if (dtype == ND_F32)
-        memcpy((float *)array + stretch.start, values, stretch.length * sizeof *values);
-    else
-        nd_narrow(dtype, values, stretch.length, (uint16_t *)array + stretch.start);
-}
-
 /* The stretch may start anywhere, and is at most a tile long. */
 static inline void nd_decode_stretch(const nd_minmax4 *from, nd_stretch stretch, float factor,
                                      nd_dtype dtype, float *restrict values)
@@ -72,11 +63,11 @@ static inline void nd_widen_ranges(const nd_minmax4 *to, nd_range *ranges, nd_st
     for (nd_part part = nd_first_part(to, tile); part.from < part.to; part = nd_next_part(part)) {
         uint32_t least = UINT32_MAX, most = 0;
         for (int i = part.from; i < part.to; i++) {
-            const uint32_t rank = nd_rank_of(nd_codable(values[i]));
-            least = ND_MIN(least, rank);
-            most = ND_MAX(most, rank);
+            const uint32_t key = nd_key_of(nd_codable(values[i]));
+            least = ND_MIN(least, key);
+            most = ND_MAX(most, key);
         }
-        const nd_range range = nd_range_around(nd_of_rank(least), nd_of_rank(most));
+        const nd_range range = nd_range_around(nd_value_of_key(least), nd_value_of_key(most));
         if (part.from > 0 && part.to < tile.length) { /* no other tile has any of this block */
             ranges[part.block] = range;
         } else {

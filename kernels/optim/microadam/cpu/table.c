@@ -1,5 +1,5 @@
 /* The codec and the passes of plan.h on the CPU. Each piece works in its thread's stack. */
-#include "kernels/common/cpu/clones.h"
+#include "kernels/common/cpu/vectors.h"
 #include "kernels/optim/microadam/cpu/stretch.h"
 #include "kernels/optim/microadam/plan.h"
 #include "kernels/sparse/cpu/largest.h"
@@ -80,7 +80,7 @@ ND_PER_LEVEL static void decode_tile(const void *context, int64_t piece)
         for (int i = 0; i < tile.length; i++)
             values[i] += addend[i];
     }
-    nd_store_all(job->dtype, job->y, tile, values);
+    nd_narrow(job->dtype, job->y, tile.start, tile.length, values);
 }
 
 static nd_status decode(nd_stream *stream, const nd_minmax4 *from, float alpha, nd_dtype dtype,

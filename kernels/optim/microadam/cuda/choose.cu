@@ -47,21 +47,12 @@ __global__ void __launch_bounds__(team_threads, 4)
                        });
 }
 
-template <typename Team>
-nd_status choose_by(nd_stream *stream, const nd_microadam_plan &plan, const nd_span &longest)
-{
-    const int words = room_for<Team>(stream->device, longest);
-    return Team::template launch_teams<choose_kernel<Team>>(
-        stream, plan.pieces[ND_BY_TOPK_BLOCK], longest.length, words * sizeof(int), plan, words);
-}
-
 } // namespace
 
 nd_status choose(nd_stream *stream, const nd_microadam_plan &plan)
 {
-    const nd_span longest = nd_pattern_span(&plan.largest, 0);
-    return longest.length <= longest_for_a_warp ? choose_by<warp_team>(stream, plan, longest)
-                                                : choose_by<block_team>(stream, plan, longest);
+    return launch_searches<choose_kernel<warp_team>, choose_kernel<block_team>>(
+        stream, plan.largest, plan.pieces[ND_BY_TOPK_BLOCK], plan);
 }
 
 } // namespace nd::microadam

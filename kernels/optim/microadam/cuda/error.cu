@@ -84,27 +84,23 @@ __global__ void commit_kernel(nd_microadam_plan plan, bool fading, int64_t first
     nd_commit_ranges(&record.error, record.ranges, nd_tile_in(&record, piece), lane(), warp_size);
 }
 
-template <auto Ranges, auto Encode>
-nd_status replace_error(nd_stream *stream, const nd_microadam_plan &plan, bool fading)
+template <pass Pass>
+nd_status launch_pass(nd_stream *stream, const nd_microadam_plan &plan, bool fading)
 {
-    const int64_t tiles = plan.pieces[ND_BY_TILE];
-    ND_TRY(nd_stream_fill(stream, plan.ranges, ND_EMPTY_RANGE_BYTE, plan.range_bytes));
-    ND_TRY(launch<Ranges>(stream, block_each(tiles), plan));
-    ND_TRY(launch<Encode>(stream, block_each(tiles), plan));
-    return warp_team::launch_teams<commit_kernel>(stream, tiles, warp_size, 0, plan, fading);
+    const launch_shape shape = block_each(plan.pieces[ND_BY_TILE]);
+    return fading ? launch<fade_kernel<Pass>>(stream, shape, plan)
+                  : launch<leftover_kernel<Pass>>(stream, shape, plan);
 }
 
 } // namespace
 
-nd_status keep_leftovers(nd_stream *stream, const nd_microadam_plan &plan)
+nd_status replace_error(nd_stream *stream, const nd_microadam_plan &plan, bool fading)
 {
-    return replace_error<leftover_kernel<pass::ranges>, leftover_kernel<pass::encode>>(stream, plan,
-                                                                                       false);
-}
-
-nd_status fade(nd_stream *stream, const nd_microadam_plan &plan)
-{
-    return replace_error<fade_kernel<pass::ranges>, fade_kernel<pass::encode>>(stream, plan, true);
+    ND_TRY(nd_stream_fill(stream, plan.ranges, ND_EMPTY_RANGE_BYTE, plan.range_bytes));
+    ND_TRY(launch_pass<pass::ranges>(stream, plan, fading));
+    ND_TRY(launch_pass<pass::encode>(stream, plan, fading));
+    return warp_team::launch_teams<commit_kernel>(stream, plan.pieces[ND_BY_TILE], warp_size, 0,
+                                                  plan, fading);
 }
 
 } // namespace nd::microadam

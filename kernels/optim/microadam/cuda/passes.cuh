@@ -8,9 +8,8 @@ namespace nd::microadam
 {
 
 nd_status choose(nd_stream *stream, const nd_microadam_plan &plan);
-nd_status keep_leftovers(nd_stream *stream, const nd_microadam_plan &plan);
+nd_status replace_error(nd_stream *stream, const nd_microadam_plan &plan, bool fading);
 nd_status apply(nd_stream *stream, const nd_microadam_plan &plan);
-nd_status fade(nd_stream *stream, const nd_microadam_plan &plan);
 
 /* gradient + error, from a start that is a multiple of 8. */
 struct sums {

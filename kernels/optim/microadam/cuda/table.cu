@@ -89,9 +89,9 @@ nd_status step(nd_stream *stream, const nd_microadam_task *task, void *workspace
         return nd_microadam_record_of(task, &plan, i, previous);
     }));
     ND_TRY(choose(stream, plan));
-    ND_TRY(keep_leftovers(stream, plan));
+    ND_TRY(replace_error(stream, plan, false));
     ND_TRY(apply(stream, plan));
-    return plan.fades ? fade(stream, plan) : nd_ok();
+    return plan.fades ? replace_error(stream, plan, true) : nd_ok();
 }
 
 } // namespace

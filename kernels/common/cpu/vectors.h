@@ -1,9 +1,24 @@
-/* Loops over short runs of elements, written for the compiler to vectorize. */
+/* Vectorized code on the CPU: clones for each kind of processor, and loops over short runs. */
 #pragma once
 
-#include <math.h>
+#include "common/element.h" /* Its headers of the C library also say whether that is glibc. */
 
-#include "common/element.h"
+/* Compiles a function, and all that it calls, once for each of several kinds of x86-64. The loader
+ * picks the copy that the processor can run. That happens before the thread sanitizer is ready,
+ * clang cannot both flatten and clone, and instrumented copies are slow to compile. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
+    !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+#define ND_CLONED_FOR(...) __attribute__((flatten, target_clones(__VA_ARGS__, "default")))
+#else
+#define ND_CLONED_FOR(...)
+#endif
+
+/* For each level that has wider vectors or fused multiply-adds. */
+#if __GNUC__ >= 12
+#define ND_PER_LEVEL ND_CLONED_FOR("arch=x86-64-v4", "arch=x86-64-v3")
+#else
+#define ND_PER_LEVEL ND_CLONED_FOR("avx512f", "avx2")
+#endif
 
 /* Elements from start on as f32: where they lie if that is their type, and otherwise in room. */
 static inline const float *nd_widen(nd_dtype dtype, const void *array, int64_t start, int length,
@@ -26,16 +41,26 @@ static inline const float *nd_widen(nd_dtype dtype, const void *array, int64_t s
     }
 }
 
-/* dtype is f16 or bf16. */
-static inline void nd_narrow(nd_dtype dtype, const float *values, int length,
-                             uint16_t *restrict halves)
+/* The same, but always in room. */
+static inline void nd_copy_widened(nd_dtype dtype, const void *array, int64_t start, int length,
+                                   float *room)
 {
-    if (dtype == ND_F16)
+    const float *values = nd_widen(dtype, array, start, length, room);
+    if (values != room) memcpy(room, values, length * sizeof *room);
+}
+
+/* The other way, to an array of f32, f16 or bf16. */
+static inline void nd_narrow(nd_dtype dtype, void *array, int64_t start, int length,
+                             const float *restrict values)
+{
+    if (dtype == ND_F32)
+        memcpy((float *)array + start, values, length * sizeof *values);
+    else if (dtype == ND_F16)
         for (int i = 0; i < length; i++)
-            halves[i] = nd_f16_from_f32(values[i]);
+            ((uint16_t *)array)[start + i] = nd_f16_from_f32(values[i]);
     else
         for (int i = 0; i < length; i++)
-            halves[i] = nd_bf16_from_f32(values[i]);
+            ((uint16_t *)array)[start + i] = nd_bf16_from_f32(values[i]);
 }
 
 enum { ND_SUM_LANES = 32 };
