@@ -99,4 +99,8 @@ static inline const nd_sparse_kernels *nd_sparse_for(const nd_device *device)
     return ND_FOR_BACKEND(device, &nd_sparse_cpu, &nd_sparse_cuda);
 }
 
+/* The CPU's select for one block, which MicroAdam shares: writes the indices of the kept largest
+ * magnitudes. kept is from 1 to length. Nobody may write values meanwhile. */
+void nd_find_largest(const float *values, int length, int kept, uint16_t *indices);
+
 ND_END_C

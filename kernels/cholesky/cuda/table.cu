@@ -170,16 +170,9 @@ nd_status invert(nd_stream *stream, const nd_matrices *matrices, const void *fac
 } // namespace nd::cholesky
 
 using namespace nd::cholesky;
-const nd_cholesky_kernels nd_cholesky_cuda = {takes_f32_tiles,
-                                              takes_f32_tiles,
-                                              factor_workspace,
-                                              factor,
-                                              solve_workspace,
-                                              solve,
-                                              invert_workspace,
-                                              invert,
-                                              logdet,
-                                              shift_diagonal,
-                                              inspect,
-                                              probe_workspace,
-                                              probe};
+const nd_cholesky_kernels nd_cholesky_cuda = {
+    takes_f32_tiles, takes_f32_tiles, factor_workspace, factor,
+    solve_workspace, solve,           invert_workspace, invert,
+    logdet,          shift_diagonal,  inspect,          probe_workspace,
+    probe,
+};

@@ -189,18 +189,6 @@ nd_status to_floats(nd_stream *stream, const nd_int8_result &result, const panel
     });
 }
 
-template <typename Sum>
-nd_status dequantize_from(nd_stream *stream, const nd_int8_result &result, const Sum *sums)
-{
-    /* Small enough that no side of a launch's grid passes 65,535. */
-    const nd_int8_extent largest = largest_panel(result.extent, elements_per_launch);
-    const matrices<const Sum> all{sums, result.extent.columns,
-                                  result.extent.rows * result.extent.columns};
-    return for_panels(result.extent, largest, [&](const panel &part) {
-        return to_floats(stream, result, part, all.from(part.batch, part.row, part.column));
-    });
-}
-
 } // namespace
 
 nd_status finish(nd_stream *stream, const nd_int8_result &result, const panel &part,
@@ -216,8 +204,17 @@ nd_status finish(nd_stream *stream, const nd_int8_result &result, const panel &p
 nd_status dequantize(nd_stream *stream, const nd_int8_result *result, nd_dtype dtype,
                      const void *sums)
 {
-    if (dtype == ND_I8) return dequantize_from(stream, *result, static_cast<const int8_t *>(sums));
-    return dequantize_from(stream, *result, static_cast<const int32_t *>(sums));
+    const nd_int8_extent whole = result->extent;
+    /* Small enough that no side of a launch's grid passes 65,535. */
+    const nd_int8_extent largest = largest_panel(whole, elements_per_launch);
+    return with_dtype<int8_t, int32_t>(dtype, [&](auto element) {
+        using Sum = const decltype(element);
+        const matrices<Sum> all{static_cast<Sum *>(sums), whole.columns,
+                                whole.rows * whole.columns};
+        return for_panels(whole, largest, [&](const panel &part) {
+            return to_floats(stream, *result, part, all.from(part.batch, part.row, part.column));
+        });
+    });
 }
 
 } // namespace nd::int8

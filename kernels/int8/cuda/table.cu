@@ -74,4 +74,5 @@ nd_status move(nd_stream *stream, const nd_int8_move *task)
 using namespace nd::int8;
 const nd_int8_kernels nd_int8_cuda = {
     quantize,          take_out_columns, count_triples, fill_triples,
-    product_workspace, multiply,         dequantize,    move};
+    product_workspace, multiply,         dequantize,    move,
+};

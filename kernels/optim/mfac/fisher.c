@@ -1,7 +1,7 @@
 /* F^-1 x = (x - G^T A^-1 G x) / damp, for either back end. Nothing is rounded to f32 before the
  * subtraction, which cancels where x lies in the span of the window. */
 #include "kernels/common/workspace.h"
-#include "kernels/optim/mfac/window.h"
+#include "kernels/optim/mfac/passes.h"
 
 /* Vectors, and the window's own rows, go through the passes in batches of about BATCH_ELEMENTS.
  * Dense rows need no room, and LEAST_DENSE_BATCH of them share one reading of the window. */

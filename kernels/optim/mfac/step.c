@@ -4,7 +4,7 @@
  * Each group's step is drafted in the workspace, as far as c. Only when every A has been factored
  * are the drafts committed, which the device decides by itself from the verdict. */
 #include "kernels/common/workspace.h"
-#include "kernels/optim/mfac/window.h"
+#include "kernels/optim/mfac/passes.h"
 
 /* What lasts from drafting a group's step until committing it. */
 typedef struct {

@@ -1,6 +1,6 @@
-#include "kernels/optim/mfac/window.h"
-
+/* What the step and the inverse-Fisher product both do with a window. */
 #include "kernels/cholesky/cholesky.h"
+#include "kernels/optim/mfac/passes.h"
 
 nd_window nd_window_rows(const nd_window *window, int64_t first, int64_t rows)
 {

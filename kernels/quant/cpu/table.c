@@ -4,23 +4,12 @@
 #include "kernels/quant/cpu/unpack.h"
 #include "kernels/quant/scale.h"
 
-enum { TILE = 1 << ND_MOST_BLOCK_SHIFT };
-
-static int tile_length(int64_t count, int64_t start)
-{
-    return (int)ND_MIN(count - start, TILE);
-}
+enum { TILE = 1 << ND_MOST_BLOCK_SHIFT, ELEMENT_COST = 1 /* in nanoseconds */ };
 
 /* How many elements of a tile share a scale. */
 static int block_length(const nd_quantized *tensor)
 {
     return 1 << ND_MIN(tensor->block_shift, ND_MOST_BLOCK_SHIFT);
-}
-
-/* A tile takes about a nanosecond an element. */
-static nd_status for_tiles(nd_stream *stream, int64_t count, nd_piece *tile, const void *job)
-{
-    return nd_parallel_for(stream, nd_ceil_div(count, TILE), TILE, tile, job);
 }
 
 /* ---- Encoding ---- */
@@ -41,12 +30,12 @@ static int32_t largest_size(const float *x, int length)
     return largest;
 }
 
-ND_PER_LEVEL static void absmax_tile(const void *context, int64_t tile)
+ND_PER_LEVEL static void absmax_tile(const void *context, int64_t start, int64_t end)
 {
     const encoding *job = context;
-    const int length = tile_length(job->to.count, tile * TILE);
+    const int length = (int)(end - start);
     float room[TILE];
-    const float *x = nd_widen(job->dtype, job->x, tile * TILE, length, room);
+    const float *x = nd_widen(job->dtype, job->x, start, length, room);
     ND_LOWER_ATOMICALLY(job->negated_size, -largest_size(x, length));
 }
 
@@ -107,12 +96,11 @@ static void write_nibbles(nd_quant_format format, const float *z, int bytes,
             codes[i] = (uint8_t)(fp4_code(z[0]) << 4 | fp4_code(z[1]));
 }
 
-ND_PER_LEVEL static void encode_tile(const void *context, int64_t tile)
+ND_PER_LEVEL static void encode_tile(const void *context, int64_t start, int64_t end)
 {
     const encoding *job = context;
     const nd_quantized *to = &job->to;
-    const int64_t start = tile * TILE;
-    const int length = tile_length(to->count, start), block = block_length(to);
+    const int length = (int)(end - start), block = block_length(to);
     float room[TILE], z[TILE] = {0}; /* a spare nibble holds the code of zero */
     const float *x = nd_widen(job->dtype, job->x, start, length, room);
     for (int i = 0; i < length; i += block)
@@ -130,10 +118,10 @@ static nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const 
     int32_t negated_size = 0;
     const encoding job = {dtype, x, *to, first_bad, &negated_size};
     if (to->absmax && !nd_is_blockwise(to)) {
-        ND_TRY(for_tiles(stream, to->count, absmax_tile, &job));
+        ND_TRY(nd_parallel_chunks(stream, to->count, TILE, ELEMENT_COST, absmax_tile, &job));
         *to->absmax = nd_absmax_of(-negated_size);
     }
-    return for_tiles(stream, to->count, encode_tile, &job);
+    return nd_parallel_chunks(stream, to->count, TILE, ELEMENT_COST, encode_tile, &job);
 }
 
 /* ---- Decoding ---- */
@@ -155,11 +143,10 @@ static void decode_bytes(const nd_quantized *from, int64_t start, int length, fl
     }
 }
 
-ND_PER_LEVEL static void decode_tile(const void *context, int64_t tile)
+ND_PER_LEVEL static void decode_tile(const void *context, int64_t start, int64_t end)
 {
     const decoding *job = context;
-    const int64_t start = tile * TILE;
-    const int length = tile_length(job->from.count, start);
+    const int length = (int)(end - start);
     _Alignas(64) float room[TILE] = {0};
     float *y = job->dtype == ND_F32 ? (float *)job->y + start : room;
     if (job->from.format == ND_DYNAMIC8)
@@ -173,7 +160,7 @@ static nd_status decode(nd_stream *stream, const nd_quantized *from, nd_dtype dt
 {
     decoding job = {.from = *from, .dtype = dtype, .y = y};
     if (from->format != ND_DYNAMIC8) nd_fill_nibble_table(from, &job.table);
-    return for_tiles(stream, from->count, decode_tile, &job);
+    return nd_parallel_chunks(stream, from->count, TILE, ELEMENT_COST, decode_tile, &job);
 }
 
 /* ---- Nesting, which touches one number for each block and so stays on one thread ---- */

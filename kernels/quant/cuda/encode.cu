@@ -197,31 +197,27 @@ nd_status launch_over(nd_stream *stream, const void *x, const nd_quantized &to,
     });
 }
 
-template <nd_dtype Dtype>
-nd_status encode_from(nd_stream *stream, const void *x, const nd_quantized &to, uint64_t *first_bad,
-                      void *workspace)
-{
-    if (to.absmax && !nd_is_blockwise(&to)) {
-        ND_TRY(nd_stream_fill(stream, to.absmax, 0, sizeof *to.absmax));
-        ND_TRY(launch_over<absmax_kernel<Dtype>>(stream, x, to));
-    }
-    if (to.format == ND_NF4)
-        return launch_over<encode_kernel<Dtype, nf4_coder>>(stream, x, to, nullptr, first_bad);
-    if (to.format == ND_FP4)
-        return launch_over<encode_kernel<Dtype, fp4_coder>>(stream, x, to, nullptr, first_bad);
-    if (to.values)
-        return launch_over<encode_kernel<Dtype, book_coder>>(stream, x, to, to.values, first_bad);
-    ND_TRY(nd_stream_copy(stream, workspace, nd_dynamic_books(), sizeof(nd_dynamic_book)));
-    return launch_over<encode_kernel<Dtype, dynamic_coder>>(stream, x, to, workspace, first_bad);
-}
-
 } // namespace
 
 nd_status encode(nd_stream *stream, nd_dtype dtype, const void *x, const nd_quantized *to,
                  uint64_t *first_bad, void *workspace)
 {
     return with_dtype(dtype, [&](auto element) {
-        return encode_from<dtype_of<decltype(element)>>(stream, x, *to, first_bad, workspace);
+        constexpr nd_dtype Dtype = dtype_of<decltype(element)>;
+        if (to->absmax && !nd_is_blockwise(to)) {
+            ND_TRY(nd_stream_fill(stream, to->absmax, 0, sizeof *to->absmax));
+            ND_TRY(launch_over<absmax_kernel<Dtype>>(stream, x, *to));
+        }
+        if (to->format == ND_NF4)
+            return launch_over<encode_kernel<Dtype, nf4_coder>>(stream, x, *to, nullptr, first_bad);
+        if (to->format == ND_FP4)
+            return launch_over<encode_kernel<Dtype, fp4_coder>>(stream, x, *to, nullptr, first_bad);
+        if (to->values)
+            return launch_over<encode_kernel<Dtype, book_coder>>(stream, x, *to, to->values,
+                                                                 first_bad);
+        ND_TRY(nd_stream_copy(stream, workspace, nd_dynamic_books(), sizeof(nd_dynamic_book)));
+        return launch_over<encode_kernel<Dtype, dynamic_coder>>(stream, x, *to, workspace,
+                                                                first_bad);
     });
 }
 

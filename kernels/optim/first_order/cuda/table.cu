@@ -1,6 +1,6 @@
 /* The CUDA back end's table, and the passes that only read gradients. */
 #include "kernels/common/cuda/chunks.cuh"
-#include "kernels/optim/first_order/cuda/share.cuh"
+#include "kernels/optim/first_order/cuda/passes.cuh"
 
 namespace nd::optim
 {

@@ -1,12 +1,12 @@
 /* The dry run and the step itself, which are the same work up to what they keep of it.
  *
- * Mapping: a thread block takes a chunk, and a warp a block of state at a time (share.cuh), so
+ * Mapping: a thread block takes a chunk, and a warp a block of state at a time (passes.cuh), so
  *          the block's scales are reductions within the warp. Each rule has its own kernels;
  *          types and kinds of state are branches that a whole thread block takes together.
  * Traffic: each array is read once and written once: for adam on f32, 28 bytes an element with f32
  *          state and 16 with 8-bit state. The dry run reads them once more.
  * Bound:   memory, but for 8-bit state on 16-bit parameters, where it is arithmetic. */
-#include "kernels/optim/first_order/cuda/share.cuh"
+#include "kernels/optim/first_order/cuda/passes.cuh"
 
 namespace nd::optim
 {

@@ -7,8 +7,8 @@
  * Traffic: the window once. Blocks that share a vector's panel, or a window's, run side by side and
  *          meet in L2.
  * Bound:   memory. That brings an H100's multiprocessor some 3 elements a clock, each of which
- * needs a conversion and a multiply-add; it can do 16 of the one and 64 of the other. Order: fixed
- * by the column alone. */
+ *          needs a conversion and a multiply-add; it can do 16 of the one and 64 of the other.
+ * Order:   fixed by the column alone. */
 #include "kernels/optim/mfac/cuda/passes.cuh"
 
 namespace nd::mfac

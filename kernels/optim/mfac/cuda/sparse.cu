@@ -10,6 +10,7 @@
  *          addition, a store and a barrier for each row of up to 384 entries.
  * Order:   fixed by the pattern alone. A row's positions are distinct, so the barrier between rows
  *          does the work of atomics. */
+#include "kernels/common/cuda/dtype.cuh"
 #include "kernels/optim/mfac/cuda/passes.cuh"
 
 namespace nd::mfac
@@ -174,28 +175,6 @@ __global__ void __launch_bounds__(product_threads, Whole ? 2 : 1)
     }
 }
 
-template <typename Value>
-nd_status multiply_as(nd_stream *stream, const nd_mfac_products &task, double *partials)
-{
-    const nd_device *device = stream->device;
-    const int64_t all = nd_mfac_panels(&task.window);
-    const int width = nd_mfac_panel_at(&task.window, 0).length;
-    const int room = std::min(width, static_cast<int>(device->shared_per_block / sizeof(float)));
-    const int64_t wanted = int64_t{device->processors} * product_blocks_a_processor;
-    return for_panels(stream, task.window, task.vectors, [&](int64_t first, unsigned panels) {
-        const int64_t shares = std::min(nd_ceil_div(wanted, panels * task.vectors),
-                                        nd_ceil_div(task.window.live, rows_a_round));
-        const launch_shape shape{{static_cast<unsigned>(shares * task.vectors), panels},
-                                 product_threads,
-                                 room * sizeof(float)};
-        if (room == width)
-            return launch<multiply_kernel<Value, true>>(stream, shape, task, first, all, room,
-                                                        partials);
-        return launch<multiply_kernel<Value, false>>(stream, shape, task, first, all, room,
-                                                     partials);
-    });
-}
-
 /* One entry of rows_ahead rows. */
 template <typename Value>
 struct batch {
@@ -287,9 +266,35 @@ __global__ void __launch_bounds__(most_combination_threads, 1)
         nd_mfac_conclude(&task, position + i, p.sums[i]);
 }
 
-template <typename Value>
-nd_status combine_as(nd_stream *stream, const nd_mfac_combination &task)
+} // namespace
+
+nd_status multiply_sparse(nd_stream *stream, const nd_mfac_products &task, double *partials)
 {
+    const nd_device *device = stream->device;
+    const int64_t all = nd_mfac_panels(&task.window);
+    const int width = nd_mfac_panel_at(&task.window, 0).length;
+    const int room = std::min(width, static_cast<int>(device->shared_per_block / sizeof(float)));
+    const int64_t wanted = int64_t{device->processors} * product_blocks_a_processor;
+    return for_panels(stream, task.window, task.vectors, [&](int64_t first, unsigned panels) {
+        const int64_t shares = std::min(nd_ceil_div(wanted, panels * task.vectors),
+                                        nd_ceil_div(task.window.live, rows_a_round));
+        const launch_shape shape{{static_cast<unsigned>(shares * task.vectors), panels},
+                                 product_threads,
+                                 room * sizeof(float)};
+        return with_dtype<float, __nv_bfloat16>(task.window.dtype, [&](auto element) {
+            using Value = element_of<dtype_of<decltype(element)>>;
+            if (room == width)
+                return launch<multiply_kernel<Value, true>>(stream, shape, task, first, all, room,
+                                                            partials);
+            return launch<multiply_kernel<Value, false>>(stream, shape, task, first, all, room,
+                                                         partials);
+        });
+    });
+}
+
+nd_status combine_sparse(nd_stream *stream, const nd_mfac_combination &task)
+{
+    if (task.window.pattern.count == 0) return nd_ok();
     const nd_mfac_panel widest = nd_mfac_panel_at(&task.window, 0);
     const int64_t rounds = nd_ceil_div(widest.entries, most_combination_threads);
     const int64_t busy = nd_round_up(nd_ceil_div(widest.entries, rounds), warp_size);
@@ -300,23 +305,10 @@ nd_status combine_as(nd_stream *stream, const nd_mfac_combination &task)
     const auto blocks = static_cast<unsigned>(task.vectors * parts);
     return for_panels(stream, task.window, blocks, [&](int64_t first, unsigned panels) {
         const launch_shape shape{{blocks, panels}, threads, (room + threads) * sizeof(double)};
-        return launch<combine_kernel<Value>>(stream, shape, task, first, room);
+        return task.window.dtype == ND_F32
+                   ? launch<combine_kernel<float>>(stream, shape, task, first, room)
+                   : launch<combine_kernel<uint16_t>>(stream, shape, task, first, room);
     });
-}
-
-} // namespace
-
-nd_status multiply_sparse(nd_stream *stream, const nd_mfac_products &task, double *partials)
-{
-    return task.window.dtype == ND_F32 ? multiply_as<float>(stream, task, partials)
-                                       : multiply_as<uint16_t>(stream, task, partials);
-}
-
-nd_status combine_sparse(nd_stream *stream, const nd_mfac_combination &task)
-{
-    if (task.window.pattern.count == 0) return nd_ok();
-    return task.window.dtype == ND_F32 ? combine_as<float>(stream, task)
-                                       : combine_as<uint16_t>(stream, task);
 }
 
 } // namespace nd::mfac

@@ -1,8 +1,6 @@
 /* The codec and the passes of plan.h on the CPU. Each piece works in its thread's stack. */
-#include "kernels/common/cpu/vectors.h"
 #include "kernels/optim/microadam/cpu/stretch.h"
 #include "kernels/optim/microadam/plan.h"
-#include "kernels/sparse/cpu/largest.h"
 
 /* ---- Codes of a plain array ---- */
 
