@@ -46,7 +46,7 @@ static inline void nd_copy_widened(nd_dtype dtype, const void *array, int64_t st
                                    float *room)
 {
     const float *values = nd_widen(dtype, array, start, length, room);
-    if (values != room) memcpy(room, values, length * sizeof *room);
+    if (dtype == ND_F32) memcpy(room, values, length * sizeof *room);
 }
 
 /* The other way, to an array of f32, f16 or bf16. */

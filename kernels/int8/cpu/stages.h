@@ -31,7 +31,7 @@ typedef struct {
  * must have been set, and may change. */
 typedef void nd_int8_dots(nd_int8_lines a, nd_int8_lines b, int depth, nd_int8_sums *sums);
 
-void nd_int8_portable_dots(nd_int8_lines a, nd_int8_lines b, int depth, nd_int8_sums *sums);
+void nd_int8_portable_dots(nd_int8_lines left, nd_int8_lines right, int depth, nd_int8_sums *sums);
 /* The quickest version that this processor can run. */
 nd_int8_dots *nd_int8_best_dots(void);
 
