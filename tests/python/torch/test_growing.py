@@ -8,6 +8,7 @@ import pytest
 import torch
 from numd._http import Transport
 from numd.torch import _ownership
+from snapshot_files import crash
 from twins import Trainer, assert_same, make_model
 
 KINDS = {
@@ -133,3 +134,104 @@ def test_state_that_was_loaded_is_not_given_up_to_make_room(start_daemon, device
     with pytest.raises(numd.QuotaExceeded):
         optimizer.load_state_dict(saved)
     assert_same(optimizer.state_dict()["state"][0]["exp_avg"], ones)
+
+
+def take_step(optimizer):
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            param.grad = torch.ones_like(param) if param.requires_grad else None
+    optimizer.step()
+
+
+def holdings(client):
+    return client.info()["memory_used"], client.buffers()
+
+
+@pytest.mark.parametrize("transport", ["map", "send"])
+@pytest.mark.parametrize(
+    ("sizes", "lr", "refusal"),
+    [
+        ([2_500_000], 0.1, numd.QuotaExceeded),  # for its state
+        ([10, 8_000_000], 0.1, numd.QuotaExceeded),  # for its second weight
+        ([10], -1, numd.BadArgument),
+    ],
+)
+def test_a_refused_group_leaves_the_daemon_as_it_was(
+    start_daemon, device, transport, sizes, lr, refusal
+):
+    client = start_daemon("--memory", "24MiB").client()
+    first = torch.ones(50, device=device, requires_grad=True)
+    optimizer = numd.torch.AdamW([first], client=client, name="run", transport=transport)
+    take_step(optimizer)
+    before = holdings(client)
+    params = [torch.full([size], 3.0, device=device, requires_grad=True) for size in sizes]
+    with pytest.raises(refusal):
+        optimizer.add_param_group({"params": params, "lr": lr})
+    assert holdings(client) == before
+    optimizer.add_param_group({"params": torch.ones(7, device=device, requires_grad=True)})
+    take_step(optimizer)
+    assert optimizer.transport == transport and all((param == 3).all() for param in params)
+
+
+@pytest.mark.parametrize("reruns", [False, True])
+def test_buffers_that_a_killed_trainer_left_are_deleted(options, client, device, reruns):
+    first, second = (torch.ones(size, device=device, requires_grad=True) for size in (5, 7))
+    optimizer = numd.torch.AdamW([first], **options)
+    before = client.buffers()
+    for name in ("1", "1.grad", "2"):
+        client.zeros(f"torch/run/{name}", 100, "f32", mappable=True)
+    if reruns:
+        optimizer = numd.torch.AdamW([first], **options)
+        assert client.buffers() == before
+    optimizer.add_param_group({"params": [second]})
+    take_step(optimizer)
+    assert {buffer.shape for buffer in client.buffers()} == {(5,), (7,)}
+
+
+def test_a_rerun_can_repeat_a_group_that_was_refused(options, device):
+    Script("AdamW", "add", options, device).grow()
+    script = Script("AdamW", "add", options, device)
+    with pytest.raises(numd.BadArgument, match="lr"):
+        script.trainer.optimizer.add_param_group(
+            {"params": script.trainer.model[0].parameters(), "lr": -1}
+        )
+    script.grow()
+    assert script.trainer.train([0]).optimizer.steps == 1
+
+
+@pytest.mark.parametrize("transport", ["map", "send"])
+@pytest.mark.parametrize("how", ["add", "thaw", "add and die"])
+def test_resuming_brings_back_parameters_that_a_crash_lost(keeping, device, transport, how):
+    daemon = keeping()
+    client = daemon.client()
+    options = dict(client=client, name="run", transport=transport)
+    first = torch.ones(5, device=device, requires_grad=True)
+    second = torch.ones(7, device=device, requires_grad=how != "thaw")
+    optimizer = numd.torch.AdamW([first, second] if how == "thaw" else [first], **options)
+    take_step(optimizer)
+    client.snapshot()
+    saved = first.detach().clone()
+    if how == "thaw":
+        second.requires_grad_(True)
+    else:
+        optimizer.add_param_group({"params": [second]})
+    take_step(optimizer)
+    latest = second.detach().clone()
+    crash(daemon, client)
+    if how == "add and die":
+        _ownership._owners.clear()
+
+    groups = [[first, second]] if how == "thaw" else [[first], [second]]
+    with pytest.raises(numd.Conflict, match="add_param_group" if "die" in how else "resume=True"):
+        numd.torch.AdamW([{"params": params} for params in groups], **options)
+    optimizer = numd.torch.AdamW([{"params": params} for params in groups], resume=True, **options)
+    assert torch.equal(first, saved) and torch.equal(second, latest)
+    take_step(optimizer)
+    assert optimizer.steps == 2 and (second < latest).all()
+
+
+def test_resuming_does_not_take_a_larger_model_for_the_runs(options, device):
+    numd.torch.AdamW(make_model(device).parameters(), **options)
+    larger = make_model(device) + make_model(device)
+    with pytest.raises(numd.Conflict, match="trains torch/run/4"):
+        numd.torch.AdamW(larger.parameters(), resume=True, **options)

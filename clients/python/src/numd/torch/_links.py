@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,13 @@ class Link(ABC):
         """Sets the daemon's weights to the parameters' values."""
 
     @abstractmethod
+    def offer(self, members: Sequence[Member], accept: Callable[[], None]) -> None:
+        """As `give`, for new members. It calls `accept` once the daemon has their buffers.
+
+        After a failure the link does not have them, and their buffers are the caller's to delete.
+        """
+
+    @abstractmethod
     def fetch(self, members: Sequence[Member]) -> None:
         """Brings the replicas up to date."""
 
@@ -70,8 +77,9 @@ class MappedLink(Link):
 
     transport = "map"
 
-    def __init__(self, mapper: Mapper) -> None:
+    def __init__(self, client: Client, mapper: Mapper) -> None:
         super().__init__(f"numd shares this process's memory on {mapper.device}")
+        self._client = client
         self._mapper = mapper
         self._grads: dict[Member, Tensor] = {}
         self._references: dict[Member, Buffer] = {}
@@ -88,6 +96,21 @@ class MappedLink(Link):
             self._replicas[member].copy_(member.param.detach())
         self.adopt(members)
         self._finish_device_work()
+
+    def offer(self, members: Sequence[Member], accept: Callable[[], None]) -> None:
+        # The weights are uploaded, because the daemon cannot reuse memory that has been mapped.
+        for member in members:
+            self._client.put(member.name, member.param.detach(), mappable=True)
+            self._client.zeros(member.grad_name, member.shape, member.dtype, mappable=True)
+        accept()
+        try:
+            self.give(members)
+        except BaseException:
+            for member in members:
+                self._copied.discard(member)
+                for table in (self._replicas, self._grads, self._references):
+                    table.pop(member, None)
+            raise
 
     def fetch(self, members: Sequence[Member]) -> None:
         for member in (member for member in members if member not in self._replicas):
@@ -163,9 +186,12 @@ class SentLink(Link):
 
     def give(self, members: Sequence[Member]) -> None:
         for member in members:
-            replica = _blank_replica(member).copy_(member.param.detach())
-            self._client.put(member.name, replica)
-            self._replicas[member] = replica
+            self._replicas[member] = self._upload(member)
+
+    def offer(self, members: Sequence[Member], accept: Callable[[], None]) -> None:
+        replicas = {member: self._upload(member) for member in members}
+        accept()
+        self._replicas |= replicas
 
     def fetch(self, members: Sequence[Member]) -> None:
         for member in members:
@@ -193,6 +219,11 @@ class SentLink(Link):
     def relocate_gradients(self) -> None:
         """One place is as good as another."""
 
+    def _upload(self, member: Member) -> Tensor:
+        replica = _blank_replica(member).copy_(member.param.detach())
+        self._client.put(member.name, replica)
+        return replica
+
     def _was_written(self, member: Member) -> bool:
         member.check_unchanged()
         bits = torch.int32 if member.dtype == torch.float32 else torch.int16  # NaN equals itself
@@ -219,7 +250,7 @@ def _mapped_link(client: Client, probe: str, device: torch.device) -> MappedLink
     except (Conflict, OutOfMemory, QuotaExceeded) as refusal:
         # Either the device cannot map, or there is no room for a slab, which dwarfs a small model.
         raise OSError(f"numd refuses a mappable buffer: {refusal}") from refusal
-    return MappedLink(mapper)
+    return MappedLink(client, mapper)
 
 
 def choose_link(

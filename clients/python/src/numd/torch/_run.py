@@ -1,7 +1,8 @@
 """A named run in the daemon: starting it, carrying it on, and adding parameters to it.
 
 The daemon's optimizer is made last and deleted first. So if it exists, the weights beside it are
-the ones that its state belongs to, and if it does not, they are leftovers.
+the ones that its state belongs to, and if it does not, they are leftovers. In the same way, a
+parameter that joins gets its buffers first, and they are leftovers until the optimizer lists it.
 """
 
 import logging
@@ -25,6 +26,10 @@ Hyperparameters = Sequence[Mapping[str, Any]]
 """For each of torch's groups. The daemon has only the groups in which it holds a parameter."""
 
 _log = logging.getLogger("numd")
+_HOW_TO_JOIN = (
+    ". To add it to the run, make the optimizer without it and then call add_param_group, or "
+    "keep it frozen until the optimizer is made"
+)
 
 
 class Run:
@@ -95,6 +100,7 @@ class Run:
     def join(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         """Takes on a new group: one that the run already has, or else its trainable members."""
         self._check_current()
+        self._check_settings(groups)
         if self._awaited():
             current_step(self._remote)
             self._attach([*self.weights.members, *members], groups)
@@ -112,12 +118,14 @@ class Run:
             )
         self.catch_up()
         self._check_windows_admit(members)
-        self.weights.add(members, from_daemon=False)
+        self._delete_leftovers()
+        listed = _listed(groups, [*self.weights.members, *members])
         try:
-            self._remote.set_groups(_listed(groups, self.weights.members))
+            self.weights.offer(members, partial(self._remote.set_groups, listed))
         except BaseException:
             self._may_have_grown = True
-            self.weights.remove(members)
+            with suppress(Error):  # the next step, addition or rerun tries again
+                self._delete_leftovers()
             raise
         self._bind(self._remote)
 
@@ -182,6 +190,17 @@ class Run:
             with suppress(NotFound):
                 self.client.delete(buffer)
 
+    def _delete_leftovers(self) -> None:
+        """Deletes the buffers of parameters that never joined. Only a lone trainer can add any."""
+        if self._world.worker is not None:
+            return
+        params = self._remote.describe()["params"]
+        needed = {*params, *(f"{name}.grad" for name in params)}
+        for buffer in self.client.buffers(self._prefix):
+            if buffer.name not in needed:
+                with suppress(NotFound):
+                    self.client.delete(buffer)
+
     def _check_not_grown(self) -> None:
         """A step would move a parameter that the daemon has and this trainer has given up on."""
         ours = {member.name for member in self.weights.members}
@@ -191,6 +210,7 @@ class Run:
                     f"numd has added {name} to the run {self.name!r}, although the call that "
                     "asked for it failed; repeat that call"
                 )
+        self._delete_leftovers()
         self._may_have_grown = False
 
     def _check_windows_admit(self, members: Sequence[Member]) -> None:
@@ -248,15 +268,46 @@ class Run:
             self._check_not_behind(members)
         self.weights.withdraw(self._remote)
         self._stored = [group["params"] for group in found.get("groups", [found])]
-        self._attach(members, groups)
+        later = self._later_members(members) if self._may_go_back else set()
+        self._delete_leftovers()
+        self._attach([member for member in members if member not in later], groups)
         self._take_over(self.weights.members)
         _log.info("%s: resumes at step %d, with numd's weights", self._prefix[:-1], found["step"])
+        if later:
+            self.grow([member for member in members if member in later], groups)
+            _log.warning(
+                "%s: numd lacked %d of the parameters, such as %s; they keep the model's weights, "
+                "and start with fresh state",
+                self._prefix[:-1],
+                len(later),
+                min(member.name for member in later),
+            )
+
+    def _later_members(self, members: Sequence[Member]) -> set[Member]:
+        """Those that joined after the state that numd has, if the model is the run's.
+
+        They are in groups that follow numd's, or else this process has trained the run with this
+        model. Any other parameter that numd lacks is more likely a sign of another model.
+        """
+        stored = {name for names in self._stored for name in names}
+        known = [member for member in members if member.name in stored]
+        if self._world.worker is not None or len(known) < len(stored):
+            return set()
+        ours = self._progress(members)
+        first = 0 if ours and ours.id == self._remote.id else known[-1].group + 1
+        return {
+            member
+            for member in members
+            if member.param.requires_grad and member.name not in stored and member.group >= first
+        }
+
+    def _progress(self, members: Sequence[Member]) -> Progress | None:
+        params = (member.param for member in members)
+        return progress_of(self.client, self.name + self._world.suffix, params)
 
     def _check_not_behind(self, members: Sequence[Member]) -> None:
         """After a crash of the daemon, the model may hold the only copy of the latest weights."""
-        params = (member.param for member in members)
-        ours = progress_of(self.client, self.name + self._world.suffix, params)
-        found = self._remote
+        ours, found = self._progress(members), self._remote
         if not ours or ours.instance == self._instance:
             return
         if ours.id == found.id and ours.steps <= found.steps:
@@ -279,7 +330,8 @@ class Run:
         stored = {name for names in self._stored for name in names}
         for member in members:
             if member.param.requires_grad and member.name not in stored:
-                raise self._conflict(f"this model trains {member.name}, which numd lacks")
+                cause = f"this model trains {member.name}, which numd lacks"
+                raise self._conflict(cause + (_HOW_TO_JOIN if self._world.size == 1 else ""))
         ours = list(grouping(member for member in members if member.name in stored).values())
         if self._spans_groups and ours != self._stored[: len(ours)]:
             raise self._conflict("its windows are over other groups, or in another order")

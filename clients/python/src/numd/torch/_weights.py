@@ -63,10 +63,12 @@ class Weights:
             self.link.give(members)
         self._hold([*self.members, *members])
 
-    def remove(self, members: Sequence[Member]) -> None:
-        """Undoes `add`. A new link is the simplest way to forget them."""
-        self._hold([member for member in self.members if member not in members])
-        self._relink(self._devices)
+    def offer(self, members: Sequence[Member], accept: Callable[[], None]) -> None:
+        """Takes on more members with their own weights, unless `accept` raises. See `Link.offer`."""
+        check_trainable([*self.members, *members])
+        self.follow(members)
+        self.link.offer(members, accept)
+        self._hold([*self.members, *members])
 
     def follow(self, newcomers: Sequence[Member] = ()) -> None:
         """Catches up with parameters that were given other memory, as Module.to() does."""
