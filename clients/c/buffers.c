@@ -8,6 +8,9 @@
 
 #include "clients/c/request.h"
 
+/* This is enough for the daemon to cancel a call. */
+#define PARTING_SECONDS 2
+
 numd_status nd_temporary_name(nd_temporary *temporary)
 {
     uint64_t bits[2];
@@ -24,6 +27,9 @@ void nd_temporary_discard(numd_client *client, nd_temporary *temporary)
     if (!temporary->name[0]) return;
     const nd_error before = *nd_last_error();
     nd_request request = nd_buffer_request("DELETE", temporary->name);
+    /* A call that stores runs on after its caller has cancelled. The delete is queued behind it,
+     * and gets its turn even if nobody waits for that. */
+    if (before.status == NUMD_CANCELLED) request.patience = PARTING_SECONDS;
     nd_request_send(client, &request);
     nd_error_restore(&before);
     temporary->name[0] = '\0';

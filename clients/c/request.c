@@ -264,6 +264,7 @@ static numd_status perform(numd_client *client, const nd_request *request, const
     CURLcode result = CURLE_OUT_OF_MEMORY;
     if (headers && set_route(curl, client, request->method, url) && set_trust(curl, client)) {
         curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
+        curl_easy_setopt(curl, CURLOPT_TIMEOUT, request->patience);
         set_body(curl, &ex);
         set_callbacks(curl, &ex);
         result = curl_easy_perform(curl);

@@ -40,6 +40,7 @@ typedef struct {
      * first may have taken effect. This forbids that, where a repeat would do harm or be refused.
      */
     bool once;
+    long patience; /* the seconds that the whole exchange may take, or 0 for no limit */
 
     nd_meter *meter;      /* or NULL */
     nd_receiver receiver; /* or, if it has no write: */

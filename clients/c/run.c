@@ -101,6 +101,7 @@ static numd_status send_call(numd_call *call, const held_output *held)
     nd_request request = {.method = "POST",
                           .content_type = ND_FORMAT_SAFETENSORS,
                           .once = nd_call_count(call, ND_ITEM_STORE) || nd_program_stores(call)};
+    if (held->buffer.name[0]) request.headers[0] = "Prefer: cancel-on-disconnect";
     nd_encoder *body = NULL;
     numd_status status =
         nd_error_adopt(call->program.root ? nd_program_encode(call, &body, &request.content_type)

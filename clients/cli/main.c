@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <locale.h>
 
+#include "clients/c/draft.h"
 #include "clients/cli/commands.h"
 #include "clients/cli/progress.h"
 
@@ -133,6 +134,16 @@ static int finish(nd_status st, int failure)
     return failure;
 }
 
+/* This comes before the work, which may take long, store buffers or take a step. */
+static nd_status check_writable(const char *path)
+{
+    nd_draft draft;
+    nd_status st = nd_draft_open(path, &draft);
+    if (!st.code) nd_draft_discard(&draft);
+    nd_status_locate(&st, "cannot write %s", path);
+    return st;
+}
+
 static int run_command(const nd_options *options)
 {
     nd_invocation run = {.options = options};
@@ -146,6 +157,8 @@ static int run_command(const nd_options *options)
         st = nd_outcome(numd_set_connections(run.client, (int)options->connections));
     if (!st.code && options->ca_file)
         st = nd_outcome(numd_set_ca_file(run.client, options->ca_file));
+    if (!st.code && options->output && !(found->groups & ND_TAKES_MODEL))
+        st = check_writable(options->output);
     nd_progress_watch(run.client);
     if (!st.code) st = found->run(&run);
     numd_close(run.client);

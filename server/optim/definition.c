@@ -266,10 +266,13 @@ static nd_status find_misfit(const nd_definition *kept, const nd_definition *wan
                        wanted->algorithm->name);
     ND_TRY(nd_settings_check_fit(kept->settings, wanted->settings));
 
-    const char *name = first_missing(wanted, kept);
-    if (name) return nd_fail(ND_CONFLICT, "it has no parameter \"%s\"", name);
-    name = first_missing(kept, wanted);
+    const char *name = first_missing(kept, wanted);
     if (name) return nd_fail(ND_CONFLICT, "it also has the parameter \"%s\"", name);
+    if ((name = first_missing(wanted, kept)))
+        return nd_fail(ND_CONFLICT,
+                       "it has no parameter \"%.200s\"; to add parameters and keep its state, use "
+                       "PUT /v1/optimizers/NAME/groups, or add_group in Python",
+                       name);
     if (!kept->algorithm->family->groups) return nd_ok();
 
     if (kept->group_count != wanted->group_count)
@@ -286,7 +289,8 @@ nd_status nd_definition_check_fit(const nd_definition *kept, const nd_definition
 {
     const nd_status misfit = find_misfit(kept, wanted);
     if (!misfit.code) return misfit;
-    return nd_fail(ND_CONFLICT, "an optimizer of this name exists, and %s; delete it to start anew",
+    return nd_fail(ND_CONFLICT,
+                   "an optimizer of this name exists, and %s; to start anew, delete it",
                    misfit.message);
 }
 

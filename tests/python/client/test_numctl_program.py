@@ -171,3 +171,19 @@ def test_a_large_input_leaves_no_temporary(numctl, client):
     numctl("program", saved(SOLVE), "a=a.npy", "b=b.npy", "-o", "x.npy")
     assert np.abs(np.load("x.npy") - [[1], [2]]).max() < 1e-14
     assert client.buffers() == []
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["program", "p.json", "store.l=N"],
+        ["call", "cholesky", "a=a.npy", "store.info=N"],
+        ["step", "run", "w=b.npy"],
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_first(numctl, client, words):
+    saved(WHOLE)
+    run = client.define_optimizer("run", "sgd", [client.zeros("w", 2, "f32")])
+    refused = numctl(*words, "-o", "absent/x.npy", status=1)
+    assert "cannot write absent/x.npy" in refused.stderr
+    assert [buffer.name for buffer in client.buffers()] == ["w"] and run.describe()["step"] == 0

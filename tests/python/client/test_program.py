@@ -301,7 +301,7 @@ def test_a_value_is_for_its_own_program_alone(client):
         (lambda p, v: p.call("cholesky", a=A, store={"l": "L"}), ValueError, "factor, info"),
         (lambda p, v: p.spd_solve(A, B, store={"x": "s", "info": "s"}), ValueError, "one name"),
         (lambda p, v: p.spd_solve(A, np.ma.array(B)), TypeError, "^call 1 .* no masks"),
-        (lambda p, v: p.cholesky("call0"), TypeError, "^call 1 .* no dtype"),
+        (lambda p, v: p.cholesky("call0"), TypeError, r"^call 1 .*client.buffer\('call0'\)"),
     ],
 )
 def test_a_mistake_is_explained_and_leaves_the_program_as_it_was(client, mistake, kind, words):
@@ -409,3 +409,66 @@ def test_a_cancel_ends_another_threads_wait(client, relay):
                 assert job.cancel() is True
             with pytest.raises(numd.NotFound, match="was cancelled"):
                 waiter.result()
+
+
+def test_a_cancel_ends_the_wait_for_a_queued_job(relayed, relay):
+    p, y = endless_product(relayed)
+    running, queued = p.submit(y), p.submit(y)
+    with ThreadPoolExecutor(1) as threads:
+        waiter = threads.submit(queued.result)
+        try:
+            wait_until(lambda: relay.count("GET /v1/jobs"))
+            assert queued.cancel() is True
+            with pytest.raises(numd.NotFound, match="was cancelled"):
+                waiter.result(timeout=20)
+        finally:
+            running.cancel()
+
+
+def test_cancelling_a_job_that_has_ended_keeps_its_outcome(client):
+    endless, y = endless_product(client)
+    p, failing = client.program(), client.program()
+    storing = p.submit(p.cholesky(A), p.cholesky(A, store="L"))
+    p = client.program()
+    plain, failed = p.submit(p.cholesky(A)), failing.submit(failing.cholesky(INDEFINITE))
+    stored = client.buffer("L")  # it waits for the jobs
+    running = endless.submit(y)
+    assert [job.cancel() for job in (storing, plain, failed, running)] == [False, True, True, True]
+    assert_same(storing.result(), (L, stored))
+    assert_same(plain.result(), L)
+    with pytest.raises(numd.NotPositiveDefinite):
+        failed.result()
+
+
+def test_a_dropped_job_gives_up_its_place_and_still_stores(start_daemon):
+    daemon = start_daemon("--backend", "cpu", "--max-jobs", "2")
+    client = daemon.client()
+    p = client.program()
+    factor = p.cholesky(A)
+    kept = p.submit(factor)
+    for name in "abc":
+        p.submit(store={name: factor})
+        assert_same(client.get(name), L)
+    client.close()
+    p = daemon.client(client.name).program()
+    assert_same(p.submit(p.cholesky(A)).result(), L)
+    assert_same(kept.result(), L)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.dtype("f2"), torch.float16, "float16", "f16"])
+def test_an_argument_can_be_any_kind_of_dtype(client, dtype):
+    arguments, p = dict(out_shape=[2], out_dtype=dtype), client.program()
+    assert_same(client.call("fill", **arguments)["x"], np.zeros(2, np.float16))
+    assert_same(p.run(p.call("fill", **arguments)["x"]), np.zeros(2, np.float16))
+    with pytest.raises(numd.BadRequest, match="out_dtype"):
+        client.call("fill", out_shape=[2], out_dtyp=dtype)
+
+
+def test_a_name_in_place_of_a_tensor_is_explained(client):
+    for mistake in (
+        lambda: client.cholesky_solve("L", B),
+        lambda: client.spd_solve(torch.tensor(A, requires_grad=True), "L"),
+        lambda: client.put("copy", "@L"),
+    ):
+        with pytest.raises(TypeError, match=r"client\.buffer\('L'\)"):
+            mistake()

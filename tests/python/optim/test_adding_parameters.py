@@ -187,3 +187,24 @@ def test_a_handle_leaves_a_newer_optimizer_alone(client):
     with pytest.raises(numd.Changed):
         stale.add_group(["b"])
     assert newer.describe()["params"] == ["a"]
+
+
+@every_family
+def test_adding_a_group_can_be_repeated(client, algorithm):
+    put_weights(client)
+    optimizer = define(client, algorithm, ["a"])
+    optimizer.add_group(["b"], lr=0.2)
+    optimizer.add_group(["c"])
+    train(optimizer, "abc", range(2))
+    before = optimizer.describe(), optimizer.export_state()
+    optimizer.add_group(iter([client.buffer("b")]), lr=0.2)
+    assert (optimizer.describe(), optimizer.export_state()) == before
+
+
+def test_a_definition_with_more_parameters_is_told_how_to_add_them(client):
+    put_weights(client)
+    client.define_optimizer("run", "sgd", ["a"])
+    with pytest.raises(numd.Conflict, match=r'"b".*PUT \S+/groups.*add_group.*delete it'):
+        client.define_optimizer("run", "sgd", ["a", "b"])
+    with pytest.raises(numd.Conflict, match=r'parameter "a"; to start anew'):
+        client.define_optimizer("run", "sgd", ["b"])

@@ -14,8 +14,8 @@ from ._buffers import Buffer, buffer_from, name_of
 from ._http import Request, Transport, escape, target
 from ._inputs import check_labels
 from ._stripes import worth_striping
-from ._tensors import Array, HostTensor, Sink, is_torch, needs_gradient, to_host
-from ._upload import CROWDED, TEMPORARY_SECONDS, Temporaries, tensors_request
+from ._tensors import Array, HostTensor, Sink, is_dtype, is_torch, needs_gradient, to_host
+from ._upload import CROWDED, TEMPORARY_SECONDS, Temporaries, is_temporary, tensors_request
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Op:
 
     def takes_as_tensor(self, key: str, value: object) -> bool:
         """An array under an unknown key is one too: in the query it would hide the real fault."""
-        if value is None or key in self.arguments:
+        if value is None or key in self.arguments or is_dtype(value):
             return False
         return key in self.inputs or isinstance(value, list) or getattr(value, "ndim", 0) > 0
 
@@ -124,6 +124,9 @@ class Call:
             request = Request.of_json("POST", where, {})
         request.accept = _safetensors.MEDIA_TYPE
         request.once = self._stores  # a repeat could compute from an output stored over an input
+        stored_as = [str(name) for key, name in query.items() if key.startswith("store.")]
+        if stored_as and all(map(is_temporary, stored_as)):
+            request.headers = {**request.headers, "Prefer": "cancel-on-disconnect"}
         with transport.open(request) as reply:
             outputs, metadata = _safetensors.read(reply, self._sink)
         stored = json.loads(metadata.get("numd", "{}"))

@@ -19,6 +19,7 @@ from ._buffers import (
 )
 from ._calls import Call, Op, list_ops
 from ._http import Request, Transport, target
+from ._job import DroppedJobs
 from ._linalg import LinearAlgebra
 from ._optimizer import Optimizer, named_groups, names_of, optimizer_target
 from ._program import Program
@@ -69,6 +70,7 @@ class Client(LinearAlgebra):
         trusted = os.fspath(ca_file) if ca_file else os.environ.get("NUMD_CA_FILE") or None
         self._transport = Transport(url, self._name, token, timeout, connections, trusted)
         self._ops: dict[str, Op] = {}
+        self._dropped_jobs = DroppedJobs(self._transport)
 
     @property
     def url(self) -> str:
@@ -96,7 +98,11 @@ class Client(LinearAlgebra):
         self.close()
 
     def close(self) -> None:
-        """Closes the kept connections. Buffers stay, and a later request connects again."""
+        """Closes the kept connections, and frees the jobs whose handles are gone.
+
+        Buffers and other jobs stay, and a later request connects again.
+        """
+        self._dropped_jobs.free()
         self._transport.pool.close()
 
     def accept_restart(self) -> None:
@@ -229,7 +235,7 @@ class Client(LinearAlgebra):
 
     def program(self) -> Program:
         """An empty program, which has these op methods too, and runs its calls in one request."""
-        return Program(self._transport, self._op_table)
+        return Program(self._transport, self._op_table, self._dropped_jobs)
 
     def _op_table(self) -> dict[str, Op]:
         if not self._ops:

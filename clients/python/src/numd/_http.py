@@ -4,7 +4,7 @@ import json
 import socket
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException, HTTPResponse
 from io import BufferedReader
@@ -14,6 +14,8 @@ from urllib.parse import quote
 from ._connections import Pool, is_readable, watch
 from ._errors import BadReply, ConnectionFailed, from_reply
 from ._inputs import refuse_masked
+from ._interrupts import hang_up, interruptible
+from ._tensors import dtype_name, is_dtype
 
 JSON = "application/json"
 RAW = "application/octet-stream"
@@ -29,6 +31,8 @@ def to_json(value: object) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if is_dtype(value):
+        return dtype_name(value)
     refuse_masked(value)  # tolist would give None, which stands for the default
     if hasattr(value, "tolist"):  # scalars and arrays of NumPy's and torch's
         return value.tolist()
@@ -38,11 +42,17 @@ def _plain(value: Any) -> Any:
 def target(path: str, query: Mapping[str, object] | None = None) -> str:
     """The path with a query, in which None stands for an absent key."""
     pairs = [
-        f"{escape(key)}={escape(value if isinstance(value, str) else to_json(value))}"
+        f"{escape(key)}={escape(_text(value))}"
         for key, value in (query or {}).items()
         if value is not None
     ]
     return f"{path}?{'&'.join(pairs)}" if pairs else path
+
+
+def _text(value: object) -> str:
+    if is_dtype(value):
+        return dtype_name(value)
+    return value if isinstance(value, str) else to_json(value)
 
 
 def escape(text: str) -> str:
@@ -199,6 +209,7 @@ class Transport:
         """Sends the request and reads the reply's head. On failure the connection is closed."""
         with ExitStack() as on_failure:
             on_failure.enter_context(connection)
+            on_failure.callback(hang_up, connection)
             incoming = _Incoming(connection)
             response = HTTPResponse(cast(socket.socket, incoming), method=request.method)
             on_failure.enter_context(response)
@@ -212,7 +223,9 @@ class Transport:
                     if incoming.is_body_wanted():
                         _send(connection, request.body)
             watch(connection, request.spin_seconds)
-            response.begin()
+            # Only a POST computes. The requests that clean up after one must go through.
+            with interruptible(connection) if request.method == "POST" else nullcontext():
+                response.begin()
             on_failure.pop_all()
         return response
 

@@ -15,6 +15,11 @@ from numpy.typing import NDArray
 def to_numpy(value: Any) -> NDArray[Any]:
     if type(value) is np.ndarray:
         return value
+    if isinstance(value, str):
+        raise TypeError(
+            "a str is not a tensor; for the buffer of that name, pass "
+            f"client.buffer({value.removeprefix('@')[:255]!r})"
+        )
     if hasattr(value, "toarray"):
         raise TypeError(f"numd takes dense arrays; call toarray() on a {type(value).__name__}")
     array = np.asanyarray(value)

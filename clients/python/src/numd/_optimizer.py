@@ -79,10 +79,17 @@ class Optimizer:
         self._transport.json(Request("DELETE", optimizer_target(self.name), once=True))
 
     def add_group(self, params: Iterable[str | Buffer], **hyperparameters: Any) -> None:
-        """Adds these buffers as a last group, with fresh state. The others keep theirs."""
+        """Adds these buffers as a last group, with fresh state. The others keep theirs.
+
+        It can be repeated: a group of just these buffers keeps its place and its state, and gets
+        these hyperparameters.
+        """
+        group = {**hyperparameters, "params": names_of(params)}
         found = self.describe()
         groups = found.get("groups", [{"params": found["params"]}])
-        self.set_groups([*groups, {**hyperparameters, "params": params}])
+        listed = [each["params"] for each in groups]
+        place = listed.index(group["params"]) if group["params"] in listed else len(groups)
+        self.set_groups([*groups[:place], group, *groups[place + 1 :]])
 
     def set_groups(self, groups: Iterable[Mapping[str, Any]]) -> None:
         """Replaces the groups, whole or not at all. After any failure it can be repeated.

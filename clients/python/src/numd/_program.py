@@ -15,7 +15,7 @@ from ._calls import Op
 from ._errors import NotFound, NotPositiveDefinite
 from ._http import Reply, Request, Transport, to_json
 from ._inputs import check_labels
-from ._job import Job
+from ._job import DroppedJobs, Job
 from ._linalg import OpMethods
 from ._stripes import worth_striping
 from ._tensors import Array, HostTensor, Sink, is_torch, needs_gradient
@@ -93,8 +93,11 @@ class Program(OpMethods):
     Buffer is read when the program runs. One thread at a time may use a program.
     """
 
-    def __init__(self, transport: Transport, ops: Callable[[], Mapping[str, Op]]) -> None:
+    def __init__(
+        self, transport: Transport, ops: Callable[[], Mapping[str, Op]], dropped: DroppedJobs
+    ) -> None:
         self._transport = transport
+        self._dropped = dropped
         self._ops = ops
         self._calls: list[_RecordedCall] = []
         self._inputs: dict[str, HostTensor] = {}
@@ -156,7 +159,8 @@ class Program(OpMethods):
             while True:
                 try:
                     with transport.open(self._request(document, staged)) as reply:
-                        return self._results(values, reply)
+                        results = self._read(values, reply)
+                    return results()
                 except NotPositiveDefinite as error:
                     if error.call not in lenient:
                         raise
@@ -177,7 +181,7 @@ class Program(OpMethods):
             )
         # Nothing goes ahead as a temporary, since deleting one would wait for the job's end.
         request = self._request(self._document(values, store, ttl), {})
-        return Job(self._transport, request, partial(self._results, values))
+        return Job(self._transport, self._dropped, request, partial(self._read, values))
 
     def _cholesky_checking_triangles(self, a: Array | Buffer, **options: Any) -> dict[str, Any]:
         outputs = self.call("cholesky", a=a, check=True, **options)
@@ -290,7 +294,8 @@ class Program(OpMethods):
         request.once = "store" in document  # a repeat could compute from what the first one stored
         return request
 
-    def _results(self, values: tuple[Value | None, ...], reply: Reply) -> Any:
+    def _read(self, values: tuple[Value | None, ...], reply: Reply) -> Callable[[], Any]:
+        """Gives a function that makes the results, for which it asks about stored buffers."""
         sinks = {
             value._name: Sink(repr(value), device=value._call.device, widen=True)
             for value in values
@@ -305,7 +310,7 @@ class Program(OpMethods):
                 describe(self._transport, value._buffer) if value._buffer else arrays[value._name]
             )
 
-        return result(values[0]) if len(values) == 1 else tuple(map(result, values))
+        return lambda: result(values[0]) if len(values) == 1 else tuple(map(result, values))
 
 
 def _label(index: int, op: str) -> str:

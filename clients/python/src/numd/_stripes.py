@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ._http import Transport
+from ._interrupts import Worker
 
 STRIPE_BYTES = 16 << 20  # below this, the extra requests and threads cost more than they save
 _SMALLEST_PIECE = 2 << 20
@@ -34,10 +35,12 @@ def run(work: Callable[[Task], object], tasks: Iterable[Task], connections: int)
     """Does every task, on the calling thread and on up to `connections` - 1 others.
 
     After a failure no further task starts, but those under way run to their end, so that neither
-    the daemon nor the caller's memory is in use once the first failure is raised.
+    the daemon nor the caller's memory is in use once the first failure is raised. After Ctrl-C,
+    a task does not wait for the daemon to compute.
     """
     waiting = deque(tasks)
     failures: list[BaseException] = []
+    caller = threading.current_thread()
 
     def drain() -> None:
         while not failures:
@@ -48,18 +51,24 @@ def run(work: Callable[[Task], object], tasks: Iterable[Task], connections: int)
             try:
                 work(task)
             except BaseException as failure:
+                if not isinstance(failure, Exception) and threading.current_thread() is caller:
+                    raise
                 failures.append(failure)
 
     threads = []
     try:
         with suppress(RuntimeError):  # no thread can start: the threads there are do all the work
             for _ in range(min(connections, len(waiting)) - 1):
-                thread = threading.Thread(target=drain, name="numd-transfer", daemon=True)
+                thread = Worker(drain)
                 thread.start()
                 threads.append(thread)
         drain()
-    finally:
-        waiting.clear()
+        for thread in threads:
+            thread.join()
+    except BaseException as interrupt:
+        failures.insert(0, interrupt)
+        for thread in threads:
+            thread.interrupt()
         for thread in threads:
             thread.join()
     if failures:

@@ -59,6 +59,14 @@ def refuse_computed(value: Array, label: str) -> None:
         )
 
 
+def is_dtype(value: object) -> bool:
+    """Whether it is a dtype of NumPy's or torch's, or a scalar type that stands for one."""
+    if isinstance(value, type):
+        return issubclass(value, np.generic | int | float)
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.dtype) or (torch is not None and isinstance(value, torch.dtype))
+
+
 def dtype_name(dtype: Any) -> str:
     """The daemon's name for a dtype of NumPy's or torch's, or for a name of either kind."""
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":

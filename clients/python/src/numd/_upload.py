@@ -5,19 +5,21 @@ that it replaces is untouched until then, whatever becomes of this process.
 """
 
 import secrets
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from . import _safetensors, _stripes
 from ._buffers import Buffer, buffer_from, buffer_target, describe
-from ._errors import Busy, Error, NotFound, OutOfMemory, QuotaExceeded, TooLarge
+from ._errors import Busy, ConnectionFailed, Error, NotFound, OutOfMemory, QuotaExceeded, TooLarge
 from ._http import RAW, Request, Transport, target
 from ._tensors import HostTensor
 
 _TEMPORARY_PREFIX = ".libnumd/"
 TEMPORARY_SECONDS = 600
 _BUNDLE_BYTES = 4 << 20
+_PARTING_SECONDS = 2.0  # enough for the daemon to cancel a call
 
 # Temporaries take more memory, names and connections than one plain request, which may still fit.
 CROWDED = (QuotaExceeded, OutOfMemory, Busy, TooLarge)
@@ -41,8 +43,19 @@ class Temporaries:
     def __enter__(self) -> "Temporaries":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.discard()
+    def __exit__(self, _: object, failure: BaseException | None, traceback: object) -> None:
+        if not self._names:
+            return
+        if failure is None or _is_outcome(failure):
+            self.discard()
+            return
+        # The caller has stopped waiting for work that may go on, and the deletes queue behind it.
+        with suppress(RuntimeError):  # no thread can start, so they expire
+            thread = threading.Thread(
+                target=self._discard_patiently, name="numd-discard", daemon=True
+            )
+            thread.start()
+            thread.join(_PARTING_SECONDS)
 
     def new_name(self) -> str:
         self._names.append(f"{_TEMPORARY_PREFIX}{secrets.token_hex(12)}")
@@ -54,8 +67,21 @@ class Temporaries:
     def discard(self) -> None:
         with suppress(Error):  # they expire, and the caller's own outcome matters more
             while self._names:
-                with suppress(NotFound):
-                    self._transport.json(Request("DELETE", buffer_target(self._names.pop())))
+                self._delete_last()
+
+    def _discard_patiently(self) -> None:
+        with suppress(Error):
+            while self._names:
+                try:
+                    self._delete_last()
+                except ConnectionFailed as failure:
+                    # A request that has timed out stays in the daemon's queue, and gets its turn.
+                    if not isinstance(failure.__cause__, TimeoutError):
+                        raise
+
+    def _delete_last(self) -> None:
+        with suppress(NotFound):
+            self._transport.json(Request("DELETE", buffer_target(self._names.pop())))
 
     def upload(self, tensors: Mapping[str, HostTensor]) -> dict[str, str]:
         """Stores each tensor as a temporary, and gives the temporaries' names by the same keys."""
@@ -94,6 +120,11 @@ class Temporaries:
 
         connections = transport.connections
         _stripes.run(send, _stripes.pieces(0, tensor.data.size, connections), connections)
+
+
+def _is_outcome(failure: BaseException) -> bool:
+    """Whether it is neither an interrupt nor a lost reply, after which work may still run."""
+    return isinstance(failure, Exception) and not isinstance(failure, ConnectionFailed)
 
 
 def _bundles(tensors: Mapping[str, HostTensor]) -> Iterator[dict[str, HostTensor]]:

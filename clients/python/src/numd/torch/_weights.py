@@ -64,7 +64,7 @@ class Weights:
         self._hold([*self.members, *members])
 
     def offer(self, members: Sequence[Member], accept: Callable[[], None]) -> None:
-        """Takes on more members with their own weights, unless `accept` raises. See `Link.offer`."""
+        """Takes on more members with their own weights, as `Link.offer` does."""
         check_trainable([*self.members, *members])
         self.follow(members)
         self.link.offer(members, accept)
