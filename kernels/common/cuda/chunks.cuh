@@ -45,6 +45,23 @@ nd_status launch_items(nd_stream *stream, int64_t count, int64_t chunk, const Ta
     });
 }
 
+template <auto Item, typename Task>
+__global__ void checked_kernel(Task task, uint64_t *first_bad, int64_t begin, int64_t end)
+{
+    int64_t bad = -1;
+    for (int64_t i = begin + grid_index(); i < end; i += grid_stride())
+        if (!Item(&task, i) && bad < 0) bad = i;
+    if (first_bad && bad >= 0) note_bad(first_bad, bad);
+}
+
+/* The same, and lowers first_bad, unless it is null, to the first i for which Item is false. */
+template <auto Item, typename Task>
+nd_status launch_checked_items(nd_stream *stream, int64_t count, int64_t chunk, const Task &task,
+                               uint64_t *first_bad)
+{
+    return launch_chunks<checked_kernel<Item, Task>>(stream, count, chunk, task, first_bad);
+}
+
 /* A grid of one dimension and any length. */
 struct long_grid {
     int64_t blocks, blocks_per_launch;

@@ -14,26 +14,16 @@ using namespace nd;
 
 constexpr int64_t items_per_launch = int64_t{1} << 27;
 
-/* Lowers first_bad, unless it is null, to the first item for which Item is false. */
-template <auto Item, typename Task>
-__global__ void checked_kernel(Task task, uint64_t *first_bad, int64_t begin, int64_t end)
-{
-    int64_t bad = -1;
-    for (int64_t i = begin + grid_index(); i < end; i += grid_stride())
-        if (!Item(&task, i) && bad < 0) bad = i;
-    if (first_bad && bad >= 0) note_bad(first_bad, bad);
-}
-
 nd_status cast(nd_stream *stream, const nd_cast_task *task)
 {
-    return launch_chunks<checked_kernel<nd_cast_at, nd_cast_task>>(
-        stream, task->count, items_per_launch, *task, task->first_lost);
+    return launch_checked_items<nd_cast_at>(stream, task->count, items_per_launch, *task,
+                                            task->first_lost);
 }
 
 nd_status validate(nd_stream *stream, const nd_validation_task *task)
 {
-    return launch_chunks<checked_kernel<nd_validate_element, nd_validation_task>>(
-        stream, task->count, items_per_launch, *task, task->first_bad);
+    return launch_checked_items<nd_validate_element>(stream, task->count, items_per_launch, *task,
+                                                     task->first_bad);
 }
 
 __device__ void move_word(const nd_rows_task *task, int64_t i)
