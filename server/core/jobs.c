@@ -196,6 +196,7 @@ nd_status nd_jobs_delete(nd_jobs *jobs, const char *id, bool cancel, bool *cance
             *cancelled = work->dispensable || (finished && work->outcome.code);
     }
     if (finished) unlist(jobs, job);
+    pthread_cond_broadcast(&jobs->finished); /* Whoever waits for the job is to find it gone. */
     pthread_mutex_unlock(&jobs->lock);
     if (!job) return no_such_job(id);
     if (finished) nd_job_drop(job);

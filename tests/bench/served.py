@@ -17,13 +17,13 @@ from optimizer_step import daemon, make_parser
 from solves import SHAPES, time_numd
 
 PROGRAM_SHAPES = ["1x32", "1x400", "64x256"]
-ENOUGH_MICROSECONDS = 100_000
+ENOUGH_MICROSECONDS = 400_000
 
 
 def median_of(measure):
-    """The first half of the runs brings the card and the core up from idle."""
+    """The card's clock takes the first half of the runs to settle after the upload."""
     times = [measure() for _ in range(6)]
-    while len(times) < 200 and sum(times) < ENOUGH_MICROSECONDS:
+    while len(times) < 400 and sum(times) < ENOUGH_MICROSECONDS:
         times.append(measure())
     return statistics.median(times[len(times) // 2 :])
 

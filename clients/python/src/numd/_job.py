@@ -15,9 +15,7 @@ from typing import Any, TypeAlias
 from ._errors import Busy, Error, NotFound, Restarted, Unavailable
 from ._http import Reply, Request, Transport, escape, target
 
-# The daemon ends a poll only when the job's turn is over, which a cancel does not hasten for a job
-# that is queued. So this is also how late a waiting thread may hear of the cancel.
-_LONGEST_POLL_SECONDS = 1.0
+_LONGEST_POLL_SECONDS = 30.0
 _PENDING = 202
 
 Reader: TypeAlias = Callable[[Reply], Callable[[], Any]]
