@@ -214,14 +214,25 @@ static stretch stretch_from(const nd_mfac_members *members, int64_t position, in
                      ND_MIN(end - member->start, member->tensor.count), member->start};
 }
 
+/* Inlined with constant dtypes, its loop vectorizes. */
+static void gather_as(nd_dtype grad_dtype, nd_dtype row_dtype, nd_mfac_gathering task, stretch s)
+{
+    const nd_grad_factors factors = task.verdict->factors;
+    s.tensor.grad_dtype = grad_dtype;
+    task.dtype = row_dtype;
+    for (int64_t i = s.first; i < s.end; i++)
+        nd_mfac_gather_at(&task, factors, &s.tensor, i, s.start + i);
+}
+
 ND_PER_LEVEL static void gather_run(const void *job, int64_t begin, int64_t end)
 {
     const nd_mfac_gathering task = *(const nd_mfac_gathering *)job;
-    const nd_grad_factors factors = task.verdict->factors;
     for (int64_t position = begin; position < end;) {
         const stretch s = stretch_from(&task.members, position, end);
-        for (int64_t i = s.first; i < s.end; i++)
-            nd_mfac_gather_at(&task, factors, &s.tensor, i, s.start + i);
+        if (s.tensor.grad_dtype == ND_F32 && task.dtype == ND_F32)
+            gather_as(ND_F32, ND_F32, task, s);
+        else
+            gather_as(s.tensor.grad_dtype, task.dtype, task, s);
         position = s.start + s.end;
     }
 }
