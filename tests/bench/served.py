@@ -16,6 +16,7 @@ import torch
 from optimizer_step import daemon, make_parser
 from solves import SHAPES, time_numd
 
+FACTOR = "/v1/ops/cholesky?a=@a&upper=false&store.factor=l"
 PROGRAM_SHAPES = ["1x32", "1x400", "64x256"]
 ENOUGH_MICROSECONDS = 400_000
 
@@ -62,10 +63,8 @@ def compare_program(connection):
             {"op": "cholesky", "a": {"buffer": "a"}, "upper": False, "as": f"l{i}"},
             {"op": "cholesky_solve", "factor": f"l{i}", "b": b, "check": False, "as": f"x{i}"},
         ]
-        singly += [
-            ("/v1/ops/cholesky?a=@a&upper=false&store.factor=l", None),
-            (f"/v1/ops/cholesky_solve?factor=@l&b=@{'x' if i else 'b'}&check=false&store.x=x", None),
-        ]
+        solve = f"cholesky_solve?factor=@l&b=@{'x' if i else 'b'}&check=false&store.x=x"
+        singly += [(FACTOR, None), (f"/v1/ops/{solve}", None)]
         b = f"x{i}"
     whole = [("/v1/programs", json.dumps({"calls": calls, "store": {b: "x"}}).encode())]
     return [median_of(lambda r=each: time_requests(connection, r)) for each in (singly, whole)]
@@ -81,8 +80,7 @@ def main():
         print("batch x n   kernels    served      more")
         for shape in options.shapes:
             put_matrices(client, shape)
-            call = "/v1/ops/cholesky?a=@a&upper=false&store.factor=l"
-            served = median_of(lambda call=call: time_numd(connection, call))
+            served = median_of(lambda: time_numd(connection, FACTOR))
             more = served - kernels[shape]
             print(f"{shape:>9} {kernels[shape]:9.1f} {served:9.1f} {more:9.1f}", flush=True)
 

@@ -38,10 +38,14 @@ nd_status __wrap_nd_rewrite_run(const nd_invocation *run, const nd_converter *co
     return st;
 }
 
-/* In place of that in numctl's main file. A plan makes no call. */
-nd_status nd_outcome(numd_status status)
+/* In place of libnumd's, which progress.c names. A plan makes no call, so nothing reaches them. */
+const char *numd_error_message(void)
 {
-    (void)status;
+    abort();
+}
+
+const char *numd_error_code(void)
+{
     abort();
 }
 
