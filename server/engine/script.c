@@ -63,7 +63,7 @@ static nd_status find(const nd_script *script, const char *name, nd_symbol **out
     if (dot && (size_t)(dot - name) < sizeof stem) memcpy(stem, name, dot - name);
     nd_symbol *whole = nd_index_find(&script->names, name),
               *maker = nd_index_find(&script->names, stem);
-    if (maker && maker->input) maker = NULL;
+    if (!dot || (maker && maker->input)) maker = NULL;
     *out = whole ? whole : maker;
     *output = 0;
     if (!*out) return refuse_name(script, name);
