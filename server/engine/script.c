@@ -43,19 +43,6 @@ static nd_status define(nd_script *script, const char *name, const nd_operand *i
     return nd_ok();
 }
 
-static nd_status refuse_name(const nd_script *script, const char *name)
-{
-    if (name[0] == '@' || script->symbol_count == 0)
-        return nd_fail(ND_BAD_ARGUMENT,
-                       "no input or earlier call is named \"%.60s\"; a buffer is "
-                       "given as {\"buffer\": NAME}",
-                       name);
-    nd_nearest nearest = {.wanted = name};
-    for (size_t i = 0; i < script->symbol_count; i++)
-        nd_nearest_offer(&nearest, script->symbols[i].node.key);
-    return nd_nearest_refuse(&nearest, ND_BAD_ARGUMENT, "input or earlier call");
-}
-
 static nd_status find(const nd_script *script, const char *name, nd_symbol **out, int *output)
 {
     char stem[ND_MAX_BUFFER_NAME + 1] = "";
@@ -66,7 +53,11 @@ static nd_status find(const nd_script *script, const char *name, nd_symbol **out
     if (!dot || (maker && maker->input)) maker = NULL;
     *out = whole ? whole : maker;
     *output = 0;
-    if (!*out) return refuse_name(script, name);
+    if (!*out)
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "no input or earlier call is named \"%.60s\" (a buffer is written as "
+                       "{\"buffer\": NAME})",
+                       name);
     if (!maker) return nd_ok();
 
     /* The tensors of a file may have dots in their names. */

@@ -101,11 +101,11 @@ class Line:
 
 def read_mapping(grant):
     """All the memory behind a ticket, not only the buffer's part; or the refusal."""
-    with socket.socket(socket.AF_UNIX) as usher:
-        usher.settimeout(PATIENCE_SECONDS)
-        usher.connect(re.sub("^@", "\0", grant["socket"]))
-        usher.sendall(grant["ticket"].encode() + b"\n")
-        answer, descriptors, _, _ = socket.recv_fds(usher, 1024, 1)
+    with socket.socket(socket.AF_UNIX) as map_socket:
+        map_socket.settimeout(PATIENCE_SECONDS)
+        map_socket.connect(re.sub("^@", "\0", grant["socket"]))
+        map_socket.sendall(grant["ticket"].encode() + b"\n")
+        answer, descriptors, _, _ = socket.recv_fds(map_socket, 1024, 1)
     if not descriptors:
         return Reply(507, json.dumps({"error": {"message": answer.decode()}}).encode())
     with open(descriptors[0], "rb") as memory:
