@@ -34,7 +34,8 @@ def test_maps_and_says_so(auto, device, client, caplog):
     assert trainer.model[0].bias.tolist() == [7] * 16
     trainer.optimizer.zero_grad(set_to_none=False)
     trainer.backward(1)
-    assert client.get("torch/run/1.grad").tolist() == trainer.model[0].bias.grad.tolist()
+    gradient = trainer.model[0].bias.grad.tolist()  # This waits for the backward pass.
+    assert client.get("torch/run/1.grad").tolist() == gradient
 
 
 def test_step_is_one_small_request(auto, device, client, monkeypatch):
