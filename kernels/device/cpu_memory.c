@@ -40,6 +40,9 @@ void nd_malloc_configure(void)
 {
     mallopt(M_MMAP_THRESHOLD, LEAST_LARGE_BLOCK);
     mallopt(M_TRIM_THRESHOLD, 2 * LEAST_LARGE_BLOCK);
+    /* Small chunks must merge as they are freed. If malloc_trim merges them into the end of a
+     * thread's arena instead, it leaves them resident there. */
+    mallopt(M_MXFAST, 0);
 }
 
 /* Applies to the whole pages within the block. */
