@@ -18,15 +18,22 @@ from solves import SHAPES, time_numd
 
 FACTOR = "/v1/ops/cholesky?a=@a&upper=false&store.factor=l"
 PROGRAM_SHAPES = ["1x32", "1x400", "64x256"]
-ENOUGH_MICROSECONDS = 400_000
+BURSTS, REST_SECONDS = 3, 0.3
+MOST_RUNS, ENOUGH_MICROSECONDS = 25, 30_000
+
+
+def burst(measure):
+    """As short as bench_cholesky's, since the card lowers its clock under a lasting load."""
+    time.sleep(REST_SECONDS)
+    measure()
+    times = [measure() for _ in range(3)]
+    while len(times) < MOST_RUNS and sum(times) < ENOUGH_MICROSECONDS:
+        times.append(measure())
+    return statistics.median(times)
 
 
 def median_of(measure):
-    """The card's clock takes the first half of the runs to settle after the upload."""
-    times = [measure() for _ in range(6)]
-    while len(times) < 400 and sum(times) < ENOUGH_MICROSECONDS:
-        times.append(measure())
-    return statistics.median(times[len(times) // 2 :])
+    return statistics.median(burst(measure) for _ in range(BURSTS))
 
 
 def time_kernels(program, shapes):
