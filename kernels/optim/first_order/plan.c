@@ -117,7 +117,7 @@ static bool needs_dry_run(const nd_step_task *task, const nd_step_tensor *tensor
     const nd_first_order_hyper *h = hyper_of(task, tensor);
     const bool has_static_scales =
         tensor->kind == ND_STATE_STATIC8 && nd_state_arrays_in_use(task->algorithm, h);
-    return tensor->count && (has_static_scales || h->max_unorm > 0);
+    return !task->only_measures && tensor->count && (has_static_scales || h->max_unorm > 0);
 }
 
 static bool same_coefficients(const nd_step_tensor *a, const nd_step_tensor *b)
