@@ -18,18 +18,16 @@ from solves import SHAPES, time_numd
 
 FACTOR = "/v1/ops/cholesky?a=@a&upper=false&store.factor=l"
 PROGRAM_SHAPES = ["1x32", "1x400", "64x256"]
-BURSTS, REST_SECONDS = 3, 0.3
-MOST_RUNS, ENOUGH_MICROSECONDS = 25, 30_000
+BURSTS, BURST_SECONDS, REST_SECONDS = 3, 0.06, 0.3
 
 
 def burst(measure):
-    """As short as bench_cholesky's, since the card lowers its clock under a lasting load."""
+    """Warms up for half its time. It is short, as bench_cholesky's are, to meet the same clock."""
     time.sleep(REST_SECONDS)
-    measure()
-    times = [measure() for _ in range(3)]
-    while len(times) < MOST_RUNS and sum(times) < ENOUGH_MICROSECONDS:
+    times, end = [], time.perf_counter() + BURST_SECONDS
+    while len(times) < 4 or time.perf_counter() < end:
         times.append(measure())
-    return statistics.median(times)
+    return statistics.median(times[len(times) // 2 :])
 
 
 def median_of(measure):
