@@ -177,7 +177,7 @@ ND_PER_LEVEL static void spmm_piece(const void *context, int64_t index)
     const int64_t across = nd_ceil_div(task->columns, STRETCH);
     const int64_t row = index / across, column = index % across * STRETCH;
     const int count = ND_MIN(task->columns - column, STRETCH);
-    float sums[STRETCH], room[STRETCH];
+    _Alignas(64) float sums[STRETCH], room[STRETCH];
     memset(sums, 0, count * sizeof *sums);
     for (int64_t i = job->starts[row]; i < job->starts[row + 1]; i++) {
         if (i % 1024 == 0 && nd_stream_is_cancelled(job->stream)) return;
@@ -186,8 +186,11 @@ ND_PER_LEVEL static void spmm_piece(const void *context, int64_t index)
         for (int n = 0; n < count; n++)
             sums[n] += triple.value * factors[n];
     }
-    for (int n = 0; n < count; n++)
-        nd_spmm_finish(task, row, column + n, sums[n]);
+    if (!task->b_absmax && !task->adds)
+        nd_narrow(task->y_dtype, task->y, row * task->columns + column, count, sums);
+    else
+        for (int n = 0; n < count; n++)
+            nd_spmm_finish(task, row, column + n, sums[n]);
 }
 
 static size_t spmm_workspace(const nd_spmm_task *task)
