@@ -35,8 +35,10 @@ void nd_cpu_sweep(const nd_stream *stream, int block, int n, int columns, nd_vie
 static void sweep(const nd_stream_job *job, int n, int columns, nd_view l, bool transposed,
                   nd_view x)
 {
-    const int block = nd_blas_is_long(x.dtype, n, columns, n / 2) ? SWEEP_BLOCK : n;
-    nd_cpu_sweep(job->stream, block, n, columns, l, transposed, x);
+    if (nd_blas_is_long(x.dtype, n, columns, n / 2))
+        nd_cpu_sweep(job->stream, SWEEP_BLOCK, n, columns, l, transposed, x);
+    else if (!nd_stream_is_cancelled(job->stream))
+        nd_blas_solve(n, columns, l, transposed, x);
 }
 
 static void substitute(const nd_stream_job *job, int64_t matrix, int columns, nd_view x)
