@@ -119,6 +119,17 @@ nd_status nd_reply_hold(nd_reply *reply, const char *name, const nd_tensor *tens
     return nd_reader_prepare(&reply->content->reader, tensor->block);
 }
 
+nd_status nd_reply_member(nd_reply *reply, const char *name, const nd_tensor *tensor)
+{
+    nd_encoder *encoder = reply->content->encoder;
+    nd_encoder_tensor held;
+    ND_TRY(nd_reply_hold(reply, NULL, tensor, &held));
+    nd_encoder_quote(encoder, name);
+    nd_encoder_print(encoder, ": ");
+    nd_encoder_add_tensor(encoder, ND_FORMAT_JSON, &held);
+    return nd_ok();
+}
+
 nd_status nd_reply_bytes(nd_reply *reply, nd_client *client, const nd_tensor *tensor,
                          uint64_t offset, uint64_t length)
 {

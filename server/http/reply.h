@@ -37,6 +37,8 @@ nd_status nd_reply_content(nd_reply *reply, nd_client *client, nd_format format,
  * the encoder. Borrows name. */
 nd_status nd_reply_hold(nd_reply *reply, const char *name, const nd_tensor *tensor,
                         nd_encoder_tensor *out);
+/* Holds the tensor, and adds `"name": tensor` to the JSON object that the content has open. */
+nd_status nd_reply_member(nd_reply *reply, const char *name, const nd_tensor *tensor);
 /* These start the content and hold the tensor, for a reply that is one tensor or a range of its
  * bytes. */
 nd_status nd_reply_tensor(nd_reply *reply, nd_client *client, nd_format format, const char *name,

@@ -80,10 +80,7 @@ static nd_status encode_json(const nd_call_work *work, nd_reply *reply)
             nd_text_free(&stored);
             ND_TRY(st);
         } else {
-            nd_encoder_tensor held;
-            ND_TRY(nd_reply_hold(reply, NULL, &call->outputs[i], &held));
-            nd_encoder_print(encoder, "\"%s\": ", call->op->outputs[i].name);
-            nd_encoder_add_tensor(encoder, ND_FORMAT_JSON, &held);
+            ND_TRY(nd_reply_member(reply, call->op->outputs[i].name, &call->outputs[i]));
         }
     }
     nd_encoder_print(encoder, "}\n");

@@ -60,12 +60,8 @@ static nd_status encode_json(const program_work *work, nd_reply *reply)
     nd_encoder_print(encoder, "{");
     for (size_t i = 0; i < work->script.returned_count; i++) {
         const nd_returned *value = &work->script.returned[i];
-        nd_encoder_tensor held;
-        ND_TRY(nd_reply_hold(reply, NULL, tensor_of(value), &held));
         if (i) nd_encoder_print(encoder, ", ");
-        nd_encoder_quote(encoder, value->name);
-        nd_encoder_print(encoder, ": ");
-        nd_encoder_add_tensor(encoder, ND_FORMAT_JSON, &held);
+        ND_TRY(nd_reply_member(reply, value->name, tensor_of(value)));
     }
     nd_encoder_print(encoder, "}\n");
     return nd_ok();

@@ -135,12 +135,8 @@ static nd_status encode_json(const step_work *work, nd_reply *reply)
     nd_encoder_print(encoder, "{%s, \"params\": {", show_outcome(work).text);
     for (size_t i = 0; i < work->parameters.count; i++) {
         const nd_named_operand *item = &work->parameters.items[i];
-        nd_encoder_tensor held;
-        ND_TRY(nd_reply_hold(reply, NULL, &item->operand.tensor, &held));
         if (i) nd_encoder_print(encoder, ", ");
-        nd_encoder_quote(encoder, item->name);
-        nd_encoder_print(encoder, ": ");
-        nd_encoder_add_tensor(encoder, ND_FORMAT_JSON, &held);
+        ND_TRY(nd_reply_member(reply, item->name, &item->operand.tensor));
     }
     nd_encoder_print(encoder, "}}\n");
     return nd_ok();
