@@ -4,6 +4,7 @@ import itertools
 
 import safetensors.torch
 import torch
+from drawing import draw
 
 ALGORITHMS = [
     ("sgd", {}),
@@ -30,17 +31,9 @@ PARAMS = {
 }
 
 
-def draw(seed):
-    random = torch.Generator().manual_seed(seed)
-    return {
-        name: torch.randn(shape, generator=random).to(dtype)
-        for name, (dtype, shape) in PARAMS.items()
-    }
-
-
 def take_steps(optimizer, count):
     for number in range(optimizer.steps + 1, optimizer.steps + count + 1):
-        grads = {f"{optimizer.name}/{name}": grad for name, grad in draw(number).items()}
+        grads = {f"{optimizer.name}/{name}": grad for name, grad in draw(PARAMS, number).items()}
         if number <= 6:
             del grads[f"{optimizer.name}/late"]
         optimizer.step(grads)
@@ -48,7 +41,7 @@ def take_steps(optimizer, count):
 
 def define(client, name, case):
     (algorithm, options), state, paged = case
-    params = list(client.put_many(draw(0), prefix=f"{name}/").values())
+    params = list(client.put_many(draw(PARAMS, 0), prefix=f"{name}/").values())
     groups = [{"params": params[:2], "weight_decay": 0.1 / 3}, {"params": params[2:]}]
     settings = {"lr": 0.1 / 7, "state": state, "paged": paged, "min_8bit_size": 256, **options}
     return client.define_optimizer(name, algorithm, groups=groups, **settings)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from drawing import draw
 from window_rules import SMALL, bits_of, define, metadata_of, normal, state_of
 
 PARAMS = {
@@ -28,22 +29,14 @@ VARIANTS = [
 ]
 
 
-def draw(seed):
-    random = torch.Generator().manual_seed(seed)
-    return {
-        name: torch.randn(shape, generator=random).to(dtype)
-        for name, (dtype, shape) in PARAMS.items()
-    }
-
-
 def take_steps(optimizer, count):
     for _ in range(count):
-        optimizer.step(draw(optimizer.steps + 1))
+        optimizer.step(draw(PARAMS, optimizer.steps + 1))
     return optimizer
 
 
 def define_model(client, algorithm, **changes):
-    client.put_many(draw(0))
+    client.put_many(draw(PARAMS, 0))
     names = list(PARAMS)
     groups = [{"params": names[:3], "weight_decay": 0.1 / 3}, {"params": []}, {"params": names[3:]}]
     return client.define_optimizer("run", algorithm, groups=groups, **SMALL[algorithm] | changes)
