@@ -12,6 +12,8 @@
  * fixes. Only the workspace is written before the verdict is. */
 #pragma once
 
+#include <stdalign.h>
+
 #include "kernels/optim/first_order/codes.h"
 #include "kernels/optim/first_order/first_order.h"
 
@@ -21,7 +23,7 @@ ND_BEGIN_C
 typedef struct {
     int64_t first_chunk, chunks;
     nd_step_tensor tensor; /* arrays not in use are NULL, and so is a history not in use */
-    nd_coefficients coefficients;
+    alignas(16) nd_coefficients coefficients; /* so that a kernel reads them four at a time */
     nd_coding coding;
     double max_unorm;
     int percentile;
@@ -68,13 +70,13 @@ typedef struct {
     int length;    /* above 0 */
 } nd_chunk;
 
-ND_MATH nd_chunk nd_find_chunk(const nd_plan *plan, int64_t index)
+/* chunk_size is the plan's. Given as a constant, it takes none of a kernel's registers. */
+ND_MATH nd_chunk nd_find_chunk(const nd_plan *plan, int64_t chunk_size, int64_t index)
 {
     const nd_step_entry *entry = plan->entries;
     entry += nd_find_owner(&entry->first_chunk, sizeof *entry, plan->count, index);
-    const int64_t start = (index - entry->first_chunk) * plan->chunk_size;
-    const nd_chunk chunk = {entry, start,
-                            (int)ND_MIN(entry->tensor.count - start, plan->chunk_size)};
+    const int64_t start = (index - entry->first_chunk) * chunk_size;
+    const nd_chunk chunk = {entry, start, (int)ND_MIN(entry->tensor.count - start, chunk_size)};
     return chunk;
 }
 

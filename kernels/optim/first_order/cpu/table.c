@@ -177,10 +177,13 @@ static inline void store_codes(nd_rule rule, const nd_step_entry *entry, const b
     }
 }
 
+/* A chunk is long enough for the processor's prefetching to get into its stride. */
+enum { CHUNK_SIZE = 1 << 16 };
+
 ND_PER_LEVEL static void measure_chunk(const void *job, int64_t index)
 {
     const nd_plan *plan = job;
-    const nd_chunk chunk = nd_find_chunk(plan, index);
+    const nd_chunk chunk = nd_find_chunk(plan, CHUNK_SIZE, index);
     const nd_step_tensor *t = &chunk.entry->tensor;
     nd_squares squares = {{0}};
     block_floats room;
@@ -195,7 +198,7 @@ ND_PER_LEVEL static void measure_chunk(const void *job, int64_t index)
 ND_PER_LEVEL static void dry_run_chunk(const void *job, int64_t index)
 {
     const nd_plan *plan = job;
-    const nd_chunk chunk = nd_find_chunk(plan, index);
+    const nd_chunk chunk = nd_find_chunk(plan, CHUNK_SIZE, index);
     if (!chunk.entry->has_dry_run) return;
     nd_dry_run found = {0};
     nd_squares weights = {{0}}, directions = {{0}};
@@ -218,7 +221,7 @@ ND_PER_LEVEL static void dry_run_chunk(const void *job, int64_t index)
 ND_PER_LEVEL static void apply_chunk(const void *job, int64_t index)
 {
     const nd_plan *plan = job;
-    const nd_chunk chunk = nd_find_chunk(plan, index);
+    const nd_chunk chunk = nd_find_chunk(plan, CHUNK_SIZE, index);
     const nd_step_tensor *t = &chunk.entry->tensor;
     block_room room;
     for (int offset = 0; offset < chunk.length; offset += ND_STATE_BLOCK) {
@@ -230,9 +233,6 @@ ND_PER_LEVEL static void apply_chunk(const void *job, int64_t index)
 }
 
 /* ---- The step ---- */
-
-/* Long enough for the processor's prefetching to get into its stride. */
-enum { CHUNK_SIZE = 1 << 16 };
 
 /* Rough nanoseconds for an element. */
 #define MEASURE_COST 0.25

@@ -61,7 +61,7 @@ __device__ double plus(double a, double b)
 __global__ __launch_bounds__(threads) void measure_chunks(nd_plan plan)
 {
     if (!plan.chunks) return;
-    const nd_chunk chunk = nd_find_chunk(&plan, blockIdx.x);
+    const nd_chunk chunk = nd_find_chunk(&plan, chunk_size, blockIdx.x);
     const nd_dtype dtype = chunk.entry->tensor.grad_dtype;
     const void *grad = chunk.entry->tensor.grad;
     const float unscale = chunk.entry->coefficients.unscale;

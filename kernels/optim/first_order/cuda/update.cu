@@ -237,7 +237,7 @@ __global__ __launch_bounds__(threads, resident_blocks) void update_chunks(nd_pla
 {
     __shared__ context c;
     if (!plan.chunks || nd_is_refused(&plan)) return;
-    const nd_chunk chunk = nd_find_chunk(&plan, blockIdx.x);
+    const nd_chunk chunk = nd_find_chunk(&plan, chunk_size, blockIdx.x);
     if (!Applies && !chunk.entry->has_dry_run) return;
     fill(c, plan, *chunk.entry);
     const bool coded = c.entry.tensor.kind != ND_STATE_FP32;
