@@ -189,10 +189,29 @@ def test_an_unknown_op_or_argument(client):
     with pytest.raises(numd.NotFound, match=r'^call 1 \(choleski\): .* "cholesky"') as caught:
         p.call("choleski", a=A)
     assert caught.value.call == 1
-    p.spd_solve(A, B, uper=True)
     with pytest.raises(numd.BadRequest, match=r'^call 1 \(spd_solve\): .*"upper"') as caught:
-        p.run(factor)
+        p.spd_solve(A, B, uper=True)
     assert caught.value.call == 1
+    assert_same(p.run(factor), L)
+
+
+@pytest.mark.parametrize("through_a_buffer", [False, True])
+def test_pandas_labels_must_agree_across_calls(client, through_a_buffer):
+    pd = pytest.importorskip("pandas")
+    labels = ["oak", "elm"]
+    a = pd.DataFrame([[4.0, 2], [2, 10]], labels, labels)
+    b = pd.Series([6.0, 12], labels)
+    p = client.program()
+    factor = p.cholesky(a, store="L")
+    if through_a_buffer:
+        factor = client.put("L", np.eye(2))
+    with pytest.raises(ValueError, match=r"^call 1 .* 'oak' on one axis and 'elm' on another"):
+        p.cholesky_solve(factor, b[::-1])
+    x = p.cholesky_solve(factor, b)
+    with pytest.raises(ValueError, match=r"^call 2 .* labels disagree"):
+        p.spd_solve(a.iloc[::-1, ::-1], x)
+    unrelated = p.spd_solve(a.iloc[::-1, ::-1], b[::-1])
+    np.testing.assert_allclose(p.run(x, unrelated), np.ones((2, 2)), rtol=1e-14)
 
 
 def test_an_error_outside_a_program_has_no_call(client):
@@ -301,6 +320,7 @@ def test_a_value_is_for_its_own_program_alone(client):
         (lambda p, v: p.call("cholesky", a=A, store={"l": "L"}), ValueError, "factor, info"),
         (lambda p, v: p.spd_solve(A, B, store={"x": "s", "info": "s"}), ValueError, "one name"),
         (lambda p, v: p.spd_solve(A, np.ma.array(B)), TypeError, "^call 1 .* no masks"),
+        (lambda p, v: p.cholesky_solve({"factor": v}, B), TypeError, "pick one by its name"),
         (lambda p, v: p.cholesky("call0"), TypeError, r"^call 1 .*client.buffer\('call0'\)"),
     ],
 )

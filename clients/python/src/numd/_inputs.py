@@ -4,7 +4,7 @@ A tensor has only numbers and a shape, so `numpy.asarray` would drop a mask or a
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain, combinations
 from typing import Any
 
@@ -19,6 +19,11 @@ def to_numpy(value: Any) -> NDArray[Any]:
         raise TypeError(
             "a str is not a tensor; for the buffer of that name, pass "
             f"client.buffer({value.removeprefix('@')[:255]!r})"
+        )
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"a {type(value).__name__} is not a tensor; if it holds a call's outputs, pick one by "
+            "its name"
         )
     if hasattr(value, "toarray"):
         raise TypeError(f"numd takes dense arrays; call toarray() on a {type(value).__name__}")
@@ -55,15 +60,20 @@ def refuse_masked(value: object) -> None:
         )
 
 
-def check_labels(values: Iterable[object]) -> None:
-    """Raises if pandas would pair the elements of these differently than their positions do."""
+def check_labels(values: Iterable[object], inherited: Iterable[Any] = ()) -> list[Any]:
+    """Raises if pandas would pair the elements of these differently than their positions do.
+
+    Returns their distinct axes, which a call that takes the result can pass as `inherited`.
+    """
     pandas = sys.modules.get("pandas")
     if pandas is None:
-        return
+        return []
     kinds = (pandas.Series, pandas.DataFrame)
-    axes = [axis for value in values if isinstance(value, kinds) for axis in value.axes]
-    if len(axes) < 2:
-        return
+    own = (axis for value in values if isinstance(value, kinds) for axis in value.axes)
+    axes: list[Any] = []
+    for axis in chain(inherited, own):
+        if not any(map(axis.equals, axes)):
+            axes.append(axis)
     # A CSV file gives the same labels as numbers down the side, and as text along the top.
     labelings = dict.fromkeys(
         tuple(axis.map(str).tolist()) for axis in axes if _has_peer(axis, axes)
@@ -76,6 +86,7 @@ def check_labels(values: Iterable[object]) -> None:
                 f"{theirs[at]!r} on another, and numd goes by position; "
                 "put them in one order with reindex(), or drop them with to_numpy()"
             )
+    return axes
 
 
 def _has_peer(axis: Any, axes: list[Any]) -> bool:

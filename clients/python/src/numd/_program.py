@@ -12,7 +12,7 @@ import numpy as np
 from . import _safetensors
 from ._buffers import Buffer, describe, name_of
 from ._calls import Op
-from ._errors import NotFound, NotPositiveDefinite
+from ._errors import BadRequest, Error, NotFound, NotPositiveDefinite
 from ._http import Reply, Request, Transport, to_json
 from ._inputs import check_labels
 from ._job import DroppedJobs, Job
@@ -34,6 +34,8 @@ class _RecordedCall:
     store: Mapping[str, str]
     device: Any
     """Where its outputs go as torch tensors, or None for NumPy arrays."""
+    axes: list[Any]
+    """The pandas labels of all that its outputs are computed from."""
 
     @property
     def name(self) -> str:
@@ -121,6 +123,7 @@ class Program(OpMethods):
         try:
             given = {key: value for key, value in given.items() if value is not None}
             self._check(known, given, names)
+            axes = check_labels(given.values(), self._inherited_axes(given.values()))
             tensors = {
                 key: known.host_input(key, value)
                 for key, value in given.items()
@@ -130,9 +133,13 @@ class Program(OpMethods):
         except (TypeError, ValueError, RuntimeError) as error:
             error.args = (f"{_label(index, op)}: {error}",)
             raise
+        keys = (*known.inputs, *known.arguments)
+        for key in given:
+            if key not in keys:
+                raise _unknown(BadRequest, index, op, "key", key, keys)
         members |= {key: self._add_input(given[key], tensor) for key, tensor in tensors.items()}
         device = _first_device(v for k, v in given.items() if k in tensors or isinstance(v, Value))
-        self._calls.append(_RecordedCall(self, index, known, members, names, device))
+        self._calls.append(_RecordedCall(self, index, known, members, names, device, axes))
         outputs = {output: Value(self._calls[index], output) for output in known.outputs}
         self._stored |= {name: outputs[output] for output, name in names.items()}
         return outputs
@@ -189,15 +196,12 @@ class Program(OpMethods):
         return outputs
 
     def _find(self, op: str) -> Op:
-        ops, index = self._ops(), len(self._calls)
-        if op in ops:
-            return ops[op]
-        (nearest,) = get_close_matches(op, ops, n=1, cutoff=0)
-        message = f'{_label(index, op)}: unknown op "{op}"; the nearest valid one is "{nearest}"'
-        raise NotFound(message, details={"call": index})
+        ops = self._ops()
+        if op not in ops:
+            raise _unknown(NotFound, len(self._calls), op, "op", op, ops)
+        return ops[op]
 
     def _check(self, op: Op, given: Mapping[str, Any], store: Mapping[str, str]) -> None:
-        check_labels(given.values())
         if len(set(store.values())) < len(store):
             raise ValueError("two of its outputs are to be stored under one name")
         for output in store:
@@ -229,11 +233,17 @@ class Program(OpMethods):
                 f"{value!r} belongs to another program; have that one store it, and pass the Buffer"
             )
 
+    def _latest(self, value: Any) -> Any:
+        """The daemon stores only at the end, but a call must see what earlier ones stored."""
+        return self._stored.get(value.name, value) if isinstance(value, Buffer) else value
+
+    def _inherited_axes(self, given: Iterable[Any]) -> list[Any]:
+        values = (value for value in map(self._latest, given) if isinstance(value, Value))
+        return [axis for value in values for axis in value._call.axes]
+
     def _member(self, op: Op, key: str, value: Any) -> Any:
         """The JSON for a Value, a Buffer or an argument."""
-        if isinstance(value, Buffer):
-            # The daemon stores only at the end, but a call must see what earlier ones stored.
-            value = self._stored.get(value.name, value)
+        value = self._latest(value)
         if isinstance(value, Buffer):
             return {"buffer": value.name}
         return value._name if isinstance(value, Value) else _argument(value, op.arguments.get(key))
@@ -316,6 +326,15 @@ class Program(OpMethods):
 def _label(index: int, op: str) -> str:
     """Names a call as the daemon's messages do."""
     return f"call {index} ({op})"
+
+
+def _unknown(
+    error: type[Error], index: int, op: str, kind: str, name: str, valid: Iterable[str]
+) -> Error:
+    """What the daemon would answer, raised before the call is recorded and spoils the program."""
+    (nearest,) = get_close_matches(name, valid, n=1, cutoff=0)
+    message = f'unknown {kind} "{name}"; the nearest valid one is "{nearest}"'
+    return error(f"{_label(index, op)}: {message}", details={"call": index})
 
 
 def _argument(value: Any, json_type: str | None) -> Any:
