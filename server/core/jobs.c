@@ -163,7 +163,10 @@ static nd_job *find(nd_jobs *jobs, const char *id)
 
 static nd_status no_such_job(const char *id)
 {
-    return nd_fail(ND_NOT_FOUND, "this client has no job \"%.60s\"; it may have expired", id);
+    return nd_fail(
+        ND_NOT_FOUND,
+        "this client has no job \"%.60s\"; it may have been cancelled, been deleted or expired",
+        id);
 }
 
 nd_status nd_jobs_fetch(nd_jobs *jobs, const char *id, double seconds, nd_job **out)

@@ -43,7 +43,9 @@ static nd_status define(nd_script *script, const char *name, const nd_operand *i
     return nd_ok();
 }
 
-static nd_status find(const nd_script *script, const char *name, nd_symbol **out, int *output)
+/* hint is for the likeliest slip, if nothing has that name. */
+static nd_status find(const nd_script *script, const char *name, const char *hint, nd_symbol **out,
+                      int *output)
 {
     char stem[ND_MAX_BUFFER_NAME + 1] = "";
     const char *dot = strchr(name, '.');
@@ -54,10 +56,8 @@ static nd_status find(const nd_script *script, const char *name, nd_symbol **out
     *out = whole ? whole : maker;
     *output = 0;
     if (!*out)
-        return nd_fail(ND_BAD_ARGUMENT,
-                       "no input or earlier call is named \"%.60s\" (a buffer is written as "
-                       "{\"buffer\": NAME})",
-                       name);
+        return nd_fail(ND_BAD_ARGUMENT, "no input or earlier call is named \"%.60s\"; %s", name,
+                       hint);
     if (!maker) return nd_ok();
 
     /* The tensors of a file may have dots in their names. */
@@ -108,7 +108,8 @@ nd_status nd_script_link(nd_script *script, int input, const char *name)
     nd_call *call = &script->program.calls[script->program.count - 1];
     nd_symbol *symbol;
     int output;
-    ND_TRY(find(script, name, &symbol, &output));
+    ND_TRY(find(script, name, "supply that input, or write a buffer as {\"buffer\": NAME}", &symbol,
+                &output));
     if (symbol->input) return give_input(call, input, symbol->input);
     call->sources[input] = (nd_source){symbol->call, output};
     return nd_ok();
@@ -124,10 +125,10 @@ nd_status nd_script_name_call(nd_script *script, const char *name)
 
 /* ---- Results ---- */
 
-static nd_status find_result(nd_script *script, const char *name, nd_source *out)
+static nd_status find_result(nd_script *script, const char *name, const char *hint, nd_source *out)
 {
     nd_symbol *symbol;
-    ND_TRY(find(script, name, &symbol, &out->output));
+    ND_TRY(find(script, name, hint, &symbol, &out->output));
     if (!symbol->call) {
         symbol->call = nd_script_add_call(script, &copy_op);
         ND_TRY(give_input(symbol->call, 0, symbol->input));
@@ -139,7 +140,7 @@ static nd_status find_result(nd_script *script, const char *name, nd_source *out
 nd_status nd_script_return(nd_script *script, const char *name)
 {
     nd_returned *value = &script->returned[script->returned_count];
-    ND_TRY(find_result(script, name, &value->source));
+    ND_TRY(find_result(script, name, "a call gets its name from \"as\"", &value->source));
     bool *returned = &value->source.call->returned[value->source.output];
     if (*returned) return nd_fail(ND_BAD_ARGUMENT, "the value \"%s\" is listed twice", name);
     *returned = true;
@@ -151,7 +152,7 @@ nd_status nd_script_return(nd_script *script, const char *name)
 nd_status nd_script_store(nd_script *script, const char *name, const char *buffer)
 {
     nd_source source;
-    ND_TRY(find_result(script, name, &source));
+    ND_TRY(find_result(script, name, "store is written as {VALUE: BUFFER}", &source));
     return nd_call_store(source.call, source.call->op->outputs[source.output].name, buffer);
 }
 

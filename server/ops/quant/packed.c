@@ -131,7 +131,8 @@ static nd_status check_scale_count(const nd_frame *frame, int input, const nd_qu
     if (nd_input_count(frame, input) == blocks) return nd_ok();
     return nd_fail(ND_BAD_ARGUMENT,
                    "%s has %" PRId64 " values, but %" PRId64 " elements in blocks of %" PRId64
-                   " need %" PRId64 "; block_size and scaling must be those that were quantized",
+                   " need %" PRId64
+                   "; format, block_size and scaling must be those that were quantized",
                    frame->op->inputs[input].name, nd_input_count(frame, input), tensor->count,
                    tensor->block_shift == ND_ONE_BLOCK_SHIFT ? tensor->count
                                                              : (int64_t)1 << tensor->block_shift,

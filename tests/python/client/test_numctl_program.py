@@ -147,7 +147,9 @@ def test_a_failed_call_is_named_and_nothing_is_kept(numctl, client):
         ('{"inputs": [1], "calls": []}', '"inputs" is an object, not a list'),
         ('{"calls": {"a": [1]}, "return": 3}', "calls"),
         ('{"calls": [3, null, ["a"], {"op": 1}], "return": ["a"]}', "call 0"),
-        (json.dumps(SOLVE), '"a"'),
+        (json.dumps(SOLVE), '"a"; supply that input'),
+        (json.dumps(WHOLE | {"return": ["y"]}), 'its name from "as"'),
+        (json.dumps(WHOLE | {"store": {"L": "l"}}), "{VALUE: BUFFER}"),
     ],
 )
 def test_a_bad_program_is_explained(numctl, text, words):

@@ -160,7 +160,10 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _step(self) -> None:
         if self._find_layout() != self._layout:
-            raise RuntimeError("param_groups has other parameters now; use add_param_group")
+            raise RuntimeError(
+                "param_groups has other parameters now; add them with add_param_group, and to "
+                "stop training one, leave it in its group and set its grad to None"
+            )
         gradients = {m: grad for m in self._members if (grad := m.param.grad) is not None}
         self._cache.flush()
         try:
