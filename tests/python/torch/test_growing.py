@@ -88,7 +88,8 @@ def test_an_outage_at_any_request_loses_nothing(options, device, kind, how, arri
             break
         if dies:
             _ownership._owners.clear()
-            script = Script(kind, how, options, device)
+            resume = {"resume": True} if how == "add" else {}
+            script = Script(kind, how, options, device, **resume)
         if script.trainer.optimizer.steps == 2:
             script.grow()
         script.trainer.model.requires_grad_(True)
@@ -190,7 +191,7 @@ def test_buffers_that_a_killed_trainer_left_are_deleted(options, client, device,
 
 def test_a_rerun_can_repeat_a_group_that_was_refused(options, device):
     Script("AdamW", "add", options, device).grow()
-    script = Script("AdamW", "add", options, device)
+    script = Script("AdamW", "add", options, device, resume=True)
     with pytest.raises(numd.BadArgument, match="lr"):
         script.trainer.optimizer.add_param_group(
             {"params": script.trainer.model[0].parameters(), "lr": -1}

@@ -109,16 +109,21 @@ def test_crash_during_first_set_up(twins, options, device, monkeypatch):
 
 
 def test_rerun_adds_its_groups_again(options, device):
-    def start(seed):
+    def start(seed, **resume):
         model = make_model(device, seed)
-        return Trainer(model, numd.torch.AdamW(model[0].parameters(), **options))
+        return Trainer(model, numd.torch.AdamW(model[0].parameters(), **options, **resume))
 
     def add_head(trainer):
         trainer.optimizer.add_param_group({"params": trainer.model[2].parameters()})
         return trainer
 
     expected = add_head(start(0).train([0])).train([1]).weights
-    rerun = start(1)
+    model = make_model(device, 1)
+    with pytest.raises(numd.Conflict, match="resume=True and add them again"):
+        numd.torch.AdamW(model[0].parameters(), **options)
+    assert_same(list(model.parameters()), list(make_model(device, 1).parameters()))
+
+    rerun = start(1, resume=True)
     with pytest.raises(numd.Conflict, match="add_param_group"):
         rerun.train([2])
     assert_same(add_head(rerun).weights, expected)

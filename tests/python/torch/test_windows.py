@@ -168,7 +168,7 @@ def test_an_added_group_starts_an_empty_window(options, device, algorithm):
     follower.train(range(2, 7))
     assert len(follower.rules) == (4 if algorithm == "microadam" else 2)
 
-    rerun = trainer_of(algorithm, make_model(device, seed=1), options, first_layer)
+    rerun = trainer_of(algorithm, make_model(device, seed=1), options, first_layer, resume=True)
     rerun.optimizer.add_param_group(by_layer(rerun.model)[1])
     assert_same(rerun.weights, trainer.weights)
     assert rerun.train([7]).optimizer.steps == 8

@@ -49,7 +49,7 @@ class Run:
         self._world = world
         self._spans_groups = spans_groups(settings["algorithm"])
         self._paged = options.get("paged", False)
-        self._may_go_back = "resume" in options
+        self._told_to_resume = "resume" in options
         self._prefix = prefix_of(self.name)
         self._stored: list[list[str]] = []
         """The daemon's groups. Unless the script has yet to add some, they are `members`."""
@@ -264,11 +264,11 @@ class Run:
         for key, value in {**self.settings, "workers": self._world.size}.items():
             if found[key] != value:
                 raise self._conflict(f"it has {key}={found[key]!r}, not {value!r}")
-        if not self._may_go_back:
+        if not self._told_to_resume:
             self._check_not_behind(members)
         self.weights.withdraw(self._remote)
         self._stored = [group["params"] for group in found.get("groups", [found])]
-        later = self._later_members(members) if self._may_go_back else set()
+        later = self._later_members(members) if self._told_to_resume else set()
         self._delete_leftovers()
         self._attach([member for member in members if member not in later], groups)
         self._take_over(self.weights.members)
@@ -335,6 +335,12 @@ class Run:
         ours = list(grouping(member for member in members if member.name in stored).values())
         if self._spans_groups and ours != self._stored[: len(ours)]:
             raise self._conflict("its windows are over other groups, or in another order")
+        # A script that never adds them would go on, unaware, with a part of the trained weights.
+        if not self._told_to_resume and (absent := stored - {member.name for member in members}):
+            raise self._conflict(
+                f"numd has more groups, with {min(absent)}. To restore their weights too, pass "
+                "resume=True and add them again with add_param_group before you use the model"
+            )
         awaited = self._awaited()
         self.weights.add([member for member in members if member.name in awaited], from_daemon=True)
         if not self._awaited():
