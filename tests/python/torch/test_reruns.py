@@ -3,7 +3,7 @@
 import numd.torch
 import pytest
 from numd.torch import _ownership
-from numd.torch._run import Run
+from numd.torch._resident import Resident
 from snapshot_files import crash
 from twins import Trainer, adamw, assert_same, make_model, weights_of
 

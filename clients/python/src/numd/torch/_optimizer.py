@@ -23,7 +23,7 @@ from ._options import (
     check_options,
     state_settings,
 )
-from ._run import Hyperparameters, Run, prefix_of
+from ._resident import Hyperparameters, Resident, prefix_of
 from ._scaling import overflowed, report_overflow
 from ._state import StateArrays, blank_arrays
 from ._state_copy import Entries, StateCopy
@@ -86,7 +86,9 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("the optimizer got no parameter that has elements")
         self._layout = self._find_layout()
         settings = {"algorithm": algorithm, **state_settings(options, window)}
-        self._run = Run(settings, options, self._world, self._members, self._hyperparameters())
+        self._resident = Resident(
+            settings, options, self._world, self._members, self._hyperparameters()
+        )
         this = weakref.proxy(self)  # A cycle would keep mapped memory until garbage is collected.
         self._cache = StateCache(
             Source(
@@ -110,20 +112,20 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def steps(self) -> int:
         """How many steps the run has taken, in this process and in earlier ones."""
-        return self._run.steps
+        return self._resident.steps
 
     @property
     def transport(self) -> Transport:
         """Whether weights and gradients are mapped or sent."""
-        return self._run.weights.link.transport
+        return self._resident.weights.link.transport
 
     @property
     def transport_reason(self) -> str:
-        return self._run.weights.link.reason
+        return self._resident.weights.link.reason
 
     def __repr__(self) -> str:
         title, _, groups = super().__repr__().partition("\n")
-        place = f"{self.name!r} in {self._run.client!r}"
+        place = f"{self.name!r} in {self._resident.client!r}"
         return f"{title}\n{place}; {self.transport}: {self.transport_reason}\n{groups}"
 
     def __getstate__(self) -> NoReturn:
@@ -208,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
         groups = self._hyperparameters()
         self._hold(gradients, groups)
         scale = getattr(self, "grad_scale", None)
-        result = self._run.step(
+        result = self._resident.step(
             gradients,
             groups,
             grad_scale=None if scale is None else float(scale),
@@ -222,8 +224,8 @@ class Optimizer(torch.optim.Optimizer):
         if set_to_none:
             super().zero_grad()
             return
-        if not self._run.weights.ownership.ended:
-            self._run.weights.link.relocate_gradients()
+        if not self._resident.weights.ownership.ended:
+            self._resident.weights.link.relocate_gradients()
         grads = [grad for member in self._members if (grad := member.param.grad) is not None]
         if grads:
             torch._foreach_zero_(
@@ -234,11 +236,11 @@ class Optimizer(torch.optim.Optimizer):
         """As torch's, whole or not at all. After an exception it is safe to call again."""
         self._reader.check(param_group)
         super().add_param_group(param_group)
-        if not hasattr(self, "_run"):  # torch's constructor adds the first groups
+        if not hasattr(self, "_resident"):  # torch's constructor adds the first groups
             return
         added = self._find_members()[len(self._members) :]
         try:
-            self._run.join(added, self._hyperparameters())
+            self._resident.join(added, self._hyperparameters())
         except BaseException:
             self.param_groups.pop()
             raise
@@ -259,49 +261,49 @@ class Optimizer(torch.optim.Optimizer):
 
     def discard(self) -> None:
         """Frees all that numd holds for this run. The model keeps its weights."""
-        self._run.discard()
+        self._resident.discard()
         self._cache.forget()
 
     def _fill(self, saved: dict[str, Any]) -> dict[str, Any]:
         copy = self._cache.take()
-        self._run.catch_up()  # A run that is gone must not pass for one without state.
+        self._resident.catch_up()  # A run that is gone must not pass for one without state.
         state = self._state_for_dcp(copy) if _dcp.is_running() else copy.stored
         keys = self._keys(saved)
         groups = [{k: without_numpy(v) for k, v in g.items()} for g in saved["param_groups"]]
         return {
             "state": {keys[param]: arrays for param, arrays in state.items()},
             "param_groups": groups,
-            "numd": header_of(self._run.settings, copy.step),
+            "numd": header_of(self._resident.settings, copy.step),
         }
 
     def _restore(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Hands the state to the daemon, and returns the rest, which is torch's to load."""
         keys = self._keys(saved)
-        state, step = saved_state(saved, self._run.settings)
+        state, step = saved_state(saved, self._resident.settings)
         groups = saved_groups(saved, self.param_groups, self._keeps_decoupled)
         hyperparameters = [self._reader.read(group) for group in groups]
         named = self._admit({param: state.get(key, {}) for param, key in keys.items()})
-        self._run.restore(named, step, hyperparameters)
+        self._resident.restore(named, step, hyperparameters)
         self._cache.forget()
         return {"state": {_LOADED: {}}, "param_groups": groups}
 
     def _fetch_state(self) -> StateCopy:
         try:
-            state, step = self._run.export()
+            state, step = self._resident.export()
         except (Changed, NotFound):  # Lightning walks `state` as it ends, even if the run is gone.
             return StateCopy({}, 0)
         stored = {m.param: state[m.name] for m in self._members if m.name in state}
-        if self._run.settings["algorithm"] != "adagrad":
+        if self._resident.settings["algorithm"] != "adagrad":
             return StateCopy(stored, step)
         # torch's Adagrad has its sums before the first step, and trainers fill them in.
         fresh = [m for m in self._members if m.param.requires_grad and m.name not in state]
-        whole = self._run.completed(state, step, fresh, self._hyperparameters())
+        whole = self._resident.completed(state, step, fresh, self._hyperparameters())
         for member in fresh:
             whole[member.name].pop("master", None)  # The weights may yet be loaded.
         return StateCopy(stored, step, {m.param: whole[m.name] for m in fresh})
 
     def _store_state(self, entries: Entries) -> None:
-        self._run.rewrite(self._admit(entries), self._hyperparameters())
+        self._resident.rewrite(self._admit(entries), self._hyperparameters())
 
     def _admit(self, entries: Entries) -> dict[str, dict[str, Any]]:
         """The entries that are not empty, by name. Their parameters are brought into the run."""
@@ -312,11 +314,11 @@ class Optimizer(torch.optim.Optimizer):
         return {member.name: arrays for member, arrays in state.items()}
 
     def _state_for_dcp(self, copy: StateCopy) -> dict[Tensor, StateArrays]:
-        groups, settings = self._hyperparameters(), self._run.settings
+        groups, settings = self._hyperparameters(), self._resident.settings
         header = header_of(settings, copy.step)
         members = [m for m in self._members if m.param.requires_grad or m.param in copy.fetched]
         known = {m.name: copy.fetched[m.param] for m in members if m.param in copy.fetched}
-        whole = self._run.completed(known, copy.step, members, groups)
+        whole = self._resident.completed(known, copy.step, members, groups)
         # DCP wants state for every trainable parameter, even one without elements.
         params = chain(*(group["params"] for group in self.param_groups))
         state = {param: _dcp.stamped(header, {}, {}) for param in params if param.requires_grad}
@@ -336,9 +338,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _hold(self, needed: Mapping[Member, object], groups: Hyperparameters) -> None:
         """Brings in those that were frozen until now."""
-        held = self._run.weights.members
+        held = self._resident.weights.members
         if len(held) < len(self._members) and (thawed := needed.keys() - held):
-            self._run.grow([member for member in needed if member in thawed], groups)
+            self._resident.grow([member for member in needed if member in thawed], groups)
 
     def _hyperparameters(self) -> Hyperparameters:
         return [self._reader.read(group) for group in self.param_groups]

@@ -32,7 +32,7 @@ _HOW_TO_JOIN = (
 )
 
 
-class Run:
+class Resident:
     """Frozen parameters stay out of the daemon, and cost it nothing, until they are needed."""
 
     def __init__(
