@@ -84,6 +84,10 @@ class Restarted(Error):
     code = "restarted"
 
 
+class Vanished(Restarted, ConnectionFailed):
+    """The daemon that held a claim is gone. Callers catch this as either of its bases."""
+
+
 class Conflict(Error):
     """The request contradicts what exists under that name."""
 
@@ -91,7 +95,7 @@ class Conflict(Error):
 
 
 class InUse(Error):
-    """An optimizer or a mapping depends on the buffer."""
+    """The name has a live owner, or an optimizer or a mapping depends on the buffer."""
 
     code = "in_use"
 
@@ -111,13 +115,13 @@ class WorkersMissing(Error):
 
 
 class Exists(Error):
-    """A buffer that was only to be created is there already."""
+    """A buffer, optimizer or run that was only to be created is there already."""
 
     code = "exists"
 
 
 class Changed(Error):
-    """The buffer is no longer the version that was asked for, or the optimizer was replaced."""
+    """The buffer is no longer the version that was asked for, or the name has gone to another."""
 
     code = "changed"
 

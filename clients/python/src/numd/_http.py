@@ -1,8 +1,12 @@
 """One request and its reply: when it is sent again, and what is raised when it fails."""
 
+import copy
 import json
+import os
+import secrets
 import socket
 import ssl
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -24,6 +28,18 @@ _JOINED_BYTES = 64 << 10  # parts under this size are copied together, to save s
 _SLICE_BYTES = 4 << 20  # the timeout covers a whole sendall, so none may be long
 _ASKING_BYTES = 1 << 20  # from here on, a body waits to hear that it is wanted
 _ASKING_SECONDS = 1.0
+
+_owner_ids: dict[int, str] = {}
+
+
+def owner_id() -> str:
+    """Tells this process from any other that reaches a daemon, its forked children included."""
+    process = os.getpid()
+    return _owner_ids.get(process) or _owner_ids.setdefault(process, secrets.token_hex(12))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_owner_ids.clear)  # A dead ancestor's pid can come again.
 
 
 def to_json(value: object) -> str:
@@ -138,6 +154,9 @@ class Transport:
         self.connections = connections
         self.instance: str | None = None
         self.pool = Pool(url, timeout, ca_file)
+        self._ca_file = ca_file
+        self._is_pinned = True
+        self._this_thread = threading.local()
         self._headers = {"Host": self.pool.authority}
         if client:
             self._headers["X-Numd-Client"] = client
@@ -146,6 +165,38 @@ class Transport:
         for name, value in self._headers.items():
             if not (value.isascii() and value.isprintable()):
                 raise ValueError(f"the value for {name} must be printable ASCII")
+
+    def unpinned(self, timeout: float) -> "Transport":
+        """The same client with connections of its own, whose requests any instance may answer."""
+        other = copy.copy(self)
+        other.timeout, other.pool = timeout, Pool(self.url, timeout, self._ca_file)
+        other._is_pinned = False
+        return other
+
+    @contextmanager
+    def expecting(self, instance: str | None) -> Iterator[None]:
+        """This thread's requests in the block are for that instance, or with None for any."""
+        before = getattr(self._this_thread, "expected", ())
+        self._this_thread.expected = (instance,)
+        try:
+            yield
+        finally:
+            self._this_thread.expected = before
+
+    def begin(self, connection: socket.socket, request: Request) -> None:
+        """Sends a request that has no body, and leaves its reply to `finish`."""
+        connection.sendall(self._head(request))
+
+    def finish(self, connection: socket.socket) -> None:
+        """Reads the reply to what `begin` sent, and raises it unless it is a success."""
+        try:
+            with HTTPResponse(connection) as response:
+                response.begin()
+                body = response.read()
+        except (OSError, HTTPException) as cause:
+            raise ConnectionFailed(f"no reply from numd at {self.url} ({cause})") from cause
+        if response.status >= 300:
+            raise from_reply(response.status, body)
 
     def json(self, request: Request) -> Any:
         with self.open(request) as reply:
@@ -182,7 +233,7 @@ class Transport:
                 except (OSError, HTTPException) as cause:
                     if request.once or isinstance(cause, TimeoutError):
                         raise
-            fresh = self._connect()
+            fresh = self.connect()
             return fresh, self._exchange(fresh, request), kept is not None
         except ConnectionFailed:
             raise
@@ -192,7 +243,7 @@ class Transport:
                 "the request took effect whole or not at all"
             ) from cause
 
-    def _connect(self) -> socket.socket:
+    def connect(self) -> socket.socket:
         try:
             return self.pool.connect()
         except ssl.SSLCertVerificationError as cause:
@@ -231,6 +282,7 @@ class Transport:
 
     def _head(self, request: Request) -> bytes:
         length = _length(request)
+        (instance,) = getattr(self._this_thread, "expected", ()) or (self.instance,)
         headers = {
             **self._headers,
             **request.headers,
@@ -238,7 +290,8 @@ class Transport:
             "Content-Type": request.content_type,
             "Content-Length": None if request.method == "GET" else str(length),
             "Expect": "100-continue" if length >= _ASKING_BYTES else None,
-            "X-Numd-Instance": self.instance,
+            "X-Numd-Instance": instance if self._is_pinned else None,
+            "X-Numd-Owner": owner_id(),
         }
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
         first = f"{request.method} {self.pool.base_path}{request.target} HTTP/1.1"

@@ -1,0 +1,171 @@
+"""Shows a daemon that this process is alive, by keeping one request open at all times.
+
+The daemon answers a held request only once the next has arrived. So a connection that closes while
+its request is held means that the process has died, and the daemon knows that at once.
+"""
+
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ._connections import is_readable
+from ._errors import Error, Unavailable
+from ._http import Request, Transport, owner_id, target
+from ._interrupts import hang_up
+
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.4  # An owner that has hung up has half a second to come back.
+_READING_SECONDS = 1.0
+
+_connections: set[socket.socket] = set()
+_forks = 0
+
+
+def now() -> float:
+    """Seconds on a clock that goes on while the machine sleeps."""
+    if hasattr(time, "CLOCK_BOOTTIME"):
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.time()
+
+
+def is_stop(error: Error) -> bool:
+    """Whether the daemon says that it is stopping. It has other reasons to be unavailable."""
+    return isinstance(error, Unavailable) and "stopping" in str(error)
+
+
+class Heartbeat:
+    """The constructor registers this process and sends its first held request, or raises.
+
+    After that a thread renews the registration until `stop`, and calls `tick` at each attempt.
+    """
+
+    def __init__(self, transport: Transport, tick: Callable[[], None]) -> None:
+        self.instance = ""
+        """The instance of the daemon that answered last."""
+        self.stop_announced = False
+        """Whether that instance has said that it is stopping cleanly."""
+        self._transport = transport
+        self._tick = tick
+        self._timeout = 0.0
+        self._renewed = -math.inf
+        self._streak = object()
+        self._held: socket.socket | None = None
+        self._stopped = threading.Event()
+        self._register()
+        self.thread = threading.Thread(target=self._beat, name="numd-heartbeat", daemon=True)
+        self.thread.start()
+
+    @property
+    def streak(self) -> object | None:
+        """Stays the same object for as long as nobody can have taken this process's claims.
+
+        It is None while that cannot be ruled out.
+        """
+        return self._streak if now() - self._renewed < self._timeout * 2 / 3 else None
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if held := self._held:
+            hang_up(held)
+
+    def catch_up(self) -> None:
+        """Gives the thread time to read what the daemon has sent, which may announce a stop."""
+        deadline = now() + _READING_SECONDS
+        with suppress(OSError, ValueError):  # The thread has just closed the connection.
+            while (held := self._held) and is_readable(held) and now() < deadline:
+                time.sleep(0.002)
+
+    def _beat(self) -> None:
+        pause = 0.0
+        while not self._stopped.wait(pause):
+            try:
+                if self._held is None:
+                    self._register()
+                else:
+                    self._renew(self._held)
+                pause = 0.0
+            except Error as error:
+                self.stop_announced |= is_stop(error)
+                self._renewed = -math.inf
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) or _FIRST_PAUSE_SECONDS
+                self._replace_held(None)
+            self._tick()
+        self._replace_held(None)
+
+    def _register(self) -> None:
+        sent = now()
+        with self._transport.open(_renewal(wait=None)) as reply:
+            self._timeout = float(reply.json()["timeout"])
+            if (instance := reply.headers["X-Numd-Instance"]) != self.instance:
+                self.instance, self.stop_announced = instance, False
+        self._held = self._hold()
+        self._note_renewal(sent)
+
+    def _renew(self, older: socket.socket) -> None:
+        """The reply to the older request shows that the newer one has arrived."""
+        answered = is_readable(older, self._timeout / 3)
+        if answered:
+            self._transport.finish(older)
+        if self._stopped.wait(_FIRST_PAUSE_SECONDS if answered else 0):
+            return
+        sent, newer = now(), self._hold()
+        try:
+            if not answered:
+                self._transport.finish(older)
+        finally:
+            self._replace_held(newer)
+        self._note_renewal(sent)
+
+    def _note_renewal(self, sent: float) -> None:
+        if self.streak is None:
+            self._streak = object()
+        self._renewed = sent
+
+    def _hold(self) -> socket.socket:
+        while True:
+            forks, connection = _forks, self._transport.connect()
+            _connections.add(connection)
+            if forks == _forks:
+                break
+            _close(connection)  # A child may have a copy that it did not know to close.
+        with suppress(OSError):  # Reading the reply reports the failure.
+            self._transport.begin(connection, _renewal(wait=True))
+        return connection
+
+    def _replace_held(self, newer: socket.socket | None) -> None:
+        older, self._held = self._held, newer
+        if older:
+            _close(older)
+
+
+def _renewal(*, wait: bool | None) -> Request:
+    query = {"host": socket.gethostname(), "process": os.getpid(), "wait": wait}
+    return Request("PUT", target(f"/v1/owners/{owner_id()}", query))
+
+
+def _close(connection: socket.socket) -> None:
+    hang_up(connection)
+    connection.close()
+    _connections.discard(connection)
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _close_inherited() -> None:
+    """A child's copy would hide the parent's death, and a shutdown would feign it."""
+    while _connections:
+        with suppress(OSError):
+            os.close(_connections.pop().detach())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_count_fork, after_in_parent=_count_fork, after_in_child=_close_inherited
+    )

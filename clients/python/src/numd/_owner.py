@@ -1,0 +1,311 @@
+"""This process as the owner of runs and optimizers: its claims, and how they outlast a restart."""
+
+import logging
+import math
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ._client import Client
+from ._errors import Changed, ConnectionFailed, Error, NotFound, Restarted, Unavailable, Vanished
+from ._heartbeat import Heartbeat, is_stop, now
+from ._http import Request, target
+
+_Result = TypeVar("_Result")
+
+_PATIENCE_SECONDS = 10.0  # for renewals and releases, which nobody has asked to wait for
+_POLL_SECONDS = 0.1
+
+_log = logging.getLogger("numd")
+
+
+@dataclass(eq=False)
+class _Entry:
+    """What an owner knows of a Claim. It has no reference to the Claim, which can be collected."""
+
+    release_target: str
+    ended: bool = False
+
+
+class _Owner:
+    """This process under one client of one daemon. It has a heartbeat while it has any claim.
+
+    A finalizer can run in any thread at any moment, even one that holds the lock. So it only
+    queues its claim, and whoever has the lock releases the queued ones before letting go.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self.url, self.name, self.process = client.url, client.name, os.getpid()
+        self.heartbeat: Heartbeat | None = None
+        self.newest: dict[str, _Entry] = {}
+        self.transport = client._transport.unpinned(_PATIENCE_SECONDS)
+        self._lock = threading.Lock()
+        self._ended: deque[_Entry] = deque()
+        self._unreleased: set[str] = set()
+
+    @property
+    def streak(self) -> object | None:
+        return heartbeat.streak if (heartbeat := self.heartbeat) else None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        finally:
+            self._tidy()
+
+    def register(self) -> str:
+        """Begins a new heartbeat, and gives the daemon's instance. The caller holds the lock."""
+        older = self.heartbeat
+        try:
+            self.heartbeat = Heartbeat(self.transport, self._tick)
+        except Error as error:
+            if older:
+                older.catch_up()
+                older.stop_announced |= is_stop(error)
+            raise
+        if older:
+            older.stop()
+        return self.heartbeat.instance
+
+    def end(self, entry: _Entry) -> None:
+        if self.process != os.getpid():
+            return
+        entry.ended = True
+        self._ended.append(entry)
+        heartbeat = self.heartbeat
+        if not heartbeat or heartbeat.thread is not threading.current_thread():
+            self._tidy()
+
+    def _tick(self) -> None:
+        """A release can wait in the client's queue, which the heartbeat must never do."""
+        if (self._ended or self._unreleased) and not self._lock.locked():
+            threading.Thread(target=self._tidy, name="numd-release", daemon=True).start()
+
+    def _tidy(self) -> None:
+        while self._lock.acquire(blocking=False):
+            try:
+                self._release_ended()
+            finally:
+                self._lock.release()
+            if not self._ended:
+                return
+
+    def _release_ended(self) -> None:
+        while self._ended:
+            entry = self._ended.popleft()
+            if self.newest.get(entry.release_target) is entry:
+                del self.newest[entry.release_target]
+                self._unreleased.add(entry.release_target)
+        self._unreleased -= self.newest.keys()
+        for where in list(self._unreleased):
+            try:
+                self.transport.json(Request("DELETE", where))
+            except (ConnectionFailed, Unavailable):
+                break  # The heartbeat has it tried again.
+            except Error as error:
+                _log.debug("%s was not released: %s", where, error)
+            self._unreleased.remove(where)
+        if not self.newest and self.heartbeat:
+            self.heartbeat.stop()  # Hanging up ends any claim that is left.
+            self.heartbeat = None
+            self._unreleased.clear()
+            self.transport.pool.close()
+
+
+_owners: list[_Owner] = []
+_owners_lock = threading.Lock()
+
+
+def _owner_for(client: Client) -> _Owner:
+    """Two URLs may lead to one daemon, where one heartbeat would hang up on the other's claims."""
+    name, instance = client.name, client.instance()
+    with _owners_lock:
+        same = [owner for owner in _owners if owner.name == name]
+        for owner in same:
+            if (heartbeat := owner.heartbeat) and heartbeat.instance == instance:
+                return owner
+        for owner in same:
+            if owner.url == client.url:
+                if not owner.heartbeat:  # The token or the certificates may have changed.
+                    owner.transport = client._transport.unpinned(_PATIENCE_SECONDS)
+                return owner
+        _owners.append(_Owner(client))
+        return _owners[-1]
+
+
+def _forget_owners() -> None:
+    global _owners_lock
+    _owners.clear()
+    _owners_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_owners)
+
+
+class Claim:
+    """This process's hold on a name, which PUT `path` takes. It ends when it is collected.
+
+    `reply` and `status` are those of the latest such request. `body` is JSON, and is sent again
+    with each of them.
+    """
+
+    def __init__(
+        self, client: Client, path: str, query: Mapping[str, object], body: object = None
+    ) -> None:
+        self.body = body
+        self.reply: Any = None
+        self.status = 0
+        self._transport = client._transport
+        self._path, self._query = path, query
+        self._owner = _owner_for(client)
+        self._streak: object | None = None
+        self._is_working = False
+        self._instance = client.instance()
+        member = {key: query.get(key) for key in ("worker", "rank")}
+        self._entry = _Entry(target(f"{path.removesuffix('/owner')}/owner", member))
+        self._finalizer = weakref.finalize(self, self._owner.end, self._entry)
+        self._finalizer.atexit = False  # Exit handlers may still train, and the exit hangs up.
+        with self._owner.locked():
+            self._older = self._owner.newest.get(self._entry.release_target)
+            self._owner.newest[self._entry.release_target] = self._entry
+            try:
+                self._put(self._instance, {})
+            except BaseException:
+                self._give_way()  # The daemon may have granted it all the same.
+                raise
+        self._attached = self._instance
+
+    @property
+    def superseded(self) -> bool:
+        """Whether a newer Claim of this process has taken the name."""
+        newest = self._owner.newest.get(self._entry.release_target)
+        return newest is not self._entry and not self.released
+
+    @property
+    def released(self) -> bool:
+        return self._entry.ended
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which holds nothing."""
+        return self._owner.process != os.getpid()
+
+    def release(self) -> None:
+        """Ends the claim. It never raises: a release that fails is repeated in the background."""
+        if not self.inherited:
+            with self._owner.locked():
+                self._finalizer()
+
+    def undo(self) -> None:
+        """As `release`, for a constructor that fails. A Claim that it superseded holds again."""
+        with self._owner.locked():
+            self._give_way()
+
+    def confirm(self) -> None:
+        """Raises unless the claim still holds. It asks the daemon only if there is any doubt."""
+        if self.released or self.superseded:
+            raise Changed(
+                "this process has given up that name, or has taken it anew for another object"
+            )
+        doubted = self._streak is None or self._streak is not self._owner.streak
+        if doubted or self._transport.instance != self._instance:
+            self._reassert()
+
+    def carry_on(self, work: Callable[[], _Result], reattach: Callable[[], None]) -> _Result:
+        """Calls `work` under the claim, and again if the daemon restarts cleanly meanwhile.
+
+        Before the first work on each new daemon it calls `reattach`. Both must be safe to repeat
+        after a failure.
+        """
+        if self._is_working or self.inherited:
+            return work()
+        self._is_working = True
+        try:
+            while True:
+                try:
+                    self.confirm()
+                    # Another thread may move the client on to a daemon that this has not mapped.
+                    with self._transport.expecting(self._instance):
+                        if self._attached != self._instance:
+                            reattach()
+                            self._attached = self._instance
+                        return work()
+                except (ConnectionFailed, Restarted, Unavailable) as cause:
+                    if not self._await_successor(cause):
+                        raise
+        finally:
+            self._is_working = False
+
+    def _await_successor(self, cause: Error) -> bool:
+        """Carries the claim over to a new daemon. False means that `cause` was no restart."""
+        if isinstance(cause.__cause__, TimeoutError):
+            return False  # The caller has waited as long as it is willing to.
+        timeout = self._transport.timeout
+        deadline, announced, logged = now() + (timeout or math.inf), is_stop(cause), False
+        while True:
+            try:
+                with self._owner.locked():
+                    instance = self._owner.register()
+                if instance != self._instance:
+                    self._reassert()
+                    return True
+                if not announced:
+                    return False
+            except (ConnectionFailed, Unavailable) as error:
+                if isinstance(error, Unavailable) and not is_stop(error):
+                    raise
+                heartbeat = self._owner.heartbeat
+                announced |= is_stop(error) or bool(heartbeat and heartbeat.stop_announced)
+                if not announced:
+                    raise Vanished(
+                        f"numd at {self._transport.url} has gone without stopping cleanly, so it "
+                        "has lost whatever was not on its disk; start it, and run the script again"
+                    ) from error
+            if now() > deadline:
+                raise Vanished(
+                    f"numd at {self._transport.url} has stopped, and was not back within the "
+                    f"client's timeout of {timeout:g} s; start it, and repeat this call"
+                ) from cause
+            if not logged:
+                logged = True
+                _log.warning("numd at %s is stopping; waiting for it to start", self._transport.url)
+            time.sleep(_POLL_SECONDS)
+
+    def _reassert(self) -> None:
+        with self._owner.locked():
+            self._put(None, {"since": self._instance})
+        self._transport.instance = self._instance
+
+    def _put(self, expected: str | None, since: Mapping[str, str]) -> None:
+        """The caller holds the owner's lock."""
+        where = target(self._path, {**self._query, **since})
+        request = Request("PUT", where)
+        if self.body is not None:
+            request = Request.of_json("PUT", where, self.body)
+        for must_register in (self._owner.streak is None, True):
+            if must_register:
+                self._owner.register()
+            streak = self._owner.streak
+            try:
+                with self._transport.expecting(expected), self._transport.open(request) as reply:
+                    self.reply, self.status = reply.json(), reply.status
+                    self._instance, self._streak = reply.headers["X-Numd-Instance"], streak
+                return
+            except NotFound:  # The daemon does not know the owner.
+                if must_register:
+                    raise
+
+    def _give_way(self) -> None:
+        """The caller holds the owner's lock."""
+        if self._older and not self._older.ended and not (self.superseded or self.released):
+            self._owner.newest[self._entry.release_target] = self._older
+        self._finalizer()
