@@ -38,6 +38,9 @@ const char *nd_json_kind(const cJSON *node);
 nd_status nd_json_integer(const cJSON *node, int64_t *out);
 /* Reads a flat list of at most capacity numbers. */
 nd_status nd_json_reals(const cJSON *node, double *out, size_t capacity, size_t *count);
+/* Checks that node, unless it is NULL, is a list of strings, and gives the first or NULL. what
+ * names it in the refusal. */
+nd_status nd_json_strings(const cJSON *node, const char *what, const cJSON **first);
 /* Reads a list of dimensions; the result has passed nd_shape_check. */
 nd_status nd_json_shape(const cJSON *node, nd_shape *out);
 /* Reads a flat list of at most capacity whole numbers, each exact. One past 64 bits is too_large.

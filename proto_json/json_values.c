@@ -100,3 +100,15 @@ nd_status nd_json_shape(const cJSON *node, nd_shape *out)
     *out = shape;
     return nd_shape_check(out);
 }
+
+nd_status nd_json_strings(const cJSON *node, const char *what, const cJSON **first)
+{
+    /* An empty list has been read as one of numbers. */
+    int64_t unused;
+    bool valid =
+        !node || cJSON_IsArray(node) || !nd_json_integers(node, &unused, 0, &(size_t){0}).code;
+    *first = cJSON_IsArray(node) ? node->child : NULL;
+    for (const cJSON *item = *first; item; item = item->next)
+        valid &= cJSON_IsString(item);
+    return valid ? nd_ok() : nd_fail(ND_BAD_ARGUMENT, "%s must be a list of strings", what);
+}

@@ -13,7 +13,8 @@ numd_layer(optim nd_ops)
 numd_layer(prune nd_ops)
 numd_layer(access nd_core nd_proto)
 numd_layer(snapshots nd_access nd_optim nd_prune PkgConfig::XXHASH)
-numd_layer(http nd_snapshots PkgConfig::MHD)
+numd_layer(runs nd_snapshots)
+numd_layer(http nd_runs PkgConfig::MHD)
 
 # These two compile a file in, with http/embed.h.
 set(routes ${CMAKE_CURRENT_SOURCE_DIR}/http/routes)

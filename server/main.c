@@ -80,6 +80,7 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     nd_device *device = NULL;
     nd_registry *registry = NULL;
     nd_snapshots *snapshots = NULL;
+    nd_runs *runs = NULL;
     nd_map_socket *map_server = NULL;
     nd_server *server = NULL;
     bool abandoned = false;
@@ -96,12 +97,15 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     if (!st.code && snapshots)
         st = nd_snapshots_start(snapshots, registry, access, settings->snapshot_interval);
     if (!st.code)
+        st = nd_runs_open(registry, access, snapshots, settings->snapshot_interval, &runs);
+    if (!st.code)
         st = nd_map_socket_start(&registry->memory, map_listener.socket, limits.map_connections,
                                  &map_server);
     /* With TLS, the certificate is what turns a rebound name away. */
     const bool checks_host = listener.loopback && !settings->insecure && !settings->tls_cert;
     const nd_service service = {.registry = registry,
                                 .snapshots = snapshots,
+                                .runs = runs,
                                 .access = access,
                                 .map_socket = map_socket,
                                 .loopback = checks_host ? settings->listen : NULL,
@@ -110,7 +114,7 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     if (!st.code) st = nd_server_start(&service, listener.socket, tls, &server);
     if (!st.code) {
         announce(&listener, settings->tls_cert, device);
-        st = nd_stop_when_asked(server, registry, snapshots, &abandoned);
+        st = nd_stop_when_asked(server, &service, &abandoned);
     }
 
     if (abandoned) {
@@ -121,6 +125,7 @@ static nd_status serve(const nd_settings *settings, nd_access *access, const nd_
     nd_map_socket_stop(map_server);
     nd_listener_close(&map_listener);
     nd_listener_close(&listener);
+    nd_runs_close(runs);
     nd_snapshots_close(snapshots);
     nd_registry_close(registry);
     if (device) device->close(device);

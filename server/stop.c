@@ -59,6 +59,25 @@ static void halt(void *context, nd_client *client)
     if (depth) nd_log("dropping the unfinished work of the client %s (%zu)", client->name, depth);
 }
 
+/* The next daemon could not tell that they are dead, and would keep their memory for them. */
+static void end_dead_owners(void *context, nd_client *client)
+{
+    (void)context;
+    nd_place place;
+    nd_place_take(&place, &client->queue);
+    nd_place_await_turn(&place);
+    nd_owners_end_hung_up(&client->owners);
+    nd_place_leave(&place);
+}
+
+static void report_lost_run(void *context, const nd_run *run)
+{
+    (void)context;
+    if (nd_checkpoint_next(run, NULL))
+        nd_log("discarding the run %s of the client %s, since no state is kept",
+               nd_key_show(&run->key).text, run->client->name);
+}
+
 static void report_losses(void *snapshots, nd_client *client)
 {
     const size_t buffers = client->buffers.count, pruners = client->resources.counts[ND_PRUNERS];
@@ -72,10 +91,18 @@ static void report_losses(void *snapshots, nd_client *client)
                client->name, (size_t)client->jobs.count);
 }
 
-/* Until a save works, the daemon's memory may hold the only copy of a run. */
-static nd_status save(nd_server *server, nd_device *device, nd_snapshots *snapshots)
+static nd_status save_once(const nd_service *service)
 {
-    nd_status st = nd_snapshots_finish(snapshots);
+    const nd_status of_runs = nd_runs_save(service->runs, NULL, ND_REGARDLESS);
+    ND_TRY(nd_snapshots_finish(service->snapshots));
+    return of_runs;
+}
+
+/* Until a save works, the daemon's memory may hold the only copy of a run. */
+static nd_status save(nd_server *server, const nd_service *service)
+{
+    nd_device *device = service->registry->memory.device;
+    nd_status st = save_once(service);
     if (!st.code || insisted) return st;
     nd_log("still serving reads, and trying again until a save works or a second signal comes");
     nd_server_allow_reads(server, true);
@@ -83,15 +110,16 @@ static nd_status save(nd_server *server, nd_device *device, nd_snapshots *snapsh
     while (st.code && !insisted && device->healthy(device)) {
         sleep_unless(&insisted, delay);
         delay = fmin(2 * delay, LONGEST_RETRY_SECONDS);
-        st = nd_snapshots_finish(snapshots);
+        st = save_once(service);
     }
     nd_server_allow_reads(server, false);
     return st;
 }
 
-nd_status nd_stop_when_asked(nd_server *server, nd_registry *registry, nd_snapshots *snapshots,
-                             bool *abandoned)
+nd_status nd_stop_when_asked(nd_server *server, const nd_service *service, bool *abandoned)
 {
+    nd_registry *registry = service->registry;
+    nd_snapshots *snapshots = service->snapshots;
     nd_device *device = registry->memory.device;
     nd_status st;
     while (!(st = check_device(device)).code && !asked)
@@ -102,10 +130,13 @@ nd_status nd_stop_when_asked(nd_server *server, nd_registry *registry, nd_snapsh
     /* A supervisor kills a stop that takes long, so saving does not wait for the queues. */
     if (saves) nd_snapshots_hasten(snapshots);
     *abandoned = !nd_server_drain(server, &insisted);
-    if (*abandoned) nd_registry_each(registry, halt, NULL);
-    if (saves) st = save(server, device, snapshots);
+    nd_registry_each(registry, *abandoned ? halt : end_dead_owners, NULL);
+    if (saves) st = save(server, service);
+    /* Checkpoints in host memory were whole before the fault, unlike anything on the device. */
+    if (!device->healthy(device)) nd_runs_save(service->runs, NULL, ND_REGARDLESS);
     if (saves && !st.code) nd_log("every client is saved");
     nd_registry_each(registry, report_losses, snapshots);
+    if (!snapshots) nd_runs_each(service->runs, NULL, report_lost_run, NULL);
     if (!*abandoned) nd_server_stop(server, &insisted);
     return st;
 }

@@ -7,8 +7,7 @@
 /* At the start. A signal that comes before nd_stop_when_asked is acted on then. */
 void nd_stop_catch_signals(void);
 
-/* Waits for a signal or a fault of the device, and then stops the server and frees it. snapshots
- * may be NULL. If *abandoned is set, work is still running and the server is left as it is: nothing
- * may be closed then, and the process must end at once. */
-nd_status nd_stop_when_asked(nd_server *server, nd_registry *registry, nd_snapshots *snapshots,
-                             bool *abandoned);
+/* Waits for a signal or a fault of the device, and then stops the server and frees it. If
+ * *abandoned is set, work is still running and the server is left as it is: nothing may be closed
+ * then, and the process must end at once. */
+nd_status nd_stop_when_asked(nd_server *server, const nd_service *service, bool *abandoned);

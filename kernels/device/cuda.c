@@ -159,6 +159,18 @@ static void cuda_free_pinned(nd_device *device, void *memory)
     cudaFreeHost(memory);
 }
 
+static bool cuda_pin(nd_device *device, void *memory, size_t bytes)
+{
+    enter(device);
+    return !nd_cuda_check(cudaHostRegister(memory, bytes, cudaHostRegisterDefault), "pinning").code;
+}
+
+static void cuda_unpin(nd_device *device, void *memory)
+{
+    enter(device);
+    nd_cuda_check(cudaHostUnregister(memory), "unpinning");
+}
+
 static nd_status cuda_open_event(nd_device *device, nd_event **out)
 {
     enter(device);
@@ -397,6 +409,8 @@ nd_status nd_cuda_open(int ordinal, nd_device **out)
                  .free = cuda_free,
                  .alloc_pinned = cuda_alloc_pinned,
                  .free_pinned = cuda_free_pinned,
+                 .pin = cuda_pin,
+                 .unpin = cuda_unpin,
                  .alloc_shared = cuda_alloc_shared,
                  .free_shared = cuda_free_shared,
                  .export_shared = cuda_export_shared,

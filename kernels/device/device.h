@@ -60,6 +60,11 @@ struct nd_device {
     /* Waits for the whole device, so it is for shutdown only. */
     void (*free_pinned)(nd_device *device, void *memory);
 
+    /* Makes the caller's own pages as fast to copy as pinned memory, or returns false. A copy must
+     * stay within what one call pinned. Both are NULL on a device that has no need of them. */
+    bool (*pin)(nd_device *device, void *memory, size_t bytes);
+    void (*unpin)(nd_device *device, void *memory);
+
     /* Zeroed, by the time it returns. bytes is a multiple of shared_granule. The memory lasts until
      * it is freed and every other process has let go of it too. */
     nd_status (*alloc_shared)(nd_stream *stream, size_t bytes, nd_shared *out);

@@ -116,10 +116,11 @@ static nd_status read_key(nd_config *config, nd_caller *caller, const cJSON *nod
     if (!strcmp(key, "token")) return add_tokens(config, caller, node);
     if (!strcmp(key, "memory")) return read_size(node, &caller->terms.memory);
     if (!strcmp(key, "host_memory")) return read_size(node, &caller->terms.host_memory);
+    if (!strcmp(key, "disk")) return read_size(node, &caller->terms.disk);
     if (!strcmp(key, "priority")) return read_priority(node, &caller->terms.priority);
     if (!strcmp(key, "admin")) return read_role(node, ND_ADMIN, &caller->role);
     if (!strcmp(key, "monitor")) return read_role(node, ND_MONITOR, &caller->role);
-    return refuse_key(key, "token, memory, host_memory, priority, admin or monitor");
+    return refuse_key(key, "token, memory, host_memory, disk, priority, admin or monitor");
 }
 
 static nd_status read_caller(nd_config *config, nd_caller *caller, const cJSON *node)

@@ -20,11 +20,18 @@ static nd_status refuse(const nd_account *account, uint64_t bytes, uint64_t used
     return st;
 }
 
+static bool reclaim(const nd_account *account)
+{
+    const nd_reclaimer *reclaimer = account->reclaimer;
+    return reclaimer && reclaimer->reclaim && reclaimer->reclaim(reclaimer->context, account);
+}
+
 nd_status nd_account_charge(nd_account *account, uint64_t bytes)
 {
     uint64_t used = atomic_load(&account->used);
     do {
-        if (bytes > room_beside(account, used)) return refuse(account, bytes, used);
+        for (; bytes > room_beside(account, used); used = atomic_load(&account->used))
+            if (bytes > account->limit || !reclaim(account)) return refuse(account, bytes, used);
     } while (!atomic_compare_exchange_weak(&account->used, &used, used + bytes));
 
     const nd_status st = account->parent ? nd_account_charge(account->parent, bytes) : nd_ok();

@@ -5,7 +5,16 @@
 
 #include "common/status.h"
 
-typedef struct nd_account {
+typedef struct nd_account nd_account;
+
+/* Whoever keeps memory only until the room is needed. reclaim frees some that the account is
+ * charged for, or returns false. */
+typedef struct {
+    bool (*reclaim)(void *context, const nd_account *account);
+    void *context;
+} nd_reclaimer;
+
+struct nd_account {
     _Atomic uint64_t used;
     _Atomic uint64_t limit;    /* may be lowered to less than is used */
     struct nd_account *parent; /* charged too, if there is one */
@@ -14,8 +23,9 @@ typedef struct nd_account {
     const char *name, *remedy;
     /* Set only while a snapshot is restored: an nd_charge that does not fit is waived. */
     bool lenient;
-    _Atomic uint64_t refunded; /* in all */
-} nd_account;
+    _Atomic uint64_t refunded;     /* in all */
+    const nd_reclaimer *reclaimer; /* asked before a charge is refused; may be NULL */
+};
 
 /* Charges the account and all those above it, or none of them. */
 nd_status nd_account_charge(nd_account *account, uint64_t bytes);

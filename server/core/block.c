@@ -21,16 +21,16 @@ static nd_block *make_block(nd_heap *heap, uint64_t bytes, nd_placement placemen
 
 static nd_status charge(nd_heap *heap, nd_placement placement, uint64_t bytes)
 {
-    return placement == ND_PAGED ? nd_heap_charge_paged(heap, bytes)
-                                 : nd_account_charge(&heap->account, bytes);
+    if (placement == ND_PAGED) return nd_memory_charge_paged(heap->memory, &heap->host, bytes);
+    return nd_account_charge(placement == ND_HOST ? &heap->host : &heap->account, bytes);
 }
 
 static void refund(nd_heap *heap, nd_placement placement, uint64_t bytes)
 {
     if (placement == ND_PAGED)
-        nd_heap_refund_paged(heap, bytes);
+        nd_memory_refund_paged(heap->memory, &heap->host, bytes);
     else
-        nd_account_refund(&heap->account, bytes);
+        nd_account_refund(placement == ND_HOST ? &heap->host : &heap->account, bytes);
 }
 
 static nd_status allocate(nd_block *block)
@@ -43,6 +43,10 @@ static nd_status allocate(nd_block *block)
         block->placement = ND_RESIDENT;
     }
     if (block->bytes == 0) return nd_ok();
+    if (block->placement == ND_HOST) {
+        block->on_host = true;
+        return (block->data = malloc(block->bytes)) ? nd_ok() : nd_no_host_memory();
+    }
     nd_device *device = memory->device;
     return (block->placement == ND_PAGED ? device->alloc_paged
                                          : device->alloc)(device, block->bytes, &block->data);
@@ -92,21 +96,58 @@ nd_block *nd_block_hold(nd_block *block)
     return block;
 }
 
-void nd_block_drop(nd_block *block)
+static void destroy(nd_block *block)
 {
-    if (!block || atomic_fetch_sub(&block->holders, 1) > 1) return;
     nd_memory *memory = block->heap->memory;
     if (block->placement == ND_MAPPABLE) {
         nd_part_drop(block->part);
     } else if (block->placement != ND_ENCLOSED) {
         if (block->placement == ND_PINNED)
             nd_memory_give_cell(memory, block->data);
+        else if (block->placement == ND_HOST)
+            free(block->data);
         else if (block->data)
             memory->device->free(memory->device, block->data);
         refund(block->heap, block->placement, block->bytes);
     }
     pthread_rwlock_destroy(&block->moving);
     free(block);
+}
+
+void nd_block_drop(nd_block *block)
+{
+    if (block && atomic_fetch_sub(&block->holders, 1) == 1) destroy(block);
+}
+
+nd_block *nd_block_hold_still(nd_block *block)
+{
+    nd_memory *memory = block->heap->memory;
+    pthread_mutex_lock(&memory->lock);
+    block->stills++;
+    pthread_mutex_unlock(&memory->lock);
+    return nd_block_hold(block);
+}
+
+void nd_block_let_go(nd_block *block)
+{
+    if (!block) return;
+    /* Both counts fall under the lock, so that a writer who wakes finds the block unshared. */
+    nd_memory *memory = block->heap->memory;
+    pthread_mutex_lock(&memory->lock);
+    block->stills--;
+    const bool last = atomic_fetch_sub(&block->holders, 1) == 1;
+    pthread_cond_broadcast(&memory->let_go);
+    pthread_mutex_unlock(&memory->lock);
+    if (last) destroy(block);
+}
+
+static void await_stills(const nd_block *block)
+{
+    nd_memory *memory = block->heap->memory;
+    pthread_mutex_lock(&memory->lock);
+    while (block->stills)
+        pthread_cond_wait(&memory->let_go, &memory->lock);
+    pthread_mutex_unlock(&memory->lock);
 }
 
 static void swap_memory(nd_block *a, nd_block *b)
@@ -123,6 +164,7 @@ nd_status nd_block_unshare(nd_block **block, nd_stream *stream)
     /* Only the client's turn hands out a buffer's block, so a count of one cannot rise meanwhile.
      */
     nd_block *theirs = *block, *mine;
+    if (nd_block_is_shared(theirs)) await_stills(theirs);
     if (!nd_block_is_shared(theirs)) return nd_ok();
 
     const nd_placement aside = theirs->placement == ND_PAGED ? ND_PAGED : ND_RESIDENT;

@@ -12,6 +12,7 @@ typedef enum {
     ND_RESIDENT, /* on the device */
     ND_PINNED,   /* in a pinned cell, for a small tensor that is gone by the end of its request */
     ND_PAGED,    /* in pinned host memory, charged to the host's budget */
+    ND_HOST, /* in ordinary host memory, charged to the host's budget, which no kernel can use */
     ND_MAPPABLE, /* in a slab, which is what is charged */
     ND_ENCLOSED, /* a few bytes of the daemon's own, inside the block, and charged to nobody */
 } nd_placement;
@@ -21,6 +22,7 @@ typedef struct {
     nd_heap *heap;
     bool on_host; /* the host may read and write data directly */
     atomic_uint holders;
+    unsigned stills; /* those of the holders that hold it still; under the memory's lock */
 
     pthread_rwlock_t moving; /* readers hold it while they use the rest */
     void *data;              /* may be NULL if there are no bytes */
@@ -43,7 +45,7 @@ static inline void *nd_tensor_data(const nd_tensor *tensor)
     return data ? data + tensor->offset : NULL;
 }
 
-/* RESIDENT, PAGED or PINNED, which becomes RESIDENT without a cell. Not cleared: it holds an
+/* RESIDENT, PAGED, HOST or PINNED, which becomes RESIDENT without a cell. Not cleared: it holds an
  * earlier owner's bytes, so its maker fills it whole or drops it. */
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out);
 /* In the client's turn, with its stream. plan may be NULL. */
@@ -54,6 +56,11 @@ nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_b
 nd_block *nd_block_hold(nd_block *block);
 /* The last holder frees it, and no device work may be using it then. Accepts NULL. */
 void nd_block_drop(nd_block *block);
+
+/* A hold for a copy that will soon be done. A writer waits for its end, rather than take the memory
+ * for a copy of its own. The second accepts NULL. */
+nd_block *nd_block_hold_still(nd_block *block);
+void nd_block_let_go(nd_block *block);
 
 static inline bool nd_block_is_shared(const nd_block *block)
 {

@@ -13,6 +13,7 @@ static void expire(nd_task *task)
     nd_client *client = (nd_client *)((char *)task - offsetof(nd_client, expiry));
     nd_buffers_expire(&client->buffers, client->expiry_posted_at);
     nd_resources_expire(&client->resources, client->expiry_posted_at);
+    nd_owners_expire(&client->owners, client->expiry_posted_at);
     nd_jobs_time_out(&client->jobs, client->expiry_posted_at);
     client->expiry_posted = false;
 }
@@ -83,7 +84,8 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
         .host = {.parent = &memory->host,
                  .refusal = ND_BUSY,
                  .name = "the client's share of --host-memory",
-                 .remedy = "have less under way at once, or keep less paged state"},
+                 .remedy = "have less under way at once, or keep less paged state",
+                 .reclaimer = &memory->reclaimer},
         .records = {.parent = &client->heap.host,
                     .refusal = ND_QUOTA_EXCEEDED,
                     .name = "the client's room for records (three quarters of its share of "
@@ -99,6 +101,8 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     nd_pipeline_open(&client->pipeline, &client->queue, client->stream, client->usage);
     nd_jobs_open(&client->jobs, limits, &client->pipeline);
     nd_buffers_open(&client->buffers, limits->max_buffers, &client->heap.records);
+    nd_owners_open(&client->owners, limits, &client->heap.records, &client->buffers,
+                   &client->resources);
     *out = client;
     return st;
 }
@@ -109,6 +113,7 @@ void nd_client_close(nd_client *client)
     nd_pipeline_close(&client->pipeline);
     nd_queue_close(&client->queue);
     nd_jobs_close(&client->jobs);
+    nd_owners_expire(&client->owners, INFINITY);
     nd_resources_clear(&client->resources);
     nd_buffers_clear(&client->buffers);
     client->stream->device->close_stream(client->stream);
@@ -118,8 +123,10 @@ void nd_client_close(nd_client *client)
 
 bool nd_client_empty_in_turn(nd_client *client)
 {
-    const bool held = client->buffers.count || client->resources.total || client->jobs.count;
+    const bool held = client->buffers.count || client->resources.total || client->jobs.count ||
+                      client->owners.count;
 
+    nd_owners_expire(&client->owners, INFINITY);
     nd_resources_clear(&client->resources);
     nd_buffers_clear(&client->buffers);
     nd_jobs_delete_finished(&client->jobs);
@@ -153,14 +160,14 @@ bool nd_client_is_vacant(nd_client *client)
 {
     /* The order matters: only a holder makes jobs, and only a holder or a job makes the rest. */
     return client->holders == 0 && client->jobs.count == 0 && client->buffers.count == 0 &&
-           client->resources.total == 0;
+           client->resources.total == 0 && client->owners.count == 0;
 }
 
 void nd_client_sweep(nd_client *client)
 {
     nd_jobs_expire(&client->jobs);
     const double due = fmin(fmin(client->buffers.next_expiry, client->resources.next_expiry),
-                            client->jobs.next_deadline);
+                            fmin(client->jobs.next_deadline, client->owners.next_end));
     if (due > nd_now() || atomic_exchange(&client->expiry_posted, true)) return;
     client->expiry_posted_at = nd_now();
     if (nd_queue_post(&client->queue, &client->expiry).code) client->expiry_posted = false;

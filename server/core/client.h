@@ -3,15 +3,16 @@
 
 #include "server/core/buffers.h"
 #include "server/core/jobs.h"
-#include "server/core/resources.h"
+#include "server/core/owners.h"
 
 /* What the operator grants a client. Each size is capped by the daemon's own limit. */
 typedef struct {
     uint64_t memory, host_memory;
     nd_priority priority;
+    uint64_t disk; /* for its runs' checkpoints */
 } nd_terms;
 
-#define ND_USUAL_TERMS ((nd_terms){UINT64_MAX, UINT64_MAX, ND_NORMAL})
+#define ND_USUAL_TERMS ((nd_terms){UINT64_MAX, UINT64_MAX, ND_NORMAL, UINT64_MAX})
 
 typedef struct nd_client {
     nd_index_node node; /* in the registry */
@@ -20,6 +21,7 @@ typedef struct nd_client {
     nd_queue queue;
     nd_pipeline pipeline;
     nd_jobs jobs;
+    nd_owners owners;
     nd_client_usage *usage; /* held */
 
     /* Only whoever has the turn may use these. Between turns, only flights have work on the stream.
@@ -72,6 +74,6 @@ void nd_client_drop(nd_client *client);
 
 /* Whether closing it would lose nothing. */
 bool nd_client_is_vacant(nd_client *client);
-/* Lets go of what has expired. Buffers and resources go in a turn of their own, so never under
- * queued work. */
+/* Lets go of what has expired. Buffers, resources and owners go in a turn of their own, so never
+ * under queued work. */
 void nd_client_sweep(nd_client *client);

@@ -71,17 +71,21 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
         .host = {.limit = limits->host_memory,
                  .refusal = ND_BUSY,
                  .name = "the host memory for all clients (--host-memory)",
-                 .remedy = "try again when less is in use"},
+                 .remedy = "try again when less is in use",
+                 .reclaimer = &memory->reclaimer},
         .paged = {.limit = limits->host_memory / 4 * 3,
                   .refusal = ND_OUT_OF_MEMORY,
-                  .name = "the room for paged state (three quarters of --host-memory)",
-                  .remedy = "raise that, or use 8-bit state"},
+                  .name =
+                      "the room for paged state and checkpoints (three quarters of --host-memory)",
+                  .remedy = "raise that, or use 8-bit state",
+                  .reclaimer = &memory->reclaimer},
         .descriptors = {.limit = limits->slab_descriptors,
                         .refusal = ND_OUT_OF_MEMORY,
                         .name = "the room for slabs",
                         .remedy = "raise the daemon's limit on open files"},
         .slab_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
+        .let_go = PTHREAD_COND_INITIALIZER,
     };
     return device->backend == ND_BACKEND_CPU ? nd_ok() : pin_memory(memory);
 }
@@ -97,6 +101,7 @@ void nd_memory_close(nd_memory *memory)
     if (memory->cells) device->free_pinned(device, memory->cells);
     for (size_t i = 0; i < ND_COPY_STREAMS; i++)
         if (memory->copy_streams[i]) device->close_stream(memory->copy_streams[i]);
+    pthread_cond_destroy(&memory->let_go);
     pthread_mutex_destroy(&memory->lock);
 }
 
@@ -118,18 +123,18 @@ void nd_memory_tidy(nd_memory *memory)
     memory->next_trim = nd_now() + TRIM_SECONDS;
 }
 
-nd_status nd_heap_charge_paged(nd_heap *heap, uint64_t bytes)
+nd_status nd_memory_charge_paged(nd_memory *memory, nd_account *host, uint64_t bytes)
 {
-    ND_TRY(nd_account_charge(&heap->memory->paged, bytes));
-    const nd_status st = nd_account_charge(&heap->host, bytes);
-    if (st.code) nd_account_refund(&heap->memory->paged, bytes);
+    ND_TRY(nd_account_charge(&memory->paged, bytes));
+    const nd_status st = nd_account_charge(host, bytes);
+    if (st.code) nd_account_refund(&memory->paged, bytes);
     return st;
 }
 
-void nd_heap_refund_paged(nd_heap *heap, uint64_t bytes)
+void nd_memory_refund_paged(nd_memory *memory, nd_account *host, uint64_t bytes)
 {
-    nd_account_refund(&heap->host, bytes);
-    nd_account_refund(&heap->memory->paged, bytes);
+    nd_account_refund(host, bytes);
+    nd_account_refund(&memory->paged, bytes);
 }
 
 uint64_t nd_heap_paged_room(const nd_heap *heap)

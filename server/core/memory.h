@@ -36,6 +36,7 @@ typedef struct {
     nd_account total; /* the parent of every client's account */
     nd_account host;  /* the parent of every client's share of the host's memory */
     nd_account paged; /* charged beside host, so that requests always have some of that left */
+    nd_reclaimer reclaimer; /* of those two and of clients' shares; set before any request */
     nd_account descriptors; /* that slabs keep open */
 
     nd_stream *copy_streams[ND_COPY_STREAMS];
@@ -52,6 +53,7 @@ typedef struct {
     nd_staging *idle_stagings;
     void *idle_cells[ND_CELL_COUNT];
     size_t idle_cell_count;
+    pthread_cond_t let_go; /* of a block that was held still */
 } nd_memory;
 
 /* Where a client's memory comes from and what it is charged to. It outlives that memory. */
@@ -87,10 +89,9 @@ static inline nd_heap nd_heap_unlimited(nd_memory *memory)
     return (nd_heap){.memory = memory, .account = {.limit = UINT64_MAX}};
 }
 
-/* Paged memory is charged both to the client's share of the host and to the room for paged state.
- */
-nd_status nd_heap_charge_paged(nd_heap *heap, uint64_t bytes);
-void nd_heap_refund_paged(nd_heap *heap, uint64_t bytes);
+/* Paged state and images are charged both to an account of the host's, and to the room for them. */
+nd_status nd_memory_charge_paged(nd_memory *memory, nd_account *host, uint64_t bytes);
+void nd_memory_refund_paged(nd_memory *memory, nd_account *host, uint64_t bytes);
 uint64_t nd_heap_paged_room(const nd_heap *heap);
 
 /* Returns NULL if no pinned cell is idle. The CPU back end has none, and needs none. */

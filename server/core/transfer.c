@@ -24,14 +24,18 @@ static nd_status flush(nd_writer *writer)
     return device->wait_event(device, staging->copied[writer->half]);
 }
 
+nd_status nd_writer_seek(nd_writer *writer, nd_block *block, uint64_t offset)
+{
+    ND_TRY(flush(writer));
+    writer->block = block;
+    writer->written = offset;
+    return nd_ok();
+}
+
 nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes, size_t length)
 {
     if (length == 0) return nd_ok();
-    if (block != writer->block) {
-        ND_TRY(flush(writer));
-        writer->block = block;
-        writer->written = 0;
-    }
+    if (block != writer->block) ND_TRY(nd_writer_seek(writer, block, 0));
     if (length > block->bytes - writer->written)
         return nd_fail(ND_INTERNAL, "a body was about to overrun its tensor");
     if (block->on_host) {

@@ -5,7 +5,7 @@
 
 #include "server/core/block.h"
 
-/* Fills new blocks, one after another, each from its start. */
+/* Fills blocks that nobody else is using, one after another, each from its start. */
 typedef struct {
     nd_memory *memory;
     nd_staging *staging;
@@ -17,6 +17,8 @@ typedef struct {
 
 /* Appends to block, which must stay alive until the writer is finished or closed. */
 nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes, size_t length);
+/* Makes the next append to block begin at offset. */
+nd_status nd_writer_seek(nd_writer *writer, nd_block *block, uint64_t offset);
 /* Returns once all the bytes are in their blocks, and closes the writer. */
 nd_status nd_writer_finish(nd_writer *writer);
 /* Abandons what is pending and leaves the writer as new. */

@@ -107,6 +107,7 @@ static nd_status check_quota(const nd_body *body)
         ND_MAX(options->structure, options->header_length) + ND_SNIFF_BYTES;
     const uint64_t used = account->used, limit = account->limit;
     if (options->length == ND_UNKNOWN_LENGTH || options->placement == ND_PAGED ||
+        options->placement == ND_HOST ||
         options->length <= longest_header + limit - ND_MIN(used, limit))
         return nd_ok();
     ND_TRY(nd_account_charge(account, options->length));

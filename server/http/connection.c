@@ -11,6 +11,7 @@
 
 #include "common/clock.h"
 #include "server/http/admission.h"
+#include "server/http/claims.h"
 #include "server/http/headers.h"
 #include "server/http/route.h"
 #include "server/http/work.h"
@@ -226,6 +227,10 @@ static nd_status answer(nd_request *request)
         nd_place_take(&request->place, &request->client->queue);
     ND_TRY(nd_body_finish(&request->body));
     if (ordering == ND_IN_TURN) nd_place_await_turn(&request->place);
+    if (request->route->subject == ND_ABOUT_OPTIMIZER && !only_reads(request->route)) {
+        const nd_key key = nd_optimizer_key(request->name, ND_ALONE);
+        ND_TRY(nd_request_check_claims(request, &key));
+    }
     return answer_conditionally(request);
 }
 

@@ -22,6 +22,8 @@ struct nd_content {
     nd_encoder *encoder;
     nd_holdings tensors;
     nd_reader reader;
+    nd_capture *capture; /* held, if the tensors are its own; the source reads it */
+    nd_capture_source source;
     bool streaming;  /* and so counted among the client's open requests */
     uint64_t unsent; /* or MHD_SIZE_UNKNOWN */
     nd_meter sent;
@@ -88,6 +90,7 @@ static void release_content(nd_content *content)
     nd_encoder_close(content->encoder);
     nd_reader_close(&content->reader);
     nd_holdings_trim(&content->tensors, 0);
+    nd_capture_drop(content->capture);
     if (content->streaming) content->client->requests--;
     refund(&content->charge);
     nd_client_drop(content->client);
@@ -180,6 +183,20 @@ nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_oper
     if (!st.code) nd_encoder_add_safetensors(encoder, held, tensors->count, metadata);
     free(held);
     return st;
+}
+
+nd_status nd_reply_capture(nd_reply *reply, nd_client *client, nd_capture *capture,
+                           const nd_encoder_tensor *tensors, size_t count,
+                           const char *const *metadata)
+{
+    nd_content *content = reply->content = malloc(sizeof *content);
+    if (!content) return nd_no_host_memory();
+    *content = (nd_content){ND_FORMAT_SAFETENSORS, nd_client_hold(client),
+                            .capture = nd_capture_hold(capture), .source = {capture}};
+    ND_TRY(
+        nd_encoder_open((nd_tensor_source){&content->source, nd_capture_read}, &content->encoder));
+    nd_encoder_add_safetensors(content->encoder, tensors, count, metadata);
+    return nd_ok();
 }
 
 static nd_status refuse_json(uint64_t max_json)

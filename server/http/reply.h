@@ -5,6 +5,7 @@
 
 #include "proto_json/encoder.h"
 #include "server/engine/operand.h"
+#include "server/snapshots/capture.h"
 
 typedef struct nd_content nd_content;
 
@@ -50,6 +51,11 @@ nd_status nd_reply_bytes(nd_reply *reply, nd_client *client, const nd_tensor *te
  * NULL. */
 nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_operands *tensors,
                                const char *const *metadata);
+
+/* The same for tensors of a capture, which the reply holds. */
+nd_status nd_reply_capture(nd_reply *reply, nd_client *client, nd_capture *capture,
+                           const nd_encoder_tensor *tensors, size_t count,
+                           const char *const *metadata);
 
 /* Checks that a tensor can be sent, which work must know before it changes anything.
  * Call it for each tensor, with *planned 0 at first. JSON is judged by its longest length. */

@@ -35,6 +35,12 @@ nd_waiter nd_request_waiter(const nd_request *request)
     return (nd_waiter){has_hung_up, request->connection};
 }
 
+void nd_request_take_turn(nd_request *request)
+{
+    nd_place_take(&request->place, &request->client->queue);
+    nd_place_await_turn(&request->place);
+}
+
 /* options has what the route decides, and gets the rest from the request. */
 static nd_status expect_body(nd_request *request, nd_body_options options)
 {

@@ -46,6 +46,10 @@ int nd_connection_socket(struct MHD_Connection *connection);
  * sending. */
 nd_waiter nd_request_waiter(const nd_request *request);
 
+/* For a route that is unqueued. The turn lasts until the route leaves its place, or has answered.
+ */
+void nd_request_take_turn(nd_request *request);
+
 /* A route's begin calls one of these three, or else the request's body is ignored. */
 nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement);
 nd_status nd_request_expect_bytes(nd_request *request);

@@ -5,7 +5,7 @@
 #include "server/access/access.h"
 #include "server/core/registry.h"
 #include "server/http/watchdog.h"
-#include "server/snapshots/snapshots.h"
+#include "server/runs/runs.h"
 
 typedef struct nd_route nd_route;
 
@@ -13,6 +13,7 @@ typedef struct {
     /* The caller of nd_server_start fills these in. */
     nd_registry *registry;
     nd_snapshots *snapshots; /* NULL if no state is kept */
+    nd_runs *runs;
     nd_access *access;
     const char *map_socket;
     const char *loopback; /* --listen, if a Host that names anything else is suspect; or NULL */

@@ -42,8 +42,11 @@ static void destroy(nd_resource *resource)
 {
     nd_optimizer *optimizer = (nd_optimizer *)resource;
     abandon_round(optimizer, ND_NOT_FOUND, "deleted");
-    for (size_t i = 0; i < optimizer->state_count; i++)
-        nd_state_drop(&optimizer->states[i], ~0u);
+    for (nd_state *state = optimizer->states; state < optimizer->states + optimizer->state_count;
+         state++) {
+        if (optimizer->binds && state->buffer) state->buffer->bound_to = NULL;
+        nd_state_drop(state, ~0u);
+    }
     free(optimizer->states);
     nd_definition_free(&optimizer->definition);
     free(optimizer);
@@ -134,9 +137,21 @@ nd_status nd_optimizer_complete(nd_optimizer *draft, nd_scratch *scratch)
 
 void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer)
 {
-    for (size_t i = 0; i < optimizer->definition.member_count; i++)
-        optimizer->states[i].buffer->bound_to = NULL;
     nd_resources_remove(&client->resources, &optimizer->resource);
+}
+
+void nd_optimizer_delete_with_parameters(nd_client *client, nd_optimizer *optimizer)
+{
+    for (size_t i = 0; i < optimizer->definition.member_count; i++) {
+        nd_state *state = &optimizer->states[i];
+        char name[ND_MAX_BUFFER_NAME + sizeof ND_GRAD_SUFFIX];
+        snprintf(name, sizeof name, "%s" ND_GRAD_SUFFIX, state->name);
+        nd_buffer *grad = nd_buffers_peek(&client->buffers, name);
+        if (grad && !grad->bound_to) nd_buffers_remove(&client->buffers, grad);
+        nd_buffers_remove(&client->buffers, state->buffer);
+        state->buffer = NULL;
+    }
+    nd_optimizer_delete(client, optimizer);
 }
 
 /* The state in old that the draft's state of that index carries on, or NULL. */
@@ -223,6 +238,7 @@ nd_status nd_optimizer_replace(nd_client *client, const char *name, nd_definitio
         buffer->ttl = 0;
         draft->states[i].buffer = buffer;
     }
+    draft->binds = true;
     nd_resources_add(&client->resources, &draft->resource);
     return st;
 }
@@ -247,16 +263,20 @@ nd_status nd_optimizer_set_groups(nd_client *client, const char *name, const cJS
     return st;
 }
 
-void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
+uint64_t nd_optimizer_state_bytes(const nd_optimizer *optimizer)
 {
-    const nd_definition *definition = &optimizer->definition;
     uint64_t bytes = 0;
     for (size_t i = 0; i < optimizer->state_count; i++) {
         const nd_state *state = &optimizer->states[i];
         for (int array = 0; array < ND_ARRAY_COUNT; array++)
             if (state->arrays[array]) bytes += state->arrays[array]->bytes;
     }
+    return bytes;
+}
 
+void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
+{
+    const nd_definition *definition = &optimizer->definition;
     nd_text_item(out, "{\"name\": \"%s\"", optimizer->resource.name);
     nd_text_member(out, "id", optimizer->id.text);
     nd_definition_print(definition, out);
@@ -264,5 +284,5 @@ void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out)
         nd_definition_print_params(definition, 0, definition->member_count, out);
     if (nd_definition_workers(definition) > 1) nd_round_print_waiting(optimizer->round, out);
     nd_text_item(out, "\"step\": %" PRId64 ", \"state_bytes\": %" PRIu64 "}",
-                 optimizer->last.number, bytes);
+                 optimizer->last.number, nd_optimizer_state_bytes(optimizer));
 }

@@ -24,6 +24,7 @@ typedef struct nd_optimizer {
     size_t state_count;
     nd_step_record last;
     nd_round *round; /* of the workers that wait for its next step, or NULL */
+    bool binds;      /* its parameters' buffers, as it does once it is no longer a draft */
 } nd_optimizer;
 
 /* Both give NULL if there is none. */
@@ -38,6 +39,10 @@ nd_status nd_optimizer_set_groups(nd_client *client, const char *name, const cJS
 /* The parameters stay, as ordinary buffers. */
 void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer);
 
+/* Its parameters go too, with the buffers P.grad that no other optimizer has. */
+void nd_optimizer_delete_with_parameters(nd_client *client, nd_optimizer *optimizer);
+
+uint64_t nd_optimizer_state_bytes(const nd_optimizer *optimizer);
 /* Appends its name, id, definition, step and size as a JSON object. */
 void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out);
 

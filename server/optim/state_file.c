@@ -10,7 +10,6 @@
 #include "server/engine/store.h"
 
 #define FORMAT "1"
-#define STEP_ARRAY "step"
 
 static const nd_spec step_spec = {ND_I64};
 
@@ -35,7 +34,7 @@ static nd_status export_state(nd_client *client, const nd_state *state, nd_state
     }
     nd_block *steps;
     ND_TRY(nd_block_of_value(&client->heap, &state->steps, sizeof state->steps, &steps));
-    const nd_status st = export_tensor(file, state->name, STEP_ARRAY, &step_spec, steps);
+    const nd_status st = export_tensor(file, state->name, ND_STEP_ARRAY, &step_spec, steps);
     nd_block_drop(steps);
     return st;
 }
@@ -150,6 +149,15 @@ nd_status nd_state_file_is_paged(nd_client *client, const cJSON *metadata, bool 
     return st;
 }
 
+nd_status nd_state_file_place(nd_heap *heap, const nd_spec *spec, nd_placement placement,
+                              nd_block **out)
+{
+    /* A count of steps has never been charged for. */
+    if (nd_spec_equal(spec, &step_spec))
+        return nd_block_of_value(heap, &(int64_t){0}, sizeof(int64_t), out);
+    return nd_block_new(heap, nd_spec_bytes(spec), placement, out);
+}
+
 /* Opens each parameter, as the file has it or else as its buffer does. */
 static nd_status claim_parameters(importing *in)
 {
@@ -183,7 +191,7 @@ static nd_status check_spec(const nd_spec *found, const nd_spec *wanted)
 static nd_status import_array(importing *in, nd_state *state, const char *suffix,
                               const nd_tensor *tensor)
 {
-    if (!strcmp(suffix, STEP_ARRAY)) {
+    if (!strcmp(suffix, ND_STEP_ARRAY)) {
         ND_TRY(check_spec(&tensor->spec, &step_spec));
         ND_TRY(nd_block_fetch(tensor->block, in->scratch->stream, 0, &state->steps,
                               sizeof state->steps));
@@ -217,7 +225,8 @@ static nd_status import_tensor(importing *in, const nd_named_operand *item)
 static nd_status validate(importing *in, const nd_state *state)
 {
     if (state->steps < 0)
-        return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" STEP_ARRAY "\"", state->name);
+        return nd_fail(ND_BAD_ARGUMENT, "the state file lacks \"%s:" ND_STEP_ARRAY "\"",
+                       state->name);
     ND_TRY(nd_state_require(state,
                             nd_state_uses(state, state->hyper) & ~nd_state_starts_blank(state)));
     nd_heap *own = in->scratch->heap;

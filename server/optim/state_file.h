@@ -9,6 +9,9 @@
 /* For the name of any of its tensors. */
 #define ND_STATE_NAME_CAPACITY (ND_MAX_BUFFER_NAME + 1 + sizeof(nd_array_form))
 
+/* After a state's name and a colon, its count of steps. */
+#define ND_STEP_ARRAY "step"
+
 /* Start it at {0}, and end it with nd_state_file_free. It holds the state as it was at export. */
 typedef struct {
     nd_operands tensors;
@@ -21,6 +24,10 @@ typedef struct {
 nd_status nd_state_file_export(nd_client *client, const nd_optimizer *optimizer,
                                bool with_parameters, nd_state_file *out);
 void nd_state_file_free(nd_state_file *file);
+
+/* Makes the block that one of a file's tensors is read into, and that an import then keeps. */
+nd_status nd_state_file_place(nd_heap *heap, const nd_spec *spec, nd_placement placement,
+                              nd_block **out);
 
 /* Whether the file's own definition keeps its arrays in host memory. */
 nd_status nd_state_file_is_paged(nd_client *client, const cJSON *metadata, bool *out);

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 typedef struct {
@@ -30,15 +30,19 @@ static nd_status failure(const char *action)
 
 /* ---- The directory ---- */
 
+static nd_status sync_directory(const char *path)
+{
+    const int directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    return directory < 0 ? failure("open the directory") : nd_file_finish(directory);
+}
+
 /* A new directory's own name must outlast a loss of power too. */
 static nd_status create_directory(const char *path)
 {
     if (mkdir(path, 0700)) return errno == EEXIST ? nd_ok() : failure("create the directory");
     char above[PATH_MAX + sizeof "/.."];
     snprintf(above, sizeof above, "%s/..", path);
-    const int parent = open(above, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (parent < 0) return failure("open the directory's parent");
-    return nd_file_finish(parent);
+    return sync_directory(above);
 }
 
 nd_status nd_disk_create_parents(const char *path)
@@ -121,10 +125,10 @@ void nd_disk_leave(nd_disk *disk)
     sem_post(&disk->openings);
 }
 
-nd_status nd_disk_list(const nd_disk *disk, nd_status (*visit)(void *context, const char *name),
-                       void *context)
+nd_status nd_disk_list(const nd_disk *disk, const char *folder,
+                       nd_status (*visit)(void *context, const char *name), void *context)
 {
-    DIR *listing = opendir(disk->path);
+    DIR *listing = opendir(path_of(disk, folder).text);
     if (!listing) return failure("list the directory");
     nd_status st = nd_ok();
     while (!st.code) {
@@ -152,6 +156,42 @@ nd_status nd_disk_remove(const nd_disk *disk, const char *name)
 nd_status nd_disk_sync(const nd_disk *disk)
 {
     return fsync(disk->descriptor) ? failure("flush the directory") : nd_ok();
+}
+
+nd_status nd_disk_make_folder(const nd_disk *disk, const char *folder)
+{
+    const path_text path = path_of(disk, folder);
+    ND_TRY(nd_disk_create_parents(path.text));
+    return create_directory(path.text);
+}
+
+nd_status nd_disk_remove_folder(const nd_disk *disk, const char *folder)
+{
+    path_text path = path_of(disk, folder);
+    if (rmdir(path.text)) {
+        if (errno == ENOTEMPTY) return sync_directory(path.text);
+        return errno == ENOENT ? nd_ok() : failure("remove the directory");
+    }
+    *strrchr(path.text, '/') = '\0';
+    return sync_directory(path.text);
+}
+
+nd_status nd_disk_sync_folder(const nd_disk *disk, const char *folder)
+{
+    return sync_directory(path_of(disk, folder).text);
+}
+
+nd_status nd_disk_stat(const nd_disk *disk, const char *name, struct stat *out)
+{
+    if (!stat(path_of(disk, name).text, out)) return nd_ok();
+    return errno == ENOENT ? nd_fail(ND_NOT_FOUND, "it is not there") : failure("look at it");
+}
+
+uint64_t nd_disk_free_bytes(const nd_disk *disk)
+{
+    struct statvfs facts;
+    if (statvfs(disk->path, &facts) || !facts.f_blocks) return UINT64_MAX;
+    return (uint64_t)facts.f_bavail * facts.f_frsize;
 }
 
 nd_status nd_disk_touch(const nd_disk *disk, const char *name)
@@ -220,6 +260,17 @@ nd_status nd_file_read(int file, void *dst, size_t capacity, size_t *length)
     while (got < 0 && errno == EINTR);
     if (got < 0) return failure("read it");
     *length = (size_t)got;
+    return nd_ok();
+}
+
+nd_status nd_file_read_at(int file, uint64_t offset, void *dst, size_t length)
+{
+    for (size_t done = 0; done < length;) {
+        const ssize_t got = pread(file, (char *)dst + done, length - done, (off_t)(offset + done));
+        if (got == 0) return nd_fail(ND_STORAGE_ERROR, "cannot read it: it has become shorter");
+        if (got < 0 && errno != EINTR) return failure("read it");
+        if (got > 0) done += (size_t)got;
+    }
     return nd_ok();
 }
 

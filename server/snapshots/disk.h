@@ -1,15 +1,17 @@
-/* Every file operation that snapshots make. A failure is storage_error, in the system's words. */
+/* Every file operation that snapshots and runs make. A failure is storage_error, in the system's
+ * words. */
 #pragma once
 
 #include <limits.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <sys/stat.h>
 
 #include "common/status.h"
 
 /* A directory that is this process's alone. */
 typedef struct {
-    char path[PATH_MAX - NAME_MAX - 1];
+    char path[PATH_MAX - 2 * NAME_MAX];
     int descriptor; /* holds the lock */
     pthread_mutex_t renewal;
     sem_t openings; /* how many more saves may have a file open */
@@ -31,13 +33,24 @@ void nd_disk_allow(nd_disk *disk, unsigned saves);
 void nd_disk_enter(nd_disk *disk);
 void nd_disk_leave(nd_disk *disk);
 
+/* The names of files and folders start from the directory, which is itself the folder ".". */
+
 /* Calls visit with the name of each entry, until it fails. */
-nd_status nd_disk_list(const nd_disk *disk, nd_status (*visit)(void *context, const char *name),
-                       void *context);
+nd_status nd_disk_list(const nd_disk *disk, const char *folder,
+                       nd_status (*visit)(void *context, const char *name), void *context);
 /* Neither of these is durable before nd_disk_sync. A file that is not there counts as removed. */
 nd_status nd_disk_rename(const nd_disk *disk, const char *from, const char *to);
 nd_status nd_disk_remove(const nd_disk *disk, const char *name);
 nd_status nd_disk_sync(const nd_disk *disk);
+/* Both are durable. The first also makes the folders above it, and the second leaves a folder that
+ * is not empty. */
+nd_status nd_disk_make_folder(const nd_disk *disk, const char *folder);
+nd_status nd_disk_remove_folder(const nd_disk *disk, const char *folder);
+nd_status nd_disk_sync_folder(const nd_disk *disk, const char *folder);
+/* Gives not_found if there is nothing of that name. */
+nd_status nd_disk_stat(const nd_disk *disk, const char *name, struct stat *out);
+/* The bytes that can still be written, or UINT64_MAX if the file system does not say. */
+uint64_t nd_disk_free_bytes(const nd_disk *disk);
 /* Sees to it, durably, that there is a file of that name. */
 nd_status nd_disk_touch(const nd_disk *disk, const char *name);
 
@@ -55,5 +68,7 @@ nd_status nd_file_open(const nd_disk *disk, const char *name, int *file);
 nd_status nd_file_size(int file, uint64_t *out);
 /* *length is 0 only at the end. */
 nd_status nd_file_read(int file, void *dst, size_t capacity, size_t *length);
+/* Reads all of the range, from any number of threads. */
+nd_status nd_file_read_at(int file, uint64_t offset, void *dst, size_t length);
 /* Accepts -1. */
 void nd_file_close(int file);

@@ -18,15 +18,20 @@ nd_file_name nd_snapshot_name(const char *client, const char *suffix)
     return name;
 }
 
-bool nd_snapshot_owner(const char *name, const char *suffix, char client[ND_MAX_LABEL + 1])
+void nd_file_name_decode(const char *name, const char *stops, char label[ND_MAX_LABEL + 1])
 {
     size_t length = 0;
-    for (const char *c = name; *c && *c != '.' && length < ND_MAX_LABEL; c++) {
+    for (const char *c = name; !strchr(stops, *c) && length < ND_MAX_LABEL; c++) {
         const bool capital = c[0] == '+' && c[1] >= 'a' && c[1] <= 'z';
         c += capital;
-        client[length++] = (char)(capital ? *c - 'a' + 'A' : *c);
+        label[length++] = (char)(capital ? *c - 'a' + 'A' : *c);
     }
-    client[length] = '\0';
+    label[length] = '\0';
+}
+
+bool nd_snapshot_owner(const char *name, const char *suffix, char client[ND_MAX_LABEL + 1])
+{
+    nd_file_name_decode(name, ".", client);
     return !nd_check_label(client, "client").code &&
            !strcmp(name, nd_snapshot_name(client, suffix).text);
 }

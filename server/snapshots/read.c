@@ -256,14 +256,9 @@ static nd_status place_buffer(restoration *r, const nd_wire_tensor *tensor, nd_o
 static nd_status place_state(restoration *r, saved_optimizer *owner, const nd_wire_tensor *tensor,
                              nd_operand **out)
 {
-    nd_heap *heap = &r->client->heap;
     ND_TRY(nd_operands_add(&owner->tensors, tensor->name + owner->prefix_length, out));
-    nd_block **block = &(*out)->tensor.block;
-    /* A count of steps has never been charged for. */
-    if (nd_spec_equal(&tensor->spec, &(nd_spec){ND_I64}))
-        return nd_block_of_value(heap, &(int64_t){0}, sizeof(int64_t), block);
-    return nd_block_new(heap, nd_spec_bytes(&tensor->spec), owner->paged ? ND_PAGED : ND_RESIDENT,
-                        block);
+    return nd_state_file_place(&r->client->heap, &tensor->spec,
+                               owner->paged ? ND_PAGED : ND_RESIDENT, &(*out)->tensor.block);
 }
 
 static nd_status place(restoration *r, const nd_wire_tensor *tensor, nd_block **out)
@@ -374,6 +369,9 @@ static nd_status commit(restoration *r, nd_contents *contents)
         if (st.code) return st;
     }
     ND_TRY(validate_pruners(r));
+    const char *claims = value_of(r, "", ND_CLAIMS_KEY);
+    if (claims) ND_TRY(nd_snapshot_read_claims(r->client, claims));
+    contents->claims = claims != NULL;
     contents->pruners = r->client->resources.counts[ND_PRUNERS];
     contents->buffers = r->buffers.count;
     contents->optimizers = r->optimizer_count;

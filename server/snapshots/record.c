@@ -5,6 +5,10 @@
 
 #include "common/clock.h"
 #include "server/optim/optimizer.h"
+#include "server/snapshots/capture.h"
+
+/* Less than this is written about as soon as an image could be had for it. */
+#define WORTH_AN_IMAGE (4 * ND_MIB)
 
 void nd_record_open(nd_record *record, nd_disk *disk, nd_registry *registry, const char *client)
 {
@@ -70,11 +74,11 @@ static nd_client *hold_still_and_lock(nd_record *record, nd_place *place)
 
 /* The client must be held still. Steps are counted, since one without gradients changes no buffer.
  */
-static nd_mark mark_of(const nd_client *client)
+static nd_mark mark_of(const nd_client *client, bool handover)
 {
     const nd_buffers *buffers = &client->buffers;
     nd_mark mark = {buffers->epoch, buffers->last_version, buffers->removals,
-                    client->resources.edits};
+                    client->resources.edits, .claims = handover ? client->owners.edits + 1 : 0};
     ND_EACH_RESOURCE (item, &client->resources, ND_OPTIMIZERS)
         mark.steps += (uint64_t)((const nd_optimizer *)item)->last.number;
     return mark;
@@ -83,7 +87,8 @@ static nd_mark mark_of(const nd_client *client)
 static bool same_mark(const nd_mark *a, const nd_mark *b)
 {
     return !strcmp(a->epoch.text, b->epoch.text) && a->last_version == b->last_version &&
-           a->removals == b->removals && a->edits == b->edits && a->steps == b->steps;
+           a->removals == b->removals && a->edits == b->edits && a->steps == b->steps &&
+           a->claims == b->claims;
 }
 
 nd_status nd_record_restore(nd_record *record, const nd_terms *terms)
@@ -99,7 +104,7 @@ nd_status nd_record_restore(nd_record *record, const nd_terms *terms)
         st = nd_registry_seat(client);
         if (!st.code) st = nd_snapshot_read(client, file, &record->contents);
         nd_client_end_restoring(client, terms);
-        record->mark = mark_of(client);
+        record->mark = mark_of(client, record->contents.claims);
         if (!st.code) record->matched_at = nd_now();
         let_go(client, &place);
     }
@@ -139,7 +144,10 @@ nd_status nd_record_delete_client(nd_record *record, bool *found)
 
 typedef struct {
     enum { REMOVE, KEEP, REPLACE } outcome;
-    int file; /* the partial one, while it is open */
+    int file;            /* the partial one, while it is open */
+    nd_image *image;     /* until the capture takes it over */
+    nd_capture *capture; /* while it has yet to be written */
+    bool unmarked;       /* no request has changed the client since the file was written */
     nd_mark mark;
     nd_contents contents;
 } draft;
@@ -155,27 +163,51 @@ static bool file_is_there(const nd_record *record)
     return whole;
 }
 
-static bool is_saved(const nd_record *record, nd_client *client, const nd_mark *mark)
+/* The client must be held still. Leaves the draft without a capture if there is nothing to write.
+ */
+static nd_status list(const nd_record *record, nd_client *client, bool even_if_unchanged,
+                      draft *fresh)
 {
-    if (!same_mark(&record->mark, mark) || !file_is_there(record)) return false;
-    if (!record->contents.mappable) return true;
-    /* Writes to mapped memory leave no mark, so only reading it all can tell. */
-    nd_contents now;
-    return !nd_snapshot_write(client, ND_NO_FILE, &now).code &&
-           !strcmp(now.checksum.text, record->contents.checksum.text);
+    const bool handover = record->registry->stopping && client->owners.count > 0;
+    fresh->mark = mark_of(client, handover);
+    fresh->unmarked =
+        !even_if_unchanged && same_mark(&record->mark, &fresh->mark) && file_is_there(record);
+    if (fresh->unmarked && !record->contents.mappable) {
+        fresh->outcome = KEEP;
+        return nd_ok();
+    }
+    const nd_contents *contents = &fresh->contents;
+    ND_TRY(nd_capture_new(&fresh->capture));
+    ND_TRY(nd_snapshot_list(client, handover, fresh->capture, &fresh->contents));
+    if (contents->buffers || contents->optimizers || contents->pruners || contents->claims)
+        return nd_ok();
+    nd_capture_drop(fresh->capture);
+    fresh->capture = NULL;
+    return nd_ok();
 }
 
-/* Does the part of a save that needs the client held still. Later work finds no block shared, so it
- * never has to copy one aside; and it does not wait for the disk's flush. */
-static nd_status write_draft(const nd_record *record, nd_client *client, bool even_if_unchanged,
-                             draft *out)
+/* Whether the draft is to be written from a copy in host memory, so that the client can go on
+ * meanwhile. At a stop nobody is waiting to. */
+static bool reserve_image(const nd_record *record, draft *fresh)
 {
-    if (client->buffers.count == 0 && client->resources.saved == 0) return nd_ok();
-    out->mark = mark_of(client);
-    out->outcome = !even_if_unchanged && is_saved(record, client, &out->mark) ? KEEP : REPLACE;
-    if (out->outcome == KEEP) return nd_ok();
-    ND_TRY(nd_file_create(record->disk, partial_name_of(record).text, &out->file));
-    return nd_snapshot_write(client, out->file, &out->contents);
+    nd_memory *memory = &record->registry->memory;
+    return fresh->capture && fresh->capture->bytes >= WORTH_AN_IMAGE &&
+           !record->registry->stopping &&
+           !nd_image_reserve(&fresh->image, memory, &memory->host, fresh->capture->bytes).code;
+}
+
+static nd_status write_draft(const nd_record *record, draft *fresh)
+{
+    nd_contents *now = &fresh->contents;
+    /* Writes to mapped memory leave no mark, so only reading it all can tell. */
+    const bool same =
+        fresh->unmarked &&
+        !nd_capture_write(fresh->capture, ND_NO_FILE, NULL, &now->bytes, &now->checksum).code &&
+        !strcmp(now->checksum.text, record->contents.checksum.text);
+    fresh->outcome = same ? KEEP : REPLACE;
+    if (same) return nd_ok();
+    ND_TRY(nd_file_create(record->disk, partial_name_of(record).text, &fresh->file));
+    return nd_capture_write(fresh->capture, fresh->file, NULL, &now->bytes, &now->checksum);
 }
 
 /* What was read from a device that has faulted since cannot be trusted. */
@@ -212,10 +244,31 @@ static nd_status save(nd_record *record, nd_place *place, bool even_if_unchanged
 {
     draft fresh = {REMOVE, ND_NO_FILE};
     nd_client *client = hold_still_and_lock(record, place);
-    nd_disk_enter(record->disk);
+    nd_status st = client ? list(record, client, even_if_unchanged, &fresh) : nd_ok();
+    if (!st.code && reserve_image(record, &fresh)) {
+        /* Getting the memory takes seconds, which the client must not wait for. */
+        nd_capture_drop(fresh.capture);
+        fresh = (draft){REMOVE, ND_NO_FILE, fresh.image};
+        pthread_mutex_unlock(&record->lock);
+        let_go(client, place);
+        nd_image_prepare(fresh.image);
+        client = hold_still_and_lock(record, place);
+        st = client ? list(record, client, even_if_unchanged, &fresh) : nd_ok();
+    }
     const double drafted_at = nd_now();
-    nd_status st = client ? write_draft(record, client, even_if_unchanged, &fresh) : nd_ok();
-    let_go(client, place);
+    const bool copies = !st.code && reserve_image(record, &fresh);
+    if (copies) {
+        st = nd_capture_copy(fresh.capture, fresh.image);
+        fresh.image = NULL;
+        if (st.code) nd_capture_drop(fresh.capture), fresh.capture = NULL;
+        let_go(client, place);
+    }
+    nd_disk_enter(record->disk);
+    if (!st.code && fresh.capture) st = write_draft(record, &fresh);
+    /* Later work finds no block shared, and does not wait for the disk's flush. */
+    nd_capture_drop(fresh.capture);
+    if (!copies) let_go(client, place);
+    nd_image_free(fresh.image);
 
     if (!st.code) st = publish(record, &fresh);
     if (!st.code && fresh.outcome != REMOVE) record->matched_at = drafted_at;

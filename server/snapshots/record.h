@@ -10,6 +10,7 @@
 typedef struct {
     nd_id epoch;
     uint64_t last_version, removals, edits, steps;
+    uint64_t claims; /* 0 unless they are saved too */
 } nd_mark;
 
 typedef struct {

@@ -119,7 +119,12 @@ static nd_status mark_if_under_tokens(nd_snapshots *snapshots)
     return nd_ok();
 }
 
-static nd_status prepare_directory(nd_snapshots *snapshots)
+nd_disk *nd_snapshots_disk(nd_snapshots *snapshots)
+{
+    return &snapshots->disk;
+}
+
+nd_status nd_snapshots_prepare_directory(nd_snapshots *snapshots)
 {
     bool renewed = false;
     ND_TRY(nd_disk_renew(&snapshots->disk, &renewed));
@@ -132,7 +137,7 @@ static nd_status prepare_directory(nd_snapshots *snapshots)
 
 static nd_status save(entry *item, nd_save_kind kind, nd_contents *out)
 {
-    nd_status st = prepare_directory(item->snapshots);
+    nd_status st = nd_snapshots_prepare_directory(item->snapshots);
     if (!st.code) st = nd_record_save(&item->record, kind, out);
     if (st.code)
         nd_usage_add(item->snapshots->registry->usage, item->record.client,
@@ -345,7 +350,8 @@ static void restore(entry *item, nd_access *access)
 /* Without tokens anyone can act as any client, and so read or delete what others have left. */
 static nd_status check_tokens(nd_snapshots *snapshots)
 {
-    const bool has_files = nd_index_from(&snapshots->entries, "");
+    const bool has_files = nd_index_from(&snapshots->entries, "") ||
+                           !nd_disk_stat(&snapshots->disk, ND_RUNS_FOLDER, &(struct stat){0}).code;
     if (nd_access_has_tokens(snapshots->access))
         return has_files ? mark_if_under_tokens(snapshots) : nd_ok();
     if (!snapshots->marked) return nd_ok();
@@ -365,7 +371,7 @@ nd_status nd_snapshots_start(nd_snapshots *snapshots, nd_registry *registry, nd_
     snapshots->registry = registry;
     snapshots->access = access;
     nd_disk_allow(&snapshots->disk, (unsigned)registry->limits.open_saves);
-    ND_TRY(nd_disk_list(&snapshots->disk, notice_file, snapshots));
+    ND_TRY(nd_disk_list(&snapshots->disk, ".", notice_file, snapshots));
     ND_TRY(check_tokens(snapshots));
     /* What is restored counts as saved, but the last daemon may have died just after a rename. */
     ND_TRY(nd_disk_sync(&snapshots->disk));

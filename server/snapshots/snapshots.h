@@ -6,6 +6,7 @@
 
 #include "server/access/access.h"
 #include "server/core/registry.h"
+#include "server/snapshots/disk.h"
 #include "server/snapshots/format.h"
 
 typedef struct nd_snapshots nd_snapshots;
@@ -27,6 +28,10 @@ nd_status nd_snapshots_delete_client(nd_snapshots *snapshots, const char *name, 
 /* Saves every client that has changed, and fails if any save did. Call it once nothing can change
  * any more. It may be called again. */
 nd_status nd_snapshots_finish(nd_snapshots *snapshots);
+
+/* For the runs, whose files share the directory. They prepare it before each write. */
+nd_disk *nd_snapshots_disk(nd_snapshots *snapshots);
+nd_status nd_snapshots_prepare_directory(nd_snapshots *snapshots);
 
 /* The rest accept NULL, which is a daemon that keeps no state. */
 

@@ -7,7 +7,7 @@
 #include "server/core/registry.h"
 #include "server/optim/state_file.h"
 #include "server/optim/step.h"
-#include "server/snapshots/format.h"
+#include "server/snapshots/capture.h"
 #include "tests/fuzz/fuzz.h"
 
 static const nd_limits limits = {.memory = 4 * ND_MIB,
@@ -52,11 +52,20 @@ static bool restore_with_checksum_mended(const uint8_t *data, size_t size)
     return accepted(nd_snapshot_read(client, file, &(nd_contents){0}));
 }
 
+static void save(nd_client *whom, int into, nd_contents *out)
+{
+    nd_capture *capture;
+    REQUIRE_OK(nd_capture_new(&capture));
+    REQUIRE_OK(nd_snapshot_list(whom, false, capture, out));
+    REQUIRE_OK(nd_capture_write(capture, into, NULL, &out->bytes, &out->checksum));
+    nd_capture_drop(capture);
+}
+
 static void save_and_restore(void)
 {
     nd_contents saved, restored, again;
     set_file("", 0);
-    REQUIRE_OK(nd_snapshot_write(client, file, &saved));
+    save(client, file, &saved);
     REQUIRE(lseek(file, 0, SEEK_SET) == 0);
     nd_place turn;
     nd_place_take(&turn, &twin->queue);
@@ -64,7 +73,7 @@ static void save_and_restore(void)
     const nd_status st = nd_snapshot_read(twin, file, &restored);
     if (st.code != ND_OUT_OF_MEMORY) { /* the two share the limit */
         REQUIRE_OK(st);
-        REQUIRE_OK(nd_snapshot_write(twin, ND_NO_FILE, &again));
+        save(twin, ND_NO_FILE, &again);
         REQUIRE(again.bytes == saved.bytes && !strcmp(again.checksum.text, saved.checksum.text));
     }
     nd_place_leave(&turn);

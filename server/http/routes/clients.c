@@ -66,11 +66,13 @@ static nd_status list_clients(nd_request *request)
 
 static nd_status empty_client(const nd_service *service, const char *name, bool *found)
 {
-    if (service->snapshots) return nd_snapshots_delete_client(service->snapshots, name, found);
+    if (service->snapshots) ND_TRY(nd_snapshots_delete_client(service->snapshots, name, found));
     nd_client *client = nd_registry_find(service->registry, name);
-    *found = client && nd_client_empty(client);
+    if (!service->snapshots) *found = client && nd_client_empty(client);
+    *found |= client && nd_runs_doom(service->runs, client, NULL) > 0;
+    const nd_status st = client ? nd_runs_delete(service->runs, client) : nd_ok();
     nd_client_drop(client);
-    return nd_ok();
+    return st;
 }
 
 static nd_status delete_client(nd_request *request)

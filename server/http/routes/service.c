@@ -38,6 +38,7 @@ static nd_status answer_save(nd_request *request)
 {
     nd_contents saved;
     ND_TRY(nd_snapshots_save(request->service->snapshots, request->client, &saved));
+    ND_TRY(nd_runs_save(request->service->runs, request->client, ND_WITHIN_QUOTA));
     nd_text_print(&request->reply.json,
                   "{\"buffers\": %zu, \"optimizers\": %zu, \"pruners\": %zu, \"bytes\": %" PRIu64
                   "}",
