@@ -58,9 +58,8 @@ def train(client, index, backend, rounds):
     torch.use_deterministic_algorithms(True)
     torch.set_num_threads(1)
     tokens, model = example.read_tokens(settings), example.make_model(settings)
-    optimizer = numd.torch.AdamW(
-        model.named_parameters(), clip_norm=1.0, client=client, name="run", transport="map"
-    )
+    place = {"client": client, "name": "run", "resume": True, "transport": "map"}
+    optimizer = numd.torch.AdamW(model.named_parameters(), clip_norm=1.0, **place)
     for step in rounds(optimizer.steps):
         example.train_step(model, optimizer, tokens, step, settings)
     weights = digest(param.detach().cpu().numpy() for param in model.parameters())

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -51,11 +51,13 @@ def client(daemon):
     with daemon.client() as fresh:
         yield fresh
         for optimizer in fresh.optimizers():
-            optimizer.delete()
+            with suppress(numd.NotFound):  # An unnamed one can be collected at any moment.
+                optimizer.delete()
         for pruner in fresh.pruners():
             pruner.delete()
         for buffer in fresh.buffers():
-            fresh.delete(buffer)
+            with suppress(numd.NotFound):
+                fresh.delete(buffer)
 
 
 @pytest.fixture

@@ -242,17 +242,10 @@ def workers(page):
 
 def torch_(page):
     page.names.update(model=small_model(), batches=small_batches(8), loss_of=loss_of)
-    page.run(before="Trainer")
+    page.run(before="resume=True")
     assert page.names["optimizer"].steps == 8
-
-    pytest.importorskip("accelerate")
-    arguments = pytest.importorskip("transformers").TrainingArguments(
-        "tuned", max_steps=2, use_cpu=True, save_strategy="no", report_to=[]
-    )
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))]
-    page.names.update(client=page.client, model=small_gpt2(1), arguments=arguments, data=data)
     page.run()
-    assert page.client.optimizer("tune").steps == 2
+    assert page.client.optimizer("tune").steps == 8
 
 
 WALKS = {

@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.register_assert_rewrite("twins")
 
+from elsewhere import Elsewhere  # noqa: E402
 from twins import Twins  # noqa: E402
 
 
@@ -28,3 +29,17 @@ def options(request, client):
 def twins(options, device):
     """twins("AdamW", lr=...) gives one model under torch.optim and its copy under numd."""
     return lambda *arguments, **keywords: Twins(device, options, *arguments, **keywords)
+
+
+@pytest.fixture
+def elsewhere():
+    """elsewhere(script, *arguments) gives an Elsewhere that lasts for this test."""
+    started = []
+
+    def start(script, *arguments):
+        started.append(Elsewhere(script, *arguments))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.kill()

@@ -1,6 +1,7 @@
 """Parameters that join a run: no failure at any request of that loses weights or state."""
 
 import itertools
+import threading
 from contextlib import suppress
 
 import numd.torch
@@ -26,6 +27,8 @@ class Outage:
         numbers, deliver = itertools.count(), Transport._deliver
 
         def failing(transport, request):
+            if threading.current_thread() is not threading.main_thread():  # a heartbeat
+                return deliver(transport, request)
             number = next(numbers)
             if number < first:
                 return deliver(transport, request)
@@ -88,8 +91,7 @@ def test_an_outage_at_any_request_loses_nothing(options, device, kind, how, arri
             break
         if dies:
             _ownership._owners.clear()
-            resume = {"resume": True} if how == "add" else {}
-            script = Script(kind, how, options, device, **resume)
+            script = Script(kind, how, options, device, resume=True)
         if script.trainer.optimizer.steps == 2:
             script.grow()
         script.trainer.model.requires_grad_(True)
@@ -182,7 +184,7 @@ def test_buffers_that_a_killed_trainer_left_are_deleted(options, client, device,
     for name in ("1", "1.grad", "2"):
         client.zeros(f"torch/run/{name}", 100, "f32", mappable=True)
     if reruns:
-        optimizer = numd.torch.AdamW([first], **options)
+        optimizer = numd.torch.AdamW([first], resume=True, **options)
         assert client.buffers() == before
     optimizer.add_param_group({"params": [second]})
     take_step(optimizer)
@@ -223,7 +225,7 @@ def test_resuming_brings_back_parameters_that_a_crash_lost(keeping, device, tran
         _ownership._owners.clear()
 
     groups = [[first, second]] if how == "thaw" else [[first], [second]]
-    with pytest.raises(numd.Conflict, match="add_param_group" if "die" in how else "resume=True"):
+    with pytest.raises(numd.Exists, match="resume=True"):
         numd.torch.AdamW([{"params": params} for params in groups], **options)
     optimizer = numd.torch.AdamW([{"params": params} for params in groups], resume=True, **options)
     assert torch.equal(first, saved) and torch.equal(second, latest)

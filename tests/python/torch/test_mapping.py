@@ -40,6 +40,7 @@ def test_maps_and_says_so(auto, device, client, caplog):
 
 def test_step_is_one_small_request(auto, device, client, monkeypatch):
     params = [torch.ones(100, device=device) for _ in range(300)]
+    other = adamw(make_model(device), auto, name="other")  # Its heartbeat serves both.
     descriptors = len(os.listdir("/proc/self/fd"))
     optimizer = numd.torch.AdamW(params, **auto)
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 2  # the connection, at both its ends
@@ -48,6 +49,7 @@ def test_step_is_one_small_request(auto, device, client, monkeypatch):
     requests, real = [], client._transport.open
     monkeypatch.setattr(client._transport, "open", lambda r: requests.append(r) or real(r))
     optimizer.step()
+    assert other.optimizer.steps == 0
     assert [sum(map(len, request.body)) < 400 for request in requests] == [True]
 
 

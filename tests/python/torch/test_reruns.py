@@ -5,33 +5,77 @@ import pytest
 from numd.torch import _ownership
 from numd.torch._resident import Resident
 from snapshot_files import crash
-from twins import Trainer, adamw, assert_same, make_model, weights_of
+from twins import Trainer, adamw, assert_same, checkpoint, fail_once, load, make_model, weights_of
 
 
 def as_if_in_another_process():
     _ownership._owners.clear()
 
 
-def fail_once(monkeypatch, owner, method, *, after):
-    """The next call is interrupted, before or after it has taken effect."""
-    real = getattr(owner, method)
-
-    def failing(*arguments, **keywords):
-        monkeypatch.setattr(owner, method, real)
-        if after:
-            real(*arguments, **keywords)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(owner, method, failing)
-
-
 @pytest.mark.parametrize("then", ["map", "send"])
 def test_rerun_carries_on(twins, options, device, then):
     pair = twins().train(range(3))
-    pair.ours = adamw(make_model(device, seed=1), options, transport=then)
+    pair.ours = adamw(make_model(device, seed=1), options, transport=then, resume=True)
     assert pair.ours.optimizer.steps == 3
     pair.check()
     pair.train(range(3, 6))
+
+
+def test_a_name_that_has_stepped_is_not_taken_by_default(twins, options, device):
+    pair = twins().train(range(2))
+    model = make_model(device, seed=1)
+    before = weights_of(model)
+    with pytest.raises(numd.Exists, match=r"step 2.*Run.*resume=True.*resume=False"):
+        adamw(model, options)
+    assert_same(weights_of(model), before)
+    pair.train(range(2, 4))
+
+
+def test_a_name_that_has_not_stepped_starts_from_the_model(twins, options, device):
+    adamw(make_model(device, seed=1, width=4), options)
+    twins().train(range(2))
+
+
+@pytest.fixture
+def interrupted(options, device):
+    """A checkpoint of step 2, and the weights of step 4, under a name that has reached step 3."""
+    first = adamw(make_model(device), options).train(range(2))
+    saved = checkpoint(first)
+    first.train([2])
+    return saved, adamw(make_model(device), options, name="unbroken").train(range(4)).weights
+
+
+@pytest.mark.parametrize("way", [{"name": None}, {"resume": False}])
+def test_the_usual_resume_from_a_checkpoint(interrupted, options, device, way):
+    (weights, state), expected = interrupted
+    model = make_model(device, seed=1)
+    model.load_state_dict(weights)
+    with pytest.raises(numd.Exists):
+        adamw(model, options)
+    rerun = adamw(model, options, **way)
+    rerun.optimizer.load_state_dict(state)
+    assert_same(rerun.train([2, 3]).weights, expected)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_resumed_weights_take_only_their_own_state(interrupted, options, device, through_data):
+    (weights, state), expected = interrupted
+    model = make_model(device, seed=1)
+    model.load_state_dict(weights)
+    rerun = adamw(model, options, resume=True)
+    rerun.optimizer.load_state_dict(rerun.optimizer.state_dict())  # as accelerate does
+    model.load_state_dict(model.state_dict())  # as DDP's first broadcast does
+    with pytest.raises(numd.Conflict, match=r"weights of step 3.*from step 2.*resume=False"):
+        rerun.optimizer.load_state_dict(state)
+    assert rerun.optimizer.steps == 3
+
+    if through_data:
+        for name, param in model.named_parameters():
+            param.data.copy_(weights[name])
+        rerun.optimizer.load_state_dict(state)
+    else:
+        load(rerun, (weights, state))
+    assert_same(rerun.train([2, 3]).weights, expected)
 
 
 def test_starting_anew(twins, options, device, client):
@@ -56,7 +100,7 @@ def test_another_model_is_refused(twins, options, device, other, hyper, words):
     model = other(device)
     before = weights_of(model)
     with pytest.raises(numd.Conflict, match=f"{words}.*resume=False"):
-        adamw(model, options, **hyper)
+        adamw(model, options, resume=True, **hyper)
     assert_same(weights_of(model), before)
     pair.train(range(2, 4))
 
@@ -102,7 +146,7 @@ def test_set_up_without_room_leaves_nothing(start_daemon, device):
 
 
 def test_crash_during_first_set_up(twins, options, device, monkeypatch):
-    fail_once(monkeypatch, Run, "_define", after=False)
+    fail_once(monkeypatch, Resident, "_define", after=False)
     with pytest.raises(KeyboardInterrupt):
         adamw(make_model(device, seed=1, width=4), options)
     twins().train(range(2))
@@ -119,7 +163,7 @@ def test_rerun_adds_its_groups_again(options, device):
 
     expected = add_head(start(0).train([0])).train([1]).weights
     model = make_model(device, 1)
-    with pytest.raises(numd.Conflict, match="resume=True and add them again"):
+    with pytest.raises(numd.Exists, match="resume=True"):
         numd.torch.AdamW(model[0].parameters(), **options)
     assert_same(list(model.parameters()), list(make_model(device, 1).parameters()))
 
@@ -159,12 +203,24 @@ def test_new_gradients_after_a_lost_reply_are_not_dropped(options, device, monke
 
 
 @pytest.mark.parametrize("ahead", [1, 2])
-def test_second_trainer_under_the_same_name(options, device, ahead):
+def test_steps_that_a_plain_handle_took_are_noticed(options, client, device, ahead):
     first = adamw(make_model(device), options)
-    as_if_in_another_process()
-    adamw(make_model(device), options).train(range(ahead))
+    for _ in range(ahead):
+        client.optimizer("run").step({"torch/run/1": [1] * 16})
     with pytest.raises(numd.StepMismatch):
         first.train([0])
+
+
+def test_optimizer_that_a_plain_handle_replaced_refuses_its_trainer(options, client, device):
+    old = adamw(make_model(device), options)
+    saved = old.optimizer.state_dict()
+    params = client.optimizer("run").describe()["params"]
+    client.optimizer("run").delete()
+    client.define_optimizer("run", "adamw", params)
+    for use in (lambda: old.train([0]), lambda: old.optimizer.load_state_dict(saved)):
+        with pytest.raises(numd.Changed, match="replaced the optimizer"):
+            use()
+    assert client.optimizer("run").steps == 0
 
 
 @pytest.mark.parametrize("lost_reply", [False, True])
@@ -182,9 +238,9 @@ def test_run_that_was_started_anew_refuses_its_old_trainer(
     pair = twins().train([0])
     old.model[0].bias.data.fill_(7)
     for _ in range(2):
-        with pytest.raises(numd.Changed, match="replaced the run"):
+        with pytest.raises(numd.Changed, match="taken it anew"):
             old.train([0])
-    with pytest.raises(numd.Changed, match="replaced the run"):
+    with pytest.raises(numd.Changed, match="taken it anew"):
         old.optimizer.load_state_dict(saved)
     pair.train([1])
 
@@ -204,13 +260,13 @@ def test_newer_optimizer_takes_over(options, device, resume):
 def test_model_whose_optimizer_is_gone_keeps_its_weights(options, device):
     model = adamw(make_model(device), options).train([0]).model
     before = weights_of(model)
-    adamw(make_model(device), options).train([1])
+    adamw(make_model(device), options, resume=True).train([1])
     assert_same(weights_of(model), before)
 
 
 def test_newer_optimizer_for_the_same_model(twins, options):
     pair = twins().train([0])
-    pair.ours = adamw(pair.ours.model, options)
+    pair.ours = adamw(pair.ours.model, options, resume=True)
     pair.train([1, 2])
 
 
@@ -236,7 +292,7 @@ def test_says_whether_it_starts_or_resumes(options, device, caplog):
     with caplog.at_level("INFO", "numd"):
         adamw(make_model(device), options).train(range(2))
         assert "starts fresh" in caplog.messages[-1]
-        adamw(make_model(device), options)
+        adamw(make_model(device), options, resume=True)
         assert "resumes at step 2" in caplog.messages[-1]
 
 
@@ -252,13 +308,13 @@ def test_rerun_carries_on_from_a_snapshot(keeping, device, transport):
 
     as_if_in_another_process()
     options["client"] = daemon.client(options["client"].name)
-    rerun = adamw(make_model(device, seed=1), options)
+    rerun = adamw(make_model(device, seed=1), options, resume=True)
     assert rerun.optimizer.steps == 3
     assert_same(rerun.train(range(3, 6)).weights, expected)
 
 
 @pytest.mark.parametrize("transport", ["map", "send"])
-def test_only_a_new_optimizer_steps_a_restored_run(keeping, device, transport):
+def test_a_new_optimizer_resumes_a_restored_one(keeping, device, transport):
     daemon = keeping()
     client = daemon.client()
     expected = adamw(make_model(device), dict(client=client, name="other")).train(range(4)).weights
@@ -266,9 +322,7 @@ def test_only_a_new_optimizer_steps_a_restored_run(keeping, device, transport):
     old = adamw(make_model(device), options).train(range(2))
     daemon.restart()
     client.accept_restart()
-    with pytest.raises(numd.Changed, match="make a new one"):
-        old.train([2])
-    assert_same(adamw(old.model, options).train([2, 3]).weights, expected)
+    assert_same(adamw(old.model, options, resume=True).train([2, 3]).weights, expected)
 
 
 @pytest.mark.parametrize("transport", ["map", "send"])
@@ -283,8 +337,10 @@ def test_a_model_goes_back_to_an_older_snapshot_only_when_asked(keeping, device,
     latest = old.train(range(2, 5)).weights
     crash(daemon, client)
 
-    with pytest.raises(numd.Conflict, match=r"at step 5.*step 2.*resume=True.*resume=False"):
+    with pytest.raises(numd.Exists, match=r"at step 2.*resume=True.*resume=False"):
         adamw(old.model, options)
+    with pytest.raises(numd.Restarted):
+        old.train([5])
     assert_same(old.weights, latest)
     chosen = adamw(old.model, options | {"resume": resume})
     assert chosen.optimizer.steps == (2 if resume else 0)
@@ -299,6 +355,6 @@ def test_a_model_does_not_take_the_weights_of_a_run_that_it_replaced(keeping, de
     second = adamw(make_model(device, seed=1), options | {"resume": False}).train(range(2))
     latest = second.weights
     crash(daemon, options["client"])
-    with pytest.raises(numd.Conflict, match="an earlier run"):
+    with pytest.raises(numd.Exists, match="at step 5"):
         adamw(second.model, options)
     assert_same(second.weights, latest)

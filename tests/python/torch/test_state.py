@@ -47,7 +47,7 @@ def test_clear_reaches_the_daemon_at_once(sgd, options):
     param, optimizer = sgd
     optimizer.state.clear()
     assert optimizer.state == optimizer.state_dict()["state"] == {}
-    rerun = numd.torch.SGD([param], lr=1, momentum=0.9, **options)
+    rerun = numd.torch.SGD([param], lr=1, momentum=0.9, resume=True, **options)
     step_by(rerun, 0)
     assert (param.item(), rerun.steps) == (pytest.approx(-2.9), 3)
 

@@ -5,7 +5,10 @@ import copy
 import numd.torch
 import pytest
 import torch
-from twins import Trainer, adamw, assert_same, checkpoint, load, make_model
+from twins import Trainer, adamw, assert_same, checkpoint, load, make_model, step_by
+
+CODES = torch.tensor([255, 127], dtype=torch.uint8)  # for 1 and 0
+SCALES = torch.tensor([4.0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -60,7 +63,7 @@ def test_loaded_weights_reach_numd_with_the_state(options, device):
     trainer = adamw(make_model(device), options).train(range(2))
     saved, expected = checkpoint(trainer), trainer.weights
     load(trainer.train(range(2, 4)), saved)
-    rerun = adamw(make_model(device, seed=1), options)
+    rerun = adamw(make_model(device, seed=1), options, resume=True)
     assert rerun.optimizer.steps == 2
     assert_same(rerun.weights, expected)
 
@@ -92,9 +95,45 @@ def test_format_1_opens(options, device):
 
 
 @pytest.mark.parametrize(
+    ("version", "arrays"),
+    [
+        (1, {"momentum_buffer": CODES, "momentum_buffer.absmax": SCALES}),
+        (2, {"momentum_buffer": {"codes": CODES, "absmax": SCALES}}),
+    ],
+)
+def test_8_bit_state_of_each_format_opens(options, device, version, arrays):
+    """Users have these on disk too."""
+    group = dict(lr=1.0, momentum=0.5, dampening=0, nesterov=False, weight_decay=0, params=[0])
+    group |= dict(maximize=False, max_unorm=0.0, percentile_clipping=100, skip_zeros=False)
+    header = dict(format=version, step=7, algorithm="sgd", state="blockwise8")
+    header |= dict(min_8bit_size=0, master=True)
+    state = {0: {"step": torch.tensor(7.0, dtype=torch.float64), **arrays}}
+    param = torch.zeros(2, device=device)
+    optimizer = numd.torch.SGD([param], state="blockwise8", min_8bit_size=0, **options)
+    optimizer.load_state_dict({"state": state, "param_groups": [group], "numd": header})
+    step_by(optimizer, 1)
+    assert (param.tolist(), optimizer.steps) == ([-3, -1], 8)
+
+
+@pytest.mark.parametrize("how", [{}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize(("kind", "hyper"), [("Adam", {}), ("SGD", {"momentum": 0.9})])
+def test_torch_cannot_take_8_bit_codes_for_values(client, device, kind, hyper, how):
+    model = make_model(device)
+    coded = dict(client=client, state="blockwise8", min_8bit_size=100)
+    ours = Trainer(model, getattr(numd.torch, kind)(model.parameters(), **hyper, **coded))
+    saved = checkpoint(ours.train([0]))
+    assert saved[1]["numd"]["format"] == 2
+    saved[1]["param_groups"][0] |= how
+    theirs = load(Trainer(model, getattr(torch.optim, kind)(model.parameters(), **hyper)), saved)
+    with pytest.raises((AttributeError, TypeError), match="dict"):
+        theirs.train([1])
+    assert_same(model.state_dict(), saved[0])
+
+
+@pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda saved: saved["numd"].update(format=2), "later numd"),
+        (lambda saved: saved["numd"].update(format=3), "later numd"),
         (lambda saved: saved["numd"].update(algorithm="lion"), "algorithm='lion'"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), r"groups of \[3\]"),
         (lambda saved: saved["state"][1].update(exp_avg=torch.zeros(3)), "exp_avg"),

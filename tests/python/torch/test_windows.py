@@ -117,8 +117,8 @@ def test_a_rerun_carries_on(options, device, algorithm):
     whole = trainer_of(algorithm, make_model(device), options, name="whole").train(range(7))
     trainer_of(algorithm, make_model(device), options).train(range(4))
     with pytest.raises(numd.Conflict, match="m=3, not 4"):
-        trainer_of(algorithm, make_model(device), options, m=4)
-    rerun = trainer_of(algorithm, make_model(device, seed=1), options)
+        trainer_of(algorithm, make_model(device), options, m=4, resume=True)
+    rerun = trainer_of(algorithm, make_model(device, seed=1), options, resume=True)
     assert_same(rerun.train(range(rerun.optimizer.steps, 7)).weights, whole.weights)
 
 
@@ -233,7 +233,8 @@ def test_thawing_before_the_first_step_keeps_the_order(options, device, algorith
     trainer = trainer_of(algorithm, model, options)
     model.requires_grad_(True)
     Follower(algorithm, trainer).train(range(2))
-    assert trainer_of(algorithm, make_model(device), options).train([2]).optimizer.steps == 3
+    rerun = trainer_of(algorithm, make_model(device), options, resume=True)
+    assert rerun.train([2]).optimizer.steps == 3
 
 
 @pytest.mark.parametrize("regroup", [torch.nn.Module.named_parameters, lambda m: by_layer(m)[::-1]])
@@ -242,7 +243,7 @@ def test_a_rerun_cannot_regroup_a_window(options, device, regroup):
     model = make_model(device, seed=1)
     before = flat(model.parameters())
     with pytest.raises(numd.Conflict, match="other groups"):
-        trainer_of("mfac", model, options, regroup)
+        trainer_of("mfac", model, options, regroup, resume=True)
     assert_same(flat(model.parameters()), before)
     assert first.train([2]).optimizer.steps == 3
 

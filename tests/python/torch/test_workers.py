@@ -1,5 +1,6 @@
 """Several workers of one run, as threads."""
 
+import gc
 import math
 import threading
 import time
@@ -93,6 +94,17 @@ def test_workers_that_race_to_start_agree_on_one_model(client, join, device):
     assert not [buffer for buffer in client.buffers() if "starting" in buffer.name]
 
 
+def test_a_team_that_has_gone_is_taken_over_only_when_asked(join, check):
+    train([join(worker) for worker in range(WORKERS)], 1)
+    gc.collect()
+    for worker in range(WORKERS):
+        with pytest.raises(numd.Exists, match="resume=True"):
+            join(worker)
+    trainers = [join(0, resume=True), join(1), join(2)]
+    train(trainers, 1)
+    check(trainers, 2)
+
+
 def test_a_worker_that_died_while_starting_is_outwaited(client, join, check):
     client.zeros("torch/run.starting", (), ttl=0.2)
     client.put("torch/run/0", torch.ones(16, 8))
@@ -101,7 +113,7 @@ def test_a_worker_that_died_while_starting_is_outwaited(client, join, check):
 
 def test_a_slow_starter_keeps_its_lease(client, monkeypatch):
     monkeypatch.setattr(_world, "_LEASE_SECONDS", 1.0)
-    with _world.World(2, 0).starting(client, "run", lambda: False):
+    with _world.World(2, 0).starting(client, "run"):
         time.sleep(1.5)
         with pytest.raises(numd.Exists):
             client.zeros("torch/run.starting", (), replace=False)
@@ -222,6 +234,7 @@ def test_what_workers_cannot_do_is_refused(client, join, team, device, monkeypat
         ({"workers": 0}, "count"),
         ({"workers": "env"}, "WORLD_SIZE"),
         ({"resume": False}, "discard"),
+        ({"name": None}, "name"),
         ({"timeout": 0}, "timeout"),
     ]:
         with pytest.raises(ValueError, match=words):

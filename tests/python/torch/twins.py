@@ -105,6 +105,21 @@ def step_with_mean(trainer, batches):
     trainer.optimizer.step()
 
 
+def fail_once(monkeypatch, owner, method, *, after, then=None):
+    """The next call is interrupted, before or after it has taken effect. `then` may raise first."""
+    real = getattr(owner, method)
+
+    def failing(*arguments, **keywords):
+        monkeypatch.setattr(owner, method, real)
+        if after:
+            real(*arguments, **keywords)
+        if then:
+            then()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(owner, method, failing)
+
+
 def step_by(optimizer, *grads):
     """One step for each number, with that as every gradient. Ends without gradients."""
     for grad in grads:

@@ -174,14 +174,14 @@ class Transport:
         return other
 
     @contextmanager
-    def expecting(self, instance: str | None) -> Iterator[None]:
-        """This thread's requests in the block are for that instance, or with None for any."""
-        before = getattr(self._this_thread, "expected", ())
-        self._this_thread.expected = (instance,)
+    def expecting(self, instance: str) -> Iterator[None]:
+        """This thread's requests in the block go to that instance, whichever the client's is."""
+        before = getattr(self._this_thread, "instance", None)
+        self._this_thread.instance = instance
         try:
             yield
         finally:
-            self._this_thread.expected = before
+            self._this_thread.instance = before
 
     def begin(self, connection: socket.socket, request: Request) -> None:
         """Sends a request that has no body, and leaves its reply to `finish`."""
@@ -282,7 +282,7 @@ class Transport:
 
     def _head(self, request: Request) -> bytes:
         length = _length(request)
-        (instance,) = getattr(self._this_thread, "expected", ()) or (self.instance,)
+        instance = getattr(self._this_thread, "instance", None) or self.instance
         headers = {
             **self._headers,
             **request.headers,

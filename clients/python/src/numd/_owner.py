@@ -170,6 +170,8 @@ class Claim:
         self._streak: object | None = None
         self._is_working = False
         self._instance = client.instance()
+        self._unanswered: set[str] = set()
+        """The instances asked to carry the claim on. One may have, and its reply been lost."""
         member = {key: query.get(key) for key in ("worker", "rank")}
         self._entry = _Entry(target(f"{path.removesuffix('/owner')}/owner", member))
         self._finalizer = weakref.finalize(self, self._owner.end, self._entry)
@@ -178,7 +180,7 @@ class Claim:
             self._older = self._owner.newest.get(self._entry.release_target)
             self._owner.newest[self._entry.release_target] = self._entry
             try:
-                self._put(self._instance, {})
+                self._put(None)
             except BaseException:
                 self._give_way()  # The daemon may have granted it all the same.
                 raise
@@ -282,23 +284,42 @@ class Claim:
 
     def _reassert(self) -> None:
         with self._owner.locked():
-            self._put(None, {"since": self._instance})
+            try:
+                self._put(self._instance)
+            except Restarted as refusal:
+                if not any(map(self._holds_since, list(self._unanswered))):
+                    raise Restarted(
+                        "numd was killed, or keeps no state, and has lost whatever was not on its "
+                        "disk; run the script again, or call Client.accept_restart() to go on",
+                        refusal.status,
+                    ) from None
+            self._unanswered.clear()
         self._transport.instance = self._instance
 
-    def _put(self, expected: str | None, since: Mapping[str, str]) -> None:
+    def _holds_since(self, instance: str) -> bool:
+        try:
+            self._put(instance)
+        except (Changed, Restarted):
+            return False
+        return True
+
+    def _put(self, since: str | None) -> None:
         """The caller holds the owner's lock."""
-        where = target(self._path, {**self._query, **since})
+        where = target(self._path, {**self._query, "since": since})
         request = Request("PUT", where)
         if self.body is not None:
             request = Request.of_json("PUT", where, self.body)
         for must_register in (self._owner.streak is None, True):
             if must_register:
                 self._owner.register()
-            streak = self._owner.streak
+            streak, expected = self._owner.streak, self._instance
+            if since and self._owner.heartbeat:
+                expected = self._owner.heartbeat.instance
+                self._unanswered.add(expected)
             try:
                 with self._transport.expecting(expected), self._transport.open(request) as reply:
                     self.reply, self.status = reply.json(), reply.status
-                    self._instance, self._streak = reply.headers["X-Numd-Instance"], streak
+                    self._instance, self._streak = expected, streak
                 return
             except NotFound:  # The daemon does not know the owner.
                 if must_register:

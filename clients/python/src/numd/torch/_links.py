@@ -15,6 +15,7 @@ from .._client import Client
 from .._errors import Conflict, OutOfMemory, QuotaExceeded
 from .._optimizer import Optimizer, StepResult
 from .._tensors import dtype_name
+from ._addresses import movable
 from ._mapper import Mapper
 from ._members import Member
 from ._options import Transport
@@ -67,12 +68,21 @@ class Link(ABC):
     def relocate_gradients(self) -> None:
         """Moves each .grad to where a step costs least. Its values are lost."""
 
+    @abstractmethod
+    def succeed(self, older: "MappedLink", members: Sequence[Member]) -> None:
+        """Takes these members over from a link to a daemon that has stopped cleanly.
+
+        A parameter on the older link's memory has that daemon's last step and all that the trainer
+        has written since. Any other may lack the last step, so the daemon's weights are kept.
+        """
+
 
 class MappedLink(Link):
     """Replicas are the daemon's own memory, and a row-major parameter is moved onto its replica.
 
-    Any other keeps its layout, and is copied to and from its replica around each step. So buffers
-    and saved state mean the same whatever the layout of the model that reads them.
+    One that has another layout, or whose address something else holds, stays where it is, and is
+    copied to and from its replica around each step. So buffers and saved state mean the same
+    whatever the layout of the model that reads them.
     """
 
     transport = "map"
@@ -89,18 +99,17 @@ class MappedLink(Link):
         self.fetch(members)
         # A parameter may have become a view of a replica: its own transposed, or another's.
         shared = {replica.data_ptr() for replica in self._replicas.values()}
-        for param in (member.param for member in members):
-            if param.untyped_storage().data_ptr() in shared:
-                param.data = param.detach().clone()
         for member in members:
-            self._replicas[member].copy_(member.param.detach())
-        self.adopt(members)
+            if member.tensor.untyped_storage().data_ptr() in shared and not self.holds(member):
+                member.param.data = member.param.detach().clone()
+        self._copy_in([member for member in members if not self.holds(member)])
+        self._place(members)
         self._finish_device_work()
 
     def offer(self, members: Sequence[Member], accept: Callable[[], None]) -> None:
         # The weights are uploaded, because the daemon cannot reuse memory that has been mapped.
         for member in members:
-            self._client.put(member.name, member.param.detach(), mappable=True)
+            self._client.put(member.name, member.tensor.detach(), mappable=True)
             self._client.zeros(member.grad_name, member.shape, member.dtype, mappable=True)
         accept()
         try:
@@ -120,17 +129,12 @@ class MappedLink(Link):
             self._replicas[member] = self._mapper.map(member.name, dtype, shape)
 
     def adopt(self, members: Iterable[Member]) -> None:
-        for member in list(members):
-            if member.param.is_contiguous():
-                member.param.data = _alias(self._replicas[member])
-                self._copied.discard(member)
-            else:
-                member.param.detach().copy_(self._replicas[member])
-                self._copied.add(member)
+        members = list(members)
+        self._place(members)
+        self._copy_out(members)
 
     def publish(self) -> None:
-        for member in self._copied:
-            self._replicas[member].copy_(member.param.detach())
+        self._copy_in(self._copied)
         self._finish_device_work()
 
     def step(
@@ -143,31 +147,47 @@ class MappedLink(Link):
         torch.autograd.graph.increment_version([member.param for member in moving])
         self.publish()
         result = remote.step(listed, **arguments)
-        self.adopt(self._copied)
+        self._copy_out(moving if self._copied else ())
         return result
 
     def relocate_gradients(self) -> None:
         for member, replica in self._replicas.items():
             param, home = member.param, self._grads[member]
-            if param.grad is None or param.grad.dtype != home.dtype or param.grad.is_sparse:
+            if member in self._copied or param.grad is None or param.grad.is_sparse:
                 continue
-            if param.data_ptr() == replica.data_ptr() and param.grad.data_ptr() != home.data_ptr():
+            stray = param.grad.dtype == home.dtype and param.grad.data_ptr() != home.data_ptr()
+            if stray and param.data_ptr() == replica.data_ptr():
                 param.grad = _alias(home)
 
-    def _gather(self, gradients: Gradients) -> None:
-        """Copies the gradients that lie elsewhere, in batches that torch can fuse.
+    def succeed(self, older: "MappedLink", members: Sequence[Member]) -> None:
+        self.fetch(members)
+        self._copied.update(members)
+        self.give([member for member in members if older.holds(member)])
 
-        They stay where they are: a CUDA graph or DDP may go on writing to that address.
-        """
-        batches: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for member, grad in gradients.items():
-            home = self._grads[member]
-            if grad.data_ptr() != home.data_ptr():
-                homes, grads = batches[home.dtype, grad.dtype, grad.is_contiguous()]
-                homes.append(home)
-                grads.append(grad)
-        for homes, grads in batches.values():
-            torch._foreach_copy_(homes, grads)
+    def holds(self, member: Member) -> bool:
+        """Whether the parameter lies on its replica."""
+        tensor = member.tensor
+        return tensor.data_ptr() == self._replicas[member].data_ptr() and tensor.is_contiguous()
+
+    def _place(self, members: Sequence[Member]) -> None:
+        """Moves each parameter onto its replica if it can be, and notes which ones are not."""
+        elsewhere = [member for member in members if not self.holds(member)]
+        moving = movable(elsewhere)
+        for member in moving:
+            member.param.data = _alias(self._replicas[member])
+        self._copied.difference_update(members)
+        self._copied.update(member for member in elsewhere if member not in moving)
+
+    def _copy_in(self, members: Iterable[Member]) -> None:
+        _copy_all((self._replicas[member], member.tensor.detach()) for member in members)
+
+    def _copy_out(self, members: Iterable[Member]) -> None:
+        _copy_all((m.tensor.detach(), self._replicas[m]) for m in members if m in self._copied)
+
+    def _gather(self, gradients: Gradients) -> None:
+        """Gradients stay where they are: a CUDA graph or DDP may go on writing to that address."""
+        pairs = ((self._grads[member], grad) for member, grad in gradients.items())
+        _copy_all((home, grad) for home, grad in pairs if home.data_ptr() != grad.data_ptr())
 
     def _finish_device_work(self) -> None:
         if self._mapper.device.type == "cuda":
@@ -199,7 +219,7 @@ class SentLink(Link):
 
     def adopt(self, members: Iterable[Member]) -> None:
         for member in members:
-            member.param.detach().copy_(self._replicas[member])
+            member.tensor.detach().copy_(self._replicas[member])
 
     def publish(self) -> None:
         self.give([member for member in self._replicas if self._was_written(member)])
@@ -219,15 +239,31 @@ class SentLink(Link):
     def relocate_gradients(self) -> None:
         """One place is as good as another."""
 
+    def succeed(self, older: MappedLink, members: Sequence[Member]) -> None:
+        self.fetch([member for member in members if not older.holds(member)])
+        self.give([member for member in members if older.holds(member)])
+
     def _upload(self, member: Member) -> Tensor:
-        replica = _blank_replica(member).copy_(member.param.detach())
+        replica = _blank_replica(member).copy_(member.tensor.detach())
         self._client.put(member.name, replica)
         return replica
 
     def _was_written(self, member: Member) -> bool:
         member.check_unchanged()
         bits = torch.int32 if member.dtype == torch.float32 else torch.int16  # NaN equals itself
-        return not torch.equal(member.param.cpu().view(bits), self._replicas[member].view(bits))
+        return not torch.equal(member.tensor.cpu().view(bits), self._replicas[member].view(bits))
+
+
+def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copies the second of each pair to the first, in batches that torch can fuse."""
+    batches: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for destination, source in pairs:
+        row_major = destination.is_contiguous() and source.is_contiguous()
+        destinations, sources = batches[destination.dtype, source.dtype, row_major]
+        destinations.append(destination)
+        sources.append(source)
+    for destinations, sources in batches.values():
+        torch._foreach_copy_(destinations, sources)
 
 
 def _alias(tensor: Tensor) -> Tensor:

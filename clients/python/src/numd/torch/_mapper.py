@@ -50,7 +50,7 @@ class Mapper:
         if slab is None:
             _check_device(info, self.device)
             with ExitStack() as lasting:
-                lease = lasting.enter_context(closing(_Lease(info)))
+                lease = lasting.enter_context(closing(self._lease(info)))
                 try:
                     slab = Slab(lease.descriptor, info.slab_bytes, self.device, lasting)
                 finally:
@@ -59,6 +59,13 @@ class Mapper:
         else:
             self._leases[slab].extend(info)
         return slab.tensor(info.offset, dtype, shape)
+
+    def _lease(self, info: MapInfo) -> "_Lease":
+        try:
+            return _Lease(info)
+        except OSError:
+            self._client.info()  # If the daemon has just stopped, that is the error to report.
+            raise
 
 
 def _check_device(info: MapInfo, device: torch.device) -> None:

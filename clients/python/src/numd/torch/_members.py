@@ -1,8 +1,9 @@
 """Gives each parameter the name of its buffer, and tells whether numd holds the same model."""
 
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A parameter, with the dtype and shape that it had when the optimizer was given it."""
+    """A parameter, with the dtype and shape that its `tensor` had when the optimizer got it."""
 
     param: Tensor
     name: str
@@ -27,17 +28,29 @@ class Member:
     dtype: torch.dtype
     shape: torch.Size
     grad_suffix: str = ".grad"
+    is_dtensor: bool = False
+    spread: tuple[Any, ...] = ()
+    """The process groups of the mesh dimensions over which it is sharded."""
+    stand_in: Tensor | None = None
+    """One element in place of an empty shard, so that every rank keeps the same counts and keys."""
+
+    @property
+    def tensor(self) -> Tensor:
+        """What the daemon holds of it. FSDP2 may replace a shard, so it is never kept."""
+        if not self.is_dtensor:
+            return self.param
+        return _shard_of(self.param) if self.stand_in is None else self.stand_in
 
     @property
     def grad_name(self) -> str:
         return self.name + self.grad_suffix
 
     def check_unchanged(self) -> None:
-        if (self.param.dtype, self.param.shape) != (self.dtype, self.shape):
+        if (self.param.dtype, self.tensor.shape) != (self.dtype, self.shape):
             raise RuntimeError(
                 f"{self.name} was {self.dtype} {list(self.shape)} and has become "
-                f"{self.param.dtype} {list(self.param.shape)}; convert the model first, "
-                "and then make the optimizer with resume=False"
+                f"{self.param.dtype} {list(self.tensor.shape)}; convert the model first, "
+                "and then make a new optimizer, with resume=False if it has a name"
             )
 
 
@@ -57,10 +70,37 @@ def members_of(groups: Sequence[Mapping[str, Any]], prefix: str, suffix: str = "
             if param.numel() and id(param) not in members:
                 label = f"{name}#{place}" if name in labels else name
                 labels.add(label)
-                members[id(param)] = Member(
+                member = Member(
                     param, prefix + label, index, place, param.dtype, param.shape, f".grad{suffix}"
                 )
+                members[id(param)] = _as_shard(member) if is_dtensor(param) else member
     return list(members.values())
+
+
+def is_dtensor(value: object) -> bool:
+    """Importing DTensor takes a second, and a script that has one has done so already."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return isinstance(value, kind)
+
+
+def _shard_of(param: Any) -> Tensor:
+    return param._local_tensor  # type: ignore[no-any-return]
+
+
+def _as_shard(member: Member) -> Member:
+    param: Any = member.param
+    if any(placement.is_partial() for placement in param.placements):
+        raise TypeError(f"{member.name} is a partial sum; numd trains shards and replicas")
+    dimensions = [i for i, placement in enumerate(param.placements) if not placement.is_replicate()]
+    shard = _shard_of(param).detach()
+    stand_in = None if shard.numel() else shard.new_zeros(1)
+    return replace(
+        member,
+        shape=(shard if stand_in is None else stand_in).shape,
+        is_dtensor=True,
+        spread=tuple(map(param.device_mesh.get_group, dimensions)),
+        stand_in=stand_in,
+    )
 
 
 def grouping(members: Iterable[Member]) -> dict[int, list[str]]:
@@ -75,7 +115,7 @@ def check_trainable(members: Iterable[Member]) -> None:
     owners: dict[int, Member] = {}
     for member in members:
         _check_name(member)
-        param = member.param
+        param = member.tensor
         if param.dtype not in _DTYPES:
             raise TypeError(
                 f"{member.name} is {param.dtype}; numd trains float32, float16 and bfloat16"
@@ -91,7 +131,7 @@ def check_trainable(members: Iterable[Member]) -> None:
 
 
 def _check_name(member: Member) -> None:
-    """The daemon's rule, which it could apply only once the old run had been discarded."""
+    """The daemon's rule, which it could apply only once the old optimizer had been discarded."""
     if len(member.grad_name.encode()) > _LONGEST_NAME:
         fault = f'with "{member.grad_suffix}" it has more than {_LONGEST_NAME} bytes'
     elif _CONTROL_CHARACTER.search(member.name):
@@ -116,6 +156,6 @@ def difference(
     for name in (name for names in groups[: reached + 1] for name in names):
         if name not in ours:
             return f"numd has {name}, which this model lacks"
-        if (spec := spec_of(ours[name].param)) != specs[name]:
+        if (spec := spec_of(ours[name].tensor)) != specs[name]:
             return f"{name} is {specs[name]} in numd, and {spec} in this model"
     return None

@@ -1,18 +1,24 @@
 """The torch.optim.Optimizer that all the algorithms are."""
 
+import gc
 import logging
 import math
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._errors import Changed, NonFiniteGradient, NotFound
-from . import _dcp
+from .._client import Client
+from .._errors import NonFiniteGradient, OutOfMemory, QuotaExceeded
+from . import _sharded
+from ._defaults import default_client, random_name
+from ._exchange import StateExchange
+from ._holdings import prefix_of
 from ._links import Gradients
 from ._members import Member, members_of
 from ._options import (
@@ -23,11 +29,9 @@ from ._options import (
     check_options,
     state_settings,
 )
-from ._resident import Hyperparameters, Resident, prefix_of
+from ._resident import Hyperparameters, Resident
 from ._scaling import overflowed, report_overflow
-from ._state import StateArrays, blank_arrays
-from ._state_copy import Entries, StateCopy
-from ._state_dict import header_of, saved_groups, saved_state, without_numpy
+from ._state_dict import saved_groups
 from ._state_view import Source, StateCache
 from ._world import world_of
 
@@ -37,13 +41,14 @@ _LOADED = "numd has it"
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Trains through a numd daemon, which holds the weights and the state under `name`.
+    """Trains through a numd daemon, which holds the weights and the state.
 
-    If that run exists, constructing this overwrites the parameters with its weights, and `steps`
-    says where to carry on. `state` is fetched when it is used, and writes to it are sent back.
+    Without a `name` the daemon frees them when this is collected or its process dies, and the model
+    keeps its weights. With one they stay, and `resume=True` overwrites the parameters with them.
+    `state` is fetched when it is used, and writes to it are sent back.
 
-    With `workers`, so many processes share the run, and a step waits for them all and takes the
-    mean of their gradients.
+    With `workers`, so many processes share the optimizer, and a step waits for them all and takes
+    the mean of their gradients.
 
     `clip_norm` and `check` can be changed between steps. `grad_norm` is the last step's, before
     clipping, if either was on.
@@ -77,7 +82,8 @@ class Optimizer(torch.optim.Optimizer):
         self._reader = GroupReader(algorithm, defaults, window)
         super().__init__(params, defaults)
 
-        self.name = options["name"]
+        name = options.get("name")
+        self.name = random_name(algorithm) if name is None else name
         self.clip_norm = options.get("clip_norm")
         self.check = options.get("check", True)
         self.grad_norm: float | None = None
@@ -85,17 +91,25 @@ class Optimizer(torch.optim.Optimizer):
         if not self._members:
             raise ValueError("the optimizer got no parameter that has elements")
         self._layout = self._find_layout()
-        settings = {"algorithm": algorithm, **state_settings(options, window)}
-        self._resident = Resident(
-            settings, options, self._world, self._members, self._hyperparameters()
-        )
+        self._settings = {"algorithm": algorithm, **state_settings(options, window)}
+        self._dtensors = [member for member in self._members if member.is_dtensor]
+        groups = self._hyperparameters()
+        client = options.get("client") or default_client()
+        place = (client, self.name, self._settings, options, self._world)
+        self._resident = _with_room(partial(Resident, *place, self._members, groups))
         this = weakref.proxy(self)  # A cycle would keep mapped memory until garbage is collected.
+        self._exchange = StateExchange(
+            self._resident,
+            self._members,
+            param_groups=lambda: this.param_groups,
+            hyperparameters=lambda: this._hyperparameters(),
+        )
         self._cache = StateCache(
             Source(
                 has=lambda param: any(id(param) in group for group in this._layout),
-                fetch=lambda: this._fetch_state(),
-                store=lambda entries: this._store_state(entries),
-                for_dcp=lambda copy: this._state_for_dcp(copy),
+                fetch=lambda: this._exchange.fetch(),
+                store=lambda entries: this._exchange.store(entries),
+                for_dcp=lambda copy: this._exchange.for_dcp(copy),
             )
         )
 
@@ -110,8 +124,12 @@ class Optimizer(torch.optim.Optimizer):
             self._cache.replace(entries)
 
     @property
+    def client(self) -> Client:
+        return self._resident.client
+
+    @property
     def steps(self) -> int:
-        """How many steps the run has taken, in this process and in earlier ones."""
+        """How many steps the optimizer has taken, in this process and in earlier ones."""
         return self._resident.steps
 
     @property
@@ -125,7 +143,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         title, _, groups = super().__repr__().partition("\n")
-        place = f"{self.name!r} in {self._resident.client!r}"
+        place = f"{self.name!r} in {self.client!r}"
         return f"{title}\n{place}; {self.transport}: {self.transport_reason}\n{groups}"
 
     def __getstate__(self) -> NoReturn:
@@ -166,10 +184,16 @@ class Optimizer(torch.optim.Optimizer):
                 "param_groups has other parameters now; add them with add_param_group, and to "
                 "stop training one, leave it in its group and set its grad to None"
             )
+        gradients: Gradients
         gradients = {m: grad for m in self._members if (grad := m.param.grad) is not None}
+        _check_dense(gradients)
         self._cache.flush()
         try:
-            if self._world.size > 1:
+            if self._dtensors:
+                gradients = _sharded.local_gradients(gradients)
+            if any(member.spread for member in self._dtensors):
+                self._step_shards(gradients)
+            elif self._world.size > 1:
                 self._step_together(gradients)
             elif gradients and not getattr(self, "found_inf", False):
                 self._apply(gradients, self.check)
@@ -200,37 +224,58 @@ class Optimizer(torch.optim.Optimizer):
                 raise
             report_overflow(self)
 
-    def _apply(self, gradients: Gradients, check: bool) -> None:
-        for member, grad in gradients.items():
-            if grad.layout is not torch.strided:
-                raise RuntimeError(
-                    f"{member.name} has a sparse gradient, and numd takes dense ones; "
-                    "use sparse=False, with skip_zeros=True to leave unused rows alone"
-                )
+    def _step_shards(self, gradients: Gradients) -> None:
+        """Each rank's daemon sees only shards, so the ranks check and clip the gradients here."""
         groups = self._hyperparameters()
-        self._hold(gradients, groups)
-        scale = getattr(self, "grad_scale", None)
+        found_inf, scale = getattr(self, "found_inf", None), self._grad_scale() or 1.0
+        norm = None
+        if self.check or self._clip_norm() or found_inf is not None:
+            verdict = _sharded.agree(self._members, gradients, bool(found_inf))
+            norm = verdict.norm / scale
+            if found_inf is not None and (verdict.overflowed or not math.isfinite(norm)):
+                report_overflow(self)
+                return
+            if self.check and not math.isfinite(norm):
+                raise NonFiniteGradient("a gradient is NaN or infinite, so no rank took the step")
+            factor = _sharded.clipping_factor(norm, self._clip_norm())
+            if factor > 0:
+                scale /= factor
+            else:  # The norm is not finite, and spreads to every weight as it does in torch.
+                gradients = {member: grad * factor for member, grad in gradients.items()}
+        if gradients:
+            self._resident.hold(gradients, groups)
+            self._resident.step(gradients, groups, grad_scale=scale, check=False)
+        self.grad_norm = norm
+
+    def _apply(self, gradients: Gradients, check: bool) -> None:
+        groups = self._hyperparameters()
+        self._resident.hold(gradients, groups)
         result = self._resident.step(
             gradients,
             groups,
-            grad_scale=None if scale is None else float(scale),
-            clip_norm=None if self.clip_norm == math.inf else self.clip_norm,
+            grad_scale=self._grad_scale(),
+            clip_norm=self._clip_norm(),
             check=check,
         )
         self.grad_norm = result.grad_norm if result else None
+
+    def _grad_scale(self) -> float | None:
+        scale = getattr(self, "grad_scale", None)
+        return None if scale is None else float(scale)
+
+    def _clip_norm(self) -> float | None:
+        return None if self.clip_norm == math.inf else self.clip_norm
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's. Zeroed gradients move into the daemon's memory, where that is mapped."""
         if set_to_none:
             super().zero_grad()
             return
-        if not self._resident.weights.ownership.ended:
-            self._resident.weights.link.relocate_gradients()
+        self._resident.relocate_gradients()
         grads = [grad for member in self._members if (grad := member.param.grad) is not None]
-        if grads:
-            torch._foreach_zero_(
-                [grad.detach_() if grad.grad_fn else grad.detach() for grad in grads]
-            )
+        grads = [grad.detach_() if grad.grad_fn else grad.detach() for grad in grads]
+        for kind in {type(grad) for grad in grads}:  # One call cannot mix DTensors with others.
+            torch._foreach_zero_([grad for grad in grads if type(grad) is kind])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As torch's, whole or not at all. After an exception it is safe to call again."""
@@ -238,17 +283,20 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         if not hasattr(self, "_resident"):  # torch's constructor adds the first groups
             return
-        added = self._find_members()[len(self._members) :]
         try:
-            self._resident.join(added, self._hyperparameters())
+            added = self._find_members()[len(self._members) :]
+            groups = self._hyperparameters()
+            _sharded.check_shardable(added, self._settings, groups, self._world.size)
+            self._resident.join(added, groups)
         except BaseException:
             self.param_groups.pop()
             raise
         self._members += added
+        self._dtensors += [member for member in added if member.is_dtensor]
         self._layout = self._find_layout()
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's layout, with tensors on the CPU, and the run's step and settings under "numd"."""
+        """torch's layout, with plain tensors on the CPU, and the step and settings under "numd"."""
         self._cache.flush()
         self._cache.refresh()
         with self.register_state_dict_post_hook(lambda _, saved: self._fill(saved), prepend=True):
@@ -260,93 +308,82 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def discard(self) -> None:
-        """Frees all that numd holds for this run. The model keeps its weights."""
+        """Frees all that numd holds for this optimizer. The model keeps its weights."""
         self._resident.discard()
         self._cache.forget()
 
+    # The next six members are what a Run needs. A position is a parameter's key in a state_dict.
+
+    @property
+    def _took_weights(self) -> bool:
+        return self._resident.took_weights
+
+    def _state_bytes(self) -> int:
+        return self._resident.state_bytes()
+
+    def _checkpoint_source(self) -> tuple[str, list[int]]:
+        """Brings the daemon's state up to date. Gives its name there, and what it has state for."""
+        self._cache.commit()
+        self._resident.catch_up()
+        return self.name, sorted(member.position for member in self._resident.weights.members)
+
+    @torch.no_grad()
+    def _weight_buffers(self) -> dict[Tensor, str]:
+        """Updates the daemon's weights, and names their buffers. A DTensor's is a shard."""
+        self._resident.publish()
+        held = self._resident.weights.members
+        return {member.param: member.name for member in held if member.stand_in is None}
+
+    @torch.no_grad()
+    def _expect_restore(self, positions: Iterable[int]) -> None:
+        """Comes before the daemon is told to restore state for the parameters at `positions`."""
+        wanted = set(positions)
+        needed = [member for member in self._members if member.position in wanted]
+        self._cache.forget()
+        self._resident.hold(needed, self._hyperparameters())
+        self._resident.expect_state()
+
+    @torch.no_grad()
+    def _restored(self, *, weights: bool = False) -> None:
+        """Comes after that. `weights` says that it has restored those of `_weight_buffers` too."""
+        self._resident.accept_state(weights=weights)
+        self._cache.forget()
+
     def _fill(self, saved: dict[str, Any]) -> dict[str, Any]:
-        copy = self._cache.take()
-        self._resident.catch_up()  # A run that is gone must not pass for one without state.
-        state = self._state_for_dcp(copy) if _dcp.is_running() else copy.stored
-        keys = self._keys(saved)
-        groups = [{k: without_numpy(v) for k, v in g.items()} for g in saved["param_groups"]]
-        return {
-            "state": {keys[param]: arrays for param, arrays in state.items()},
-            "param_groups": groups,
-            "numd": header_of(self._resident.settings, copy.step),
-        }
+        return self._exchange.fill(saved, self._cache.take())
 
     def _restore(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Hands the state to the daemon, and returns the rest, which is torch's to load."""
-        keys = self._keys(saved)
-        state, step = saved_state(saved, self._resident.settings)
+        entries, step = self._exchange.read(saved)
         groups = saved_groups(saved, self.param_groups, self._keeps_decoupled)
-        hyperparameters = [self._reader.read(group) for group in groups]
-        named = self._admit({param: state.get(key, {}) for param, key in keys.items()})
-        self._resident.restore(named, step, hyperparameters)
+        self._exchange.load(entries, step, self._hyperparameters(groups))
         self._cache.forget()
         return {"state": {_LOADED: {}}, "param_groups": groups}
 
-    def _fetch_state(self) -> StateCopy:
-        try:
-            state, step = self._resident.export()
-        except (Changed, NotFound):  # Lightning walks `state` as it ends, even if the run is gone.
-            return StateCopy({}, 0)
-        stored = {m.param: state[m.name] for m in self._members if m.name in state}
-        if self._resident.settings["algorithm"] != "adagrad":
-            return StateCopy(stored, step)
-        # torch's Adagrad has its sums before the first step, and trainers fill them in.
-        fresh = [m for m in self._members if m.param.requires_grad and m.name not in state]
-        whole = self._resident.completed(state, step, fresh, self._hyperparameters())
-        for member in fresh:
-            whole[member.name].pop("master", None)  # The weights may yet be loaded.
-        return StateCopy(stored, step, {m.param: whole[m.name] for m in fresh})
-
-    def _store_state(self, entries: Entries) -> None:
-        self._resident.rewrite(self._admit(entries), self._hyperparameters())
-
-    def _admit(self, entries: Entries) -> dict[str, dict[str, Any]]:
-        """The entries that are not empty, by name. Their parameters are brought into the run."""
-        state = {
-            member: arrays for member in self._members if (arrays := entries.get(member.param))
-        }
-        self._hold(state, self._hyperparameters())
-        return {member.name: arrays for member, arrays in state.items()}
-
-    def _state_for_dcp(self, copy: StateCopy) -> dict[Tensor, StateArrays]:
-        groups, settings = self._hyperparameters(), self._resident.settings
-        header = header_of(settings, copy.step)
-        members = [m for m in self._members if m.param.requires_grad or m.param in copy.fetched]
-        known = {m.name: copy.fetched[m.param] for m in members if m.param in copy.fetched}
-        whole = self._resident.completed(known, copy.step, members, groups)
-        # DCP wants state for every trainable parameter, even one without elements.
-        params = chain(*(group["params"] for group in self.param_groups))
-        state = {param: _dcp.stamped(header, {}, {}) for param in params if param.requires_grad}
-        for member in members:
-            blanks = blank_arrays(member, settings, groups[member.group])
-            state[member.param] = _dcp.stamped(header, whole[member.name], blanks)
-        return state
-
-    def _keys(self, saved: Mapping[str, Any]) -> dict[Tensor, Any]:
-        """What each parameter is called in a state_dict."""
-        ours, theirs = (
-            [g["params"] for g in gs] for gs in (self.param_groups, saved["param_groups"])
-        )
-        if (sizes := list(map(len, theirs))) != (wanted := list(map(len, ours))):
-            raise ValueError(f"the state has groups of {sizes} parameters, not of {wanted}")
-        return dict(zip(chain(*ours), chain(*theirs), strict=True))
-
-    def _hold(self, needed: Mapping[Member, object], groups: Hyperparameters) -> None:
-        """Brings in those that were frozen until now."""
-        held = self._resident.weights.members
-        if len(held) < len(self._members) and (thawed := needed.keys() - held):
-            self._resident.grow([member for member in needed if member in thawed], groups)
-
-    def _hyperparameters(self) -> Hyperparameters:
-        return [self._reader.read(group) for group in self.param_groups]
+    def _hyperparameters(self, groups: Hyperparameters | None = None) -> Hyperparameters:
+        read = [self._reader.read(group) for group in groups or self.param_groups]
+        _sharded.check_shardable(self._dtensors, self._settings, read, self._world.size)
+        return read
 
     def _find_members(self) -> list[Member]:
         return members_of(self.param_groups, prefix_of(self.name), self._world.suffix)
 
     def _find_layout(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.param_groups]
+
+
+def _with_room(make: Callable[[], Resident]) -> Resident:
+    """The room may be taken by unnamed optimizers that only await the garbage collector."""
+    with suppress(QuotaExceeded, OutOfMemory):
+        return make()
+    gc.collect()
+    return make()
+
+
+def _check_dense(gradients: Gradients) -> None:
+    for member, grad in gradients.items():
+        if grad.layout is not torch.strided:
+            raise RuntimeError(
+                f"{member.name} has a sparse gradient, and numd takes dense ones; "
+                "use sparse=False, with skip_zeros=True to leave unused rows alone"
+            )

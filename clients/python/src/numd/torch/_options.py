@@ -8,18 +8,16 @@ from .._client import Client
 Transport = Literal["map", "send"]
 
 
-class _RequiredOptions(TypedDict):
-    client: Client
-    name: str
-    """Of the run: an optimizer of this name in numd is carried on."""
-
-
-class CommonOptions(_RequiredOptions, total=False):
+class CommonOptions(TypedDict, total=False):
     """The keyword arguments of numd's that every optimizer takes."""
 
-    resume: bool
-    """False discards the run of this name, with its weights. True, unlike the default, also takes
-    a model back to a snapshot that is older than it."""
+    client: Client | None
+    """By default `numd.Client()`."""
+    name: str | None
+    """With a name the optimizer outlives this process. Without one it is freed like torch's."""
+    resume: bool | None
+    """For a name that has taken a step: True takes over its weights and state, False discards
+    them, and the default raises Exists."""
     transport: Transport | Literal["auto"]
     """"auto" maps weights and gradients if it can, and otherwise sends them."""
     master: bool
@@ -46,9 +44,9 @@ class Options(CommonOptions, total=False):
 
 GROUP_DEFAULTS = {"max_unorm": 0.0, "percentile_clipping": 100, "skip_zeros": False}
 STATE_DEFAULTS = {"state": "fp32", "min_8bit_size": 4096, "master": True}
-"""With the algorithm, these decide which state there is, so a run cannot change them."""
+"""With the algorithm, these decide which state there is, so an optimizer cannot change them."""
 
-_COMMON_KEYS = CommonOptions.__required_keys__ | CommonOptions.__optional_keys__
+_COMMON_KEYS = CommonOptions.__optional_keys__
 _KEYS = _COMMON_KEYS | Options.__optional_keys__
 DECOUPLED = "decoupled_weight_decay"
 _ALWAYS_DECOUPLED = {"lion", "lamb", "ademamix"}  # and those with a window
@@ -61,10 +59,12 @@ _NOT_FOR_GROUPS = _KEYS - GROUP_DEFAULTS.keys() - {"name"}  # trainers label gro
 def check_options(options: CommonOptions, window: Mapping[str, Any]) -> None:
     if unknown := options.keys() - (_COMMON_KEYS if window else _KEYS):
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if missing := Options.__required_keys__ - options.keys():
-        raise TypeError(f"missing the keyword argument {min(missing)!r}")
-    if not isinstance(options["client"], Client):
-        raise TypeError(f"client must be a numd.Client, not a {type(options['client']).__name__}")
+    if not isinstance(client := options.get("client"), Client | None):
+        raise TypeError(f"client must be a numd.Client, not a {type(client).__name__}")
+    if not isinstance(name := options.get("name"), str | None):
+        raise TypeError(f"name must be a string, not a {type(name).__name__}")
+    if options.get("resume") and name is None:
+        raise ValueError("resume=True needs the name of the optimizer to take over")
     if (transport := options.get("transport", "auto")) not in ("auto", "map", "send"):
         raise ValueError(f"transport must be 'auto', 'map' or 'send', not {transport!r}")
 

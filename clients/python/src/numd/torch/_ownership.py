@@ -1,20 +1,12 @@
-"""Within a process, a run belongs to the optimizer that was made for it last."""
+"""Within a process, a name belongs to the optimizer that was made for it last."""
 
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from torch import Tensor
 
 from .._client import Client
-
-
-class Progress(NamedTuple):
-    """How far a run had come in one instance of the daemon."""
-
-    instance: str
-    id: str
-    steps: int
+from ._members import is_dtensor
 
 
 class Ownership:
@@ -22,7 +14,7 @@ class Ownership:
 
     def __init__(self) -> None:
         self.ended = False
-        self.progress: Progress | None = None
+        self.remote_id: str | None = None
         self._params: list[weakref.ref[Tensor]] = []
         self._mapped = False
 
@@ -31,19 +23,23 @@ class Ownership:
         self._mapped = mapped
 
     def begin(self, client: Client, name: str, params: Iterable[Tensor]) -> None:
-        """Ends the run's last ownership. Its parameters, other than these, get their own memory."""
+        """Ends the name's last ownership. Its other parameters get memory of their own."""
         key = _key(client, name)
         if last := _owners.get(key):
-            last._end(staying=set(map(id, params)))
+            last.ended = True
+            last.leave_memory(staying=params)
         _owners[key] = self
 
-    def _end(self, staying: set[int]) -> None:
-        self.ended = True
+    def leave_memory(self, staying: Iterable[Tensor] = ()) -> None:
+        """Moves the model off the daemon's memory, which is someone else's from now on."""
+        kept = set(map(id, staying))
         for reference in self._params if self._mapped else ():
-            if (param := reference()) is not None and id(param) not in staying:
+            param = reference()
+            if param is not None and id(param) not in kept and not is_dtensor(param):
                 param.data = param.detach().clone()
                 if param.grad is not None:
                     param.grad = param.grad.detach().clone()
+        self._mapped = False
 
 
 _owners: dict[tuple[str, str, str], Ownership] = {}
@@ -53,10 +49,9 @@ def _key(client: Client, name: str) -> tuple[str, str, str]:
     return client.url, client.name, name
 
 
-def progress_of(client: Client, name: str, params: Iterable[Tensor]) -> Progress | None:
-    """How far this process took the run, if it did so with any of these parameters."""
+def has_trained(client: Client, name: str, remote_id: str, params: Iterable[Tensor]) -> bool:
+    """Whether this process has had that optimizer of the daemon's over any of these parameters."""
     last = _owners.get(_key(client, name))
-    if last is None:
-        return None
-    trained = {id(reference()) for reference in last._params}
-    return None if trained.isdisjoint(map(id, params)) else last.progress
+    if last is None or last.remote_id != remote_id:
+        return False
+    return not {id(reference()) for reference in last._params}.isdisjoint(map(id, params))

@@ -1,35 +1,63 @@
-"""A named run in the daemon: starting it, carrying it on, and adding parameters to it.
-
-The daemon's optimizer is made last and deleted first. So if it exists, the weights beside it are
-the ones that its state belongs to, and if it does not, they are leftovers. In the same way, a
-parameter that joins gets its buffers first, and they are leftovers until the optimizer lists it.
-"""
+"""An optimizer in the daemon: starting it, taking it over, and adding parameters to it."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from .._errors import Changed, Conflict, Error, NotFound, QuotaExceeded, StepMismatch
-from .._optimizer import Optimizer, StepResult
+from .._client import Client
+from .._errors import (
+    Changed,
+    Conflict,
+    Error,
+    InUse,
+    NotFound,
+    QuotaExceeded,
+    Restarted,
+    StepMismatch,
+)
+from .._optimizer import Optimizer, StepResult, optimizer_target
+from .._owner import Claim
+from . import _resuming
+from ._holdings import clear, delete_leftovers, find, has_silent_owner, prefix_of
 from ._links import Gradients, choose_link
-from ._members import Member, check_trainable, difference, grouping
+from ._members import Member, check_trainable, grouping
 from ._options import CommonOptions
-from ._ownership import Progress, progress_of
+from ._ownership import has_trained
+from ._replaced import ReplacedWeights
 from ._state import StateArrays, read_state, whole_state, write_state
 from ._weights import Weights, current_step
 from ._windows import spans_groups
 from ._world import World
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 Hyperparameters = Sequence[Mapping[str, Any]]
 """For each of torch's groups. The daemon has only the groups in which it holds a parameter."""
 
 _log = logging.getLogger("numd")
-_HOW_TO_JOIN = (
-    ". To add it to the run, make the optimizer without it and then call add_param_group, or "
-    "keep it frozen until the optimizer is made"
-)
+
+
+def _claimed(
+    method: "Callable[Concatenate[Resident, _Arguments], _Result]",
+) -> "Callable[Concatenate[Resident, _Arguments], _Result]":
+    """The method runs only while the claim holds, and is repeated after a clean restart."""
+
+    @wraps(method)
+    def carry_on(
+        self: "Resident", /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs
+    ) -> _Result:
+        self._check_ownership()
+        try:
+            work = partial(method, self, *arguments, **keywords)
+            return self._claim.carry_on(work, self._reattach)
+        except (Changed, InUse):
+            self.weights.ownership.leave_memory()
+            raise
+
+    return carry_on
 
 
 class Resident:
@@ -37,51 +65,78 @@ class Resident:
 
     def __init__(
         self,
+        client: Client,
+        name: str,
         settings: Mapping[str, Any],
         options: CommonOptions,
         world: World,
         members: Sequence[Member],
         groups: Hyperparameters,
     ) -> None:
-        self.client, self.name = options["client"], options["name"]
+        self.client, self.name = client, name
         self.settings = settings
         """The algorithm, and all else that decides which state there is."""
         self._world = world
         self._spans_groups = spans_groups(settings["algorithm"])
         self._paged = options.get("paged", False)
-        self._told_to_resume = "resume" in options
+        self._is_named = options.get("name") is not None
+        self.took_weights = False
+        """Whether the constructor gave the model the weights of an existing optimizer."""
+        self._replaced = ReplacedWeights()
         self._prefix = prefix_of(self.name)
         self._stored: list[list[str]] = []
         """The daemon's groups. Unless the script has yet to add some, they are `members`."""
         self._group_indices: list[int] = []
         self._given_state = False
-        """Whether the run may have state although it has taken no step."""
+        """Whether the daemon may have state although it has taken no step."""
         self._may_have_grown = False
         """Whether a request to add parameters has failed, perhaps after the daemon took it."""
+        self._may_have_gone_back = False
+        """Whether state is being loaded, so that the daemon's count may be lower than ours."""
 
         trainable = [member for member in members if member.param.requires_grad] or members
         check_trainable(trainable)
-        self._check_settings(groups)
-        self._instance = self.client.instance()
+        path, resume = optimizer_target(name, "/owner"), options.get("resume")
+        query = {"worker": world.worker, "temporary": None if self._is_named else True}
         transport = options.get("transport", "auto")
-        connect = partial(choose_link, self.client, self._prefix, world.suffix, transport)
-        with world.starting(self.client, self.name, self._find):
+        connect = partial(choose_link, client, self._prefix, world.suffix, transport)
+        with ExitStack() as turn, ExitStack() as on_failure:
+            turn.enter_context(world.starting(client, name))
+            # A claim evicts a silent owner, which a constructor that will be refused must not do.
+            if self._is_named and has_silent_owner(client, name):
+                self._vet(resume, members, groups, team=0)
+            self._claim = Claim(client, path, query)
+            on_failure.callback(self._claim.undo)
+            existing = self._vet(resume, members, groups, team=self._claim.reply["team"])
+            if existing:
+                turn.close()
             self.weights = Weights(connect, trainable, world.worker)
-            if options.get("resume", True):
-                self._resume_or_start(members, trainable, groups)
+            if existing:
+                self._resume(existing, members, groups)
+                # A worker that joins takes the weights that its team began with or has loaded.
+                if world.worker is not None and not (resume and existing.steps):
+                    self._replaced.forget()
             else:
                 self._start(trainable, groups)
+            on_failure.pop_all()
 
     @property
     def steps(self) -> int:
-        self._check_current()
-        self.weights.settle(self._remote)
-        self._note_progress()
+        if not self._claim.released:
+            self._check_ownership()
+            if self.weights.in_doubt:
+                self._settle()
         return self._remote.steps
 
+    @_claimed
     def step(
-        self, gradients: Gradients, groups: Hyperparameters, **arguments: Any
+        self, /, gradients: Gradients, groups: Hyperparameters, **arguments: Any
     ) -> StepResult | None:
+        if self._claim.inherited:
+            raise InUse(
+                f"the optimizer {self.name!r} belongs to the process that made it, and a forked "
+                "child cannot step it; make an optimizer in the child"
+            )
         self._check_whole()
         if self._may_have_grown:
             self._check_not_grown()
@@ -94,26 +149,47 @@ class Resident:
             )
         own = [groups[index] for index in self._group_indices]
         result = self.weights.step(self._remote, gradients, groups=own, **arguments)
-        self._note_progress()
+        self._replaced.forget()
         return result
 
-    def join(self, members: Sequence[Member], groups: Hyperparameters) -> None:
-        """Takes on a new group: one that the run already has, or else its trainable members."""
-        self._check_current()
-        self._check_settings(groups)
-        if self._awaited():
-            current_step(self._remote)
-            self._attach([*self.weights.members, *members], groups)
+    def relocate_gradients(self) -> None:
+        """Zeroing gradients writes to mapped memory, so first the claim must be certain."""
+        if self.weights.link.transport == "send" or self.weights.ownership.ended:
+            return
+        if self._claim.released or self._claim.inherited:
+            return
+        try:
+            self._claim.confirm()
+        except Changed:
+            self.weights.ownership.leave_memory()
+        except Error:
+            pass  # The next step reports it, or waits for the daemon.
         else:
-            self.grow([member for member in members if member.param.requires_grad], groups)
+            self.weights.link.relocate_gradients()
 
+    @_claimed
+    def join(self, members: Sequence[Member], groups: Hyperparameters) -> None:
+        """Takes on a new group: one that the daemon already has, or else its trainable members."""
+        self._check_settings(groups)
+        if self._group_indices:
+            self.grow([member for member in members if member.param.requires_grad], groups)
+        else:
+            current_step(self._remote)
+            self._attach(list(dict.fromkeys([*self.weights.members, *members])), groups)
+
+    def hold(self, needed: Collection[Member], groups: Hyperparameters) -> None:
+        """Brings in those that were frozen until now."""
+        if thawed := set(needed).difference(self.weights.members):
+            self.grow([member for member in needed if member in thawed], groups)
+
+    @_claimed
     def grow(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         """Adds members that the daemon lacks. It takes on all of them or none, in one request."""
         if not members:
             return
         if self._world.worker is not None:
             raise RuntimeError(
-                f"{members[0].name} cannot join a run that has several workers; give the "
+                f"{members[0].name} cannot join an optimizer that has several workers; give the "
                 "optimizer every parameter that will be trained, unfrozen, from the start"
             )
         self.catch_up()
@@ -129,12 +205,14 @@ class Resident:
             raise
         self._bind(self._remote)
 
+    @_claimed
     def catch_up(self) -> None:
-        """Makes sure that the state in the daemon is this run's, before it is read or replaced."""
+        """Makes sure that the state in the daemon is this one's, before it is read or replaced."""
         self._check_whole()
         current_step(self._remote)
         self.weights.settle(self._remote)
 
+    @_claimed
     def export(self) -> tuple[dict[str, StateArrays], int]:
         self.catch_up()
         if not self.steps and not self._given_state:
@@ -153,23 +231,64 @@ class Resident:
         listed = _listed(groups, named.values())
         return whole_state(self._definition(listed), named, state, step)
 
+    @_claimed
+    def check_loadable(self, step: int) -> None:
+        """Refuses the state of one step beside the weights that `resume=True` took from another."""
+        if step != self.steps and self._replaced.remain():
+            raise Conflict(
+                f"resume=True gave the model the weights of step {self.steps} of {self.name!r}, "
+                f"and this state is from step {step}. To go back to the checkpoint, make the "
+                "optimizer without a name or with resume=False, or load the model's weights "
+                "after making it and before loading this state"
+            )
+
+    @_claimed
+    def publish(self) -> None:
+        """Gives the daemon the weights as the model has them now."""
+        self.catch_up()
+        self.weights.follow()
+        self.weights.link.publish()
+
+    @_claimed
     def restore(
         self, state: Mapping[str, Mapping[str, Any]], step: int, groups: Hyperparameters
     ) -> None:
         """Replaces the state. Weights loaded just before it reach the daemon together with it."""
-        self.catch_up()
-        self.weights.follow()
-        self.weights.link.publish()
+        self.expect_state()
         if state or step or self._remote.steps or self.export()[0]:
             self._load(self._state_file(state, step, groups), groups)
         else:  # An import would end a round in which other workers wait.
             self._define(groups)
         self.weights.forget_attempt()
 
+    def expect_state(self) -> None:
+        """Comes before any request that replaces the state and the count of steps."""
+        self.publish()
+        self._may_have_gone_back = True
+
+    @_claimed
+    def accept_state(self, *, weights: bool) -> None:
+        """Catches up with state, and perhaps weights, that another's request gave the daemon."""
+        self._remote.steps = current_step(self._remote)
+        self._replaced.forget()
+        self._given_state = True
+        self.weights.forget_attempt()
+        if weights:
+            self.weights.link.fetch(self.weights.members)
+            self.weights.adopt(self.weights.members)
+        self._bind(self._remote)
+
+    @_claimed
+    def state_bytes(self) -> int:
+        return int(self._remote.describe()["state_bytes"])
+
+    @_claimed
     def rewrite(self, state: Mapping[str, Mapping[str, Any]], groups: Hyperparameters) -> None:
         """Replaces the state, and leaves the count of steps."""
         if self._world.size > 1:
-            raise ValueError("the run has several workers, and none can change its state alone")
+            raise ValueError(
+                "the optimizer has several workers, and none can change its state alone"
+            )
         self.catch_up()
         if (step := current_step(self._remote)) != self._remote.steps:
             raise StepMismatch(
@@ -178,28 +297,34 @@ class Resident:
         self._load(self._state_file(state, step, groups), groups)
 
     def discard(self) -> None:
-        self._check_ownership()
-        if (existing := self._find()) and existing.id != self._remote.id:
-            raise Changed(f"another trainer has replaced the run {self.name!r}, so it is left be")
-        self._clear()
+        if not self._claim.released:
+            self._clear()
+            self._claim.release()
 
+    @_claimed
     def _clear(self) -> None:
-        with suppress(NotFound):  # other workers may be discarding it too
-            self.client.optimizer(self.name).delete()
-        for buffer in self.client.buffers(self._prefix):
-            with suppress(NotFound):
-                self.client.delete(buffer)
+        if (existing := find(self.client, self.name)) and existing.id != self._remote.id:
+            raise Changed(f"another trainer has replaced {self.name!r}, so it is left be")
+        clear(self.client, self.name)
+
+    @_claimed
+    def _settle(self) -> None:
+        self.weights.settle(self._remote)
+
+    def _reattach(self) -> None:
+        """The claim has outlasted a restart, which must then have kept the optimizer too."""
+        found, ours = find(self.client, self.name), self._remote
+        exact = self._world.size == 1 and not self._may_have_gone_back
+        if not found or found.id != ours.id or (exact and found.steps < ours.steps):
+            raise Restarted(
+                f"numd has restarted without step {ours.steps} of the optimizer {self.name!r}; "
+                "the model keeps its weights, so make a new optimizer"
+            )
+        self.weights.reattach()
 
     def _delete_leftovers(self) -> None:
-        """Deletes the buffers of parameters that never joined. Only a lone trainer can add any."""
-        if self._world.worker is not None:
-            return
-        params = self._remote.describe()["params"]
-        needed = {*params, *(f"{name}.grad" for name in params)}
-        for buffer in self.client.buffers(self._prefix):
-            if buffer.name not in needed:
-                with suppress(NotFound):
-                    self.client.delete(buffer)
+        if self._world.worker is None:  # Only a lone trainer can add parameters.
+            delete_leftovers(self.client, self._remote)
 
     def _check_not_grown(self) -> None:
         """A step would move a parameter that the daemon has and this trainer has given up on."""
@@ -207,7 +332,7 @@ class Resident:
         for name in self._remote.describe()["params"]:
             if name not in ours:
                 raise Conflict(
-                    f"numd has added {name} to the run {self.name!r}, although the call that "
+                    f"numd has added {name} to the optimizer {self.name!r}, although the call that "
                     "asked for it failed; repeat that call"
                 )
         self._delete_leftovers()
@@ -223,14 +348,8 @@ class Resident:
                     "it now; put parameters that thaw later in groups of their own"
                 )
 
-    def _find(self) -> Optimizer | None:
-        try:
-            return self.client.optimizer(self.name)
-        except NotFound:
-            return None
-
     def _check_settings(self, groups: Hyperparameters) -> None:
-        """Lets the daemon refuse bad settings before a run is discarded or a weight is moved.
+        """Lets the daemon refuse bad settings before anything is discarded or a weight is moved.
 
         It reads a definition before it looks for the buffers, and these do not exist.
         """
@@ -238,41 +357,52 @@ class Resident:
         with suppress(NotFound, Conflict):
             self.client.define_optimizer(self.name, **self._definition(absent))
 
-    def _resume_or_start(
-        self, members: Sequence[Member], trainable: Sequence[Member], groups: Hyperparameters
-    ) -> None:
-        if existing := self._find():
-            self._remote, self._given_state = existing, True
-            self._resume(members, groups)
-        else:
-            self._start(trainable, groups)
+    def _vet(
+        self, resume: bool | None, members: Sequence[Member], groups: Hyperparameters, team: int
+    ) -> Optimizer | None:
+        """Gives the optimizer to take over, if any, or raises. It changes nothing in the daemon."""
+        self._check_settings(groups)
+        wanted = self._is_named and resume in (None, True)
+        if not (existing := find(self.client, self.name) if wanted else None):
+            return None
+        if not resume and not (team and self._world.worker is not None):
+            if existing.steps:
+                raise _resuming.exists(existing, self._world)
+            return None
+        found = {"workers": 1} | existing.describe()
+        for key, value in {**self.settings, "workers": self._world.size}.items():
+            if found[key] != value:
+                raise self._conflict(f"it has {key}={found[key]!r}, not {value!r}")
+        self._stored = [group["params"] for group in found.get("groups", [found])]
+        later = self._later_members(existing, members)
+        self._check_same_model([member for member in members if member not in later])
+        return existing
 
     def _start(self, members: Sequence[Member], groups: Hyperparameters) -> None:
-        self._take_over(members)
-        self._clear()
+        self._stored = []
+        if self._is_named:
+            self._take_over(members)
+            clear(self.client, self.name)
         try:
             self.weights.add(members, from_daemon=False)
             self._define(groups)
         except Error:
             with suppress(Error):
-                self._clear()
+                clear(self.client, self.name)
             raise
         _log.info("%s: starts fresh at step 0, from the model's weights", self._prefix[:-1])
 
-    def _resume(self, members: Sequence[Member], groups: Hyperparameters) -> None:
-        found = {"workers": 1} | self._remote.describe()
-        for key, value in {**self.settings, "workers": self._world.size}.items():
-            if found[key] != value:
-                raise self._conflict(f"it has {key}={found[key]!r}, not {value!r}")
-        if not self._told_to_resume:
-            self._check_not_behind(members)
-        self.weights.withdraw(self._remote)
-        self._stored = [group["params"] for group in found.get("groups", [found])]
-        later = self._later_members(members) if self._told_to_resume else set()
+    def _resume(
+        self, existing: Optimizer, members: Sequence[Member], groups: Hyperparameters
+    ) -> None:
+        self._given_state = self.took_weights = True
+        self.weights.withdraw(existing)
+        self._remote = self.client.optimizer(self.name)  # A team may have stepped until now.
+        later = self._later_members(existing, members)
         self._delete_leftovers()
         self._attach([member for member in members if member not in later], groups)
         self._take_over(self.weights.members)
-        _log.info("%s: resumes at step %d, with numd's weights", self._prefix[:-1], found["step"])
+        _log.info("%s: resumes at step %d, with numd's weights", self._prefix[:-1], self.steps)
         if later:
             self.grow([member for member in members if member in later], groups)
             _log.warning(
@@ -283,72 +413,29 @@ class Resident:
                 min(member.name for member in later),
             )
 
-    def _later_members(self, members: Sequence[Member]) -> set[Member]:
-        """Those that joined after the state that numd has, if the model is the run's.
-
-        They are in groups that follow numd's, or else this process has trained the run with this
-        model. Any other parameter that numd lacks is more likely a sign of another model.
-        """
-        stored = {name for names in self._stored for name in names}
-        known = [member for member in members if member.name in stored]
-        if self._world.worker is not None or len(known) < len(stored):
+    def _later_members(self, existing: Optimizer, members: Sequence[Member]) -> set[Member]:
+        if self._world.worker is not None:
             return set()
-        ours = self._progress(members)
-        first = 0 if ours and ours.id == self._remote.id else known[-1].group + 1
-        return {
-            member
-            for member in members
-            if member.param.requires_grad and member.name not in stored and member.group >= first
-        }
+        ours = has_trained(self.client, self.name, existing.id, (m.param for m in members))
+        return _resuming.later_members(members, self._stored, same_model=ours)
 
-    def _progress(self, members: Sequence[Member]) -> Progress | None:
-        params = (member.param for member in members)
-        return progress_of(self.client, self.name + self._world.suffix, params)
-
-    def _check_not_behind(self, members: Sequence[Member]) -> None:
-        """After a crash of the daemon, the model may hold the only copy of the latest weights."""
-        ours, found = self._progress(members), self._remote
-        if not ours or ours.instance == self._instance:
-            return
-        if ours.id == found.id and ours.steps <= found.steps:
-            return
-        snapshot = f"step {found.steps}" if ours.id == found.id else "an earlier run of that name"
-        raise self._conflict(
-            f"this model is at step {ours.steps}, but numd has restarted from a snapshot of "
-            f"{snapshot}. To go back to that and lose the model's weights, pass resume=True"
-        )
-
-    def _note_progress(self) -> None:
-        self.weights.ownership.progress = Progress(
-            self._instance, self._remote.id, self._remote.steps
-        )
+    def _check_same_model(self, members: Sequence[Member]) -> None:
+        found = (self._stored, self.client.buffers(self._prefix))
+        if how := _resuming.mismatch(members, *found, self._world, spans_groups=self._spans_groups):
+            raise self._conflict(how)
 
     def _attach(self, members: Sequence[Member], groups: Hyperparameters) -> None:
         """Gives the members the daemon's weights, unless they are another model's."""
-        if how := difference(members, self._stored, self.client.buffers(self._prefix)):
-            raise self._conflict(how)
-        stored = {name for names in self._stored for name in names}
-        for member in members:
-            if member.param.requires_grad and member.name not in stored:
-                cause = f"this model trains {member.name}, which numd lacks"
-                raise self._conflict(cause + (_HOW_TO_JOIN if self._world.size == 1 else ""))
-        ours = list(grouping(member for member in members if member.name in stored).values())
-        if self._spans_groups and ours != self._stored[: len(ours)]:
-            raise self._conflict("its windows are over other groups, or in another order")
-        # A script that never adds them would go on, unaware, with a part of the trained weights.
-        if not self._told_to_resume and (absent := stored - {member.name for member in members}):
-            raise self._conflict(
-                f"numd has more groups, with {min(absent)}. To restore their weights too, pass "
-                "resume=True and add them again with add_param_group before you use the model"
-            )
+        self._check_same_model(members)
         awaited = self._awaited()
-        self.weights.add([member for member in members if member.name in awaited], from_daemon=True)
+        arriving = [member for member in members if member.name in awaited]
+        self.weights.add(arriving, from_daemon=True)
+        self._replaced.note(arriving)
         if not self._awaited():
             self._define(groups)
 
     def _awaited(self) -> set[str]:
-        stored = {name for names in self._stored for name in names}
-        return stored - {member.name for member in self.weights.members}
+        return _resuming.names_in(self._stored) - {member.name for member in self.weights.members}
 
     def _take_over(self, members: Sequence[Member]) -> None:
         params = (member.param for member in members)
@@ -357,32 +444,20 @@ class Resident:
     def _check_ownership(self) -> None:
         if self.weights.ownership.ended:
             raise Changed(
-                f"a newer optimizer in this process has taken over the run {self.name!r}; "
+                f"a newer optimizer in this process has taken over the name {self.name!r}; "
                 "use that one, or give each a name of its own"
             )
-
-    def _check_current(self) -> None:
-        """A restored run has its old id, but not the memory that this process has mapped."""
-        self._check_ownership()
-        if self.client.instance() != self._instance:
-            raise Changed(
-                "numd has restarted since this optimizer was made; "
-                f"make a new one, which carries on from any snapshot of the run {self.name!r}"
-            )
+        if self._claim.released:
+            raise NotFound(f"the optimizer {self.name!r} has been discarded")
 
     def _check_whole(self) -> None:
-        self._check_current()
         if not self._group_indices:
             raise self._conflict(
                 f"numd has more groups, with {min(self._awaited())}; add them with add_param_group"
             )
 
     def _conflict(self, cause: str) -> Conflict:
-        other_way = ", or resume=False, which discards that run" if self._world.size == 1 else ""
-        return Conflict(
-            f"cannot carry on the run {self.name!r}: {cause}. "
-            f"To start anew, give another name{other_way}"
-        )
+        return _resuming.conflict(self.name, self._world, cause)
 
     def _definition(self, listed: list[dict[str, Any]]) -> dict[str, Any]:
         return {**self.settings, **self._world.settings, "paged": self._paged, "groups": listed}
@@ -404,7 +479,7 @@ class Resident:
         self._bind(self.client.import_optimizer(self.name, file, paged=self._paged))
 
     def _load(self, file: bytes, groups: Hyperparameters) -> None:
-        """An import needs room beside the old state. A lone run that has only the state that it
+        """An import needs room beside the old state. A lone optimizer with only the state that it
         began with can give that up: if its trainer dies meanwhile, a rerun begins the same way."""
         try:
             self._import(file)
@@ -421,14 +496,10 @@ class Resident:
 
     def _bind(self, remote: Optimizer) -> None:
         self._remote = remote
-        self._note_progress()
+        self._may_have_gone_back = False
+        self.weights.ownership.remote_id = remote.id
         self._group_indices = list(grouping(self.weights.members))
 
 
 def _listed(groups: Hyperparameters, members: Iterable[Member]) -> list[dict[str, Any]]:
     return [{**groups[index], "params": names} for index, names in grouping(members).items()]
-
-
-def prefix_of(name: str) -> str:
-    """Every buffer under it belongs to the run."""
-    return f"torch/{name}/"

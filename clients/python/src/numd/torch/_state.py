@@ -112,7 +112,7 @@ def _by_owner(
                 if switch and group[switch] and array_name not in arrays:
                     arrays |= _filled(array_name, member, definition, 0)
             if definition["master"] and member.dtype != torch.float32 and "master" not in arrays:
-                arrays["master"] = member.param.detach().to("cpu", torch.float32).contiguous()
+                arrays["master"] = member.tensor.detach().to("cpu", torch.float32).contiguous()
     return owners
 
 

@@ -6,14 +6,43 @@ from typing import Any
 import numpy as np
 
 from . import _dcp
+from ._members import Member
 from ._options import DECOUPLED
+from ._sharded import as_shards
 
-_FORMAT = 1  # Every earlier one must keep loading.
+_FORMAT = 2  # Every earlier one must keep loading. Only 8-bit arrays need more than format 1.
+_SCALES = ".absmax"
 _ADAMS = {"adam", "adamw"}  # They differ only in their defaults.
 
 
-def header_of(settings: Mapping[str, Any], step: int) -> dict[str, Any]:
-    return {"format": _FORMAT, "step": step, **settings}
+def header_of(settings: Mapping[str, Any], step: int, *, packed: bool = False) -> dict[str, Any]:
+    return {"format": _FORMAT if packed else 1, "step": step, **settings}
+
+
+def has_codes(state: Mapping[Any, Mapping[str, Any]]) -> bool:
+    return any(array_name.endswith(_SCALES) for arrays in state.values() for array_name in arrays)
+
+
+def packed(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Makes each 8-bit array a dict of its codes and scales, on which torch.optim's step fails.
+
+    It would take bare codes for values, and its SGD would take a missing array for a fresh start.
+    """
+    return {
+        array_name: {"codes": value, "absmax": arrays[array_name + _SCALES]}
+        if array_name + _SCALES in arrays
+        else value
+        for array_name, value in arrays.items()
+        if not array_name.endswith(_SCALES)
+    }
+
+
+def unpacked(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(arrays)
+    for array_name, value in arrays.items():
+        if isinstance(value, Mapping) and value.keys() == {"codes", "absmax"}:
+            flat |= {array_name: value["codes"], array_name + _SCALES: value["absmax"]}
+    return flat
 
 
 def without_numpy(value: Any) -> Any:
@@ -24,20 +53,20 @@ def without_numpy(value: Any) -> Any:
 
 
 def saved_state(
-    saved: Mapping[str, Any], settings: Mapping[str, Any]
+    saved: Mapping[str, Any], members: Mapping[Any, Member], settings: Mapping[str, Any]
 ) -> tuple[dict[Any, dict[str, Any]], int]:
-    """The arrays by key, and the run's step. Refuses state of another kind than `settings`."""
+    """The arrays by key, and the count of steps. Refuses state of another kind than `settings`."""
     stamp, state = None, {}
     for key, arrays in saved["state"].items():
+        arrays = unpacked(arrays)
+        if key in members:
+            arrays = as_shards(members[key], arrays, whole=True)
         found, state[key] = _dcp.unstamped(arrays)
         stamp = stamp or found
     header = saved.get("numd")
     if header is None:
         counts = [int(arrays.get("step", 1)) for arrays in state.values() if arrays]
-        coded = any(
-            array_name.endswith(".absmax") for arrays in state.values() for array_name in arrays
-        )
-        header = stamp or header_of({} if coded else {"state": "fp32"}, 0)
+        header = stamp or header_of({} if has_codes(state) else {"state": "fp32"}, 0)
         # The stamp is the loading optimizer's own if the checkpoint is torch.optim's.
         header["step"] = max([header["step"], *counts])
     if header["format"] > _FORMAT:

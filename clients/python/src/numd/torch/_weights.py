@@ -4,16 +4,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .._errors import Changed, Error, NonFiniteGradient, StepMismatch, WorkersMissing
 from .._optimizer import Optimizer, StepResult
-from ._links import Gradients, Link
+from ._links import Gradients, Link, MappedLink
 from ._members import Member, check_trainable
 from ._ownership import Ownership
+
+_NOWHERE = (0, False)
 
 
 @dataclass
@@ -22,13 +24,14 @@ class _Attempt:
 
     number: int
     gradients: dict[Member, tuple[weakref.ref[Tensor], int]]
+    """The `.grad` of each parameter that it had a gradient for, and that tensor's version."""
     versions: dict[Member, int]
     """Of the parameters, when it ended."""
     applied: bool | None = None
 
     def had(self, gradients: Gradients) -> bool:
         return gradients.keys() == self.gradients.keys() and all(
-            grad() is gradients[member] and version == gradients[member]._version
+            grad() is (now := _grad_of(member)) and version == now._version
             for member, (grad, version) in self.gradients.items()
         )
 
@@ -48,7 +51,6 @@ class Weights:
         self.link = connect(self._devices)
         self.ownership = Ownership()
         self.members: list[Member] = []
-        self._params: list[Tensor] = []
         self._places: list[tuple[int, bool]] = []
         self._attempt: _Attempt | None = None
 
@@ -70,6 +72,13 @@ class Weights:
         self.link.offer(members, accept)
         self._hold([*self.members, *members])
 
+    def adopt(self, members: Sequence[Member]) -> None:
+        """Gives the parameters the replicas' values, which may also move them."""
+        self.link.adopt(members)
+        places = zip(self.members, self._find_places(), self._places, strict=True)
+        adopted = set(members)
+        self._places = [now if member in adopted else before for member, now, before in places]
+
     def follow(self, newcomers: Sequence[Member] = ()) -> None:
         """Catches up with parameters that were given other memory, as Module.to() does."""
         places = self._find_places()
@@ -85,6 +94,21 @@ class Weights:
             self._hold(self.members)
         else:
             self._relink(devices)
+
+    def reattach(self) -> None:
+        """Maps the memory of a cleanly restarted daemon. The old mapping stays valid."""
+        older = self.link
+        if not isinstance(older, MappedLink):
+            return
+        moved = [
+            now != before for now, before in zip(self._find_places(), self._places, strict=True)
+        ]
+        link = self._connect(self._devices)
+        link.succeed(older, self.members)
+        self.link = link
+        self._hold(self.members)
+        # `follow` has yet to see those that had moved, and their old addresses can be used again.
+        self._places = [_NOWHERE if m else at for m, at in zip(moved, self._places, strict=True)]
 
     def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult | None:
         """None if this repeats a call that failed after the daemon had taken its step."""
@@ -111,7 +135,7 @@ class Weights:
         except BaseException:
             self._attempt = _Attempt(
                 number,
-                {member: (weakref.ref(grad), grad._version) for member, grad in gradients.items()},
+                {m: (weakref.ref(_grad_of(m)), _grad_of(m)._version) for m in gradients},
                 {member: member.param._version for member in moving},
             )
             with suppress(Error):  # settle tries again
@@ -125,6 +149,10 @@ class Weights:
             )
         return result
 
+    @property
+    def in_doubt(self) -> bool:
+        return self._attempt is not None and self._attempt.applied is None
+
     def settle(self, remote: Optimizer) -> None:
         """Asks what became of a failed step, and if it was taken, catches up with it."""
         attempt = self._attempt
@@ -135,10 +163,12 @@ class Weights:
         if applied:
             self.link.fetch(list(attempt.versions))
             places = zip(self.members, self._find_places(), self._places, strict=True)
-            self.link.adopt(
-                member
-                for member, now, before in places
-                if now == before and member.param._version == attempt.versions.get(member)
+            self.adopt(
+                [
+                    member
+                    for member, now, before in places
+                    if now == before and member.param._version == attempt.versions.get(member)
+                ]
             )
             remote.steps = attempt.number
         attempt.applied = applied
@@ -163,12 +193,16 @@ class Weights:
 
     def _hold(self, members: list[Member]) -> None:
         self.members = members
-        self._params = [member.param for member in members]
         self._places = self._find_places()
-        self.ownership.record(self._params, mapped=self.link.transport == "map")
+        self.ownership.record((m.param for m in members), mapped=self.link.transport == "map")
 
     def _find_places(self) -> list[tuple[int, bool]]:
-        return [(param.data_ptr(), param.is_contiguous()) for param in self._params]
+        tensors = [member.tensor for member in self.members]
+        return [(tensor.data_ptr(), tensor.is_contiguous()) for tensor in tensors]
+
+
+def _grad_of(member: Member) -> Tensor:
+    return cast(Tensor, member.param.grad)
 
 
 def current_step(remote: Optimizer) -> int:
@@ -181,6 +215,6 @@ def current_step(remote: Optimizer) -> int:
 
 def _started_anew(remote: Optimizer) -> Changed:
     return Changed(
-        f"another trainer has replaced the run {remote.name!r}, so this optimizer cannot go on; "
+        f"another trainer has replaced the optimizer {remote.name!r}, so this one cannot go on; "
         "give each trainer a name of its own"
     )

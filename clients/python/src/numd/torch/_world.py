@@ -1,9 +1,9 @@
-"""Several processes that train one run: which of them this is, and which of them starts it."""
+"""Several processes that share one optimizer: which of them this is, and whose turn it is."""
 
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -35,19 +35,24 @@ class World:
         return {} if self.worker is None else {"workers": self.size, "timeout": self.timeout}
 
     @contextmanager
-    def starting(self, client: Client, name: str, exists: Callable[[], object]) -> Iterator[None]:
-        """Waits until the run exists, or until no other worker can start it during the block."""
-        lease = f"torch/{name}.starting"
-        while self.worker is not None and not exists():
-            try:
-                client.zeros(lease, (), ttl=_LEASE_SECONDS, replace=False)
-            except Exists:
-                time.sleep(_POLL_SECONDS)
-                continue
-            with _keeping(client, lease):
-                yield
+    def starting(self, client: Client, name: str) -> Iterator[None]:
+        """One worker at a time runs the block, so it finds the others either settled or gone."""
+        if self.worker is None:
+            yield
             return
-        yield
+        lease = f"torch/{name}.starting"
+        while not _take(client, lease):
+            time.sleep(_POLL_SECONDS)
+        with _keeping(client, lease):
+            yield
+
+
+def _take(client: Client, lease: str) -> bool:
+    try:
+        client.zeros(lease, (), ttl=_LEASE_SECONDS, replace=False)
+    except Exists:
+        return False
+    return True
 
 
 @contextmanager
@@ -80,10 +85,12 @@ def world_of(options: CommonOptions) -> World:
         return World()
     if not isinstance(worker, int) or not 0 <= worker < size:
         raise ValueError(f"with workers={size}, worker must be 0 to {size - 1}, not {worker!r}")
-    if not options.get("resume", True):
+    if options.get("name") is None:
+        raise ValueError("workers find each other by the optimizer's name, so give them one")
+    if options.get("resume") not in (None, True):
         raise ValueError(
-            "with resume=False each worker would discard the run that the others have joined; "
-            "give a new name, or discard the old run before the workers start"
+            "with resume=False each worker would discard the optimizer that the others have "
+            "joined; give a new name, or discard the old optimizer before the workers start"
         )
     return World(size, worker, options.get("timeout"))
 

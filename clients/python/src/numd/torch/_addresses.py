@@ -1,0 +1,44 @@
+"""Tells whether anything but the parameter itself knows the address of a parameter's memory.
+
+Such a parameter must not be moved, or the view, alias or CUDA graph would be left with old weights.
+"""
+
+import functools
+import gc
+import sys
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ._members import Member
+
+
+def movable(members: Iterable[Member]) -> set[Member]:
+    """Those that can be moved onto a row-major replica. FSDP2 keeps its own view of each shard."""
+    free = {
+        member
+        for member in members
+        if not member.is_dtensor and member.param.is_contiguous() and not _is_aliased(member.param)
+    }
+    if any(member.param.is_cuda for member in free) and has_cuda_graph():
+        return set()
+    return free
+
+
+def _is_aliased(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage` itself
+
+
+def has_cuda_graph() -> bool:
+    """A graph does not tell which addresses it has captured, so any live one counts."""
+    kinds = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
+    return _has_instance(sum(map(sys.getrefcount, kinds)))
+
+
+@functools.lru_cache(maxsize=1)
+def _has_instance(_references: int) -> bool:
+    """The search walks every object, so it is repeated only if the classes' references change."""
+    kinds = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
+    return any(type(each) in kinds for each in gc.get_referrers(*kinds))
