@@ -1,5 +1,5 @@
 /* What is in a checkpoint: how it is gathered from a request and from what the client holds, and
- * how it is put back. docs/operate/checkpoints.md describes the format. Checkpoints of every
+ * how it is put back. docs/operate/runs.md describes the format. Checkpoints of every
  * earlier format must keep opening. */
 #pragma once
 

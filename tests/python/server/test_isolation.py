@@ -16,6 +16,7 @@ ASYNC = {"Prefer": "respond-async"}
 RAW = {"Accept": "application/octet-stream"}
 FILE = {"Accept": "application/x-safetensors"}
 HIDDEN = {"buffer": "hidden"}
+OWNER = {"X-Numd-Owner": "hidden"}
 ONE = {"op": "fill", "out_shape": [1]}
 WEIGHTS = np.array([[31337.5, 0], [0, 31337.5]], np.float32)
 MIB = 1 << 20
@@ -27,6 +28,10 @@ def furnish(box, who):
     client.put("hidden", WEIGHTS, mappable=True)
     client.define_optimizer("hidden", "adam", ["hidden"], lr=0).step({"hidden": WEIGHTS})
     client.define_pruner("hidden", 4, 2).add(WEIGHTS.ravel())
+    box.ask(who, "PUT", "/v1/owners/hidden")
+    box.ask(who, "PUT", "/v1/runs/hidden", headers=OWNER)
+    taken = "/v1/runs/hidden/checkpoints?step=1&wait=true"
+    assert box.ask(who, "POST", taken, save({"hidden": WEIGHTS}), OWNER).status == 200
     job = box.ask(who, "POST", "/v1/ops/cholesky", {"a": [[-1]]}, ASYNC).json["job"]
     assert box.ask(who, "POST", "/v1/sync").json == {"failed": [job]}
     return job
@@ -34,7 +39,9 @@ def furnish(box, who):
 
 def everything(box, who):
     paths = ["info", "buffers", "optimizers", "pruners", "optimizers/hidden/state?return=params"]
+    paths.append("runs/hidden/checkpoint")
     seen = [box.ask(who, "GET", f"/v1/{path}").body for path in paths]
+    seen.append(box.ask(who, "GET", "/v1/runs/hidden").json["owner"]["host"])
     seen.append(box.ask(who, "GET", "/v1/buffers/hidden").headers["ETag"])
     return [*seen, box.ask(who, "POST", "/v1/sync").body]
 
@@ -67,6 +74,17 @@ def requests(job, state):
         "POST /v1/optimizers/*/step": [(404, "hidden", {"grads": {"hidden": HIDDEN}})],
         "GET /v1/optimizers/*/state": [(404, "hidden")],
         "PUT /v1/optimizers/*/state": [(404, "hidden", state)],
+        "PUT /v1/optimizers/*/owner": [(404, "hidden", None, OWNER)],
+        "DELETE /v1/optimizers/*/owner": [(204, "hidden", None, OWNER)],
+        "GET /v1/runs": [(200, "")],
+        "GET /v1/runs/*": [(404, "hidden")],
+        "PUT /v1/runs/*": [(404, "hidden", None, OWNER)],
+        "DELETE /v1/runs/*": [(404, "hidden", None, OWNER)],
+        "DELETE /v1/runs/*/owner": [(204, "hidden", None, OWNER)],
+        "POST /v1/runs/*/checkpoints": [(412, "hidden?step=1", save({"x": np.zeros(1)}), OWNER)],
+        "GET /v1/runs/*/checkpoint": [(404, "hidden"), (404, "hidden?view=info")],
+        "POST /v1/runs/*/restore": [(404, "hidden", {"return": ["hidden"]})],
+        "DELETE /v1/owners/*": [(204, "hidden")],
         "GET /v1/pruners": [(200, "")],
         "GET /v1/pruners/*": [(404, "hidden")],
         "DELETE /v1/pruners/*": [(404, "hidden")],
@@ -76,6 +94,7 @@ def requests(job, state):
         "POST /v1/pruners/*/terms": [(404, "hidden")],
         "GET /v1/clients": [(403, "")],
         "DELETE /v1/clients/*": [(403, "a"), (403, "b"), (403, "absent")],
+        "PUT /v1/owners/*": [(200, "hidden")],
         "PUT /v1/pruners/*": [
             (404, "p", {"size": 4, "m": 1, "mask": HIDDEN}),
             (201, "hidden", {"size": 1, "m": 1}),
@@ -99,6 +118,10 @@ def walk(job, state):
             yield status, (method, path, *rest)
 
 
+def files_under(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
 def test_the_walk_covers_every_route():
     # The other protocols have tests of their own, and no routes that name what a client holds.
     others = {"inference", "metrics", "openapi", "status"}
@@ -113,7 +136,7 @@ def test_no_route_shows_or_changes_another_clients(start_box, tmp_path):
     box = start_box("--state-dir", tmp_path / "state")
     job = furnish(box, "a")
     assert box.ask("a", "POST", "/v1/snapshots").status == 200
-    saved = {file: file.read_bytes() for file in (tmp_path / "state").iterdir()}
+    saved = files_under(tmp_path / "state")
     state = box.ask("a", "GET", "/v1/optimizers/hidden/state").body
     before = everything(box, "a")
 
@@ -131,7 +154,7 @@ def test_no_route_shows_or_changes_another_clients(start_box, tmp_path):
     assert box.ask("ops", "DELETE", "/v1/clients/b").status == 204
 
     assert everything(box, "a") == before
-    assert {file: file.read_bytes() for file in (tmp_path / "state").iterdir()} == saved
+    assert files_under(tmp_path / "state") == saved
 
 
 def redeem(path, ticket):
