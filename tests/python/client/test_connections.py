@@ -14,6 +14,8 @@ from contextlib import closing
 import numd
 import numpy as np
 import pytest
+from numd._connections import is_readable
+from numd._owner import Claim
 from numpy.testing import assert_array_equal
 from relay import Relay
 
@@ -86,6 +88,10 @@ def test_https_verifies_the_certificate(daemon, client, tmp_path, monkeypatch):
         secure, x = numd.Client(relay.url, client=client.name), np.arange(300_000.0)
         assert_array_equal(secure.get(secure.put("x", x)), x)
         assert relay.accepted == 2
+        # Session tickets must not pass for the reply to a held request.
+        claim = Claim(secure, "/v1/optimizers/held/owner", {})
+        assert not is_readable(claim._owner.heartbeat._held, 0.2)
+        claim.release()
 
 
 def test_one_connection_serves_successes_and_errors(relay, relayed):

@@ -7,32 +7,31 @@ import time
 import numd.torch
 import pytest
 from daemons import PATIENCE_SECONDS
-from twins import adamw, assert_same, make_model, weights_of
+from twins import adamw, assert_same, loss_of, make_model, weights_of
 
 pytestmark = pytest.mark.large
 
 
 def train_on_request(device, options):
     """Yields its count after each step, or the name of what the step raised."""
+    loss_of(make_model(device), 0).backward()  # Starting CUDA must not count as silence.
     trainer = adamw(make_model(device), options)
     for batch in range(9):
         try:
-            trainer.optimizer.zero_grad(set_to_none=False)
             trainer.backward(batch)
             trainer.optimizer.step()
+            trainer.optimizer.zero_grad(set_to_none=False)
             yield trainer.optimizer.steps
         except numd.Error as error:
             yield type(error).__name__
 
 
-def train_beside_children(device, options):
-    """Forks one child that ends as a script does, and one that lives until this process dies."""
-    trainer = adamw(make_model(device), options).train([0])
+def train_beside_children(options):
+    """Forks one child that drops the optimizer, and one that outlives this process."""
+    trainer = adamw(make_model("cpu"), options).train([0])  # A child must not touch CUDA.
     if not (child := os.fork()):
-        try:
-            trainer.optimizer._resident._claim.release()
-        finally:
-            os._exit(0)
+        del trainer
+        os._exit(0)
     os.waitpid(child, 0)
     reader, writer = os.pipe()
     if not os.fork():
@@ -82,7 +81,7 @@ def test_an_unnamed_optimizer_is_freed_when_its_process_dies(elsewhere, client, 
 
 def test_forked_children_neither_drop_a_claim_nor_hold_it(elsewhere, client, device):
     options = {"client": client, "name": "run"}
-    parent = elsewhere(train_beside_children, device, options)
+    parent = elsewhere(train_beside_children, options)
     assert next(parent) == 2
     with pytest.raises(numd.InUse):
         adamw(make_model(device), options, resume=True)
@@ -108,7 +107,6 @@ def test_a_silent_owner_goes_on_unless_it_was_taken_over(elsewhere, start_daemon
     with pytest.raises(numd.Conflict):
         adamw(make_model(device, width=4), left, resume=True)
     heir = adamw(make_model(device), {"client": client, "name": "taken"}, resume=True)
-    heir.optimizer.zero_grad()
     stored = client.get_many("torch/taken/")
     for sleeper in sleepers.values():
         sleeper.wake()

@@ -1,5 +1,6 @@
 """A live trainer loses nothing when the daemon stops and starts cleanly."""
 
+import gc
 import logging
 import random
 import threading
@@ -94,6 +95,17 @@ def test_every_use_waits(restarting, options, device):
     assert options["client"].info()["memory_used"] == 0
 
 
+def test_discarding_is_finished_after_a_restart(restarting, options, device, monkeypatch):
+    def cut_off():
+        restarting.restart()
+        raise numd.ConnectionFailed("no reply")
+
+    trainer = adamw(make_model(device), options, name="run").train([0])
+    fail_once(monkeypatch, numd.Optimizer, "delete", after=True, then=cut_off)
+    trainer.optimizer.discard()
+    assert options["client"].info()["memory_used"] == 0
+
+
 def test_several_optimizers_sleep_through_two_restarts(restarting, options, device):
     pairs = [Twins(device, options | {"name": name}).train([0]) for name in (None, None, "run")]
     restarting.restart()
@@ -166,12 +178,18 @@ def test_what_holds_a_parameters_address_goes_on_seeing_it(restarting, options, 
     pair.theirs.model[2].bias.data.zero_()
     pair.train([2])
     assert_same([row, data], [pair.ours.model[0].weight.data[1], pair.ours.model[2].bias.data])
+    del data
+    ours = pair.train([3, 4]).ours
+    if options["transport"] == "map":
+        options["client"].put(f"torch/{ours.optimizer.name}/3", torch.full([8], 7.0))
+        assert ours.model[2].bias.tolist() == [7] * 8
 
 
 def test_a_cuda_graph_goes_on_seeing_the_weights(restarting, options, device):
     if device != "cuda":
         pytest.skip("needs NUMD_TEST_BACKEND=cuda")
     trainer = adamw(make_model(device), options).train([0])
+    gc.collect()  # Unmapping another test's memory would end the capture.
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad(), torch.cuda.graph(graph):
         doubled = trainer.model[0].bias * 2

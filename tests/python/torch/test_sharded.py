@@ -123,6 +123,19 @@ def shards_step_as_whole_tensors(device, options, folder):
 
 
 @case
+def a_gradient_that_is_a_partial_sum_is_summed(device, options, folder):
+    from torch.distributed.tensor import DTensor, Partial
+
+    mesh = mesh_of(device, RANKS)
+    param = nn.Parameter(cut(torch.zeros(2, device=device), mesh, None))
+    optimizer = numd.torch.SGD([param], lr=1, **options)
+    part = torch.full([2], 1.0 + dist.get_rank(), device=device)
+    param.grad = DTensor.from_local(part, mesh, [Partial()])
+    optimizer.step()
+    assert local(param).tolist() == [-3, -3]
+
+
+@case
 def one_bad_shard_stops_every_rank(device, options, folder):
     pieces = Pieces(device, options).train([1])
     for index, others_have_any in [(0, True), (4, True), (0, False)]:

@@ -7,6 +7,7 @@ its request is held means that the process has died, and the daemon knows that a
 import math
 import os
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -132,8 +133,15 @@ class Heartbeat:
             if forks == _forks:
                 break
             _close(connection)  # A child may have a copy that it did not know to close.
-        with suppress(OSError):  # Reading the reply reports the failure.
+        try:
+            if isinstance(connection, ssl.SSLSocket):
+                # This reads the session tickets, which would otherwise pass for an early reply.
+                self._transport.begin(connection, Request("GET", "/healthz"))
+                self._transport.finish(connection)
             self._transport.begin(connection, _renewal(wait=True))
+        except BaseException:
+            _close(connection)
+            raise
         return connection
 
     def _replace_held(self, newer: socket.socket | None) -> None:

@@ -185,7 +185,8 @@ class Transport:
 
     def begin(self, connection: socket.socket, request: Request) -> None:
         """Sends a request that has no body, and leaves its reply to `finish`."""
-        connection.sendall(self._head(request))
+        with suppress(OSError):  # Reading the reply reports the failure.
+            connection.sendall(self._head(request))
 
     def finish(self, connection: socket.socket) -> None:
         """Reads the reply to what `begin` sent, and raises it unless it is a success."""

@@ -13,7 +13,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ._client import Client
-from ._errors import Changed, ConnectionFailed, Error, NotFound, Restarted, Unavailable, Vanished
+from ._errors import (
+    Changed,
+    ConnectionFailed,
+    Error,
+    InUse,
+    NotFound,
+    Restarted,
+    Unavailable,
+    Vanished,
+)
 from ._heartbeat import Heartbeat, is_stop, now
 from ._http import Request, target
 
@@ -214,6 +223,8 @@ class Claim:
 
     def confirm(self) -> None:
         """Raises unless the claim still holds. It asks the daemon only if there is any doubt."""
+        if self.inherited:
+            raise InUse("that name belongs to the process from which this one was forked")
         if self.released or self.superseded:
             raise Changed(
                 "this process has given up that name, or has taken it anew for another object"
@@ -222,11 +233,11 @@ class Claim:
         if doubted or self._transport.instance != self._instance:
             self._reassert()
 
-    def carry_on(self, work: Callable[[], _Result], reattach: Callable[[], None]) -> _Result:
+    def carry_on(self, work: Callable[[], _Result], reattach: Callable[[], None] | None) -> _Result:
         """Calls `work` under the claim, and again if the daemon restarts cleanly meanwhile.
 
-        Before the first work on each new daemon it calls `reattach`. Both must be safe to repeat
-        after a failure.
+        Before the first work on each new daemon it calls `reattach`, unless this work needs none.
+        Both must be safe to repeat after a failure.
         """
         if self._is_working or self.inherited:
             return work()
@@ -237,7 +248,7 @@ class Claim:
                     self.confirm()
                     # Another thread may move the client on to a daemon that this has not mapped.
                     with self._transport.expecting(self._instance):
-                        if self._attached != self._instance:
+                        if reattach and self._attached != self._instance:
                             reattach()
                             self._attached = self._instance
                         return work()

@@ -16,14 +16,10 @@ from ._members import Member
 
 def movable(members: Iterable[Member]) -> set[Member]:
     """Those that can be moved onto a row-major replica. FSDP2 keeps its own view of each shard."""
-    free = {
-        member
-        for member in members
-        if not member.is_dtensor and member.param.is_contiguous() and not _is_aliased(member.param)
-    }
-    if any(member.param.is_cuda for member in free) and has_cuda_graph():
+    fitting = [m for m in members if not m.is_dtensor and m.param.is_contiguous()]
+    if any(member.param.is_cuda for member in fitting) and has_cuda_graph():
         return set()
-    return free
+    return {member for member in fitting if not _is_aliased(member.param)}
 
 
 def _is_aliased(tensor: Tensor) -> bool:

@@ -5,13 +5,26 @@ the ones that its state belongs to, and if it does not, they are leftovers. In t
 parameter that joins gets its buffers first, and they are leftovers until the optimizer lists it.
 """
 
-from collections.abc import Collection
+import gc
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 from .._client import Client
-from .._errors import NotFound
+from .._errors import NotFound, OutOfMemory, QuotaExceeded
 from .._http import Request
 from .._optimizer import Optimizer
+from ._members import Member
+
+_Result = TypeVar("_Result")
+
+
+def with_room(make: Callable[[], _Result]) -> _Result:
+    """The room may be taken by unnamed optimizers that only await the garbage collector."""
+    with suppress(QuotaExceeded, OutOfMemory):
+        return make()
+    gc.collect()
+    return make()
 
 
 def prefix_of(name: str) -> str:
@@ -45,6 +58,12 @@ def delete_leftovers(client: Client, remote: Optimizer) -> None:
     """Deletes the buffers of parameters that never joined a lone trainer's optimizer."""
     params = remote.describe()["params"]
     _delete_buffers(client, remote.name, {*params, *(f"{name}.grad" for name in params)})
+
+
+def delete_gradients(client: Client, members: Iterable[Member]) -> None:
+    for member in members:
+        with suppress(NotFound):
+            client.delete(member.grad_name)
 
 
 def _delete_buffers(client: Client, name: str, keeping: Collection[str]) -> None:

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .._errors import Conflict, OutOfMemory, QuotaExceeded
 from .._optimizer import Optimizer, StepResult
 from .._tensors import dtype_name
 from ._addresses import movable
+from ._holdings import with_room
 from ._mapper import Mapper
 from ._members import Member
 from ._options import Transport
@@ -67,6 +69,10 @@ class Link(ABC):
     @abstractmethod
     def relocate_gradients(self) -> None:
         """Moves each .grad to where a step costs least. Its values are lost."""
+
+    @abstractmethod
+    def relocate_parameters(self) -> bool:
+        """Just after a step, moves those whose aliases have gone. Says whether it moved any."""
 
     @abstractmethod
     def succeed(self, older: "MappedLink", members: Sequence[Member]) -> None:
@@ -159,6 +165,11 @@ class MappedLink(Link):
             if stray and param.data_ptr() == replica.data_ptr():
                 param.grad = _alias(home)
 
+    def relocate_parameters(self) -> bool:
+        freed = list(movable(self._copied))
+        self._place(freed)
+        return bool(freed)
+
     def succeed(self, older: "MappedLink", members: Sequence[Member]) -> None:
         self.fetch(members)
         self._copied.update(members)
@@ -239,6 +250,9 @@ class SentLink(Link):
     def relocate_gradients(self) -> None:
         """One place is as good as another."""
 
+    def relocate_parameters(self) -> bool:
+        return False
+
     def succeed(self, older: MappedLink, members: Sequence[Member]) -> None:
         self.fetch([member for member in members if not older.holds(member)])
         self.give([member for member in members if older.holds(member)])
@@ -282,7 +296,7 @@ def _mapped_link(client: Client, probe: str, device: torch.device) -> MappedLink
     """Whatever prevents mapping, but may leave sending possible, is an OSError."""
     mapper = Mapper(client, device)
     try:
-        mapper.probe(probe)
+        with_room(partial(mapper.probe, probe))
     except (Conflict, OutOfMemory, QuotaExceeded) as refusal:
         # Either the device cannot map, or there is no room for a slab, which dwarfs a small model.
         raise OSError(f"numd refuses a mappable buffer: {refusal}") from refusal

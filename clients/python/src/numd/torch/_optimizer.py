@@ -1,11 +1,9 @@
 """The torch.optim.Optimizer that all the algorithms are."""
 
-import gc
 import logging
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, overload
 
@@ -14,11 +12,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._client import Client
-from .._errors import NonFiniteGradient, OutOfMemory, QuotaExceeded
+from .._errors import NonFiniteGradient
 from . import _sharded
 from ._defaults import default_client, random_name
 from ._exchange import StateExchange
-from ._holdings import prefix_of
+from ._holdings import prefix_of, with_room
 from ._links import Gradients
 from ._members import Member, members_of
 from ._options import (
@@ -96,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
         groups = self._hyperparameters()
         client = options.get("client") or default_client()
         place = (client, self.name, self._settings, options, self._world)
-        self._resident = _with_room(partial(Resident, *place, self._members, groups))
+        self._resident = with_room(partial(Resident, *place, self._members, groups))
         this = weakref.proxy(self)  # A cycle would keep mapped memory until garbage is collected.
         self._exchange = StateExchange(
             self._resident,
@@ -370,14 +368,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def _find_layout(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.param_groups]
-
-
-def _with_room(make: Callable[[], Resident]) -> Resident:
-    """The room may be taken by unnamed optimizers that only await the garbage collector."""
-    with suppress(QuotaExceeded, OutOfMemory):
-        return make()
-    gc.collect()
-    return make()
 
 
 def _check_dense(gradients: Gradients) -> None:

@@ -20,7 +20,7 @@ from .._errors import (
 from .._optimizer import Optimizer, StepResult, optimizer_target
 from .._owner import Claim
 from . import _resuming
-from ._holdings import clear, delete_leftovers, find, has_silent_owner, prefix_of
+from ._holdings import clear, delete_gradients, delete_leftovers, find, has_silent_owner, prefix_of
 from ._links import Gradients, choose_link
 from ._members import Member, check_trainable, grouping
 from ._options import CommonOptions
@@ -103,7 +103,7 @@ class Resident:
         with ExitStack() as turn, ExitStack() as on_failure:
             turn.enter_context(world.starting(client, name))
             # A claim evicts a silent owner, which a constructor that will be refused must not do.
-            if self._is_named and has_silent_owner(client, name):
+            if evicts := self._is_named and has_silent_owner(client, name):
                 self._vet(resume, members, groups, team=0)
             self._claim = Claim(client, path, query)
             on_failure.callback(self._claim.undo)
@@ -112,6 +112,8 @@ class Resident:
                 turn.close()
             self.weights = Weights(connect, trainable, world.worker)
             if existing:
+                if evicts:  # If it wakes in a backward pass, it must write to buffers of its own.
+                    delete_gradients(client, members)
                 self._resume(existing, members, groups)
                 # A worker that joins takes the weights that its team began with or has loaded.
                 if world.worker is not None and not (resume and existing.steps):
@@ -154,9 +156,8 @@ class Resident:
 
     def relocate_gradients(self) -> None:
         """Zeroing gradients writes to mapped memory, so first the claim must be certain."""
-        if self.weights.link.transport == "send" or self.weights.ownership.ended:
-            return
-        if self._claim.released or self._claim.inherited:
+        weights = self.weights
+        if weights.link.transport == "send" or weights.ownership.ended or self._claim.released:
             return
         try:
             self._claim.confirm()
@@ -298,10 +299,10 @@ class Resident:
 
     def discard(self) -> None:
         if not self._claim.released:
-            self._clear()
+            self._check_ownership()
+            self._claim.carry_on(self._clear, reattach=None)
             self._claim.release()
 
-    @_claimed
     def _clear(self) -> None:
         if (existing := find(self.client, self.name)) and existing.id != self._remote.id:
             raise Changed(f"another trainer has replaced {self.name!r}, so it is left be")

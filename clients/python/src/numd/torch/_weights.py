@@ -147,6 +147,8 @@ class Weights:
                 "were not applied; is another trainer using that name?",
                 details={"step": result.step},
             )
+        if self.link.relocate_parameters():
+            self._places = self._find_places()
         return result
 
     @property
