@@ -27,7 +27,7 @@ static inline numd_status nd_optimizer_check(const numd_client *client, const ch
 
 /* A request for /v1/optimizers/NAME and then suffix. */
 nd_request nd_optimizer_request(const char *method, const char *name, const char *suffix);
-/* The same, which only the run of the daemon that gave the handle accepts; and if it is a
+/* The same, which only the instance of the daemon that gave the handle accepts; and if it is a
  * step, only the optimizer that did. */
 nd_request nd_pinned_request(const numd_optimizer *optimizer, const char *method,
                              const char *suffix);

@@ -4,14 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "clients/c/draft.h"
 #include "clients/c/optimizer.h"
-
-typedef struct {
-    const char *path;
-    nd_draft draft;
-    nd_meter meter;
-} download;
+#include "clients/c/saving.h"
 
 typedef struct {
     const char *path;
@@ -24,45 +18,13 @@ static numd_status check_flags(unsigned flags, unsigned known)
                           : NUMD_OK;
 }
 
-static numd_status writing(const char *path, nd_status st)
-{
-    nd_status_locate(&st, "cannot write %s", path);
-    return nd_error_adopt(st, NUMD_FILE);
-}
-
-static numd_status begin_download(void *context, const nd_reply_head *head)
-{
-    ((download *)context)->meter.total = head->length;
-    return NUMD_OK;
-}
-
-static numd_status write_piece(void *context, const void *bytes, size_t length)
-{
-    download *down = context;
-    if (fwrite(bytes, 1, length, down->draft.file) == length) return NUMD_OK;
-    return writing(down->path, nd_fail(ND_INTERNAL, "%s", strerror(errno)));
-}
-
 numd_status numd_optimizer_export(numd_optimizer *optimizer, const char *path, unsigned flags)
 {
     ND_REQUIRE(optimizer);
     ND_REQUIRE(path);
     ND_CLIENT_TRY(check_flags(flags, NUMD_EXPORT_PARAMS));
-    download down = {.path = path, .meter.inbound = true};
-    ND_CLIENT_TRY(writing(path, nd_draft_open(path, &down.draft)));
-
-    nd_request request = nd_pinned_request(
-        optimizer, "GET", flags & NUMD_EXPORT_PARAMS ? "/state?return=params" : "/state");
-    request.accept = ND_FORMAT_SAFETENSORS;
-    request.meter = &down.meter;
-    request.receiver = (nd_receiver){&down, begin_download, write_piece};
-    const numd_status status = nd_request_send(optimizer->client, &request);
-    if (status) {
-        nd_draft_discard(&down.draft);
-        return status;
-    }
-    nd_meter_finish(optimizer->client, &down.meter);
-    return writing(path, nd_draft_commit(&down.draft));
+    const char *suffix = flags & NUMD_EXPORT_PARAMS ? "/state?return=params" : "/state";
+    return nd_request_save(optimizer->client, nd_pinned_request(optimizer, "GET", suffix), path);
 }
 
 static nd_status unreadable(const state_file *file, const char *cause)

@@ -30,6 +30,9 @@ nd_status nd_command_optimizer_list(const nd_invocation *run);
 nd_status nd_command_optimizer_remove(const nd_invocation *run);
 nd_status nd_command_optimizer_export(const nd_invocation *run);
 nd_status nd_command_optimizer_import(const nd_invocation *run);
+nd_status nd_command_run_list(const nd_invocation *run);
+nd_status nd_command_run_remove(const nd_invocation *run);
+nd_status nd_command_run_export(const nd_invocation *run);
 
 /* Whether a command's operands are well formed. A failure is bad usage. */
 nd_status nd_command_call_check(const nd_invocation *run);

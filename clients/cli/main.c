@@ -52,6 +52,11 @@ static const command commands[] = {
      "save its state as safetensors"},
     {"optimizer import", "NAME FILE", 2, 2, ND_TAKES_PAGED, nd_command_optimizer_import,
      "restore it, or create it, from such a file"},
+    {"run ls", "", 0, 0, 0, nd_command_run_list, "list training runs and named optimizers"},
+    {"run rm", "NAME...", 1, INT_MAX, 0, nd_command_run_remove,
+     "free a run, or a named optimizer with its buffers"},
+    {"run export", "NAME FILE", 2, 2, ND_TAKES_CHECKPOINT, nd_command_run_export,
+     "save one of its checkpoints as safetensors"},
     {"snapshot", "", 0, 0, 0, nd_command_snapshot,
      "have the daemon save all that the client holds"},
     {"status", "", 0, 0, 0, nd_command_status, "show the daemon's version, device and memory"},
@@ -86,8 +91,9 @@ static void print_help(FILE *out)
           "  numctl call cholesky_solve factor=@L b=b.csv -o x.csv\n"
           "  numctl program solve.json a=kernel.npy b=b.csv -o x.csv\n"
           "  numctl quantize distilgpt2/ -o distilgpt2-nf4/ --nested\n"
-          "  numctl optimizer define run adamw w lr=1e-3 + b weight_decay=0\n"
-          "  numctl step run grads.safetensors clip_norm=1\n",
+          "  numctl optimizer define opt adamw w lr=1e-3 + b weight_decay=0\n"
+          "  numctl step opt grads.safetensors clip_norm=1\n"
+          "  numctl run export run1 model.safetensors --part model\n",
           out);
 }
 

@@ -23,6 +23,9 @@ typedef enum {
     PREFIX,
     PARAMS,
     PAGED,
+    STEP,
+    PART,
+    RANK,
     FORMAT,
     BLOCK_SIZE,
     NESTED,
@@ -67,6 +70,10 @@ static const struct {
                 "For optimizers"},
     [PARAMS] = {"params", NULL, ND_TAKES_PARAMS, "export: add the parameters"},
     [PAGED] = {"paged", NULL, ND_TAKES_PAGED, "import: keep the state in host memory"},
+    [STEP] = {"step", "N", ND_TAKES_CHECKPOINT, "the checkpoint of that step (the newest)",
+              "For run export"},
+    [PART] = {"part", "NAME", ND_TAKES_CHECKPOINT, "only that part, with its state_dict's keys"},
+    [RANK] = {"rank", "R", ND_TAKES_CHECKPOINT, "that rank's checkpoint (the lowest)"},
     [FORMAT] = {"format", "F", ND_TAKES_PACKING, "nf4 (the default) or fp4", "For quantize"},
     [BLOCK_SIZE] = {"block-size", "N", ND_TAKES_PACKING, "elements that share a scale (64)"},
     [NESTED] = {"nested", NULL, ND_TAKES_PACKING, "quantize the scales too"},
@@ -158,6 +165,9 @@ static nd_status apply(nd_options *o, option_id id, const char *value)
     case PREFIX: o->prefix = value; break;
     case PARAMS: o->params = true; break;
     case PAGED: o->paged = true; break;
+    case STEP: return parse_count(value, 0, INT64_MAX, &o->step);
+    case PART: o->part = value; break;
+    case RANK: return parse_count(value, 0, INT64_MAX, &o->rank);
     case FORMAT: return parse_format(value, &o->format);
     case BLOCK_SIZE: return parse_block_size(value, &o->block_size);
     case NESTED: o->nested = true; break;
@@ -189,7 +199,11 @@ static nd_status refuse_unknown(const char *word)
 
 nd_status nd_options_parse(int argc, char **argv, nd_options *out)
 {
-    *out = (nd_options){.dtype = ND_DTYPE_COUNT, .format = "nf4", .block_size = 64};
+    *out = (nd_options){.dtype = ND_DTYPE_COUNT,
+                        .step = NUMD_NEWEST,
+                        .rank = NUMD_NO_RANK,
+                        .format = "nf4",
+                        .block_size = 64};
     struct option known[OPTION_COUNT + 1] = {0};
     for (int id = 0; id < OPTION_COUNT; id++)
         known[id] = (struct option){table[id].name, table[id].value != NULL, NULL, id};
@@ -198,7 +212,7 @@ nd_status nd_options_parse(int argc, char **argv, nd_options *out)
         if (found == '?') return refuse_unknown(argv[optind - 1]);
         if (found == ':') return nd_fail(ND_BAD_REQUEST, "%s needs a value", argv[optind - 1]);
         const option_id id = found == 'h' ? HELP : found == 'o' ? OUTPUT : (option_id)found;
-        out->given |= 1u << id;
+        out->given |= UINT64_C(1) << id;
         nd_status st = apply(out, id, optarg);
         nd_status_locate(&st, "--%s", table[id].name);
         if (st.code) return st;

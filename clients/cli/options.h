@@ -13,7 +13,8 @@ enum {
     ND_TAKES_PARAMS = 32,
     ND_TAKES_PAGED = 64,
     ND_TAKES_PACKING = 128,
-    ND_TAKES_MODEL = 256
+    ND_TAKES_MODEL = 256,
+    ND_TAKES_CHECKPOINT = 512
 };
 
 /* The values of an option that may be repeated. */
@@ -39,6 +40,9 @@ typedef struct {
     const char *prefix;
     bool params, paged;
 
+    int64_t step, rank; /* NUMD_NEWEST and NUMD_NO_RANK if they are not given */
+    const char *part;
+
     const char *format; /* never NULL */
     int64_t block_size;
     bool nested;
@@ -47,7 +51,7 @@ typedef struct {
 
     char **words; /* the command, then its operands */
     int word_count;
-    uint32_t given; /* a bit for each option that was */
+    uint64_t given; /* a bit for each option that was */
 } nd_options;
 
 /* Reorders argv. A failure is bad usage. */

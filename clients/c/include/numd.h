@@ -218,8 +218,8 @@ NUMD_API void numd_definition_number(numd_definition *definition, const char *ke
  * first group are the whole optimizer's; parameters before it form a group that comes first. */
 NUMD_API void numd_definition_group(numd_definition *definition);
 
-/* A handle counts steps, and belongs to one run of the daemon: once that has restarted, whatever
- * uses the handle is NUMD_REFUSED with "restarted". */
+/* A handle counts steps, and belongs to one instance of the daemon: once that has restarted,
+ * whatever uses the handle is NUMD_REFUSED with "restarted". */
 typedef struct numd_optimizer numd_optimizer;
 
 /* The next three give a handle. The caller ends *out with numd_optimizer_close, before it closes
@@ -302,6 +302,42 @@ NUMD_API numd_status numd_step_run(numd_step *step, numd_step_outcome *outcome);
 NUMD_API const char *numd_step_param_name(const numd_step *step, size_t index);
 NUMD_API const numd_tensor *numd_step_param(const numd_step *step, const char *name);
 NUMD_API numd_status numd_step_take(numd_step *step, const char *name, numd_tensor *out);
+
+/* ---- Runs: the checkpoints that the daemon keeps of a training script ---- */
+
+enum { NUMD_NO_RANK = -1, NUMD_NEWEST = -1 };
+
+/* A run, one rank of a run, or an optimizer that belongs to none. */
+typedef struct numd_run_info {
+    const char *name;
+    int is_optimizer;
+    int64_t rank;           /* or NUMD_NO_RANK */
+    int64_t step;           /* a run's is that of its newest checkpoint, or 0 */
+    const char *owner_host; /* NULL if it has no owner */
+    int64_t owner_process;
+    int owner_silent;    /* the owner has stopped answering, so another may take over */
+    double idle_seconds; /* 0 while it has an owner */
+    int64_t device_bytes, host_bytes, disk_bytes;
+    const char *error; /* why the last copy or write of a checkpoint failed, or NULL */
+} numd_run_info;
+
+/* Visits the client's runs. run and its strings last until visit returns, which may use the client.
+ */
+typedef void (*numd_run_visitor)(void *context, const numd_run_info *run);
+NUMD_API numd_status numd_run_list(numd_client *client, numd_run_visitor visit, void *context);
+/* Frees the checkpoints of all the ranks that this daemon has, and an optimizer of that name with
+ * its parameters. While either has a live owner, it is refused with "in_use". */
+NUMD_API numd_status numd_run_delete(numd_client *client, const char *name);
+/* Streams a checkpoint into a safetensors file, which is replaced in one step or not at all.
+ * - rank may be NUMD_NO_RANK, which stands for the lowest if the run has ranks.
+ * - step may be NUMD_NEWEST.
+ * - With a part, such as "model", the file has only that part, under the keys of its state_dict.
+ *   With NULL it has all, as PART/KEY.
+ * After a success visit, unless it is NULL, gets the fact "step"; "omitted" for each key that the
+ * run left out, such as a frozen weight's; and "sharded" for each part that is one rank's shard. */
+NUMD_API numd_status numd_run_export(numd_client *client, const char *name, int64_t rank,
+                                     int64_t step, const char *part, const char *path,
+                                     numd_fact_visitor visit, void *context);
 
 #ifdef __cplusplus
 }
