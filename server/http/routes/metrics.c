@@ -1,9 +1,12 @@
 /* /metrics. It has no client and takes no turn, and no lock that it takes is ever held across a
  * wait, so it answers however busy the daemon is. */
+#include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/clock.h"
 #include "server/core/log.h"
 #include "server/http/route.h"
 
@@ -234,6 +237,98 @@ static void print_snapshots(nd_text *text, nd_snapshots *snapshots, const char *
     nd_snapshots_each(snapshots, only, add_unrestored, &metric);
 }
 
+/* ---- Runs ---- */
+
+enum {
+    RUN_STEP,
+    RUN_SPEED,
+    RUN_AGE,
+    RUN_DISK_AGE,
+    RUN_FAILING,
+    RUN_OWNED,
+    RUN_OWNER,
+    RUN_IDLE,
+    RUN_HOST,
+    RUN_DISK,
+    RUN_GAUGES
+};
+
+static const struct {
+    const char *name, *help;
+} run_gauges[RUN_GAUGES] = {
+    [RUN_STEP] = {"run_step", "The step of the run's newest checkpoint."},
+    [RUN_SPEED] = {"run_steps_per_second", "The pace between its owner's last two checkpoints."},
+    [RUN_AGE] = {"run_checkpoint_age_seconds", "Time since its newest checkpoint was taken."},
+    [RUN_DISK_AGE] = {"run_disk_checkpoint_age_seconds", "The same for the newest on the disk."},
+    [RUN_FAILING] = {"run_failing", "1 if the last copy or write of a checkpoint failed."},
+    [RUN_OWNED] = {"run_owned", "1 if the run has a live owner."},
+    [RUN_OWNER] = {"run_owner_info", "The host and process of its owner, live or silent."},
+    [RUN_IDLE] = {"run_idle_seconds", "Time since it last had an owner."},
+    [RUN_HOST] = {"run_host_memory_bytes", "What its checkpoints take of --host-memory."},
+    [RUN_DISK] = {"run_disk_bytes", "What its checkpoints take of the disk."},
+};
+
+/* NaN stands for no sample, here and below. */
+static double checkpoint_age(const nd_run *run, bool on_disk)
+{
+    const nd_checkpoint *item = NULL;
+    while ((item = nd_checkpoint_previous(run, item)) && on_disk && !item->on_disk)
+        continue;
+    return item ? nd_now() - item->taken_at : NAN;
+}
+
+static double read_run_gauge(const nd_run *run, size_t gauge, const nd_claim *claim)
+{
+    const nd_checkpoint *newest = nd_checkpoint_previous(run, NULL);
+    switch (gauge) {
+    case RUN_STEP: return newest ? (double)newest->step : 0;
+    case RUN_SPEED: return run->steps_per_second;
+    case RUN_AGE: return checkpoint_age(run, false);
+    case RUN_DISK_AGE: return checkpoint_age(run, true);
+    case RUN_FAILING: return run->error.code != ND_OK;
+    case RUN_OWNED: return claim && !claim->silent;
+    case RUN_OWNER: return claim ? 1 : NAN;
+    case RUN_IDLE: return run->owner[0] ? 0 : nd_now() - run->idle_since;
+    case RUN_HOST: return (double)nd_run_host_bytes(run);
+    default: return (double)nd_run_disk_bytes(run);
+    }
+}
+
+typedef struct {
+    nd_metric metric;
+    size_t gauge;
+    const char *only; /* the client to show, or NULL for all */
+} run_family;
+
+static void add_run(void *context, const nd_run *run)
+{
+    const run_family *family = context;
+    if (family->only && strcmp(family->only, run->client->name)) return;
+    nd_claim claim;
+    const bool claimed = (family->gauge == RUN_OWNED || family->gauge == RUN_OWNER) &&
+                         nd_claims_find(&run->client->owners, &run->key, &claim);
+    const double value = read_run_gauge(run, family->gauge, claimed ? &claim : NULL);
+    if (isnan(value)) return;
+
+    const bool names_owner = claimed && family->gauge == RUN_OWNER;
+    char rank[16] = "", process[24] = "";
+    if (run->key.member != ND_ALONE) snprintf(rank, sizeof rank, "%d", run->key.member);
+    if (names_owner) snprintf(process, sizeof process, "%" PRId64, claim.owner.process);
+    add_sample(&family->metric,
+               (nd_labels){"client", run->client->name, "run", run->key.name, "rank", rank, "host",
+                           names_owner ? claim.owner.host : "", "process", process, NULL},
+               value);
+}
+
+static void print_runs(nd_text *text, nd_runs *runs, const char *only)
+{
+    for (size_t i = 0; i < RUN_GAUGES; i++) {
+        run_family family = {
+            begin_metric(text, EACH, run_gauges[i].name, "gauge", run_gauges[i].help), i, only};
+        nd_runs_each(runs, NULL, add_run, &family);
+    }
+}
+
 /* ---- The daemon ---- */
 
 static void print_gauge(nd_text *text, const char *prefix, const char *name, const char *help,
@@ -292,6 +387,7 @@ static nd_status answer_metrics(nd_request *request)
     st = print_gauges(text, service, &report);
     if (st.code) goto done;
     print_snapshots(text, service->snapshots, only);
+    print_runs(text, service->runs, only);
     if (!only) print_totals(text, service, &report.totals);
 
     request->reply.media_type = "text/plain; version=0.0.4; charset=utf-8";

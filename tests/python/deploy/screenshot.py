@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from browser import open_browser
 from daemons import ROOT, Daemon
+from owners import Owner
 
 SECONDS = 64
 QUOTAS = {"gp-lab": "1GiB", "trainer-a": "2GiB", "trainer-b": "1GiB", "quantizer": "512MiB"}
@@ -25,11 +26,20 @@ def factorizing(client):
     return lambda: client.cholesky(a)
 
 
-def training(size):
+def training(name, size):
     def start(client):
-        run = client.define_optimizer("run", "adamw", [client.zeros("w", size, dtype="f32")])
+        optimizer = client.define_optimizer("o", "adamw", [client.zeros("w", size, dtype="f32")])
         gradient = client.put("g", np.ones(size, np.float32))
-        return lambda: run.step({"w": gradient})
+        owner = Owner(client, client.name).open(name)
+        sources = {"tensors": {"model/w": {"buffer": "w"}}, "optimizers": {"adamw": {"name": "o"}}}
+
+        def iterate():
+            step = optimizer.step({"w": gradient}).step
+            if step % 10 == 0:
+                owner.renew()
+                owner.take(step, name, tensors={}, metadata={"sources": sources})
+
+        return iterate
 
     return start
 
@@ -49,7 +59,7 @@ def work(daemon, name, start, done):
 
 def main():
     done = threading.Event()
-    works = [factorizing, training(24 << 20), training(8 << 20), quantizing]
+    works = [factorizing, training("base", 12 << 20), training("lr0.001", 4 << 20), quantizing]
     with tempfile.TemporaryDirectory() as folder, open_browser() as browser:
         config = Path(folder, "config.json")
         config.write_text(json.dumps({"clients": {k: {"memory": v} for k, v in QUOTAS.items()}}))
@@ -59,7 +69,7 @@ def main():
             try:
                 pairs = zip(QUOTAS, works, strict=True)
                 running = [pool.submit(work, daemon, *pair, done) for pair in pairs]
-                size = {"width": 1120, "height": 540, "deviceScaleFactor": 1.5, "mobile": False}
+                size = {"width": 1120, "height": 680, "deviceScaleFactor": 1.5, "mobile": False}
                 browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
                 browser.get(daemon.url)
                 time.sleep(SECONDS)

@@ -4,15 +4,16 @@ import json
 import re
 import subprocess
 from contextlib import suppress
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
 from daemons import ROOT, numd
 from manual_blocks import example
+from owners import PROCESS, Owner
 from programs import ENVIRONMENT, free_port, needs, run
-from tenants import CLIENTS, TOKENS, eventually, read_answer, start_box_fixture  # noqa: F401
+from tenants import CLIENTS, TOKENS, bearer, eventually, read_answer, start_box_fixture  # noqa: F401
 
 parser = pytest.importorskip("prometheus_client.parser")
 
@@ -57,6 +58,7 @@ def used(box):
     for who in "ab":
         client = box.client(who)
         client.cholesky(client.put("k", MATRIX["a"]))
+        Owner(box.daemon, who, bearer(who)).open().take(1)
         client.snapshot()
     return box
 
@@ -195,11 +197,55 @@ def test_snapshots_have_an_age_and_their_failures_show(box, tmp_path):
         assert scrape.values("snapshot_age_seconds") == []
 
 
+def test_a_run_shows_from_its_claim_to_its_removal(box):
+    owner, host = Owner(box.daemon, "a", bearer("a")), 'a"} 1\\\u2028b'
+    box.ask("a", "PUT", f"/v1/owners/{owner.id}?host={quote(host)}&process={PROCESS}")
+    owner.open("lr0.1", rank=2)
+    labels = {"client": "a", "run": "lr0.1", "rank": "2"}
+    scrape = Scrape(box)
+    assert (scrape("run_step", **labels), scrape("run_owned", **labels)) == (0, 1)
+    assert scrape("run_owner_info", **labels, host=host, process=str(PROCESS)) == 1
+    assert scrape.values("run_checkpoint_age_seconds") == []
+
+    owner.take(10, "lr0.1", rank=2, disk=False, wait=True)
+    assert Scrape(box).values("run_disk_checkpoint_age_seconds") == []
+    owner.flush()
+    eventually(lambda: Scrape(box)("run_checkpoint_age_seconds") > 0.2)
+    owner.take(20, "lr0.1", rank=2, disk=False, wait=True)
+    scrape, described = Scrape(box), owner.describe("lr0.1")
+    assert scrape("run_step") == 20
+    assert scrape("run_steps_per_second") == pytest.approx(described["steps_per_second"], rel=1e-5)
+    gap = scrape("run_disk_checkpoint_age_seconds") - scrape("run_checkpoint_age_seconds")
+    assert gap > 0.2
+    assert scrape("run_disk_bytes") == described["disk_bytes"] > 4000
+    assert scrape("run_host_memory_bytes") >= 8000
+    assert scrape("run_failing") == scrape("run_idle_seconds") == 0
+
+    owner.leave()
+    eventually(lambda: Scrape(box)("run_idle_seconds") > 0)
+    scrape = Scrape(box)
+    assert scrape("run_owned") == scrape("run_steps_per_second") == 0
+    assert scrape.values("run_owner_info") == []
+    owner.expect("DELETE", "runs/lr0.1")
+    assert Scrape(box).labels("run") == set()
+
+
+def test_a_failed_write_of_a_checkpoint_shows_until_one_works(box, tmp_path):
+    owner = Owner(box.daemon, "a", bearer("a")).open()
+    obstacle = tmp_path / "state/runs/a/run/partial"
+    obstacle.mkdir(parents=True)
+    owner.take(1, disk=True)
+    eventually(lambda: Scrape(box)("run_failing", client="a", run="run") == 1)
+    obstacle.rmdir()
+    owner.flush()
+    assert Scrape(box)("run_failing") == 0
+
+
 def test_a_tenant_sees_only_itself(used):
     own = Scrape(used, "a")
     assert own.labels("client") == {"a"}
     assert "numd_daemon_" not in own.text
-    assert own("buffers") == 1
+    assert own("buffers") == own("run_step") == 1
     for who in ("ops", "watcher"):
         assert Scrape(used, who).labels("client") == {"a", "b"}
     assert used.ask(None, "GET", "/metrics").status == 401

@@ -1,6 +1,9 @@
 """The status page in Chromium."""
 
+from urllib.parse import quote
+
 import pytest
+from owners import Owner
 from programs import needs
 from tenants import TOKENS, eventually, start_box_fixture  # noqa: F401
 
@@ -23,12 +26,10 @@ class Page:
         """Empty if it is hidden."""
         return self.browser.find_element("css selector", selector).text
 
-    def rows(self):
-        """Each client's cells by their headings. Read at one go, since the page redraws them."""
-        cells = (
-            "[...document.querySelectorAll('tr')].map(r => [...r.cells].map(c => c.textContent))"
-        )
-        headings, *rows = self.evaluate(cells)
+    def rows(self, table="clients"):
+        """Each row's cells by their headings. Read at one go, since the page redraws them."""
+        found = f"[...document.querySelectorAll('#{table} tr')]"
+        headings, *rows = self.evaluate(f"{found}.map(r => [...r.cells].map(c => c.textContent))")
         return {row[0]: dict(zip(headings, row, strict=True)) for row in rows}
 
     def awaits(self, state):
@@ -84,6 +85,34 @@ def test_it_follows_the_clients_and_the_daemon(start_box, visit):
     box.daemon.start()
     page.awaits("Ready")
     assert page.rows() == {} and page.text("#empty") and not page.text("#notice")
+
+
+def test_it_shows_runs_and_their_owners_as_text(start_box, visit, tmp_path):
+    box = start_box("--state-dir", tmp_path / "state", "--disk-quota", "1MiB", clients={})
+    owner, host = Owner(box.daemon), f"{MARKUP}\u2028numd_ready -1\u2028"
+    owner.open("done").take(3, "done")
+    owner.expect("DELETE", "runs/done/owner")
+    owner.flush()
+    box.ask(None, "PUT", f"/v1/owners/{owner.id}?host={quote(host)}&process=7", None, owner.headers)
+    owner.open("live", rank=0)
+    for step in (1000, 2000):
+        owner.take(step, "live", rank=0, size=1 << 19, disk=True)
+
+    page = visit(box)
+    page.awaits("Ready")
+    eventually(lambda: page.rows("runs")["live, rank 0"]["On disk"] == "failing")
+    rows = page.rows("runs")
+    assert list(rows) == ["live, rank 0", "done"]
+    live, done = rows.values()
+    assert (live["Client"], live["Owner"], live["Step"]) == ("alice", f"{host}:7", "2,000")
+    assert live["Steps/s"][0].isdigit() and live["Checkpoint"].endswith("s ago")
+    assert done["Owner"].startswith("idle") and done["On disk"].endswith("s ago")
+    assert page.evaluate("[document.images.length, document.title]") == [0, "numd"]
+    assert page.browser.get_log("browser") == []
+
+    for name in ("live", "done"):
+        owner.expect("DELETE", f"runs/{name}")
+    eventually(lambda: not page.text("#runs"))
 
 
 def test_it_asks_for_a_token_and_shows_what_that_may_see(start_box, visit):
