@@ -98,7 +98,8 @@ def test_a_generated_client_has_every_op_and_calls_them(client, daemon, tmp_path
 def test_schemathesis_finds_no_failure_and_no_mismatch(start_box, tmp_path):
     pytest.importorskip("schemathesis")
     # A quota below --memory makes what is too large the caller's fault (403), not the daemon's.
-    box = start_box(clients={"ops": CLIENTS["ops"] | {"memory": "4MiB"}})
+    # An owner's request with wait=true is held until its timeout.
+    box = start_box("--owner-timeout", "1", clients={"ops": CLIENTS["ops"] | {"memory": "4MiB"}})
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{box.daemon.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {TOKENS['ops']}", "--checks", CHECKS]
     command += ["--phases", "fuzzing", "--max-examples", EXAMPLES, "--seed", "1"]
