@@ -1,14 +1,16 @@
-"""torch.optim optimizers whose weights and state live in numd.
+"""torch.optim optimizers whose weights and state live in numd, and runs that survive a crash.
 
-    optimizer = numd.torch.AdamW(model.parameters(), lr=3e-4, client=client, name="run1")
+    optimizer = numd.torch.AdamW(model.parameters(), lr=3e-4)
+    run = numd.torch.Run("run1", {"model": model, "optimizer": optimizer})
 
-`CommonOptions` and `Options` list what they take besides torch's arguments.
+`CommonOptions` and `Options` list what the optimizers take besides torch's arguments.
 """
 
 from ._algorithms import LAMB, LARS, SGD, Adagrad, Adam, AdamW, AdEMAMix, Lion, RMSprop
 from ._optimizer import Optimizer
 from ._options import CommonOptions, Options
 from ._prune import prune
+from ._run import Run
 from ._window_algorithms import MFAC, MicroAdam, SparseMFAC
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "Optimizer",
     "Options",
     "RMSprop",
+    "Run",
     "SparseMFAC",
     "prune",
 ]

@@ -1,0 +1,253 @@
+"""The parts of a run: reading their state, and giving it back to them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from ._modules import Survey, holds_unreduced_gradients
+from ._optimizer import Optimizer
+from ._settings import merge, merge_group, plain
+from ._tree import Encoder, Node, local, place_of
+
+OWN_PART = "numd"
+"""It holds what a checkpoint has besides the script's parts."""
+
+Start = dict[str, Any]
+"""How a script set its parts up: the `flags`, and by part the hyperparameters of `groups` and of
+`schedulers`."""
+
+_MEMBERSHIP = ("params", "param_names")
+_SHAPING_STATE = ("amsgrad", "centered")
+_OWN_SETTINGS = ("clip_norm", "check")
+
+
+@dataclass
+class Reading:
+    """The parts at one moment. Its tensors are theirs, and not copies."""
+
+    survey: Survey
+    encoder: Encoder
+    nodes: dict[str, Node]
+    members: dict[str, list[list[str]]]
+    """For each optimizer and group, the names of its parameters."""
+
+    def frozen(self) -> dict[str, Tensor]:
+        """The tensors that are parameters which need no gradient."""
+        params = self.survey.params.values()
+        places = {place_of(local(param)) for param in params if not param.requires_grad}
+        tensors = self.encoder.tensors.items() if places else ()
+        return {key: tensor for key, tensor in tensors if place_of(tensor) in places}
+
+
+class Parts:
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        _check(parts)
+        self.all = dict(parts)
+        self.modules = self._of_class(nn.Module)
+        self.optimizers = self._of_class(torch.optim.Optimizer)
+        self.resident: dict[str, Optimizer] = self._of_class(Optimizer)
+        """The optimizers whose state is in the daemon, which it never leaves."""
+        self.schedulers = self._of_class(LRScheduler)
+        taken = self.modules | self.optimizers
+        self.others = {name: part for name, part in self.all.items() if name not in taken}
+        for name, optimizer in self.resident.items():
+            if optimizer._world.size > 1:
+                raise ValueError(
+                    f"the part {name!r} is shared by workers, so no one of them can take it back "
+                    "to a checkpoint; use DDP and an optimizer without workers="
+                )
+
+    def _of_class(self, kind: type) -> dict[str, Any]:
+        return {name: part for name, part in self.all.items() if isinstance(part, kind)}
+
+    def kinds(self) -> dict[str, str]:
+        """What each part is, as far as another kind could not use its state."""
+        kinds = dict.fromkeys(self.all, "an object") | dict.fromkeys(self.modules, "a module")
+        kinds |= {name: type(part).__name__ for name, part in self.schedulers.items()}
+        for name, optimizer in self.optimizers.items():
+            groups = optimizer.param_groups
+            traits = [key for key in _SHAPING_STATE if any(group.get(key) for group in groups)]
+            if name in self.resident:
+                traits += [f"{key}={value!r}" for key, value in optimizer._settings.items()]
+            title = "numd's optimizer" if name in self.resident else type(optimizer).__name__
+            kinds[name] = f"{title} ({', '.join(sorted(traits))})" if traits else title
+        return kinds
+
+    def start(self) -> Start:
+        return {
+            "flags": self._survey()[0].flags(),
+            "groups": {
+                name: {i: plain(_settings_of(g)) for i, g in enumerate(optimizer.param_groups)}
+                for name, optimizer in self.optimizers.items()
+            },
+            "options": {name: _options_of(part) for name, part in self.resident.items()},
+            "schedulers": {
+                name: _without_last_lr(plain(part.state_dict()))
+                for name, part in self.schedulers.items()
+            },
+        }
+
+    def hide_gradients(self) -> bool:
+        return any(map(holds_unreduced_gradients, self.modules.values()))
+
+    def read(self) -> Reading:
+        # This comes before the survey, since FSDP2 goes back to its shards for it.
+        states = {name: module.state_dict() for name, module in self.modules.items()}
+        survey, members = self._survey()
+        encoder, nodes = Encoder(), {}
+        for name, state in states.items():
+            unwrapped = {survey.unwrapped(name, key): value for key, value in state.items()}
+            nodes[name] = encoder.encode(name, unwrapped)
+        for name in self.optimizers:
+            nodes[name] = encoder.encode(name, self._optimizer_state(name, survey, members[name]))
+        for name, part in self.others.items():
+            nodes[name] = encoder.encode(name, part.state_dict())
+        return Reading(survey, encoder, nodes, members)
+
+    def _survey(self) -> tuple[Survey, dict[str, list[list[str]]]]:
+        """A parameter that no module has counts as its optimizer's, and goes by its position."""
+        survey = Survey(self.modules)
+        names = {id(param): name for name, param in reversed(survey.params.items())}
+        members = {}
+        for part, optimizer in self.optimizers.items():
+            groups = [group["params"] for group in optimizer.param_groups]
+            for position, param in enumerate(chain(*groups)):
+                if id(param) not in names:
+                    names[id(param)] = f"{part}/params.{position}"
+                    survey.params[names[id(param)]] = param
+            members[part] = [[names[id(param)] for param in group] for group in groups]
+        return survey, members
+
+    def _optimizer_state(self, part: str, survey: Survey, members: list[list[str]]) -> Any:
+        optimizer = self.optimizers[part]
+        if part in self.resident:
+            groups = [{**group, "params": None} for group in optimizer.param_groups]
+            state = {"param_groups": groups, "options": _options_of(optimizer)}
+        else:
+            state = dict(optimizer.state_dict())
+        prefix = f"{part}/params."
+        state["params"] = {
+            name.removeprefix(prefix): survey.params[name].detach()
+            for name in chain(*members)
+            if name.startswith(prefix)
+        }
+        return state
+
+    def load(
+        self,
+        states: Mapping[str, Any],
+        members: Mapping[str, list[list[str]]],
+        old: Start,
+        new: Start,
+    ) -> None:
+        """Loads all but the daemon's state. Where the starts differ, the new one's values apply."""
+        survey, own = self._survey()[0], states[OWN_PART]
+        trained = {key: flags | own["flags"][key] for key, flags in old["flags"].items()}
+        survey.set_flags(merge(old["flags"], trained, new["flags"]))
+        for name, module in self.modules.items():
+            survey.load(name, module, states[name])
+        for name in self.optimizers:
+            state = dict(states[name])
+            for position, weights in state.pop("params").items():
+                local(survey.params[f"{name}/params.{position}"].detach()).copy_(local(weights))
+            before, now = old["groups"][name], new["groups"][name]
+            state["param_groups"] = [
+                merge_group(before[i], group, now[i]) if i in before and i in now else group
+                for i, group in enumerate(state["param_groups"])
+            ]
+            self._add_groups(name, state["param_groups"], members[name], survey)
+            if name in self.resident:
+                state["options"] = merge(
+                    old["options"][name], state["options"], new["options"][name]
+                )
+                _load_resident(self.resident[name], state)
+            else:
+                _load_optimizer(self.optimizers[name], state)
+        for name, part in self.others.items():
+            state = states[name]
+            if name in self.schedulers:
+                state = merge(old["schedulers"][name], state, new["schedulers"][name])
+                if old["groups"] != new["groups"]:
+                    _set_last_lr(state, [group["lr"] for group in part.optimizer.param_groups])
+            part.load_state_dict(state)
+        survey.set_gradients(own["gradients"])
+
+    def _add_groups(
+        self, part: str, groups: list[dict[str, Any]], members: list[list[str]], survey: Survey
+    ) -> None:
+        optimizer = self.optimizers[part]
+        have = len(optimizer.param_groups)
+        for group, names in zip(groups[have:], members[have:], strict=True):
+            params: list[Any] = [survey.params[name] for name in names]
+            if "param_names" in optimizer.param_groups[0]:
+                params = list(zip(group.get("param_names", names), params, strict=True))
+            optimizer.add_param_group({**_settings_of(group), "params": params})
+
+
+def _check(parts: Mapping[str, Any]) -> None:
+    if not isinstance(parts, Mapping):
+        raise TypeError(
+            f'parts must be a dict such as {{"model": model}}, not a {type(parts).__name__}'
+        )
+    for name, part in parts.items():
+        usable = isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= 64
+        if not usable or "/" in name or name == OWN_PART:
+            raise ValueError(
+                f"{name!r} cannot name a part; use up to 64 bytes of text without a slash, "
+                f"other than {OWN_PART!r}"
+            )
+        if not all(callable(getattr(part, m, None)) for m in ("state_dict", "load_state_dict")):
+            raise TypeError(
+                f"the part {name!r} is a {type(part).__name__}, which lacks state_dict() or "
+                "load_state_dict(); wrap it in an object that has both"
+            )
+
+
+def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _MEMBERSHIP}
+
+
+def _options_of(optimizer: Optimizer) -> dict[str, Any]:
+    return {key: plain(getattr(optimizer, key)) for key in _OWN_SETTINGS}
+
+
+def _load_resident(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        group.update(_settings_of(saved))
+    for key in _OWN_SETTINGS:
+        setattr(optimizer, key, state["options"][key])
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    for saved in state["param_groups"]:
+        saved.pop("param_names", None)  # This script's may have other prefixes.
+    optimizer.load_state_dict(state)
+    # torch converts the state to each parameter's dtype, which would lose a wider one's bits.
+    params = chain(*(group["params"] for group in optimizer.param_groups))
+    for position, param in zip(count(), params):
+        for key, saved in state.get("state", {}).get(position, {}).items():
+            loaded = optimizer.state[param].get(key)
+            both = isinstance(saved, Tensor) and isinstance(loaded, Tensor)
+            if both and loaded.dtype != saved.dtype:
+                optimizer.state[param][key] = saved
+
+
+def _without_last_lr(state: Any) -> Any:
+    """A scheduler's `_last_lr` is no hyperparameter: it follows the optimizer's groups."""
+    if type(state) is list:
+        return list(map(_without_last_lr, state))
+    if type(state) is dict:
+        return {key: _without_last_lr(item) for key, item in state.items() if key != "_last_lr"}
+    return state
+
+
+def _set_last_lr(state: dict[str, Any], rates: list[Any]) -> None:
+    if "_last_lr" in state:
+        state["_last_lr"] = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
+    for inner in state.get("_schedulers", ()):
+        _set_last_lr(inner, rates)

@@ -1,0 +1,36 @@
+"""Fixtures for numd.torch.Run. Tensors are on the GPU when the daemon is."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.register_assert_rewrite("run_scripts")
+
+from run_processes import Processes  # noqa: E402
+from run_scripts import Script, listed_runs, remove_run  # noqa: E402
+
+
+@pytest.fixture
+def device(daemon):
+    return daemon.backend
+
+
+@pytest.fixture
+def client(daemon):
+    """A client with a fresh name, whose runs are removed after the test."""
+    with daemon.client() as fresh:
+        yield fresh
+        for name in {run["name"] for run in listed_runs(fresh)}:
+            remove_run(fresh, name)
+
+
+@pytest.fixture
+def script(client, device):
+    """script(lr=...) gives a small model, optimizer and scheduler, as a rerun makes them."""
+    return lambda **settings: Script(**{"client": client, "device": device, **settings})
+
+
+@pytest.fixture
+def processes():
+    started = Processes()
+    yield started
+    started.kill()
