@@ -3,14 +3,16 @@
 import gc
 import logging
 import random
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numd.torch
 import pytest
 import torch
 from daemons import PATIENCE_SECONDS
+from numd._connections import Pool
 from numd._http import Transport
 from twins import (
     Trainer,
@@ -23,6 +25,8 @@ from twins import (
     make_model,
     step_with_mean,
 )
+
+UNAVAILABLE = b'{"error": {"code": "unavailable", "message": "no daemon is up"}}'
 
 
 @pytest.fixture
@@ -219,6 +223,37 @@ def test_workers_wait_together(restarting, device):
         step_with_mean(alone, range(3 * step, 3 * step + 3))
     for trainer in [*(future.result() for future in early), team[2]]:
         assert_same(trainer.weights, alone.weights)
+
+
+@pytest.mark.parametrize("body", [b"<html>Bad Gateway</html>", UNAVAILABLE])
+def test_a_proxy_may_answer_for_the_absent_daemon(restarting, device, monkeypatch, body):
+    def connect_as_through_a_proxy(pool):
+        try:
+            return connect(pool)
+        except ConnectionError:
+            near, far = socket.socketpair()
+            ends.enter_context(far).sendall(head + body)
+            return near
+
+    head = b"HTTP/1.1 503 x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(body)
+    connect = Pool.connect
+    pair = Twins(device, {"client": restarting.client()}).train([0])
+    with ExitStack() as ends, monkeypatch.context() as patch:
+        patch.setattr(Pool, "connect", connect_as_through_a_proxy)
+        with stopped(restarting):
+            pair.train([1])
+        restarting.kill()
+        with pytest.raises(numd.Restarted):
+            pair.ours.train([2])
+
+
+def test_a_snapshot_that_cannot_be_restored_is_not_waited_for(restarting, device, tmp_path):
+    trainer = adamw(make_model(device), {"client": restarting.client("a")}).train([0])
+    restarting.stop()
+    (tmp_path / "a.snapshot.safetensors").write_bytes(b"damaged")
+    restarting.start()
+    with pytest.raises(numd.Unavailable, match="cannot be restored"):
+        trainer.train([1])
 
 
 def test_the_wait_ends_at_the_clients_timeout(restarting, device):

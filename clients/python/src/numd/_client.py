@@ -111,7 +111,7 @@ class Client(LinearAlgebra):
         self._ops = {}
 
     def instance(self) -> str:
-        """Names the run of the daemon that this client holds on to."""
+        """Names the instance of the daemon that this client holds on to."""
         if self._transport.instance is None:
             self.info()
         return str(self._transport.instance)

@@ -16,6 +16,7 @@ class Error(Exception):
     """
 
     code: str = "error"
+    _is_daemons = True  # False for a reply that a proxy made
 
     def __init__(
         self, message: str, status: int | None = None, details: Mapping[str, Any] | None = None
@@ -184,6 +185,12 @@ class StorageError(Error):
 
 
 _CLASSES = {kind.code: kind for kind in Error.__subclasses__()} | {Singular.code: Singular}
+
+
+def is_absence(error: Error) -> bool:
+    """Whether no daemon answered, either directly or behind a proxy."""
+    from_proxy = error.status in (502, 503, 504) and not error._is_daemons
+    return from_proxy or isinstance(error, ConnectionFailed)
 
 
 def from_reply(status: int, body: bytes) -> Error:

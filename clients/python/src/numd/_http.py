@@ -16,7 +16,7 @@ from typing import Any, cast
 from urllib.parse import quote
 
 from ._connections import Pool, is_readable, watch
-from ._errors import BadReply, ConnectionFailed, from_reply
+from ._errors import BadReply, ConnectionFailed, Error, from_reply
 from ._inputs import refuse_masked
 from ._interrupts import hang_up, interruptible
 from ._tensors import dtype_name, is_dtype
@@ -197,7 +197,7 @@ class Transport:
         except (OSError, HTTPException) as cause:
             raise ConnectionFailed(f"no reply from numd at {self.url} ({cause})") from cause
         if response.status >= 300:
-            raise from_reply(response.status, body)
+            raise _refusal(response, body)
 
     def json(self, request: Request) -> Any:
         with self.open(request) as reply:
@@ -214,7 +214,7 @@ class Transport:
             if reply.status >= 300:
                 body = reply.read()
                 reusable = _length(request) < _ASKING_BYTES  # or its body may still be owed
-                raise from_reply(reply.status, body)
+                raise _refusal(response, body)
             yield reply
             reusable = not reply.read(1)
         finally:
@@ -297,6 +297,12 @@ class Transport:
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
         first = f"{request.method} {self.pool.base_path}{request.target} HTTP/1.1"
         return f"{first}\r\n{lines}\r\n".encode()
+
+
+def _refusal(response: HTTPResponse, body: bytes) -> Error:
+    error = from_reply(response.status, body)
+    error._is_daemons = "X-Numd-Instance" in response.headers
+    return error
 
 
 def _length(request: Request) -> int:

@@ -15,13 +15,12 @@ from typing import Any, TypeVar
 from ._client import Client
 from ._errors import (
     Changed,
-    ConnectionFailed,
     Error,
     InUse,
     NotFound,
     Restarted,
-    Unavailable,
     Vanished,
+    is_absence,
 )
 from ._heartbeat import Heartbeat, is_stop, now
 from ._http import Request, target
@@ -117,9 +116,9 @@ class _Owner:
         for where in list(self._unreleased):
             try:
                 self.transport.json(Request("DELETE", where))
-            except (ConnectionFailed, Unavailable):
-                break  # The heartbeat has it tried again.
             except Error as error:
+                if is_absence(error) or is_stop(error):
+                    break  # The heartbeat has it tried again.
                 _log.debug("%s was not released: %s", where, error)
             self._unreleased.remove(where)
         if not self.newest and self.heartbeat:
@@ -252,8 +251,9 @@ class Claim:
                             reattach()
                             self._attached = self._instance
                         return work()
-                except (ConnectionFailed, Restarted, Unavailable) as cause:
-                    if not self._await_successor(cause):
+                except Error as cause:
+                    gone = isinstance(cause, Restarted) or is_absence(cause) or is_stop(cause)
+                    if not (gone and self._await_successor(cause)):
                         raise
         finally:
             self._is_working = False
@@ -273,8 +273,8 @@ class Claim:
                     return True
                 if not announced:
                     return False
-            except (ConnectionFailed, Unavailable) as error:
-                if isinstance(error, Unavailable) and not is_stop(error):
+            except Error as error:
+                if not (is_absence(error) or is_stop(error)):
                     raise
                 heartbeat = self._owner.heartbeat
                 announced |= is_stop(error) or bool(heartbeat and heartbeat.stop_announced)

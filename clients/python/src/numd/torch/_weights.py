@@ -199,7 +199,7 @@ class Weights:
         self.ownership.record((m.param for m in members), mapped=self.link.transport == "map")
 
     def _find_places(self) -> list[tuple[int, bool]]:
-        tensors = [member.tensor for member in self.members]
+        tensors = [m.tensor if m.is_dtensor else m.param for m in self.members]  # once a step
         return [(tensor.data_ptr(), tensor.is_contiguous()) for tensor in tensors]
 
 
