@@ -21,6 +21,11 @@ class Case:
     setup: tuple = ()
     watch: tuple = ()  # what shows its effects, besides the buffers and the files
     others: tuple = ()  # the other workers' requests, which a failure may discard
+    # Host memory may come and go in the background, or stay as a spare after a failure.
+    keeps_spares: bool = False
+    # If a failure may leave part of the work done: what comes before the repeat that finishes it.
+    mending: tuple = ()
+    stride: int = 1  # of so many calls, only one is made to fail
 
 
 def npy(array):
@@ -250,10 +255,73 @@ CASES |= {
 }
 
 CASES |= {name: Case(request) for name, request in INTEROP.items()}
+# Nearly all of its thousands of allocations are the JSON parser's.
+CASES["openapi"] = Case(INTEROP["openapi"], stride=13)
+
+# ---- Owners and runs ----
+
+SNAPSHOT = Request("POST /v1/snapshots")
+AS_OWNER = {"X-Numd-Owner": "me"}
+PARTS = {
+    "tensors": {"model/w": {"buffer": "w"}},
+    "optimizers": {"sgd": {"name": "o", "keys": ["0"]}},
+}
+
+
+def owned(line, body=None):
+    return Request(line, body, AS_OWNER)
+
+
+def take(number, query="&wait=true", **tensors):
+    sources = PARTS | {"tensors": PARTS["tensors"] | tensors}
+    metadata = {"sources": json.dumps(sources), "aliases": '{"model/tied": "model/w"}'}
+    body = safetensors.numpy.save({"loader/at": np.arange(3)}, metadata)
+    return owned(f"POST /v1/runs/r/checkpoints?step={number}{query}", body)
+
+
+def of_run(request, *setup, **traits):
+    """The snapshot comes first, since it finishes what the daemon does in the background."""
+    watch = (SNAPSHOT.line, "GET /v1/runs", "GET /v1/runs/r/checkpoint", *STATE)
+    return Case(request, (OWNER, *setup), watch, keeps_spares=True, **traits)
+
+
+OWNER = Request("PUT /v1/owners/me?host=here&process=1")
+SGD, STEP = define("sgd", params=["w"], momentum=0.5), step(grads={"w": X})
+TRAINED = (W, SGD, STEP)
+CLAIM = owned("PUT /v1/optimizers/o/owner?temporary=true")
+OPEN = owned("PUT /v1/runs/r", {"bytes": 1000, "optimizers": ["o"]})
+TAKEN = (*TRAINED, OPEN, take(1))
+RESTORE = Request("POST /v1/runs/r/restore", PARTS | {"return": ["loader/at"]})
+CASES |= {
+    "register_owner": Case(OWNER),
+    "end_owner": of_run(Request("DELETE /v1/owners/me"), *TAKEN, CLAIM),
+    "claim_optimizer": of_run(CLAIM, *TRAINED),
+    "release_optimizer": of_run(owned("DELETE /v1/optimizers/o/owner"), *TRAINED, CLAIM),
+    "claim_run": of_run(OPEN),
+    "claim_rank": of_run(owned("PUT /v1/runs/r?rank=1")),
+    "release_run": of_run(owned("DELETE /v1/runs/r/owner"), *TAKEN),
+    "get_run": of_run(Request("GET /v1/runs/r"), *TAKEN),
+    "list_runs": of_run(Request("GET /v1/runs"), *TAKEN),
+    "delete_run": of_run(owned("DELETE /v1/runs/r"), *TAKEN),
+    "take": of_run(take(2), *TAKEN),
+    "run_snapshot": of_run(SNAPSHOT, *TAKEN),
+    "export_part": of_run(Request("GET /v1/runs/r/checkpoint?part=model"), *TAKEN),
+    "checkpoint_info": of_run(Request("GET /v1/runs/r/checkpoint?view=info"), *TAKEN),
+    "restore": of_run(RESTORE, *TAKEN, STEP, mending=(SGD,)),
+}
+
+# These need a daemon whose host memory is too small for their checkpoints.
+LITTLE_HOST_MEMORY = ("--host-memory", "64KiB")
+TOO_LARGE = (*TRAINED, Request("PUT /v1/buffers/big?zeros=true&dtype=u8&shape=65536"), OPEN)
+ON_DISK = (*TOO_LARGE, take(1, big={"buffer": "big"}))
+DISK_CASES = {
+    "take": of_run(take(2, big={"buffer": "big"}), *ON_DISK),
+    "restore": of_run(RESTORE, *ON_DISK, STEP, mending=(SGD,)),
+    "delete": of_run(owned("DELETE /v1/runs/r"), *ON_DISK, mending=(OWNER,)),
+}
 
 # ---- Snapshots and clients ----
 
-SNAPSHOT = Request("POST /v1/snapshots")
 CASES |= {
     "first_snapshot": of_optimizer(SNAPSHOT, define("mfac", m=3)),
     "next_snapshot": of_optimizer(SNAPSHOT, ADAM, SNAPSHOT, step()),

@@ -22,6 +22,15 @@ def without_ids(data):
     return re.sub(rb"[0-9a-f]{16,}", lambda found: b"#" * len(found[0]), data)
 
 
+# What a run's description says of time, and of work that goes on in the background.
+UNSETTLED = {"idle", "age", "steps_per_second", "host_bytes", "disk_bytes", "bytes", "error"}
+UNSETTLED |= {"disk_due", "memory", "disk"}
+
+
+def settled(members):
+    return {key: value for key, value in members.items() if key not in UNSETTLED}
+
+
 @dataclass(frozen=True)
 class Request:
     line: str  # such as "GET /v1/info"; {client} and {job} are filled in
@@ -40,6 +49,8 @@ class Reply:
     def comparable(self):
         if self.body.startswith(b"# HELP"):  # of metrics, only the families stay the same
             return self.status, re.findall(rb"^# TYPE .*", self.body, re.MULTILINE)
+        if self.body.startswith(b"{") and b'"idle": ' in self.body:
+            return self.status, json.loads(self.body, object_hook=settled)
         return self.status, without_ids(self.body)
 
 
@@ -158,13 +169,19 @@ class Rig:
         return reply
 
     def files(self):
-        paths = self.folder.iterdir()
-        return {without_ids(path.name.encode()): path.read_bytes() for path in paths}
+        """A checkpoint's serial number is left out, since attempts that fail use some up. Of the
+        folders only a rank's says anything."""
+        found = {}
+        for path in self.folder.rglob("*"):
+            name = re.sub(r"-\d+-", "-", str(path.relative_to(self.folder)))
+            if path.is_file() or "@" in path.name:
+                found[without_ids(name.encode())] = path.read_bytes() if path.is_file() else b""
+        return found
 
     def remove_partial_files(self):
         """As the next start would. They stay when removing them fails too."""
-        for path in self.folder.glob("*.partial"):
-            path.unlink()
+        for path in self.folder.rglob("*partial"):
+            path.unlink(missing_ok=True)
 
     def holdings(self, case):
         """All that the client can see of what it holds, and its files."""

@@ -4,7 +4,8 @@ import itertools
 import re
 
 import pytest
-from cases import CASES, OPS
+from cases import CASES, DISK_CASES, LITTLE_HOST_MEMORY, OPS, TAKEN, of_run, take
+from snapshot_files import wait_until
 
 
 def test_every_route_and_op_has_a_case(start_rig):
@@ -46,12 +47,19 @@ class Trial:
         assert reply.status in (429, 503, 507), reply
         error = reply.json()["error"]
         assert error if " /v2" in self.case.request.line else error["message"]
+        if self.case.mending:
+            return self.check_mended()
         seen, files = self.rig.holdings(self.case)
         assert seen == self.before[0]
         # The directory is flushed last, when the file has already been replaced or removed.
         assert files == self.before[1] or (failed == "fsync" and files == self.after[1])
-        if ledger and not self.case.others:
+        if ledger and not self.case.others and not self.case.keeps_spares:
             self.rig.await_ledger(ledger)
+        self.check_done(self.call()[0])
+
+    def check_mended(self):
+        for request in self.case.mending:
+            self.rig.prepare(request)
         self.check_done(self.call()[0])
 
     def run(self, number, lasting):
@@ -63,7 +71,9 @@ class Trial:
         if lasting:
             rig.remove_partial_files()
         try:
-            if reply.status == 0:  # there was no memory to say which of the two it was
+            if reply.status == 0 and case.mending and rig.holdings(case) != self.after:
+                self.check_mended()
+            elif reply.status == 0:  # there was no memory to say which of the two it was
                 assert failed
                 seen, files = rig.holdings(case)
                 assert seen in (self.before[0], self.after[0])
@@ -78,11 +88,50 @@ class Trial:
             raise AssertionError(f"call {number}, {failed}, {lasting=}: {reply}") from error
         return failed
 
+    def run_all(self):
+        for lasting in (False, True):
+            failures = (self.run(n, lasting) for n in itertools.count(1, self.case.stride))
+            assert len(list(itertools.takewhile(bool, failures))) >= 3
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_request_takes_effect_whole_or_not_at_all(start_rig, name):
     """The daemon's exit status shows what LeakSanitizer finds, in a build that has it."""
-    trial = Trial(start_rig(), CASES[name])
-    for lasting in (False, True):
-        failures = (trial.run(number, lasting) for number in itertools.count(1))
-        assert len(list(itertools.takewhile(bool, failures))) >= 3
+    Trial(start_rig(), CASES[name]).run_all()
+
+
+@pytest.mark.parametrize("name", DISK_CASES)
+def test_so_does_one_for_a_checkpoint_that_is_only_on_the_disk(start_rig, name):
+    rig, case = start_rig("state", *LITTLE_HOST_MEMORY), DISK_CASES[name]
+    rig.begin(case)
+    [kept] = rig.watcher.expect("GET /v1/runs/r").json()["checkpoints"]
+    assert (kept["memory"], kept["disk"]) == (False, True)
+    rig.end()
+    Trial(rig, case).run_all()
+
+
+def test_a_checkpoint_that_fails_after_the_reply_is_reported_and_costs_no_other(start_rig):
+    rig, case = start_rig(), of_run(take(2, "&disk=true"), *TAKEN)
+    idle, outcomes = rig.ledger(), set()
+
+    def outcome():
+        run = rig.watcher.expect("GET /v1/runs/r").json()
+        newest = run["checkpoints"][-1]
+        if "error" in run:
+            return "not written" if newest["step"] == 2 else "not copied"
+        return "written" if newest["step"] == 2 and newest["disk"] else None
+
+    for number in itertools.count(1):
+        rig.begin(case)
+        first = rig.watcher.expect("GET /v1/runs/r/checkpoint")
+        rig.arm(number)
+        if rig.call(case).status == 200:
+            wait_until(outcome)
+            outcomes.add(outcome())
+        failed = rig.arm(0)
+        assert rig.watcher.expect("GET /v1/runs/r/checkpoint?step=1") == first, number
+        rig.end()
+        rig.await_ledger(idle)
+        if not failed:
+            break
+    assert {"written", "not written"} <= outcomes

@@ -6,11 +6,12 @@ import json
 import signal
 
 import pytest
-from cases import SNAPSHOT, STATE, Case, W, define
+from cases import OPEN, OWNER, SNAPSHOT, STATE, TAKEN, TRAINED, Case, W, take
 from faulty import PATIENCE_SECONDS, Line, Request
 from snapshot_files import await_log
 
-HOLDING = Case(SNAPSHOT, (W, define("sgd", params=["w"])), STATE)
+EXPORT = "GET /v1/runs/r/checkpoint?part=model"
+HOLDING = Case(SNAPSHOT, (OWNER, *TAKEN, Request("DELETE /v1/owners/me")), (*STATE, EXPORT))
 INFO = "GET /v1/info"
 
 
@@ -44,6 +45,16 @@ def test_a_start_restores_all_or_keeps_the_snapshot(start_rig, start_faulty):
     assert outcomes == {"no start", "refused"}
 
 
+def stop_failing(rig, number):
+    """The exit status, when that call and all later ones fail."""
+    rig.arm(number, lasting=True)
+    rig.daemon.process.send_signal(signal.SIGTERM)
+    rig.daemon.process.send_signal(signal.SIGINT)  # or it would try for ever
+    status = rig.daemon.wait(PATIENCE_SECONDS)
+    assert status in (0, 1), number
+    return status
+
+
 def test_a_stop_saves_all_or_says_that_it_did_not(start_rig):
     for number in itertools.count(1):
         rig = start_rig(f"state{number}")
@@ -51,10 +62,7 @@ def test_a_stop_saves_all_or_says_that_it_did_not(start_rig):
         files = rig.files()
         rig.watcher.expect("PUT /v1/buffers/w", [7])
         held = rig.holdings(HOLDING)[0]
-        rig.arm(number, lasting=True)
-        rig.daemon.process.send_signal(signal.SIGTERM)
-        rig.daemon.process.send_signal(signal.SIGINT)  # or it would try for ever
-        status = rig.daemon.wait(PATIENCE_SECONDS)
+        status = stop_failing(rig, number)
         rig.remove_partial_files()
         replaced = rig.files() != files
         if replaced:
@@ -63,8 +71,22 @@ def test_a_stop_saves_all_or_says_that_it_did_not(start_rig):
             assert again.holdings(HOLDING)[0] == held, number
         if status == 0:
             break
-        assert status == 1, number
     assert number > 5 and replaced
+
+
+def test_a_stop_writes_a_checkpoint_or_says_that_it_did_not(start_rig):
+    for number in itertools.count(1):
+        rig = start_rig(f"state{number}")
+        rig.begin(Case(SNAPSHOT, (OWNER, *TRAINED, OPEN, take(1, "&wait=true&disk=false"))))
+        held = rig.watcher.expect(EXPORT)
+        status = stop_failing(rig, number)
+        if status == 0 or list(rig.folder.glob("runs/*/r/*.safetensors")):
+            again = start_rig(f"state{number}")
+            again.watcher.client = rig.watcher.client
+            assert again.watcher.expect(EXPORT) == held, number
+        if status == 0:
+            break
+    assert number > 5
 
 
 def test_a_reload_takes_the_new_tokens_or_keeps_the_old(start_faulty, tmp_path, capfd):
