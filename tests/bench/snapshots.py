@@ -84,7 +84,7 @@ def longest_wait(client):
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(client.snapshot)
         while not saving.done():
-            waits.append(seconds(client.buffer, "p0"))
+            waits.append(seconds(client.buffers, "none"))
             time.sleep(0.005)
     saving.result()
     return max(waits)
