@@ -151,6 +151,7 @@ static nd_claim copy_of(const held_claim *held)
     nd_claim claim = held->claim;
     claim.owner = held->owner->identity;
     claim.silent = !is_live(held->owner);
+    claim.lapsed = nd_now() >= held->owner->lapses_at;
     return claim;
 }
 
@@ -158,6 +159,13 @@ static void end_at(nd_owners *owners, owner *who, double when)
 {
     who->ends_at = when;
     owners->next_end = fmin(owners->next_end, when);
+}
+
+static void prolong(nd_owners *owners, owner *who, last_event event)
+{
+    who->last = event;
+    who->lapses_at = nd_now() + (double)owners->limits->owner_timeout;
+    end_at(owners, who, who->lapses_at + (double)owners->limits->owner_ttl);
 }
 
 /* Ends the claims that match. Their memory is freed after the lock has been let go, which this
@@ -233,10 +241,8 @@ static nd_status note_event(nd_owners *owners, const nd_identity *identity, last
     if (who) {
         static _Atomic uint64_t renewals; /* so that an owner which comes back reuses no number */
         who->identity = *identity;
-        who->last = event;
         *renewal = who->renewal = ++renewals;
-        who->lapses_at = nd_now() + (double)owners->limits->owner_timeout;
-        end_at(owners, who, who->lapses_at + (double)owners->limits->owner_ttl);
+        prolong(owners, who, event);
     }
     unlock_and_refund(owners, &paid);
     return who ? nd_ok() : paid.outcome.code ? paid.outcome : nd_no_host_memory();
@@ -429,8 +435,18 @@ nd_status nd_claim_make(nd_owners *owners, const nd_claim *claim)
 
 nd_status nd_claim_restore(nd_owners *owners, const nd_claim *claim)
 {
-    ND_TRY(note_event(owners, &claim->owner, RESTORED, &(uint64_t){0}));
-    return nd_claim_make(owners, claim);
+    pthread_mutex_lock(&owners->lock);
+    const bool known = find_owner(owners, claim->owner.id);
+    pthread_mutex_unlock(&owners->lock);
+    if (!known) ND_TRY(note_event(owners, &claim->owner, RESTORED, &(uint64_t){0}));
+    ND_TRY(nd_claim_make(owners, claim));
+    /* An owner that was awake at the stop is back within moments, unless it ended with the daemon,
+     * as at a reboot. Its rerun then needs the memory, and has a checkpoint to go on from. */
+    pthread_mutex_lock(&owners->lock);
+    owner *who = find_owner(owners, claim->owner.id);
+    if (who && claim->key.kind == ND_RUN_KEY && !claim->lapsed) end_at(owners, who, who->lapses_at);
+    pthread_mutex_unlock(&owners->lock);
+    return nd_ok();
 }
 
 nd_status nd_claim_carry_on(nd_owners *owners, const nd_key *key, const char *id, const char *since,
@@ -445,8 +461,7 @@ nd_status nd_claim_carry_on(nd_owners *owners, const nd_key *key, const char *id
         held->claim.instance = *now;
         owners->edits++;
         /* The request shows that the owner is awake, so nobody may take over before it renews. */
-        held->owner->lapses_at = nd_now() + (double)owners->limits->owner_timeout;
-        if (held->owner->last == RESTORED) held->owner->last = RENEWED;
+        if (held->owner->last != HUNG_UP) prolong(owners, held->owner, RENEWED);
     }
     pthread_mutex_unlock(&owners->lock);
     if (kept) return nd_ok();

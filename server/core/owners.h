@@ -58,7 +58,9 @@ typedef struct {
     bool temporary; /* the optimizer and its buffers go when the claim does */
     nd_key run;     /* that a temporary optimizer is a part of; its name is empty if none */
     nd_id instance; /* of the daemon that the owner last made the claim with */
-    bool silent;    /* its owner is not live; set only in the copies that are handed out */
+    /* These are set in the copies that are handed out. */
+    bool silent; /* its owner is not live */
+    bool lapsed; /* and has not been for the whole timeout */
 } nd_claim;
 
 typedef struct {

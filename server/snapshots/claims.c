@@ -15,6 +15,7 @@ static void print_claim(void *json, const nd_claim *claim)
     nd_text_member(json, "instance", claim->instance.text);
     nd_text_member(json, "optimizer", is_run ? "" : claim->key.name);
     nd_text_member(json, "run", run->name);
+    nd_text_item(json, "\"lapsed\": %s", claim->lapsed ? "true" : "false");
     nd_text_item(json, "\"worker\": %d, \"rank\": %d, \"temporary\": %s}",
                  is_run ? ND_ALONE : claim->key.member, run->member,
                  claim->temporary ? "true" : "false");
@@ -48,6 +49,7 @@ static nd_status read_claim(nd_client *client, const cJSON *item)
     if (optimizer.name[0])
         claim = (nd_claim){optimizer, claim.owner, cJSON_IsTrue(nd_json_member(item, "temporary")),
                            run};
+    claim.lapsed = cJSON_IsTrue(nd_json_member(item, "lapsed"));
     snprintf(claim.owner.id, sizeof claim.owner.id, "%s", text_of(item, "owner"));
     snprintf(claim.owner.host, sizeof claim.owner.host, "%s", text_of(item, "host"));
     snprintf(claim.instance.text, sizeof claim.instance.text, "%s", text_of(item, "instance"));

@@ -145,7 +145,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=30, help="for the throughput")
     parser.add_argument("--repeats", type=int, default=9, help="of a checkpoint")
     options, rest = parser.parse_known_args()
-    settings = example.make_parser().parse_args([*EXAMPLE_FLAGS, "--device", options.backend, *rest])
+    settings = example.make_parser().parse_args(
+        [*EXAMPLE_FLAGS, "--device", options.backend, *rest]
+    )
     with (
         tempfile.TemporaryDirectory(dir=options.folder) as folder,
         daemon(options, Path(folder) / "state") as (client, _),

@@ -113,13 +113,20 @@ static bool find_claim(nd_client *client, const nd_resource *optimizer, nd_claim
     return nd_claims_find(&client->owners, &key, out);
 }
 
+/* A silent owner's optimizer is listed by itself, so that it can be removed without its run. */
+static bool counts_with_run(nd_client *client, const nd_claim *claim)
+{
+    return !claim->silent && nd_claim_is_held(&client->owners, &claim->run, claim->owner.id);
+}
+
 static void list_run(void *json, const nd_run *run)
 {
     nd_client *client = run->client;
     uint64_t bytes = bytes_going_with(client, &run->key);
     nd_claim claim;
     ND_EACH_RESOURCE (item, &client->resources, ND_OPTIMIZERS)
-        if (find_claim(client, item, &claim) && nd_keys_overlap(&claim.run, &run->key))
+        if (find_claim(client, item, &claim) && counts_with_run(client, &claim) &&
+            nd_keys_overlap(&claim.run, &run->key))
             bytes += footprint_of(client, (nd_optimizer *)item).device;
     print_members(json, run);
     nd_text_item(json, "\"device_bytes\": %" PRIu64 "}", bytes);
@@ -127,9 +134,9 @@ static void list_run(void *json, const nd_run *run)
 
 static void list_optimizer(nd_client *client, const nd_optimizer *optimizer, nd_text *json)
 {
-    nd_claim claim, of_run;
+    nd_claim claim;
     const bool owned = find_claim(client, &optimizer->resource, &claim);
-    if (owned && claim.run.name[0] && nd_claims_find(&client->owners, &claim.run, &of_run)) return;
+    if (owned && counts_with_run(client, &claim)) return;
     const footprint taken = footprint_of(client, optimizer);
     nd_text_item(json, "{\"name\": \"%s\", \"kind\": \"optimizer\", \"step\": %" PRId64,
                  optimizer->resource.name, optimizer->last.number);

@@ -146,6 +146,23 @@ def test_an_owner_that_died_while_the_daemon_was_down_keeps_nobody_out(keeping):
     assert holdings(Owner(daemon).open()) == []
 
 
+def test_a_run_whose_owner_ended_with_the_daemon_soon_leaves_the_device(keeping):
+    daemon = keeping("--owner-timeout", "2")
+    asleep = Owner(daemon)
+    asleep.expect("PUT", "optimizers/asleep/owner", temporary=True)
+    define(asleep, "asleep")
+    asleep.open("other", {"optimizers": ["asleep"]})
+    wait_until(lambda: "asleep" in asleep.listing())
+    owner = Owner(daemon)
+    owner.expect("PUT", CLAIM, temporary=True)
+    define(owner)
+    owner.open(body={"optimizers": ["adam"]}).take(1)
+    daemon.restart()
+    wait_until(lambda: holdings(owner) == ["torch/asleep/w", "torch/asleep/w.grad"])
+    owner.expect("DELETE", "runs/asleep")
+    assert (holdings(owner), owner.steps()) == ([], [1])
+
+
 def test_removing_a_named_optimizer_frees_its_buffers(daemon, client):
     client.put("w", np.ones(3, np.float32))
     client.put("w.grad", np.ones(3, np.float32))
