@@ -299,7 +299,11 @@ nd_status nd_runs_enter(nd_runs *runs, nd_client *client, const nd_key *key, con
 
     if (fresh) nd_run_free(fresh);
     if (!runs->disk && bytes) st = nd_run_reserve(run, bytes);
+    /* If it stayed, a second try would take a rank for one that the daemon has known all along. */
+    const bool doomed = st.code && *created;
+    if (doomed) run->deleting = true;
     nd_run_abandon_taking(run);
+    if (doomed) nd_runs_delete(runs, client);
     return st;
 }
 

@@ -1,14 +1,18 @@
 """Where checkpoints lie, what makes way for them, and what a failing disk costs."""
 
+import random
 import resource
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from daemons import BUILD, PATIENCE_SECONDS
 from owners import Owner, weights_at
+from plain_json import ask
 from snapshot_files import await_log, checksum_of, crash, seal, split, status_of, wait_until
 from tenants import CLIENTS, bearer, start_box_fixture  # noqa: F401
 
@@ -267,3 +271,45 @@ def test_a_gpu_fault_writes_what_is_in_host_memory(start_daemon, tmp_path):
     assert daemon.wait(PATIENCE_SECONDS) == 1
     daemon.start()
     assert owner.has_weights(1, size=5 * MIB) and owner.has_weights(2, size=5 * MIB)
+
+
+def churn(daemon, seed):
+    """Each step's weights follow from its number, so any checkpoint can be told from a torn one."""
+    chance, client = random.Random(seed), daemon.client(f"c{seed % 2}")
+    owner, name, step = Owner(daemon, client.name), f"r{seed}", 0
+    sources = {"tensors": {"model/w": {"buffer": name}}}
+    for _ in range(60):
+        kept = owner.open(name).steps(name)
+        assert kept[-1:] == [step][: step > 0]
+        action = chance.random()
+        if action < 0.6:
+            step += 1
+            client.put(name, weights_at(step, chance.choice([1, 2, 5]) * MIB))
+            keywords = {"metadata": {"sources": sources}, "disk": chance.random() < 0.3}
+            owner.take(step, name, tensors={}, **keywords)
+            owner.expect("PATCH", f"buffers/{name}", bytes(4), offset=0)
+        elif action < 0.75 and kept:
+            found = owner.export(name)["model/w"]
+            assert np.array_equal(found, weights_at(step, found.size))
+        elif action < 0.85:
+            owner.flush()
+        elif action < 0.95:
+            owner.leave()
+            time.sleep(0.1)
+            owner.renew()
+        else:
+            owner.expect("DELETE", f"runs/{name}")
+            step = 0
+    owner.open(name).expect("DELETE", f"runs/{name}")
+    client.delete(name)
+    owner.leave()
+    client.close()
+
+
+def test_runs_that_compete_for_memory_and_the_disk_stay_whole_and_leave_nothing(keeping, tmp_path):
+    daemon = keeping("--host-memory", "48MiB", "--disk-quota", "32MiB", "--snapshot-interval", "1")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(partial(churn, daemon), range(4)))
+    assert not list((tmp_path / "runs").rglob("*.safetensors"))
+    metrics = partial(ask, daemon.client(), "GET", "/metrics")
+    wait_until(lambda: b"numd_daemon_host_memory_used_bytes 0\n" in metrics())

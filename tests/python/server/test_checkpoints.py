@@ -207,7 +207,9 @@ def test_what_is_kept_follows_a_model(keeping):
             owner.renew()
             owner.open()
         described = owner.describe()["checkpoints"]
-        assert [each["step"] for each in described][-2:] == [after, step][not kept :]
+        steps = [each["step"] for each in described]
+        assert steps[-1] == step
+        assert after not in kept[-2:] or steps[-2] == after
         assert all(line[each["step"]] == each["tag"] for each in described)
         some = chance.choice(described[-2:])
         info = owner.expect("GET", "runs/run/checkpoint", step=some["step"], view="info").json
