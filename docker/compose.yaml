@@ -2,6 +2,7 @@
 # how to make the two secrets.
 #
 #   NUMD_GPU        the card, by index or UUID; both containers must have the same one
+#   NUMD_RAM        the daemon's limit on host memory, which must count the checkpoints
 #   NUMD_PUBLISH    where the host serves numd
 #   TRAINER_IMAGE   any image with NumPy and torch 2.6 or later
 
@@ -30,9 +31,12 @@ services:
     volumes:
       - state:/var/lib/numd
       - map:/run/numd
-    # A GPU fault ends the daemon, and a new one restores the snapshots.
+    # numd takes a quarter of this as --host-memory, and gives checkpoints three quarters of that.
+    # A live run holds up to three, so the limit should be 16 times the size of one.
+    mem_limit: ${NUMD_RAM:-32g}
+    # A GPU fault ends the daemon, and a new one restores the snapshots and the runs.
     restart: unless-stopped
-    # A stop finishes the queues and writes every client's snapshot.
+    # A stop finishes the queues and writes every client's snapshot and checkpoints.
     stop_grace_period: 10m
     read_only: true
     cap_drop: [ALL]
@@ -54,6 +58,11 @@ services:
       - ../clients/python/src:/opt/numd/src:ro
       - ./trainer.py:/opt/numd/trainer.py:ro
     command: [python, /opt/numd/trainer.py, /run/secrets/token]
+    # A trainer that was killed, or whose daemon was, carries on from its last checkpoint. The
+    # count ends the retries of a script that fails every time.
+    restart: on-failure:10
+    read_only: true
+    tmpfs: [/tmp]
 
 secrets:
   clients: {file: secrets/clients.json}

@@ -51,9 +51,10 @@ spec:
           ports:
             - {name: http, containerPort: 7878}
           resources:
-            requests: {cpu: "2", memory: 16Gi}
-            # numd takes a quarter of the memory limit as --host-memory.
-            limits: {memory: 16Gi, nvidia.com/gpu: 1}
+            requests: {cpu: "2", memory: 32Gi}
+            # numd takes a quarter of the memory limit as --host-memory, and gives checkpoints three
+            # quarters of that. A live run holds up to three, so allow 16 times the size of one.
+            limits: {memory: 32Gi, nvidia.com/gpu: 1}
           # Nothing answers until the snapshots are restored: this allows an hour.
           startupProbe:
             httpGet: {path: /readyz, port: http}

@@ -1,14 +1,18 @@
 """The files in docker/, as far as they can be tried without an engine."""
 
+import os
 import shutil
+import signal
+import subprocess
 import sys
 from contextlib import closing
 from http.client import HTTPConnection
 
+import containers
 import pytest
-from daemons import PATIENCE_SECONDS, ROOT
+from daemons import PATIENCE_SECONDS, ROOT, innermost
 from manual_blocks import example
-from programs import UNPACKED, needs, run
+from programs import ENVIRONMENT, UNPACKED, needs, run
 
 yaml = pytest.importorskip("yaml")
 
@@ -46,31 +50,72 @@ def test_compose_accepts_the_file(project):
         assert card["device_ids"] == ["3"]
 
 
-@pytest.mark.large
-def test_the_composed_trainer_maps_its_weights_and_outlasts_a_restart(
-    project, start_daemon, monkeypatch
-):
+@pytest.fixture
+def trainer(project, monkeypatch):
+    """The compose file's trainer as a command. Daemons get the file's settings from now on."""
     pytest.importorskip("torch")
     compose = yaml.safe_load((project / "compose.yaml").read_text())
-    numd, trainer = compose["services"]["numd"], compose["services"]["trainer"]
     mounts = {f"/run/secrets/{k}": project / v["file"] for k, v in compose["secrets"].items()}
     mounts |= {
-        "/run/numd/map.sock": project / "map",
+        "/run/numd/map.sock": project / "map/socket",
         "/opt/numd/trainer.py": project / "trainer.py",
     }
+    for volume in ("map", "state", "tmp"):
+        (project / volume).mkdir()
+    for name, value in compose["services"]["numd"]["environment"].items():
+        monkeypatch.setenv(name, str(mounts[value]))
+    words = compose["services"]["trainer"]["command"][1:]
+    return [sys.executable, *(mounts[word] for word in words)]
 
-    with monkeypatch.context() as inside:
-        for name, value in numd["environment"].items():
-            inside.setenv(name, str(mounts[value]))
-        daemon = start_daemon("--state-dir", project / "state")
-        command = [sys.executable, *(mounts[word] for word in trainer["command"][1:])]
-        printed = run(*command, variables={"NUMD_URL": daemon.url, "OMP_NUM_THREADS": "1"})
-        assert "step 200, loss 0.00" in printed
-        daemon.restart()
 
-    with daemon.client("trainer", token=mounts["/run/secrets/token"].read_text().strip()) as client:
-        assert client.optimizer("line").steps == 200
-        assert client.get("torch/line/weight") == pytest.approx(1, abs=0.05)
+def train(trainer, daemon):
+    return run(*trainer, variables={"NUMD_URL": daemon.url, "OMP_NUM_THREADS": "1"}).splitlines()
+
+
+@pytest.mark.large
+def test_the_composed_trainer_maps_its_weights_and_outlasts_a_restart(
+    project, trainer, start_daemon
+):
+    daemon = start_daemon("--state-dir", project / "state")
+    last = train(trainer, daemon)[-1]
+    assert last.startswith("trained for 1000 steps")
+    assert float(last.split()[-1]) < 0.01
+    daemon.restart()
+    rerun = train(trainer, daemon)
+    assert rerun[-1] == last
+    assert not [line for line in rerun if line.startswith("step ")]
+
+
+@needs("unshare", "nsenter", "setpriv", "ip")
+@pytest.mark.large
+def test_a_killed_trainer_carries_on_from_another_container(project, trainer, start_daemon):
+    if refusal := containers.refusal(project / "tmp"):
+        pytest.skip(f"this machine does not allow it: {refusal}")
+    plain = start_daemon()
+    expected = train(trainer, plain)
+    plain.stop()
+
+    launcher = containers.first(writable=[project / "state", project / "map"])
+    daemon = start_daemon(
+        *("--state-dir", project / "state", "--listen", "0.0.0.0:0"), launcher=launcher
+    )
+
+    def start_trainer(subnet):
+        beside, address = containers.beside(daemon.pid, subnet, project / "tmp")
+        variables = {"NUMD_URL": daemon.url.replace("0.0.0.0", address), "OMP_NUM_THREADS": "1"}
+        variables |= {"TMPDIR": str(project / "tmp"), "no_proxy": "*"}
+        return subprocess.Popen(
+            [*beside, *trainer], stdout=subprocess.PIPE, text=True, env=ENVIRONMENT | variables
+        )
+
+    with start_trainer(subnet=1) as first:
+        assert [first.stdout.readline().strip() for _ in range(2)] == expected[:2]
+        os.kill(innermost(first.pid), signal.SIGKILL)
+    with start_trainer(subnet=2) as second:
+        rerun = second.communicate(timeout=PATIENCE_SECONDS)[0].splitlines()
+    assert second.returncode == 0
+    assert 1 < len(rerun) < len(expected)
+    assert rerun == expected[-len(rerun) :]
 
 
 def test_kubernetes_accepts_the_manifests():
