@@ -32,7 +32,7 @@ def compare(client, settings):
     tokens = example.read_tokens(settings)
     kinds = [
         partial(torch.optim.AdamW, fused=True),
-        partial(numd.torch.AdamW, client=client, name="compared", transport="map"),
+        partial(numd.torch.AdamW, client=client, transport="map"),
     ]
     models = [example.make_model(settings) for _ in kinds]
     optimizers = [
@@ -75,11 +75,10 @@ def run_and_kill(client, flags, steps):
 
 
 def carries_on(client, flags, steps):
+    flags = [*flags, "--every", "1"]
     first = run_and_kill(client, flags, min(KILL_AT_STEP, steps // 3))
-    held = client.optimizer("gpt2").steps
-    print(f"numd is at step {held}")
     second = run_and_kill(client, flags, 2)
-    return held - first[-1] in (0, 1) and second[0] == held + 1
+    return second[0] - first[-1] in (0, 1)  # The kill may fall before the last step's checkpoint.
 
 
 def main():
@@ -92,7 +91,7 @@ def main():
         if not compare(client, settings):
             sys.exit("numd's loss does not follow torch's")
         if not options.no_kill and not carries_on(client, flags, settings.steps):
-            sys.exit("the rerun did not carry on from numd's step")
+            sys.exit("the rerun did not carry on from its last checkpoint")
 
 
 if __name__ == "__main__":

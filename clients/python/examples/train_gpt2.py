@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Trains GPT-2 on the bytes of a text, with its weights and AdamW's state in numd.
 
-Kill it at any moment and run it again: it carries on from the step that numd holds.
+Kill it at any moment and run it again: it carries on from its last checkpoint in numd.
 Needs torch and transformers, and downloads nothing.
 """
 
@@ -27,9 +27,14 @@ WARM_UP_STEPS = 20
 
 def make_parser():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", default="http://127.0.0.1:7878")
+    parser.add_argument("--url", help="default: NUMD_URL, or else the daemon on this host")
     parser.add_argument("--name", default="gpt2", help="of the run in numd")
-    parser.add_argument("--anew", action="store_true", help="discard that run and start again")
+    parser.add_argument(
+        "--resume",
+        action=argparse.BooleanOptionalAction,
+        help="carry on even with other flags, or discard the run; default: only with the same",
+    )
+    parser.add_argument("--every", type=int, metavar="STEPS", help="between checkpoints")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--steps", type=int, default=200)
@@ -78,15 +83,12 @@ def main():
     tokens = read_tokens(options)
     model = make_model(options)
     optimizer = numd.torch.AdamW(
-        model.named_parameters(),
-        betas=(0.9, 0.95),
-        clip_norm=1.0,
-        client=numd.Client(options.url),
-        name=options.name,
-        resume=not options.anew,
+        model.named_parameters(), betas=(0.9, 0.95), clip_norm=1.0, client=numd.Client(options.url)
     )
-    print(f"from step {optimizer.steps}; {optimizer.transport}: {optimizer.transport_reason}")
-    for step in range(optimizer.steps, options.steps):
+    parts = {"model": model, "optimizer": optimizer}
+    run = numd.torch.Run(options.name, parts, every=options.every, resume=options.resume)
+    print(f"from step {run.step}; {optimizer.transport}: {optimizer.transport_reason}")
+    for step in run.steps(options.steps):
         loss = train_step(model, optimizer, tokens, step, options)
         print(f"step {step + 1} loss {loss:.4f}", flush=True)
 
