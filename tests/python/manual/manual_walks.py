@@ -248,6 +248,30 @@ def torch_(page):
     assert page.client.optimizer("tune").steps == 8
 
 
+def trainers(page):
+    pytest.importorskip("accelerate")
+    arguments = pytest.importorskip("transformers").TrainingArguments(
+        "tuned", max_steps=2, use_cpu=True, save_strategy="no", report_to=[]
+    )
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))]
+    page.names.update(model=small_gpt2(1), arguments=arguments, data=data)
+    page.run(before="lightning")
+
+    class Module(pytest.importorskip("lightning").LightningModule):
+        def training_step(self, batch):
+            return loss_of(self.model, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    module = Module()
+    module.model = small_model()
+    page.names.update(module=module, loader=torch.utils.data.DataLoader(small_batches(4), None))
+    page.run()
+    runs = json.loads(subprocess.check_output(["curl", f"{page.daemon.url}/v1/runs"]))["runs"]
+    assert {run["name"]: run["step"] for run in runs} == {"tune": 2, "fit": 12}
+
+
 WALKS = {
     "README.md": readme,
     "docs/guide/checkpoints.md": checkpoints,
@@ -260,6 +284,7 @@ WALKS = {
     "docs/guide/pruning.md": pruning,
     "docs/guide/python.md": python,
     "docs/guide/torch.md": torch_,
+    "docs/guide/trainers.md": trainers,
     "docs/guide/workers.md": workers,
     "docs/operate/security.md": security,
     "docs/operate/snapshots.md": snapshots,

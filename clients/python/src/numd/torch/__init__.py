@@ -7,6 +7,7 @@
 """
 
 from ._algorithms import LAMB, LARS, SGD, Adagrad, Adam, AdamW, AdEMAMix, Lion, RMSprop
+from ._attach import attach
 from ._optimizer import Optimizer
 from ._options import CommonOptions, Options
 from ._prune import prune
@@ -30,5 +31,6 @@ __all__ = [
     "RMSprop",
     "Run",
     "SparseMFAC",
+    "attach",
     "prune",
 ]
