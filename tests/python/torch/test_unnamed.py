@@ -86,6 +86,15 @@ def test_garbage_is_collected_to_make_room(start_daemon, device):
         gc.enable()
 
 
+def test_a_refusal_for_lack_of_room_names_the_idle_optimizers(start_daemon, device):
+    client = start_daemon("--memory", "40MiB").client()
+    live = numd.torch.AdamW([torch.zeros(3, device=device)], client=client, name="live")
+    numd.torch.AdamW([torch.zeros(2 << 20, device=device)], client=client, name="old")
+    with pytest.raises(numd.QuotaExceeded, match=r"numctl run rm.* old \(\d+ MiB\)$"):
+        numd.torch.AdamW([torch.zeros(2 << 20, device=device)], client=client)
+    assert live.steps == 0
+
+
 def test_a_failed_constructor_leaves_nothing(options, client, device):
     with pytest.raises(ValueError, match="lr"):
         adamw(make_model(device), options, lr=-1)

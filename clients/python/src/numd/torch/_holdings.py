@@ -6,17 +6,19 @@ parameter that joins gets its buffers first, and they are leftovers until the op
 """
 
 import gc
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from .._client import Client
-from .._errors import NotFound, OutOfMemory, QuotaExceeded
+from .._errors import Error, NotFound, OutOfMemory, QuotaExceeded
 from .._http import Request
 from .._optimizer import Optimizer
 from ._members import Member
 
 _Result = TypeVar("_Result")
+
+_MOST_NAMED = 3
 
 
 def with_room(make: Callable[[], _Result]) -> _Result:
@@ -41,11 +43,35 @@ def find(client: Client, name: str) -> Optimizer | None:
 
 def has_silent_owner(client: Client, name: str) -> bool:
     """Whether it is claimed by a process that may yet wake up, as one in a debugger does."""
-    listed = client._transport.json(Request("GET", "/v1/runs"))["runs"]
-    owners = [
-        each["owner"] for each in listed if (each["kind"], each["name"]) == ("optimizer", name)
-    ]
+    owners = [each["owner"] for each in _listed(client) if each["name"] == name]
     return any(owner and owner["silent"] for owner in owners)
+
+
+@contextmanager
+def naming_idle_optimizers(client: Client) -> Iterator[None]:
+    """Adds to a refusal for lack of room the largest optimizers that no live process is using."""
+    try:
+        yield
+    except (QuotaExceeded, OutOfMemory) as refusal:
+        with suppress(Error):
+            idle = [e for e in _listed(client) if not e["owner"] or e["owner"]["silent"]]
+            idle.sort(key=lambda each: -each["device_bytes"])
+            if shown := ", ".join(map(_described, idle[:_MOST_NAMED])):
+                remedy = f"`numctl run rm NAME` frees an optimizer that is idle, such as {shown}"
+                refusal.args = (f"{refusal}. {remedy}",)
+        raise
+
+
+def _listed(client: Client) -> list[dict[str, Any]]:
+    runs = client._transport.json(Request("GET", "/v1/runs"))["runs"]
+    return [each for each in runs if each["kind"] == "optimizer"]
+
+
+def _described(listed: Mapping[str, Any]) -> str:
+    size = f"{listed['device_bytes'] / 2**20:.0f} MiB"
+    if owner := listed["owner"]:
+        size += f", of the silent process {owner['process']} on {owner['host']}"
+    return f"{listed['name']} ({size})"
 
 
 def clear(client: Client, name: str) -> None:

@@ -16,7 +16,7 @@ from .._errors import NonFiniteGradient
 from . import _sharded
 from ._defaults import default_client, random_name
 from ._exchange import StateExchange
-from ._holdings import prefix_of, with_room
+from ._holdings import naming_idle_optimizers, prefix_of, with_room
 from ._links import Gradients
 from ._members import Member, members_of
 from ._options import (
@@ -94,7 +94,8 @@ class Optimizer(torch.optim.Optimizer):
         groups = self._hyperparameters()
         client = options.get("client") or default_client()
         place = (client, self.name, self._settings, options, self._world)
-        self._resident = with_room(partial(Resident, *place, self._members, groups))
+        with naming_idle_optimizers(client):
+            self._resident = with_room(partial(Resident, *place, self._members, groups))
         this = weakref.proxy(self)  # A cycle would keep mapped memory until garbage is collected.
         self._exchange = StateExchange(
             self._resident,
