@@ -33,3 +33,4 @@ numd_fuzzer(files 20000 SOURCES ${checkpoint} LIBRARIES numctl_files
 numd_fuzzer(words 10000 SOURCES ${PROJECT_SOURCE_DIR}/server/settings.c LIBRARIES nd_http)
 numd_fuzzer(definitions 20000 LIBRARIES nd_http)
 numd_fuzzer(states 5000 LIBRARIES nd_http SEEDS ${PROJECT_SOURCE_DIR}/tests/fixtures/format1)
+numd_fuzzer(checkpoints 5000 LIBRARIES nd_http)

@@ -302,7 +302,7 @@ CASES |= {
     "release_run": of_run(owned("DELETE /v1/runs/r/owner"), *TAKEN),
     "get_run": of_run(Request("GET /v1/runs/r"), *TAKEN),
     "list_runs": of_run(Request("GET /v1/runs"), *TAKEN),
-    "delete_run": of_run(owned("DELETE /v1/runs/r"), *TAKEN),
+    "delete_run": of_run(owned("DELETE /v1/runs/r"), *TAKEN, mending=(OWNER,)),
     "take": of_run(take(2), *TAKEN),
     "run_snapshot": of_run(SNAPSHOT, *TAKEN),
     "export_part": of_run(Request("GET /v1/runs/r/checkpoint?part=model"), *TAKEN),
