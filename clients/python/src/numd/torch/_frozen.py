@@ -36,7 +36,7 @@ def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     by_device: dict[torch.device, dict[str, list[Tensor]]] = defaultdict(dict)
     for key, tensor in tensors.items():
         by_device[tensor.device][key] = _summary(tensor)
-    found = {}
+    found: dict[str, str] = {}
     for summaries in by_device.values():
         found |= dict(zip(summaries, _hashes(list(summaries.values())), strict=True))
     return found

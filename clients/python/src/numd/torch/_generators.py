@@ -64,7 +64,8 @@ def bytes_in(state: Any) -> bytes:
 def global_states() -> dict[str, Any]:
     """A script that has not started CUDA has drawn nothing there, and this does not start it."""
     states = {name: state_of(generator) for name, generator in global_generators().items()}
-    states["cuda"] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    states["cuda"] = torch.cuda.get_rng_state_all() if started else []
     return states
 
 

@@ -1,6 +1,5 @@
 """A run's modules: their parameters and flags, under names that have no wrapper's prefix."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -124,21 +123,17 @@ def _kind(tensor: Any) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, is_sharded(tensor) and tensor.placements
 
 
-def holds_unreduced_gradients(root: nn.Module) -> bool:
+def fully_sharded_in(root: nn.Module) -> list[nn.Module]:
+    return [module for module in root.modules() if hasattr(type(module), "_get_fsdp_state")]
+
+
+def holds_unreduced_gradients(fully_sharded: Any) -> bool:
     """FSDP2 keeps the gradients of unsynchronized passes where .grad does not show them."""
-    if "torch.distributed.fsdp" not in sys.modules:
-        return False
-    for module in root.modules():
-        if not hasattr(type(module), "_get_fsdp_state"):
-            continue
-        state = module._get_fsdp_state()  # type: ignore[operator]
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-            if group is None:
-                continue
-            held = [group._partial_reduce_output]
-            for param in group.fsdp_params:
-                held.append(param.unsharded_accumulated_grad)
-                held.append(getattr(getattr(param, "_unsharded_param", None), "grad", None))
-            if any(each is not None for each in held):
-                return True
-    return False
+    state, held = fully_sharded._get_fsdp_state(), []
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        held.append(group._partial_reduce_output)
+        for param in group.fsdp_params:
+            held.append(param.unsharded_accumulated_grad)
+            held.append(getattr(getattr(param, "_unsharded_param", None), "grad", None))
+    return any(each is not None for each in held)

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from ._modules import Survey, holds_unreduced_gradients
+from ._modules import Survey, fully_sharded_in, holds_unreduced_gradients
 from ._optimizer import Optimizer
 from ._settings import merge, merge_group, plain
 from ._tree import Encoder, Node, local, place_of
@@ -55,6 +55,7 @@ class Parts:
         self.schedulers = self._of_class(LRScheduler)
         taken = self.modules | self.optimizers
         self.others = {name: part for name, part in self.all.items() if name not in taken}
+        self._fully_sharded = list(chain(*map(fully_sharded_in, self.modules.values())))
         for name, optimizer in self.resident.items():
             if optimizer._world.size > 1:
                 raise ValueError(
@@ -93,7 +94,7 @@ class Parts:
         }
 
     def hide_gradients(self) -> bool:
-        return any(map(holds_unreduced_gradients, self.modules.values()))
+        return any(map(holds_unreduced_gradients, self._fully_sharded))
 
     def read(self) -> Reading:
         # This comes before the survey, since FSDP2 goes back to its shards for it.
@@ -229,7 +230,7 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
     optimizer.load_state_dict(state)
     # torch converts the state to each parameter's dtype, which would lose a wider one's bits.
     params = chain(*(group["params"] for group in optimizer.param_groups))
-    for position, param in zip(count(), params):
+    for position, param in enumerate(params):
         for key, saved in state.get("state", {}).get(position, {}).items():
             loaded = optimizer.state[param].get(key)
             both = isinstance(saved, Tensor) and isinstance(loaded, Tensor)

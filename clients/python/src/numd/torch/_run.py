@@ -77,7 +77,8 @@ class Run:
         self._generators: dict[str, Any] | None = None
         """The checkpoint's, until the first iteration."""
         self._position: dict[str, Any] | None = None
-        """The checkpoint's place in its loader, until a loop goes on from there."""
+        """The checkpoint's place in its loader, until a loop goes on from there. It is `current`
+        if the checkpoint was taken in a loop over that loader."""
         self._passes: Passes | None = None
         self._epochs_done = 0
         self._loop: _Loop | None = None
@@ -149,10 +150,8 @@ class Run:
 
     def _steps(self, total: int) -> Iterator[int]:
         with self._looping(None) as loop:
-            if self._step < total:
+            if self._step <= total:  # Otherwise the checkpoint is a later loop's.
                 self._restore_generators()
-            elif self._step == total:
-                self._generators = None  # The checkpoint was followed by the code after this loop.
             while self._step < total:
                 step = loop.step = self._step
                 yield step
@@ -184,13 +183,13 @@ class Run:
 
     def _batches(self, passes: Passes, epochs: int) -> Iterator[tuple[int, Any]]:
         with self._looping(passes) as loop:
+            is_ours = self._position is not None and self._position["current"]
             if self._take_up_position(passes, epochs):
                 if self._passes is not None and self._passes is not passes:
                     passes.epoch = self._passes.epoch
                 self._passes = passes
-                if passes.epoch < epochs:
+                if is_ours or passes.epoch < epochs:
                     self._restore_generators()
-                self._generators = None
                 while passes.epoch < epochs:
                     yield from self._epoch(loop, passes, is_last=passes.epoch + 1 == epochs)
             self._epochs_done = epochs
@@ -328,6 +327,8 @@ class Run:
         began = self._cadence.clock()
         self._step, self._generators, self._life.end = step, None, None
         position = self._position if self._passes is None else self._passes.state_dict()
+        if position:
+            position = {**position, "current": bool(self._loop and self._loop.passes is not None)}
         self._saver.save(step, position, in_loop=bool(self._loop), last=last, must=must)
         self._cadence.note_checkpoint(step, began)
 

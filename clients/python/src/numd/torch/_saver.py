@@ -55,25 +55,28 @@ class Saver:
         query = self._agree_on_query(step, self._team.agree(self._look), last)
         self.has_saved = True
         try:
-            self.carry_on(lambda: self._send(position, in_loop, query))
+            found = self.carry_on(lambda: self._send(position, in_loop, query))
         except (StorageError, OutOfMemory, QuotaExceeded) as error:
             if must:
                 raise
             self._report(str(error))
-
-    def _look(self) -> tuple[Checkpoints, bool]:
-        """Waits for the last copy, after which the scratch buffer may be written again."""
-        found = self.carry_on(self._stored.describe)
-        ours = [each for each in found["checkpoints"] if each["tag"] == self._tag]
-        if "error" in found:
-            self._report(found["error"])
-        elif ours and not ours[-1]["memory"] and not self._told_of_disk:
+            return
+        unheld = [
+            (each["step"], each["tag"]) for each in found["checkpoints"] if not each["memory"]
+        ]
+        if (step, self._tag) in unheld and not self._told_of_disk:
             self._told_of_disk = True
             _log.warning(
                 "run %r: numd has too little host memory, so checkpoints go straight to its disk, "
                 "and are taken less often",
                 self._stored.name,
             )
+
+    def _look(self) -> tuple[Checkpoints, bool]:
+        """Waits for the last copy, after which the scratch buffer may be written again."""
+        found = self.carry_on(self._stored.describe)
+        if "error" in found:
+            self._report(found["error"])
         return found["checkpoints"], found["disk_due"]
 
     def _report(self, error: str) -> None:
@@ -104,7 +107,7 @@ class Saver:
         return query | {"disk": disk, "keep": safe[-1] if safe else None}
 
     @torch.no_grad()
-    def _send(self, position: Any, in_loop: bool, query: Mapping[str, Any]) -> None:
+    def _send(self, position: Any, in_loop: bool, query: Mapping[str, Any]) -> dict[str, Any]:
         held = {part: each._checkpoint_source()[1] for part, each in self._parts.resident.items()}
         reading = self._parts.read()
         if self._frozen.known:
@@ -131,4 +134,4 @@ class Saver:
             "omitted": compact(list(omitted)),
         }
         tensors = {key: tensor for key, tensor in encoder.tensors.items() if key not in omitted}
-        self._transfer.save(tensors, held, metadata, query)
+        return self._transfer.save(tensors, held, metadata, query)

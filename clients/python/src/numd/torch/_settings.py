@@ -4,6 +4,7 @@ A rerun knows three versions of a hyperparameter: how the first script started i
 made of it, and how this script starts it. Where the two scripts agree, training's value holds.
 """
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -32,9 +33,14 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
-    if type(value) is dict:
-        return {key: plain(item) for key, item in value.items()}
-    return value.copy() if isinstance(value, dict | set) else value
+    if isinstance(value, dict):
+        copy = value.copy()  # A Counter stays one.
+        for key, item in value.items():
+            copy[key] = plain(item)
+        return copy
+    if isinstance(value, deque):
+        return deque(map(plain, value), value.maxlen)
+    return value.copy() if isinstance(value, set) else value
 
 
 def difference(old: Any, new: Any, *, shared_keys: bool = False) -> Difference | None:

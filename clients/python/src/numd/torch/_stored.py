@@ -40,10 +40,10 @@ class StoredRun:
 
     def save(
         self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], query: Mapping[str, Any]
-    ) -> None:
+    ) -> dict[str, Any]:
         body = _safetensors.encode({key: to_host(t) for key, t in tensors.items()}, metadata)
         where = self._target("/checkpoints", **query)
-        self._transport.json(Request("POST", where, body, _safetensors.MEDIA_TYPE))
+        return dict(self._transport.json(Request("POST", where, body, _safetensors.MEDIA_TYPE)))
 
     def info(self, step: int) -> dict[str, Any]:
         where = self._target("/checkpoint", step=step, view="info")

@@ -59,8 +59,8 @@ class Transfer:
         held: Mapping[str, list[int]],
         metadata: Mapping[str, str],
         query: Mapping[str, Any],
-    ) -> None:
-        """The last checkpoint must have been copied. Tied tensors are stored once."""
+    ) -> dict[str, Any]:
+        """The last checkpoint must have been copied. Returns the run's description."""
         places: dict[str, tuple[Any, ...]] = {}
         aliases: dict[str, str] = {}
         first: dict[tuple[Any, ...], str] = {}
@@ -83,7 +83,7 @@ class Transfer:
         metadata = {**metadata, "aliases": compact(aliases), "sources": sources_text}
         if plan.device:
             synchronize(plan.device)
-        self._stored.save({key: tensors[key] for key in plan.sent}, metadata, query)
+        return self._stored.save({key: tensors[key] for key in plan.sent}, metadata, query)
 
     def _staging_plan(
         self, tensors: Mapping[str, Tensor], places: Mapping[str, tuple[Any, ...]]

@@ -134,7 +134,7 @@ class Encoder:
             return {"path" if kind is PosixPath else "pure_path": str(value)}
         if isinstance(value, np.dtype) and value.kind in _NUMPY_KINDS:
             return {"numpy_dtype": value.str}
-        if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+        if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
             raise self._refusal(path, "is not initialized", "run the model once before the Run")
         if isinstance(value, Tensor) and type(value.detach()) is Tensor:
             return self._tensor(value.detach(), path)
