@@ -1,5 +1,8 @@
 """Fixtures for numd.torch.Run. Tensors are on the GPU when the daemon is."""
 
+from contextlib import suppress
+
+import numd
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -20,7 +23,8 @@ def client(daemon):
     with daemon.client() as fresh:
         yield fresh
         for name in {run["name"] for run in listed_runs(fresh)}:
-            remove_run(fresh, name)
+            with suppress(numd.NotFound):  # An unnamed optimizer may just have been collected.
+                remove_run(fresh, name)
 
 
 @pytest.fixture

@@ -208,7 +208,7 @@ def join_team(rendezvous, rank, size=2):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     patience = datetime.timedelta(seconds=60)
     distributed.init_process_group(
-        "gloo", f"file://{rendezvous}", rank=rank, world_size=size, timeout=patience
+        "cpu:gloo,cuda:gloo", f"file://{rendezvous}", rank=rank, world_size=size, timeout=patience
     )
 
 

@@ -154,6 +154,22 @@ def test_a_run_goes_through_two_loaders(client, stop):
     assert life() == expected and len(expected) == 9
 
 
+def test_steps_can_follow_batches(client):
+    def life(stop=None, **options):
+        run, log = open_run(client, **options)
+        log.state["seen"] += [noise() for _ in run.batches([1, 2])]
+        noise()
+        for step in run.steps(5):
+            log.state["seen"].append(noise())
+            if step == stop:
+                break
+        return log.state["seen"]
+
+    expected = life()
+    life(3, resume=False)
+    assert life() == expected
+
+
 def test_a_finished_run_can_get_more_epochs(client):
     def life(epochs, **options):
         run, _ = open_run(client, **options)

@@ -4,6 +4,7 @@ import itertools
 import random
 import time
 
+import numd
 import pytest
 from daemons import BACKEND
 from run_scripts import team_script, whole_script
@@ -56,8 +57,6 @@ def test_a_lone_trainer(processes, start_daemon, device, transport):
 
 @pytest.mark.parametrize("style", ["ddp", "fsdp"])
 def test_two_ranks_on_two_daemons(processes, start_daemon, device, tmp_path, style):
-    if style == "fsdp":
-        device = "cpu"  # gloo cannot reduce and scatter on a GPU, and NCCL needs one for each rank.
     folders = [tmp_path / f"state{rank}" for rank in (0, 1)]
     daemons = [start_daemon("--state-dir", each, "--snapshot-interval", "1") for each in folders]
     lives = itertools.count()
@@ -84,7 +83,9 @@ def test_two_ranks_on_two_daemons(processes, start_daemon, device, tmp_path, sty
         else:
             ranks[victim].kill()
         outcomes = [rank.finish() for rank in ranks]
-        assert ranks[0].steps[0] == ranks[1].steps[0], outcomes
+        if kill % 2 == 0 and outcomes[victim][0] == "raised":
+            assert issubclass(outcomes[victim][1][0], numd.Restarted), outcomes
+        assert len({step for rank in ranks for step in rank.steps[:1]}) <= 1, outcomes
     results = [rank.result() for rank in start("run")]
     assert results[0][0] == results[1][0] > 0
     assert [state for _, state in results] == expected

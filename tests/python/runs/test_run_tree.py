@@ -90,6 +90,7 @@ def test_random_state_comes_back_the_same():
         assert described(round_trip(value)) == described(value), seed
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_a_tensor_keeps_its_layout():
     dense = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     sparse = torch.sparse_coo_tensor([[1, 0, 1]], [1.0, 2.0, 3.0], [4], check_invariants=True)
