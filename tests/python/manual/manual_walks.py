@@ -248,6 +248,21 @@ def torch_(page):
     assert page.client.optimizer("tune").steps == 8
 
 
+def runs(page):
+    dataset = torch.utils.data.TensorDataset(torch.randn(16, 8), torch.randint(4, (16,)))
+    page.names.update(model=small_model(), batches=small_batches(20), dataset=dataset)
+    page.names["loss_of"] = loss_of
+    page.swaps |= {"1000": "20", "from_step=600": "from_step=20"}
+    page.run(before="DataLoader")
+    trained = {key: tensor.clone() for key, tensor in page.names["model"].state_dict().items()}
+    page.run(before="from_step")
+    assert page.printed.count("an epoch has ended") == 3
+    page.run()
+    assert page.names["run"].step == 20
+    assert_close(page.names["model"].state_dict(), trained, rtol=0, atol=0)
+    assert_close(load_file("model.safetensors"), trained, rtol=0, atol=0)
+
+
 def trainers(page):
     pytest.importorskip("accelerate")
     arguments = pytest.importorskip("transformers").TrainingArguments(
@@ -268,8 +283,8 @@ def trainers(page):
     module.model = small_model()
     page.names.update(module=module, loader=torch.utils.data.DataLoader(small_batches(4), None))
     page.run()
-    runs = json.loads(subprocess.check_output(["curl", f"{page.daemon.url}/v1/runs"]))["runs"]
-    assert {run["name"]: run["step"] for run in runs} == {"tune": 2, "fit": 12}
+    listed = json.loads(subprocess.check_output(["curl", f"{page.daemon.url}/v1/runs"]))["runs"]
+    assert {run["name"]: run["step"] for run in listed} == {"tune": 2, "fit": 12}
 
 
 WALKS = {
@@ -283,6 +298,7 @@ WALKS = {
     "docs/guide/programs.md": programs,
     "docs/guide/pruning.md": pruning,
     "docs/guide/python.md": python,
+    "docs/guide/runs.md": runs,
     "docs/guide/torch.md": torch_,
     "docs/guide/trainers.md": trainers,
     "docs/guide/workers.md": workers,
