@@ -97,21 +97,26 @@ static void print_help(FILE *out)
           out);
 }
 
-static bool takes_second_word(const char *first)
+/* Gives the words that may follow first in a command's name, as "ls|rm", and whether there are any.
+ */
+static bool list_second_words(const char *first, char *out, size_t capacity)
 {
     const size_t length = strlen(first);
-    for (const command *c = commands; c < commands + ND_COUNT(commands); c++)
-        if (strcspn(c->name, " ") == length && strchr(c->name, ' ') &&
-            !strncmp(c->name, first, length))
-            return true;
-    return false;
+    size_t used = 0;
+    for (const command *c = commands; c < commands + ND_COUNT(commands) && used < capacity; c++)
+        if (!strncmp(c->name, first, length) && c->name[length] == ' ')
+            used += snprintf(out + used, capacity - used, "%s%s", used ? "|" : "",
+                             c->name + length + 1);
+    return used > 0;
 }
 
 /* Also finds run's operands. */
 static nd_status find_command(nd_invocation *run, const command **out)
 {
-    char **words = run->options->words, name[128];
-    const int taken = run->options->word_count > 1 && takes_second_word(words[0]) ? 2 : 1;
+    char **words = run->options->words, name[128], seconds[128];
+    const int taken = list_second_words(words[0], seconds, sizeof seconds) ? 2 : 1;
+    if (run->options->word_count < taken)
+        return nd_fail(ND_BAD_REQUEST, "usage: numctl %s %s", words[0], seconds);
     snprintf(name, sizeof name, "%s%s%s", words[0], taken > 1 ? " " : "",
              taken > 1 ? words[1] : "");
     run->operands = words + taken;

@@ -141,6 +141,10 @@ def test_a_failed_export_leaves_the_file(client, numctl, owner, file):
     owner.expect("DELETE", "runs/run")
 
 
+def test_run_alone_names_its_commands(numctl):
+    assert "numctl run ls|rm|export\n" in numctl("run", status=2).stderr
+
+
 def test_a_live_run_can_be_exported(numctl, owner, file):
     done = threading.Event()
 
