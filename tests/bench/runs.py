@@ -88,7 +88,7 @@ def time_async_save(settings, folder, repeats):
     trainer = Trainer(settings, partial(torch.optim.AdamW, fused=True))
     trainer.iterate(range(3))
     # With this writer, torch keeps its pinned memory from one save to the next, as numd does.
-    writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=True, sync_files=False)
+    writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=settings.device == "cuda", sync_files=False)
 
     def save():
         model, optimizer = get_state_dict(trainer.model, trainer.optimizer)
