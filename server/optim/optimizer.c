@@ -42,8 +42,8 @@ static void destroy(nd_resource *resource)
 {
     nd_optimizer *optimizer = (nd_optimizer *)resource;
     abandon_round(optimizer, ND_NOT_FOUND, "deleted");
-    for (nd_state *state = optimizer->states; state < optimizer->states + optimizer->state_count;
-         state++) {
+    for (size_t i = 0; i < optimizer->state_count; i++) {
+        nd_state *state = &optimizer->states[i];
         if (optimizer->binds && state->buffer) state->buffer->bound_to = NULL;
         nd_state_drop(state, ~0u);
     }

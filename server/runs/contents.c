@@ -232,8 +232,8 @@ nd_status nd_checkpoint_gather(nd_client *client, int64_t step, const nd_operand
             own++;
         if (!*own) nd_capture_note(*out, "", key->string, key->valuestring);
     }
-    for (const nd_named_operand *item = tensors->items; item < tensors->items + tensors->count;
-         item++) {
+    for (size_t i = 0; i < tensors->count; i++) {
+        const nd_named_operand *item = &tensors->items[i];
         ND_TRY(check_key(item->name));
         ND_TRY(nd_capture_add(*out, "", item->name, &item->operand.tensor));
     }

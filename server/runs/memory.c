@@ -57,6 +57,7 @@ static void *prepare_spare(void *context)
     pthread_mutex_lock(lock);
     nd_image *image = pop_spare(run);
     const bool wanted = run->owner[0] && !reserve(run, &image, run->expected_bytes).code;
+    if (wanted) run->busy_bytes = image->bytes;
     pthread_mutex_unlock(lock);
     if (wanted)
         nd_image_prepare(image); /* If this fails, so does the copy, which reports it. */
@@ -64,6 +65,7 @@ static void *prepare_spare(void *context)
         nd_image_free(image);
     pthread_mutex_lock(lock);
     if (wanted) push_spare(run, image);
+    run->busy_bytes = 0;
     nd_run_clear(run, &run->preparing);
     pthread_mutex_unlock(lock);
     return NULL;
@@ -181,6 +183,7 @@ static nd_status conclude(draft *fresh, nd_status st)
         run->wants_spare = true;
         nd_run_add(run, checkpoint, fresh->taking.after);
     }
+    run->busy_bytes = 0;
     nd_run_tidy(run);
     nd_run_clear(run, &run->taking);
     return st;
@@ -247,7 +250,10 @@ static nd_status find_image(draft *fresh)
     if (old) fresh->image = nd_checkpoint_take_image(old);
     nd_run_tidy(run);
     const nd_status st = reserve(run, &fresh->image, contents->bytes);
-    if (st.code) push_spare(run, fresh->image);
+    if (st.code)
+        push_spare(run, fresh->image);
+    else
+        run->busy_bytes = fresh->image->bytes;
     return st;
 }
 

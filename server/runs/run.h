@@ -45,6 +45,7 @@ typedef struct {
     double paced_at, steps_per_second;
 
     nd_image *spares;
+    uint64_t busy_bytes;     /* of the image that is being prepared or copied into */
     uint64_t expected_bytes; /* of the next checkpoint */
     bool wants_spare;        /* something has happened that may have left it without one */
     bool went_straight;      /* to the disk, and the log has said so */

@@ -20,7 +20,7 @@ bool nd_run_is_due(const nd_run *run)
 
 uint64_t nd_run_host_bytes(const nd_run *run)
 {
-    uint64_t bytes = 0;
+    uint64_t bytes = run->busy_bytes;
     const nd_checkpoint *item;
     TAILQ_FOREACH (item, &run->checkpoints, link)
         if (item->copy) bytes += item->copy->image->bytes;
@@ -372,8 +372,8 @@ nd_status nd_runs_delete(nd_runs *runs, const nd_client *client)
         nd_status st = runs->disk ? nd_run_remove_files(run) : nd_ok();
         nd_status_locate(&st, "the run \"%s\" was not removed", run->key.name);
         nd_run_clear(run, &run->using_disk);
-        if (st.code) {
-            outcome = st;
+        if (st.code) outcome = st;
+        if (st.code && !TAILQ_EMPTY(&run->checkpoints)) {
             run->deleting = false;
             nd_run_tidy(run);
             continue;

@@ -105,10 +105,10 @@ static nd_status notice_run(void *context, const char *name)
     nd_run *run = s->run;
     const nd_path folder = nd_run_path(run, NULL);
     struct stat facts;
-    if (!ends_in(&folder, name) || nd_disk_stat(s->runs->disk, folder.text, &facts).code ||
-        !S_ISDIR(facts.st_mode)) {
+    const nd_status seen = nd_disk_stat(s->runs->disk, folder.text, &facts);
+    if (!ends_in(&folder, name) || seen.code || !S_ISDIR(facts.st_mode)) {
         nd_run_free(run);
-        return nd_ok();
+        return seen.code == ND_NOT_FOUND ? nd_ok() : seen;
     }
     nd_index_add(&s->runs->index, &run->node, run->id);
     nd_disk_remove(s->runs->disk, nd_run_partial_path(run).text);
@@ -127,9 +127,10 @@ static nd_status notice_client(void *context, const char *name)
     nd_path folder;
     struct stat facts;
     snprintf(folder.text, sizeof folder.text, ND_RUNS_FOLDER "/%s", name);
-    if (!nd_snapshot_owner(name, "", client) ||
-        nd_disk_stat(s->runs->disk, folder.text, &facts).code || !S_ISDIR(facts.st_mode))
-        return nd_ok();
+    if (!nd_snapshot_owner(name, "", client)) return nd_ok();
+    const nd_status seen = nd_disk_stat(s->runs->disk, folder.text, &facts);
+    if (seen.code) return seen.code == ND_NOT_FOUND ? nd_ok() : seen;
+    if (!S_ISDIR(facts.st_mode)) return nd_ok();
     ND_TRY(nd_registry_client(s->runs->registry, client, &s->client));
     const nd_terms terms = nd_access_terms(s->runs->access, client);
     nd_client_begin_restoring(s->client, &terms);

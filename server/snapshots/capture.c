@@ -282,9 +282,11 @@ static nd_status list_header(nd_capture *capture, const nd_safetensors_header *h
 {
     for (const cJSON *key = header->metadata ? header->metadata->child : NULL; key; key = key->next)
         nd_capture_note(capture, "", key->string, key->valuestring);
-    for (const nd_wire_tensor *tensor = header->tensors; tensor < header->tensors + header->count;
-         at += nd_wire_bytes(tensor++))
+    for (size_t i = 0; i < header->count; i++) {
+        const nd_wire_tensor *tensor = &header->tensors[i];
         ND_TRY(nd_capture_add(capture, "", tensor->name, &(nd_tensor){tensor->spec, NULL, at}));
+        at += nd_wire_bytes(tensor);
+    }
     if (at != size) return nd_fail(ND_BAD_REQUEST, "its length is not what its header says");
     return nd_text_status(&capture->metadata);
 }

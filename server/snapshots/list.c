@@ -41,9 +41,10 @@ static nd_status list_buffer(inventory *list, const nd_buffer *buffer)
 
 static nd_status list_tensors(inventory *list, const char *prefix, const nd_operands *tensors)
 {
-    for (const nd_named_operand *item = tensors->items; item < tensors->items + tensors->count;
-         item++)
+    for (size_t i = 0; i < tensors->count; i++) {
+        const nd_named_operand *item = &tensors->items[i];
         ND_TRY(nd_capture_add(list->capture, prefix, item->name, &item->operand.tensor));
+    }
     return nd_ok();
 }
 

@@ -88,7 +88,9 @@ def time_async_save(settings, folder, repeats):
     trainer = Trainer(settings, partial(torch.optim.AdamW, fused=True))
     trainer.iterate(range(3))
     # With this writer, torch keeps its pinned memory from one save to the next, as numd does.
-    writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=settings.device == "cuda", sync_files=False)
+    writer = dcp.FileSystemWriter(
+        folder, cache_staged_state_dict=settings.device == "cuda", sync_files=False
+    )
 
     def save():
         model, optimizer = get_state_dict(trainer.model, trainer.optimizer)
@@ -105,7 +107,7 @@ def rerun(settings, client, start, results):
     began = time.perf_counter()
     trainer = Trainer(settings, partial(numd.torch.AdamW, client=client), model)
     made = time.perf_counter() - began
-    resumed = trainer.time(lambda: numd.torch.Run("bench", trainer.parts)) / 1000
+    resumed = trainer.time(lambda: numd.torch.Run("bench", trainer.parts, resume=True)) / 1000
     results.put((made, resumed, trainer.digest()))
 
 
@@ -115,7 +117,6 @@ def measure(options, settings, client, folder):
     start, results = processes.Event(), processes.Queue()
     later = processes.Process(target=rerun, args=(settings, client, start, results), daemon=True)
     later.start()
-    print(f"async_save  {time_async_save(settings, folder / 'dcp', options.repeats // 3 + 1)}")
 
     trainer = Trainer(settings, partial(numd.torch.AdamW, client=client))
     run = time_throughput(trainer, options.seconds)
@@ -136,6 +137,8 @@ def measure(options, settings, client, folder):
     print(f"snapshot    {client.snapshot()['bytes'] / 1e9:.2f} GB", end="")
     print(f", longest wait {longest_wait(client) * 1000:.0f} ms")
     trainer.optimizer.discard()
+    del trainer, model
+    print(f"async_save  {time_async_save(settings, folder / 'dcp', options.repeats // 3)}")
     return found == digest
 
 
