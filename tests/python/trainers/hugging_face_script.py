@@ -80,6 +80,8 @@ def main(
         ),
         callbacks=[Moments(fate), *stopping],
     )
+    if trainer.args.fp16 or trainer.args.bf16:  # accelerate makes none for the CPU.
+        trainer.accelerator.scaler = torch.amp.GradScaler(device, 256, growth_interval=2)
     if attach is not None:
         numd.torch.attach(trainer, "tune", **{"every": 1, **attach})
         if optimizer not in (None, "torch") and trainer.args.save_strategy == "no":

@@ -22,6 +22,7 @@ def test_accumulation_and_mixed_precision(check_kills, daemon):
         **{"fp16" if daemon.backend == "cuda" else "bf16": True},
     )
     assert facts["step"] == 6
+    assert facts["scale"] != 256
 
 
 def test_early_stopping_and_the_best_model(check_kills):
@@ -71,6 +72,13 @@ def test_other_data_are_refused(live):
     with pytest.raises(ScriptFailed, match=r"Conflict: .*batches.*resume=True"):
         live(attach={}, data_seed=1)
     assert live(attach={"resume": True}, data_seed=1)[0]["facts"]["step"] == 10
+
+
+def test_going_back_to_an_earlier_step(live):
+    expected = live(attach={})
+    again = live(attach={"from_step": 9})
+    assert again[0]["steps"] == [9]
+    assert_same(again, expected)
 
 
 def test_a_run_can_start_from_a_file_but_not_go_back_to_one(live):

@@ -1,7 +1,7 @@
 """Lets a rerun replay the batches that a framework has fetched in an epoch."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
@@ -85,6 +85,13 @@ class Feed:
     def _digest(self) -> str:
         values = [tensor.tolist() for tensor in self._sample]
         return hashlib.sha256(repr(values).encode()).hexdigest()
+
+
+def length_of(loader: Sized) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def own_states(loaders: Sequence[Any]) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ._attachment import Attachment, Training, require, unsupported, wrapped
-from ._feed import Feed, own_states, set_own_states
+from ._feed import Feed, length_of, own_states, set_own_states
 
-_VERSIONS = "transformers 5"
+_VERSIONS = "transformers 5.17"
 # These TrainingArguments, and those that start so, have no bearing on the trained weights.
 _INCIDENTAL = (
     *("log_", "logging_", "save_", "hub_", "push_to_hub", "trackio_", "do_", "report_to"),
@@ -173,10 +173,12 @@ class _Train(Training):
         step = self._trainer.state.global_step
         if self._batches is None:
             self._batches = self._replay() if self._found or self._to_skip else self._noted(batches)
-        # A stream that ends within a step leaves gradients for the next, and takes no step.
-        if step > self._fetched_at and self._run._due(step):
-            self._save(step)
-        self._fetched_at = step
+        # transformers 4 fetches past the end of a resumed epoch, before it evaluates and saves.
+        # A stream that ends within a step takes no step.
+        if step > self._fetched_at and self._feed.count != length_of(self._loader):
+            self._fetched_at = step
+            if self._run._due(step):
+                self._save(step)
         return fetch(self._batches, *others)
 
     def _noted(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -226,7 +228,7 @@ class _Train(Training):
             "epoch": self._epoch,
             "stopped": self._has_ended and state.global_step < state.max_steps,
             "feed": self._feed.state_dict(),
-            "own": own_states([self._loader]),
+            "own": own_states([self._loader]) if self._has_ended else {},
             # One string is far cheaper to store than a long log's many values.
             "progress": json.dumps(progress, default=_plain),
         }

@@ -1,11 +1,11 @@
 """Lightning's training data, with a place that a rerun can go back to."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from ._feed import Feed
+from ._feed import Feed, length_of
 
 
 class NotedLoader(Iterable[Any]):
@@ -26,7 +26,7 @@ class NotedLoader(Iterable[Any]):
         return loader
 
     def __iter__(self) -> Any:
-        lengths = list(map(_length_of, self.flattened))
+        lengths = list(map(length_of, self.flattened))
         self._passes += 1
         # Lightning stays a batch ahead of a stream, and that batch must be fetched again.
         self._saves_ahead = None in lengths and self._is_stateful()
@@ -74,10 +74,3 @@ class NotedLoader(Iterable[Any]):
 @cache
 def _mixed_into(kind: type) -> type:
     return type(kind.__name__, (NotedLoader, kind), {})
-
-
-def _length_of(loader: Sized) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
