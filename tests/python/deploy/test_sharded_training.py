@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from daemons import PATIENCE_SECONDS, ROOT
+from daemons import PATIENCE_SECONDS, ROOT, numd
 from programs import free_port
 from scaling_page import example
 
@@ -53,7 +53,11 @@ def rank_main(rank, words, port, folder, fate):
     sys.argv = [SCRIPT, *words]
     main = runpy.run_path(SCRIPT)["main"]
     train, main.__globals__["train"] = main.__globals__["train"], train_and_save
-    main()
+    try:
+        main()
+    except numd.Conflict:
+        (folder / f"{rank}.conflict").touch()
+        raise
 
 
 @pytest.fixture
@@ -105,10 +109,11 @@ def test_a_job_outlasts_the_kills_of_ranks_and_of_a_daemon(job, daemons):
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
 
 
-def test_swapped_daemons_stop_the_job(job, daemons):
+def test_swapped_daemons_stop_the_job(job, daemons, tmp_path):
     assert job("swapped", fate=[0, 5, 0]) is None
     daemons.reverse()
     assert job("swapped") is None
+    assert len(list(tmp_path.glob("*.conflict"))) == 2
     daemons.reverse()
     assert job("swapped")[1][0] == 5
 

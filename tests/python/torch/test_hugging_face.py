@@ -59,7 +59,8 @@ def test_checkpoint_and_resume(options, device, tmp_path):
     saved = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "checkpoint-4").to(device)
     torch.testing.assert_close(saved.state_dict(), final, rtol=0, atol=0)
 
-    # The run is at step 4 in numd, and the checkpoint takes it back to 2.
+    # The optimizer is at step 4 in numd, and the checkpoint takes it back to 2.
+    options["resume"] = True
     again = fine_tune(
         resumed, numd.torch.AdamW, options, *task, tmp_path / "checkpoint-2", **settings
     )
