@@ -8,8 +8,8 @@ import numd.torch
 import numpy as np
 import pytest
 import torch
-from numd.torch._generators import global_states, set_global_states
-from numd.torch._passes import Passes
+from numd.torch._runs.generators import global_states, set_global_states
+from numd.torch._runs.passes import Passes
 from run_scripts import Holder, bits, seed_all
 from torch.utils import data
 

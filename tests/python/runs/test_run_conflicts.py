@@ -10,7 +10,7 @@ import numd
 import numd.torch
 import pytest
 import torch
-from numd.torch._settings import difference, merge
+from numd.torch._runs.settings import difference, merge
 from run_scripts import Holder, small_model, small_script, stored
 from torch import nn
 from torch.optim import lr_scheduler

@@ -8,9 +8,9 @@ import numd
 import numd.torch
 import pytest
 import torch
-from numd.torch._cadence import Cadence
-from numd.torch._history import Holdings, choose_step
-from numd.torch._team import Team
+from numd.torch._runs.cadence import Cadence
+from numd.torch._runs.history import Holdings, choose_step
+from numd.torch._runs.team import Team
 from run_scripts import Holder, Script, join_team, listed_runs, sharded, small_model, team_script
 
 

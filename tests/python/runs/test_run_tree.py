@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from numd.torch._frozen import fingerprints
-from numd.torch._tree import DTYPE_NAMES, Decoder, Encoder, bytes_of, specs_in
+from numd.torch._runs.frozen import fingerprints
+from numd.torch._runs.tree import DTYPE_NAMES, Decoder, Encoder, bytes_of, specs_in
 
 TORCH_DTYPES = [*DTYPE_NAMES, torch.complex64, torch.uint16, torch.float8_e4m3fn]
 NUMPY_DTYPES = ["f4", "f8", ">i4", "u2", "u8", "c16", "?", "S3", "M8[s]", "f2"]

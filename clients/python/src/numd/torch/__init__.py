@@ -7,11 +7,11 @@
 """
 
 from ._algorithms import LAMB, LARS, SGD, Adagrad, Adam, AdamW, AdEMAMix, Lion, RMSprop
-from ._attach import attach
 from ._optimizer import Optimizer
 from ._options import CommonOptions, Options
 from ._prune import prune
-from ._run import Run
+from ._runs.run import Run
+from ._trainers.attach import attach
 from ._window_algorithms import MFAC, MicroAdam, SparseMFAC
 
 __all__ = [

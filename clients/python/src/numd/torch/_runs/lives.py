@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .._client import Client
-from ._parts import Parts, Start
-from ._settings import merge
+from ..._client import Client
+from .parts import Parts, Start
+from .settings import merge
 
 
 @dataclass

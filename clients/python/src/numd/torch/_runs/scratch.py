@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._client import Client
-from .._errors import Conflict, Error, OutOfMemory, QuotaExceeded, TooLarge
-from ._mapper import Mapper
+from ..._client import Client
+from ..._errors import Conflict, Error, OutOfMemory, QuotaExceeded, TooLarge
+from .._mapper import Mapper
 
 _ALIGNMENT = 256
 _NO_ROOM = (OutOfMemory, QuotaExceeded, TooLarge)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._client import Client
-from ._attachment import Attachment
-from ._hugging_face import HuggingFace
-from ._lightning import Lightning
+from ..._client import Client
+from .attachment import Attachment
+from .hugging_face import HuggingFace
+from .lightning import Lightning
 
 # A trainer is known by its classes' names, so that neither framework need be imported.
 _TRAINERS: dict[str, type[Attachment]] = {

@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from ._attachment import Attachment, Training, require, unsupported, wrapped
-from ._feed import Feed, length_of, own_states, set_own_states
+from .attachment import Attachment, Training, require, unsupported, wrapped
+from .feed import Feed, length_of, own_states, set_own_states
 
 _VERSIONS = "transformers 5.17"
 # These TrainingArguments, and those that start so, have no bearing on the trained weights.

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch import distributed
 
-from .. import _errors
+from ... import _errors
 
 _Value = TypeVar("_Value")
 

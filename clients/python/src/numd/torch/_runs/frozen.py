@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ._tree import bytes_of
+from .tree import bytes_of
 
 _FEW_WORDS = 4096
 # These odd numbers are arbitrary, and stored fingerprints depend on them.

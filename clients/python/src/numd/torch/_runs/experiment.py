@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from .._http import to_json
-from ._frozen import fingerprints
-from ._parts import OWN_PART, Parts, Reading, Start
-from ._record import Record, compact
-from ._settings import Difference, difference
-from ._tree import Node, from_node, names_in, specs_in, to_node
+from ..._http import to_json
+from .frozen import fingerprints
+from .parts import OWN_PART, Parts, Reading, Start
+from .record import Record, compact
+from .settings import Difference, difference
+from .tree import Node, from_node, names_in, specs_in, to_node
 
 _LAUNCHER_OPTION = re.compile(r"--local[-_]rank(=\d+)?")
 _LONGEST_VALUE = 80

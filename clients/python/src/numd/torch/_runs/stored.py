@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _safetensors
-from .._client import Client
-from .._errors import NotFound
-from .._http import Request, escape, target
-from .._owner import Claim
-from .._tensors import Sink, to_host
+from ... import _safetensors
+from ..._client import Client
+from ..._errors import NotFound
+from ..._http import Request, escape, target
+from ..._owner import Claim
+from ..._tensors import Sink, to_host
 
 
 class StoredRun:

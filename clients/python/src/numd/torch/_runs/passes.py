@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from ._generators import (
+from .generators import (
     bytes_in,
     generators_in,
     global_generators,

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import Conflict
-from ._tree import Node
+from ..._errors import Conflict
+from .tree import Node
 
 FORMAT = 1  # Every earlier one must keep loading.
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._optimizer import Optimizer
-from ._record import compact
-from ._scratch import NoRoom, Scratch, synchronize
-from ._stored import StoredRun
-from ._tree import DTYPE_NAMES, local, place_of
+from .._optimizer import Optimizer
+from .record import compact
+from .scratch import NoRoom, Scratch, synchronize
+from .stored import StoredRun
+from .tree import DTYPE_NAMES, local, place_of
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 

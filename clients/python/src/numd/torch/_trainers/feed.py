@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ._generators import generators_in, global_states, set_global_states, set_state, state_of
+from .._runs.generators import generators_in, global_states, set_global_states, set_state, state_of
 
 T = TypeVar("T")
 

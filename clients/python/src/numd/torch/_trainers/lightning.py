@@ -13,11 +13,11 @@ from importlib import import_module
 from inspect import signature
 from typing import Any
 
-from ._attachment import Attachment, Training, require, unsupported, wrapped
-from ._feed import own_states, set_own_states
-from ._generators import global_states, set_global_states
-from ._lightning_data import NotedLoader
-from ._lightning_state import load_logged_sums, load_progress, progress_of
+from .._runs.generators import global_states, set_global_states
+from .attachment import Attachment, Training, require, unsupported, wrapped
+from .feed import own_states, set_own_states
+from .lightning_data import NotedLoader
+from .lightning_state import load_logged_sums, load_progress, progress_of
 
 _VERSIONS = "Lightning 2.2 or a later 2.x"
 # These arguments of the Trainer bear on the trained weights.

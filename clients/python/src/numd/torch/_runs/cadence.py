@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ._team import Team
+from .team import Team
 
 _USUAL_SECONDS = 5.0
 _SECONDS_PER_COST = 125  # This keeps the cost at 0.8%, since an estimate can be low.

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from .._errors import OutOfMemory, QuotaExceeded, StorageError
-from .._owner import Claim
-from ._experiment import Experiment
-from ._frozen import Frozen
-from ._generators import global_states
-from ._history import Checkpoints, common_steps
-from ._parts import OWN_PART, Parts
-from ._record import Record, compact
-from ._stored import StoredRun
-from ._team import Team
-from ._transfer import Transfer
+from ..._errors import OutOfMemory, QuotaExceeded, StorageError
+from ..._owner import Claim
+from .experiment import Experiment
+from .frozen import Frozen
+from .generators import global_states
+from .history import Checkpoints, common_steps
+from .parts import OWN_PART, Parts
+from .record import Record, compact
+from .stored import StoredRun
+from .team import Team
+from .transfer import Transfer
 
 _log = logging.getLogger("numd")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._tree import is_sharded, local
+from .tree import is_sharded, local
 
 Flags = dict[str, dict[str, bool]]
 """For each attribute, its value by the name of the module or parameter that has it."""

@@ -8,23 +8,23 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._client import Client
-from .._errors import Changed, Conflict, Error, Exists
-from ._cadence import Cadence
-from ._checkpoint import Checkpoint
-from ._experiment import Experiment
-from ._frozen import Frozen
-from ._generators import set_global_states
-from ._history import START_ANEW, Holdings
-from ._lives import begin_life, forget_life, last_life
-from ._opening import agree_on_tag, check_arguments, client_for, count, find_checkpoint
-from ._parts import Parts, Reading
-from ._passes import Passes
-from ._saver import Saver
-from ._scratch import synchronize
-from ._stored import StoredRun
-from ._team import Team
-from ._transfer import Transfer
+from ..._client import Client
+from ..._errors import Changed, Conflict, Error, Exists
+from .cadence import Cadence
+from .checkpoint import Checkpoint
+from .experiment import Experiment
+from .frozen import Frozen
+from .generators import set_global_states
+from .history import START_ANEW, Holdings
+from .lives import begin_life, forget_life, last_life
+from .opening import agree_on_tag, check_arguments, client_for, count, find_checkpoint
+from .parts import Parts, Reading
+from .passes import Passes
+from .saver import Saver
+from .scratch import synchronize
+from .stored import StoredRun
+from .team import Team
+from .transfer import Transfer
 
 _Batch = TypeVar("_Batch")
 

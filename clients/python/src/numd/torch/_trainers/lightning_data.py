@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from ._feed import Feed, length_of
+from .feed import Feed, length_of
 
 
 class NotedLoader(Iterable[Any]):

@@ -4,14 +4,14 @@ import operator
 import secrets
 from typing import Any
 
-from .._client import Client
-from ._checkpoint import Checkpoint
-from ._defaults import default_client
-from ._history import Holdings, choose_step, common_steps
-from ._parts import Parts
-from ._record import Record
-from ._stored import StoredRun
-from ._team import Team
+from ..._client import Client
+from .._defaults import default_client
+from .checkpoint import Checkpoint
+from .history import Holdings, choose_step, common_steps
+from .parts import Parts
+from .record import Record
+from .stored import StoredRun
+from .team import Team
 
 
 def peek(

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from .._errors import Conflict, StorageError
-from ._experiment import Comparison, Experiment
-from ._generators import set_global_states
-from ._history import START_ANEW
-from ._parts import OWN_PART, Parts, Reading, Start
-from ._record import Record
-from ._stored import StoredRun
-from ._transfer import Transfer
-from ._tree import Decoder, Encoder, specs_in
+from ..._errors import Conflict, StorageError
+from .experiment import Comparison, Experiment
+from .generators import set_global_states
+from .history import START_ANEW
+from .parts import OWN_PART, Parts, Reading, Start
+from .record import Record
+from .stored import StoredRun
+from .transfer import Transfer
+from .tree import Decoder, Encoder, specs_in
 
 
 class Checkpoint:

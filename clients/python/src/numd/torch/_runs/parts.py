@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from ._modules import Survey, fully_sharded_in, holds_unreduced_gradients
-from ._optimizer import Optimizer
-from ._settings import merge, merge_group, plain
-from ._tree import Encoder, Node, local, place_of
+from .._optimizer import Optimizer
+from .modules import Survey, fully_sharded_in, holds_unreduced_gradients
+from .settings import merge, merge_group, plain
+from .tree import Encoder, Node, local, place_of
 
 OWN_PART = "numd"
 """It holds what a checkpoint has besides the script's parts."""

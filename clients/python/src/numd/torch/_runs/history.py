@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import Conflict
-from ._stored import StoredRun
+from ..._errors import Conflict
+from .stored import StoredRun
 
 Checkpoints = Sequence[Mapping[str, Any]]
 """Those of one rank, as the daemon lists them."""

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import Conflict
-from .._tensors import DTYPES
+from ..._errors import Conflict
+from ..._tensors import DTYPES
 
 Node: TypeAlias = Any
 

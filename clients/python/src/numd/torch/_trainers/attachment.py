@@ -22,12 +22,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._errors import Conflict
-from ._feed import Feed
-from ._history import START_ANEW
-from ._opening import peek
-from ._optimizer import Optimizer
-from ._run import Run
+from ..._errors import Conflict
+from .._optimizer import Optimizer
+from .._runs.history import START_ANEW
+from .._runs.opening import peek
+from .._runs.run import Run
+from .feed import Feed
 
 # This part holds the trainer's own progress.
 PROGRESS = "trainer"
