@@ -1,11 +1,13 @@
 """Optimizers of other processes: live ones, dead ones and silent ones."""
 
+import gc
 import os
 import socket
 import time
 
 import numd.torch
 import pytest
+import torch
 from daemons import PATIENCE_SECONDS
 from twins import adamw, assert_same, loss_of, make_model, weights_of
 
@@ -124,3 +126,14 @@ def test_an_owner_that_is_silent_for_too_long_loses_its_memory(elsewhere, start_
     wait_until(lambda: client.info()["memory_used"] == 0)
     sleeper.wake()
     assert next(sleeper) == "Changed"
+
+
+def test_a_model_whose_optimizer_was_collected_does_not_follow_the_next_owner(
+    options, device, elsewhere
+):
+    model = make_model(device)
+    adamw(model, options).train([0])
+    gc.collect()
+    kept = [param.detach().clone() for param in model.parameters()]
+    assert next(elsewhere(train_on_request, device, options | {"resume": True})) == 2
+    assert all(map(torch.equal, model.parameters(), kept))

@@ -305,3 +305,11 @@ def test_state_does_not_keep_the_optimizer_alive(options, device):
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_an_entry_can_be_rebuilt_by_its_type(options, device):
+    """Lightning 2.2 moves the state between devices in this way."""
+    optimizer = adamw(make_model(device), options).train([0]).optimizer
+    for param, entry in optimizer.state.items():
+        optimizer.state[param] = type(entry)({key: 2 * value.cpu() for key, value in entry.items()})
+    assert {entry["step"].item() for entry in optimizer.state_dict()["state"].values()} == {2}

@@ -6,7 +6,7 @@ Such a parameter must not be moved, or the view, alias or CUDA graph would be le
 import functools
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,9 +17,14 @@ from ._members import Member
 def movable(members: Iterable[Member]) -> set[Member]:
     """Those that can be moved onto a row-major replica. FSDP2 keeps its own view of each shard."""
     fitting = [m for m in members if not m.is_dtensor and m.param.is_contiguous()]
-    if any(member.param.is_cuda for member in fitting) and has_cuda_graph():
-        return set()
-    return {member for member in fitting if not _is_aliased(member.param)}
+    free = set(map(id, can_move([member.param for member in fitting])))
+    return {member for member in fitting if id(member.param) in free}
+
+
+def can_move(params: Sequence[Tensor]) -> list[Tensor]:
+    if any(param.is_cuda for param in params) and has_cuda_graph():
+        return []
+    return [param for param in params if not _is_aliased(param)]
 
 
 def _is_aliased(tensor: Tensor) -> bool:

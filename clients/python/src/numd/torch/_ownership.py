@@ -1,11 +1,13 @@
 """Within a process, a name belongs to the optimizer that was made for it last."""
 
+import os
 import weakref
 from collections.abc import Iterable
 
 from torch import Tensor
 
 from .._client import Client
+from ._addresses import can_move
 from ._members import is_dtensor
 
 
@@ -16,10 +18,14 @@ class Ownership:
         self.ended = False
         self.remote_id: str | None = None
         self._params: list[weakref.ref[Tensor]] = []
+        self._addresses: list[int] = []
         self._mapped = False
+        self._process = os.getpid()
 
     def record(self, params: Iterable[Tensor], *, mapped: bool) -> None:
+        params = list(params)
         self._params = [weakref.ref(param) for param in params]
+        self._addresses = [0 if is_dtensor(param) else param.data_ptr() for param in params]
         self._mapped = mapped
 
     def begin(self, client: Client, name: str, params: Iterable[Tensor]) -> None:
@@ -40,6 +46,19 @@ class Ownership:
                 if param.grad is not None:
                     param.grad = param.grad.detach().clone()
         self._mapped = False
+
+    def outlive_claim(self) -> None:
+        """The optimizer has been collected, so another process may soon step this memory. A
+        parameter that has moved since is another optimizer's, or the script's own."""
+        if not self._mapped or self._process != os.getpid():
+            return
+        params = [
+            (param, at)
+            for ref, at in zip(self._params, self._addresses, strict=True)
+            if at and (param := ref()) is not None
+        ]
+        leaving = set(map(id, can_move([param for param, at in params if param.data_ptr() == at])))
+        self.leave_memory(staying=(param for param, _ in params if id(param) not in leaving))
 
 
 _owners: dict[tuple[str, str, str], Ownership] = {}

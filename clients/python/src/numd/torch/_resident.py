@@ -1,6 +1,7 @@
 """An optimizer in the daemon: starting it, taking it over, and adding parameters to it."""
 
 import logging
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
@@ -121,6 +122,9 @@ class Resident:
             else:
                 self._start(trainable, groups)
             on_failure.pop_all()
+        if self._is_named:
+            self._farewell = weakref.finalize(self, self.weights.ownership.outlive_claim)
+            self._farewell.atexit = False
 
     @property
     def steps(self) -> int:
@@ -302,6 +306,8 @@ class Resident:
             self._check_ownership()
             self._claim.carry_on(self._clear, reattach=None)
             self._claim.release()
+            if self._is_named:
+                self._farewell.detach()  # Nobody can take over what has been deleted.
 
     def _clear(self) -> None:
         if (existing := find(self.client, self.name)) and existing.id != self._remote.id:

@@ -150,13 +150,23 @@ class _View(MutableMapping[_Key, Any]):
 
 
 class ParameterState(_View[str]):
-    """One parameter's state arrays. It holds none of them, so keeping it costs a step nothing."""
+    """One parameter's state arrays. A view holds none of them, so keeping it costs a step nothing.
 
-    def __init__(
-        self, arrays: Callable[[], dict[str, Any]], dcp_arrays: Callable[[], list[str]]
-    ) -> None:
-        self._arrays = arrays
-        self._dcp_arrays = dcp_arrays
+    The constructor is a dict's, since trainers rebuild a mapping by calling its type.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any] | None = None) -> None:
+        own = dict(arrays or {})
+        self._arrays: Callable[[], dict[str, Any]] = lambda: own
+        self._dcp_arrays: Callable[[], list[str]] = lambda: list(own)
+
+    @classmethod
+    def view(
+        cls, arrays: Callable[[], dict[str, Any]], dcp_arrays: Callable[[], list[str]]
+    ) -> "ParameterState":
+        state = cls()
+        state._arrays, state._dcp_arrays = arrays, dcp_arrays
+        return state
 
     def detach(self) -> None:
         arrays = self._arrays()
@@ -192,7 +202,7 @@ class State(_View[Tensor]):
     def __getitem__(self, param: Tensor) -> ParameterState:
         if param not in self:
             self._current().entries[param] = self._cache.entry(param, {})
-        view = ParameterState(
+        view = ParameterState.view(
             lambda: self._current().arrays(param), lambda: self._cache.dcp_arrays(param)
         )
         return self._views.setdefault(param, view)
