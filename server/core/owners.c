@@ -241,7 +241,7 @@ static nd_status note_event(nd_owners *owners, const nd_identity *identity, last
     if (who) {
         static _Atomic uint64_t renewals; /* so that an owner which comes back reuses no number */
         who->identity = *identity;
-        *renewal = who->renewal = ++renewals;
+        if (renewal) *renewal = who->renewal = ++renewals;
         prolong(owners, who, event);
     }
     unlock_and_refund(owners, &paid);
@@ -438,7 +438,7 @@ nd_status nd_claim_restore(nd_owners *owners, const nd_claim *claim)
     pthread_mutex_lock(&owners->lock);
     const bool known = find_owner(owners, claim->owner.id);
     pthread_mutex_unlock(&owners->lock);
-    if (!known) ND_TRY(note_event(owners, &claim->owner, RESTORED, &(uint64_t){0}));
+    if (!known) ND_TRY(note_event(owners, &claim->owner, RESTORED, NULL));
     ND_TRY(nd_claim_make(owners, claim));
     /* An owner that was awake at the stop is back within moments, unless it ended with the daemon,
      * as at a reboot. Its rerun then needs the memory, and has a checkpoint to go on from. */

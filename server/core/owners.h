@@ -82,9 +82,10 @@ void nd_owners_open(nd_owners *owners, const nd_limits *limits, nd_account *reco
 
 /* ---- Owners ---- */
 
-/* Registers the owner if it is new. *renewal numbers this renewal, for the next two functions. */
+/* Registers the owner if it is new. Unless renewal is NULL, the owner now relies on this renewal,
+ * whose number is for the next two functions. */
 nd_status nd_owner_renew(nd_owners *owners, const nd_identity *identity, uint64_t *renewal);
-/* Whether that renewal is the owner's latest, and has not run out. */
+/* Whether the owner still relies on that renewal, and is live. */
 bool nd_owner_relies_on(nd_owners *owners, const char *id, uint64_t renewal);
 /* The connection that brought that renewal has closed. It counts only if the owner relied on it. */
 void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal);

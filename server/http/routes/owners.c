@@ -13,7 +13,7 @@ static const nd_argument process_argument = {"process", ND_ARGUMENT_INTEGER, .ma
                                              .doc = "the owner's process id, for others to see"};
 static const nd_argument wait_argument = {
     "wait", ND_ARGUMENT_BOOL,
-    .doc = "holds the request until the next renewal, so that the daemon sees the owner die"};
+    .doc = "holds the request until the next such one, so that the daemon sees the owner die"};
 static const nd_argument temporary_argument = {
     "temporary", ND_ARGUMENT_BOOL,
     .doc = "deletes the optimizer, and the buffers under torch/NAME/, when the claim ends"};
@@ -60,11 +60,11 @@ static nd_status renew(nd_request *request)
 {
     nd_identity identity;
     nd_scalar wait;
-    uint64_t renewal;
+    uint64_t renewal = 0;
     ND_TRY(read_identity(request, &identity));
     ND_TRY(nd_request_scalar(request, &wait_argument, &wait));
     ND_TRY(nd_registry_seat(request->client));
-    ND_TRY(nd_owner_renew(&request->client->owners, &identity, &renewal));
+    ND_TRY(nd_owner_renew(&request->client->owners, &identity, wait.flag ? &renewal : NULL));
     if (wait.flag) ND_TRY(hold(request, renewal));
     nd_text_print(&request->reply.json, "{\"timeout\": %" PRIu64 "}",
                   nd_request_limits(request)->owner_timeout);

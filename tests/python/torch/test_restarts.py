@@ -2,9 +2,12 @@
 
 import gc
 import logging
+import os
 import random
+import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -289,3 +292,15 @@ def test_a_daemon_without_a_state_folder_has_lost_the_optimizer(start_daemon, de
     with pytest.raises(numd.Restarted):
         trainer.train([1])
     assert_same(trainer.weights, before)
+
+
+def test_a_stop_just_after_a_slow_start_loses_nothing(restarting, options, device):
+    """A daemon that has to open a GPU lets connections wait, and then answers them all at once."""
+    pair = Twins(device, options).train([0])
+    for step in range(1, 7):
+        with ThreadPoolExecutor(1) as pool:
+            restarting.restart()
+            os.kill(restarting.pid, signal.SIGSTOP)
+            pool.submit(lambda: time.sleep(0.1) or os.kill(restarting.pid, signal.SIGCONT))
+            pair.train([step])
+    pair.check()

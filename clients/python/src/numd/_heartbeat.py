@@ -41,7 +41,8 @@ def is_stop(error: Error) -> bool:
 class Heartbeat:
     """The constructor registers this process and sends its first held request, or raises.
 
-    After that a thread renews the registration until `stop`, and calls `tick` at each attempt.
+    After that a thread renews the registration until `stop`, and calls `tick` at each attempt. Only
+    that thread sends held requests: if two did, either could hang up on the one that counts.
     """
 
     def __init__(self, transport: Transport, tick: Callable[[], None]) -> None:
@@ -56,6 +57,7 @@ class Heartbeat:
         self._streak = object()
         self._held: socket.socket | None = None
         self._stopped = threading.Event()
+        self._roused = threading.Event()
         self._register()
         self.thread = threading.Thread(target=self._beat, name="numd-heartbeat", daemon=True)
         self.thread.start()
@@ -70,10 +72,26 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._roused.set()
         if held := self._held:
             hang_up(held)
 
-    def catch_up(self) -> None:
+    def revive(self) -> None:
+        """Returns once a request is held by the daemon that answers now, or raises."""
+        try:
+            while (instance := self._announce()) != self.instance or self.streak is None:
+                if held := self._held:  # It leads to an earlier daemon, or has been forgotten.
+                    hang_up(held)
+                self._roused.set()
+                deadline = now() + _READING_SECONDS
+                while (self.instance != instance or self.streak is None) and now() < deadline:
+                    time.sleep(0.002)
+        except Error as error:
+            self._catch_up()
+            self.stop_announced |= is_stop(error)
+            raise
+
+    def _catch_up(self) -> None:
         """Gives the thread time to read what the daemon has sent, which may announce a stop."""
         deadline = now() + _READING_SECONDS
         with suppress(OSError, ValueError):  # The thread has just closed the connection.
@@ -82,7 +100,11 @@ class Heartbeat:
 
     def _beat(self) -> None:
         pause = 0.0
-        while not self._stopped.wait(pause):
+        while True:
+            self._roused.wait(pause)
+            self._roused.clear()
+            if self._stopped.is_set():
+                break
             try:
                 if self._held is None:
                     self._register()
@@ -97,14 +119,19 @@ class Heartbeat:
             self._tick()
         self._replace_held(None)
 
-    def _register(self) -> None:
-        sent = now()
+    def _announce(self) -> str:
+        """Registers without holding a request, and gives the daemon's instance."""
         with self._transport.open(_renewal(wait=None)) as reply:
             self._timeout = float(reply.json()["timeout"])
-            if (instance := reply.headers["X-Numd-Instance"]) != self.instance:
-                self.instance, self.stop_announced = instance, False
-        self._held = self._hold()
+            return str(reply.headers["X-Numd-Instance"])
+
+    def _register(self) -> None:
+        sent, instance = now(), self._announce()
+        held = self._hold()
+        if instance != self.instance:
+            self.stop_announced = False
         self._note_renewal(sent)
+        self.instance, self._held = instance, held
 
     def _renew(self, older: socket.socket) -> None:
         """The reply to the older request shows that the newer one has arrived."""

@@ -70,17 +70,12 @@ class _Owner:
             self._tidy()
 
     def register(self) -> str:
-        """Begins a new heartbeat, and gives the daemon's instance. The caller holds the lock."""
-        older = self.heartbeat
-        try:
+        """Sees to it that a request is held, and gives the daemon's instance. The caller holds the
+        lock."""
+        if self.heartbeat:
+            self.heartbeat.revive()
+        else:
             self.heartbeat = Heartbeat(self.transport, self._tick)
-        except Error as error:
-            if older:
-                older.catch_up()
-                older.stop_announced |= is_stop(error)
-            raise
-        if older:
-            older.stop()
         return self.heartbeat.instance
 
     def end(self, entry: _Entry) -> None:
