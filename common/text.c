@@ -88,7 +88,7 @@ void nd_text_quote(nd_text *text, const char *string)
     nd_text_append(text, "\"", 1);
     for (const char *c = string; *c; c++) {
         if (*c == '"' || *c == '\\')
-            nd_text_print(text, "\\%c", *c);
+            nd_text_append(text, (char[]){'\\', *c}, 2);
         else if ((unsigned char)*c < 0x20)
             nd_text_print(text, "\\u%04x", (unsigned)*c);
         else

@@ -64,6 +64,11 @@ static size_t read_character(const char *at, const char *end, uint32_t *point, c
 static bool decode(nd_scanner *scanner, const char *end, char *out)
 {
     for (const char *at = scanner->at + 1; at < end;) {
+        /* Nearly all of a long string stands for itself. */
+        if ((unsigned char)*at >= ' ' && (unsigned char)*at < 0x80 && *at != '\\') {
+            *out++ = *at++;
+            continue;
+        }
         uint32_t point = 0;
         const char *fault = NULL;
         const size_t length = read_character(at, end, &point, &fault);

@@ -40,8 +40,8 @@ const char *nd_text_fault(const char *text)
 {
     const size_t length = strlen(text);
     for (size_t at = 0, size; at < length; at += size) {
-        uint32_t point;
-        size = nd_utf8_next(text + at, length - at, &point);
+        uint32_t point = (unsigned char)text[at];
+        size = point < 0x80 ? 1 : nd_utf8_next(text + at, length - at, &point);
         if (size == 0) return "is not UTF-8";
         if (nd_is_control(point)) return "holds a control character";
     }

@@ -263,6 +263,12 @@ nd_status nd_optimizer_set_groups(nd_client *client, const char *name, const cJS
     return st;
 }
 
+double nd_optimizer_pace(const nd_optimizer *optimizer)
+{
+    const double *at = optimizer->stepped_at;
+    return at[2] > 0 ? ND_MIN(at[0] - at[1], at[1] - at[2]) : 0;
+}
+
 uint64_t nd_optimizer_state_bytes(const nd_optimizer *optimizer)
 {
     uint64_t bytes = 0;

@@ -23,8 +23,9 @@ typedef struct nd_optimizer {
     nd_state *groups; /* one for each of its groups if those keep state, or NULL */
     size_t state_count;
     nd_step_record last;
-    nd_round *round; /* of the workers that wait for its next step, or NULL */
-    bool binds;      /* its parameters' buffers, as it does once it is no longer a draft */
+    double stepped_at[3]; /* the times of its latest steps, newest first; or 0 */
+    nd_round *round;      /* of the workers that wait for its next step, or NULL */
+    bool binds;           /* its parameters' buffers, as it does once it is no longer a draft */
 } nd_optimizer;
 
 /* Both give NULL if there is none. */
@@ -42,6 +43,8 @@ void nd_optimizer_delete(nd_client *client, nd_optimizer *optimizer);
 /* Its parameters go too, with the buffers P.grad that no other optimizer has. */
 void nd_optimizer_delete_with_parameters(nd_client *client, nd_optimizer *optimizer);
 
+/* The seconds from one step to the next, if those come as they have lately; or 0. */
+double nd_optimizer_pace(const nd_optimizer *optimizer);
 uint64_t nd_optimizer_state_bytes(const nd_optimizer *optimizer);
 /* Appends its name, id, definition, step and size as a JSON object. */
 void nd_optimizer_print(const nd_optimizer *optimizer, nd_text *out);

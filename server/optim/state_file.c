@@ -20,7 +20,8 @@ static nd_status export_tensor(nd_state_file *file, const char *owner, const cha
                                const nd_spec *spec, nd_block *block)
 {
     char name[ND_STATE_NAME_CAPACITY];
-    snprintf(name, sizeof name, "%s%s%s", owner, suffix ? ":" : "", suffix ? suffix : "");
+    char *end = stpcpy(name, owner); /* A trainer waits for thousands of these at a checkpoint. */
+    if (suffix) stpcpy(stpcpy(end, ":"), suffix);
     return nd_operands_hold(&file->tensors, name, &(nd_tensor){*spec, block});
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/clock.h"
 #include "server/optim/step_context.h"
 
 typedef struct {
@@ -150,6 +151,8 @@ static void record(const step *s, double grad_norm)
         if (state->blank) state->blank &= ~nd_state_uses(state, &s->groups[state->group]);
         if (state->buffer) nd_buffers_changed(&s->scratch.client->buffers, state->buffer);
     }
+    memmove(optimizer->stepped_at + 1, optimizer->stepped_at, 2 * sizeof(double));
+    optimizer->stepped_at[0] = nd_now();
     optimizer->last = (nd_step_record){optimizer->last.number + 1, has_norm(s), grad_norm};
 }
 

@@ -1,6 +1,7 @@
 #include "server/runs/contents.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -140,7 +141,7 @@ static key_text key_of_array(const optimizer_part *of, const nd_state *state, co
 {
     key_text key;
     const char *owner = state->buffer ? of->keys[state - of->optimizer->states] : state->name + 1;
-    snprintf(key.text, sizeof key.text, "%s/%s.%s", of->part, owner, array);
+    stpcpy(stpcpy(stpcpy(stpcpy(stpcpy(key.text, of->part), "/"), owner), "."), array);
     return key;
 }
 
@@ -188,6 +189,11 @@ static nd_status gather_optimizer(nd_client *client, nd_capture *contents, const
     nd_status st = find_part(client, node, &of);
     if (!st.code) st = nd_state_file_export(client, of.optimizer, false, &file);
     if (!st.code) st = gather_state(&of, &file, contents);
+    if (!st.code) {
+        const double pace = nd_optimizer_pace(of.optimizer);
+        contents->next_write = contents->urgent_bytes ? fmin(contents->next_write, pace) : pace;
+        contents->urgent_bytes = contents->bytes;
+    }
     nd_state_file_free(&file);
     free(of.keys);
     return st;

@@ -112,25 +112,31 @@ static bool gives_way_before(const nd_run *a, const nd_run *b)
     return dispensable_bytes(a) > dispensable_bytes(b);
 }
 
-/* Removes older checkpoints of the client's until there is room, unless that would not be enough.
- */
+/* Fails if the client's quota cannot be made to fit so many more bytes. Otherwise *donor is NULL if
+ * they fit already, or else the run that is to give up a checkpoint. */
+static nd_status find_donor(const nd_run *run, uint64_t bytes, uint64_t quota, nd_run **donor)
+{
+    uint64_t used = 0, dispensable = 0;
+    *donor = NULL;
+    for (nd_run *each = NULL; (each = nd_run_next(run->runs, run->client, each));) {
+        used += nd_run_disk_bytes(each) + (each == run ? 0 : each->incoming_bytes);
+        dispensable += dispensable_bytes(each);
+        if (dispensable_bytes(each) && (!*donor || gives_way_before(each, *donor))) *donor = each;
+    }
+    if (used + bytes <= quota) *donor = NULL;
+    if (used - dispensable + bytes <= quota) return nd_ok();
+    return nd_fail(ND_STORAGE_ERROR,
+                   "it needs %s, but the client's disk quota is %s, and its runs' last "
+                   "checkpoints take %s; remove a run, or raise --disk-quota",
+                   nd_size_show(bytes).text, nd_size_show(quota).text,
+                   nd_size_show(used - dispensable).text);
+}
+
 static nd_status fit_quota(nd_run *run, uint64_t bytes, uint64_t quota)
 {
-    for (;;) {
-        uint64_t used = 0, dispensable = 0;
-        nd_run *donor = NULL;
-        for (nd_run *each = NULL; (each = nd_run_next(run->runs, run->client, each));) {
-            used += nd_run_disk_bytes(each) + each->incoming_bytes;
-            dispensable += dispensable_bytes(each);
-            if (dispensable_bytes(each) && (!donor || gives_way_before(each, donor))) donor = each;
-        }
-        if (used + bytes <= quota) return nd_ok();
-        if (!donor || used - dispensable + bytes > quota)
-            return nd_fail(ND_STORAGE_ERROR,
-                           "it needs %s, but the client's disk quota is %s, and its runs' last "
-                           "checkpoints take %s; remove a run, or raise --disk-quota",
-                           nd_size_show(bytes).text, nd_size_show(quota).text,
-                           nd_size_show(used - dispensable).text);
+    for (nd_run *donor;;) {
+        ND_TRY(find_donor(run, bytes, quota, &donor));
+        if (!donor) return nd_ok();
         ND_TRY(remove_file(donor, find_least_missed(donor, count_indispensable(donor))));
     }
 }
@@ -148,14 +154,29 @@ static uint64_t quota_of(const nd_run *run)
 static nd_status make_room(nd_run *run, uint64_t bytes)
 {
     unlock(run);
-    const uint64_t quota = quota_of(run), left = nd_disk_free_bytes(run->runs->disk);
+    const uint64_t left = nd_disk_free_bytes(run->runs->disk);
     lock(run);
     const uint64_t for_snapshots = run->runs->registry->memory.total.used;
-    if (bytes + for_snapshots <= left) return fit_quota(run, bytes, quota);
+    if (bytes + for_snapshots <= left) return fit_quota(run, bytes, quota_of(run));
     return nd_fail(ND_STORAGE_ERROR,
                    "the disk is too full to take %s and still leave %s for snapshots; free some of "
                    "it",
                    nd_size_show(bytes).text, nd_size_show(for_snapshots).text);
+}
+
+static nd_status naming_run(const nd_run *run, nd_status st)
+{
+    nd_status_locate(&st, "a checkpoint of the run \"%s\" was not written to the disk",
+                     run->key.name);
+    return st;
+}
+
+void nd_run_foresee_write(nd_run *run, uint64_t bytes)
+{
+    const nd_status st = find_donor(run, bytes, quota_of(run), &(nd_run *){NULL});
+    if (!st.code) return;
+    nd_run_note(run, true, naming_run(run, st));
+    if (run->retry_at == 0) run->retry_at = nd_now() + RETRY_SECONDS;
 }
 
 /* ---- Writing ---- */
@@ -223,9 +244,7 @@ nd_status nd_run_write(nd_run *run, nd_checkpoint *checkpoint, nd_capture *conte
     checkpoint->wanted = false;
     checkpoint->on_disk = !st.code;
     if (!st.code) checkpoint->bytes = bytes;
-    nd_status_locate(&st, "a checkpoint of the run \"%s\" was not written to the disk",
-                     run->key.name);
-    return st;
+    return naming_run(run, st);
 }
 
 static nd_checkpoint *find_newest_wanted(const nd_run *run)

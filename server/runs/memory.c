@@ -3,8 +3,10 @@
  * A run takes turns with two images: each checkpoint overwrites the one before the newest. While
  * that one is being read or written to the disk, a third is needed. */
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/clock.h"
 #include "common/parse.h"
@@ -161,6 +163,7 @@ typedef struct {
     nd_run *run;
     nd_image *image;
     nd_taking taking;
+    double delay; /* before its copy begins */
 } draft;
 
 /* Needs the lock held. Adds the checkpoint to the run, unless it has failed. */
@@ -193,19 +196,36 @@ static nd_status copy(draft *fresh)
 {
     nd_run *run = fresh->run;
     pthread_mutex_t *lock = &run->runs->lock;
+    const double began = nd_now(), bytes = (double)fresh->checkpoint.copy->bytes;
     nd_status st = nd_capture_copy(fresh->checkpoint.copy, fresh->image);
     if (st.code) nd_capture_drop(fresh->checkpoint.copy);
     nd_status_locate(&st, "step %" PRId64 " of the run \"%s\" was not copied",
                      fresh->checkpoint.step, run->key.name);
     pthread_mutex_lock(lock);
+    run->copy_rate = bytes / (nd_now() - began);
     nd_run_note(run, false, st);
     st = conclude(fresh, st);
     pthread_mutex_unlock(lock);
     return st;
 }
 
-static void *copy_in_background(void *fresh)
+/* A copy fills the bus, and so slows the trainer's launches. That costs the trainer time only until
+ * its launches are well ahead of the card, so a long copy lets the first part of an iteration pass,
+ * if the optimizers' state will still be copied before their next step. */
+static double choose_delay(const nd_run *run, const nd_capture *contents)
 {
+    const double longest = 0.1, margin = 1.25;
+    if (!run->runs->registry->memory.device->asynchronous || run->copy_rate == 0) return 0;
+    const double slack =
+        contents->next_write - margin * (double)contents->urgent_bytes / run->copy_rate;
+    const double duration = (double)contents->bytes / run->copy_rate;
+    return fmax(fmin(fmin(slack, contents->next_write / 3), fmin(duration, longest)), 0);
+}
+
+static void *copy_in_background(void *context)
+{
+    draft *fresh = context;
+    usleep((useconds_t)(1e6 * fresh->delay));
     copy(fresh);
     return NULL;
 }
@@ -280,6 +300,8 @@ nd_status nd_run_take(nd_run *run, nd_capture *contents, const nd_taking *taking
     if (taking->keep >= 0) run->keep = taking->keep;
     if (!st.code) st = find_image(fresh);
     const bool has_image = !st.code;
+    fresh->delay = choose_delay(run, contents);
+    if (has_image && run->runs->disk) nd_run_foresee_write(run, fresh->checkpoint.bytes);
     if (!has_image) st = write_straight(fresh);
     pthread_mutex_unlock(lock);
     if (!has_image) return st;

@@ -47,6 +47,7 @@ typedef struct {
     nd_image *spares;
     uint64_t busy_bytes;     /* of the image that is being prepared or copied into */
     uint64_t expected_bytes; /* of the next checkpoint */
+    double copy_rate;        /* of the last one into host memory, in bytes a second; or 0 */
     bool wants_spare;        /* something has happened that may have left it without one */
     bool went_straight;      /* to the disk, and the log has said so */
 
@@ -127,8 +128,10 @@ nd_status nd_run_write(nd_run *run, nd_checkpoint *checkpoint, nd_capture *conte
                        nd_allowance allowance);
 /* Writes the checkpoints that are wanted, and thins out the rest. */
 nd_status nd_run_flush(nd_run *run, nd_allowance allowance);
-/* This one needs only the lock. */
+/* These two need only the lock. The second says at once if a checkpoint of that size will not fit
+ * the quota, so that a trainer hears of it before it ends. */
 bool nd_run_has_disk_work(const nd_run *run);
+void nd_run_foresee_write(nd_run *run, uint64_t bytes);
 /* Forgets the files that somebody has removed. */
 void nd_run_forget_missing(nd_run *run);
 nd_status nd_run_remove_files(nd_run *run);

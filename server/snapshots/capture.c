@@ -68,7 +68,7 @@ nd_status nd_capture_add(nd_capture *capture, const char *prefix, const char *na
     }
     char *joined = malloc(strlen(prefix) + strlen(name) + 1);
     if (!joined) return nd_no_host_memory();
-    sprintf(joined, "%s%s", prefix, name);
+    stpcpy(stpcpy(joined, prefix), name);
     nd_block *block = tensor->block ? nd_block_hold_still(tensor->block) : NULL;
     capture->tensors[capture->count++] = (nd_captured){joined, tensor->spec, block, tensor->offset};
     capture->bytes += aligned_bytes(&tensor->spec);

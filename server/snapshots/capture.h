@@ -22,9 +22,12 @@ typedef struct nd_capture {
     const nd_captured **by_name; /* NULL until it is indexed */
     nd_text metadata;            /* key, NUL, value, NUL, ... */
     uint64_t bytes;              /* that an image of it takes */
-    nd_image *image;             /* owned; or NULL */
-    int file;                    /* owned; or ND_NO_FILE */
-    nd_charge record;            /* for whoever keeps it long to charge */
+    /* So many of the first bytes are likely to be written again, in so many seconds. */
+    uint64_t urgent_bytes;
+    double next_write;
+    nd_image *image;  /* owned; or NULL */
+    int file;         /* owned; or ND_NO_FILE */
+    nd_charge record; /* for whoever keeps it long to charge */
     atomic_uint holders;
 } nd_capture;
 
