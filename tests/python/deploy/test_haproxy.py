@@ -15,6 +15,7 @@ from http.client import HTTPConnection
 import numpy as np
 import pytest
 from daemons import PATIENCE_SECONDS, ROOT, numd
+from owners import Owner
 from programs import ENVIRONMENT, free_port, needs
 from scaling_page import example
 from tenants import answer_of, eventually, read_answer
@@ -302,6 +303,32 @@ def test_the_commands_in_the_manual(shell, start_proxy, tmp_path):
     proxy.client(ON_1).put("x", [1])
     proxy.client(ON_1).snapshot()
     assert [path.parent.name for path in tmp_path.glob("*/*.safetensors")] == ["gpu1"]
+
+
+def test_a_death_behind_the_proxy_is_seen(proxy):
+    owner, other = Owner(proxy, ON_1), Owner(proxy, ON_1)
+    owner.hold()
+    owner.open()
+    owner.die()
+    other.open()
+
+
+def test_a_trainer_waits_through_a_restart_behind_the_proxy(proxy, pair):
+    torch = pytest.importorskip("torch")
+    from numd.torch import SGD
+
+    weight = torch.zeros(3, requires_grad=True)
+    weight.grad = torch.ones(3)
+    optimizer = SGD([weight], lr=1, momentum=1, client=proxy.client(ON_1), transport="send")
+    optimizer.step()
+    pair[1].stop()
+    with ThreadPoolExecutor(1) as pool:
+        stepping = pool.submit(optimizer.step)
+        eventually(lambda: proxy.ask(ON_1).status == 503)
+        pair[1].start()
+        stepping.result()
+    assert weight.tolist() == [-3] * 3
+    optimizer.discard()
 
 
 def serve_names(server, addresses):

@@ -46,9 +46,10 @@ class Owner:
         return answer
 
     def renew(self):
-        self.instance = self.expect("PUT", f"owners/{self.id}", host=HOST, process=PROCESS).headers[
-            "X-Numd-Instance"
-        ]
+        with closing(self.send("PUT", f"owners/{self.id}", host=HOST, process=PROCESS)) as sent:
+            reply = sent.getresponse()
+            assert reply.status == 200, reply.read()
+            self.instance = reply.headers["X-Numd-Instance"]
 
     def hold(self):
         """Opens a held request, and returns once the daemon has it, which is when it lets go of
