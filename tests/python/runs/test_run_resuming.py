@@ -58,7 +58,7 @@ def test_a_resumed_run_says_so_and_a_finished_one_does_nothing(script, capsys):
     assert not capsys.readouterr().err
     before = stored(first.client)
     second = script(seed=1).open(resume=True)
-    assert capsys.readouterr().err == "numd: run 'run' resumes at step 5\n"
+    assert capsys.readouterr().err == "numd: run 'run' resumes at step 5, where it had finished\n"
     assert list(second.run.steps(5)) == [] and second.bits == first.bits
     assert stored(first.client) == before
     assert second.train(8).bits == script().train(8).bits

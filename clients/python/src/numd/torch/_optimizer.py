@@ -323,7 +323,7 @@ class Optimizer(torch.optim.Optimizer):
     def _checkpoint_source(self) -> tuple[str, list[int]]:
         """Brings the daemon's state up to date. Gives its name there, and what it has state for."""
         self._cache.commit()
-        self._resident.catch_up()
+        self._resident.settle()
         return self.name, sorted(member.position for member in self._resident.weights.members)
 
     @torch.no_grad()

@@ -131,7 +131,7 @@ class Resident:
         if not self._claim.released:
             self._check_ownership()
             if self.weights.in_doubt:
-                self._settle()
+                self.settle()
         return self._remote.steps
 
     @_claimed
@@ -315,7 +315,8 @@ class Resident:
         clear(self.client, self.name)
 
     @_claimed
-    def _settle(self) -> None:
+    def settle(self) -> None:
+        """Catches up with a restart, or a step in doubt. Otherwise it asks the daemon nothing."""
         self.weights.settle(self._remote)
 
     def _reattach(self) -> None:

@@ -60,7 +60,7 @@ class Checkpoint:
         return changes
 
     @torch.no_grad()
-    def load(self, parts: Parts, start: Start, transfer: Transfer) -> dict[str, Any]:
+    def load(self, parts: Parts, start: Start, transfer: Transfer, lenient: bool) -> dict[str, Any]:
         """Changes no part until all is fetched. Returns the `generators` and the `position`."""
         reading = parts.read()
         record, live = self.record, reading.encoder
@@ -75,7 +75,7 @@ class Checkpoint:
             states = {name: decoder.decode(node) for name, node in record.nodes.items()}
             # An optimizer cannot move a parameter onto the daemon's memory while it has an alias.
             live.tensors.clear()
-            parts.load(states, record.members, self.experiment.start, start)
+            parts.load(states, record.members, self.experiment.start, start, lenient)
             own = {key: states[OWN_PART][key] for key in ("generators", "position")}
         transfer.restore_optimizers(self.step, record.held)
         set_global_states(own["generators"])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATOR_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _DEEPEST = 6
 _LONGEST_COLLECTION = 64  # A longer one is data, and could take long to search.
 _MOST_OBJECTS = 10_000
@@ -85,7 +85,7 @@ def generators_in(root: object) -> dict[str, Any]:
     waiting = deque([("", root, 0)])
     while waiting and len(seen) < _MOST_OBJECTS:
         path, value, depth = waiting.popleft()
-        if isinstance(value, _KINDS):
+        if isinstance(value, GENERATOR_KINDS):
             if not isinstance(value, random.SystemRandom):
                 found[path] = value
         elif depth < _DEEPEST:

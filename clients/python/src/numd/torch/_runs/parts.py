@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._optimizer import Optimizer
+from . import schedules
+from .generators import GENERATOR_KINDS, set_state, state_of
 from .modules import Survey, fully_sharded_in, holds_unreduced_gradients
 from .settings import merge, merge_group, plain
 from .tree import Encoder, Node, local, place_of
@@ -46,8 +48,7 @@ class Reading:
 
 class Parts:
     def __init__(self, parts: Mapping[str, Any]) -> None:
-        _check(parts)
-        self.all = dict(parts)
+        self.all = _checked(parts)
         self.modules = self._of_class(nn.Module)
         self.optimizers = self._of_class(torch.optim.Optimizer)
         self.resident: dict[str, Optimizer] = self._of_class(Optimizer)
@@ -81,14 +82,15 @@ class Parts:
 
     def start(self) -> Start:
         return {
-            "flags": self._survey()[0].flags(),
+            "flags": self.survey().flags(),
             "groups": {
                 name: {i: plain(_settings_of(g)) for i, g in enumerate(optimizer.param_groups)}
                 for name, optimizer in self.optimizers.items()
             },
             "options": {name: _options_of(part) for name, part in self.resident.items()},
             "schedulers": {
-                name: _without_last_lr(plain(part.state_dict()))
+                # This key is no hyperparameter: it follows the optimizer's groups.
+                name: schedules.without(plain(part.state_dict()), "_last_lr")
                 for name, part in self.schedulers.items()
             },
         }
@@ -109,6 +111,9 @@ class Parts:
         for name, part in self.others.items():
             nodes[name] = encoder.encode(name, part.state_dict())
         return Reading(survey, encoder, nodes, members)
+
+    def survey(self) -> Survey:
+        return self._survey()[0]
 
     def _survey(self) -> tuple[Survey, dict[str, list[list[str]]]]:
         """A parameter that no module has counts as its optimizer's, and goes by its position."""
@@ -141,13 +146,15 @@ class Parts:
 
     def load(
         self,
-        states: Mapping[str, Any],
+        states: dict[str, Any],
         members: Mapping[str, list[list[str]]],
         old: Start,
         new: Start,
+        lenient: bool,
     ) -> None:
         """Loads all but the daemon's state. Where the starts differ, the new one's values apply."""
-        survey, own = self._survey()[0], states[OWN_PART]
+        survey, own = self.survey(), states[OWN_PART]
+        replayed: set[str] = set()
         trained = {key: flags | own["flags"][key] for key, flags in old["flags"].items()}
         survey.set_flags(merge(old["flags"], trained, new["flags"]))
         for name, module in self.modules.items():
@@ -161,6 +168,8 @@ class Parts:
                 merge_group(before[i], group, now[i]) if i in before and i in now else group
                 for i, group in enumerate(state["param_groups"])
             ]
+            if lenient:
+                replayed |= self._replay_schedule(name, states, state["param_groups"], old, new)
             self._add_groups(name, state["param_groups"], members[name], survey)
             if name in self.resident:
                 state["options"] = merge(
@@ -171,12 +180,29 @@ class Parts:
                 _load_optimizer(self.optimizers[name], state)
         for name, part in self.others.items():
             state = states[name]
-            if name in self.schedulers:
+            if name in self.schedulers and name not in replayed:
                 state = merge(old["schedulers"][name], state, new["schedulers"][name])
                 if old["groups"] != new["groups"]:
-                    _set_last_lr(state, [group["lr"] for group in part.optimizer.param_groups])
+                    schedules.set_last_lr(state, [g["lr"] for g in part.optimizer.param_groups])
             part.load_state_dict(state)
         survey.set_gradients(own["gradients"])
+
+    def _replay_schedule(
+        self,
+        part: str,
+        states: dict[str, Any],
+        groups: list[dict[str, Any]],
+        old: Start,
+        new: Start,
+    ) -> set[str]:
+        """Gives the names of the schedulers whose states it has replaced."""
+        optimizer = self.optimizers[part]
+        own = {name: each for name, each in self.schedulers.items() if each.optimizer is optimizer}
+        changed = any(
+            schedules.may_have_changed(each, old["schedulers"][name], new["schedulers"][name])
+            for name, each in own.items()
+        )
+        return set(own) if changed and schedules.replay(optimizer, own, states, groups) else set()
 
     def _add_groups(
         self, part: str, groups: list[dict[str, Any]], members: list[list[str]], survey: Survey
@@ -190,23 +216,60 @@ class Parts:
             optimizer.add_param_group({**_settings_of(group), "params": params})
 
 
-def _check(parts: Mapping[str, Any]) -> None:
+class _Values:
+    """Makes a part of a dict, which is restored in place."""
+
+    def __init__(self, values: dict[Any, Any]) -> None:
+        self._values = values
+
+    def state_dict(self) -> dict[Any, Any]:
+        return self._values
+
+    def load_state_dict(self, state: dict[Any, Any]) -> None:
+        self._values.clear()
+        self._values.update(state)
+
+
+class _Generator:
+    """Makes a part of a random generator."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": state_of(self._generator)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        set_state(self._generator, state["state"])
+
+
+def _as_part(name: str, value: Any) -> Any:
+    if all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")):
+        return value
+    if type(value) is dict:
+        return _Values(value)
+    if isinstance(value, GENERATOR_KINDS):
+        return _Generator(value)
+    # An OrderedDict is most likely a state_dict, into which nothing could be restored.
+    raise TypeError(
+        f"the part {name!r} is a {type(value).__name__}, which lacks state_dict() or "
+        "load_state_dict(); give an object that has both, a plain dict or a random generator"
+    )
+
+
+def _checked(parts: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(parts, Mapping):
         raise TypeError(
             f'parts must be a dict such as {{"model": model}}, not a {type(parts).__name__}'
         )
-    for name, part in parts.items():
+    for name in parts:
         usable = isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= 64
         if not usable or "/" in name or name == OWN_PART:
             raise ValueError(
                 f"{name!r} cannot name a part; use up to 64 bytes of text without a slash, "
                 f"other than {OWN_PART!r}"
             )
-        if not all(callable(getattr(part, m, None)) for m in ("state_dict", "load_state_dict")):
-            raise TypeError(
-                f"the part {name!r} is a {type(part).__name__}, which lacks state_dict() or "
-                "load_state_dict(); wrap it in an object that has both"
-            )
+    return {name: _as_part(name, value) for name, value in parts.items()}
 
 
 def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -236,19 +299,3 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
             both = isinstance(saved, Tensor) and isinstance(loaded, Tensor)
             if both and loaded.dtype != saved.dtype:
                 optimizer.state[param][key] = saved
-
-
-def _without_last_lr(state: Any) -> Any:
-    """A scheduler's `_last_lr` is no hyperparameter: it follows the optimizer's groups."""
-    if type(state) is list:
-        return list(map(_without_last_lr, state))
-    if type(state) is dict:
-        return {key: _without_last_lr(item) for key, item in state.items() if key != "_last_lr"}
-    return state
-
-
-def _set_last_lr(state: dict[str, Any], rates: list[Any]) -> None:
-    if "_last_lr" in state:
-        state["_last_lr"] = [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
-    for inner in state.get("_schedulers", ()):
-        _set_last_lr(inner, rates)

@@ -47,6 +47,8 @@ class Passes:
         self.epoch = 0
         self.taken = 0
         """The batches of this epoch that have been handed out."""
+        self.subset = _digest_of_subset(getattr(loader, "dataset", None))
+        """Which samples of a larger data set the loader has, as after random_split."""
         self._own = generators_in(loader)
         self._generators = global_generators() | self._own
         self._start: dict[str, Any] | None = None
@@ -72,6 +74,7 @@ class Passes:
             "epoch": self.epoch,
             "taken": self.taken,
             "length": self.length,
+            "subset": self.subset,
             "start": self._start,
             "splits": dict(self._splits),
             "generators": {path: state_of(generator) for path, generator in self._own.items()},
@@ -164,6 +167,14 @@ class Passes:
     def _set_states(self, states: Mapping[str, Any]) -> None:
         for path in states.keys() & self._generators.keys():
             set_state(self._generators[path], states[path])
+
+
+def _digest_of_subset(dataset: Any) -> str:
+    digest = hashlib.sha256()
+    while isinstance(dataset, data.Subset):
+        digest.update(torch.as_tensor(dataset.indices, dtype=torch.int64).cpu().numpy().tobytes())
+        dataset = dataset.dataset
+    return digest.hexdigest()[:16]
 
 
 def _seed_from(state: Any, epoch: int) -> int:

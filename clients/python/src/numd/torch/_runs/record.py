@@ -25,6 +25,8 @@ class Record:
     """Whether a loop of the Run's took it, so that the next random draw is an iteration's."""
     durable: bool
     """Whether some checkpoint was known by then to be on the disks of all ranks."""
+    finished: bool
+    """Whether a loop ended with it."""
 
     def to_json(self) -> str:
         return compact({"format": FORMAT, **vars(self)})

@@ -1,5 +1,6 @@
 """A whole run: everything that a training script needs to carry on after it is killed."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,21 +15,24 @@ from .cadence import Cadence
 from .checkpoint import Checkpoint
 from .experiment import Experiment
 from .frozen import Frozen
-from .generators import set_global_states
 from .history import START_ANEW, Holdings
 from .lives import begin_life, forget_life, last_life
 from .opening import agree_on_tag, check_arguments, client_for, count, find_checkpoint
 from .parts import Parts, Reading
 from .passes import Passes
+from .restored import Restored
 from .saver import Saver
 from .scratch import synchronize
 from .stored import StoredRun
 from .team import Team
 from .transfer import Transfer
+from .unlisted import find_unlisted
 
 _Batch = TypeVar("_Batch")
 
 _CREATED = 201
+
+_log = logging.getLogger("numd")
 
 
 @dataclass
@@ -47,9 +51,9 @@ class Run:
         for step in run.steps(1000):
             ...
 
-    A part is anything with `state_dict` and `load_state_dict`. Gradients and the global random
-    generators are always included. `every` is the number of steps between checkpoints; by default
-    one is taken about every 5 seconds, or as seldom as keeps their cost under 1%.
+    A part is anything with `state_dict` and `load_state_dict`, a dict, or a random generator.
+    Gradients and the global generators are always included. `every` is the number of steps between
+    checkpoints; by default one is taken about every 5 seconds, or as seldom as costs under 1%.
 
     A run is resumed only by the same experiment: `config`, starting hyperparameters, frozen
     weights, user and command-line arguments. `resume=True` accepts one that differs, and `False`
@@ -74,14 +78,20 @@ class Run:
         self._team = team = Team()
         self._lenient = bool(resume) or from_step is not None
         self._checkpoint: Checkpoint | None = None
-        self._generators: dict[str, Any] | None = None
-        """The checkpoint's, until the first iteration."""
+        self._restored: Restored | None = None
+        """The parts as a loop's checkpoint had them, until the first iteration."""
+        self._saved_step = 0
+        self._last_total: int | None = None
+        """Of the last call of `steps` that took any."""
+        self._has_looped = False
         self._position: dict[str, Any] | None = None
         """The checkpoint's place in its loader, until a loop goes on from there. It is `current`
         if the checkpoint was taken in a loop over that loader."""
         self._passes: Passes | None = None
         self._epochs_done = 0
         self._loop: _Loop | None = None
+        self._left_at: int | None = None
+        """The iteration in which the last loop was left, until something is saved."""
         self._discarded = False
 
         with team.together():
@@ -151,7 +161,17 @@ class Run:
     def _steps(self, total: int) -> Iterator[int]:
         with self._looping(None) as loop:
             if self._step <= total:  # Otherwise the checkpoint is a later loop's.
-                self._restore_generators()
+                self._reinstate()
+            if self._step < total:
+                self._last_total = total
+                self._report_unlisted()
+            elif total == self._last_total:
+                _log.warning(
+                    "run %r: steps(%d) takes no step, since it counts all of the run's; "
+                    "call it once, with the steps of all epochs",
+                    self.name,
+                    total,
+                )
             while self._step < total:
                 step = loop.step = self._step
                 yield step
@@ -189,7 +209,8 @@ class Run:
                     passes.epoch = self._passes.epoch
                 self._passes = passes
                 if is_ours or passes.epoch < epochs:
-                    self._restore_generators()
+                    self._reinstate()
+                self._report_unlisted()
                 while passes.epoch < epochs:
                     yield from self._epoch(loop, passes, is_last=passes.epoch + 1 == epochs)
             self._epochs_done = epochs
@@ -206,6 +227,11 @@ class Run:
                 f"cannot resume the run {self.name!r}: its loader has {position['length']} "
                 f"batches, not {passes.length}. To go on all the same, pass resume=True. "
                 f"{START_ANEW}"
+            )
+        if position["subset"] != passes.subset and not self._lenient:
+            raise Conflict(
+                f"cannot resume the run {self.name!r}: its loader has another subset of the data. "
+                f"Seed the split, or to go on all the same, pass resume=True. {START_ANEW}"
             )
         passes.load_state_dict(position)
         self._position = None
@@ -229,6 +255,16 @@ class Run:
         """Takes one now, with `step` iterations finished. It returns once the daemon can finish
         alone. In a team, every rank must call it."""
         step = count("step", step)
+        if sys.exc_info()[0] and self._left_at is not None:
+            raise RuntimeError(
+                f"an exception has interrupted iteration {self._left_at}, which may be half done, "
+                f"so it cannot be saved; a rerun goes on from step {self._saved_step}"
+            )
+        if step < self._saver.base and not self._saver.has_saved:
+            raise ValueError(
+                f"the run has resumed at step {self._saver.base}, so this cannot be step {step}; "
+                "start the loop at run.step, or go back with from_step"
+            )
         if self._loop and self._loop.step is not None and step != self._loop.step + 1:
             raise ValueError(
                 f"step counts finished iterations; at the end of iteration {self._loop.step} of "
@@ -295,11 +331,38 @@ class Run:
             if self._loop is loop:
                 self._abandon_loop()
                 self._leave()
+                self._report_unsaved()
             raise
         self._loop = None
 
+    def _report_unsaved(self) -> None:
+        if self._step > self._saved_step and not (self._discarded or self._claim.inherited):
+            _log.warning(
+                "run %r: the loop was left in iteration %d, and the last checkpoint is of step %d; "
+                "to keep where it stops, call run.checkpoint(step + 1) before a break",
+                self.name,
+                self._step,
+                self._saved_step,
+            )
+
+    def _reinstate(self) -> None:
+        if self._restored:
+            with self._team.together():
+                self._restored.reinstate()
+        self._restored = None
+
+    def _report_unlisted(self) -> None:
+        if not self._has_looped and (unlisted := find_unlisted(self._parts)):
+            _log.warning(
+                "run %r: its parts lack the script's %s, so a rerun would not get the same result",
+                self.name,
+                " and ".join(unlisted),
+            )
+        self._has_looped = True
+
     def _abandon_loop(self) -> None:
         loop, self._loop = self._loop, None
+        self._left_at = loop.step if loop and loop.step == self._step else None
         if loop and loop.passes is not None and loop.step == self._step:
             loop.passes.taken -= 1  # The next loop gives that batch again.
 
@@ -325,18 +388,13 @@ class Run:
         for device in self._devices:  # The iteration's own work is no cost of the checkpoint's.
             synchronize(device)
         began = self._cadence.clock()
-        self._step, self._generators, self._life.end = step, None, None
+        self._step, self._restored, self._left_at, self._life.end = step, None, None, None
         position = self._position if self._passes is None else self._passes.state_dict()
         if position:
             position = {**position, "current": bool(self._loop and self._loop.passes is not None)}
         self._saver.save(step, position, in_loop=bool(self._loop), last=last, must=must)
+        self._saved_step = step
         self._cadence.note_checkpoint(step, began)
-
-    def _restore_generators(self) -> None:
-        """Undoes the draws since the constructor, which the first life made before its step 0."""
-        if self._generators:
-            set_global_states(self._generators)
-        self._generators = None
 
     def _expected_bytes(self, reading: Reading, frozen: Frozen) -> int:
         tensors = reading.encoder.tensors.items()
@@ -351,8 +409,15 @@ class Run:
             if life and (older := life.run()) and self._team.size > 1:
                 older._claim.release()
         with self._team.together():
+            reached = max((each["step"] for each in self._stored.namesakes()), default=0)
             self._stored.delete(all_ranks=True)
             forget_life(self.client, self.name)
+        if reached:
+            self._say(f"had reached step {reached}, and resume=False has discarded it")
+
+    def _say(self, news: str) -> None:
+        rank = "" if self._team.rank is None else f"rank {self._team.rank} of "
+        print(f"numd: {rank}run {self.name!r} {news}", file=sys.stderr, flush=True)
 
     def _check_before_takeover(
         self, experiment: Experiment, reading: Reading, frozen: Frozen, from_step: int | None
@@ -399,20 +464,22 @@ class Run:
             )
         reading.encoder.tensors.clear()  # See Checkpoint.load.
         with self._team.together():
-            self._load(checkpoint)
+            generators = self._load(checkpoint)
+            if checkpoint.record.in_loop:
+                self._restored = Restored(self.name, self._parts, generators, not self._lenient)
         # A weight that the checkpoint holds has changed at some time, however it looks now.
         omitted = checkpoint.record.fingerprints
         frozen.known = {key: value for key, value in frozen.known.items() if key in omitted}
-        self._step = self._saver.base = checkpoint.step
+        self._step = self._saved_step = self._saver.base = checkpoint.step
         self._saver.durable = checkpoint.record.durable
-        rank = "" if self._team.rank is None else f"rank {self._team.rank} of "
+        finished = ", where it had finished" if checkpoint.record.finished else ""
         although = f", although {'; '.join(changes)}" if changes else ""
-        line = f"numd: {rank}run {self.name!r} resumes at step {checkpoint.step}{although}"
-        print(line, file=sys.stderr, flush=True)
+        self._say(f"resumes at step {checkpoint.step}{finished}{although}")
 
-    def _load(self, checkpoint: Checkpoint) -> None:
+    def _load(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Gives the states of the generators."""
         own = self._saver.carry_on(
-            lambda: checkpoint.load(self._parts, self._start, self._transfer)
+            lambda: checkpoint.load(self._parts, self._start, self._transfer, self._lenient)
         )
         self._position = own["position"]
-        self._generators = own["generators"] if checkpoint.record.in_loop else None
+        return dict(own["generators"])

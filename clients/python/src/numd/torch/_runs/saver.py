@@ -55,12 +55,14 @@ class Saver:
         query = self._agree_on_query(step, self._team.agree(self._look), last)
         self.has_saved = True
         try:
-            found = self.carry_on(lambda: self._send(position, in_loop, query))
+            found = self.carry_on(lambda: self._send(position, in_loop, last, query))
         except (StorageError, OutOfMemory, QuotaExceeded) as error:
             if must:
                 raise
             self._report(str(error))
             return
+        if "error" in found:
+            self._report(found["error"])
         unheld = [
             (each["step"], each["tag"]) for each in found["checkpoints"] if not each["memory"]
         ]
@@ -107,7 +109,9 @@ class Saver:
         return query | {"disk": disk, "keep": safe[-1] if safe else None}
 
     @torch.no_grad()
-    def _send(self, position: Any, in_loop: bool, query: Mapping[str, Any]) -> dict[str, Any]:
+    def _send(
+        self, position: Any, in_loop: bool, last: bool, query: Mapping[str, Any]
+    ) -> dict[str, Any]:
         held = {part: each._checkpoint_source()[1] for part, each in self._parts.resident.items()}
         reading = self._parts.read()
         if self._frozen.known:
@@ -123,15 +127,18 @@ class Saver:
             "position": position,
         }
         nodes = reading.nodes | {OWN_PART: encoder.encode(OWN_PART, own)}
-        record = Record(nodes, reading.members, held, omitted, in_loop, self.durable)
+        record = Record(nodes, reading.members, held, omitted, in_loop, self.durable, last)
         sharded = encoder.sharded | {
             p for p, each in self._parts.resident.items() if each._dtensors
         }
-        metadata = {
-            "torch": record.to_json(),
-            "experiment": self._experiment,
-            "sharded": compact(sorted(sharded)),
-            "omitted": compact(list(omitted)),
-        }
+
+        def metadata() -> dict[str, str]:
+            return {
+                "torch": record.to_json(),
+                "experiment": self._experiment,
+                "sharded": compact(sorted(sharded)),
+                "omitted": compact(list(omitted)),
+            }
+
         tensors = {key: tensor for key, tensor in encoder.tensors.items() if key not in omitted}
         return self._transfer.save(tensors, held, metadata, query)

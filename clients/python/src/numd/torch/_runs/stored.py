@@ -1,6 +1,6 @@
 """One rank of a run as the daemon stores it: the requests under /v1/runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..._client import Client
 from ..._errors import NotFound
 from ..._http import Request, escape, target
 from ..._owner import Claim
-from ..._tensors import Sink, to_host
+from ..._tensors import Sink
 
 
 class StoredRun:
@@ -38,10 +38,7 @@ class StoredRun:
         with suppress(NotFound):
             self._transport.json(Request("DELETE", self._path if all_ranks else self._target()))
 
-    def save(
-        self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], query: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        body = _safetensors.encode({key: to_host(t) for key, t in tensors.items()}, metadata)
+    def save(self, body: Sequence[memoryview], query: Mapping[str, Any]) -> dict[str, Any]:
         where = self._target("/checkpoints", **query)
         return dict(self._transport.json(Request("POST", where, body, _safetensors.MEDIA_TYPE)))
 

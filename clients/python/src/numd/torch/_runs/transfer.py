@@ -6,7 +6,7 @@ trainer can write is first copied to the scratch buffer, or is sent, or else the
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _safetensors
+from ..._tensors import to_host
 from .._optimizer import Optimizer
 from .record import compact
 from .scratch import NoRoom, Scratch, synchronize
@@ -57,10 +59,13 @@ class Transfer:
         self,
         tensors: Mapping[str, Tensor],
         held: Mapping[str, list[int]],
-        metadata: Mapping[str, str],
+        metadata: Callable[[], dict[str, str]],
         query: Mapping[str, Any],
     ) -> dict[str, Any]:
-        """The last checkpoint must have been copied. Returns the run's description."""
+        """The last checkpoint must have been copied. Returns the run's description.
+
+        The request, `metadata` included, is written while the device copies to the scratch buffer.
+        """
         places: dict[str, tuple[Any, ...]] = {}
         aliases: dict[str, str] = {}
         first: dict[tuple[Any, ...], str] = {}
@@ -80,10 +85,13 @@ class Transfer:
         for views, keys in plan.batches:
             torch._foreach_copy_(views, [tensors[key] for key in keys])
         sources_text = f'{{"tensors":{plan.sources},"optimizers":{compact(self._sources(held))}}}'
-        metadata = {**metadata, "aliases": compact(aliases), "sources": sources_text}
+        body = _safetensors.encode(
+            {key: to_host(tensors[key]) for key in plan.sent},
+            metadata() | {"aliases": compact(aliases), "sources": sources_text},
+        )
         if plan.device:
             synchronize(plan.device)
-        return self._stored.save({key: tensors[key] for key in plan.sent}, metadata, query)
+        return self._stored.save(body, query)
 
     def _staging_plan(
         self, tensors: Mapping[str, Tensor], places: Mapping[str, tuple[Any, ...]]
