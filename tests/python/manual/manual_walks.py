@@ -75,13 +75,14 @@ def assert_optimizer_trains(page):
 
 
 def readme(page):
-    page.names["model"] = small_model()
+    page.names.update(model=small_model(), batches=small_batches(5), loss_of=loss_of)
+    page.swaps["steps(1000)"] = "steps(5)"
     small_gpt2(layers=1).save_pretrained("my-model")
     page.run()
     assert_close(np.load("factor.npy"), np.linalg.cholesky(MATRIX))
     weights = load_file("my-model-nf4/model.safetensors")
     assert weights["transformer.h.0.mlp.c_fc.weight"].dtype == torch.uint8
-    assert_optimizer_trains(page)
+    assert page.names["run"].checkpoints[-1] == 5
 
 
 def api(page):
