@@ -135,9 +135,20 @@ void nd_run_note(nd_run *run, bool of_disk, nd_status outcome)
 {
     if (of_disk && outcome.code) outcome.code = ND_STORAGE_ERROR;
     if (!outcome.code && of_disk != (run->error.code == ND_STORAGE_ERROR)) return;
-    if (outcome.code && strcmp(outcome.message, run->error.message))
+    if (outcome.code && outcome.code != run->error.code)
         nd_log("the client %s: %s", run->client->name, outcome.message);
     run->error = outcome;
+}
+
+bool nd_run_is_busy(const nd_run *run)
+{
+    return run->taking || run->preparing || run->using_disk;
+}
+
+void nd_run_want_all_on_disk(nd_run *run)
+{
+    ND_EACH_CHECKPOINT(item, run)
+    item->wanted = run->runs->disk && !item->on_disk;
 }
 
 void nd_run_start(nd_run *run, bool *flag, void *(*work)(void *run))

@@ -101,11 +101,19 @@ void nd_run_tidy(nd_run *run);
 nd_image *nd_checkpoint_take_image(nd_checkpoint *checkpoint);
 /* Whether the checkpoint has an image that nobody reads or waits to write. */
 bool nd_checkpoint_is_idle(const nd_checkpoint *checkpoint);
-/* Logs and keeps a failure, unless it repeats the last. A success ends one of its own kind. */
+/* Keeps a failure, and logs it unless the last was of its kind. A success ends one of its kind. */
 void nd_run_note(nd_run *run, bool of_disk, nd_status outcome);
+/* Whether any of the three flags is set. */
+bool nd_run_is_busy(const nd_run *run);
+void nd_run_want_all_on_disk(nd_run *run);
 /* Sets the flag and has a new thread do the work, which must clear the flag. */
 void nd_run_start(nd_run *run, bool *flag, void *(*work)(void *run));
 void nd_run_clear(nd_run *run, bool *flag);
+
+/* ---- keeper.c ---- */
+
+/* One round of the keeper, which takes the lock. */
+void nd_runs_tend(void *runs);
 
 /* ---- memory.c ---- */
 

@@ -1,4 +1,4 @@
-/* Opens, finds and deletes runs, and has the keeper see to what they need in the background. */
+/* Opens, finds, reads and deletes runs. */
 #include "server/runs/runs.h"
 
 #include <inttypes.h>
@@ -169,85 +169,6 @@ nd_status nd_runs_read(nd_runs *runs, const nd_client *client, const nd_key *key
     return st;
 }
 
-/* ---- The keeper. These need the lock held. ---- */
-
-static bool is_busy(const nd_run *run)
-{
-    return run->taking || run->preparing || run->using_disk;
-}
-
-static void want_all_on_disk(nd_run *run)
-{
-    ND_EACH_CHECKPOINT(item, run)
-    item->wanted = run->runs->disk && !item->on_disk;
-}
-
-/* Once the owner is not live, its checkpoints may be the last that there will be. */
-static void watch_owner(nd_run *run)
-{
-    nd_claim claim;
-    if (!run->owner[0] || run->taking) return;
-    const bool claimed = nd_claims_find(&run->client->owners, &run->key, &claim) &&
-                         !strcmp(claim.owner.id, run->owner);
-    if (claimed && !claim.silent) return;
-    if (run->paced_at > 0) want_all_on_disk(run);
-    run->paced_at = run->steps_per_second = 0;
-    if (claimed) return;
-    run->owner[0] = '\0';
-    run->idle_since = nd_now();
-}
-
-static void *flush_in_background(void *context)
-{
-    nd_run *run = context;
-    pthread_mutex_t *lock = &run->runs->lock;
-    pthread_mutex_lock(lock);
-    nd_run_forget_missing(run);
-    nd_run_flush(run, run->runs->registry->stopping ? ND_REGARDLESS : ND_WITHIN_QUOTA);
-    nd_run_clear(run, &run->using_disk);
-    pthread_mutex_unlock(lock);
-    return NULL;
-}
-
-static void tend_files(nd_run *run)
-{
-    const nd_runs *runs = run->runs;
-    nd_checkpoint *newest = nd_checkpoint_previous(run, NULL);
-    if (!newest || run->using_disk) return;
-    const bool overdue =
-        !run->owner[0] || runs->registry->stopping || nd_now() - newest->taken_at >= runs->interval;
-    if (!newest->on_disk && (run->retry_at > 0 ? nd_now() >= run->retry_at : overdue)) {
-        newest->wanted = true;
-        run->wants_spare = true;
-    }
-    if (nd_run_has_disk_work(run)) nd_run_start(run, &run->using_disk, flush_in_background);
-}
-
-/* A rank without checkpoints stays, since that tells its team that it has lost none. */
-static bool is_nothing(const nd_run *run)
-{
-    return !run->owner[0] && TAILQ_EMPTY(&run->checkpoints) && !run->spares && !is_busy(run) &&
-           (run->key.member == ND_ALONE || !run->runs->disk);
-}
-
-static void tend(void *context)
-{
-    nd_runs *runs = context;
-    pthread_mutex_lock(&runs->lock);
-    for (nd_run *run = nd_run_next(runs, NULL, NULL), *next; run; run = next) {
-        next = nd_run_next(runs, NULL, run);
-        if (run->deleting) continue;
-        watch_owner(run);
-        nd_run_tidy(run);
-        if (runs->disk) tend_files(run);
-        nd_run_tend_spares(run);
-        if (!is_nothing(run)) continue;
-        nd_index_remove(&runs->index, &run->node);
-        nd_run_free(run);
-    }
-    pthread_mutex_unlock(&runs->lock);
-}
-
 /* ---- Entering, saving and deleting ---- */
 
 /* Needs the lock held. Gives the run with its flag taking, and takes over *fresh if it is new. */
@@ -288,7 +209,7 @@ nd_status nd_runs_enter(nd_runs *runs, nd_client *client, const nd_key *key, con
     *created = !fresh;
     nd_status st = runs->disk ? look_over_files(run) : nd_ok();
     if (strcmp(run->owner, owner)) {
-        if (run->paced_at > 0) want_all_on_disk(run);
+        if (run->paced_at > 0) nd_run_want_all_on_disk(run);
         snprintf(run->owner, sizeof run->owner, "%s", owner);
         run->paced_at = run->steps_per_second = 0;
         run->saved_at = nd_now();
@@ -324,7 +245,7 @@ nd_status nd_runs_save(nd_runs *runs, const nd_client *client, nd_allowance allo
         if (!run->deleting) {
             run->using_disk = true;
             nd_run_forget_missing(run);
-            want_all_on_disk(run);
+            nd_run_want_all_on_disk(run);
             const nd_status st = nd_run_flush(run, allowance);
             if (st.code) outcome = st;
             nd_run_clear(run, &run->using_disk);
@@ -358,7 +279,7 @@ static nd_run *await_doomed(nd_runs *runs, const nd_client *client)
         nd_run *run = NULL;
         while ((run = nd_run_next(runs, client, run)) && !run->deleting)
             continue;
-        if (!run || !is_busy(run)) return run;
+        if (!run || !nd_run_is_busy(run)) return run;
         pthread_cond_wait(&runs->changed, &runs->lock);
     }
 }
@@ -405,7 +326,7 @@ nd_status nd_runs_open(nd_registry *registry, nd_access *access, nd_snapshots *s
     nd_status st = runs->disk ? nd_runs_scan(runs, &stored) : nd_ok();
     if (runs->disk) runs->default_quota = nd_disk_free_bytes(runs->disk) / 2 + stored / 2;
     registry->memory.reclaimer = (nd_reclaimer){nd_runs_reclaim, runs};
-    if (!st.code) st = nd_ticker_start(&runs->keeper, KEEPER_SECONDS, tend, runs);
+    if (!st.code) st = nd_ticker_start(&runs->keeper, KEEPER_SECONDS, nd_runs_tend, runs);
     if (st.code)
         nd_runs_close(runs);
     else
@@ -419,7 +340,7 @@ void nd_runs_close(nd_runs *runs)
     nd_ticker_stop(&runs->keeper);
     pthread_mutex_lock(&runs->lock);
     for (nd_run *run; (run = nd_run_next(runs, NULL, NULL));) {
-        while (is_busy(run))
+        while (nd_run_is_busy(run))
             pthread_cond_wait(&runs->changed, &runs->lock);
         nd_index_remove(&runs->index, &run->node);
         nd_run_free(run);

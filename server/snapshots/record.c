@@ -240,27 +240,43 @@ static nd_status publish(nd_record *record, draft *fresh)
     return fresh->outcome == REMOVE ? remove_file(record) : nd_ok();
 }
 
+/* Holds the client still, takes the lock, and lists what *client holds, if there is such a client.
+ * Getting an image ready takes seconds, which the client must not wait for. So it is let go for
+ * that time, and then listed afresh. */
+static nd_status begin_draft(nd_record *record, nd_place *place, bool even_if_unchanged,
+                             draft *fresh, nd_client **client)
+{
+    for (bool prepared = false;; prepared = true) {
+        *fresh = (draft){REMOVE, ND_NO_FILE, fresh->image};
+        *client = hold_still_and_lock(record, place);
+        if (*client) ND_TRY(list(record, *client, even_if_unchanged, fresh));
+        if (prepared || !reserve_image(record, fresh)) return nd_ok();
+        nd_capture_drop(fresh->capture);
+        pthread_mutex_unlock(&record->lock);
+        let_go(*client, place);
+        nd_image_prepare(fresh->image);
+    }
+}
+
+static nd_status copy_to_image(draft *fresh)
+{
+    const nd_status st = nd_capture_copy(fresh->capture, fresh->image);
+    fresh->image = NULL;
+    if (!st.code) return st;
+    nd_capture_drop(fresh->capture);
+    fresh->capture = NULL;
+    return st;
+}
+
 static nd_status save(nd_record *record, nd_place *place, bool even_if_unchanged, nd_contents *out)
 {
-    draft fresh = {REMOVE, ND_NO_FILE};
-    nd_client *client = hold_still_and_lock(record, place);
-    nd_status st = client ? list(record, client, even_if_unchanged, &fresh) : nd_ok();
-    if (!st.code && reserve_image(record, &fresh)) {
-        /* Getting the memory takes seconds, which the client must not wait for. */
-        nd_capture_drop(fresh.capture);
-        fresh = (draft){REMOVE, ND_NO_FILE, fresh.image};
-        pthread_mutex_unlock(&record->lock);
-        let_go(client, place);
-        nd_image_prepare(fresh.image);
-        client = hold_still_and_lock(record, place);
-        st = client ? list(record, client, even_if_unchanged, &fresh) : nd_ok();
-    }
+    draft fresh = {0};
+    nd_client *client;
+    nd_status st = begin_draft(record, place, even_if_unchanged, &fresh, &client);
     const double drafted_at = nd_now();
     const bool copies = !st.code && reserve_image(record, &fresh);
     if (copies) {
-        st = nd_capture_copy(fresh.capture, fresh.image);
-        fresh.image = NULL;
-        if (st.code) nd_capture_drop(fresh.capture), fresh.capture = NULL;
+        st = copy_to_image(&fresh);
         let_go(client, place);
     }
     nd_disk_enter(record->disk);

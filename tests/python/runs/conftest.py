@@ -35,6 +35,9 @@ def script(client, device):
 
 @pytest.fixture
 def processes():
-    started = Processes()
+    """They have one thread each, and so has the test, since torch rounds by the thread count."""
+    threads, started = torch.get_num_threads(), Processes()
+    torch.set_num_threads(1)
     yield started
     started.kill()
+    torch.set_num_threads(threads)

@@ -12,8 +12,9 @@ import numd
 import numd.torch
 import pytest
 import torch
-from daemons import PATIENCE_SECONDS
+from daemons import BUILD, PATIENCE_SECONDS
 from run_scripts import Holder, Script, bits, listed_runs, small_script, state_bits, stored
+from snapshot_files import status_of
 from torch import nn
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/format1/runs"
@@ -82,6 +83,23 @@ def test_after_a_killed_daemon_a_rerun_resumes_from_the_disk(keeping, device, ki
     resumed = Script(again, device, kind).open()
     assert resumed.run.step == 2
     assert resumed.train(9).bits == Script(again, device, kind).train(9).bits
+
+
+@pytest.mark.skipif(not (BUILD / "tests/numd-faulty").exists(), reason="needs numd-faulty")
+def test_after_a_gpu_fault_a_rerun_resumes_from_what_was_in_host_memory(
+    start_daemon, tmp_path, device
+):
+    daemon = start_daemon("--state-dir", tmp_path, program="tests/numd-faulty")
+    client = daemon.client()
+    each = Script(client, device).open().train(9, stop=6)
+    assert each.run.checkpoints == [4, 6] and not on_disk(client)
+    status_of(daemon, "POST", "/test/break")
+    assert daemon.wait(PATIENCE_SECONDS) == 1
+    daemon.start()
+    again = daemon.client(client.name)
+    resumed = Script(again, device).open()
+    assert resumed.run.step == 6
+    assert resumed.train(9).bits == Script(again, device).train(9).bits
 
 
 def test_a_silent_owner_is_evicted_only_by_a_script_that_resumes(start_daemon, processes, device):

@@ -1,6 +1,7 @@
 """Takes a run's checkpoints, together with the other ranks."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -82,8 +83,10 @@ class Saver:
         return found["checkpoints"], found["disk_due"]
 
     def _report(self, error: str) -> None:
-        if error != self._reported:
-            self._reported = error
+        """A failure that goes on is logged once, though its steps and sizes change."""
+        cause = re.sub(r"[\d.]+", "", error)
+        if cause != self._reported:
+            self._reported = cause
             _log.error("run %r: a checkpoint was not stored: %s", self._stored.name, error)
 
     def _agree_on_query(
