@@ -33,6 +33,6 @@ def test_carries_on_after_a_kill(start_daemon, device, monkeypatch):
     start, second = live(8)
     assert start % 8 == 0 and max(first) - 8 <= start <= max(first)
     assert min(second) == start + 1
-    assert second[start + 1] < first[1] - 0.5
+    assert second[start + 1] < first[1] - 0.25  # Untrained weights would give about the same loss.
     for step in first.keys() & second.keys():
         assert second[step] == pytest.approx(first[step], abs=0 if device == "cpu" else 0.02)

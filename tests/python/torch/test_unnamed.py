@@ -109,6 +109,7 @@ def test_aliases_from_before_the_optimizer_follow_the_weights(options, device):
     assert not torch.equal(kept["0.bias"], make_model(device)[0].bias)
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no CUDA graphs")
 def test_a_live_cuda_graph_is_found():
     gc.collect()
     if _addresses.has_cuda_graph():
