@@ -5,7 +5,7 @@
 
 #include "common/clock.h"
 #include "common/parse.h"
-#include "server/runs/runs.h"
+#include "server/runs/run.h"
 
 /* Of a run on the disk: the two newest, and four older ones. */
 enum { NEWEST_KEPT = 2, MOST_KEPT = 6 };

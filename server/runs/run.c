@@ -129,6 +129,31 @@ void nd_run_tidy(nd_run *run)
     }
 }
 
+bool nd_run_is_due(const nd_run *run)
+{
+    return run->runs->disk && !run->using_disk && nd_now() - run->saved_at >= run->runs->interval;
+}
+
+uint64_t nd_run_host_bytes(const nd_run *run)
+{
+    uint64_t bytes = run->busy_bytes;
+    const nd_checkpoint *item;
+    TAILQ_FOREACH (item, &run->checkpoints, link)
+        if (item->copy) bytes += item->copy->image->bytes;
+    for (const nd_image *spare = run->spares; spare; spare = spare->next)
+        bytes += spare->bytes;
+    return bytes;
+}
+
+uint64_t nd_run_disk_bytes(const nd_run *run)
+{
+    uint64_t bytes = 0;
+    const nd_checkpoint *item;
+    TAILQ_FOREACH (item, &run->checkpoints, link)
+        if (item->on_disk) bytes += item->bytes;
+    return bytes;
+}
+
 /* ---- Work ---- */
 
 void nd_run_note(nd_run *run, bool of_disk, nd_status outcome)

@@ -101,6 +101,11 @@ void nd_run_tidy(nd_run *run);
 nd_image *nd_checkpoint_take_image(nd_checkpoint *checkpoint);
 /* Whether the checkpoint has an image that nobody reads or waits to write. */
 bool nd_checkpoint_is_idle(const nd_checkpoint *checkpoint);
+/* Whether a checkpoint taken now would go to the disk by default. */
+bool nd_run_is_due(const nd_run *run);
+uint64_t nd_run_host_bytes(const nd_run *run);
+uint64_t nd_run_disk_bytes(const nd_run *run);
+
 /* Keeps a failure, and logs it unless the last was of its kind. A success ends one of its kind. */
 void nd_run_note(nd_run *run, bool of_disk, nd_status outcome);
 /* Whether any of the three flags is set. */

@@ -13,31 +13,6 @@
 
 /* ---- Looking ---- */
 
-bool nd_run_is_due(const nd_run *run)
-{
-    return run->runs->disk && !run->using_disk && nd_now() - run->saved_at >= run->runs->interval;
-}
-
-uint64_t nd_run_host_bytes(const nd_run *run)
-{
-    uint64_t bytes = run->busy_bytes;
-    const nd_checkpoint *item;
-    TAILQ_FOREACH (item, &run->checkpoints, link)
-        if (item->copy) bytes += item->copy->image->bytes;
-    for (const nd_image *spare = run->spares; spare; spare = spare->next)
-        bytes += spare->bytes;
-    return bytes;
-}
-
-uint64_t nd_run_disk_bytes(const nd_run *run)
-{
-    uint64_t bytes = 0;
-    const nd_checkpoint *item;
-    TAILQ_FOREACH (item, &run->checkpoints, link)
-        if (item->on_disk) bytes += item->bytes;
-    return bytes;
-}
-
 void nd_runs_each(nd_runs *runs, const nd_client *client, nd_run_visitor *visit, void *context)
 {
     pthread_mutex_lock(&runs->lock);

@@ -37,10 +37,6 @@ void nd_runs_each(nd_runs *runs, const nd_client *client, nd_run_visitor *visit,
  * without a rank stands for the lowest, if the run has ranks. */
 nd_status nd_runs_visit(nd_runs *runs, const nd_client *client, const nd_key *key, bool settled,
                         nd_run_visitor *visit, void *context);
-/* Whether a checkpoint taken now would go to the disk by default. */
-bool nd_run_is_due(const nd_run *run);
-uint64_t nd_run_host_bytes(const nd_run *run);
-uint64_t nd_run_disk_bytes(const nd_run *run);
 
 #define ND_NEWEST (-1)
 

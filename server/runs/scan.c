@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
-#include "server/runs/runs.h"
+#include "server/runs/run.h"
 
 nd_path nd_run_path(const nd_run *run, const nd_checkpoint *checkpoint)
 {
