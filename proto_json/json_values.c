@@ -107,7 +107,7 @@ nd_status nd_json_strings(const cJSON *node, const char *what, const cJSON **fir
     int64_t unused;
     bool valid =
         !node || cJSON_IsArray(node) || !nd_json_integers(node, &unused, 0, &(size_t){0}).code;
-    *first = cJSON_IsArray(node) ? node->child : NULL;
+    *first = node && cJSON_IsArray(node) ? node->child : NULL;
     for (const cJSON *item = *first; item; item = item->next)
         valid &= cJSON_IsString(item);
     return valid ? nd_ok() : nd_fail(ND_BAD_ARGUMENT, "%s must be a list of strings", what);

@@ -89,7 +89,7 @@ nd_status nd_part_find_optimizer(nd_client *client, const cJSON *node, nd_optimi
     const cJSON *keys = nd_json_member(node, "keys"),
                 *key = cJSON_IsArray(keys) ? keys->child : NULL;
     size_t count = 0;
-    for (; count < definition->member_count && (!keys || cJSON_IsString(key)); count++) {
+    for (; count < definition->member_count && (!keys || (key && cJSON_IsString(key))); count++) {
         out->keys[count] = keys ? key->valuestring : definition->members[count].name;
         ND_TRY(nd_part_check_key(out->keys[count]));
         if (keys) key = key->next;

@@ -117,8 +117,8 @@ void nd_run_clear(nd_run *run, bool *flag);
 
 /* ---- keeper.c ---- */
 
-/* One round of the keeper, which takes the lock. */
-void nd_runs_tend(void *runs);
+/* One round of the keeper, which takes the lock. The context is the runs. */
+void nd_runs_tend(void *context);
 
 /* ---- memory.c ---- */
 

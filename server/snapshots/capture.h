@@ -73,7 +73,7 @@ nd_status nd_capture_copy(nd_capture *capture, nd_image *image);
 /* Fills an empty file with it, as safetensors with a checksum; or with ND_NO_FILE only says what
  * one would hold. It gives up once *cancelled, which may be NULL, is set. */
 nd_status nd_capture_write(const nd_capture *capture, int file, const atomic_bool *cancelled,
-                           uint64_t *bytes, nd_digits *checksum);
+                           uint64_t *bytes, nd_digits *digits);
 /* Takes over a file that was written so, whatever the outcome, and reads its header. */
 nd_status nd_capture_open(int file, nd_capture **out);
 /* Reads all of the capture's file, and fails with bad_request unless it has its checksum. */
@@ -85,7 +85,7 @@ typedef struct {
     const nd_capture *capture;
     nd_reader reader;
 } nd_capture_source;
-nd_status nd_capture_read(void *source, const void *handle, uint64_t offset, void *dst,
+nd_status nd_capture_read(void *context, const void *handle, uint64_t offset, void *dst,
                           size_t length);
 
 /* Copies a tensor that lies in an image or a file into a block, from offset. The copy is done once
