@@ -126,6 +126,7 @@ def run_rank(main, rank, variables, seed, folder, settings):
 
 def serve(script):
     replies, sys.stdout = sys.stdout, sys.stderr
+    sys.modules["bitsandbytes"] = None  # peft would import it, and that starts CUDA.
     main = importlib.import_module(script).main
     for line in sys.stdin:
         ranks, folder, settings = json.loads(line)

@@ -103,6 +103,8 @@ class Saver:
         ]
         after = max([self.base, *(c["step"] for c in past[self._team.rank or 0])])
         query = {"step": step, "tag": self._tag, "after": after if after < step else None}
+        if last:  # No later call would hear of a copy that fails.
+            query["wait"] = True
         if self._team.size == 1:
             return query | {"disk": last or None}
         # Each daemon would pick other steps for its disk, and a crash could leave none in common.
