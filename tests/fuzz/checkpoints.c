@@ -4,10 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "server/core/registry.h"
 #include "server/optim/optimizer.h"
 #include "server/runs/contents.h"
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/registry.h"
 
 #define DEFINITION                                                                                 \
     "{\"algorithm\": \"adam\", \"params\": [\"w\"], \"state\": \"blockwise8\", "                   \
@@ -17,11 +16,6 @@
     "{\"tensors\": {\"model/w\": {\"buffer\": \"w\"}}, "                                           \
     "\"optimizers\": {\"adam\": {\"name\": \"o\", \"keys\": [\"state.0\"]}}}"
 
-static const nd_limits limits = {.memory = 4 * ND_MIB,
-                                 .host_memory = 4 * ND_MIB,
-                                 .max_buffers = 100,
-                                 .max_clients = 1,
-                                 .slab_descriptors = 8};
 static nd_registry *registry;
 static nd_client *client;
 static nd_json definition_json, parts;
@@ -29,9 +23,7 @@ static nd_json definition_json, parts;
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
     (void)argc, (void)argv;
-    nd_device *device;
-    REQUIRE_OK(nd_device_open(ND_BACKEND_CPU, 0, &device));
-    REQUIRE_OK(nd_registry_open(device, &limits, &registry));
+    registry = open_registry();
     REQUIRE_OK(nd_registry_client(registry, "client", &client));
     REQUIRE_OK(nd_parse_json_text(DEFINITION, NULL, &definition_json));
     REQUIRE_OK(nd_parse_json_text(PARTS, NULL, &parts));

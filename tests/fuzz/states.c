@@ -4,17 +4,11 @@
 #include <unistd.h>
 
 #include "proto_json/decoder.h"
-#include "server/core/registry.h"
 #include "server/optim/state_file.h"
 #include "server/optim/step.h"
 #include "server/snapshots/capture.h"
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/registry.h"
 
-static const nd_limits limits = {.memory = 4 * ND_MIB,
-                                 .host_memory = 4 * ND_MIB,
-                                 .max_buffers = 100,
-                                 .max_clients = 2,
-                                 .slab_descriptors = 8};
 static nd_registry *registry;
 static nd_client *client, *twin;
 static int file;
@@ -22,9 +16,7 @@ static int file;
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
     (void)argc, (void)argv;
-    nd_device *device;
-    REQUIRE_OK(nd_device_open(ND_BACKEND_CPU, 0, &device));
-    REQUIRE_OK(nd_registry_open(device, &limits, &registry));
+    registry = open_registry();
     REQUIRE_OK(nd_registry_client(registry, "client", &client));
     REQUIRE_OK(nd_registry_client(registry, "twin", &twin));
     REQUIRE((file = memfd_create("snapshot", MFD_CLOEXEC)) >= 0);
