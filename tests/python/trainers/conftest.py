@@ -32,13 +32,25 @@ def live(launcher, clients, daemon, tmp_path):
 
 @pytest.fixture
 def check_kills(launcher, clients, start_daemon, daemon, tmp_path):
-    """check_kills(**settings) compares a run that is killed after each step with a plain script."""
+    """check_kills(**settings) compares a run that is killed after each step with a plain script.
+
+    Twice, the daemons of all ranks but the first are killed too.
+    """
 
     def check(ranks=1, least_kills=4, **settings):
-        team = clients + [start_daemon().client(clients[0].name) for _ in range(1, ranks)]
+        others = [start_daemon("--state-dir", tmp_path / f"state{r}") for r in range(1, ranks)]
+        team = clients + [other.client(clients[0].name) for other in others]
+
+        def after_kill(life):
+            for other in others if life in (1, 4) else ():
+                other.kill()
+                other.start()
+
         settings["device"] = daemon.backend if ranks == 1 else "cpu"  # NCCL wants a GPU a rank.
         expected = launcher.live(team, tmp_path / "plain", **settings)
-        results, kills = launcher.live_until_done(team, tmp_path / "killed", attach={}, **settings)
+        results, kills = launcher.live_until_done(
+            team, tmp_path / "killed", after_kill, attach={}, **settings
+        )
         assert kills >= least_kills
         assert results[0]["steps"] == []  # The life before was killed as its training ended.
         assert_same(results, expected)

@@ -85,11 +85,12 @@ class Launcher:
             raise ScriptFailed("\n".join(log.read_text() for log in sorted(folder.glob("*.log"))))
         return [torch.load(folder / f"{rank}.pt") for rank in range(len(clients))]
 
-    def live_until_done(self, clients, folder, **settings):
+    def live_until_done(self, clients, folder, after_kill, **settings):
         """The results of the life that reached the end, and how many were killed before it."""
         for seed in range(MOST_LIVES):
             if results := self.live(clients, folder, seed, **settings):
                 return results, seed
+            after_kill(seed)
         raise AssertionError(f"{MOST_LIVES} lives did not finish the run")
 
 
