@@ -124,6 +124,27 @@ def test_fsdp_checkpoints_wait_for_reduced_gradients(team, start_daemon):
     assert results(team(unreduced, url=start_daemon().url)) == [[3, 6], [3, 6]]
 
 
+def accumulate(report, rendezvous, rank, device, url, total, resume=None):
+    """Gives the steps that it took. Every second one synchronizes."""
+    join_team(rendezvous, rank)
+    model, taken = sharded(small_model().to(device), device), []
+    run = numd.torch.Run("run", {"model": model}, client=numd.Client(url), resume=resume)
+    for step in run.steps(total):
+        model.set_requires_gradient_sync(step % 2 == 1)
+        model(torch.randn(2, 4, device=device)).sum().backward()
+        taken.append(step)
+    return taken
+
+
+def test_a_run_that_ended_with_unreduced_gradients_does_not_go_on_unasked(team, start_daemon):
+    url = start_daemon().url
+    for total, taken in (2, [0, 1]), (3, [2]), (3, []):
+        assert results(team(accumulate, url=url, total=total)) == [taken, taken]
+    for kind, message in [rank.error() for rank in team(accumulate, url=url, total=4)]:
+        assert kind is numd.Conflict and "not reduced" in message
+    assert results(team(accumulate, url=url, total=4, resume=True)) == [[3], [3]]
+
+
 def test_ddp_ranks_can_share_a_daemon(team, client):
     settings = {"url": client.url, "client": client.name, "style": "ddp", "epochs": 2}
     expected = results(team(team_script, **settings, name=None))

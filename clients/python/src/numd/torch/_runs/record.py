@@ -27,6 +27,8 @@ class Record:
     """Whether some checkpoint was known by then to be on the disks of all ranks."""
     finished: bool
     """Whether a loop ended with it."""
+    unreduced: bool = False
+    """Whether FSDP2 then held gradients that it had not reduced, which are not saved."""
 
     def to_json(self) -> str:
         return compact({"format": FORMAT, **vars(self)})

@@ -163,6 +163,7 @@ class Run:
             if self._step <= total:  # Otherwise the checkpoint is a later loop's.
                 self._reinstate()
             if self._step < total:
+                self._check_can_go_on()
                 self._last_total = total
                 self._report_unlisted()
             elif total == self._last_total:
@@ -212,6 +213,7 @@ class Run:
                     self._reinstate()
                 self._report_unlisted()
                 while passes.epoch < epochs:
+                    self._check_can_go_on()
                     yield from self._epoch(loop, passes, is_last=passes.epoch + 1 == epochs)
             self._epochs_done = epochs
             self._finish(self._step)
@@ -270,7 +272,8 @@ class Run:
                 f"step counts finished iterations; at the end of iteration {self._loop.step} of "
                 f"this loop, call checkpoint({self._loop.step + 1})"
             )
-        if self._hides_gradients():
+        self._check_can_go_on()
+        if self._saver.hides_gradients():
             raise RuntimeError(
                 "FSDP2 holds gradients that it has not reduced, which a checkpoint cannot see; "
                 "take it after a backward pass that synchronizes"
@@ -296,7 +299,7 @@ class Run:
     def _due(self, step: int) -> bool:
         """Every rank calls this once after each iteration, and all get the same answer."""
         self._step = step
-        return self._cadence.is_due(step) and not self._hides_gradients()
+        return self._cadence.is_due(step) and not self._saver.hides_gradients()
 
     def _autosave(self, step: int) -> None:
         self._save(step, must=False)
@@ -380,8 +383,13 @@ class Run:
         if self._claim.superseded:
             raise Changed(f"a newer Run in this process has taken over {self.name!r}; use that one")
 
-    def _hides_gradients(self) -> bool:
-        return any(self._team.gather(self._parts.hide_gradients()))
+    def _check_can_go_on(self) -> None:
+        if self._checkpoint and self._checkpoint.record.unreduced and not self._lenient:
+            raise Conflict(
+                f"the run {self.name!r} ended while FSDP2 held gradients that it had not reduced, "
+                "and those were not saved. Pass resume=True to go on without them, or an earlier "
+                "from_step"
+            )
 
     def _save(self, step: int, *, last: bool = False, must: bool = True) -> None:
         self._check_usable()

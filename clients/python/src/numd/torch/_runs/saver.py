@@ -49,14 +49,19 @@ class Saver:
     def carry_on(self, work: Callable[[], Any]) -> Any:
         return self._claim.carry_on(work, self._transfer.forget)
 
+    def hides_gradients(self) -> bool:
+        """Whether any rank has gradients that a checkpoint cannot see. Every rank must call it."""
+        return any(self._team.gather(self._parts.hide_gradients()))
+
     def save(
         self, step: int, position: Any, *, in_loop: bool, last: bool = False, must: bool = True
     ) -> None:
         """Unless it `must` succeed, a lack of room is logged, and training can go on."""
         query = self._agree_on_query(step, self._team.agree(self._look), last)
+        unreduced = last and self.hides_gradients()
         self.has_saved = True
         try:
-            found = self.carry_on(lambda: self._send(position, in_loop, last, query))
+            found = self.carry_on(lambda: self._send(position, in_loop, last, unreduced, query))
         except (StorageError, OutOfMemory, QuotaExceeded) as error:
             if must:
                 raise
@@ -115,7 +120,7 @@ class Saver:
 
     @torch.no_grad()
     def _send(
-        self, position: Any, in_loop: bool, last: bool, query: Mapping[str, Any]
+        self, position: Any, in_loop: bool, last: bool, unreduced: bool, query: Mapping[str, Any]
     ) -> dict[str, Any]:
         held = {part: each._checkpoint_source()[1] for part, each in self._parts.resident.items()}
         reading = self._parts.read()
@@ -132,7 +137,9 @@ class Saver:
             "position": position,
         }
         nodes = reading.nodes | {OWN_PART: encoder.encode(OWN_PART, own)}
-        record = Record(nodes, reading.members, held, omitted, in_loop, self.durable, last)
+        record = Record(
+            nodes, reading.members, held, omitted, in_loop, self.durable, last, unreduced
+        )
         sharded = encoder.sharded | {
             p for p, each in self._parts.resident.items() if each._dtensors
         }
