@@ -13,6 +13,7 @@ import numd.torch
 import pytest
 import torch
 from daemons import BUILD, PATIENCE_SECONDS
+from numd._owner import Claim
 from run_scripts import Holder, Script, bits, listed_runs, small_script, state_bits, stored
 from snapshot_files import status_of
 from torch import nn
@@ -102,18 +103,39 @@ def test_after_a_gpu_fault_a_rerun_resumes_from_what_was_in_host_memory(
     assert resumed.train(9).bits == Script(again, device).train(9).bits
 
 
-def test_a_silent_owner_is_evicted_only_by_a_script_that_resumes(start_daemon, processes, device):
+def stalling_script(report, **settings):
+    """In iteration 3 it stops itself, between checking its claim and sending a request."""
+    confirm = Claim.confirm
+
+    def confirm_and_stop(claim):
+        Claim.confirm = confirm
+        confirm(claim)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def begin(step):
+        report(step)
+        if step == 3:
+            Claim.confirm = confirm_and_stop
+
+    return small_script(begin, **settings)
+
+
+@pytest.mark.parametrize("script", [small_script, stalling_script])
+def test_a_silent_owner_is_evicted_only_by_a_script_that_resumes(
+    start_daemon, processes, device, script
+):
     daemon = start_daemon("--owner-timeout", "1")
     client = daemon.client()
     place = {"url": daemon.url, "client": client.name, "device": device}
-    owner = processes.start(small_script, **place, total=10**9)
+    owner = processes.start(script, **place, total=10**9)
     owner.reach(3)
 
     def run():
         return next(run for run in listed_runs(client) if run["kind"] == "run")
 
     pid = run()["owner"]["process"]
-    os.kill(pid, signal.SIGSTOP)
+    if script is small_script:
+        os.kill(pid, signal.SIGSTOP)
     eventually(lambda: run()["owner"]["silent"])
     with pytest.raises(numd.Conflict):
         Script(client, device, lr=0.5).open()

@@ -246,6 +246,9 @@ class Claim:
                             reattach()
                             self._attached = self._instance
                         return work()
+                except NotFound:
+                    self.confirm()  # The process may have slept, and been evicted, in mid-work.
+                    raise
                 except Error as cause:
                     gone = isinstance(cause, Restarted) or is_absence(cause) or is_stop(cause)
                     if not (gone and self._await_successor(cause)):
