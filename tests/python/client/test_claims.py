@@ -91,3 +91,23 @@ def test_a_claim_that_was_dropped_while_the_daemon_was_away_is_released(keeping)
         kept.carry_on(client.info, lambda: reattached.append(True))
     assert reattached == [True]
     wait_until(lambda: claimed(client) == {"kept"})
+
+
+def test_a_clean_stop_is_remembered_once_the_heartbeat_has_found_the_next_daemon(
+    keeping, monkeypatch
+):
+    def refused_just_before_the_start():
+        monkeypatch.undo()
+        daemon.start()
+        instance = daemon.client().instance()
+        wait_until(lambda: heartbeat.instance == instance)
+        raise numd.ConnectionFailed("no daemon is up")
+
+    daemon = keeping()
+    client = daemon.client()
+    claim = claim_on(client, "a")
+    heartbeat = claim._owner.heartbeat
+    daemon.stop()
+    monkeypatch.setattr(heartbeat, "revive", refused_just_before_the_start)
+    monkeypatch.setattr(claim, "confirm", lambda: None)
+    assert claim.carry_on(lambda: claimed(client), None) == {"a"}

@@ -48,8 +48,8 @@ class Heartbeat:
     def __init__(self, transport: Transport, tick: Callable[[], None]) -> None:
         self.instance = ""
         """The instance of the daemon that answered last."""
-        self.stop_announced = False
-        """Whether that instance has said that it is stopping cleanly."""
+        self._stopping: set[str] = set()
+        """The instances that have said that they are stopping cleanly."""
         self._transport = transport
         self._tick = tick
         self._timeout = 0.0
@@ -70,6 +70,10 @@ class Heartbeat:
         """
         return self._streak if now() - self._renewed < self._timeout * 2 / 3 else None
 
+    def has_heard_stop(self, instance: str) -> bool:
+        """Whether that instance, or the latest, has announced a clean stop."""
+        return instance in self._stopping or self.instance in self._stopping
+
     def stop(self) -> None:
         self._stopped.set()
         self._roused.set()
@@ -88,7 +92,8 @@ class Heartbeat:
                     time.sleep(0.002)
         except Error as error:
             self._catch_up()
-            self.stop_announced |= is_stop(error)
+            if is_stop(error):
+                self._stopping.add(self.instance)
             raise
 
     def _catch_up(self) -> None:
@@ -112,7 +117,8 @@ class Heartbeat:
                     self._renew(self._held)
                 pause = 0.0
             except Error as error:
-                self.stop_announced |= is_stop(error)
+                if is_stop(error):
+                    self._stopping.add(self.instance)
                 self._renewed = -math.inf
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) or _FIRST_PAUSE_SECONDS
                 self._replace_held(None)
@@ -128,8 +134,6 @@ class Heartbeat:
     def _register(self) -> None:
         sent, instance = now(), self._announce()
         held = self._hold()
-        if instance != self.instance:
-            self.stop_announced = False
         self._note_renewal(sent)
         self.instance, self._held = instance, held
 

@@ -275,7 +275,8 @@ class Claim:
                 if not (is_absence(error) or is_stop(error)):
                     raise
                 heartbeat = self._owner.heartbeat
-                announced |= is_stop(error) or bool(heartbeat and heartbeat.stop_announced)
+                heard = bool(heartbeat and heartbeat.has_heard_stop(self._instance))
+                announced |= heard or is_stop(error)
                 if not announced:
                     raise Vanished(
                         f"numd at {self._transport.url} has gone without stopping cleanly, so it "
