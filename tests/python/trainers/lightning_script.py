@@ -179,7 +179,7 @@ def main(
         scaler = torch.amp.GradScaler(device, init_scale=256, growth_interval=3)
         defaults["plugins"] = [pl.plugins.MixedPrecision("16-mixed", device, scaler)]
     if "RANK" in os.environ:
-        defaults |= dict(devices=2, strategy="ddp")
+        defaults |= dict(devices=int(os.environ["WORLD_SIZE"]), strategy="ddp")
     trainer = pl.Trainer(callbacks=callbacks, **defaults | arguments)
     if attach is not None:
         numd.torch.attach(trainer, "fit", **{"every": 1, **attach})

@@ -52,8 +52,10 @@ def test_workers(check_kills):
     check_kills(optimizer="torch", rows=12, dataloader_num_workers=1)
 
 
-def test_two_ranks_on_two_daemons(check_kills):
-    check_kills(ranks=2, optimizer="auto", rows=24, eval_strategy="epoch")
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_on_daemons_of_their_own(check_kills, ranks):
+    settings = dict(optimizer="auto", eval_strategy="epoch", ddp_find_unused_parameters=ranks == 2)
+    check_kills(ranks=ranks, rows=12 * ranks, **settings)
 
 
 def test_another_experiment_is_refused_and_a_longer_one_carries_on(live):

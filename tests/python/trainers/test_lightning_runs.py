@@ -57,8 +57,9 @@ def test_loaders(check_kills, settings):
     check_kills(rows=12, **settings)
 
 
-def test_two_ranks_on_two_daemons(check_kills):
-    check_kills(ranks=2, optimizer="auto", rows=24)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_on_daemons_of_their_own(check_kills, ranks):
+    check_kills(ranks=ranks, optimizer="auto", rows=12 * ranks)
 
 
 def test_another_experiment_is_refused_and_a_longer_one_carries_on(live):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..._errors import Conflict
@@ -29,6 +29,8 @@ class Record:
     """Whether a loop ended with it."""
     unreduced: bool = False
     """Whether FSDP2 then held gradients that it had not reduced, which are not saved."""
+    buckets: dict[str, Any] = field(default_factory=dict)
+    """The layout of each DDP wrapper's buckets, if there are more than two ranks."""
 
     def to_json(self) -> str:
         return compact({"format": FORMAT, **vars(self)})

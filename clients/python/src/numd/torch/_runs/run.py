@@ -352,6 +352,8 @@ class Run:
         if self._restored:
             with self._team.together():
                 self._restored.reinstate()
+        if self._checkpoint and not self._has_looped:  # DDP may have come after the constructor.
+            self._saver.buckets.restore(self._checkpoint.record.buckets)
         self._restored = None
 
     def _report_unlisted(self) -> None:
@@ -425,7 +427,8 @@ class Run:
 
     def _say(self, news: str) -> None:
         rank = "" if self._team.rank is None else f"rank {self._team.rank} of "
-        print(f"numd: {rank}run {self.name!r} {news}", file=sys.stderr, flush=True)
+        # The line is one write, so that those of several ranks cannot run together.
+        print(f"numd: {rank}run {self.name!r} {news}\n", end="", file=sys.stderr, flush=True)
 
     def _check_before_takeover(
         self, experiment: Experiment, reading: Reading, frozen: Frozen, from_step: int | None
@@ -475,6 +478,7 @@ class Run:
             generators = self._load(checkpoint)
             if checkpoint.record.in_loop:
                 self._restored = Restored(self.name, self._parts, generators, not self._lenient)
+        self._saver.buckets.restore(checkpoint.record.buckets)
         # A weight that the checkpoint holds has changed at some time, however it looks now.
         omitted = checkpoint.record.fingerprints
         frozen.known = {key: value for key, value in frozen.known.items() if key in omitted}

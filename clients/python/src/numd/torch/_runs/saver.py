@@ -9,6 +9,7 @@ import torch
 
 from ..._errors import OutOfMemory, QuotaExceeded, StorageError
 from ..._owner import Claim
+from .buckets import Buckets
 from .experiment import Experiment
 from .frozen import Frozen
 from .generators import global_states
@@ -39,6 +40,7 @@ class Saver:
         self.base = 0
         self.durable = False
         self.has_saved = False
+        self.buckets = Buckets(parts, team)
         self._stored, self._claim, self._transfer = stored, claim, transfer
         self._team, self._parts, self._frozen, self._tag = team, parts, frozen, tag
         self._experiment = experiment.to_json()
@@ -58,10 +60,15 @@ class Saver:
     ) -> None:
         """Unless it `must` succeed, a lack of room is logged, and training can go on."""
         query = self._agree_on_query(step, self._team.agree(self._look), last)
-        unreduced = last and self.hides_gradients()
+        agreed = {
+            "in_loop": in_loop,
+            "finished": last,
+            "unreduced": last and self.hides_gradients(),
+            "buckets": self.buckets.layouts(),
+        }
         self.has_saved = True
         try:
-            found = self.carry_on(lambda: self._send(position, in_loop, last, unreduced, query))
+            found = self.carry_on(lambda: self._send(position, agreed, query))
         except (StorageError, OutOfMemory, QuotaExceeded) as error:
             if must:
                 raise
@@ -120,8 +127,9 @@ class Saver:
 
     @torch.no_grad()
     def _send(
-        self, position: Any, in_loop: bool, last: bool, unreduced: bool, query: Mapping[str, Any]
+        self, position: Any, agreed: Mapping[str, Any], query: Mapping[str, Any]
     ) -> dict[str, Any]:
+        """It may be repeated on one rank alone, so the record's `agreed` fields are given."""
         held = {part: each._checkpoint_source()[1] for part, each in self._parts.resident.items()}
         reading = self._parts.read()
         if self._frozen.known:
@@ -137,9 +145,7 @@ class Saver:
             "position": position,
         }
         nodes = reading.nodes | {OWN_PART: encoder.encode(OWN_PART, own)}
-        record = Record(
-            nodes, reading.members, held, omitted, in_loop, self.durable, last, unreduced
-        )
+        record = Record(nodes, reading.members, held, omitted, durable=self.durable, **agreed)
         sharded = encoder.sharded | {
             p for p, each in self._parts.resident.items() if each._dtensors
         }

@@ -1,6 +1,5 @@
 """Finds what takes part in the training, and has been left out of a run's parts."""
 
-import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .instances import instances_of
 from .parts import Parts
 
 _DEEPEST_WRAPPING = 3
@@ -18,21 +18,13 @@ def find_unlisted(parts: Parts) -> list[str]:
     survey = parts.survey()
     params = set(map(id, survey.params.values()))
     listed = set(map(id, survey.modules.values())) | set(_wrapped(list(parts.all.values())))
-    kinds = {*_classes(Optimizer), *_classes(LRScheduler), *_classes(nn.Module)}
     return sorted(
         {
             type(each).__name__
-            for each in gc.get_objects()
-            if type(each) in kinds and id(each) not in listed and _has_a_say(each, params)
+            for each in instances_of(Optimizer, LRScheduler, nn.Module)
+            if id(each) not in listed and _has_a_say(each, params)
         }
     )
-
-
-def _classes(base: type) -> Iterator[type]:
-    yield base
-    derived: type
-    for derived in type.__subclasses__(base):
-        yield from _classes(derived)
 
 
 def _wrapped(holders: list[Any]) -> Iterator[int]:

@@ -1,0 +1,131 @@
+"""Carries the layout of DDP's gradient buckets over to a rerun.
+
+A gradient's place in its bucket decides in which order the ranks' values are added up. DDP starts
+with one bucket, and after its first synchronized pass regroups the parameters in the order in which
+their gradients came. A rerun's first pass would thus round otherwise than the unbroken run's did.
+"""
+
+import gc
+from operator import itemgetter
+from typing import Any, TypedDict
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor, distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from .instances import instances_of
+from .parts import Parts
+from .team import Team
+
+_FEWEST_RANKS = 3  # Two values have the same mean, however it is computed.
+
+
+class Layout(TypedDict):
+    """Both lists hold indices into the wrapper's parameters."""
+
+    order: list[int]
+    """Bucket by bucket, or empty if DDP has not regrouped."""
+    views: list[int]
+    """Gradients that are views of their bucket. DDP divides those by the number of ranks, and
+    multiplies any other by its reciprocal."""
+
+
+class Buckets:
+    """The ranks exchange messages in both methods, so all must call them at the same point."""
+
+    def __init__(self, parts: Parts, team: Team) -> None:
+        self._parts, self._team = parts, team
+        self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        self._count: int | None = None
+        """Of the wrappers at the last search. If one has gone since, another may have come."""
+        self._orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+        self._restored: WeakSet[Any] = WeakSet()
+
+    def layouts(self) -> dict[str, Layout]:
+        if self._team.size < _FEWEST_RANKS:
+            return {}
+        if any(self._team.gather(len(self._names) != self._count)):
+            self._find_wrappers()
+        return {name: self._layout_of(ddp) for ddp, name in self._names.items()}
+
+    def restore(self, layouts: dict[str, Layout]) -> None:
+        """The gradients have been restored by now. It passes over the wrappers that it has done."""
+        if layouts:
+            self._find_wrappers()
+        for ddp, name in self._names.items():
+            if name in layouts and ddp not in self._restored:
+                self._restored.add(ddp)
+                _impose(ddp, layouts[name])
+
+    def _find_wrappers(self) -> None:
+        """A wrapper need not be a part, so it goes by the name of its first parameter in one."""
+        gc.collect()  # A wrapper that one rank has collected must be gone on all.
+        names = {id(param): name for name, param in self._parts.survey().params.items()}
+        found = []
+        for ddp in instances_of(DistributedDataParallel):
+            ours = [names[id(param)] for param in ddp.parameters() if id(param) in names]
+            if ours and hasattr(ddp, "reducer"):
+                found.append((ddp, ours[0]))
+        self._names = WeakKeyDictionary(sorted(found, key=itemgetter(1)))
+        self._count = len(found)
+
+    def _layout_of(self, ddp: Any) -> Layout:
+        """DDP regroups only once, and would do so at its next pass if this did not."""
+        if ddp not in self._orders and _regroup(ddp):
+            self._orders[ddp] = _indices(ddp, _bucketed(ddp))
+        grads = [param.grad for param in ddp.parameters()] if ddp.gradient_as_bucket_view else []
+        views = [i for i, grad in enumerate(grads) if _is_in_bucket(grad)]
+        return {"order": self._orders.get(ddp, []), "views": views}
+
+
+def _regroup(ddp: Any) -> bool:
+    """Whether it has regrouped, now or earlier."""
+    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
+    return bool(ddp._has_rebuilt_buckets)
+
+
+def _is_in_bucket(grad: Tensor | None) -> bool:
+    """A gradient in the daemon's memory is a view too, but of a storage that torch does not own."""
+    return grad is not None and grad._is_view() and grad.untyped_storage().resizable()
+
+
+def _bucketed(ddp: Any) -> list[Tensor]:
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return [param for bucket in buckets for param in bucket.parameters()]
+
+
+def _indices(ddp: Any, params: list[Tensor]) -> list[int]:
+    index = {id(param): i for i, param in enumerate(ddp.parameters())}
+    return [index[id(param)] for param in params]
+
+
+def _impose(ddp: Any, layout: Layout) -> None:
+    """A reducer can be told to regroup only in the order of its parameters, so it is made anew."""
+    params, sparse = ddp._build_params_for_reducer()
+    every, trained = list(ddp.parameters()), dict(zip(_indices(ddp, params), sparse, strict=True))
+    order = layout["order"] or list(trained)
+    if not set(order) == trained.keys() == set(_indices(ddp, _bucketed(ddp))):
+        return  # The script trains other parameters now, and has no earlier bits to match.
+    # New buckets would turn every gradient that they find into a view.
+    apart = [(every[i], every[i].grad) for i in trained.keys() - layout["views"]]
+    for param, _ in apart:
+        param.grad = None
+    _replace_reducer(ddp, [every[i] for i in order], [trained[i] for i in order])
+    if layout["order"]:
+        ddp.reducer._push_all_rebuilt_params()
+    _regroup(ddp)
+    for param, grad in apart:
+        param.grad = grad
+
+
+def _replace_reducer(ddp: Any, params: list[Tensor], sparse: list[bool]) -> None:
+    ddp.reducer._remove_autograd_hooks()
+    ddp.reducer = ddp.logger = None  # This frees the old buckets before there are new ones.
+    ddp._has_rebuilt_buckets = False
+    names = ddp._build_debug_param_to_name_mapping(params)
+    ddp._ddp_init_helper(params, sparse, names, ddp.static_graph)
+    for hook, state in ddp._comm_hooks:
+        distributed._register_comm_hook(ddp.reducer, state, hook)
+    if ddp.static_graph:
+        ddp.static_graph = False
+        ddp._set_static_graph()

@@ -1,0 +1,95 @@
+"""With three ranks, DDP's sums depend on the layout of its buckets, which a rerun must take up."""
+
+import itertools
+from contextlib import nullcontext
+
+import numd
+import numd.torch
+import torch
+from run_scripts import join_team, seed_all, state_bits
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+RANKS, STEPS = 3, 6
+STYLES = {
+    "plain": {},
+    "wrapper is the part": {"listed": True},
+    "wrapped after the Run": {"late": True},
+    "accumulating": {"period": 2},
+    "views": {"period": 2, "gradient_as_bucket_view": True},
+    "views that last": {"gradient_as_bucket_view": True, "set_to_none": False},
+    "unused views": {
+        "gradient_as_bucket_view": True,
+        "set_to_none": False,
+        "find_unused_parameters": True,
+    },
+    "hook": {"hook": fp16_compress_hook},
+    "static": {"static_graph": True, "stops": [2, 3]},
+}
+
+
+class Crossed(nn.Module):
+    """Its gradients come neither in the order of its parameters nor in the reverse."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(24, 24) for _ in range(4))
+        self.scale = nn.Parameter(torch.ones(24, dtype=torch.float64))
+
+    def forward(self, x):
+        for i in 2, 0, 3, 1:
+            x = self.layers[i](x).tanh()
+        return x * self.scale
+
+
+def life(rank, device, client, name, total, *, listed=False, late=False, period=1, **options):
+    """Without a name it has no Run. The other options are DDP's."""
+    hook, set_to_none = options.pop("hook", None), options.pop("set_to_none", True)
+
+    def wrap():
+        ddp = DistributedDataParallel(model, bucket_cap_mb=0.004, **options)
+        if hook:
+            ddp.register_comm_hook(None, hook)
+        return ddp
+
+    seed_all(0)
+    model = Crossed().to(device)
+    seed_all(rank)
+    ddp = None if late else wrap()
+    ours = numd.torch.AdamW(model.layers[:2].parameters(), client=client)
+    theirs = torch.optim.SGD([model.scale, *model.layers[2:].parameters()], 0.1, momentum=0.9)
+    parts = {"model": ddp if listed else model, "ours": ours, "theirs": theirs}
+    run = name and numd.torch.Run(name, parts, resume=True)
+    ddp = ddp or wrap()
+    for step in run.steps(total) if run else range(total):
+        syncs = (step + 1) % period == 0
+        with nullcontext() if syncs else ddp.no_sync():
+            ddp(torch.randn(5, 24, device=device)).square().sum().backward()
+        for optimizer in (ours, theirs) if syncs else ():
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+    return state_bits(parts)
+
+
+def differing_styles(report, rendezvous, rank, device, url, client):
+    join_team(rendezvous, rank, RANKS)
+    client, names = numd.Client(url, client=client), itertools.count()
+    differing = []
+    for style, options in STYLES.items():
+        options = dict(options)
+        stops, name = options.pop("stops", [1, 2, 3]), f"run{next(names)}"
+        for total in *stops, STEPS:
+            resumed = life(rank, device, client, name, total, **options)
+        if resumed != life(rank, device, client, None, STEPS, **options):
+            differing.append(style)
+    return differing
+
+
+def test_three_ranks_resume_bit_for_bit(processes, tmp_path, client, device):
+    place = {"rendezvous": tmp_path / "rendezvous", "url": client.url, "client": client.name}
+    ranks = [
+        processes.start(differing_styles, rank=rank, device=device, **place)
+        for rank in range(RANKS)
+    ]
+    assert [rank.result() for rank in ranks] == [[]] * RANKS
