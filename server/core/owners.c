@@ -8,7 +8,7 @@
 
 #include "common/clock.h"
 
-/* A live owner whose connection was cut, as by a proxy that reloads, is back within this time. */
+/* A live owner whose connection was cut is back within this time of its way being clear. */
 #define GRACE_SECONDS 0.5
 #define AWAIT_SECONDS 1.0
 #define AWAIT_STEP_MICROSECONDS 5000
@@ -18,6 +18,7 @@
 typedef enum {
     RENEWED,
     HUNG_UP,
+    CUT_OFF,  /* a relay hung up, either because the owner had or for reasons of its own */
     RESTORED, /* and not heard from since, so it is waited for, but keeps nobody out */
 } last_event;
 
@@ -220,13 +221,15 @@ bool nd_owner_relies_on(nd_owners *owners, const char *id, uint64_t renewal)
     return relies;
 }
 
-void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal)
+void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal, bool relayed)
 {
     pthread_mutex_lock(&owners->lock);
     owner *who = find_owner(owners, id);
     if (who && who->renewal == renewal && is_live(who)) {
-        who->last = HUNG_UP;
-        end_at(owners, who, nd_now() + GRACE_SECONDS);
+        const bool in_doubt = relayed && !who->identity.exiting;
+        const double grace = in_doubt ? (double)owners->limits->owner_timeout : GRACE_SECONDS;
+        who->last = in_doubt ? CUT_OFF : HUNG_UP;
+        end_at(owners, who, nd_now() + grace);
     }
     pthread_mutex_unlock(&owners->lock);
 }
@@ -301,13 +304,31 @@ static const held_claim *find_rival(const nd_owners *owners, const nd_key *key, 
     return held;
 }
 
+/* Needs the lock held. If one process of a host gets through, the relay works, and any other that
+ * was cut off there soon does too or is dead. A rerun needs a dead one's memory before it names its
+ * run. Says whether any such owner still has time. */
+static bool hurry_cut_off_neighbours(nd_owners *owners, const char *id)
+{
+    bool any = false;
+    const owner *caller = find_owner(owners, id);
+    owner *who;
+    LIST_FOREACH (who, &owners->owners, link) {
+        if (!caller || who == caller || who->last != CUT_OFF) continue;
+        if (strcmp(who->identity.host, caller->identity.host)) continue;
+        end_at(owners, who, fmin(who->ends_at, nd_now() + GRACE_SECONDS));
+        any |= nd_now() < who->ends_at;
+    }
+    return any;
+}
+
 void nd_claims_await(nd_owners *owners, const nd_key *key, const char *id)
 {
     for (const double give_up = nd_now() + AWAIT_SECONDS; nd_now() < give_up;) {
         pthread_mutex_lock(&owners->lock);
-        const bool taken = find_rival(owners, key, id, true);
+        const bool waits =
+            hurry_cut_off_neighbours(owners, id) || find_rival(owners, key, id, true);
         pthread_mutex_unlock(&owners->lock);
-        if (!taken) return;
+        if (!waits) return;
         usleep(AWAIT_STEP_MICROSECONDS);
     }
 }
@@ -362,6 +383,7 @@ static bool is_evicted(const held_claim *held, const nd_claim *wanted)
 nd_status nd_claims_evict(nd_owners *owners, const nd_key *key, const char *id, nd_claim *rival)
 {
     const nd_claim wanted = claim_of(key, id);
+    nd_owners_expire(owners, nd_now());
     pthread_mutex_lock(&owners->lock);
     const nd_status st = refuse_if_taken(owners, key, id, rival);
     if (st.code)
@@ -419,7 +441,8 @@ nd_status nd_claim_carry_on(nd_owners *owners, const nd_key *key, const char *id
         held->claim.instance = *now;
         owners->edits++;
         /* The request shows that the owner is awake, so nobody may take over before it renews. */
-        if (held->owner->last != HUNG_UP) prolong(owners, held->owner, RENEWED);
+        const last_event last = held->owner->last;
+        if (last == RENEWED || last == RESTORED) prolong(owners, held->owner, RENEWED);
     }
     pthread_mutex_unlock(&owners->lock);
     if (kept) return nd_ok();

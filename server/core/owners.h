@@ -2,7 +2,8 @@
  *
  * An owner is live while it keeps renewing. If it falls silent it has lapsed: others may take its
  * names, but it keeps the rest for a long time, since it may only be asleep. If it hangs up it is
- * taken to be dead, and ends after a moment's grace.
+ * taken to be dead, and ends after a moment's grace. A relay may hang up on a live owner's behalf,
+ * as when it restarts, so the grace is then longer.
  *
  * Thread-safe, and no other lock is taken under its own. Ending a claim can free buffers, so the
  * functions that do so need the client's turn.
@@ -20,6 +21,7 @@ typedef struct {
     char id[ND_MAX_LABEL + 1];
     char host[128];
     int64_t process;
+    bool exiting; /* so a hang-up is its own doing, even through a relay */
 } nd_identity;
 
 typedef struct {
@@ -58,7 +60,7 @@ nd_status nd_owner_renew(nd_owners *owners, const nd_identity *identity, uint64_
 /* Whether the owner still relies on that renewal, and is live. */
 bool nd_owner_relies_on(nd_owners *owners, const char *id, uint64_t renewal);
 /* The connection that brought that renewal has closed. It counts only if the owner relied on it. */
-void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal);
+void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal, bool relayed);
 
 /* These three need the turn. The last ends those owners that were due to end by then. */
 void nd_owner_end(nd_owners *owners, const char *id);
@@ -67,7 +69,8 @@ void nd_owners_expire(nd_owners *owners, double now);
 
 /* ---- Claims. id is the caller's, or "" if it is no owner. ---- */
 
-/* Waits a moment for the other owners of key to turn out dead. Needs no place in the queue. */
+/* Waits a moment for the other owners of key to turn out dead, and likewise for any that were cut
+ * off on the caller's host. Needs no place in the queue. */
 void nd_claims_await(nd_owners *owners, const nd_key *key, const char *id);
 /* Fails with in_use if key has other live owners, and the caller is none of its owners. */
 nd_status nd_claims_check(nd_owners *owners, const nd_key *key, const char *id, nd_claim *rival);

@@ -1,7 +1,9 @@
 /* /v1/owners, and the claims on optimizers' names. */
 #include <inttypes.h>
+#include <netdb.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "server/http/claims.h"
 #include "server/http/route.h"
@@ -14,6 +16,11 @@ static const nd_argument process_argument = {"process", ND_ARGUMENT_INTEGER, .ma
 static const nd_argument wait_argument = {
     "wait", ND_ARGUMENT_BOOL,
     .doc = "holds the request until the next such one, so that the daemon sees the owner die"};
+static const nd_argument port_argument = {
+    "port", ND_ARGUMENT_INTEGER, .max = UINT16_MAX,
+    .doc = "the owner's own port of this connection, which shows whether there is a relay between"};
+static const nd_argument exiting_argument = {
+    "exiting", ND_ARGUMENT_BOOL, .doc = "says that the owner is about to hang up for good"};
 static const nd_argument temporary_argument = {
     "temporary", ND_ARGUMENT_BOOL,
     .doc = "deletes the optimizer, and the buffers under torch/NAME/, when the claim ends"};
@@ -25,30 +32,43 @@ static const nd_argument member_argument = {"worker",
 
 static nd_status read_identity(const nd_request *request, nd_identity *out)
 {
-    nd_scalar process;
+    nd_scalar process, exiting;
     const char *host = nd_uri_get(&request->uri, "host");
     if (!host || !*host) host = "an unnamed host";
     ND_TRY(nd_check_label(request->name, "owner"));
     ND_TRY(nd_request_scalar(request, &process_argument, &process));
+    ND_TRY(nd_request_scalar(request, &exiting_argument, &exiting));
     if (strlen(host) >= sizeof out->host || nd_text_fault(host))
         return nd_fail(ND_BAD_ARGUMENT, "host must be printable UTF-8 of under %zu bytes",
                        sizeof out->host);
-    *out = (nd_identity){.process = process.integer};
+    *out = (nd_identity){.process = process.integer, .exiting = exiting.flag};
     snprintf(out->id, sizeof out->id, "%s", request->name);
     snprintf(out->host, sizeof out->host, "%s", host);
     return nd_ok();
 }
 
+/* A proxy, a tunnel or a translating router connects from a port of its own. */
+static bool is_relayed(int socket, int64_t owners_port)
+{
+    struct sockaddr_storage peer = {0};
+    socklen_t size = sizeof peer;
+    char port[NI_MAXSERV] = ""; /* A Unix socket has none. */
+    getpeername(socket, (struct sockaddr *)&peer, &size);
+    getnameinfo((struct sockaddr *)&peer, size, NULL, 0, port, sizeof port, NI_NUMERICSERV);
+    return owners_port && owners_port != strtol(port, NULL, 10);
+}
+
 /* A process that dies closes its sockets, which shows in any namespace, unlike its process id. */
-static nd_status hold(nd_request *request, uint64_t renewal)
+static nd_status hold(nd_request *request, uint64_t renewal, int64_t port)
 {
     nd_owners *owners = &request->client->owners;
     nd_device *device = request->service->registry->memory.device;
     struct pollfd socket = {nd_connection_socket(request->connection), POLLRDHUP};
+    const bool relayed = is_relayed(socket.fd, port);
     while (nd_owner_relies_on(owners, request->name, renewal)) {
         const nd_status ready = nd_service_ready(request->service);
         if (poll(&socket, 1, ready.code ? 0 : HOLD_STEP_MILLISECONDS) > 0)
-            nd_owner_hang_up(owners, request->name, renewal);
+            nd_owner_hang_up(owners, request->name, renewal, relayed);
         if (!device->healthy(device))
             return nd_fail(ND_DEVICE_ERROR, "the GPU has faulted, and the daemon is ending");
         ND_TRY(ready);
@@ -59,13 +79,14 @@ static nd_status hold(nd_request *request, uint64_t renewal)
 static nd_status renew(nd_request *request)
 {
     nd_identity identity;
-    nd_scalar wait;
+    nd_scalar wait, port;
     uint64_t renewal = 0;
     ND_TRY(read_identity(request, &identity));
     ND_TRY(nd_request_scalar(request, &wait_argument, &wait));
+    ND_TRY(nd_request_scalar(request, &port_argument, &port));
     ND_TRY(nd_registry_seat(request->client));
     ND_TRY(nd_owner_renew(&request->client->owners, &identity, wait.flag ? &renewal : NULL));
-    if (wait.flag) ND_TRY(hold(request, renewal));
+    if (wait.flag) ND_TRY(hold(request, renewal, port.integer));
     nd_text_print(&request->reply.json, "{\"timeout\": %" PRIu64 "}",
                   nd_request_limits(request)->owner_timeout);
     return nd_ok();
@@ -112,7 +133,8 @@ static nd_status release_in_turn(nd_request *request)
 }
 
 const nd_route nd_owner_routes[] = {
-    {"PUT", "/v1/owners/{name}", renew, ND_ARGUMENTS(&process_argument, &wait_argument),
+    {"PUT", "/v1/owners/{name}", renew,
+     ND_ARGUMENTS(&process_argument, &wait_argument, &port_argument, &exiting_argument),
      ND_KEYS("host"), ND_UNQUEUED},
     {"DELETE", "/v1/owners/{name}", end_in_turn, ND_NO_KEYS},
     {"PUT", "/v1/optimizers/{name}/owner", claim,

@@ -1,6 +1,8 @@
 """A process's claims on names, and the heartbeat that keeps them."""
 
 import random
+import subprocess
+import sys
 import threading
 import time
 from contextlib import closing
@@ -9,6 +11,7 @@ import numd
 import pytest
 from daemons import PATIENCE_SECONDS
 from numd._owner import Claim
+from owners import Owner
 from relay import Relay
 
 
@@ -111,3 +114,32 @@ def test_a_clean_stop_is_remembered_once_the_heartbeat_has_found_the_next_daemon
     monkeypatch.setattr(heartbeat, "revive", refused_just_before_the_start)
     monkeypatch.setattr(claim, "confirm", lambda: None)
     assert claim.carry_on(lambda: claimed(client), None) == {"a"}
+
+
+def test_a_claim_outlasts_a_relay_that_is_down_for_a_while(start_daemon):
+    client = (daemon := start_daemon()).client()
+    with closing(Relay(daemon)) as relay:
+        claim = claim_on(numd.Client(relay.url, client=client.name), "a")
+        witness = Owner(daemon, client.name)
+        witness.expect("PUT", "optimizers/witness/owner", temporary=True)
+        client.zeros("torch/witness/w", 1)
+        witness.hold()
+        relay.is_down = True
+        relay.hang_up()
+        time.sleep(0.1)
+        witness.die()
+        wait_until(lambda: "witness" not in claimed(client))
+        relay.is_down = False
+        assert claim.carry_on(lambda: claimed(client), pytest.fail) == {"a"}
+
+
+def test_a_process_that_exits_behind_a_relay_is_not_waited_for(start_daemon):
+    client = (daemon := start_daemon("--owner-timeout", "600")).client()
+    script = (
+        "import numd, numd._owner, sys; client = numd.Client(sys.argv[1], client=sys.argv[2]); "
+        "claim = numd._owner.Claim(client, '/v1/optimizers/a/owner', {'temporary': True}); "
+        "client.zeros('torch/a/w', 1)"
+    )
+    with closing(Relay(daemon)) as relay:
+        subprocess.run([sys.executable, "-c", script, relay.url, client.name], check=True)
+        wait_until(lambda: not claimed(client))

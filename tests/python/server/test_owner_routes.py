@@ -79,6 +79,44 @@ def test_an_owner_whose_connection_is_cut_and_comes_back_loses_nothing(start_dae
     owner.die()
 
 
+def relayed_owner(daemon, name):
+    """An owner of a temporary optimizer, whose held request seems to come through a relay."""
+    owner = Owner(daemon)
+    owner.expect("PUT", f"optimizers/{name}/owner", temporary=True)
+    define(owner, name)
+    owner.hold(port=1)
+    return owner
+
+
+def test_a_hang_up_through_a_relay_frees_nothing_at_first(start_daemon):
+    daemon = start_daemon()
+    owner, other, witness = (relayed_owner(daemon, name) for name in ("adam", "other", "w"))
+    witness.hold(port=1, exiting=True)
+    for each in owner, other, witness:
+        each.die()
+    wait_until(lambda: "w" not in owner.listing())
+    assert owner.listing()["adam"]["owner"]["silent"] and "other" in owner.listing()
+    owner.hold(port=1)
+    Owner(daemon).expect("PUT", "optimizers/rerun/owner")
+    assert holdings(owner) == ["torch/adam/w", "torch/adam/w.grad"]
+    owner.die()
+
+
+def test_an_owner_that_stays_cut_off_ends_after_the_timeout(start_daemon):
+    owner = relayed_owner(start_daemon("--owner-timeout", "2"), "adam")
+    owner.die()
+    wait_until(lambda: not holdings(owner))
+
+
+def test_a_stop_hands_over_the_claims_of_an_owner_that_is_cut_off(keeping):
+    owner = relayed_owner(daemon := keeping(), "adam")
+    owner.die()
+    wait_until(lambda: owner.listing()["adam"]["owner"]["silent"])
+    daemon.restart()
+    owner.expect("PUT", CLAIM, since=owner.instance)
+    assert len(holdings(owner)) == 2
+
+
 def test_silence_frees_nothing_until_somebody_takes_over(start_daemon):
     daemon = start_daemon("--owner-timeout", "1")
     owner = Owner(daemon)

@@ -51,10 +51,10 @@ class Owner:
             assert reply.status == 200, reply.read()
             self.instance = reply.headers["X-Numd-Instance"]
 
-    def hold(self):
+    def hold(self, **more):
         """Opens a held request, and returns once the daemon has it, which is when it lets go of
         the one before."""
-        query = {"host": HOST, "process": PROCESS, "wait": True}
+        query = {"host": HOST, "process": PROCESS, "wait": True, **more}
         both = [self.send("PUT", f"owners/{self.id}", **query) for _ in range(2)]
         wait_until(lambda: any(map(is_answered, both)))
         answered, self.held = sorted(both, key=is_answered, reverse=True)

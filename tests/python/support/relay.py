@@ -13,6 +13,7 @@ class Relay:
         self.requests = []
         self.accepted = 0
         self.before_request = lambda head: None
+        self.is_down = False
         self._daemon = ("127.0.0.1", int(daemon.url.rpartition(":")[2]))
         self._tls = tls
         self._fault = None
@@ -46,6 +47,9 @@ class Relay:
         with suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
+                if self.is_down:
+                    near.close()
+                    continue
                 self.accepted += 1
                 threading.Thread(target=self._serve, args=[near], daemon=True).start()
 

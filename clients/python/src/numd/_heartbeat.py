@@ -1,7 +1,8 @@
 """Shows a daemon that this process is alive, by keeping one request open at all times.
 
 The daemon answers a held request only once the next has arrived. So a connection that closes while
-its request is held means that the process has died, and the daemon knows that at once.
+its request is held means that the process has died, and the daemon knows that at once. A relay can
+close it too, so a held request names its own port, by which the daemon sees whether there is one.
 """
 
 import math
@@ -11,7 +12,7 @@ import ssl
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ._connections import is_readable
 from ._errors import Error, Unavailable
@@ -56,6 +57,7 @@ class Heartbeat:
         self._renewed = -math.inf
         self._streak = object()
         self._held: socket.socket | None = None
+        self._exiting: bool | None = None
         self._stopped = threading.Event()
         self._roused = threading.Event()
         self._register()
@@ -79,6 +81,14 @@ class Heartbeat:
         self._roused.set()
         if held := self._held:
             hang_up(held)
+
+    def announce_exit(self) -> None:
+        """Tells the daemon not to wait for this process once it hangs up. Claims hold till then."""
+        self._exiting = True
+        if self.streak is not None:
+            brief = self._transport.unpinned(_READING_SECONDS)
+            with suppress(Error), closing(brief.pool):
+                brief.json(self._renewal())
 
     def revive(self) -> None:
         """Returns once a request is held by the daemon that answers now, or raises."""
@@ -127,7 +137,7 @@ class Heartbeat:
 
     def _announce(self) -> str:
         """Registers without holding a request, and gives the daemon's instance."""
-        with self._transport.open(_renewal(wait=None)) as reply:
+        with self._transport.open(self._renewal()) as reply:
             self._timeout = float(reply.json()["timeout"])
             return str(reply.headers["X-Numd-Instance"])
 
@@ -169,7 +179,8 @@ class Heartbeat:
                 # This reads the session tickets, which would otherwise pass for an early reply.
                 self._transport.begin(connection, Request("GET", "/healthz"))
                 self._transport.finish(connection)
-            self._transport.begin(connection, _renewal(wait=True))
+            port = address[1] if isinstance(address := connection.getsockname(), tuple) else None
+            self._transport.begin(connection, self._renewal(wait=True, port=port))
         except BaseException:
             _close(connection)
             raise
@@ -180,10 +191,9 @@ class Heartbeat:
         if older:
             _close(older)
 
-
-def _renewal(*, wait: bool | None) -> Request:
-    query = {"host": socket.gethostname(), "process": os.getpid(), "wait": wait}
-    return Request("PUT", target(f"/v1/owners/{owner_id()}", query))
+    def _renewal(self, **query: object) -> Request:
+        identity = {"host": socket.gethostname(), "process": os.getpid(), "exiting": self._exiting}
+        return Request("PUT", target(f"/v1/owners/{owner_id()}", identity | query))
 
 
 def _close(connection: socket.socket) -> None:

@@ -1,5 +1,6 @@
 """This process as the owner of runs and optimizers: its claims, and how they outlast a restart."""
 
+import atexit
 import logging
 import math
 import os
@@ -142,6 +143,13 @@ def _owner_for(client: Client) -> _Owner:
                 return owner
         _owners.append(_Owner(client))
         return _owners[-1]
+
+
+@atexit.register
+def _announce_exit() -> None:
+    for owner in _owners:
+        if heartbeat := owner.heartbeat:
+            heartbeat.announce_exit()
 
 
 def _forget_owners() -> None:
