@@ -123,7 +123,6 @@ def test_parameter_that_thaws_before_the_load(make, options, device, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "other", "words"),
     [
-        ("adamw8", dict(state="fp32"), "exp_avg.absmax"),  # DCP would cast the codes to floats.
         ("adamw", dict(master=False), "master=True"),
         ("sgd", dict(momentum=0), "has momentum_buffer"),
     ],
@@ -131,6 +130,21 @@ def test_parameter_that_thaws_before_the_load(make, options, device, tmp_path):
 def test_unfit_checkpoint_is_refused(make, tmp_path, kind, other, words):
     with pytest.raises(ValueError, match=words):
         carry(make(kind, "first").train([0]), make(kind, "second", **other), tmp_path)
+
+
+@pytest.mark.parametrize("title", ["AdamW", "SGD"])
+@pytest.mark.parametrize("package", [torch.optim, numd.torch])
+def test_codes_and_floats_are_never_cast_to_each_other(make, client, tmp_path, package, title):
+    coded = make(f"{title.lower()}8", None).train([0])
+    model = make_model(coded.model[0].weight.device)
+    hyper = {"momentum": 0.9} if title == "SGD" else {}
+    hyper |= {"client": client} if package is numd.torch else {}
+    plain = Trainer(model, getattr(package, title)(model.parameters(), **hyper)).train([0])
+    for folder, source, target in ("a", coded, plain), ("b", plain, coded):
+        dcp.save(get(source), checkpoint_id=tmp_path / folder)
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        with pytest.raises(dcp.CheckpointException, match=r"Size mismatch.*\[0, 8\]"):
+            dcp.load(get(target), checkpoint_id=tmp_path / folder, planner=planner)
 
 
 def test_8bit_state_loads_without_a_header(make):

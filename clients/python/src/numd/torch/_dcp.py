@@ -4,6 +4,9 @@ DCP steps an optimizer whose `state` is empty, loads only the state arrays that 
 already has, and keeps nothing of a state_dict but `state` and `param_groups`. So DCP is shown every
 state array, even before the first step, and the header travels as one more array of each parameter:
 the stamp.
+
+DCP also casts whatever it loads to the dtype that it finds, but refuses another shape. So 8-bit codes
+travel under a name of their own, and a decoy of no parameter's shape takes the array's name.
 """
 
 import inspect
@@ -14,7 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._state import SCALES
+
 _PACKAGE = "torch.distributed.checkpoint."
+_CODES = ".codes"
+_DECOY_SHAPE = (0, 8)
 _STAMP = "numd"
 _STAMP_BYTES = 512  # DCP loads into tensors of the same shape, so every stamp is padded to this.
 
@@ -41,12 +48,18 @@ def stamped(
     """A parameter's state for DCP. `placeholders` are zeros for arrays that it may yet get."""
     text = json.dumps({**header, "slots": list(arrays)}).encode().ljust(_STAMP_BYTES)
     stamp = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
-    return {**placeholders, **arrays, _STAMP: stamp}
+    state = {**placeholders, **arrays, _STAMP: stamp}
+    for coded in [array_name for array_name in state if array_name + SCALES in state]:
+        state[coded + _CODES] = state[coded]
+        state[coded] = torch.empty(_DECOY_SHAPE, device="cpu")
+    return state
 
 
 def unstamped(saved: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """Undoes `stamped`. The header is None for state that did not come that way."""
     arrays = dict(saved)
+    for codes in [array_name for array_name in saved if array_name.endswith(_CODES)]:
+        arrays[codes.removesuffix(_CODES)] = arrays.pop(codes)
     stamp = arrays.pop(_STAMP, None)
     # A torch.optim optimizer that loads a stamp converts it to floats, and then steps on.
     if stamp is None or stamp.dtype != torch.uint8:

@@ -15,6 +15,7 @@ from ._windows import empty_window, group_name, spans_groups, split_group
 StateArrays = dict[str, Tensor]
 
 _BLOCK_SIZE = 256
+SCALES = ".absmax"  # It ends the name of an 8-bit array's scales.
 _HISTORY = "grad_norm_history"
 _HISTORY_LENGTH = 100
 _CODE_OF_ONE = 255
@@ -187,7 +188,7 @@ def _filled(
     scales = 1 if settings["state"] == "static8" else -(-count // _BLOCK_SIZE)
     return {
         array_name: _full(member.shape, _CODE_OF_ONE, torch.uint8),
-        f"{array_name}.absmax": _full((scales,), value, torch.float32),
+        array_name + SCALES: _full((scales,), value, torch.float32),
     }
 
 

@@ -9,9 +9,9 @@ from . import _dcp
 from ._members import Member
 from ._options import DECOUPLED
 from ._sharded import as_shards
+from ._state import SCALES
 
 _FORMAT = 2  # Every earlier one must keep loading. Only 8-bit arrays need more than format 1.
-_SCALES = ".absmax"
 _ADAMS = {"adam", "adamw"}  # They differ only in their defaults.
 
 
@@ -20,7 +20,7 @@ def header_of(settings: Mapping[str, Any], step: int, *, packed: bool = False) -
 
 
 def has_codes(state: Mapping[Any, Mapping[str, Any]]) -> bool:
-    return any(array_name.endswith(_SCALES) for arrays in state.values() for array_name in arrays)
+    return any(array_name.endswith(SCALES) for arrays in state.values() for array_name in arrays)
 
 
 def packed(arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,11 +29,11 @@ def packed(arrays: Mapping[str, Any]) -> dict[str, Any]:
     It would take bare codes for values, and its SGD would take a missing array for a fresh start.
     """
     return {
-        array_name: {"codes": value, "absmax": arrays[array_name + _SCALES]}
-        if array_name + _SCALES in arrays
+        array_name: {"codes": value, "absmax": arrays[array_name + SCALES]}
+        if array_name + SCALES in arrays
         else value
         for array_name, value in arrays.items()
-        if not array_name.endswith(_SCALES)
+        if not array_name.endswith(SCALES)
     }
 
 
@@ -41,7 +41,7 @@ def unpacked(arrays: Mapping[str, Any]) -> dict[str, Any]:
     flat = dict(arrays)
     for array_name, value in arrays.items():
         if isinstance(value, Mapping) and value.keys() == {"codes", "absmax"}:
-            flat |= {array_name: value["codes"], array_name + _SCALES: value["absmax"]}
+            flat |= {array_name: value["codes"], array_name + SCALES: value["absmax"]}
     return flat
 
 
