@@ -11,9 +11,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-RANKS, STEPS = 3, 6
+RANKS, STEPS = 3, 15
 STYLES = {
     "plain": {},
+    "late stop": {"stops": [12]},
     "wrapper is the part": {"listed": True},
     "wrapped after the Run": {"late": True},
     "accumulating": {"period": 2},
@@ -24,20 +25,23 @@ STYLES = {
         "set_to_none": False,
         "find_unused_parameters": True,
     },
+    "sparse": {"sparse": True},
     "hook": {"hook": fp16_compress_hook},
-    "static": {"static_graph": True, "stops": [2, 3]},
+    "static": {"static_graph": True, "stops": [2]},
 }
 
 
 class Crossed(nn.Module):
     """Its gradients come neither in the order of its parameters nor in the reverse."""
 
-    def __init__(self):
+    def __init__(self, sparse):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(24, 24) for _ in range(4))
+        self.rows = nn.Embedding(9, 24, sparse=sparse)
         self.scale = nn.Parameter(torch.ones(24, dtype=torch.float64))
 
     def forward(self, x):
+        x = x + self.rows(x.argmax(1) % 9)
         for i in 2, 0, 3, 1:
             x = self.layers[i](x).tanh()
         return x * self.scale
@@ -46,6 +50,7 @@ class Crossed(nn.Module):
 def life(rank, device, client, name, total, *, listed=False, late=False, period=1, **options):
     """Without a name it has no Run. The other options are DDP's."""
     hook, set_to_none = options.pop("hook", None), options.pop("set_to_none", True)
+    sparse = options.pop("sparse", False)
 
     def wrap():
         ddp = DistributedDataParallel(model, bucket_cap_mb=0.004, **options)
@@ -54,21 +59,22 @@ def life(rank, device, client, name, total, *, listed=False, late=False, period=
         return ddp
 
     seed_all(0)
-    model = Crossed().to(device)
+    model = Crossed(sparse).to(device)
     seed_all(rank)
     ddp = None if late else wrap()
     ours = numd.torch.AdamW(model.layers[:2].parameters(), client=client)
-    theirs = torch.optim.SGD([model.scale, *model.layers[2:].parameters()], 0.1, momentum=0.9)
+    theirs = torch.optim.SGD([model.scale, model.rows.weight, *model.layers[2:].parameters()], 0.1)
     parts = {"model": ddp if listed else model, "ours": ours, "theirs": theirs}
     run = name and numd.torch.Run(name, parts, resume=True)
     ddp = ddp or wrap()
     for step in run.steps(total) if run else range(total):
         syncs = (step + 1) % period == 0
+        for optimizer in (ours, theirs) if step % period == 0 else ():
+            optimizer.zero_grad(set_to_none)
         with nullcontext() if syncs else ddp.no_sync():
             ddp(torch.randn(5, 24, device=device)).square().sum().backward()
         for optimizer in (ours, theirs) if syncs else ():
             optimizer.step()
-            optimizer.zero_grad(set_to_none)
     return state_bits(parts)
 
 
@@ -78,7 +84,7 @@ def differing_styles(report, rendezvous, rank, device, url, client):
     differing = []
     for style, options in STYLES.items():
         options = dict(options)
-        stops, name = options.pop("stops", [1, 2, 3]), f"run{next(names)}"
+        stops, name = options.pop("stops", [1, 3]), f"run{next(names)}"
         for total in *stops, STEPS:
             resumed = life(rank, device, client, name, total, **options)
         if resumed != life(rank, device, client, None, STEPS, **options):

@@ -43,3 +43,11 @@ def _has_instance(_references: int) -> bool:
     """The search walks every object, so it is repeated only if the classes' references change."""
     kinds = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
     return any(type(each) in kinds for each in gc.get_referrers(*kinds))
+
+
+def is_bucket_view(grad: Tensor | None) -> bool:
+    """Whether a gradient is a view of a buffer of torch's, such as one of DDP's buckets.
+
+    One in the daemon's memory is a view too, but of a storage that torch cannot resize.
+    """
+    return grad is not None and grad._is_view() and grad.untyped_storage().resizable()

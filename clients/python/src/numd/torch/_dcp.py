@@ -5,8 +5,8 @@ already has, and keeps nothing of a state_dict but `state` and `param_groups`. S
 state array, even before the first step, and the header travels as one more array of each parameter:
 the stamp.
 
-DCP also casts whatever it loads to the dtype that it finds, but refuses another shape. So 8-bit codes
-travel under a name of their own, and a decoy of no parameter's shape takes the array's name.
+DCP also casts whatever it loads to the dtype that it finds, but refuses another shape. So 8-bit
+codes travel under a name of their own, and a decoy of no parameter's shape takes the array's name.
 """
 
 import inspect

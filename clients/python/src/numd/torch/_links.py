@@ -16,7 +16,7 @@ from .._client import Client
 from .._errors import Conflict, OutOfMemory, QuotaExceeded
 from .._optimizer import Optimizer, StepResult
 from .._tensors import dtype_name
-from ._addresses import movable
+from ._addresses import is_bucket_view, movable
 from ._holdings import with_room
 from ._mapper import Mapper
 from ._members import Member
@@ -160,6 +160,8 @@ class MappedLink(Link):
         for member, replica in self._replicas.items():
             param, home = member.param, self._grads[member]
             if member in self._copied or param.grad is None or param.grad.is_sparse:
+                continue
+            if is_bucket_view(param.grad):  # DDP would only move it back.
                 continue
             stray = param.grad.dtype == home.dtype and param.grad.data_ptr() != home.data_ptr()
             if stray and param.data_ptr() == replica.data_ptr():

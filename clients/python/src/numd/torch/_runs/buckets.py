@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
+from .._addresses import is_bucket_view
 from .instances import instances_of
 from .parts import Parts
 from .team import Team
@@ -21,7 +22,7 @@ _FEWEST_RANKS = 3  # Two values have the same mean, however it is computed.
 
 
 class Layout(TypedDict):
-    """Both lists hold indices into the wrapper's parameters."""
+    """Both lists hold indices into the parameters that the wrapper reduces."""
 
     order: list[int]
     """Bucket by bucket, or empty if DDP has not regrouped."""
@@ -39,6 +40,7 @@ class Buckets:
         self._count: int | None = None
         """Of the wrappers at the last search. If one has gone since, another may have come."""
         self._orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+        """A new reducer numbers its parameters otherwise, so `restore` sets these too."""
         self._restored: WeakSet[Any] = WeakSet()
 
     def layouts(self) -> dict[str, Layout]:
@@ -55,7 +57,8 @@ class Buckets:
         for ddp, name in self._names.items():
             if name in layouts and ddp not in self._restored:
                 self._restored.add(ddp)
-                _impose(ddp, layouts[name])
+                if _impose(ddp, layouts[name]) and layouts[name]["order"]:
+                    self._orders[ddp] = layouts[name]["order"]
 
     def _find_wrappers(self) -> None:
         """A wrapper need not be a part, so it goes by the name of its first parameter in one."""
@@ -72,9 +75,9 @@ class Buckets:
     def _layout_of(self, ddp: Any) -> Layout:
         """DDP regroups only once, and would do so at its next pass if this did not."""
         if ddp not in self._orders and _regroup(ddp):
-            self._orders[ddp] = _indices(ddp, _bucketed(ddp))
-        grads = [param.grad for param in ddp.parameters()] if ddp.gradient_as_bucket_view else []
-        views = [i for i, grad in enumerate(grads) if _is_in_bucket(grad)]
+            self._orders[ddp] = _order_of(ddp)
+        params = ddp._build_params_for_reducer()[0] if ddp.gradient_as_bucket_view else []
+        views = [i for i, param in enumerate(params) if is_bucket_view(param.grad)]
         return {"order": self._orders.get(ddp, []), "views": views}
 
 
@@ -84,38 +87,33 @@ def _regroup(ddp: Any) -> bool:
     return bool(ddp._has_rebuilt_buckets)
 
 
-def _is_in_bucket(grad: Tensor | None) -> bool:
-    """A gradient in the daemon's memory is a view too, but of a storage that torch does not own."""
-    return grad is not None and grad._is_view() and grad.untyped_storage().resizable()
+def _order_of(ddp: Any) -> list[int]:
+    """DDP notes the layout in its statistics, which it would update only at its next pass."""
+    ddp.logger.set_runtime_stats_and_log()
+    buckets = ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+    return [int(index) for index in buckets.replace(",", " ").split()]
 
 
-def _bucketed(ddp: Any) -> list[Tensor]:
-    buckets = ddp.reducer._get_zeros_like_grad_buckets()
-    return [param for bucket in buckets for param in bucket.parameters()]
-
-
-def _indices(ddp: Any, params: list[Tensor]) -> list[int]:
-    index = {id(param): i for i, param in enumerate(ddp.parameters())}
-    return [index[id(param)] for param in params]
-
-
-def _impose(ddp: Any, layout: Layout) -> None:
-    """A reducer can be told to regroup only in the order of its parameters, so it is made anew."""
+def _impose(ddp: Any, layout: Layout) -> bool:
+    """Says whether it did. A reducer can be told to regroup only in the order of its parameters, so
+    it is made anew."""
+    if not (layout["order"] or layout["views"]):
+        return False
     params, sparse = ddp._build_params_for_reducer()
-    every, trained = list(ddp.parameters()), dict(zip(_indices(ddp, params), sparse, strict=True))
-    order = layout["order"] or list(trained)
-    if not set(order) == trained.keys() == set(_indices(ddp, _bucketed(ddp))):
-        return  # The script trains other parameters now, and has no earlier bits to match.
+    order = layout["order"] or range(len(params))
+    if not len(order) == len(params) == ddp._get_ddp_logging_data()["num_parameter_tensors"]:
+        return False  # Parameters have been frozen or thawed, so the indices mean others.
     # New buckets would turn every gradient that they find into a view.
-    apart = [(every[i], every[i].grad) for i in trained.keys() - layout["views"]]
+    apart = [(params[i], params[i].grad) for i in set(order).difference(layout["views"])]
     for param, _ in apart:
         param.grad = None
-    _replace_reducer(ddp, [every[i] for i in order], [trained[i] for i in order])
+    _replace_reducer(ddp, [params[i] for i in order], [sparse[i] for i in order])
     if layout["order"]:
         ddp.reducer._push_all_rebuilt_params()
     _regroup(ddp)
     for param, grad in apart:
         param.grad = grad
+    return True
 
 
 def _replace_reducer(ddp: Any, params: list[Tensor], sparse: list[bool]) -> None:
