@@ -132,11 +132,24 @@ static nd_status find_donor(const nd_run *run, uint64_t bytes, uint64_t quota, n
                    nd_size_show(used - dispensable).text);
 }
 
+static bool is_superseded_on_disk(const nd_run *run, const nd_checkpoint *item)
+{
+    size_t newer = 0;
+    for (const nd_checkpoint *each = item; (each = next_on_disk(run, each));)
+        newer++;
+    return newer >= count_indispensable(run) && item->step != run->keep;
+}
+
+/* A checkpoint that would itself have to give way displaces none. Otherwise one that has given way,
+ * and is still in memory, would come back at the cost of another. */
 static nd_status fit_quota(nd_run *run, uint64_t bytes, uint64_t quota)
 {
     for (nd_run *donor;;) {
         ND_TRY(find_donor(run, bytes, quota, &donor));
         if (!donor) return nd_ok();
+        if (is_superseded_on_disk(run, run->writing))
+            return nd_fail(ND_STORAGE_ERROR,
+                           "the client's disk quota has no room for an older one");
         ND_TRY(remove_file(donor, find_least_missed(donor, count_indispensable(donor))));
     }
 }

@@ -164,6 +164,7 @@ def test_a_short_quota_takes_older_ones_of_finished_runs_first_and_never_the_las
     wait_until(lambda: owner.describe("done")["idle"] > 0)
     for step in (3, 4):
         take_to_disk(owner, step, "live", size=MIB)
+    owner.flush()  # One that has made way is still in memory, and must not come back.
     assert (owner.steps("done", "disk"), owner.steps("live", "disk")) == ([3], [1, 2, 3, 4])
 
     owner.open("large").take(1, "large", size=4 * MIB, disk=True)
