@@ -25,6 +25,7 @@ STYLES = {
         "set_to_none": False,
         "find_unused_parameters": True,
     },
+    "second run": {"first_run": 2, "stops": [2, 4]},
     "sparse": {"sparse": True},
     "hook": {"hook": fp16_compress_hook},
     "static": {"static_graph": True, "stops": [2]},
@@ -50,7 +51,7 @@ class Crossed(nn.Module):
 def life(rank, device, client, name, total, *, listed=False, late=False, period=1, **options):
     """Without a name it has no Run. The other options are DDP's."""
     hook, set_to_none = options.pop("hook", None), options.pop("set_to_none", True)
-    sparse = options.pop("sparse", False)
+    sparse, first_run = options.pop("sparse", False), options.pop("first_run", 0)
 
     def wrap():
         ddp = DistributedDataParallel(model, bucket_cap_mb=0.004, **options)
@@ -65,16 +66,23 @@ def life(rank, device, client, name, total, *, listed=False, late=False, period=
     ours = numd.torch.AdamW(model.layers[:2].parameters(), client=client)
     theirs = torch.optim.SGD([model.scale, model.rows.weight, *model.layers[2:].parameters()], 0.1)
     parts = {"model": ddp if listed else model, "ours": ours, "theirs": theirs}
-    run = name and numd.torch.Run(name, parts, resume=True)
-    ddp = ddp or wrap()
-    for step in run.steps(total) if run else range(total):
-        syncs = (step + 1) % period == 0
-        for optimizer in (ours, theirs) if step % period == 0 else ():
-            optimizer.zero_grad(set_to_none)
-        with nullcontext() if syncs else ddp.no_sync():
-            ddp(torch.randn(5, 24, device=device)).square().sum().backward()
-        for optimizer in (ours, theirs) if syncs else ():
-            optimizer.step()
+
+    def train(name, total):
+        nonlocal ddp
+        run = name and numd.torch.Run(name, parts, resume=True)
+        ddp = ddp or wrap()
+        for step in run.steps(total) if run else range(total):
+            syncs = (step + 1) % period == 0
+            for optimizer in (ours, theirs) if step % period == 0 else ():
+                optimizer.zero_grad(set_to_none)
+            with nullcontext() if syncs else ddp.no_sync():
+                ddp(torch.randn(5, 24, device=device)).square().sum().backward()
+            for optimizer in (ours, theirs) if syncs else ():
+                optimizer.step()
+
+    if first_run:
+        train(name and f"{name}-first", first_run)
+    train(name, total - first_run)
     return state_bits(parts)
 
 

@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any, TypedDict
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .._addresses import is_bucket_view
@@ -19,6 +19,10 @@ from .parts import Parts
 from .team import Team
 
 _FEWEST_RANKS = 3  # Two values have the same mean, however it is computed.
+
+_orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+"""Of the wrappers that have regrouped, for all of the process's runs. A reducer that was made anew
+numbers its parameters otherwise, so it cannot be asked."""
 
 
 class Layout(TypedDict):
@@ -39,8 +43,6 @@ class Buckets:
         self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._count: int | None = None
         """Of the wrappers at the last search. If one has gone since, another may have come."""
-        self._orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
-        """A new reducer numbers its parameters otherwise, so `restore` sets these too."""
         self._restored: WeakSet[Any] = WeakSet()
 
     def layouts(self) -> dict[str, Layout]:
@@ -48,7 +50,7 @@ class Buckets:
             return {}
         if any(self._team.gather(len(self._names) != self._count)):
             self._find_wrappers()
-        return {name: self._layout_of(ddp) for ddp, name in self._names.items()}
+        return {name: _layout_of(ddp) for ddp, name in self._names.items()}
 
     def restore(self, layouts: dict[str, Layout]) -> None:
         """The gradients have been restored by now. It passes over the wrappers that it has done."""
@@ -57,8 +59,7 @@ class Buckets:
         for ddp, name in self._names.items():
             if name in layouts and ddp not in self._restored:
                 self._restored.add(ddp)
-                if _impose(ddp, layouts[name]) and layouts[name]["order"]:
-                    self._orders[ddp] = layouts[name]["order"]
+                _impose(ddp, layouts[name])
 
     def _find_wrappers(self) -> None:
         """A wrapper need not be a part, so it goes by the name of its first parameter in one."""
@@ -72,13 +73,14 @@ class Buckets:
         self._names = WeakKeyDictionary(sorted(found, key=itemgetter(1)))
         self._count = len(found)
 
-    def _layout_of(self, ddp: Any) -> Layout:
-        """DDP regroups only once, and would do so at its next pass if this did not."""
-        if ddp not in self._orders and _regroup(ddp):
-            self._orders[ddp] = _order_of(ddp)
-        params = ddp._build_params_for_reducer()[0] if ddp.gradient_as_bucket_view else []
-        views = [i for i, param in enumerate(params) if is_bucket_view(param.grad)]
-        return {"order": self._orders.get(ddp, []), "views": views}
+
+def _layout_of(ddp: Any) -> Layout:
+    """DDP regroups only once, and would do so at its next pass if this did not."""
+    if ddp not in _orders and _regroup(ddp):
+        _orders[ddp] = _order_of(ddp)
+    params = ddp._build_params_for_reducer()[0] if ddp.gradient_as_bucket_view else []
+    views = [i for i, param in enumerate(params) if is_bucket_view(param.grad)]
+    return {"order": _orders.get(ddp, []), "views": views}
 
 
 def _regroup(ddp: Any) -> bool:
@@ -94,15 +96,14 @@ def _order_of(ddp: Any) -> list[int]:
     return [int(index) for index in buckets.replace(",", " ").split()]
 
 
-def _impose(ddp: Any, layout: Layout) -> bool:
-    """Says whether it did. A reducer can be told to regroup only in the order of its parameters, so
-    it is made anew."""
+def _impose(ddp: Any, layout: Layout) -> None:
+    """A reducer can be told to regroup only in the order of its parameters, so it is made anew."""
     if not (layout["order"] or layout["views"]):
-        return False
+        return
     params, sparse = ddp._build_params_for_reducer()
     order = layout["order"] or range(len(params))
     if not len(order) == len(params) == ddp._get_ddp_logging_data()["num_parameter_tensors"]:
-        return False  # Parameters have been frozen or thawed, so the indices mean others.
+        return  # Parameters have been frozen or thawed, so the indices mean others.
     # New buckets would turn every gradient that they find into a view.
     apart = [(params[i], params[i].grad) for i in set(order).difference(layout["views"])]
     for param, _ in apart:
@@ -110,10 +111,10 @@ def _impose(ddp: Any, layout: Layout) -> bool:
     _replace_reducer(ddp, [params[i] for i in order], [sparse[i] for i in order])
     if layout["order"]:
         ddp.reducer._push_all_rebuilt_params()
-    _regroup(ddp)
+        _regroup(ddp)
+        _orders[ddp] = layout["order"]
     for param, grad in apart:
         param.grad = grad
-    return True
 
 
 def _replace_reducer(ddp: Any, params: list[Tensor], sparse: list[bool]) -> None:
@@ -122,8 +123,9 @@ def _replace_reducer(ddp: Any, params: list[Tensor], sparse: list[bool]) -> None
     ddp._has_rebuilt_buckets = False
     names = ddp._build_debug_param_to_name_mapping(params)
     ddp._ddp_init_helper(params, sparse, names, ddp.static_graph)
-    for hook, state in ddp._comm_hooks:
-        distributed._register_comm_hook(ddp.reducer, state, hook)
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
     if ddp.static_graph:
         ddp.static_graph = False
         ddp._set_static_graph()
