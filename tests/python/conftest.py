@@ -15,6 +15,7 @@ sys.path[:] = [str(HERE / "support"), *(entry for entry in sys.path if entry != 
 
 from daemons import BUILD, Daemon, numd  # noqa: E402
 from relay import Relay  # noqa: E402
+from snapshot_files import wait_until  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -45,14 +46,22 @@ def keeping(start_daemon, tmp_path):
     return lambda *flags: start_daemon("--state-dir", tmp_path, *flags)
 
 
+def try_to_delete(optimizer):
+    """An unnamed one can be collected at any moment, and a killed owner's claim lasts a moment."""
+    try:
+        with suppress(numd.NotFound):
+            optimizer.delete()
+    except numd.InUse:
+        return False
+    return True
+
+
 @pytest.fixture
 def client(daemon):
     """A client with a fresh name. What it holds is deleted after the test."""
     with daemon.client() as fresh:
         yield fresh
-        for optimizer in fresh.optimizers():
-            with suppress(numd.NotFound):  # An unnamed one can be collected at any moment.
-                optimizer.delete()
+        wait_until(lambda: all(map(try_to_delete, fresh.optimizers())))
         for pruner in fresh.pruners():
             pruner.delete()
         for buffer in fresh.buffers():

@@ -13,6 +13,7 @@ from daemons import PATIENCE_SECONDS
 from numd._owner import Claim
 from owners import Owner
 from relay import Relay
+from snapshot_files import wait_until
 
 
 def claim_on(client, name):
@@ -28,13 +29,6 @@ def claimed(client):
 
 def heartbeats():
     return {thread for thread in threading.enumerate() if thread.name == "numd-heartbeat"}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("seed", range(3))

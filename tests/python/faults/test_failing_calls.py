@@ -60,7 +60,10 @@ class Trial:
     def check_mended(self):
         for request in self.case.mending:
             self.rig.prepare(request)
-        self.check_done(self.call()[0])
+        reply, _ = self.call()
+        # A run's folder is removed last. If that fails, the empty run is soon forgotten.
+        is_gone = reply.status == 404 and self.case.request.line.startswith("DELETE /v1/runs/")
+        self.check_done(self.reply if is_gone else reply)
 
     def run(self, number, lasting):
         """Gives the function that failed, or "" if the request makes fewer calls."""

@@ -8,7 +8,7 @@ import time
 import numd.torch
 import pytest
 import torch
-from daemons import PATIENCE_SECONDS
+from snapshot_files import wait_until
 from twins import adamw, assert_same, loss_of, make_model, weights_of
 
 pytestmark = pytest.mark.large
@@ -42,13 +42,6 @@ def train_beside_children(options):
         time.sleep(3)
         os._exit(0)
     yield trainer.train([1]).optimizer.steps
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_second_person_who_pastes_the_line_changes_nothing(elsewhere, options, client, device):
