@@ -17,6 +17,8 @@ STYLES = {
     "late stop": {"stops": [12]},
     "wrapper is the part": {"listed": True},
     "wrapped after the Run": {"late": True},
+    "in a loop of one's own": {"late": True, "own_loop": True},
+    "compiled": {"late": True, "compiled": True, "bucket_cap_mb": 25, "stops": [3]},
     "accumulating": {"period": 2},
     "views": {"period": 2, "gradient_as_bucket_view": True},
     "views that last": {"gradient_as_bucket_view": True, "set_to_none": False},
@@ -53,11 +55,13 @@ def life(rank, device, client, name, total, *, listed=False, late=False, period=
     hook, set_to_none = options.pop("hook", None), options.pop("set_to_none", True)
     sparse, first_run = options.pop("sparse", False), options.pop("first_run", 0)
 
+    own_loop, compiled = options.pop("own_loop", False), options.pop("compiled", False)
+
     def wrap():
-        ddp = DistributedDataParallel(model, bucket_cap_mb=0.004, **options)
+        ddp = DistributedDataParallel(model, **{"bucket_cap_mb": 0.004, **options})
         if hook:
             ddp.register_comm_hook(None, hook)
-        return ddp
+        return torch.compile(ddp, backend="eager") if compiled else ddp
 
     seed_all(0)
     model = Crossed(sparse).to(device)
@@ -67,11 +71,18 @@ def life(rank, device, client, name, total, *, listed=False, late=False, period=
     theirs = torch.optim.SGD([model.scale, model.rows.weight, *model.layers[2:].parameters()], 0.1)
     parts = {"model": ddp if listed else model, "ours": ours, "theirs": theirs}
 
+    def own_steps(run, total):
+        yield from range(run.step, total)
+        run.checkpoint(total)
+
     def train(name, total):
         nonlocal ddp
         run = name and numd.torch.Run(name, parts, resume=True)
+        if run and own_loop:
+            run.checkpoint(run.step)
         ddp = ddp or wrap()
-        for step in run.steps(total) if run else range(total):
+        steps = own_steps if own_loop else numd.torch.Run.steps
+        for step in steps(run, total) if run else range(total):
             syncs = (step + 1) % period == 0
             for optimizer in (ours, theirs) if step % period == 0 else ():
                 optimizer.zero_grad(set_to_none)

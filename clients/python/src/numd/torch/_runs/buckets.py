@@ -6,11 +6,14 @@ their gradients came. A rerun's first pass would thus round otherwise than the u
 """
 
 import gc
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, TypedDict
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakMethod, finalize
 
+import torch
 from torch import Tensor
+from torch.nn.modules.module import Module, register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._addresses import is_bucket_view
@@ -43,35 +46,58 @@ class Buckets:
         self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._count: int | None = None
         """Of the wrappers at the last search. If one has gone since, another may have come."""
-        self._restored: WeakSet[Any] = WeakSet()
+        self._pending: dict[str, Layout] = {}
+        """The restored layouts whose wrappers the script has yet to make."""
+        self._stop_watching: Callable[[], object] = lambda: None
 
-    def layouts(self) -> dict[str, Layout]:
+    def layouts(self, *, has_trained: bool) -> dict[str, Layout]:
+        """Until this life `has_trained`, a wrapper may still be to come."""
         if self._team.size < _FEWEST_RANKS:
             return {}
-        if any(self._team.gather(len(self._names) != self._count)):
-            self._find_wrappers()
-        return {name: _layout_of(ddp) for ddp, name in self._names.items()}
+        if has_trained:
+            self._stop_watching()
+            self._pending = {}
+            if any(self._team.gather(len(self._names) != self._count)):
+                self._find_wrappers()
+                self._count = len(self._names)
+        return self._pending | {name: _layout_of(ddp) for ddp, name in self._names.items()}
 
     def restore(self, layouts: dict[str, Layout]) -> None:
-        """The gradients have been restored by now. It passes over the wrappers that it has done."""
+        """The gradients have been restored by now. A later wrapper is seen to at its first pass."""
+        self._pending = dict(layouts)
         if layouts:
             self._find_wrappers()
-        for ddp, name in self._names.items():
-            if name in layouts and ddp not in self._restored:
-                self._restored.add(ddp)
-                _impose(ddp, layouts[name])
+        for ddp in list(self._names):
+            self._take_up(ddp)
+        if self._pending:
+            take_up = WeakMethod(self._take_up)
+
+            def watch(module: Module, _: Any) -> None:
+                trains = isinstance(module, DistributedDataParallel) and torch.is_grad_enabled()
+                if trains and (method := take_up()):
+                    method(module)
+
+            uncompiled = torch.compiler.disable(watch)  # type: ignore[no-untyped-call]
+            hook = register_module_forward_pre_hook(uncompiled)
+            self._stop_watching = finalize(self, hook.remove)
+
+    def _take_up(self, ddp: Any) -> None:
+        if (name := self._name_of(ddp)) and name in self._pending:
+            self._names[ddp] = name
+            _impose(ddp, self._pending.pop(name))
+        if not self._pending:
+            self._stop_watching()
 
     def _find_wrappers(self) -> None:
-        """A wrapper need not be a part, so it goes by the name of its first parameter in one."""
         gc.collect()  # A wrapper that one rank has collected must be gone on all.
+        found = ((ddp, self._name_of(ddp)) for ddp in instances_of(DistributedDataParallel))
+        self._names = WeakKeyDictionary(sorted(filter(itemgetter(1), found), key=itemgetter(1)))
+
+    def _name_of(self, ddp: Any) -> str:
+        """A wrapper need not be a part, so it goes by the name of its first parameter in one."""
         names = {id(param): name for name, param in self._parts.survey().params.items()}
-        found = []
-        for ddp in instances_of(DistributedDataParallel):
-            ours = [names[id(param)] for param in ddp.parameters() if id(param) in names]
-            if ours and hasattr(ddp, "reducer"):
-                found.append((ddp, ours[0]))
-        self._names = WeakKeyDictionary(sorted(found, key=itemgetter(1)))
-        self._count = len(found)
+        params = ddp.parameters() if hasattr(ddp, "reducer") else ()
+        return next((names[id(param)] for param in params if id(param) in names), "")
 
 
 def _layout_of(ddp: Any) -> Layout:

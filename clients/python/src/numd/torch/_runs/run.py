@@ -352,8 +352,6 @@ class Run:
         if self._restored:
             with self._team.together():
                 self._restored.reinstate()
-        if self._checkpoint and not self._has_looped:  # DDP may have come after the constructor.
-            self._saver.buckets.restore(self._checkpoint.record.buckets)
         self._restored = None
 
     def _report_unlisted(self) -> None:

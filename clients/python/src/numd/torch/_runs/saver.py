@@ -64,7 +64,7 @@ class Saver:
             "in_loop": in_loop,
             "finished": last,
             "unreduced": last and self.hides_gradients(),
-            "buckets": self.buckets.layouts(),
+            "buckets": self.buckets.layouts(has_trained=step != self.base),
         }
         self.has_saved = True
         try:
