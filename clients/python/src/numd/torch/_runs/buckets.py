@@ -1,27 +1,17 @@
-"""Carries the layout of DDP's gradient buckets over to a rerun.
+"""Reads and sets the state of DDP's reducer, for which torch has no public calls.
 
 A gradient's place in its bucket decides in which order the ranks' values are added up. DDP starts
 with one bucket, and after its first synchronized pass regroups the parameters in the order in which
 their gradients came. A rerun's first pass would thus round otherwise than the unbroken run's did.
 """
 
-import gc
-from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, TypedDict
-from weakref import WeakKeyDictionary, WeakMethod, finalize
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import Module, register_module_forward_pre_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from .._addresses import is_bucket_view
-from .instances import instances_of
-from .parts import Parts
-from .team import Team
-
-_FEWEST_RANKS = 3  # Two values have the same mean, however it is computed.
 
 _orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 """Of the wrappers that have regrouped, for all of the process's runs. A reducer that was made anew
@@ -38,75 +28,20 @@ class Layout(TypedDict):
     multiplies any other by its reciprocal."""
 
 
-class Buckets:
-    """The ranks exchange messages in both methods, so all must call them at the same point."""
-
-    def __init__(self, parts: Parts, team: Team) -> None:
-        self._parts, self._team = parts, team
-        self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-        self._count: int | None = None
-        """Of the wrappers at the last search. If one has gone since, another may have come."""
-        self._pending: dict[str, Layout] = {}
-        """The restored layouts whose wrappers the script has yet to make."""
-        self._stop_watching: Callable[[], object] = lambda: None
-
-    def layouts(self, *, has_trained: bool) -> dict[str, Layout]:
-        """Until this life `has_trained`, a wrapper may still be to come."""
-        if self._team.size < _FEWEST_RANKS:
-            return {}
-        if has_trained:
-            self._stop_watching()
-            self._pending = {}
-            if any(self._team.gather(len(self._names) != self._count)):
-                self._find_wrappers()
-                self._count = len(self._names)
-        return self._pending | {name: _layout_of(ddp) for ddp, name in self._names.items()}
-
-    def restore(self, layouts: dict[str, Layout]) -> None:
-        """The gradients have been restored by now. A later wrapper is seen to at its first pass."""
-        self._pending = dict(layouts)
-        if layouts:
-            self._find_wrappers()
-        for ddp in list(self._names):
-            self._take_up(ddp)
-        if self._pending:
-            take_up = WeakMethod(self._take_up)
-
-            def watch(module: Module, _: Any) -> None:
-                trains = isinstance(module, DistributedDataParallel) and torch.is_grad_enabled()
-                if trains and (method := take_up()):
-                    method(module)
-
-            uncompiled = torch.compiler.disable(watch)  # type: ignore[no-untyped-call]
-            hook = register_module_forward_pre_hook(uncompiled)
-            self._stop_watching = finalize(self, hook.remove)
-
-    def _take_up(self, ddp: Any) -> None:
-        if (name := self._name_of(ddp)) and name in self._pending:
-            self._names[ddp] = name
-            _impose(ddp, self._pending.pop(name))
-        if not self._pending:
-            self._stop_watching()
-
-    def _find_wrappers(self) -> None:
-        gc.collect()  # A wrapper that one rank has collected must be gone on all.
-        found = ((ddp, self._name_of(ddp)) for ddp in instances_of(DistributedDataParallel))
-        self._names = WeakKeyDictionary(sorted(filter(itemgetter(1), found), key=itemgetter(1)))
-
-    def _name_of(self, ddp: Any) -> str:
-        """A wrapper need not be a part, so it goes by the name of its first parameter in one."""
-        names = {id(param): name for name, param in self._parts.survey().params.items()}
-        params = ddp.parameters() if hasattr(ddp, "reducer") else ()
-        return next((names[id(param)] for param in params if id(param) in names), "")
-
-
-def _layout_of(ddp: Any) -> Layout:
+def layout_of(ddp: Any) -> Layout:
     """DDP regroups only once, and would do so at its next pass if this did not."""
     if ddp not in _orders and _regroup(ddp):
         _orders[ddp] = _order_of(ddp)
     params = ddp._build_params_for_reducer()[0] if ddp.gradient_as_bucket_view else []
     views = [i for i, param in enumerate(params) if is_bucket_view(param.grad)]
     return {"order": _orders.get(ddp, []), "views": views}
+
+
+def is_about_to_regroup(ddp: Any) -> bool:
+    """With a static graph, DDP learns the order only in its second pass. Between the two, a rerun
+    would need two more."""
+    has_passed = ddp.static_graph and ddp._static_graph_delay_allreduce_enqueued
+    return has_passed and not _regroup(ddp)
 
 
 def _regroup(ddp: Any) -> bool:
@@ -122,7 +57,7 @@ def _order_of(ddp: Any) -> list[int]:
     return [int(index) for index in buckets.replace(",", " ").split()]
 
 
-def _impose(ddp: Any, layout: Layout) -> None:
+def impose(ddp: Any, layout: Layout) -> None:
     """A reducer can be told to regroup only in the order of its parameters, so it is made anew."""
     if not (layout["order"] or layout["views"]):
         return
@@ -155,3 +90,31 @@ def _replace_reducer(ddp: Any, params: list[Tensor], sparse: list[bool]) -> None
     if ddp.static_graph:
         ddp.static_graph = False
         ddp._set_static_graph()
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, param: Tensor) -> Tensor:
+        return torch.zeros((), device=param.device)
+
+    @staticmethod
+    def backward(context: Any, *_: Any) -> None:
+        return None
+
+
+def mark_used(params: list[Tensor]) -> None:
+    """Has DDP reduce their gradients at its next synchronized pass, even if that does not use them.
+
+    DDP notes each parameter that a backward pass reaches, and this one changes no gradient.
+    """
+    for param in params:
+        if not param.requires_grad:
+            continue
+        hooks = param._backward_hooks or {}
+        hidden = dict(hooks)
+        hooks.clear()  # The script's own would be called with None.
+        try:
+            with torch.enable_grad():
+                _NoGradient.apply(param).backward()  # type: ignore[no-untyped-call]
+        finally:
+            hooks.update(hidden)

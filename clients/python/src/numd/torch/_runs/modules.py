@@ -13,7 +13,6 @@ from .tree import is_sharded, local
 Flags = dict[str, dict[str, bool]]
 """For each attribute, its value by the name of the module or parameter that has it."""
 
-_SYNCS_BUFFERS = "require_forward_param_sync"  # DDP clears it for the pass after a no_sync().
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -24,7 +23,6 @@ class Survey:
         self.params: dict[str, Tensor] = {}
         self.modules: dict[str, nn.Module] = {}
         """By the prefix of their parameters' names."""
-        self._replicated: dict[str, nn.Module] = {}
         self._wrappers: list[tuple[str, str]] = []
         """The prefix of each wrapper, and the longer one that it gives its module; outer first."""
         for part, root in roots.items():
@@ -41,8 +39,6 @@ class Survey:
             parallel = name == "module" and isinstance(
                 module, DistributedDataParallel | nn.DataParallel
             )
-            if parallel and hasattr(module, _SYNCS_BUFFERS):
-                self._replicated[prefix] = module
             if parallel or name in _WRAPPED:
                 self._wrappers.append((prefix, f"{prefix}{name}."))
                 self._visit(child, prefix)
@@ -80,11 +76,7 @@ class Survey:
                     setattr(holders[name], attribute, value)
 
     def _flag_holders(self) -> dict[str, Mapping[str, Any]]:
-        return {
-            "training": self.modules,
-            "requires_grad": self.params,
-            _SYNCS_BUFFERS: self._replicated,
-        }
+        return {"training": self.modules, "requires_grad": self.params}
 
     def gradients(self) -> dict[str, Tensor]:
         """A tied parameter's goes by its first name."""

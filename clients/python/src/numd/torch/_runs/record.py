@@ -29,8 +29,8 @@ class Record:
     """Whether a loop ended with it."""
     unreduced: bool = False
     """Whether FSDP2 then held gradients that it had not reduced, which are not saved."""
-    buckets: dict[str, Any] = field(default_factory=dict)
-    """The layout of each DDP wrapper's buckets, if there are more than two ranks."""
+    wrappers: dict[str, Any] = field(default_factory=dict)
+    """What each DDP wrapper remembers between passes."""
 
     def to_json(self) -> str:
         return compact({"format": FORMAT, **vars(self)})

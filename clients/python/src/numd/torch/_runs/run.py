@@ -299,7 +299,9 @@ class Run:
     def _due(self, step: int) -> bool:
         """Every rank calls this once after each iteration, and all get the same answer."""
         self._step = step
-        return self._cadence.is_due(step) and not self._saver.hides_gradients()
+        if not self._cadence.is_due(step):
+            return False
+        return not (self._saver.hides_gradients() or self._saver.wrappers.asks_to_wait())
 
     def _autosave(self, step: int) -> None:
         self._save(step, must=False)
@@ -352,6 +354,7 @@ class Run:
         if self._restored:
             with self._team.together():
                 self._restored.reinstate()
+            self._saver.wrappers.reinstate()
         self._restored = None
 
     def _report_unlisted(self) -> None:
@@ -476,7 +479,7 @@ class Run:
             generators = self._load(checkpoint)
             if checkpoint.record.in_loop:
                 self._restored = Restored(self.name, self._parts, generators, not self._lenient)
-        self._saver.buckets.restore(checkpoint.record.buckets)
+        self._saver.wrappers.restore(checkpoint.record.wrappers)
         # A weight that the checkpoint holds has changed at some time, however it looks now.
         omitted = checkpoint.record.fingerprints
         frozen.known = {key: value for key, value in frozen.known.items() if key in omitted}

@@ -9,7 +9,6 @@ import torch
 
 from ..._errors import OutOfMemory, QuotaExceeded, StorageError
 from ..._owner import Claim
-from .buckets import Buckets
 from .experiment import Experiment
 from .frozen import Frozen
 from .generators import global_states
@@ -19,6 +18,7 @@ from .record import Record, compact
 from .stored import StoredRun
 from .team import Team
 from .transfer import Transfer
+from .wrappers import Wrappers
 
 _log = logging.getLogger("numd")
 
@@ -40,7 +40,7 @@ class Saver:
         self.base = 0
         self.durable = False
         self.has_saved = False
-        self.buckets = Buckets(parts, team)
+        self.wrappers = Wrappers(parts, team)
         self._stored, self._claim, self._transfer = stored, claim, transfer
         self._team, self._parts, self._frozen, self._tag = team, parts, frozen, tag
         self._experiment = experiment.to_json()
@@ -64,7 +64,7 @@ class Saver:
             "in_loop": in_loop,
             "finished": last,
             "unreduced": last and self.hides_gradients(),
-            "buckets": self.buckets.layouts(has_trained=step != self.base),
+            "wrappers": self.wrappers.states(has_trained=step != self.base),
         }
         self.has_saved = True
         try:

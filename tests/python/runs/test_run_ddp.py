@@ -1,17 +1,19 @@
-"""With three ranks, DDP's sums depend on the layout of its buckets, which a rerun must take up."""
+"""A rerun takes up what DDP remembers between passes, such as the layout of its buckets."""
 
 import itertools
 from contextlib import nullcontext
 
 import numd
 import numd.torch
+import pytest
 import torch
 from run_scripts import join_team, seed_all, state_bits
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-RANKS, STEPS = 3, 15
+STEPS = 15
+BRANCHING = {"branching": True, "period": 3, "find_unused_parameters": True}
 STYLES = {
     "plain": {},
     "late stop": {"stops": [12]},
@@ -31,30 +33,43 @@ STYLES = {
     "sparse": {"sparse": True},
     "hook": {"hook": fp16_compress_hook},
     "static": {"static_graph": True, "stops": [2]},
+    "static, left early": {"static_graph": True, "stops": [STEPS], "leave": 1},
+    "branches": {**BRANCHING, "stops": [1, 5, 6]},
+    "branches, wrapped late": {**BRANCHING, "late": True},
+    "branches with views": {**BRANCHING, "gradient_as_bucket_view": True, "set_to_none": False},
+    "buffers": {"period": 2, "drifting": True},
+    "buffers of a part": {"period": 2, "drifting": True, "listed": True},
 }
+OF_TWO_RANKS = [style for style in STYLES if style.startswith(("branches", "buffers"))]
 
 
 class Crossed(nn.Module):
     """Its gradients come neither in the order of its parameters nor in the reverse."""
 
-    def __init__(self, sparse):
+    def __init__(self, sparse, branching, drifting):
         super().__init__()
+        self.branching = branching
+        self.register_buffer("mean", torch.zeros(24) if drifting else None)
         self.layers = nn.ModuleList(nn.Linear(24, 24) for _ in range(4))
         self.rows = nn.Embedding(9, 24, sparse=sparse)
         self.scale = nn.Parameter(torch.ones(24, dtype=torch.float64))
 
-    def forward(self, x):
+    def forward(self, x, step):
+        if self.mean is not None:
+            x = x - self.mean.lerp_(x.mean(0), 0.5)
         x = x + self.rows(x.argmax(1) % 9)
-        for i in 2, 0, 3, 1:
+        for i in [step % 4] if self.branching else [2, 0, 3, 1]:
             x = self.layers[i](x).tanh()
         return x * self.scale
 
 
-def life(rank, device, client, name, total, *, listed=False, late=False, period=1, **options):
+def life(
+    rank, device, client, name, total, is_first, *, listed=False, late=False, period=1, **options
+):
     """Without a name it has no Run. The other options are DDP's."""
     hook, set_to_none = options.pop("hook", None), options.pop("set_to_none", True)
-    sparse, first_run = options.pop("sparse", False), options.pop("first_run", 0)
-
+    traits = [options.pop(trait, False) for trait in ("sparse", "branching", "drifting")]
+    first_run, leave = options.pop("first_run", 0), options.pop("leave", None)
     own_loop, compiled = options.pop("own_loop", False), options.pop("compiled", False)
 
     def wrap():
@@ -64,7 +79,9 @@ def life(rank, device, client, name, total, *, listed=False, late=False, period=
         return torch.compile(ddp, backend="eager") if compiled else ddp
 
     seed_all(0)
-    model = Crossed(sparse).to(device)
+    model = Crossed(*traits).to(device)
+    for param in model.layers.parameters():
+        param.register_hook(lambda grad: grad.clamp(-1, 1))
     seed_all(rank)
     ddp = None if late else wrap()
     ours = numd.torch.AdamW(model.layers[:2].parameters(), client=client)
@@ -77,7 +94,7 @@ def life(rank, device, client, name, total, *, listed=False, late=False, period=
 
     def train(name, total):
         nonlocal ddp
-        run = name and numd.torch.Run(name, parts, resume=True)
+        run = name and numd.torch.Run(name, parts, resume=True, every=leave and 1)
         if run and own_loop:
             run.checkpoint(run.step)
         ddp = ddp or wrap()
@@ -87,9 +104,11 @@ def life(rank, device, client, name, total, *, listed=False, late=False, period=
             for optimizer in (ours, theirs) if step % period == 0 else ():
                 optimizer.zero_grad(set_to_none)
             with nullcontext() if syncs else ddp.no_sync():
-                ddp(torch.randn(5, 24, device=device)).square().sum().backward()
+                ddp(torch.randn(5, 24, device=device), step).square().sum().backward()
             for optimizer in (ours, theirs) if syncs else ():
                 optimizer.step()
+            if step == leave and is_first:
+                break
 
     if first_run:
         train(name and f"{name}-first", first_run)
@@ -97,24 +116,25 @@ def life(rank, device, client, name, total, *, listed=False, late=False, period=
     return state_bits(parts)
 
 
-def differing_styles(report, rendezvous, rank, device, url, client):
-    join_team(rendezvous, rank, RANKS)
+def differing_styles(report, rendezvous, rank, ranks, device, url, client):
+    join_team(rendezvous, rank, ranks)
     client, names = numd.Client(url, client=client), itertools.count()
     differing = []
-    for style, options in STYLES.items():
-        options = dict(options)
+    for style in OF_TWO_RANKS if ranks == 2 else STYLES:
+        options = dict(STYLES[style])
         stops, name = options.pop("stops", [1, 3]), f"run{next(names)}"
-        for total in *stops, STEPS:
-            resumed = life(rank, device, client, name, total, **options)
-        if resumed != life(rank, device, client, None, STEPS, **options):
+        for i, total in enumerate([*stops, STEPS]):
+            resumed = life(rank, device, client, name, total, i == 0, **options)
+        if resumed != life(rank, device, client, None, STEPS, False, **options):
             differing.append(style)
     return differing
 
 
-def test_three_ranks_resume_bit_for_bit(processes, tmp_path, client, device):
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_resume_bit_for_bit(processes, tmp_path, client, device, ranks):
     place = {"rendezvous": tmp_path / "rendezvous", "url": client.url, "client": client.name}
-    ranks = [
-        processes.start(differing_styles, rank=rank, device=device, **place)
-        for rank in range(RANKS)
+    team = [
+        processes.start(differing_styles, rank=rank, ranks=ranks, device=device, **place)
+        for rank in range(ranks)
     ]
-    assert [rank.result() for rank in ranks] == [[]] * RANKS
+    assert [rank.result() for rank in team] == [[]] * ranks
