@@ -20,6 +20,7 @@ KINDS = {
     "sgd8": ("SGD", dict(lr=0.1, momentum=0.9, dampening=0.5, state="static8", min_8bit_size=99)),
     "adamw": ("AdamW", dict(lr=0.01, amsgrad=True)),
     "adamw8": ("AdamW", dict(lr=0.01, state="blockwise8", min_8bit_size=99)),
+    "rmsprop": ("RMSprop", {}),
     "adagrad": ("Adagrad", dict(initial_accumulator_value=0.5, lr_decay=0.1)),
     "microadam": ("MicroAdam", SMALL["microadam"]),
     "mfac": ("MFAC", SMALL["mfac"]),
@@ -163,3 +164,23 @@ def test_moves_from_torch_and_back(twins):
         target.model.load_state_dict(source.model.state_dict())
         pair.train([batches[-1] + 1])
     assert pair.ours.optimizer.steps == 9
+
+
+def load_into_own_state_dict(source, target, folder):
+    dcp.save(source.train(range(2)).optimizer.state_dict(), checkpoint_id=folder)
+    saved = target.optimizer.state_dict()
+    dcp.load(saved, checkpoint_id=folder)
+    target.optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_dict_that_had_no_arrays_to_fill_is_refused(make, kind, tmp_path):
+    with pytest.raises(ValueError, match="get_state_dict"):
+        load_into_own_state_dict(make(kind, "a"), make(kind, "b"), tmp_path)
+
+
+def test_plain_sgd_has_no_arrays_to_lose(make, tmp_path):
+    plain = dict(momentum=0, dampening=0, percentile_clipping=100)
+    target = make("sgd", "b", **plain)
+    load_into_own_state_dict(make("sgd", "a", **plain), target, tmp_path)
+    assert target.optimizer.steps == 2

@@ -32,6 +32,8 @@ class StateExchange:
         self._members = members
         self._param_groups = param_groups
         self._hyperparameters = hyperparameters
+        self._first_header: dict[str, Any] = {"step": 0}
+        """That of the latest state_dict from before the first step, which the caller has too."""
 
     def fetch(self) -> StateCopy:
         try:
@@ -82,14 +84,18 @@ class StateExchange:
         keys = self._keys(saved)
         groups = [{k: without_numpy(v) for k, v in g.items()} for g in saved["param_groups"]]
         is_packed = not for_dcp and has_codes(copy.stored)
+        header = header_of(self._settings, copy.step, packed=is_packed)
+        if not copy.step:
+            self._first_header = header
         return {
             "state": {keys[param]: arrays for param, arrays in state.items()},
             "param_groups": groups,
-            "numd": header_of(self._settings, copy.step, packed=is_packed),
+            "numd": header,
         }
 
     def read(self, saved: Mapping[str, Any]) -> tuple[Entries, int]:
         """A state_dict's arrays by parameter, and its count of steps."""
+        self._check_filled(saved)
         keys = self._keys(saved)
         members = {keys[member.param]: member for member in self._members}
         state, step = saved_state(saved, members, self._settings)
@@ -98,6 +104,19 @@ class StateExchange:
     def load(self, entries: Entries, step: int, groups: Hyperparameters) -> None:
         self._resident.check_loadable(step)
         self._resident.restore(self._admit(entries), step, groups)
+
+    def _check_filled(self, saved: Mapping[str, Any]) -> None:
+        """DCP loads in place, and only what is there: of a new optimizer, just the header."""
+        header = saved.get("numd")
+        if header is not self._first_header or not header["step"] or saved["state"]:
+            return
+        is_sgd = self._settings["algorithm"] in ("sgd", "lars")
+        if not is_sgd or any(group["momentum"] for group in self._hyperparameters()):
+            raise ValueError(
+                f"this state_dict says step {header['step']}, but has no state, since it had none "
+                "for torch.distributed.checkpoint to fill; load through its get_state_dict and "
+                "set_state_dict"
+            )
 
     def _keys(self, saved: Mapping[str, Any]) -> dict[Tensor, Any]:
         """What each parameter is called in a state_dict."""
