@@ -59,12 +59,11 @@ static bool is_relayed(int socket, int64_t owners_port)
 }
 
 /* A process that dies closes its sockets, which shows in any namespace, unlike its process id. */
-static nd_status hold(nd_request *request, uint64_t renewal, int64_t port)
+static nd_status hold(nd_request *request, uint64_t renewal, bool relayed)
 {
     nd_owners *owners = &request->client->owners;
     nd_device *device = request->service->registry->memory.device;
     struct pollfd socket = {nd_connection_socket(request->connection), POLLRDHUP};
-    const bool relayed = is_relayed(socket.fd, port);
     while (nd_owner_relies_on(owners, request->name, renewal)) {
         const nd_status ready = nd_service_ready(request->service);
         if (poll(&socket, 1, ready.code ? 0 : HOLD_STEP_MILLISECONDS) > 0)
@@ -86,9 +85,10 @@ static nd_status renew(nd_request *request)
     ND_TRY(nd_request_scalar(request, &port_argument, &port));
     ND_TRY(nd_registry_seat(request->client));
     ND_TRY(nd_owner_renew(&request->client->owners, &identity, wait.flag ? &renewal : NULL));
-    if (wait.flag) ND_TRY(hold(request, renewal, port.integer));
-    nd_text_print(&request->reply.json, "{\"timeout\": %" PRIu64 "}",
-                  nd_request_limits(request)->owner_timeout);
+    const bool relayed = is_relayed(nd_connection_socket(request->connection), port.integer);
+    if (wait.flag) ND_TRY(hold(request, renewal, relayed));
+    nd_text_print(&request->reply.json, "{\"timeout\": %" PRIu64 ", \"relayed\": %s}",
+                  nd_request_limits(request)->owner_timeout, relayed ? "true" : "false");
     return nd_ok();
 }
 

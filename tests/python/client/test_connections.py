@@ -150,6 +150,14 @@ def test_a_reply_that_breaks_off(relay, relayed):
         assert_array_equal(relayed.get("x"), np.ones(1000))
 
 
+def test_a_reply_that_breaks_off_in_its_head_does_not_pass_for_an_empty_one(relay, relayed):
+    x = relayed.put("x", [[1.0]])
+    for length in range(0, 120, 7):
+        relay.cut_reply("POST", after=length)
+        with pytest.raises(numd.ConnectionFailed):
+            relayed.cholesky(x, store="x")
+
+
 def test_a_silent_server_times_out():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         client = numd.Client(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.05)

@@ -5,6 +5,7 @@ its request is held means that the process has died, and the daemon knows that a
 close it too, so a held request names its own port, by which the daemon sees whether there is one.
 """
 
+import json
 import math
 import os
 import socket
@@ -49,6 +50,9 @@ class Heartbeat:
     def __init__(self, transport: Transport, tick: Callable[[], None]) -> None:
         self.instance = ""
         """The instance of the daemon that answered last."""
+        self.grace = 0.0
+        """The seconds for which the daemon waits for this process if a relay cuts it off. It is 0
+        without a relay, and a daemon that cannot be reached then is really gone."""
         self._stopping: set[str] = set()
         """The instances that have said that they are stopping cleanly."""
         self._transport = transport
@@ -137,9 +141,13 @@ class Heartbeat:
 
     def _announce(self) -> str:
         """Registers without holding a request, and gives the daemon's instance."""
-        with self._transport.open(self._renewal()) as reply:
-            self._timeout = float(reply.json()["timeout"])
-            return str(reply.headers["X-Numd-Instance"])
+        with closing(self._transport.connect()) as connection:
+            self._transport.begin(connection, self._renewal(port=_port_of(connection)))
+            instance, body = self._transport.finish(connection)
+        terms = json.loads(body)
+        self._timeout = float(terms["timeout"])
+        self.grace = self._timeout if terms["relayed"] else 0.0
+        return instance
 
     def _register(self) -> None:
         sent, instance = now(), self._announce()
@@ -179,8 +187,7 @@ class Heartbeat:
                 # This reads the session tickets, which would otherwise pass for an early reply.
                 self._transport.begin(connection, Request("GET", "/healthz"))
                 self._transport.finish(connection)
-            port = address[1] if isinstance(address := connection.getsockname(), tuple) else None
-            self._transport.begin(connection, self._renewal(wait=True, port=port))
+            self._transport.begin(connection, self._renewal(wait=True, port=_port_of(connection)))
         except BaseException:
             _close(connection)
             raise
@@ -194,6 +201,10 @@ class Heartbeat:
     def _renewal(self, **query: object) -> Request:
         identity = {"host": socket.gethostname(), "process": os.getpid(), "exiting": self._exiting}
         return Request("PUT", target(f"/v1/owners/{owner_id()}", identity | query))
+
+
+def _port_of(connection: socket.socket) -> int | None:
+    return address[1] if isinstance(address := connection.getsockname(), tuple) else None
 
 
 def _close(connection: socket.socket) -> None:

@@ -188,16 +188,17 @@ class Transport:
         with suppress(OSError):  # Reading the reply reports the failure.
             connection.sendall(self._head(request))
 
-    def finish(self, connection: socket.socket) -> None:
-        """Reads the reply to what `begin` sent, and raises it unless it is a success."""
+    def finish(self, connection: socket.socket) -> tuple[str, bytes]:
+        """The instance and the body of the reply to what `begin` sent. A refusal is raised."""
         try:
             with HTTPResponse(connection) as response:
-                response.begin()
+                _read_head(response)
                 body = response.read()
         except (OSError, HTTPException) as cause:
             raise ConnectionFailed(f"no reply from numd at {self.url} ({cause})") from cause
         if response.status >= 300:
             raise _refusal(response, body)
+        return response.headers["X-Numd-Instance"], body
 
     def json(self, request: Request) -> Any:
         with self.open(request) as reply:
@@ -277,7 +278,7 @@ class Transport:
             watch(connection, request.spin_seconds)
             # Only a POST computes. The requests that clean up after one must go through.
             with interruptible(connection) if request.method == "POST" else nullcontext():
-                response.begin()
+                _read_head(response)
             on_failure.pop_all()
         return response
 
@@ -297,6 +298,13 @@ class Transport:
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
         first = f"{request.method} {self.pool.base_path}{request.target} HTTP/1.1"
         return f"{first}\r\n{lines}\r\n".encode()
+
+
+def _read_head(response: HTTPResponse) -> None:
+    """HTTPResponse takes a head that breaks off for a whole one, whose body is then empty."""
+    response.begin()
+    if response.length is None and not response.chunked and not response.peek(1):
+        raise HTTPException("the reply broke off")
 
 
 def _refusal(response: HTTPResponse, body: bytes) -> Error:

@@ -30,6 +30,7 @@ _Result = TypeVar("_Result")
 
 _PATIENCE_SECONDS = 10.0  # for renewals and releases, which nobody has asked to wait for
 _POLL_SECONDS = 0.1
+_MOST_CUTS = 3  # A proxy may cut one request off every time, as it does with a slow one.
 
 _log = logging.getLogger("numd")
 
@@ -236,7 +237,7 @@ class Claim:
             self._reassert()
 
     def carry_on(self, work: Callable[[], _Result], reattach: Callable[[], None] | None) -> _Result:
-        """Calls `work` under the claim, and again if the daemon restarts cleanly meanwhile.
+        """Calls `work` under the claim, and again after a clean restart, or a relay's cutting in.
 
         Before the first work on each new daemon it calls `reattach`, unless this work needs none.
         Both must be safe to repeat after a failure.
@@ -244,6 +245,7 @@ class Claim:
         if self._is_working or self.inherited:
             return work()
         self._is_working = True
+        cuts = 0
         try:
             while True:
                 try:
@@ -259,17 +261,24 @@ class Claim:
                     raise
                 except Error as cause:
                     gone = isinstance(cause, Restarted) or is_absence(cause) or is_stop(cause)
-                    if not (gone and self._await_successor(cause)):
+                    before = self._instance
+                    if not (gone and self._await_daemon(cause)):
+                        raise
+                    cuts += self._instance == before
+                    if cuts > _MOST_CUTS:
                         raise
         finally:
             self._is_working = False
 
-    def _await_successor(self, cause: Error) -> bool:
-        """Carries the claim over to a new daemon. False means that `cause` was no restart."""
+    def _await_daemon(self, cause: Error) -> bool:
+        """Carries the claim over to a new daemon, or waits for the relay that leads to this one.
+        False means that `cause` came of neither."""
         if isinstance(cause.__cause__, TimeoutError):
             return False  # The caller has waited as long as it is willing to.
-        timeout = self._transport.timeout
-        deadline, announced, logged = now() + (timeout or math.inf), is_stop(cause), False
+        url, timeout = self._transport.url, self._transport.timeout or math.inf
+        heartbeat = self._owner.heartbeat
+        grace = min(heartbeat.grace, timeout) if heartbeat and is_absence(cause) else 0.0
+        began, announced, logged = now(), is_stop(cause), False
         while True:
             try:
                 with self._owner.locked():
@@ -278,26 +287,23 @@ class Claim:
                     self._reassert()
                     return True
                 if not announced:
-                    return False
+                    return bool(grace)
             except Error as error:
                 if not (is_absence(error) or is_stop(error)):
                     raise
-                heartbeat = self._owner.heartbeat
                 heard = bool(heartbeat and heartbeat.has_heard_stop(self._instance))
                 announced |= heard or is_stop(error)
-                if not announced:
-                    raise Vanished(
-                        f"numd at {self._transport.url} has gone without stopping cleanly, so it "
-                        "has lost whatever was not on its disk; start it, and run the script again"
-                    ) from error
-            if now() > deadline:
+                if not announced and now() - began >= grace:
+                    raise _vanished(url, grace) from error
+            if announced and now() - began > timeout:
                 raise Vanished(
-                    f"numd at {self._transport.url} has stopped, and was not back within the "
-                    f"client's timeout of {timeout:g} s; start it, and repeat this call"
+                    f"numd at {url} has stopped, and was not back within the client's timeout of "
+                    f"{timeout:g} s; start it, and repeat this call"
                 ) from cause
             if not logged:
                 logged = True
-                _log.warning("numd at %s is stopping; waiting for it to start", self._transport.url)
+                news = "is stopping" if announced else "cannot be reached"
+                _log.warning("numd at %s %s; waiting for it", url, news)
             time.sleep(_POLL_SECONDS)
 
     def _reassert(self) -> None:
@@ -348,3 +354,15 @@ class Claim:
         if self._older and not self._older.ended and not (self.superseded or self.released):
             self._owner.newest[self._entry.release_target] = self._older
         self._finalizer()
+
+
+def _vanished(url: str, waited: float) -> Vanished:
+    if waited:
+        return Vanished(
+            f"numd at {url} has been out of reach for {waited:g} s: it was killed, or a proxy or "
+            "tunnel on the way is down; start that, and run the script again"
+        )
+    return Vanished(
+        f"numd at {url} has gone without stopping cleanly, so it has lost whatever was not on its "
+        "disk; start it, and run the script again"
+    )
