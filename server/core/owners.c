@@ -221,12 +221,12 @@ bool nd_owner_relies_on(nd_owners *owners, const char *id, uint64_t renewal)
     return relies;
 }
 
-void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal, bool relayed)
+void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal)
 {
     pthread_mutex_lock(&owners->lock);
     owner *who = find_owner(owners, id);
     if (who && who->renewal == renewal && is_live(who)) {
-        const bool in_doubt = relayed && !who->identity.exiting;
+        const bool in_doubt = who->identity.relayed && !who->identity.exiting;
         const double grace = in_doubt ? (double)owners->limits->owner_timeout : GRACE_SECONDS;
         who->last = in_doubt ? CUT_OFF : HUNG_UP;
         end_at(owners, who, nd_now() + grace);
@@ -304,16 +304,17 @@ static const held_claim *find_rival(const nd_owners *owners, const nd_key *key, 
     return held;
 }
 
-/* Needs the lock held. If one process of a host gets through, the relay works, and any other that
- * was cut off there soon does too or is dead. A rerun needs a dead one's memory before it names its
- * run. Says whether any such owner still has time. */
+/* Needs the lock held. If one process of a host comes through a relay, that works, and any other
+ * that was cut off there soon does too or is dead. A rerun needs a dead one's memory before it
+ * names its run. Says whether any such owner still has time. */
 static bool hurry_cut_off_neighbours(nd_owners *owners, const char *id)
 {
     bool any = false;
     const owner *caller = find_owner(owners, id);
     owner *who;
+    if (!caller || !caller->identity.relayed) return false;
     LIST_FOREACH (who, &owners->owners, link) {
-        if (!caller || who == caller || who->last != CUT_OFF) continue;
+        if (who == caller || who->last != CUT_OFF) continue;
         if (strcmp(who->identity.host, caller->identity.host)) continue;
         end_at(owners, who, fmin(who->ends_at, nd_now() + GRACE_SECONDS));
         any |= nd_now() < who->ends_at;

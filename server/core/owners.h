@@ -21,6 +21,7 @@ typedef struct {
     char id[ND_MAX_LABEL + 1];
     char host[128];
     int64_t process;
+    bool relayed; /* its latest renewal came through a proxy or a tunnel */
     bool exiting; /* so a hang-up is its own doing, even through a relay */
 } nd_identity;
 
@@ -60,7 +61,7 @@ nd_status nd_owner_renew(nd_owners *owners, const nd_identity *identity, uint64_
 /* Whether the owner still relies on that renewal, and is live. */
 bool nd_owner_relies_on(nd_owners *owners, const char *id, uint64_t renewal);
 /* The connection that brought that renewal has closed. It counts only if the owner relied on it. */
-void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal, bool relayed);
+void nd_owner_hang_up(nd_owners *owners, const char *id, uint64_t renewal);
 
 /* These three need the turn. The last ends those owners that were due to end by then. */
 void nd_owner_end(nd_owners *owners, const char *id);

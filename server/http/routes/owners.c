@@ -30,23 +30,6 @@ static const nd_argument member_argument = {"worker",
                                             .max = ND_MAX_MEMBER,
                                             .doc = "which worker of the optimizer the owner is"};
 
-static nd_status read_identity(const nd_request *request, nd_identity *out)
-{
-    nd_scalar process, exiting;
-    const char *host = nd_uri_get(&request->uri, "host");
-    if (!host || !*host) host = "an unnamed host";
-    ND_TRY(nd_check_label(request->name, "owner"));
-    ND_TRY(nd_request_scalar(request, &process_argument, &process));
-    ND_TRY(nd_request_scalar(request, &exiting_argument, &exiting));
-    if (strlen(host) >= sizeof out->host || nd_text_fault(host))
-        return nd_fail(ND_BAD_ARGUMENT, "host must be printable UTF-8 of under %zu bytes",
-                       sizeof out->host);
-    *out = (nd_identity){.process = process.integer, .exiting = exiting.flag};
-    snprintf(out->id, sizeof out->id, "%s", request->name);
-    snprintf(out->host, sizeof out->host, "%s", host);
-    return nd_ok();
-}
-
 /* A proxy, a tunnel or a translating router connects from a port of its own. */
 static bool is_relayed(int socket, int64_t owners_port)
 {
@@ -58,8 +41,27 @@ static bool is_relayed(int socket, int64_t owners_port)
     return owners_port && owners_port != strtol(port, NULL, 10);
 }
 
+static nd_status read_identity(const nd_request *request, nd_identity *out)
+{
+    nd_scalar process, port, exiting;
+    const char *host = nd_uri_get(&request->uri, "host");
+    if (!host || !*host) host = "an unnamed host";
+    ND_TRY(nd_check_label(request->name, "owner"));
+    ND_TRY(nd_request_scalar(request, &process_argument, &process));
+    ND_TRY(nd_request_scalar(request, &port_argument, &port));
+    ND_TRY(nd_request_scalar(request, &exiting_argument, &exiting));
+    if (strlen(host) >= sizeof out->host || nd_text_fault(host))
+        return nd_fail(ND_BAD_ARGUMENT, "host must be printable UTF-8 of under %zu bytes",
+                       sizeof out->host);
+    *out = (nd_identity){.process = process.integer, .exiting = exiting.flag};
+    out->relayed = is_relayed(nd_connection_socket(request->connection), port.integer);
+    snprintf(out->id, sizeof out->id, "%s", request->name);
+    snprintf(out->host, sizeof out->host, "%s", host);
+    return nd_ok();
+}
+
 /* A process that dies closes its sockets, which shows in any namespace, unlike its process id. */
-static nd_status hold(nd_request *request, uint64_t renewal, bool relayed)
+static nd_status hold(nd_request *request, uint64_t renewal)
 {
     nd_owners *owners = &request->client->owners;
     nd_device *device = request->service->registry->memory.device;
@@ -67,7 +69,7 @@ static nd_status hold(nd_request *request, uint64_t renewal, bool relayed)
     while (nd_owner_relies_on(owners, request->name, renewal)) {
         const nd_status ready = nd_service_ready(request->service);
         if (poll(&socket, 1, ready.code ? 0 : HOLD_STEP_MILLISECONDS) > 0)
-            nd_owner_hang_up(owners, request->name, renewal, relayed);
+            nd_owner_hang_up(owners, request->name, renewal);
         if (!device->healthy(device))
             return nd_fail(ND_DEVICE_ERROR, "the GPU has faulted, and the daemon is ending");
         ND_TRY(ready);
@@ -78,17 +80,15 @@ static nd_status hold(nd_request *request, uint64_t renewal, bool relayed)
 static nd_status renew(nd_request *request)
 {
     nd_identity identity;
-    nd_scalar wait, port;
+    nd_scalar wait;
     uint64_t renewal = 0;
     ND_TRY(read_identity(request, &identity));
     ND_TRY(nd_request_scalar(request, &wait_argument, &wait));
-    ND_TRY(nd_request_scalar(request, &port_argument, &port));
     ND_TRY(nd_registry_seat(request->client));
     ND_TRY(nd_owner_renew(&request->client->owners, &identity, wait.flag ? &renewal : NULL));
-    const bool relayed = is_relayed(nd_connection_socket(request->connection), port.integer);
-    if (wait.flag) ND_TRY(hold(request, renewal, relayed));
+    if (wait.flag) ND_TRY(hold(request, renewal));
     nd_text_print(&request->reply.json, "{\"timeout\": %" PRIu64 ", \"relayed\": %s}",
-                  nd_request_limits(request)->owner_timeout, relayed ? "true" : "false");
+                  nd_request_limits(request)->owner_timeout, identity.relayed ? "true" : "false");
     return nd_ok();
 }
 

@@ -97,8 +97,12 @@ def test_a_hang_up_through_a_relay_frees_nothing_at_first(start_daemon):
     wait_until(lambda: "w" not in owner.listing())
     assert owner.listing()["adam"]["owner"]["silent"] and "other" in owner.listing()
     owner.hold(port=1)
-    Owner(daemon).expect("PUT", "optimizers/rerun/owner")
+    Owner(daemon).expect("PUT", "optimizers/direct/owner")
+    assert "other" in owner.listing()
+    (rerun := Owner(daemon)).hold(port=1)
+    rerun.expect("PUT", "optimizers/rerun/owner")
     assert holdings(owner) == ["torch/adam/w", "torch/adam/w.grad"]
+    rerun.die()
     owner.die()
 
 

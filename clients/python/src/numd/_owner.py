@@ -360,7 +360,7 @@ def _vanished(url: str, waited: float) -> Vanished:
     if waited:
         return Vanished(
             f"numd at {url} has been out of reach for {waited:g} s: it was killed, or a proxy or "
-            "tunnel on the way is down; start that, and run the script again"
+            "tunnel on the way is down. Start whichever it is, and run the script again"
         )
     return Vanished(
         f"numd at {url} has gone without stopping cleanly, so it has lost whatever was not on its "
