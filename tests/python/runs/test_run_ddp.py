@@ -1,6 +1,5 @@
 """A rerun takes up what DDP remembers between passes, such as the layout of its buckets."""
 
-import itertools
 from contextlib import nullcontext
 
 import numd
@@ -38,6 +37,13 @@ STYLES = {
     "branches, wrapped late": {**BRANCHING, "late": True},
     "branches with views": {**BRANCHING, "gradient_as_bucket_view": True, "set_to_none": False},
     "buffers": {"period": 2, "drifting": True},
+    "buffers, wrapped late": {"period": 2, "drifting": True, "late": True},
+    "buffers in a loop of one's own": {
+        "period": 2,
+        "drifting": True,
+        "late": True,
+        "own_loop": True,
+    },
     "buffers of a part": {"period": 2, "drifting": True, "listed": True},
 }
 OF_TWO_RANKS = [style for style in STYLES if style.startswith(("branches", "buffers"))]
@@ -118,11 +124,12 @@ def life(
 
 def differing_styles(report, rendezvous, rank, ranks, device, url, client):
     join_team(rendezvous, rank, ranks)
-    client, names = numd.Client(url, client=client), itertools.count()
+    client = numd.Client(url, client=client)
     differing = []
-    for style in OF_TWO_RANKS if ranks == 2 else STYLES:
+    for number, style in enumerate(OF_TWO_RANKS if ranks == 2 else STYLES):
+        report(number)
         options = dict(STYLES[style])
-        stops, name = options.pop("stops", [1, 3]), f"run{next(names)}"
+        stops, name = options.pop("stops", [1, 3]), f"run{number}"
         for i, total in enumerate([*stops, STEPS]):
             resumed = life(rank, device, client, name, total, i == 0, **options)
         if resumed != life(rank, device, client, None, STEPS, False, **options):

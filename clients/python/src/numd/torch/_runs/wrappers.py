@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from weakref import WeakKeyDictionary, WeakMethod, finalize
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 from torch.nn.modules.module import Module, register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -40,6 +40,8 @@ class Wrappers:
         """The names in `_restored` whose wrappers the script has yet to make."""
         self._gradients: list[dict[str, str]] = []
         """Each rank's fingerprints of its restored gradients."""
+        self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
+        """The restored buffers by id, and copies: a wrapper's constructor writes rank 0's there."""
         self._stop_watching: Callable[[], object] = lambda: None
         self._may_ask_to_wait = team.size >= _RANKS_FOR_LAYOUTS
 
@@ -67,11 +69,11 @@ class Wrappers:
         """The gradients have been restored by now. A later wrapper is seen to at its first pass."""
         self._restored, self._pending = states, set(states)
         self._gradients = self._team.gather(self._fingerprints() if states else {})
-        if states:
-            self._find_wrappers()
-        for ddp in list(self._names):
-            self._take_up(ddp)
+        self._take_up_those_made()
         if self._pending:
+            modules = self._parts.survey().modules.values()
+            buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
+            self._buffers = {id(buffer): (buffer, buffer.detach().clone()) for buffer in buffers}
             take_up = WeakMethod(self._take_up)
 
             def watch(module: Module, _: Any) -> None:
@@ -84,24 +86,39 @@ class Wrappers:
             self._stop_watching = finalize(self, hook.remove)
 
     def reinstate(self) -> None:
-        """Undoes what an evaluation before the loop has done to the wrappers."""
+        """Sees to wrappers that were made before the loop, or have run an evaluation there."""
+        self._take_up_those_made()
         for ddp, name in self._names.items():
             if name in self._restored:
                 ddp.require_forward_param_sync = self._restored[name]["syncs_buffers"]
+
+    def _take_up_those_made(self) -> None:
+        if self._pending:
+            self._find_wrappers()
+            for ddp in list(self._names):
+                self._take_up(ddp)
 
     def _take_up(self, ddp: Any) -> None:
         if (name := self._name_of(ddp)) in self._pending:
             self._pending.remove(name)
             self._names[ddp], state = name, self._restored[name]
             ddp.require_forward_param_sync = state["syncs_buffers"]
+            for key in self._buffers.keys() & set(map(id, ddp.buffers())):
+                buffer, restored = self._buffers[key]
+                buffer.detach().copy_(restored)
             if state["layout"]:
                 impose(ddp, state["layout"])
             if ddp.find_unused_parameters and not ddp.static_graph:
                 mark_used(self._unreduced(ddp))
         if not self._pending:
-            self._stop_watching()
+            self._stop_expecting()
 
-    def _unreduced(self, ddp: Any) -> list[torch.Tensor]:
+    def _stop_expecting(self) -> None:
+        self._stop_watching()
+        self._pending.clear()
+        self._buffers.clear()
+
+    def _unreduced(self, ddp: Any) -> list[Tensor]:
         """The parameters that have been used under no_sync(). DDP does not show its record of
         them, but they are those whose gradients differ between its ranks."""
         ranks = distributed.get_process_group_ranks(ddp.process_group)
@@ -119,8 +136,7 @@ class Wrappers:
 
     def _follow_training(self) -> None:
         """Once an iteration is over, the script has made its wrappers."""
-        self._stop_watching()
-        self._pending.clear()
+        self._stop_expecting()
         if any(self._team.gather(len(self._names) != self._count)):
             self._find_wrappers()
             self._count = len(self._names)
