@@ -1,10 +1,8 @@
 """The two ways for weights and gradients to get between the trainer and the daemon."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +11,14 @@ from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defin
 
 from .._buffers import Buffer
 from .._client import Client
-from .._errors import Conflict, OutOfMemory, QuotaExceeded
 from .._optimizer import Optimizer, StepResult
 from .._tensors import dtype_name
 from ._addresses import is_bucket_view, movable
-from ._holdings import with_room
 from ._mapper import Mapper
 from ._members import Member
 from ._options import Transport
 
 Gradients = Mapping[Member, Tensor]
-
-_log = logging.getLogger("numd")
 
 
 class Link(ABC):
@@ -207,69 +201,6 @@ class MappedLink(Link):
             torch.cuda.synchronize(self._mapper.device)
 
 
-class SentLink(Link):
-    """Replicas are copies in host memory. Comparing with them shows what the trainer has written,
-    even through .data, which no version counter records."""
-
-    transport = "send"
-
-    def __init__(self, client: Client, reason: str) -> None:
-        super().__init__(reason)
-        self._client = client
-
-    def give(self, members: Sequence[Member]) -> None:
-        for member in members:
-            self._replicas[member] = self._upload(member)
-
-    def offer(self, members: Sequence[Member], accept: Callable[[], None]) -> None:
-        replicas = {member: self._upload(member) for member in members}
-        accept()
-        self._replicas |= replicas
-
-    def fetch(self, members: Sequence[Member]) -> None:
-        for member in members:
-            self._replicas[member] = self._client.get(member.name, out=_blank_replica(member))
-
-    def adopt(self, members: Iterable[Member]) -> None:
-        for member in members:
-            member.tensor.detach().copy_(self._replicas[member])
-
-    def publish(self) -> None:
-        self.give([member for member in self._replicas if self._was_written(member)])
-
-    def step(
-        self, remote: Optimizer, gradients: Gradients, moving: Collection[Member], **arguments: Any
-    ) -> StepResult:
-        self.publish()
-        result = remote.step(
-            {member.name: grad for member, grad in gradients.items()},
-            into={member.name: self._replicas[member] for member in moving},
-            **arguments,
-        )
-        self.adopt(moving)
-        return result
-
-    def relocate_gradients(self) -> None:
-        """One place is as good as another."""
-
-    def relocate_parameters(self) -> bool:
-        return False
-
-    def succeed(self, older: MappedLink, members: Sequence[Member]) -> None:
-        self.fetch([member for member in members if not older.holds(member)])
-        self.give([member for member in members if older.holds(member)])
-
-    def _upload(self, member: Member) -> Tensor:
-        replica = _blank_replica(member).copy_(member.tensor.detach())
-        self._client.put(member.name, replica)
-        return replica
-
-    def _was_written(self, member: Member) -> bool:
-        member.check_unchanged()
-        bits = torch.int32 if member.dtype == torch.float32 else torch.int16  # NaN equals itself
-        return not torch.equal(member.tensor.cpu().view(bits), self._replicas[member].view(bits))
-
-
 def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Copies the second of each pair to the first, in batches that torch can fuse."""
     batches: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
@@ -288,46 +219,3 @@ def _alias(tensor: Tensor) -> Tensor:
     share_memory_() moves a storage with every tensor on it, and ours must stay with the daemon.
     """
     return from_dlpack(to_dlpack(tensor.view(-1))).view(tensor.shape)
-
-
-def _blank_replica(member: Member) -> Tensor:
-    return torch.empty(member.shape, dtype=member.dtype, device="cpu")
-
-
-def _mapped_link(client: Client, probe: str, device: torch.device) -> MappedLink:
-    """Whatever prevents mapping, but may leave sending possible, is an OSError."""
-    mapper = Mapper(client, device)
-    try:
-        with_room(partial(mapper.probe, probe))
-    except (Conflict, OutOfMemory, QuotaExceeded) as refusal:
-        # Either the device cannot map, or there is no room for a slab, which dwarfs a small model.
-        raise OSError(f"numd refuses a mappable buffer: {refusal}") from refusal
-    return MappedLink(client, mapper)
-
-
-def choose_link(
-    client: Client, prefix: str, suffix: str, wanted: str, devices: set[torch.device]
-) -> Link:
-    """A link for parameters on these devices, and one line in the log about it.
-
-    `suffix` keeps its names apart from other workers'.
-    """
-    link: Link
-    try:
-        if wanted == "send":
-            link = SentLink(client, "transport='send' asks for it")
-        elif len(devices) > 1:
-            raise OSError(f"the parameters are spread over {', '.join(sorted(map(str, devices)))}")
-        else:
-            link = _mapped_link(client, f"{prefix}.probe{suffix}", *devices)
-    except OSError as obstacle:
-        if isinstance(obstacle, ConnectionError):  # of HTTP, over which nothing can be sent either
-            raise
-        if wanted == "map":
-            raise RuntimeError(f"transport='map' is not possible: {obstacle}") from obstacle
-        link = SentLink(client, str(obstacle))
-    level = logging.WARNING if link.transport == "send" and wanted == "auto" else logging.INFO
-    _log.log(
-        level, "%s: %ss weights and gradients, as %s", prefix[:-1], link.transport, link.reason
-    )
-    return link

@@ -22,12 +22,13 @@ from .._optimizer import Optimizer, StepResult, optimizer_target
 from .._owner import Claim
 from . import _resuming
 from ._holdings import clear, delete_gradients, delete_leftovers, find, has_silent_owner, prefix_of
-from ._links import Gradients, choose_link
+from ._links import Gradients
 from ._members import Member, check_trainable, grouping
 from ._options import CommonOptions
 from ._ownership import has_trained
 from ._replaced import ReplacedWeights
 from ._state import StateArrays, read_state, whole_state, write_state
+from ._transport import choose_link
 from ._weights import Weights, current_step
 from ._windows import spans_groups
 from ._world import World
