@@ -14,7 +14,7 @@ import http.client
 import statistics
 
 import torch
-from optimizer_step import daemon, make_parser
+from harness import daemon, make_parser
 from solves import SHAPES, time_numd
 
 ENOUGH_MICROSECONDS = 60_000

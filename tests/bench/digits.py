@@ -18,7 +18,7 @@ import sys
 from functools import partial
 
 import torch
-from optimizer_step import daemon, make_parser, numd
+from harness import daemon, make_parser, numd
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn

@@ -11,24 +11,16 @@ The ratio is request to torch. On the CPU, where memory bandwidth drifts with th
 last line has the two take turns. Exits with 1 if numd's weights do not follow torch's.
 """
 
-import argparse
-import contextlib
 import json
 import re
 import statistics
-import subprocess
 import sys
 import time
 import urllib.request
 from functools import partial
-from pathlib import Path
 
 import torch
-
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "clients/python/src"))
-
-import numd.torch  # noqa: E402
+from harness import ROOT, daemon, make_parser, milliseconds, numd, transformer_shapes  # noqa: F401
 
 WARM_UP_STEPS = 3
 RATE = 1e-3
@@ -38,10 +30,7 @@ SETTLE_SECONDS = 0.1
 
 
 def gpt2_shapes(layers, width):
-    block = [(width,)] * 4
-    for rows, columns in [(1, 3), (1, 1), (1, 4), (4, 1)]:
-        block += [(rows * width, columns * width), (columns * width,)]
-    return [(50257, width), (1024, width), *block * layers, (width,), (width,)]
+    return [(50257, width), (1024, width), *transformer_shapes(layers, width), (width,), (width,)]
 
 
 SHAPES = {"medium": gpt2_shapes(24, 1024), "distilgpt2": gpt2_shapes(6, 768), "268M": [(1 << 28,)]}
@@ -54,49 +43,6 @@ CASES = {
     ],
     "cpu": [("distilgpt2", torch.float32, "fp32")],
 }
-
-
-def make_parser(description):
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--numd", default=ROOT / "build/numd", help="the daemon's program")
-    parser.add_argument(
-        "--backend", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu"
-    )
-    return parser
-
-
-@contextlib.contextmanager
-def daemon_process(options):
-    """Starts numd and yields the process and its URL."""
-    command = [options.numd, "--listen", "127.0.0.1:0", "--backend", options.backend]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            ready = process.stdout.readline()
-            if not (url := re.search(r"http://\S+", ready)):
-                sys.exit(f"{options.numd} did not start")
-            print(f"{ready.strip()}; torch {torch.__version__}")
-            yield process, url[0]
-        finally:
-            process.terminate()
-
-
-@contextlib.contextmanager
-def daemon(options):
-    """Starts numd and yields a client of it."""
-    with daemon_process(options) as (_, url), numd.Client(url, client="default") as client:
-        yield client
-
-
-def milliseconds(work, device):
-    """Returns the time that `work` takes and its result."""
-    wait = getattr(torch, device).synchronize
-    wait()
-    begin = time.perf_counter()
-    result = work()
-    wait()
-    return 1e3 * (time.perf_counter() - begin), result
 
 
 def median_of(step, options):

@@ -11,7 +11,7 @@ import sys
 import time
 
 import torch
-from optimizer_step import daemon, make_parser
+from harness import daemon, make_parser
 from solves import time_numd
 
 DAMP = 1e-5

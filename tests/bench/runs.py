@@ -22,7 +22,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from optimizer_step import ROOT, make_parser, milliseconds
+from harness import ROOT, make_parser, milliseconds
 from snapshots import daemon, longest_wait
 from torch.distributed.checkpoint.state_dict import get_state_dict
 

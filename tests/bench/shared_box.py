@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from optimizer_step import ROOT, daemon_process, make_parser
+from harness import ROOT, daemon_process, make_parser
 
 sys.path.insert(0, str(ROOT / "clients/python/examples"))
 

@@ -22,9 +22,10 @@ from pathlib import Path
 from subprocess import PIPE
 
 import numpy as np
-from optimizer_step import SHAPES, make_parser, numd
+from harness import make_parser, numd, transformer_shapes
 
 PIECE = 1 << 20
+DISTILGPT2 = [(50257, 768), (1024, 768), *transformer_shapes(6, 768), (768,), (768,)]
 
 
 def seconds(function, *arguments):
@@ -71,7 +72,7 @@ def drop_from_cache(path):
 def fill(client):
     """Gives the first parameter."""
     random = np.random.default_rng(0)
-    shapes = enumerate(SHAPES["distilgpt2"])
+    shapes = enumerate(DISTILGPT2)
     values = {f"p{i}": random.random(shape, np.float32) for i, shape in shapes}
     client.put_many(values)
     client.define_optimizer("run", "adamw", list(values)).step(values)
