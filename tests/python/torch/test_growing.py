@@ -33,9 +33,8 @@ class Outage:
             if number < first:
                 return deliver(transport, request)
             if number == first and arrives:
-                connection, response, _ = deliver(transport, request)
-                response.read()
-                connection.close()
+                with deliver(transport, request) as reply:
+                    reply.read()
             self.struck = True
             raise numd.ConnectionFailed("out of reach")
 

@@ -155,9 +155,8 @@ def test_restarts_at_random_requests(restarting, options, device, monkeypatch, s
             seen.append(request.target)
             if len(seen) in chosen:
                 if rng.random() < 0.5:
-                    connection, response, _ = deliver(transport, request)
-                    response.read()
-                    connection.close()
+                    with deliver(transport, request) as reply:
+                        reply.read()
                 restarting.restart()
                 raise numd.ConnectionFailed("no reply")
         return deliver(transport, request)

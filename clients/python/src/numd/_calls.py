@@ -7,15 +7,18 @@ go ahead of it as temporaries, and a large output stays behind as one, so that t
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from . import _download, _safetensors
 from ._buffers import Buffer, buffer_from, name_of
-from ._http import Request, Transport, escape, target
+from ._http import JSON, Request, Transport, escape, target
 from ._inputs import check_labels
 from ._stripes import worth_striping
 from ._tensors import Array, HostTensor, Sink, is_dtype, is_torch, needs_gradient, to_host
 from ._upload import CROWDED, TEMPORARY_SECONDS, Temporaries, is_temporary, tensors_request
+
+_NO_TENSORS = (memoryview(b"{}"),)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Op:
 
     def stores(self, store: str | Buffer | Mapping[str, str] | None) -> Mapping[str, str | Buffer]:
         """The buffer for each output that is to be kept. A plain name is for the first output."""
-        if isinstance(store, str | Buffer):
+        if isinstance(store, (str, Buffer)):
             return dict.fromkeys(self.outputs[:1], store)
         return store or {}
 
@@ -65,6 +68,11 @@ def vet(op: str, given: Mapping[str, Any], store: object) -> bool:
     return bool(followed)
 
 
+@lru_cache(maxsize=256)
+def _stored_outputs(described: str) -> Mapping[str, Buffer]:
+    return {key: buffer_from(info, "buffer") for key, info in json.loads(described).items()}
+
+
 class Call:
     """One use of an op. `given` holds its inputs and its arguments, which the op tells apart."""
 
@@ -74,26 +82,35 @@ class Call:
         self._query: dict[str, object] = {f"store.{k}": name_of(v) for k, v in store.items()}
         self._tensors = {}
         self._device = None
+        largest_sent = largest_resident = -1
         for key, value in given.items():
+            if value is None:
+                continue
             if isinstance(value, Buffer):
                 self._query[key] = f"@{value.name}"
+                largest_resident = max(largest_resident, value.nbytes)
             elif op.takes_as_tensor(key, value):
                 self._tensors[key] = op.host_input(key, value)
+                largest_sent = max(largest_sent, self._tensors[key].data.size)
                 if self._device is None and is_torch(value):
                     self._device = value.device
             else:
                 self._query[key] = value
         # Only the daemon knows an output's size, so this goes by the inputs. Those that are sent
         # count first: beside a resident factor, the output is as large as b.
-        sizes = [tensor.data.size for tensor in self._tensors.values()]
-        sizes = sizes or [value.nbytes for value in given.values() if isinstance(value, Buffer)]
-        self._largest = max(sizes, default=0)
+        self._largest = largest_sent if self._tensors else largest_resident
 
     def run(self, transport: Transport) -> dict[str, Any]:
+        if worth_striping(transport, self._largest) and (self._tensors or not self._stores):
+            outputs = self._run_striped(transport)
+        else:
+            outputs = self._exchange(transport, self._query)
+        return {key: outputs[key] for key in self._op.outputs if key in outputs} | outputs
+
+    def _run_striped(self, transport: Transport) -> dict[str, Any]:
         large = {k: t for k, t in self._tensors.items() if worth_striping(transport, t.data.size)}
         # The ttl of a temporary would also fall on the caller's stored outputs.
-        holds = worth_striping(transport, self._largest) and not self._stores
-        first = self._op.outputs[0] if holds and self._op.outputs else None
+        first = self._op.outputs[0] if self._op.outputs and not self._stores else None
         with Temporaries(transport) as held:
             with Temporaries(transport) as inputs:
                 for key, name in inputs.try_upload(large).items():
@@ -104,7 +121,7 @@ class Call:
                     first, outputs = None, self._exchange(transport, self._query)
             if first:
                 outputs[first] = _download.get(transport, outputs[first].name, self._sink(first))
-        return {key: outputs[key] for key in self._op.outputs if key in outputs} | outputs
+        return outputs
 
     def _try_holding(
         self, transport: Transport, output: str, held: Temporaries
@@ -121,7 +138,7 @@ class Call:
         if self._tensors:
             request = tensors_request("POST", where, self._tensors)
         else:
-            request = Request.of_json("POST", where, {})
+            request = Request("POST", where, _NO_TENSORS, JSON)
         request.accept = _safetensors.MEDIA_TYPE
         request.once = self._stores  # a repeat could compute from an output stored over an input
         stored_as = [str(name) for key, name in query.items() if key.startswith("store.")]
@@ -129,8 +146,9 @@ class Call:
             request.headers = {**request.headers, "Prefer": "cancel-on-disconnect"}
         with transport.open(request) as reply:
             outputs, metadata = _safetensors.read(reply, self._sink)
-        stored = json.loads(metadata.get("numd", "{}"))
-        return outputs | {key: buffer_from(info, "buffer") for key, info in stored.items()}
+        if "numd" in metadata:
+            outputs.update(_stored_outputs(metadata["numd"]))
+        return outputs
 
     def _sink(self, output: str) -> Sink:
         return Sink(f"the output {output!r}", device=self._device, widen=True)

@@ -248,7 +248,7 @@ class Client(LinearAlgebra):
     def _call(
         self, op: str, given: Mapping[str, Any], store: str | Mapping[str, str] | None = None
     ) -> dict[str, Any]:
-        known = self._op_table().get(op, Op(op))  # the daemon words the refusal of an unknown one
+        known = self._op_table().get(op) or Op(op)  # the daemon words the refusal of an unknown one
         return Call(known, given, known.stores(store)).run(self._transport)
 
     # Optimizers

@@ -14,6 +14,9 @@ from urllib.parse import urlsplit
 # Half of the daemon's patience, so that a request never races with its closing of the connection.
 _LONGEST_IDLE_SECONDS = 30.0
 _CONNECT_SECONDS = 10.0
+_BRIEF_SECONDS = 0.008  # Sleeping through a longer wait adds little to it.
+_DISPLACED_SECONDS = 0.0005
+_RESTING_FACTOR = 30
 
 
 def is_readable(connection: socket.socket, seconds: float = 0) -> bool:
@@ -24,12 +27,32 @@ def is_readable(connection: socket.socket, seconds: float = 0) -> bool:
     return bool(poller.poll(seconds * 1000))
 
 
-def watch(connection: socket.socket, seconds: float) -> None:
-    """Keeps this core busy until there is something to read. Other threads can run meanwhile."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not is_readable(connection):
-        if hasattr(os, "sched_yield"):
-            os.sched_yield()  # Linux tends to wake the daemon's thread on the core that wrote to it
+class Watcher:
+    """Keeps a core busy until a reply comes, since a core that sleeps wakes slow and cold.
+
+    It does so only while replies come soon, and while nothing else wants the core or the GIL.
+    Threads share a watcher without a lock, since a stale guess costs only time.
+    """
+
+    def __init__(self) -> None:
+        self._was_brief = True
+        self._resting_until = 0.0
+
+    def watch(self, connection: socket.socket) -> None:
+        """Returns when there is something to read, or when the wait has proved to be long."""
+        now = time.monotonic()
+        deadline = now + _BRIEF_SECONDS
+        if self._was_brief and hasattr(os, "sched_yield"):
+            while self._resting_until <= now < deadline:
+                os.sched_yield()  # Linux tends to wake the daemon's thread on the writer's core.
+                has_come = is_readable(connection)
+                before, now = now, time.monotonic()
+                if now - before > _DISPLACED_SECONDS:
+                    # A thread that sleeps gets its core back sooner than one that has yielded.
+                    self._resting_until = now + _RESTING_FACTOR * min(now - before, _BRIEF_SECONDS)
+                if has_come:
+                    return
+        self._was_brief = is_readable(connection, max(deadline - now, 0))
 
 
 def _trusting(ca_file: str | None) -> ssl.SSLContext:

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from . import _stripes
 from ._buffers import buffer_target
 from ._errors import BadReply, Busy, Changed, Error
-from ._http import RAW, Reply, Request, Transport
+from ._http import RAW, Request, Transport
+from ._replies import Reply
 from ._tensors import DTYPES, Array, Sink, Spec
 
 _OPENING = slice(0, 4 << 20)

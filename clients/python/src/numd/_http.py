@@ -2,23 +2,23 @@
 
 import copy
 import json
+import math
 import os
 import secrets
 import socket
 import ssl
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from http.client import HTTPException, HTTPResponse
-from io import BufferedReader
-from typing import Any, cast
+from typing import Any
 from urllib.parse import quote
 
-from ._connections import Pool, is_readable, watch
-from ._errors import BadReply, ConnectionFailed, Error, from_reply
+from ._connections import Pool, Watcher, is_readable
+from ._errors import ConnectionFailed, Error, from_reply
 from ._inputs import refuse_masked
 from ._interrupts import hang_up, interruptible
+from ._replies import Reply
 from ._tensors import dtype_name, is_dtype
 
 JSON = "application/json"
@@ -28,6 +28,7 @@ _JOINED_BYTES = 64 << 10  # parts under this size are copied together, to save s
 _SLICE_BYTES = 4 << 20  # the timeout covers a whole sendall, so none may be long
 _ASKING_BYTES = 1 << 20  # from here on, a body waits to hear that it is wanted
 _ASKING_SECONDS = 1.0
+_ASCII_ESCAPES = [quote(chr(code), safe="") for code in range(128)]
 
 _owner_ids: dict[int, str] = {}
 
@@ -42,10 +43,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_owner_ids.clear)  # A dead ancestor's pid can come again.
 
 
-def to_json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), default=_plain)
-
-
 def _plain(value: Any) -> Any:
     if is_dtype(value):
         return dtype_name(value)
@@ -53,6 +50,9 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # scalars and arrays of NumPy's and torch's
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} cannot be sent to numd as an argument")
+
+
+to_json = json.JSONEncoder(separators=(",", ":"), default=_plain).encode
 
 
 def target(path: str, query: Mapping[str, object] | None = None) -> str:
@@ -66,13 +66,18 @@ def target(path: str, query: Mapping[str, object] | None = None) -> str:
 
 
 def _text(value: object) -> str:
-    if is_dtype(value):
-        return dtype_name(value)
-    return value if isinstance(value, str) else to_json(value)
+    if isinstance(value, str):
+        return value
+    # Most arguments are of these kinds, over which the JSON encoder takes several times as long.
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return repr(value)
+    return dtype_name(value) if is_dtype(value) else to_json(value)
 
 
 def escape(text: str) -> str:
-    return quote(text, safe="")
+    return text.translate(_ASCII_ESCAPES) if text.isascii() else quote(text, safe="")
 
 
 @dataclass
@@ -85,56 +90,14 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     once: bool = False
     """A repeat could do harm, or would report a failure although the first one worked."""
-    spin_seconds: float = 0
-    """How long to watch for the reply before sleeping, from which a core wakes slow and cold."""
 
     @classmethod
     def of_json(cls, method: str, target: str, value: object, *, once: bool = False) -> "Request":
         return cls(method, target, [memoryview(to_json(value).encode())], JSON, once=once)
 
 
-class Reply:
-    """A reply whose body is still to be read. `resent` says that the request went out twice."""
-
-    def __init__(self, response: HTTPResponse, url: str, resent: bool) -> None:
-        self._response = response
-        self._url = url
-        self.status = response.status
-        self.headers = response.headers
-        self.resent = resent
-
-    def read(self, size: int | None = None, /) -> bytes:
-        """Up to `size` bytes, and fewer only at the body's true end."""
-        try:
-            data = self._response.read(size)
-        except (OSError, HTTPException) as cause:
-            raise self._cut_off() from cause
-        if size is not None and len(data) < size and self._response.length:
-            raise self._cut_off()
-        return data
-
-    def readinto(self, into: memoryview, /) -> int:
-        """Fills all of `into`."""
-        done = 0
-        while done < len(into):
-            try:
-                count = self._response.readinto(into[done:])
-            except (OSError, HTTPException) as cause:
-                raise self._cut_off() from cause
-            if not count:
-                raise self._cut_off()
-            done += count
-        return done
-
-    def json(self) -> Any:
-        body = self.read()
-        try:
-            return None if self.status == 204 else json.loads(body)
-        except ValueError:
-            raise BadReply(f"{self._url} did not reply in JSON; is it numd?", self.status) from None
-
-    def _cut_off(self) -> ConnectionFailed:
-        return ConnectionFailed(f"the reply from numd at {self._url} broke off")
+class _Expectation(threading.local):
+    instance: str | None = None
 
 
 class Transport:
@@ -156,15 +119,17 @@ class Transport:
         self.pool = Pool(url, timeout, ca_file)
         self._ca_file = ca_file
         self._is_pinned = True
-        self._this_thread = threading.local()
-        self._headers = {"Host": self.pool.authority}
+        self._this_thread = _Expectation()
+        self._watcher = Watcher()
+        headers = {"Host": self.pool.authority}
         if client:
-            self._headers["X-Numd-Client"] = client
+            headers["X-Numd-Client"] = client
         if token:
-            self._headers["Authorization"] = f"Bearer {token}"
-        for name, value in self._headers.items():
+            headers["Authorization"] = f"Bearer {token}"
+        for name, value in headers.items():
             if not (value.isascii() and value.isprintable()):
                 raise ValueError(f"the value for {name} must be printable ASCII")
+        self._standing_lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
     def unpinned(self, timeout: float) -> "Transport":
         """The same client with connections of its own, whose requests any instance may answer."""
@@ -176,7 +141,7 @@ class Transport:
     @contextmanager
     def expecting(self, instance: str) -> Iterator[None]:
         """This thread's requests in the block go to that instance, whichever the client's is."""
-        before = getattr(self._this_thread, "instance", None)
+        before = self._this_thread.instance
         self._this_thread.instance = instance
         try:
             yield
@@ -184,66 +149,56 @@ class Transport:
             self._this_thread.instance = before
 
     def begin(self, connection: socket.socket, request: Request) -> None:
-        """Sends a request that has no body, and leaves its reply to `finish`."""
+        """Sends a request, and leaves its reply to `finish`. No other may go out in between."""
         with suppress(OSError):  # Reading the reply reports the failure.
-            connection.sendall(self._head(request))
+            _send(connection, self._head(request, _length(request)), request.body)
 
     def finish(self, connection: socket.socket) -> tuple[str, bytes]:
         """The instance and the body of the reply to what `begin` sent. A refusal is raised."""
+        reply = Reply(connection, self.url, self.pool.keep)
         try:
-            with HTTPResponse(connection) as response:
-                _read_head(response)
-                body = response.read()
-        except (OSError, HTTPException) as cause:
+            reply.read_head()
+        except OSError as cause:
             raise ConnectionFailed(f"no reply from numd at {self.url} ({cause})") from cause
-        if response.status >= 300:
-            raise _refusal(response, body)
-        return response.headers["X-Numd-Instance"], body
+        body = reply.read()
+        if reply.status >= 300:
+            raise _refusal(reply, body)
+        return reply.headers["X-Numd-Instance"], body
 
     def json(self, request: Request) -> Any:
         with self.open(request) as reply:
             return reply.json()
 
-    @contextmanager
-    def open(self, request: Request) -> Iterator[Reply]:
-        """The reply if it is a success; any other is raised."""
-        connection, response, resent = self._deliver(request)
-        reusable = False
-        try:
-            reply = Reply(response, self.url, resent)
-            self.instance = self.instance or reply.headers["X-Numd-Instance"]
-            if reply.status >= 300:
+    def open(self, request: Request) -> Reply:
+        """The reply, for a `with` block, if it is a success. Any other is raised."""
+        reply = self._deliver(request)
+        self.instance = self.instance or reply.headers["X-Numd-Instance"]
+        if reply.status >= 300:
+            with reply:
                 body = reply.read()
-                reusable = _length(request) < _ASKING_BYTES  # or its body may still be owed
-                raise _refusal(response, body)
-            yield reply
-            reusable = not reply.read(1)
-        finally:
-            response.close()
-            if reusable and not response.will_close:
-                self.pool.keep(connection)
-            else:
-                connection.close()
+            raise _refusal(reply, body)
+        return reply
 
-    def _deliver(self, request: Request) -> tuple[socket.socket, HTTPResponse, bool]:
+    def _deliver(self, request: Request) -> Reply:
         """Only a kept connection earns a second try: it may have been dead before it was used."""
         kept = self.pool.take()
         try:
             if kept:
                 try:
-                    return kept, self._exchange(kept, request), False
-                except (OSError, HTTPException) as cause:
+                    return self._exchange(kept, request)
+                except OSError as cause:
                     if request.once or isinstance(cause, TimeoutError):
                         raise
-            fresh = self.connect()
-            return fresh, self._exchange(fresh, request), kept is not None
+            reply = self._exchange(self.connect(), request)
         except ConnectionFailed:
             raise
-        except (OSError, HTTPException) as cause:
+        except OSError as cause:
             raise ConnectionFailed(
                 f"no reply from numd at {self.url} ({cause}); "
                 "the request took effect whole or not at all"
             ) from cause
+        reply.resent = kept is not None
+        return reply
 
     def connect(self) -> socket.socket:
         try:
@@ -258,88 +213,73 @@ class Transport:
                 f"cannot connect to numd at {self.url} ({cause}); is it running there?"
             ) from cause
 
-    def _exchange(self, connection: socket.socket, request: Request) -> HTTPResponse:
+    def _exchange(self, connection: socket.socket, request: Request) -> Reply:
         """Sends the request and reads the reply's head. On failure the connection is closed."""
-        with ExitStack() as on_failure:
-            on_failure.enter_context(connection)
-            on_failure.callback(hang_up, connection)
-            incoming = _Incoming(connection)
-            response = HTTPResponse(cast(socket.socket, incoming), method=request.method)
-            on_failure.enter_context(response)
-            head = self._head(request)
-            # A refusal can close the connection under the body. Its reply is there to be read.
-            with suppress(ConnectionError, ssl.SSLEOFError):
-                if _length(request) < _ASKING_BYTES:
-                    _send(connection, [memoryview(head), *request.body])
-                else:
-                    connection.sendall(head)
-                    if incoming.is_body_wanted():
-                        _send(connection, request.body)
-            watch(connection, request.spin_seconds)
+        try:
+            reply = Reply(connection, self.url, self.pool.keep)
+            length = _length(request)
+            asks = length >= _ASKING_BYTES
+            head = self._head(request, length, asks)
+            if asks:
+                _try_sending(connection, head, ())
+                # Silence means that something on the way ignores Expect.
+                if is_readable(connection, _ASKING_SECONDS) and reply.read_head(or_interim=True):
+                    reply.is_last = True  # The other end may still be waiting for the body.
+                    return reply
+            reply.is_last = not _try_sending(connection, b"" if asks else head, request.body)
             # Only a POST computes. The requests that clean up after one must go through.
-            with interruptible(connection) if request.method == "POST" else nullcontext():
-                _read_head(response)
-            on_failure.pop_all()
-        return response
+            if request.method == "POST":
+                with interruptible(connection):
+                    self._watcher.watch(connection)
+                    reply.read_head()
+            else:
+                reply.read_head()
+        except BaseException:
+            hang_up(connection)
+            connection.close()
+            raise
+        return reply
 
-    def _head(self, request: Request) -> bytes:
-        length = _length(request)
-        instance = getattr(self._this_thread, "instance", None) or self.instance
-        headers = {
-            **self._headers,
-            **request.headers,
-            "Accept": request.accept,
-            "Content-Type": request.content_type,
-            "Content-Length": None if request.method == "GET" else str(length),
-            "Expect": "100-continue" if length >= _ASKING_BYTES else None,
-            "X-Numd-Instance": instance if self._is_pinned else None,
-            "X-Numd-Owner": owner_id(),
-        }
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
-        first = f"{request.method} {self.pool.base_path}{request.target} HTTP/1.1"
-        return f"{first}\r\n{lines}\r\n".encode()
+    def _head(self, request: Request, length: int, asks: bool = False) -> bytes:
+        head = (
+            f"{request.method} {self.pool.base_path}{request.target} HTTP/1.1\r\n"
+            f"{self._standing_lines}Accept: {request.accept}\r\n"
+        )
+        for name, value in request.headers.items():
+            head += f"{name}: {value}\r\n"
+        if request.content_type:
+            head += f"Content-Type: {request.content_type}\r\n"
+        if request.method != "GET":
+            head += f"Content-Length: {length}\r\n"
+        if asks:
+            head += "Expect: 100-continue\r\n"
+        if self._is_pinned and (instance := self._this_thread.instance or self.instance):
+            head += f"X-Numd-Instance: {instance}\r\n"
+        return f"{head}X-Numd-Owner: {owner_id()}\r\n\r\n".encode()
 
 
-def _read_head(response: HTTPResponse) -> None:
-    """HTTPResponse takes a head that breaks off for a whole one, whose body is then empty."""
-    response.begin()
-    if response.length is None and not response.chunked and not response.peek(1):
-        raise HTTPException("the reply broke off")
-
-
-def _refusal(response: HTTPResponse, body: bytes) -> Error:
-    error = from_reply(response.status, body)
-    error._is_daemons = "X-Numd-Instance" in response.headers
+def _refusal(reply: Reply, body: bytes) -> Error:
+    error = from_reply(reply.status, body)
+    error._is_daemons = "x-numd-instance" in reply.headers
     return error
 
 
 def _length(request: Request) -> int:
-    return sum(part.nbytes for part in request.body)
+    return sum([part.nbytes for part in request.body])
 
 
-class _Incoming:
-    """Stands in for the socket of an HTTPResponse, so that both can use one read buffer.
-
-    HTTPResponse skips a 100 Continue and waits for the final reply, and a TLS socket cannot peek.
-    """
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._stream = connection.makefile("rb")
-
-    def makefile(self, mode: str) -> BufferedReader:
-        """The response takes the stream over, and closes it."""
-        return self._stream
-
-    def is_body_wanted(self) -> bool:
-        if not is_readable(self._connection, _ASKING_SECONDS):
-            return True  # something on the way ignores Expect
-        return b"100".startswith(self._stream.peek()[len("HTTP/1.1 ") :][:3])
+def _try_sending(connection: socket.socket, head: bytes, body: Sequence[memoryview]) -> bool:
+    """A refusal can close the connection under the request. Its reply is there to be read."""
+    try:
+        _send(connection, head, body)
+    except (ConnectionError, ssl.SSLEOFError):
+        return False
+    return True
 
 
-def _send(connection: socket.socket, parts: Sequence[memoryview]) -> None:
-    joined = bytearray()
-    for part in parts:
+def _send(connection: socket.socket, head: bytes, body: Sequence[memoryview]) -> None:
+    joined = bytearray(head)
+    for part in body:
         short = len(part) < _JOINED_BYTES
         if short:
             joined += part

@@ -3,7 +3,9 @@
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+_UNGUARDED = nullcontext()
 
 
 def hang_up(connection: socket.socket) -> None:
@@ -28,13 +30,14 @@ class Worker(threading.Thread):
             hang_up(connection)
 
 
-@contextmanager
-def interruptible(connection: socket.socket) -> Iterator[None]:
+def interruptible(connection: socket.socket) -> AbstractContextManager[None]:
     """For a block that may wait long on that connection."""
     worker = threading.current_thread()
-    if not isinstance(worker, Worker):
-        yield
-        return
+    return _guarded(worker, connection) if isinstance(worker, Worker) else _UNGUARDED
+
+
+@contextmanager
+def _guarded(worker: Worker, connection: socket.socket) -> Iterator[None]:
     worker.connection = connection
     try:
         if worker.interrupted:

@@ -13,7 +13,8 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from ._errors import Busy, Error, NotFound, Restarted, Unavailable
-from ._http import Reply, Request, Transport, escape, target
+from ._http import Request, Transport, escape, target
+from ._replies import Reply
 
 _LONGEST_POLL_SECONDS = 30.0
 _PENDING = 202

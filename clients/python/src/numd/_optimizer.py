@@ -1,7 +1,6 @@
 """A handle on an optimizer in the daemon."""
 
 import json
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, overload
@@ -19,8 +18,6 @@ from ._upload import Temporaries, tensors_request
 
 _FILE_CHUNK_BYTES = 1 << 20
 _LONGEST_QUERY = 2000  # of JSON: escaped, it still fits the request line that proxies allow
-# Sleeping through a step this short would add a tenth to it.
-_BRIEF_STEP_SECONDS = 0.008
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,6 @@ class Optimizer:
     def __init__(self, transport: Transport, described: Mapping[str, Any]) -> None:
         self._transport = transport
         self.id: str = described["id"]
-        self._was_brief = False
         self._in_doubt = False  # the last step failed, perhaps after the daemon had taken it
         self._specs: dict[str, Spec] = {}
         self.name: str = described["name"]
@@ -131,11 +127,8 @@ class Optimizer:
             request.headers = {**request.headers, "If-Match": f'"{self.id}"'}
             if in_reply:
                 request.accept = _safetensors.MEDIA_TYPE
-            request.spin_seconds = _BRIEF_STEP_SECONDS if self._was_brief else 0
             is_repeat, self._in_doubt = self._in_doubt or step is not None, True
-            sent_at = time.monotonic()
             with self._transport.open(request) as reply:
-                self._was_brief = time.monotonic() - sent_at < _BRIEF_STEP_SECONDS
                 if in_reply:
                     # Another handle may have added parameters, which the reply then holds too.
                     _, metadata = _safetensors.read(reply, lambda n: sinks.get(n) or Sink(repr(n)))

@@ -13,10 +13,11 @@ from . import _safetensors
 from ._buffers import Buffer, describe, name_of
 from ._calls import Op
 from ._errors import BadRequest, Error, NotFound, NotPositiveDefinite
-from ._http import Reply, Request, Transport, to_json
+from ._http import Request, Transport, to_json
 from ._inputs import check_labels
 from ._job import DroppedJobs, Job
 from ._linalg import OpMethods
+from ._replies import Reply
 from ._stripes import worth_striping
 from ._tensors import Array, HostTensor, Sink, is_torch, needs_gradient
 from ._upload import Temporaries

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from ._buffers import Buffer
 from ._calls import Call, Op, vet
 from ._errors import Error, StepMismatch
-from ._http import Reply, Request, Transport, escape, target
+from ._http import Request, Transport, escape, target
 from ._inputs import check_labels
+from ._replies import Reply
 from ._stripes import worth_striping
 from ._tensors import Array, to_host
 from ._upload import Temporaries, tensors_request

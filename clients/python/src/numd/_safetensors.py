@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, Protocol
 
 from ._tensors import DTYPES, Array, HostTensor, Sink, Spec, to_host
@@ -10,6 +11,9 @@ from ._tensors import DTYPES, Array, HostTensor, Sink, Spec, to_host
 MEDIA_TYPE = "application/x-safetensors"
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000
+# Calls in a loop get the same header each time, and parsing it is a good part of a small call.
+_LONGEST_CACHED_HEADER = 1024
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Stream(Protocol):
@@ -37,7 +41,7 @@ def encode(
             "data_offsets": (begin, end),
         }
         parts.append(tensor.data.data)
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = _to_json(header).encode()
     text += b" " * (-len(text) % 8)
     return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
 
@@ -48,17 +52,26 @@ def read_header(stream: Stream) -> tuple[dict[str, Spec], dict[str, str]]:
         length = int.from_bytes(stream.read(8), "little")
         if length > _LONGEST_HEADER:
             raise ValueError(f"its header would have {length} bytes")
-        header = json.loads(stream.read(length))
-        metadata = dict(header.pop(_METADATA, None) or {})
-        specs, end = {}, 0
-        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            spec = specs[name] = Spec(entry["dtype"].lower(), tuple(entry["shape"]))
-            if entry["data_offsets"] != [end, end + spec.nbytes]:
-                raise ValueError(f"the offsets of {name!r} do not fit its shape and its neighbours")
-            end += spec.nbytes
+        parse = _parse_cached if length <= _LONGEST_CACHED_HEADER else _parse_header
+        specs, metadata = parse(stream.read(length))
     except (ValueError, LookupError, TypeError, AttributeError) as cause:
         raise ValueError(f"not a safetensors file of dtypes that numd has: {cause}") from cause
+    return specs.copy(), metadata.copy()
+
+
+def _parse_header(text: bytes) -> tuple[dict[str, Spec], dict[str, str]]:
+    header = json.loads(text)
+    metadata = dict(header.pop(_METADATA, None) or {})
+    specs, end = {}, 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        spec = specs[name] = Spec(entry["dtype"].lower(), tuple(entry["shape"]))
+        if entry["data_offsets"] != [end, end + spec.nbytes]:
+            raise ValueError(f"the offsets of {name!r} do not fit its shape and its neighbours")
+        end += spec.nbytes
     return specs, metadata
+
+
+_parse_cached = lru_cache(maxsize=256)(_parse_header)
 
 
 def read(

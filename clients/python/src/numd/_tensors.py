@@ -6,7 +6,7 @@ torch is only ever looked up among the loaded modules: whoever holds a tensor ha
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,12 @@ DTYPES = {
     "bool": ("bool", 1),
 }
 _SHORT_NAMES = {name: short for short, (long, _) in DTYPES.items() for name in (short, long)}
+_NUMPY_DTYPES = {
+    short: np.dtype(long).newbyteorder("<")
+    for short, (long, _) in DTYPES.items()
+    if short != "bf16"
+}
+_NUMPY_NAMES = {dtype: short for short, dtype in _NUMPY_DTYPES.items()}  # dtype.name is slow
 _SIGNED = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
@@ -69,6 +75,8 @@ def is_dtype(value: object) -> bool:
 
 def dtype_name(dtype: Any) -> str:
     """The daemon's name for a dtype of NumPy's or torch's, or for a name of either kind."""
+    if isinstance(dtype, np.dtype) and dtype in _NUMPY_NAMES:
+        return _NUMPY_NAMES[dtype]
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         name = str(dtype).removeprefix("torch.")
     else:
@@ -78,8 +86,7 @@ def dtype_name(dtype: Any) -> str:
     return _SHORT_NAMES[name]
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
@@ -116,6 +123,8 @@ def host_array(value: Array) -> Array:
 
 def to_host(value: Array, *, widen: bool = True) -> HostTensor:
     """With `widen`, unsigned integers that numd lacks become signed ones of the same values."""
+    if type(value) is np.ndarray and (dtype := _NUMPY_NAMES.get(value.dtype)):
+        return HostTensor(Spec(dtype, value.shape), _numpy_bytes(value.ravel()))
     array = host_array(value)
     try:
         spec = spec_of(array)
@@ -142,7 +151,7 @@ def _is_little_endian(array: NDArray[Any]) -> bool:
 
 
 def _numpy_bytes(contiguous: NDArray[Any]) -> Bytes:
-    return np.asarray(contiguous).reshape(-1).view(np.uint8)
+    return np.asarray(contiguous).ravel().view(np.uint8)
 
 
 def _torch_bytes(contiguous: Array) -> Bytes:
@@ -192,8 +201,11 @@ class Sink:
 
     def open(self, spec: Spec) -> Bytes:
         """The memory for the tensor's bytes: the destination's own where that is possible."""
-        self.check(spec)
         out = self._out
+        if out is None and self._device is None and spec.dtype in _NUMPY_DTYPES:
+            self._landing, self._widening = np.empty(spec.shape, _NUMPY_DTYPES[spec.dtype]), False
+            return _numpy_bytes(self._landing)
+        self.check(spec)
         if out is None:
             self._widening = spec.dtype == "bf16" and self._device is None
         else:
@@ -207,8 +219,7 @@ class Sink:
             dtype = getattr(torch, DTYPES[spec.dtype][0])
             self._landing = torch.empty(spec.shape, dtype=dtype, device="cpu")
         else:
-            dtype = np.dtype(DTYPES[spec.dtype][0]) if out is None else out.dtype
-            self._landing = np.empty(spec.shape, dtype.newbyteorder("<"))
+            self._landing = np.empty(spec.shape, out.dtype.newbyteorder("<"))
         if is_torch(self._landing):
             return _torch_bytes(self._landing.detach())
         return _numpy_bytes(self._landing)
