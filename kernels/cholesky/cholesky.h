@@ -48,8 +48,15 @@ typedef struct {
     bool shared_factor; /* factor is one matrix, which serves the whole batch */
     const void *factor;
     const void *b;
-    void *x; /* overlaps neither */
+    void *x;    /* overlaps neither */
+    bool mixed; /* the factor is f32, but b, x and all the arithmetic are f64 */
 } nd_solve_task;
+
+/* The dtype of b and x. */
+static inline nd_dtype nd_solve_dtype(const nd_solve_task *task)
+{
+    return task->mixed ? ND_F64 : task->matrices.dtype;
+}
 
 /* Whether a solve applies the inverse of the lower factor, and then that of its transpose. */
 static inline bool nd_solves_forward(const nd_solve_task *task)

@@ -16,7 +16,7 @@ enum { ROWS_AT_ONCE = 4 };
 typedef double lanes __attribute__((vector_size(ND_LANES * sizeof(double))));
 
 typedef struct {
-    nd_dtype dtype;
+    nd_dtype dtype; /* of the arrays that gather and scatter move */
     int n;
     int down, across; /* the steps through a stored triangle that walk it as a lower one */
     int64_t first;    /* in the batch */
@@ -157,7 +157,8 @@ PER_PROCESSOR void nd_solve_in_lanes(const void *job, int64_t index)
     const int64_t columns = task->columns;
     triangles lower;
     lanes x[ND_LANES_MAX_N];
-    const group g = load_group(&task->matrices, index, task->factor, task->shared_factor, lower);
+    group g = load_group(&task->matrices, index, task->factor, task->shared_factor, lower);
+    g.dtype = nd_solve_dtype(task);
     for (int64_t column = 0; column < columns; column++) {
         gather(&g, task->b, g.n * columns, column, columns, g.n, x);
         if (nd_solves_forward(task)) solve_forward(&g, 0, x);

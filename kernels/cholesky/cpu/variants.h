@@ -46,7 +46,7 @@ nd_status nd_cpu_inspect(nd_stream *stream, const nd_inspect_task *task);
 nd_status nd_cpu_probe(nd_stream *stream, const nd_probe_task *task, void *workspace);
 
 /* nd_blas_solve, in calls on squares of the triangle with a side of block. It stops between two
- * calls if the stream is cancelled. */
+ * calls if the stream is cancelled. l may be f32 beside an x of f64. */
 void nd_cpu_sweep(const nd_stream *stream, int block, int n, int columns, nd_view l,
                   bool transposed, nd_view x);
 

@@ -64,8 +64,9 @@ struct row_squares {
     }
 
     /* For the whole block, once every tile is added. The probe's warp gets its part of b. */
+    template <typename Real>
     __device__ void close(const nd_probe_task &probe, const band<T> &own,
-                          const T (&triangle)[order][order + 1], bool probes, T (&b)[2]) const
+                          const Real (&triangle)[order][order + 1], bool probes, Real (&b)[2]) const
     {
         __syncthreads();
 #pragma unroll
@@ -76,7 +77,7 @@ struct row_squares {
             for (int i = 0; i < side; i++)
                 squares += partial[i][r];
             const nd_probe_row start =
-                start_row(probe, own.matrix, own.top + r, triangle[r][r], squares);
+                start_row<T>(probe, own.matrix, own.top + r, triangle[r][r], squares);
             if (start.singular) probe.alarms->singular = 1;
             b[half] = start.b;
         }

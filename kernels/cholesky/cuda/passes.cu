@@ -35,16 +35,21 @@ struct row_share {
     }
 };
 
-template <typename T>
-struct copy_pass {
+template <typename T, typename From>
+struct convert_pass {
     __device__ static void run(const nd_factor_task &task, const row_share &own)
     {
-        const T *const from = static_cast<const T *>(task.a) + own.offset;
+        const From *const from = static_cast<const From *>(task.a) + own.offset;
         const bool upper = task.matrices.upper;
         own.set(static_cast<T *>(task.factor), upper ? own.row : 0, upper ? own.n : own.row + 1,
                 [&](int c) { return from[c]; });
     }
 };
+
+template <typename T>
+using copy_pass = convert_pass<T, T>;
+template <typename>
+using widen_pass = convert_pass<double, float>;
 
 template <typename T>
 struct finish_pass {
@@ -134,6 +139,12 @@ __device__ void shift_element(const nd_matrices *matrices, T *a, double scale, d
 nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task)
 {
     return run_pass<copy_pass>(stream, task.matrices, task);
+}
+
+/* Copies the triangles of f32 matrices into f64 ones. */
+nd_status widen_triangle(nd_stream *stream, const nd_matrices &matrices, const void *from, void *to)
+{
+    return run_pass<widen_pass>(stream, matrices, nd_factor_task{matrices, false, from, to});
 }
 
 /* Clears each factor's other triangle, or fills a failed one with NaN. */

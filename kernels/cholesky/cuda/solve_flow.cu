@@ -94,7 +94,7 @@ constexpr int least_blocks = Role == role::start && sizeof(T) == 4 ? 4 - (Width 
  * Traffic: the triangle is read once for each Width columns.
  * Bound:   for one matrix, the chain of blocks: a trip through L2 and 64 dependent steps each.
  *          For many, memory bandwidth. */
-template <typename T, int Width, role Role>
+template <typename Stored, typename T, int Width, role Role>
 __global__ void __launch_bounds__(threads, least_blocks<T, Width, Role>)
     sweep_kernel(const __grid_constant__ sweep task, const __grid_constant__ nd_probe_task probe)
 {
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(threads, least_blocks<T, Width, Role>)
     const bool by_rows = abs(task.lower.column_stride) == 1;
     const int row = by_rows ? threadIdx.x / side : threadIdx.x % side;
     const int column = by_rows ? threadIdx.x % side : threadIdx.x / side;
-    band<T> own{matrix, top, rows, row, column};
+    band<Stored> own{matrix, top, rows, row, column};
     own.template load<true>(task.lower, top);
 #pragma unroll
     for (int i = 0; i < cells * cells; i++)
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(threads, least_blocks<T, Width, Role>)
 #pragma unroll
     for (int half = 0, r = lane; half < 2; half++, r += warp_size)
         rest[half] = has_b && r < rows ? task.b.at<T>(matrix, top + r, first + warp) : 0;
-    __shared__ row_squares<T> squares;
+    __shared__ row_squares<Stored> squares;
     const int unmeasured = max(top - measured_ahead * order, 0);
     if (measures) {
         squares.open(own);
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(threads, least_blocks<T, Width, Role>)
 #pragma unroll
             for (int i = 0; i < cells * Width; i++)
                 sum[i / Width][i % Width] =
-                    fma(own.tile[i / Width][j], solved[column + side * j][i % Width],
+                    fma(T{own.tile[i / Width][j]}, solved[column + side * j][i % Width],
                         sum[i / Width][i % Width]);
         if (measures && left < unmeasured) squares.add(own);
     }
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(threads, least_blocks<T, Width, Role>)
     __syncthreads(); /* Or the loads of idle warps would hold up those on the chain. */
     bool filled = false;
     for (int left = top; left < task.n; left += order)
-        filled |= is_filled_above<T, order, threads>(task.lower, matrix, task.n, top, left);
+        filled |= is_filled_above<Stored, order, threads>(task.lower, matrix, task.n, top, left);
     if (filled) *probe.above = 1;
 }
 
@@ -201,7 +201,7 @@ sweep backward(sweep all)
     return all;
 }
 
-template <typename T, int Width, role Role>
+template <typename Stored, typename T, int Width, role Role>
 nd_status launch_sweep(nd_stream *stream, sweep all, int64_t batch, const nd_probe_task &probe)
 {
     static_assert(sizeof(shared_tile<T, Width>) <= 90 * ND_KIB && Width <= threads / warp_size);
@@ -212,7 +212,7 @@ nd_status launch_sweep(nd_stream *stream, sweep all, int64_t batch, const nd_pro
         if (first > 0) ND_TRY(nd_stream_fill(stream, all.tickets, 0xff, sizeof *all.tickets));
         const launch_shape shape{static_cast<unsigned>(count * blocks), threads,
                                  sizeof(shared_tile<T, Width>)};
-        return launch<sweep_kernel<T, Width, Role>>(stream, shape, all, probe);
+        return launch<sweep_kernel<Stored, T, Width, Role>>(stream, shape, all, probe);
     });
 }
 
@@ -221,11 +221,13 @@ nd_status run_sweep(nd_stream *stream, const sweep &all, int64_t batch,
                     const nd_probe_task &probe = {})
 {
     constexpr int narrow = Role == role::none ? 1 : 2;
-    return with_dtype<float, double>(all.lower.dtype, [&](auto real) {
+    return with_solve_dtypes(all.lower.dtype, all.unknowns.dtype, [&](auto stored, auto real) {
         using T = decltype(real);
+        /* No mixed solve has a probe, so no kernel is made for that. */
+        using Stored = std::conditional_t<Role == role::none, decltype(stored), T>;
         return all.columns <= narrow
-                   ? launch_sweep<T, narrow, Role>(stream, all, batch, probe)
-                   : launch_sweep<T, 32 / sizeof(T), Role>(stream, all, batch, probe);
+                   ? launch_sweep<Stored, T, narrow, Role>(stream, all, batch, probe)
+                   : launch_sweep<Stored, T, 32 / sizeof(T), Role>(stream, all, batch, probe);
     });
 }
 

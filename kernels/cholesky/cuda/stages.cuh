@@ -17,6 +17,15 @@ constexpr int small_order = 36;    /* the largest matrix that part of a warp fac
 constexpr int block_order = 128;   /* the largest that a block solves with, or factors in f64 */
 constexpr int block_order32 = 144; /* the largest that it factors in f32 */
 
+/* Calls run(stored, real) with a value of a triangle's dtype and one of the dtype that it is solved
+ * in, which is no narrower. */
+template <typename Run>
+nd_status with_solve_dtypes(nd_dtype stored, nd_dtype real, Run run)
+{
+    if (stored != real) return run(float{}, double{});
+    return with_dtype<float, double>(real, [&](auto both) { return run(both, both); });
+}
+
 /* Calls run(real, order) with a value of the dtype, and the first of the orders that holds n. */
 template <int... Orders, typename Run>
 nd_status with_order(nd_dtype dtype, int64_t n, Run run)
@@ -57,7 +66,7 @@ nd_status factor_block(nd_stream *stream, const block_task &task);
 
 /* substitute.cu: n up to block_order. Solves with L if forward, then with L^T if backward. */
 struct systems {
-    view lower, b, x; /* x may be b */
+    view lower, b, x; /* x may be b. Both may be f64 beside a triangle of f32. */
     int64_t batch, n, columns;
     bool forward, backward;
 };
@@ -65,6 +74,8 @@ nd_status substitute(nd_stream *stream, const systems &task);
 
 /* passes.cu: passes over whole matrices. */
 nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task);
+nd_status widen_triangle(nd_stream *stream, const nd_matrices &matrices, const void *from,
+                         void *to);
 nd_status finish_factor(nd_stream *stream, const nd_factor_task &task);
 nd_status set_identity(nd_stream *stream, const nd_matrices &matrices, void *a);
 nd_status mirror_upper(nd_stream *stream, const nd_matrices &matrices, void *a);
@@ -93,7 +104,7 @@ nd_status solve_by_flow(nd_stream *stream, const systems &task, const nd_probe_t
                         void *workspace);
 
 /* blocked.cu: any n, in place. With lower_only, x starts as a lower triangle and only the lower
- * triangle of the solution is wanted. The workspace is nd_gemm's. */
+ * triangle of the solution is wanted. The task has one dtype, and the workspace is nd_gemm's. */
 nd_status factor_blocked(nd_stream *stream, const nd_factor_task &task, void *workspace);
 nd_status solve_blocked(nd_stream *stream, const systems &task, bool lower_only, void *workspace);
 

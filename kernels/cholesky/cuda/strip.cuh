@@ -17,13 +17,13 @@ __host__ __device__ inline int row_start(int row)
 }
 
 /* One lane's part of Width vectors: their elements lane, lane + side, lane + 2 side... */
-template <typename T, int Order, int Width>
+template <typename T, int Order, int Width, typename Stored = T>
 struct strip {
     static constexpr int side = Order <= 16 ? 4 : Order <= 64 ? 8 : 16, cells = Order / side;
     static constexpr int teams = strip_threads / side;
 
     int lane, n;
-    const T *triangle; /* packed, and readable as if its order were Order */
+    const Stored *triangle; /* packed, and readable as if its order were Order */
     T cell[cells][Width];
 
     template <bool Forward>

@@ -32,18 +32,19 @@ __device__ inline int64_t find_vector(const systems &task, const split &plan, in
  * Traffic: a block reads its triangles once; each vector is read once and written once.
  * Bound:   reading the triangles, for few vectors; shared-memory loads, one to Width
  *          multiply-adds, for many. */
-template <typename T, int Order, int Width>
+template <typename Stored, typename T, int Order, int Width>
 __global__ void __launch_bounds__(strip_threads, 2)
     substitute_kernel(systems task, split plan, int64_t first_block)
 {
-    T *const triangles = dynamic_shared<T>();
+    Stored *const triangles = dynamic_shared<Stored>();
     const int64_t block = first_block + blockIdx.x;
     const int64_t first = block / plan.blocks_per_triangle * plan.triangles_per_block;
     const int count = static_cast<int>(ND_MIN(plan.triangles - first, plan.triangles_per_block));
-    strip<T, Order, Width> own;
+    strip<T, Order, Width, Stored> own;
     own.lane = threadIdx.x % own.side;
     own.n = static_cast<int>(task.n);
-    fetch_triangles<T, strip<T, Order, Width>::side>(triangles, task.lower, first, count, own.n);
+    fetch_triangles<Stored, strip<T, Order, Width>::side>(triangles, task.lower, first, count,
+                                                          own.n);
 
     const int team = threadIdx.x / own.side, held = team / plan.teams_per_triangle;
     const int64_t vector = block % plan.blocks_per_triangle * plan.teams_per_triangle * Width +
@@ -77,22 +78,22 @@ __global__ void __launch_bounds__(strip_threads, 2)
     });
 }
 
-template <typename T, int Order, int Width>
+template <typename Stored, typename T, int Order, int Width>
 nd_status launch_substitute(nd_stream *stream, const systems &task, split plan)
 {
     constexpr int64_t teams = strip<T, Order, Width>::teams;
     const int64_t teams_needed = nd_ceil_div(plan.vectors, Width);
     plan.teams_per_triangle = static_cast<int>(std::min(teams, teams_needed));
     plan.triangles_per_block =
-        triangles_that_fit<T>(task.n, std::min(teams / teams_needed, plan.triangles));
+        triangles_that_fit<Stored>(task.n, std::min(teams / teams_needed, plan.triangles));
     plan.blocks_per_triangle = nd_ceil_div(teams_needed, teams);
 
     const int64_t blocks =
         nd_ceil_div(plan.triangles, plan.triangles_per_block) * plan.blocks_per_triangle;
     const int64_t staged = staged_elements<Order>(task.n, plan.triangles_per_block);
     const long_grid grid{blocks, per_launch(stream, staged + teams * Width * Order), strip_threads,
-                         staged * sizeof(T)};
-    return launch_blocks<substitute_kernel<T, Order, Width>>(stream, grid, task, plan);
+                         staged * sizeof(Stored)};
+    return launch_blocks<substitute_kernel<Stored, T, Order, Width>>(stream, grid, task, plan);
 }
 
 } // namespace
@@ -105,11 +106,14 @@ nd_status substitute(nd_stream *stream, const systems &task)
     /* One vector a team finishes soonest, until there are enough to keep the card busy. */
     const bool few =
         plan.vectors < 4 || task.batch * task.columns <= 32 * stream->device->processors;
-    return with_order<8, 16, 32, 64, block_order>(task.x.dtype, task.n, [&](auto real, auto order) {
+    return with_solve_dtypes(task.lower.dtype, task.x.dtype, [&](auto stored, auto real) {
+        using Stored = decltype(stored);
         using T = decltype(real);
-        constexpr int Order = decltype(order)::value;
-        return few ? launch_substitute<T, Order, 1>(stream, task, plan)
-                   : launch_substitute<T, Order, 4>(stream, task, plan);
+        return with_constant<8, 16, 32, 64, block_order>(task.n, [&](auto order) {
+            constexpr int Order = decltype(order)::value;
+            return few ? launch_substitute<Stored, T, Order, 1>(stream, task, plan)
+                       : launch_substitute<Stored, T, Order, 4>(stream, task, plan);
+        });
     });
 }
 

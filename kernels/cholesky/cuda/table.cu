@@ -57,8 +57,8 @@ systems systems_of(const nd_solve_task &task)
 {
     const nd_matrices &matrices = task.matrices;
     systems all{as_lower(matrices, task.factor),
-                packed(task.b, matrices.dtype, matrices.n, task.columns),
-                packed(task.x, matrices.dtype, matrices.n, task.columns),
+                packed(task.b, nd_solve_dtype(&task), matrices.n, task.columns),
+                packed(task.x, nd_solve_dtype(&task), matrices.n, task.columns),
                 matrices.batch,
                 matrices.n,
                 task.columns,
@@ -81,17 +81,26 @@ bool flows(const nd_device *device, const systems &all)
            unknowns <= most_flowing_unknowns * device->processors;
 }
 
+nd_matrices factors_of(const nd_solve_task &task)
+{
+    nd_matrices factors = task.matrices;
+    if (task.shared_factor) factors.batch = 1;
+    return factors;
+}
+
+/* cuBLAS takes one dtype, so its part of the workspace is followed by a mixed solve's factors. */
 size_t solve_workspace(const nd_device *device, const nd_solve_task *task)
 {
     const systems all = systems_of(*task);
     if (all.batch == 0 || all.columns == 0 || all.n <= block_order) return 0;
-    return flows(device, all) ? flow_solve_workspace(all, nullptr)
-                              : nd_cublas_workspace(ND_GEMM_SUBTRACT);
+    if (flows(device, all)) return flow_solve_workspace(all, nullptr);
+    const int64_t widened = task->mixed ? factors_of(*task).batch * all.n * all.n : 0;
+    return nd_cublas_workspace(ND_GEMM_SUBTRACT) + widened * sizeof(double);
 }
 
 nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
 {
-    const systems all = systems_of(*task);
+    systems all = systems_of(*task);
     const int64_t elements = all.batch * all.n * all.columns;
     if (elements == 0) return nd_ok();
     if (all.n <= block_order) return substitute(stream, all);
@@ -102,6 +111,11 @@ nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
         return nd_stream_copy(stream, all.x.data + first * size, all.b.data + first * size,
                               count * size);
     }));
+    if (task->mixed) {
+        all.lower.data = static_cast<char *>(workspace) + nd_cublas_workspace(ND_GEMM_SUBTRACT);
+        all.lower.dtype = ND_F64;
+        ND_TRY(widen_triangle(stream, factors_of(*task), task->factor, all.lower.data));
+    }
     return solve_blocked(stream, all, false, workspace);
 }
 
@@ -109,7 +123,7 @@ nd_status solve(nd_stream *stream, const nd_solve_task *task, void *workspace)
 bool solves_together(const nd_device *device, const nd_probe_task &task)
 {
     const nd_solve_task *own = task.solve;
-    if (!own || own->kind != ND_SOLVE_CHOLESKY || own->shared_factor) return false;
+    if (!own || own->kind != ND_SOLVE_CHOLESKY || own->shared_factor || own->mixed) return false;
     return task.matrices.n <= block_order ? own->columns == 1 : flows(device, systems_of(*own));
 }
 

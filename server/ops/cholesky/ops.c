@@ -58,6 +58,12 @@ static nd_shape batch_shape(const nd_frame *frame)
     return nd_shape_prefix(shape, shape->rank - 2);
 }
 
+static bool has_f64_right_sides(const nd_frame *frame)
+{
+    const nd_value *b = &frame->inputs[RIGHT_SIDES];
+    return b->given && !b->untyped && widened(b->tensor.spec.dtype) == ND_F64;
+}
+
 static nd_status plan_right_sides(nd_frame *frame, state *s)
 {
     const nd_shape *shape = nd_input_shape(frame, RIGHT_SIDES);
@@ -80,12 +86,13 @@ static nd_status plan_right_sides(nd_frame *frame, state *s)
         (nd_solve_task){*matrices, ND_SOLVE_CHOLESKY, vectors ? 1 : shape->dims[shape->rank - 1],
                         .shared_factor = batch.rank > matrix_batch.rank};
     s->solve.matrices.batch = nd_shape_count(&batch);
-    nd_want(frame, RIGHT_SIDES, matrices->dtype);
-    return nd_plan_output(frame, RESULT, matrices->dtype, shape);
+    s->solve.mixed = matrices->dtype == ND_F32 && has_f64_right_sides(frame);
+    nd_want(frame, RIGHT_SIDES, nd_solve_dtype(&s->solve));
+    return nd_plan_output(frame, RESULT, nd_solve_dtype(&s->solve), shape);
 }
 
 /* The result has the shape of b, or without b that of the matrices. */
-static nd_status plan_matrices(nd_frame *frame)
+static nd_status plan_matrices(nd_frame *frame, bool in_f64)
 {
     const nd_shape *shape = nd_input_shape(frame, MATRICES);
     if (shape->rank < 2 || shape->dims[shape->rank - 1] != shape->dims[shape->rank - 2])
@@ -96,22 +103,26 @@ static nd_status plan_matrices(nd_frame *frame)
     state *s = ND_STATE(state, frame);
     const nd_shape batch = batch_shape(frame);
     const nd_dtype own = widened(nd_input_dtype(frame, MATRICES));
-    const nd_value *b = &frame->inputs[RIGHT_SIDES];
-    const bool wide_b = b->given && !b->untyped && widened(b->tensor.spec.dtype) == ND_F64;
-    const nd_matrices matrices = {wide_b ? ND_F64 : own, nd_shape_count(&batch),
+    const nd_matrices matrices = {in_f64 ? ND_F64 : own, nd_shape_count(&batch),
                                   shape->dims[shape->rank - 1], frame->arguments[UPPER].flag};
     s->input = (nd_matrix_input){frame->scratch, &frame->inputs[MATRICES], matrices};
     s->singular_limit = nd_singular_limit(own);
     s->check = frame->arguments[CHECK].flag;
     s->checks_triangle = s->check && !frame->arguments[UPPER].given;
     nd_want(frame, MATRICES, matrices.dtype);
-    return b->given ? plan_right_sides(frame, s)
-                    : nd_plan_output(frame, RESULT, matrices.dtype, shape);
+    return nd_is_given(frame, RIGHT_SIDES) ? plan_right_sides(frame, s)
+                                           : nd_plan_output(frame, RESULT, matrices.dtype, shape);
+}
+
+/* A factor is checked and read as it is, whatever b's dtype, since a solve can widen it exactly. */
+static nd_status plan_with_factor(nd_frame *frame)
+{
+    return plan_matrices(frame, false);
 }
 
 static nd_status plan_factoring(nd_frame *frame)
 {
-    ND_TRY(plan_matrices(frame));
+    ND_TRY(plan_matrices(frame, has_f64_right_sides(frame)));
     state *s = ND_STATE(state, frame);
     const nd_scalar *arguments = frame->arguments;
     const nd_shape batch = batch_shape(frame);
@@ -132,7 +143,7 @@ static nd_status plan_factoring(nd_frame *frame)
 
 static nd_status plan_logdet(nd_frame *frame)
 {
-    ND_TRY(plan_matrices(frame));
+    ND_TRY(plan_with_factor(frame));
     const nd_shape batch = batch_shape(frame);
     return nd_plan_output(frame, RESULT, nd_input_dtype(frame, MATRICES), &batch);
 }
@@ -367,7 +378,7 @@ const nd_op nd_cholesky_ops[] = {
      .inputs = (const nd_port[]){FACTOR_INPUT, B_INPUT, {0}},
      .arguments = (const nd_argument[]){FACTOR_ARGUMENTS, {0}},
      .outputs = (const nd_port[]){X_OUTPUT, {0}},
-     .plan = plan_matrices, .enqueue = enqueue_cholesky_solve, .finish = finish_with_factor},
+     .plan = plan_with_factor, .enqueue = enqueue_cholesky_solve, .finish = finish_with_factor},
     {.name = "spd_solve",
      .doc = "Factors each matrix and solves A x = b.",
      .inputs = (const nd_port[]){A_INPUT, B_INPUT, {0}},
@@ -383,13 +394,13 @@ const nd_op nd_cholesky_ops[] = {
      .arguments = (const nd_argument[]){
          FACTOR_ARGUMENTS, {"transpose", ND_ARGUMENT_BOOL, .doc = "solve T^T x = b"}, {0}},
      .outputs = (const nd_port[]){X_OUTPUT, {0}},
-     .plan = plan_matrices, .enqueue = enqueue_triangular_solve, .finish = finish_with_factor},
+     .plan = plan_with_factor, .enqueue = enqueue_triangular_solve, .finish = finish_with_factor},
     {.name = "cholesky_inverse",
      .doc = "Inverts A, given its factor.",
      .inputs = (const nd_port[]){FACTOR_INPUT, {0}},
      .arguments = (const nd_argument[]){FACTOR_ARGUMENTS, {0}},
      .outputs = (const nd_port[]){{"inverse", "[..., n, n], symmetric"}, {0}},
-     .plan = plan_matrices, .enqueue = enqueue_inverse, .finish = finish_with_factor},
+     .plan = plan_with_factor, .enqueue = enqueue_inverse, .finish = finish_with_factor},
     {.name = "cholesky_logdet",
      .doc = "The natural logarithm of the determinant of A, given its factor.",
      .inputs = (const nd_port[]){{"factor", "[..., n, n], lower or upper triangular"}, {0}},

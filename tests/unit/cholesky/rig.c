@@ -123,9 +123,10 @@ static array scratch(const rig *r, size_t bytes)
 }
 
 /* rows of length values each. With one_triangle, they are the rows of square matrices. */
-static array input(rig *r, const double *values, int64_t rows, int64_t length, bool one_triangle)
+static array input(rig *r, nd_dtype dtype, const double *values, int64_t rows, int64_t length,
+                   bool one_triangle)
 {
-    array a = poisoned(r, r->matrices.dtype, rows * length, NAN_BYTE);
+    array a = poisoned(r, dtype, rows * length, NAN_BYTE);
     a.host = zeroed(a.count, nd_dtype_size(a.dtype));
     for (int64_t row = 0; length && row < rows; row++) {
         const int64_t diagonal = row % length;
@@ -140,7 +141,7 @@ static array input(rig *r, const double *values, int64_t rows, int64_t length, b
 
 static array triangles(rig *r, const double *values, int64_t batch)
 {
-    return input(r, values, batch * r->matrices.n, r->matrices.n, true);
+    return input(r, r->matrices.dtype, values, batch * r->matrices.n, r->matrices.n, true);
 }
 
 static void end_array(rig *r, const char *name, array *a)
@@ -216,9 +217,9 @@ double *run_solve(rig *r, nd_solve_task task, const double *factor, const double
 {
     const int64_t batch = r->matrices.batch, rows = batch * r->matrices.n;
     array triangle = triangles(r, factor, task.shared_factor ? 1 : batch);
-    array right = input(r, b, rows, task.columns, false);
-    array x = output(r, rows * task.columns);
     task.matrices = r->matrices;
+    array right = input(r, nd_solve_dtype(&task), b, rows, task.columns, false);
+    array x = poisoned(r, right.dtype, right.count, HUGE_BYTE);
     task.factor = triangle.device;
     task.b = right.device;
     task.x = x.device;
@@ -253,7 +254,8 @@ double *run_logdet(rig *r, const double *factor)
 
 double *run_shift(rig *r, const double *a, double shift)
 {
-    array shifted = input(r, a, r->matrices.batch * r->matrices.n, r->matrices.n, false);
+    array shifted =
+        input(r, r->matrices.dtype, a, r->matrices.batch * r->matrices.n, r->matrices.n, false);
     rig_require(r, kernels()->shift_diagonal(r->stream, &r->matrices, shifted.device, 1, shift));
     return end_output(r, "a", &shifted);
 }

@@ -71,10 +71,9 @@ static void free_factors(factors *f)
 
 /* One matrix's result is near what is wanted, or all NaN if its factor is. */
 static void compare(const rig *r, int64_t index, bool failed, int64_t count, const double *got,
-                    const double *wanted, double epsilons)
+                    const double *wanted, double bound)
 {
     const double error = relative_error(count, got, wanted);
-    const double bound = epsilons * epsilon_of(r->matrices.dtype);
     if (failed)
         rig_expect(r, all_nan(count, got), "matrix %" PRId64 " is not all NaN", index);
     else
@@ -86,9 +85,11 @@ static void check_solve(rig *r, factors *f, nd_solve_task task)
 {
     const int64_t n = f->shape.n, batch = f->shape.batch, count = n * task.columns;
     const int64_t failed = task.shared_factor ? -1 : f->failed;
+    const nd_dtype dtype = task.mixed ? ND_F64 : r->matrices.dtype;
     double *b = zeroed(batch * count, sizeof *b);
     for (int64_t i = 0; i < batch * count; i++)
-        b[i] = i / count == failed ? 0 : (float)random_uniform(&f->random) - 0.5f;
+        b[i] = i / count == failed ? 0 : random_uniform(&f->random) - 0.5;
+    round_to(dtype, batch * count, b);
     double *x = run_solve(r, task, f->stored, b);
     for (int64_t i = 0; i < batch; i++) {
         const double *l = f->lower + (task.shared_factor ? 0 : i * f->size);
@@ -98,7 +99,7 @@ static void check_solve(rig *r, factors *f, nd_solve_task task)
         reference_solve(n, task.columns, l,
                         both || (task.kind == ND_SOLVE_TRANSPOSED) != r->matrices.upper, wanted);
         compare(r, i, i == failed, count, x + i * count, wanted,
-                both ? CHOLESKY_ERROR : TRIANGLE_ERROR);
+                (both ? CHOLESKY_ERROR : TRIANGLE_ERROR) * epsilon_of(dtype));
     }
     free(x);
     free(b);
@@ -110,13 +111,17 @@ static void solve_case(rig *r, const void *plan, size_t index)
     static const char *const names[] = {"triangular", "transposed", "Cholesky"};
     factors f = make_factors(r, index, "solve");
     for (nd_solve_kind kind = 0; kind < ND_COUNT(names); kind++) {
-        for (int shared = 0; shared < 2; shared++) {
+        for (int way = 0; way < (r->matrices.dtype == ND_F32 ? 4 : 2); way++) {
+            const bool shared = way % 2, mixed = way / 2;
             if (test_small() && shared != (kind == index % 3)) continue;
-            rig_name_case(r, r->matrices, "%s solve of %" PRId64 " columns%s", names[kind],
-                          f.shape.columns, shared ? " with one factor" : "");
-            check_solve(
-                r, &f,
-                (nd_solve_task){.kind = kind, .columns = f.shape.columns, .shared_factor = shared});
+            rig_name_case(r, r->matrices, "%s solve of %" PRId64 " columns%s%s", names[kind],
+                          f.shape.columns, mixed ? " of f64" : "",
+                          shared ? " with one factor" : "");
+            check_solve(r, &f,
+                        (nd_solve_task){.kind = kind,
+                                        .columns = f.shape.columns,
+                                        .shared_factor = shared,
+                                        .mixed = mixed});
         }
     }
     free_factors(&f);
@@ -169,7 +174,8 @@ static void invert_case(rig *r, const void *plan, size_t index)
             wanted[k] = k % (n + 1) == 0;
         reference_solve(n, n, f.lower + i * f.size, false, wanted);
         reference_solve(n, n, f.lower + i * f.size, true, wanted);
-        compare(r, i, i == f.failed, f.size, inverse, wanted, CHOLESKY_ERROR);
+        compare(r, i, i == f.failed, f.size, inverse, wanted,
+                CHOLESKY_ERROR * epsilon_of(r->matrices.dtype));
 
         memcpy(wanted, inverse, f.size * sizeof *wanted);
         transpose(n, wanted);
