@@ -11,6 +11,7 @@
 #include "proto_json/inference.h"
 #include "proto_json/npy.h"
 #include "proto_json/safetensors.h"
+#include "proto_json/triangles.h"
 #include "proto_json/widen.h"
 
 #define BLOCK_BYTES 16384
@@ -174,8 +175,9 @@ static void swap_elements(element_block *block, size_t count, size_t size)
 }
 
 /* Passes on the next bytes of the current tensor. */
-static nd_status write_plain(nd_decoder *decoder, const void *bytes, size_t length)
+static nd_status write_plain(void *context, const void *bytes, size_t length)
 {
+    const nd_decoder *decoder = context;
     const nd_tensor_sink *sink = &decoder->options.sink;
     return length ? sink->write(sink->context, decoder->current, bytes, length) : nd_ok();
 }
@@ -210,7 +212,8 @@ static nd_status deliver(nd_decoder *decoder, const uint8_t *bytes, size_t lengt
             part = ND_MIN(part, BLOCK_BYTES / 2);
             ND_TRY(write_converted(decoder, bytes, part));
         } else {
-            ND_TRY(write_plain(decoder, bytes, part));
+            const nd_triangles triangles = nd_triangles_of(&tensor->spec, tensor->packing);
+            ND_TRY(nd_unpack(&triangles, decoder->consumed, bytes, part, write_plain, decoder));
         }
         bytes += part;
         length -= part;

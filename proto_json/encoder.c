@@ -17,8 +17,9 @@ typedef struct {
     size_t text_offset;
     const void *handle;
     bool as_json;
-    nd_spec spec;            /* as JSON */
-    uint64_t offset, length; /* as bytes */
+    nd_spec spec;              /* as JSON, or packed */
+    uint64_t offset, length;   /* as bytes */
+    nd_matrix_packing packing; /* of those bytes */
 } insert;
 
 struct nd_encoder {
@@ -92,7 +93,17 @@ void nd_encoder_quote(nd_encoder *encoder, const char *string)
 
 void nd_encoder_add_bytes(nd_encoder *encoder, const void *handle, uint64_t offset, uint64_t length)
 {
-    if (length) add_insert(encoder, (insert){.handle = handle, .offset = offset, .length = length});
+    nd_encoder_add_range(encoder, &(nd_encoder_tensor){.handle = handle}, offset, length);
+}
+
+void nd_encoder_add_range(nd_encoder *encoder, const nd_encoder_tensor *tensor, uint64_t offset,
+                          uint64_t length)
+{
+    if (length)
+        add_insert(
+            encoder,
+            (insert){
+                .handle = tensor->handle, .spec = tensor->spec, offset, length, tensor->packing});
 }
 
 void nd_encoder_add_tensor(nd_encoder *encoder, nd_format format, const nd_encoder_tensor *tensor)
@@ -109,7 +120,7 @@ void nd_encoder_add_tensor(nd_encoder *encoder, nd_format format, const nd_encod
         remember(encoder, nd_npy_write_header(&encoder->text, spec));
     else if (format != ND_FORMAT_RAW)
         remember(encoder, nd_fail(ND_INTERNAL, "one tensor is written as JSON, .npy or raw bytes"));
-    nd_encoder_add_bytes(encoder, tensor->handle, 0, nd_spec_bytes(spec));
+    nd_encoder_add_range(encoder, tensor, 0, nd_triangles_of(spec, tensor->packing).bytes);
 }
 
 void nd_encoder_add_list(nd_encoder *encoder, const nd_encoder_tensor *tensor)
@@ -192,8 +203,9 @@ static nd_status read_insert(nd_encoder *encoder, const insert *part, char *dst,
     }
     *length = ND_MIN(capacity, part->length - encoder->insert_sent);
     if (!*length) return nd_ok();
-    return encoder->source.read(encoder->source.context, part->handle,
-                                part->offset + encoder->insert_sent, dst, *length);
+    const nd_triangles triangles = nd_triangles_of(&part->spec, part->packing);
+    return nd_pack(&triangles, encoder->source, part->handle, part->offset + encoder->insert_sent,
+                   dst, *length);
 }
 
 /* Copies the text that comes before the current insert, or after the last. */

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/text.h"
-#include "proto_json/format.h"
+#include "proto_json/triangles.h"
 
 typedef struct nd_encoder nd_encoder;
 
@@ -18,6 +18,9 @@ void nd_encoder_print(nd_encoder *encoder, const char *format, ...) ND_PRINTF(2)
 void nd_encoder_quote(nd_encoder *encoder, const char *string);
 /* Adds a range of a tensor's bytes. */
 void nd_encoder_add_bytes(nd_encoder *encoder, const void *handle, uint64_t offset,
+                          uint64_t length);
+/* Adds a range of the bytes that travel of a tensor, which may be packed. */
+void nd_encoder_add_range(nd_encoder *encoder, const nd_encoder_tensor *tensor, uint64_t offset,
                           uint64_t length);
 /* Adds one tensor as JSON ({"dtype", "shape", "data"}, nested), NPY or RAW. bf16 as NPY is
  * not_acceptable. */

@@ -12,6 +12,14 @@ typedef enum {
     ND_FORMAT_INFERENCE, /* inference.h; a route declares it, and no media type does */
 } nd_format;
 
+/* Which triangle of each matrix travels; see triangles.h. */
+typedef enum {
+    ND_UNPACKED,         /* both */
+    ND_PACKED_LOWER,     /* and the other is zero */
+    ND_PACKED_UPPER,     /* and the other is zero */
+    ND_PACKED_SYMMETRIC, /* the lower one, and the other is its mirror image */
+} nd_matrix_packing;
+
 /* A tensor as a body describes it. Its shape has passed nd_shape_check. */
 typedef struct {
     const char *name; /* NULL in the formats that hold one tensor */
@@ -20,17 +28,12 @@ typedef struct {
     /* If this is not 0, the body holds unsigned elements of this size, which a decoder widens to
      * spec.dtype. See widen.h. */
     size_t unsigned_size;
+    nd_matrix_packing packing; /* never beside an unsigned_size */
 } nd_wire_tensor;
 
 static inline size_t nd_wire_element_size(const nd_wire_tensor *tensor)
 {
     return tensor->unsigned_size ? tensor->unsigned_size : nd_dtype_size(tensor->spec.dtype);
-}
-
-/* How many bytes of the body it takes. */
-static inline uint64_t nd_wire_bytes(const nd_wire_tensor *tensor)
-{
-    return (uint64_t)nd_shape_count(&tensor->spec.shape) * nd_wire_element_size(tensor);
 }
 
 /* Past one of these, reading fails with too_large. */
@@ -41,6 +44,7 @@ typedef struct {
      * it. The memory is in use until the document or decoder is freed. */
     nd_status (*charge)(void *context, uint64_t bytes);
     void *context;
+    bool allows_packing; /* a body may hold packed triangles, but a file may not */
 } nd_wire_limits;
 
 #define ND_DEFAULT_WIRE_LIMITS ((nd_wire_limits){.structure = 16 * ND_MIB, .nesting = 32})
@@ -56,7 +60,8 @@ typedef struct {
 typedef struct {
     const char *name; /* for safetensors */
     nd_spec spec;
-    const void *handle; /* must stay good as long as the encoder */
+    const void *handle;        /* must stay good as long as the encoder */
+    nd_matrix_packing packing; /* for safetensors and raw bytes */
 } nd_encoder_tensor;
 
 /* Bounds on a length in bytes; they saturate. They differ only where JSON holds a tensor. */

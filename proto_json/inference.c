@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto_json/triangles.h"
 #include "proto_json/widen.h"
 
 /* Far more than any op has. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto_json/triangles.h"
 #include "proto_json/unicode.h"
 #include "proto_json/widen.h"
 
@@ -18,6 +19,7 @@ static const char *const type_names[ND_DTYPE_COUNT] = {
 typedef struct {
     nd_wire_tensor tensor;
     const char *type_name;
+    bool allows_packing;
     int64_t begin, end;
     size_t rank; /* among the keys; orders empty tensors that share an offset */
 } entry;
@@ -54,6 +56,17 @@ static nd_status read_shape(const cJSON *node, entry *out)
 }
 
 /* Needs the dtype and the shape. */
+static nd_status read_triangle(const cJSON *node, entry *out)
+{
+    if (!node || !out->allows_packing) return nd_ok();
+    out->tensor.packing = nd_packing_named(cJSON_GetStringValue(node));
+    if (!out->tensor.packing) return nd_fail(ND_BAD_REQUEST, "expected \"lower\" or \"upper\"");
+    if (out->tensor.unsigned_size)
+        return nd_fail(ND_BAD_ARGUMENT, "%s cannot be packed; send it whole", out->type_name);
+    return nd_check_packable(&out->tensor.spec.shape);
+}
+
+/* Needs all the other fields. */
 static nd_status read_offsets(const cJSON *node, entry *out)
 {
     int64_t range[2] = {0};
@@ -76,7 +89,10 @@ static nd_status read_entry(const cJSON *node, entry *out)
     static const struct {
         const char *key;
         nd_status (*read)(const cJSON *node, entry *out);
-    } fields[] = {{"dtype", read_dtype}, {"shape", read_shape}, {"data_offsets", read_offsets}};
+    } fields[] = {{"dtype", read_dtype},
+                  {"shape", read_shape},
+                  {"triangle", read_triangle},
+                  {"data_offsets", read_offsets}};
 
     if (!cJSON_IsObject(node))
         return nd_fail(ND_BAD_REQUEST, "tensor \"%.100s\" is %s, not an object", node->string,
@@ -135,14 +151,14 @@ static nd_status arrange(entry *entries, nd_safetensors_header *header)
 }
 
 /* entries grows as an array of them. */
-static nd_status read_entries(nd_safetensors_header *header, nd_text *entries)
+static nd_status read_entries(nd_safetensors_header *header, bool allows_packing, nd_text *entries)
 {
     for (const cJSON *node = header->json.root->child; node; node = node->next) {
         if (!strcmp(node->string, METADATA_KEY)) {
             ND_TRY(read_metadata(node, header));
             continue;
         }
-        entry next = {.rank = header->count++};
+        entry next = {.allows_packing = allows_packing, .rank = header->count++};
         ND_TRY(read_entry(node, &next));
         nd_text_append(entries, &next, sizeof next);
     }
@@ -160,7 +176,7 @@ nd_status nd_safetensors_read_header(nd_text *text, nd_wire_limits limits,
         return nd_fail(ND_BAD_REQUEST, "expected a JSON object in plain UTF-8");
 
     nd_text entries = {0};
-    const nd_status st = read_entries(out, &entries);
+    const nd_status st = read_entries(out, limits.allows_packing, &entries);
     nd_text_free(&entries);
     return st;
 }
@@ -204,13 +220,16 @@ nd_status nd_safetensors_write_header(nd_text *out, const nd_encoder_tensor *con
         if (!tensors[i]->name || !strcmp(tensors[i]->name, METADATA_KEY))
             return nd_fail(ND_NOT_ACCEPTABLE,
                            "a tensor in safetensors needs a name other than " METADATA_KEY);
+        const nd_matrix_packing packing = tensors[i]->packing;
         const uint64_t begin = offset;
-        if (__builtin_add_overflow(begin, nd_spec_bytes(spec), &offset))
+        if (__builtin_add_overflow(begin, nd_triangles_of(spec, packing).bytes, &offset))
             return nd_fail(ND_TOO_LARGE, "the tensors are too large to count");
         write_key(out, i == 0 && !metadata, tensors[i]->name);
         nd_text_print(out,
-                      "{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}",
+                      "{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]",
                       type_names[spec->dtype], nd_shape_show(&spec->shape).text, begin, offset);
+        if (packing) nd_text_print(out, ",\"triangle\":\"%s\"", nd_packing_name(packing));
+        nd_text_append(out, "}", 1);
     }
     nd_text_print(out, "}%*s", (int)(-(out->length - start + 1) % DATA_ALIGNMENT), "");
     ND_TRY(nd_text_status(out));

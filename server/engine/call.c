@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto_json/triangles.h"
+
 #define STORE_PREFIX "store."
 
 const nd_argument nd_ttl_argument = {"ttl", ND_ARGUMENT_REAL, .min = 0.001, .max = INFINITY,
@@ -14,6 +16,24 @@ void nd_call_open(nd_call *call, const nd_op *op)
     *call = (nd_call){.op = op};
     for (int i = 0; op->arguments[i].name; i++)
         call->arguments[i] = op->arguments[i].fallback;
+}
+
+static bool has_failures(const nd_call *call)
+{
+    for (size_t i = 0; i < ND_MAX_NOTES && call->notes[i].name; i++)
+        if (!strcmp(call->notes[i].name, "Failed")) return call->notes[i].value > 0;
+    return false;
+}
+
+nd_matrix_packing nd_call_packing(const nd_call *call, int output)
+{
+    const nd_structure structure = call->op->outputs[output].structure;
+    if (structure == ND_GENERAL || !nd_worth_packing(&call->outputs[output].spec))
+        return ND_UNPACKED;
+    if (structure == ND_SYMMETRIC_MATRICES) return ND_PACKED_SYMMETRIC;
+    if (has_failures(call)) return ND_UNPACKED;
+    const bool upper = call->arguments[nd_argument_find(call->op->arguments, "upper")].flag;
+    return upper ? ND_PACKED_UPPER : ND_PACKED_LOWER;
 }
 
 void nd_call_drop_inputs(nd_call *call)

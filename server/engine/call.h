@@ -53,6 +53,10 @@ nd_status nd_call_check(const nd_call *call);
 
 bool nd_call_stores(const nd_call *call);
 
+/* Once the call has run: the packing that loses nothing of an output, if that is worth its while.
+ */
+nd_matrix_packing nd_call_packing(const nd_call *call, int output);
+
 void nd_call_drop_inputs(nd_call *call);
 /* A dropped output keeps its spec. */
 void nd_call_drop_output(nd_call *call, int index);

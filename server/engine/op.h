@@ -15,6 +15,15 @@ typedef enum {
     ND_INTEGERS, /* see nd_want_integers */
 } nd_takes;
 
+/* What a port's square matrices are, which tells when one triangle of them can stay off the wire.
+ * An op that has such a port has the argument upper. If it can fail for single matrices, it has the
+ * note Failed. */
+typedef enum {
+    ND_GENERAL,
+    ND_SYMMETRIC_MATRICES,  /* as an input, it may also be zero above the diagonal */
+    ND_TRIANGULAR_MATRICES, /* as an output, only if no matrix has failed */
+} nd_structure;
+
 /* An input or an output. Lists of them end with one that has no name. */
 typedef struct {
     const char *name;
@@ -28,6 +37,7 @@ typedef struct {
     bool reread;
     /* An output that the executor does not allocate, since enqueue may make it from an input. */
     bool in_place;
+    nd_structure structure;
 } nd_port;
 
 /* A figure for callers whose reply holds only the first output; it is sent as X-Numd-<name>. */
@@ -62,6 +72,9 @@ typedef struct {
      * wait and look closer, and then refuses the call or lets it stand. It may rewrite outputs only
      * if the plan said that the op waits. */
     nd_status (*finish)(nd_frame *frame, const void *alarms);
+    /* Up to this order, the results for a matrix have the same bits in any batch, on every back
+     * end. Clients may then send a batch in slices, each as a call of its own. */
+    int64_t max_sliced_order;
 } nd_op;
 
 /* What an op's functions work with. The arrays are in the order of the row's lists. */

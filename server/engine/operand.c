@@ -50,6 +50,14 @@ nd_status nd_operands_hold(nd_operands *list, const char *name, const nd_tensor 
     return nd_ok();
 }
 
+nd_status nd_operands_hold_packed(nd_operands *list, const char *name, const nd_tensor *tensor,
+                                  nd_matrix_packing packing)
+{
+    ND_TRY(nd_operands_hold(list, name, tensor));
+    list->items[list->count - 1].operand.packing = packing;
+    return nd_ok();
+}
+
 void nd_operands_free(nd_operands *list)
 {
     for (size_t i = 0; i < list->count; i++) {

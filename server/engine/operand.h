@@ -1,6 +1,7 @@
 /* A tensor as a request gave it, and the same tensor once it is ready to compute on. */
 #pragma once
 
+#include "proto_json/format.h"
 #include "server/engine/verdict.h"
 
 /* Either a buffer's name or a staged tensor, and it owns whichever it is. {0} is "not given". */
@@ -8,8 +9,9 @@ typedef struct {
     char *buffer;
     nd_tensor tensor;
     bool column_major;
-    bool untyped; /* a bare list, read as f64 until its place says what it should be */
-    bool convert; /* to dtype, once resolved */
+    nd_matrix_packing packing; /* in which a reply is to send it */
+    bool untyped;              /* a bare list, read as f64 until its place says what it should be */
+    bool convert;              /* to dtype, once resolved */
     nd_dtype dtype;
 } nd_operand;
 
@@ -33,6 +35,9 @@ typedef struct {
 nd_status nd_operands_add(nd_operands *list, const char *name, nd_operand **out);
 /* Adds a tensor, and holds it. */
 nd_status nd_operands_hold(nd_operands *list, const char *name, const nd_tensor *tensor);
+/* Does the same for a tensor of which a reply is to send one triangle. */
+nd_status nd_operands_hold_packed(nd_operands *list, const char *name, const nd_tensor *tensor,
+                                  nd_matrix_packing packing);
 /* Leaves it at {0}. */
 void nd_operands_free(nd_operands *list);
 

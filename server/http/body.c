@@ -1,5 +1,6 @@
 #include "server/http/body.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,7 +30,8 @@ static nd_status charge_host(void *context, uint64_t bytes)
 static nd_wire_limits wire_limits(nd_body *body)
 {
     const nd_limits *limits = body->options.limits;
-    return (nd_wire_limits){body->options.structure, (int)limits->max_nesting, charge_host, body};
+    return (nd_wire_limits){body->options.structure, (int)limits->max_nesting, charge_host, body,
+                            .allows_packing = true};
 }
 
 static nd_status check_length(const nd_body *body, uint64_t length)
@@ -54,6 +56,13 @@ nd_status nd_check_rank(const nd_shape *shape, const nd_limits *limits)
                    (int)limits->max_dimensions);
 }
 
+nd_status nd_check_received_packing(nd_matrix_packing packing)
+{
+    if (packing != ND_PACKED_SYMMETRIC) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT,
+                   "a triangle that is sent is lower or upper; only replies have symmetric");
+}
+
 static nd_status stage(nd_body *body, const nd_spec *spec, nd_tensor *out)
 {
     ND_TRY(nd_check_rank(&spec->shape, body->options.limits));
@@ -75,6 +84,7 @@ static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, s
     body->metadata = metadata;
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {
+        ND_TRY(nd_check_received_packing(tensors[i].packing));
         total += nd_spec_bytes(&tensors[i].spec);
         ND_TRY(check_length(body, total));
     }
@@ -179,8 +189,24 @@ static nd_status add_piece(nd_body *body, uint64_t bytes)
     return nd_holdings_add(&body->pieces, piece);
 }
 
-static nd_status feed_plain(nd_body *body, const char *bytes, size_t length)
+/* Gives the bytes that the first length of a plain body come to, once they are unpacked. */
+static nd_status measure_plain(const nd_body *body, uint64_t length, uint64_t *out)
 {
+    const nd_triangles *triangles = &body->options.triangles;
+    const uint64_t offset = body->options.offset;
+    if (triangles->packing && (offset > triangles->bytes || length > triangles->bytes - offset))
+        return nd_fail(ND_BAD_ARGUMENT,
+                       "%" PRIu64 " bytes at offset %" PRIu64
+                       " run past the end of the triangles, which have %" PRIu64,
+                       length, offset, triangles->bytes);
+    *out = nd_unpacked_offset(triangles, offset + length) - nd_unpacked_offset(triangles, offset);
+    return check_length(body, *out);
+}
+
+static nd_status write_plain(void *context, const void *unpacked, size_t length)
+{
+    nd_body *body = context;
+    const char *bytes = unpacked;
     while (length > 0) {
         if (body->piece_room == 0)
             ND_TRY(add_piece(body, ND_MIN(ND_MAX(body->received, SMALLEST_PIECE), LARGEST_PIECE)));
@@ -192,6 +218,21 @@ static nd_status feed_plain(nd_body *body, const char *bytes, size_t length)
         length -= taken;
     }
     return nd_ok();
+}
+
+static nd_status feed_plain(nd_body *body, const void *bytes, size_t length)
+{
+    ND_TRY(measure_plain(body, body->received, &body->plain_bytes));
+    const uint64_t offset = body->options.offset + body->received - length;
+    return nd_unpack(&body->options.triangles, offset, bytes, length, write_plain, body);
+}
+
+static nd_status open_plain(nd_body *body)
+{
+    const bool known = body->options.length != ND_UNKNOWN_LENGTH;
+    uint64_t bytes;
+    ND_TRY(measure_plain(body, known ? body->options.length : 0, &bytes));
+    return known ? add_piece(body, bytes) : nd_ok();
 }
 
 static bool starts_like_a_number(const nd_body *body)
@@ -269,10 +310,7 @@ nd_status nd_body_open(nd_body *body, const nd_body_options *options)
 {
     body->options = *options;
     body->host.account = &options->heap->host;
-    if (options->plain) {
-        ND_TRY(check_length(body, options->length));
-        return options->length == ND_UNKNOWN_LENGTH ? nd_ok() : add_piece(body, options->length);
-    }
+    if (options->plain) return open_plain(body);
     const char *dtype = nd_uri_get(options->uri, "dtype"),
                *shape = nd_uri_get(options->uri, "shape");
     body->has_dtype = dtype != NULL;

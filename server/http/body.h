@@ -5,6 +5,7 @@
 
 #include "proto_json/decoder.h"
 #include "proto_json/json_tensor.h"
+#include "proto_json/triangles.h"
 #include "server/core/transfer.h"
 #include "server/engine/store.h"
 #include "server/http/uri.h"
@@ -19,6 +20,9 @@ typedef struct {
     const nd_uri *uri;      /* for dtype and shape */
     uint64_t header_length; /* of an INFERENCE body */
     bool plain;             /* just bytes, with no format at all */
+    /* If the plain bytes are packed: what they are a range of, and where that starts. */
+    nd_triangles triangles;
+    uint64_t offset;
 } nd_body_options;
 
 /* Start it at {0}; a body that is never opened ignores what it is fed. */
@@ -43,9 +47,9 @@ typedef struct {
     nd_operands tensors;
     const cJSON *metadata; /* the decoder's, or NULL */
 
-    /* A plain body: received bytes, end to end. The last block may have room to spare. */
+    /* A plain body: its bytes, unpacked and end to end. The last block may have room to spare. */
     nd_holdings pieces;
-    uint64_t piece_room;
+    uint64_t plain_bytes, piece_room;
 } nd_body;
 
 /* Roughly what the decoder, the body and the work each keep about a staged tensor. */
@@ -61,6 +65,8 @@ nd_status nd_body_finish(nd_body *body);
 /* Leaves it at {0}. */
 void nd_body_close(nd_body *body);
 
+/* Refuses a packing that only replies can have. */
+nd_status nd_check_received_packing(nd_matrix_packing packing);
 /* Fails with too_large if the operator allows fewer dimensions. */
 nd_status nd_check_rank(const nd_shape *shape, const nd_limits *limits);
 

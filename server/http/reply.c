@@ -134,13 +134,14 @@ nd_status nd_reply_member(nd_reply *reply, const char *name, const nd_tensor *te
 }
 
 nd_status nd_reply_bytes(nd_reply *reply, nd_client *client, const nd_tensor *tensor,
-                         uint64_t offset, uint64_t length)
+                         nd_matrix_packing packing, uint64_t offset, uint64_t length)
 {
     nd_encoder *encoder;
     nd_encoder_tensor held;
     ND_TRY(nd_reply_content(reply, client, ND_FORMAT_RAW, &encoder));
     ND_TRY(nd_reply_hold(reply, NULL, tensor, &held));
-    nd_encoder_add_bytes(encoder, held.handle, offset, length);
+    held.packing = packing;
+    nd_encoder_add_range(encoder, &held, offset, length);
 
     const nd_shape *shape = &tensor->spec.shape;
     nd_text dims = {0};
@@ -157,7 +158,7 @@ nd_status nd_reply_tensor(nd_reply *reply, nd_client *client, nd_format format, 
                           const nd_tensor *tensor)
 {
     if (format == ND_FORMAT_RAW)
-        return nd_reply_bytes(reply, client, tensor, 0, tensor->block->bytes);
+        return nd_reply_bytes(reply, client, tensor, ND_UNPACKED, 0, tensor->block->bytes);
     nd_encoder *encoder;
     nd_encoder_tensor held;
     ND_TRY(nd_reply_content(reply, client, format, &encoder));
@@ -177,9 +178,11 @@ nd_status nd_reply_safetensors(nd_reply *reply, nd_client *client, const nd_oper
     nd_encoder_tensor *held = calloc(tensors->count + 1, sizeof *held);
     if (!held) return nd_no_host_memory();
     nd_status st = nd_ok();
-    for (size_t i = 0; i < tensors->count && !st.code; i++)
-        st = nd_reply_hold(reply, tensors->items[i].name, &tensors->items[i].operand.tensor,
-                           &held[i]);
+    for (size_t i = 0; i < tensors->count && !st.code; i++) {
+        const nd_named_operand *item = &tensors->items[i];
+        st = nd_reply_hold(reply, item->name, &item->operand.tensor, &held[i]);
+        held[i].packing = item->operand.packing;
+    }
     if (!st.code) nd_encoder_add_safetensors(encoder, held, tensors->count, metadata);
     free(held);
     return st;

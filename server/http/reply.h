@@ -41,11 +41,11 @@ nd_status nd_reply_hold(nd_reply *reply, const char *name, const nd_tensor *tens
 /* Holds the tensor, and adds `"name": tensor` to the JSON object that the content has open. */
 nd_status nd_reply_member(nd_reply *reply, const char *name, const nd_tensor *tensor);
 /* These start the content and hold the tensor, for a reply that is one tensor or a range of its
- * bytes. */
+ * bytes, which are counted after packing. */
 nd_status nd_reply_tensor(nd_reply *reply, nd_client *client, nd_format format, const char *name,
                           const nd_tensor *tensor);
 nd_status nd_reply_bytes(nd_reply *reply, nd_client *client, const nd_tensor *tensor,
-                         uint64_t offset, uint64_t length);
+                         nd_matrix_packing packing, uint64_t offset, uint64_t length);
 
 /* Makes the reply a safetensors file of the named tensors. metadata is key, value, ..., NULL; or
  * NULL. */

@@ -67,9 +67,10 @@ nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement)
     return expect_body(request, (nd_body_options){.placement = placement});
 }
 
-nd_status nd_request_expect_bytes(nd_request *request)
+nd_status nd_request_expect_bytes(nd_request *request, nd_triangles triangles, uint64_t offset)
 {
-    return expect_body(request, (nd_body_options){.placement = ND_RESIDENT, .plain = true});
+    return expect_body(
+        request, (nd_body_options){.placement = ND_RESIDENT, .plain = true, triangles, offset});
 }
 
 nd_status nd_request_expect_inference(nd_request *request, nd_placement placement,

@@ -52,7 +52,8 @@ void nd_request_take_turn(nd_request *request);
 
 /* A route's begin calls one of these three, or else the request's body is ignored. */
 nd_status nd_request_expect_tensors(nd_request *request, nd_placement placement);
-nd_status nd_request_expect_bytes(nd_request *request);
+/* The body is those of a tensor's bytes, packed or not, that start at offset. */
+nd_status nd_request_expect_bytes(nd_request *request, nd_triangles triangles, uint64_t offset);
 /* The body is header_length bytes of JSON and then tensors, or JSON alone if that length is 0. */
 nd_status nd_request_expect_inference(nd_request *request, nd_placement placement,
                                       uint64_t header_length);

@@ -16,6 +16,11 @@ nd_status nd_answer_work(const nd_work *work, nd_reply *reply)
     return work->outcome;
 }
 
+nd_matrix_packing nd_work_packing(const nd_http_work *work, const nd_call *call, int output)
+{
+    return work->packs ? nd_call_packing(call, output) : ND_UNPACKED;
+}
+
 /* Without the turn, and not counted among the client's requests: either could keep out the very
  * request that it waits for. */
 static void wait_aside(nd_request *request)
@@ -42,6 +47,7 @@ nd_status nd_begin_work(nd_request *request, nd_http_work *work)
     work->preconditions = request->preconditions;
     request->preconditions = (nd_preconditions){0};
     work->is_job = nd_header_lists(nd_request_header(request, "Prefer"), "respond-async");
+    work->packs = nd_header_lists(nd_request_header(request, "Prefer"), "triangles");
     nd_heap *heap = &request->client->heap;
     work->work.charge.account = work->is_job ? &heap->records : &heap->host;
     work->max_json = nd_request_limits(request)->max_json;

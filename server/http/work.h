@@ -15,6 +15,7 @@ struct nd_http_work {
     nd_client *client; /* outlives it: the request holds the client, or it is one of its jobs */
     bool is_job;
     nd_format format; /* for the tensors in its reply */
+    bool packs;       /* the caller prefers triangles */
     uint64_t max_json;
     nd_preconditions preconditions; /* its perform checks them, and its destroy frees them */
 };
@@ -29,6 +30,9 @@ nd_status nd_dispatch(nd_request *request, nd_format natural);
 
 /* For the perform of work that runs a program: checks the preconditions, and submits it. */
 nd_status nd_submit_conditionally(nd_http_work *work, nd_program *program);
+
+/* For the answer of such work: how its reply sends or describes a call's output. */
+nd_matrix_packing nd_work_packing(const nd_http_work *work, const nd_call *call, int output);
 
 /* Makes the reply of work that has finished, and returns its outcome. */
 nd_status nd_answer_work(const nd_work *work, nd_reply *reply);

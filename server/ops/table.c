@@ -1,5 +1,6 @@
 #include "server/ops/table.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "kernels/cholesky/cholesky.h"
@@ -37,11 +38,14 @@ nd_status nd_op_find(const char *name, const nd_op **out)
 
 static void describe_ports(const char *key, const nd_port *ports, nd_text *out)
 {
+    static const char *const structures[] = {
+        [ND_SYMMETRIC_MATRICES] = "symmetric", [ND_TRIANGULAR_MATRICES] = "triangular"};
     nd_text_print(out, ", \"%s\": [", key);
     for (const nd_port *port = ports; port->name; port++) {
         nd_text_item(out, "{\"name\": \"%s\", \"optional\": %s", port->name,
                      port->optional ? "true" : "false");
         nd_text_member(out, "doc", port->doc);
+        nd_text_member(out, "matrices", structures[port->structure]);
         nd_text_print(out, "}");
     }
     nd_text_print(out, "]");
@@ -59,6 +63,8 @@ static void describe_op(const nd_op *op, const char *family, nd_text *out)
     }
     nd_text_print(out, "]");
     describe_ports("outputs", op->outputs, out);
+    if (op->max_sliced_order)
+        nd_text_item(out, "\"max_sliced_order\": %" PRId64, op->max_sliced_order);
     nd_text_print(out, "}");
 }
 

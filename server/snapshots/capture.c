@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "proto_json/safetensors.h"
+#include "proto_json/triangles.h"
 #include "server/snapshots/disk.h"
 
 /* Copies are fastest between aligned addresses. */

@@ -19,6 +19,8 @@ static const nd_argument
     move_argument = {"move", ND_ARGUMENT_BOOL, .doc = "renames the buffer that the body names"},
     offset_argument = {"offset", ND_ARGUMENT_INTEGER, .max = 0x1p63, .doc = "in bytes",
                        .absence = ND_REQUIRED},
+    triangle_argument = {"triangle", ND_ARGUMENT_CHOICE, .choices = nd_packing_names,
+                         .doc = "the raw bytes are that triangle of each matrix, row after row"},
     view_argument = {"view", ND_ARGUMENT_CHOICE,
                      .choices = (const char *const[]){[INFO] = "info", [MAP] = "map", NULL}};
 // clang-format on
@@ -61,6 +63,25 @@ static const char *prefix_of(const nd_request *request)
     return prefix ? prefix : "";
 }
 
+static nd_status read_packing(const nd_request *request, nd_matrix_packing *out)
+{
+    nd_scalar triangle;
+    ND_TRY(nd_request_scalar(request, &triangle_argument, &triangle));
+    *out = triangle.given ? (nd_matrix_packing)(ND_PACKED_LOWER + triangle.choice) : ND_UNPACKED;
+    return nd_ok();
+}
+
+/* For a request whose body does not describe its tensor. what is the key that makes it so. */
+static nd_status read_spec(const nd_request *request, const char *what, nd_spec *out)
+{
+    const char *dtype = nd_uri_get(&request->uri, "dtype");
+    const char *shape = nd_uri_get(&request->uri, "shape");
+    if (!shape) return nd_fail(ND_BAD_ARGUMENT, "%s needs a shape, like shape=2,3", what);
+    ND_TRY(nd_dtype_parse(dtype ? dtype : "f64", &out->dtype));
+    ND_TRY(nd_shape_parse(shape, &out->shape));
+    return nd_check_rank(&out->shape, nd_request_limits(request));
+}
+
 /* ---- Storing ---- */
 
 typedef struct {
@@ -89,16 +110,6 @@ static nd_status begin_put(nd_request *request)
     return nd_ok();
 }
 
-static nd_status describe_zeros(const nd_request *request, nd_spec *out)
-{
-    const char *dtype = nd_uri_get(&request->uri, "dtype");
-    const char *shape = nd_uri_get(&request->uri, "shape");
-    if (!shape) return nd_fail(ND_BAD_ARGUMENT, "zeros=true needs a shape, like shape=2,3");
-    ND_TRY(nd_dtype_parse(dtype ? dtype : "f64", &out->dtype));
-    ND_TRY(nd_shape_parse(shape, &out->shape));
-    return nd_check_rank(&out->shape, nd_request_limits(request));
-}
-
 static nd_status put_in_turn(nd_request *request, const put_options *options,
                              nd_named_operand *item)
 {
@@ -116,7 +127,7 @@ static nd_status put_buffer(nd_request *request)
     put_options options;
     ND_TRY(read_put_options(request, &options));
     nd_named_operand item = {.name = (char *)request->name};
-    nd_status st = options.zeros ? describe_zeros(request, &item.operand.tensor.spec)
+    nd_status st = options.zeros ? read_spec(request, "zeros=true", &item.operand.tensor.spec)
                                  : nd_body_take_only(&request->body, false, &item.operand);
     nd_body_close(&request->body);
     if (!st.code && options.move && (!item.operand.buffer || item.operand.convert))
@@ -172,30 +183,51 @@ static nd_status checkpoint_in_turn(nd_request *request)
 
 /* ---- Changing ---- */
 
-static nd_status read_offset(const nd_request *request, uint64_t *out)
+typedef struct {
+    uint64_t offset;
+    nd_matrix_packing packing;
+    nd_spec spec; /* A packed body is unpacked as it arrives, before the buffer can be looked up. */
+} patch_options;
+
+static nd_status read_patch_options(const nd_request *request, patch_options *out)
 {
-    nd_scalar value;
-    ND_TRY(nd_request_scalar(request, &offset_argument, &value));
-    if (!value.given) return nd_fail(ND_BAD_ARGUMENT, "PATCH needs ?offset=BYTES");
-    *out = (uint64_t)value.integer;
-    return nd_ok();
+    nd_scalar offset;
+    ND_TRY(nd_request_scalar(request, &offset_argument, &offset));
+    if (!offset.given) return nd_fail(ND_BAD_ARGUMENT, "PATCH needs ?offset=BYTES");
+    *out = (patch_options){(uint64_t)offset.integer};
+    ND_TRY(read_packing(request, &out->packing));
+    if (out->packing) {
+        ND_TRY(nd_check_received_packing(out->packing));
+        ND_TRY(read_spec(request, "triangle", &out->spec));
+        return nd_check_packable(&out->spec.shape);
+    }
+    if (!nd_uri_get(&request->uri, "dtype") && !nd_uri_get(&request->uri, "shape")) return nd_ok();
+    return nd_fail(ND_BAD_REQUEST, "PATCH takes dtype and shape only beside triangle");
 }
 
 static nd_status begin_patch(nd_request *request)
 {
-    uint64_t offset;
-    ND_TRY(read_offset(request, &offset));
-    return nd_request_expect_bytes(request);
+    patch_options options;
+    ND_TRY(read_patch_options(request, &options));
+    return nd_request_expect_bytes(request, nd_triangles_of(&options.spec, options.packing),
+                                   options.offset);
 }
 
 static nd_status patch_in_turn(nd_request *request)
 {
-    uint64_t offset;
+    const nd_body *body = &request->body;
+    patch_options options;
     nd_buffer *buffer;
-    ND_TRY(read_offset(request, &offset));
+    ND_TRY(read_patch_options(request, &options));
     ND_TRY(find_buffer(request, &buffer));
-    ND_TRY(nd_store_patch(request->client, buffer, offset, request->body.received,
-                          &request->body.pieces));
+    const nd_spec *spec = &buffer->tensor.spec;
+    if (options.packing && !nd_spec_equal(&options.spec, spec))
+        return nd_fail(ND_BAD_ARGUMENT, "the triangles are of %s %s, but the buffer is %s %s",
+                       nd_dtype_name(options.spec.dtype), nd_shape_show(&options.spec.shape).text,
+                       nd_dtype_name(spec->dtype), nd_shape_show(&spec->shape).text);
+    ND_TRY(nd_store_patch(request->client, buffer,
+                          nd_unpacked_offset(&body->options.triangles, options.offset),
+                          body->plain_bytes, &body->pieces));
     return answer_info(request, buffer);
 }
 
@@ -209,10 +241,12 @@ static nd_status delete_in_turn(nd_request *request)
 
 /* ---- Reading ---- */
 
-static nd_status answer_raw(nd_request *request, const nd_tensor *tensor, const char *tag)
+static nd_status answer_raw(nd_request *request, const nd_tensor *tensor, nd_matrix_packing packing,
+                            const char *tag)
 {
     nd_reply *reply = &request->reply;
-    const uint64_t size = tensor->block->bytes;
+    if (packing) ND_TRY(nd_check_packable(&tensor->spec.shape));
+    const uint64_t size = nd_triangles_of(&tensor->spec, packing).bytes;
     const char *unless_changed = nd_request_header(request, MHD_HTTP_HEADER_IF_RANGE);
     const bool whole = unless_changed && strcmp(unless_changed, tag);
     nd_range range;
@@ -229,7 +263,7 @@ static nd_status answer_raw(nd_request *request, const nd_tensor *tensor, const 
                         "bytes %" PRIu64 "-%" PRIu64 "/%" PRIu64, range.offset,
                         range.offset + range.length - 1, size);
     }
-    return nd_reply_bytes(reply, request->client, tensor, range.offset, range.length);
+    return nd_reply_bytes(reply, request->client, tensor, packing, range.offset, range.length);
 }
 
 static nd_status answer_map(nd_request *request, const nd_buffer *buffer)
@@ -258,16 +292,21 @@ static nd_status answer_map(nd_request *request, const nd_buffer *buffer)
 static nd_status get_in_turn(nd_request *request)
 {
     nd_scalar view;
+    nd_matrix_packing packing;
     nd_buffer *buffer;
     ND_TRY(nd_request_scalar(request, &view_argument, &view));
+    ND_TRY(read_packing(request, &packing));
     ND_TRY(find_buffer(request, &buffer));
     if (view.given) return (view.choice == MAP ? answer_map : answer_info)(request, buffer);
 
     nd_format format;
     ND_TRY(nd_request_accept(request, ND_FORMAT_JSON, &format));
+    if (packing && format != ND_FORMAT_RAW)
+        return nd_fail(ND_NOT_ACCEPTABLE,
+                       "a triangle comes as raw bytes; ask for application/octet-stream");
     const nd_tag tag = nd_buffer_tag(&request->client->buffers, buffer);
     nd_reply_tag(&request->reply, tag);
-    if (format == ND_FORMAT_RAW) return answer_raw(request, &buffer->tensor, tag.text);
+    if (format == ND_FORMAT_RAW) return answer_raw(request, &buffer->tensor, packing, tag.text);
     return nd_reply_tensor(&request->reply, request->client, format, buffer->name, &buffer->tensor);
 }
 
@@ -315,11 +354,13 @@ static nd_status list_in_turn(nd_request *request)
 }
 
 const nd_route nd_buffer_routes[] = {
-    {"GET", "/v1/buffers/*", get_in_turn, ND_ARGUMENTS(&view_argument), .subject = ND_ABOUT_BUFFER},
+    {"GET", "/v1/buffers/*", get_in_turn, ND_ARGUMENTS(&view_argument, &triangle_argument),
+     .subject = ND_ABOUT_BUFFER},
     {"PUT", "/v1/buffers/*", put_buffer, begin_put,
      ND_ARGUMENTS(&zeros_argument, &nd_ttl_argument, &mappable_argument, &move_argument),
      ND_KEYS("dtype", "shape"), ND_QUEUED, .subject = ND_ABOUT_BUFFER},
-    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch, ND_ARGUMENTS(&offset_argument),
+    {"PATCH", "/v1/buffers/*", patch_in_turn, begin_patch,
+     ND_ARGUMENTS(&offset_argument, &triangle_argument), ND_KEYS("dtype", "shape"),
      .subject = ND_ABOUT_BUFFER},
     {"DELETE", "/v1/buffers/*", delete_in_turn, ND_NO_KEYS, .subject = ND_ABOUT_BUFFER},
     {"GET", "/v1/buffers", list_in_turn, ND_KEYS("prefix")},

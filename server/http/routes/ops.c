@@ -55,12 +55,15 @@ static void destroy(nd_work *base)
 /* ---- The reply ---- */
 
 /* Appends "output": {"buffer": ..., "dtype": ..., "shape": ...} */
-static void print_stored(const nd_call *call, int output, nd_text *json)
+static void print_stored(const nd_call_work *work, int output, nd_text *json)
 {
+    const nd_call *call = &work->call;
+    const nd_matrix_packing packing = nd_work_packing(&work->base, call, output);
     nd_text_print(json, "\"%s\": {\"buffer\": ", call->op->outputs[output].name);
     nd_text_quote(json, call->store[output]);
     nd_text_print(json, ", ");
     nd_print_spec(json, &call->outputs[output].spec);
+    if (packing) nd_text_member(json, "triangle", nd_packing_name(packing));
     nd_text_print(json, "}");
 }
 
@@ -74,7 +77,7 @@ static nd_status encode_json(const nd_call_work *work, nd_reply *reply)
         nd_encoder_print(encoder, i ? ", " : "{");
         if (call->store[i]) {
             nd_text stored = {0};
-            print_stored(call, i, &stored);
+            print_stored(work, i, &stored);
             const nd_status st = nd_text_status(&stored);
             if (!st.code) nd_encoder_print(encoder, "%s", stored.data);
             nd_text_free(&stored);
@@ -95,10 +98,11 @@ static nd_status encode_safetensors(const nd_call_work *work, nd_reply *reply)
     nd_status st = nd_ok();
     for (int i = 0; call->op->outputs[i].name && !st.code; i++) {
         if (work->sent_as[i])
-            st = nd_operands_hold(&sent, call->op->outputs[i].name, &call->outputs[i]);
+            st = nd_operands_hold_packed(&sent, call->op->outputs[i].name, &call->outputs[i],
+                                         nd_work_packing(&work->base, call, i));
         if (!call->store[i]) continue;
         nd_text_print(&stored, stored.length ? ", " : "{");
-        print_stored(call, i, &stored);
+        print_stored(work, i, &stored);
     }
     if (stored.length) nd_text_print(&stored, "}");
     const char *const metadata[] = {"numd", stored.data, NULL};

@@ -78,8 +78,12 @@ static nd_status answer(const nd_http_work *base, nd_reply *reply)
 
     nd_operands sent = {0};
     nd_status st = nd_ok();
-    for (size_t i = 0; i < script->returned_count && !st.code; i++)
-        st = nd_operands_hold(&sent, script->returned[i].name, tensor_of(&script->returned[i]));
+    for (size_t i = 0; i < script->returned_count && !st.code; i++) {
+        const nd_returned *value = &script->returned[i];
+        st = nd_operands_hold_packed(
+            &sent, value->name, tensor_of(value),
+            nd_work_packing(base, value->source.call, value->source.output));
+    }
     if (!st.code) st = nd_reply_safetensors(reply, base->client, &sent, NULL);
     nd_operands_free(&sent);
     return st;
