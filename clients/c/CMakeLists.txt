@@ -1,6 +1,7 @@
-add_library(libnumd SHARED buffers.c call.c call_run.c client.c definition.c download.c draft.c
-                           error.c exchange.c info.c optimizer.c program.c reply.c request.c runs.c
-                           saving.c shortcuts.c state.c step.c stripes.c tensor.c tensor_list.c
+add_library(libnumd SHARED buffers.c call.c call_request.c call_run.c client.c definition.c
+                           download.c draft.c error.c exchange.c info.c matrices.c op_table.c
+                           optimizer.c parallel.c program.c reply.c request.c runs.c saving.c
+                           shortcuts.c slices.c state.c step.c stripes.c tensor.c tensor_list.c
                            upload.c)
 target_include_directories(libnumd INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(libnumd PRIVATE nd_proto PkgConfig::CURL Threads::Threads)

@@ -29,4 +29,8 @@ void nd_temporary_discard(numd_client *client, nd_temporary *temporary);
 bool nd_is_crowded(numd_status status);
 /* Fills a new temporary over several connections. If the daemon has no room for that, it succeeds
  * and leaves the name empty: the tensor must then go in one request. */
-numd_status nd_temporary_upload(numd_client *client, const numd_tensor *tensor, nd_temporary *out);
+numd_status nd_temporary_upload(numd_client *client, const numd_tensor *tensor,
+                                nd_matrix_packing packing, nd_temporary *out);
+/* Does what numd_get does, for a buffer that loses nothing by that packing. */
+numd_status nd_download(numd_client *client, const char *name, nd_matrix_packing packing,
+                        numd_tensor *out);

@@ -124,6 +124,13 @@ void numd_call_store(numd_call *call, const char *output, const char *name)
     add(call, ND_ITEM_STORE, output, name, NULL);
 }
 
+const nd_call_item *nd_call_find(const numd_call *call, nd_call_item_kind kind, const char *key)
+{
+    for (size_t i = 0; i < call->item_count; i++)
+        if (call->items[i].kind == kind && !strcmp(call->items[i].key, key)) return &call->items[i];
+    return NULL;
+}
+
 size_t nd_call_count(const numd_call *call, nd_call_item_kind kind)
 {
     size_t count = 0;
@@ -140,8 +147,9 @@ nd_status nd_call_encode_tensors(const numd_call *call, const char *const *metad
     size_t count = 0;
     for (size_t i = 0; i < call->item_count; i++) {
         const nd_call_item *item = &call->items[i];
-        if (nd_call_item_is_in_body(item))
-            tensors[count++] = nd_memory_tensor(item->key, &item->tensor);
+        if (!nd_call_item_is_in_body(item)) continue;
+        tensors[count] = nd_memory_tensor(item->key, &item->tensor);
+        tensors[count++].packing = item->packing;
     }
     nd_status st = count ? nd_encoder_open(nd_memory_source(), out) : nd_ok();
     if (*out) {

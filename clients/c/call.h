@@ -1,4 +1,4 @@
-/* A call of an op, a program or a step: call.c builds it, and run.c or step.c sends it. */
+/* A call of an op, a program or a step: call.c builds it, and call_run.c or step.c sends it. */
 #pragma once
 
 #include "clients/c/buffers.h"
@@ -11,9 +11,10 @@ typedef enum { ND_ITEM_TENSOR, ND_ITEM_BUFFER, ND_ITEM_ARGUMENT, ND_ITEM_STORE }
 typedef struct {
     nd_call_item_kind kind;
     char *key;
-    char *value;         /* an argument's text or a buffer's name; empty for a tensor */
-    numd_tensor tensor;  /* its data is the caller's */
-    nd_temporary staged; /* where a large tensor is while the call runs */
+    char *value;               /* an argument's text or a buffer's name; empty for a tensor */
+    numd_tensor tensor;        /* its data is the caller's */
+    nd_temporary staged;       /* where a large tensor is while the call runs */
+    nd_matrix_packing packing; /* in which a tensor travels in this run */
 } nd_call_item;
 
 struct numd_call {
@@ -32,6 +33,8 @@ static inline bool nd_call_item_is_in_body(const nd_call_item *item)
     return item->kind == ND_ITEM_TENSOR && !item->staged.name[0];
 }
 
+/* Returns NULL if the call has no such item. */
+const nd_call_item *nd_call_find(const numd_call *call, nd_call_item_kind kind, const char *key);
 size_t nd_call_count(const numd_call *call, nd_call_item_kind kind);
 /* The tensors that are not staged, as safetensors; *out stays NULL if there are none. The caller
  * closes it whatever the outcome. metadata is as for nd_encoder_add_safetensors. */

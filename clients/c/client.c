@@ -121,6 +121,7 @@ void numd_close(numd_client *client)
     nd_text_free(&client->base);
     nd_text_free(&client->name_header);
     nd_text_free(&client->token_header);
+    nd_json_free(&client->ops);
     free(client);
 }
 

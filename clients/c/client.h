@@ -3,7 +3,7 @@
 #include <curl/curl.h>
 
 #include "clients/c/error.h"
-#include "common/text.h"
+#include "proto_json/json.h"
 
 #define ND_MAX_CONNECTIONS 64
 
@@ -21,6 +21,8 @@ struct numd_client {
      * requests. */
     int connections;
     CURL *handles[ND_MAX_CONNECTIONS];
+
+    nd_json ops; /* the daemon's table, once a call has needed it */
 
     numd_progress progress;
     void *progress_context;

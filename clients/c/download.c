@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "clients/c/buffers.h"
+#include "clients/c/matrices.h"
 #include "clients/c/request.h"
 #include "clients/c/stripes.h"
 #include "clients/c/tensor.h"
@@ -17,6 +18,8 @@ typedef struct {
     const char *name;
     numd_tensor tensor;
     bool allocates; /* otherwise tensor is the caller's, and the buffer must match it */
+    nd_matrix_packing packing;
+    nd_triangles triangles; /* of tensor, once it is known */
     char if_match[16 + sizeof((nd_reply_head *)0)->etag];
     nd_meter meter;
 } download;
@@ -24,7 +27,7 @@ typedef struct {
 /* One request's share of the tensor. The opening one is the one that starts at 0. */
 typedef struct {
     download *down;
-    uint64_t at, end;
+    uint64_t at, end; /* in the bytes that travel */
 } range;
 
 static numd_status make_room(download *down, const nd_spec *found)
@@ -53,7 +56,10 @@ static numd_status begin_range(void *context, const nd_reply_head *head)
     nd_spec spec = {0};
     ND_CLIENT_TRY(nd_reply_head_spec(head, &spec));
     ND_CLIENT_TRY(make_room(down, &spec));
-    down->meter.total = nd_spec_bytes(&spec);
+    if (down->packing)
+        ND_CLIENT_TRY(nd_error_adopt(nd_check_packable(&spec.shape), NUMD_BAD_REPLY));
+    down->triangles = nd_triangles_of(&spec, down->packing);
+    down->meter.total = down->triangles.bytes;
     part->end = partial ? ND_MIN(part->end, down->meter.total) : down->meter.total;
     if (partial && !head->etag[0])
         return nd_error_raise(NUMD_BAD_REPLY, "the server sent a range without an ETag");
@@ -61,12 +67,21 @@ static numd_status begin_range(void *context, const nd_reply_head *head)
     return NUMD_OK;
 }
 
+static nd_status write_unpacked(void *cursor, const void *bytes, size_t length)
+{
+    char **next = cursor;
+    *next = mempcpy(*next, bytes, length);
+    return nd_ok();
+}
+
 static numd_status write_range(void *context, const void *bytes, size_t length)
 {
     range *part = context;
     if (length > part->end - part->at)
         return nd_error_raise(NUMD_BAD_REPLY, "the server sent more bytes than were asked for");
-    memcpy((char *)part->down->tensor.data + part->at, bytes, length);
+    const nd_triangles *triangles = &part->down->triangles;
+    char *next = (char *)part->down->tensor.data + nd_unpacked_offset(triangles, part->at);
+    nd_unpack(triangles, part->at, bytes, length, write_unpacked, &next);
     part->at += length;
     return NUMD_OK;
 }
@@ -77,6 +92,8 @@ static numd_status fetch_range(range *part, int connection)
     char header[64];
     snprintf(header, sizeof header, "Range: bytes=%" PRIu64 "-%" PRIu64, part->at, part->end - 1);
     nd_request request = nd_buffer_request("GET", down->name);
+    if (down->packing)
+        nd_target_query(&request.target, "", "triangle", "", nd_packing_name(down->packing));
     request.connection = connection;
     request.accept = ND_FORMAT_RAW;
     request.headers[0] = part->end == WHOLE ? NULL : header;
@@ -119,18 +136,26 @@ static numd_status fetch(download *down)
     return attempt(down, WHOLE);
 }
 
-numd_status numd_get(numd_client *client, const char *name, numd_tensor *out)
+numd_status nd_download(numd_client *client, const char *name, nd_matrix_packing packing,
+                        numd_tensor *out)
 {
-    ND_REQUIRE(out);
-    *out = (numd_tensor){0};
-    ND_CLIENT_TRY(nd_buffer_check(client, name));
-    download down = {.client = client, .name = name, .allocates = true};
+    download down = {.client = client, .name = name, .allocates = true, packing};
     const numd_status status = fetch(&down);
+    if (!status && packing == ND_PACKED_SYMMETRIC)
+        nd_mirror_lower(&down.tensor, client->connections);
     if (status)
         numd_tensor_free(&down.tensor);
     else
         *out = down.tensor;
     return status;
+}
+
+numd_status numd_get(numd_client *client, const char *name, numd_tensor *out)
+{
+    ND_REQUIRE(out);
+    *out = (numd_tensor){0};
+    ND_CLIENT_TRY(nd_buffer_check(client, name));
+    return nd_download(client, name, ND_UNPACKED, out);
 }
 
 numd_status numd_get_into(numd_client *client, const char *name, const numd_tensor *into)

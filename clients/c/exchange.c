@@ -44,10 +44,11 @@ static numd_status receive_tensors(numd_client *client, nd_request *request,
                                    nd_tensor_list *outputs)
 {
     nd_list_filler filler = {.list = outputs};
-    const nd_decoder_options options = {.format = ND_FORMAT_SAFETENSORS,
-                                        .length = ND_UNKNOWN_LENGTH,
-                                        .limits = ND_DEFAULT_WIRE_LIMITS,
-                                        .sink = nd_list_filler_sink(&filler)};
+    nd_decoder_options options = {.format = ND_FORMAT_SAFETENSORS,
+                                  .length = ND_UNKNOWN_LENGTH,
+                                  .limits = ND_DEFAULT_WIRE_LIMITS,
+                                  .sink = nd_list_filler_sink(&filler)};
+    options.limits.allows_packing = true;
     nd_decoder *decoder;
     ND_CLIENT_TRY(nd_error_adopt(nd_decoder_open(&options, &decoder), NUMD_INVALID));
     request->receiver = (nd_receiver){.context = decoder, .write = feed_reply};
@@ -64,7 +65,7 @@ numd_status nd_exchange(numd_client *client, nd_request request, nd_encoder *bod
     nd_text whole = {0};
     numd_status status = nd_error_adopt(attach_body(&request, body, &whole), NUMD_INVALID);
     nd_meter meter = {.total = request.length};
-    request.meter = &meter;
+    if (!request.meter) request.meter = &meter;
     request.accept = outputs ? ND_FORMAT_SAFETENSORS : ND_FORMAT_JSON;
     if (!status)
         status = outputs ? receive_tensors(client, &request, outputs)

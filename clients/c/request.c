@@ -52,9 +52,24 @@ void nd_target_query(nd_text *target, const char *key_mark, const char *key, con
     nd_target_escape(target, value);
 }
 
+void nd_meter_report(const numd_client *client, nd_meter *meter)
+{
+    const uint64_t done = meter->done;
+    if (client->progress && !meter->cancelled &&
+        client->progress(client->progress_context, ND_MIN(done, meter->total), meter->total))
+        meter->cancelled = true;
+}
+
 void nd_meter_finish(const numd_client *client, const nd_meter *meter)
 {
     if (client->progress) client->progress(client->progress_context, meter->total, meter->total);
+}
+
+numd_status nd_meter_conclude(const numd_client *client, const nd_meter *meter)
+{
+    if (meter->cancelled) return nd_error_raise(NUMD_CANCELLED, "the transfer was cancelled");
+    nd_meter_finish(client, meter);
+    return NUMD_OK;
 }
 
 static bool succeeded(const exchange *ex)
@@ -117,16 +132,12 @@ static int on_progress(void *context, curl_off_t to_receive, curl_off_t received
 {
     (void)to_receive, (void)to_send;
     exchange *ex = context;
-    const numd_client *client = ex->client;
     nd_meter *meter = ex->request->meter;
     const uint64_t moved = ND_MAX((uint64_t)(meter->inbound ? received : sent), ex->metered);
-    atomic_fetch_add(&meter->done, moved - ex->metered);
-    const uint64_t done = atomic_load(&meter->done);
+    if (!meter->is_manual) meter->done += moved - ex->metered;
     ex->metered = moved;
 
-    if (ex->request->connection == 0 && !meter->cancelled &&
-        client->progress(client->progress_context, ND_MIN(done, meter->total), meter->total))
-        meter->cancelled = true;
+    if (ex->request->connection == 0) nd_meter_report(ex->client, meter);
     if (!meter->cancelled) return 0;
     ex->stopped = nd_error_raise(NUMD_CANCELLED, "the transfer was cancelled");
     return 1;

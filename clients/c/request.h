@@ -11,6 +11,7 @@
 typedef struct {
     uint64_t total; /* only connection 0 uses it */
     bool inbound;   /* it counts the replies' bytes, not the requests' */
+    bool is_manual; /* it counts neither, and its owner adds to done */
     _Atomic uint64_t done;
     atomic_bool cancelled;
 } nd_meter;
@@ -61,5 +62,10 @@ numd_status nd_request_send(numd_client *client, nd_request *request);
 /* Gets path. The caller frees *out whatever the outcome. */
 numd_status nd_request_json(numd_client *client, const char *path, nd_json *out);
 
+/* Tells the progress callback, if there is one, how far a transfer is. The callback may cancel the
+ * meter. Only the caller's thread may report. */
+void nd_meter_report(const numd_client *client, nd_meter *meter);
 /* Tells the progress callback that a transfer is whole. */
 void nd_meter_finish(const numd_client *client, const nd_meter *meter);
+/* Does the same, but fails if the transfer was cancelled too late for any request to notice. */
+numd_status nd_meter_conclude(const numd_client *client, const nd_meter *meter);

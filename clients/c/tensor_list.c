@@ -8,7 +8,7 @@ nd_status nd_tensor_list_add(nd_tensor_list *list, const char *name, numd_tensor
     if (items) list->items = items;
     char *copy = items ? strdup(name) : NULL;
     if (!copy) {
-        numd_tensor_free(&tensor);
+        if (!list->lend) numd_tensor_free(&tensor);
         return nd_no_host_memory();
     }
     items[list->count++] = (nd_named_tensor){copy, tensor};
@@ -35,7 +35,7 @@ void nd_tensor_list_clear(nd_tensor_list *list)
 {
     for (size_t i = 0; i < list->count; i++) {
         free(list->items[i].name);
-        numd_tensor_free(&list->items[i].tensor);
+        if (!list->lend) numd_tensor_free(&list->items[i].tensor);
     }
     free(list->items);
     *list = (nd_tensor_list){0};
@@ -49,8 +49,13 @@ static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, s
     filler->metadata = metadata;
     for (size_t i = 0; i < count; i++) {
         numd_tensor tensor = nd_tensor_of(&tensors[i].spec);
-        if (numd_tensor_alloc(&tensor)) return nd_no_host_memory();
-        ND_TRY(nd_tensor_list_add(list, tensors[i].name ? tensors[i].name : "", tensor));
+        const char *name = tensors[i].name ? tensors[i].name : "";
+        if (list->lend)
+            ND_TRY(list->lend(list->lender, name, &tensor));
+        else if (numd_tensor_alloc(&tensor))
+            return nd_no_host_memory();
+        ND_TRY(nd_tensor_list_add(list, name, tensor));
+        list->items[i].packing = tensors[i].packing;
         list->items[i].column_major = tensors[i].column_major;
     }
     return nd_ok();

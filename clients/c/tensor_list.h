@@ -9,13 +9,17 @@
 typedef struct {
     char *name; /* empty if its format has none */
     numd_tensor tensor;
-    bool column_major; /* as in nd_wire_tensor; only .npy is ever so */
+    bool column_major;         /* as in nd_wire_tensor; only .npy is ever so */
+    nd_matrix_packing packing; /* in which it came; the other triangle is zero so far */
 } nd_named_tensor;
 
-/* Owns its names and data. Start it at {0}. */
+/* Owns its names, and its data unless that is lent. Start it at {0}. */
 typedef struct {
     nd_named_tensor *items;
     size_t count;
+    /* If this is not NULL, it points each tensor that is decoded at memory of the lender's. */
+    nd_status (*lend)(void *lender, const char *name, numd_tensor *tensor);
+    void *lender;
 } nd_tensor_list;
 
 /* Appends a tensor, and takes over its data whatever the outcome. */

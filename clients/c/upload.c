@@ -7,22 +7,28 @@
 #include "clients/c/request.h"
 #include "clients/c/stripes.h"
 #include "clients/c/tensor.h"
+#include "clients/c/tensor_list.h"
 
 typedef struct {
     numd_client *client;
     const char *name;
-    const char *bytes;
+    const numd_tensor *tensor;
+    nd_matrix_packing packing;
     nd_meter meter;
 } upload;
+
+static void add_spec_to_query(nd_text *target, const numd_tensor *tensor)
+{
+    nd_target_query(target, "", "dtype", "", numd_dtype_name(tensor->dtype));
+    const nd_spec spec = nd_spec_of(tensor);
+    nd_target_query(target, "", "shape", "", nd_shape_show(&spec.shape).text);
+}
 
 /* A PUT whose query describes tensor. Its body is empty so far. */
 static nd_request put_request(const char *name, const numd_tensor *tensor)
 {
     nd_request request = nd_buffer_request("PUT", name);
-    nd_text_print(&request.target, "?dtype=%s&shape=%%5B", numd_dtype_name(tensor->dtype));
-    for (int i = 0; i < tensor->rank; i++)
-        nd_text_print(&request.target, "%s%" PRId64, i ? "," : "", tensor->shape[i]);
-    nd_text_print(&request.target, "%%5D");
+    add_spec_to_query(&request.target, tensor);
     request.body = "";
     return request;
 }
@@ -40,6 +46,25 @@ static numd_status put_whole(numd_client *client, const char *name, const numd_t
     return NUMD_OK;
 }
 
+/* The piece is packed as it is sent. */
+static numd_status send_packed(const upload *up, nd_request *request, uint64_t offset)
+{
+    nd_encoder_tensor tensor = nd_memory_tensor(NULL, up->tensor);
+    tensor.packing = up->packing;
+    nd_target_query(&request->target, "", "triangle", "", nd_packing_name(up->packing));
+    add_spec_to_query(&request->target, up->tensor);
+    nd_status st = nd_encoder_open(nd_memory_source(), &request->encoder);
+    if (!st.code) {
+        nd_encoder_add_range(request->encoder, &tensor, offset, request->length);
+        st = nd_encoder_status(request->encoder);
+    }
+    const numd_status status =
+        st.code ? nd_error_adopt(st, NUMD_INVALID) : nd_request_send(up->client, request);
+    nd_text_free(&request->target);
+    nd_encoder_close(request->encoder);
+    return status;
+}
+
 static numd_status send_piece(void *context, int connection, uint64_t offset, uint64_t length)
 {
     upload *up = context;
@@ -47,24 +72,25 @@ static numd_status send_piece(void *context, int connection, uint64_t offset, ui
     nd_text_print(&request.target, "?offset=%" PRIu64, offset);
     request.connection = connection;
     request.content_type = ND_FORMAT_RAW;
-    request.body = up->bytes + offset;
     request.length = length;
     request.meter = &up->meter;
+    if (up->packing) return send_packed(up, &request, offset);
+    request.body = (const char *)up->tensor->data + offset;
     return nd_request_send(up->client, &request);
 }
 
-static numd_status fill(numd_client *client, const char *name, const numd_tensor *tensor)
+static numd_status fill(numd_client *client, const char *name, const numd_tensor *tensor,
+                        nd_matrix_packing packing)
 {
     nd_request create = put_request(name, tensor);
     nd_text_print(&create.target, "&zeros=true&ttl=%d", ND_TEMPORARY_SECONDS);
     create.once = true; /* a late first copy would wipe the pieces */
     ND_CLIENT_TRY(nd_request_send(client, &create));
 
-    upload up = {client, name, tensor->data, {.total = numd_tensor_bytes(tensor)}};
+    const nd_spec spec = nd_spec_of(tensor);
+    upload up = {client, name, tensor, packing, {.total = nd_triangles_of(&spec, packing).bytes}};
     ND_CLIENT_TRY(nd_stripes_run(client, 0, up.meter.total, send_piece, &up));
-    if (up.meter.cancelled) return nd_error_raise(NUMD_CANCELLED, "the transfer was cancelled");
-    nd_meter_finish(client, &up.meter);
-    return NUMD_OK;
+    return nd_meter_conclude(client, &up.meter);
 }
 
 bool nd_is_crowded(numd_status status)
@@ -73,10 +99,11 @@ bool nd_is_crowded(numd_status status)
            nd_error_is(status, ND_BUSY) || nd_error_is(status, ND_TOO_LARGE);
 }
 
-numd_status nd_temporary_upload(numd_client *client, const numd_tensor *tensor, nd_temporary *out)
+numd_status nd_temporary_upload(numd_client *client, const numd_tensor *tensor,
+                                nd_matrix_packing packing, nd_temporary *out)
 {
     ND_CLIENT_TRY(nd_temporary_name(out));
-    const numd_status status = fill(client, out->name, tensor);
+    const numd_status status = fill(client, out->name, tensor, packing);
     if (status) nd_temporary_discard(client, out);
     return nd_is_crowded(status) ? NUMD_OK : status;
 }
@@ -108,7 +135,7 @@ numd_status numd_put(numd_client *client, const char *name, const numd_tensor *t
     nd_temporary temporary = {0};
     if (nd_worth_striping(client, numd_tensor_bytes(tensor))) {
         ND_CLIENT_TRY(try_name(client, name));
-        ND_CLIENT_TRY(nd_temporary_upload(client, tensor, &temporary));
+        ND_CLIENT_TRY(nd_temporary_upload(client, tensor, ND_UNPACKED, &temporary));
     }
     if (!temporary.name[0]) return put_whole(client, name, tensor);
 

@@ -7,9 +7,11 @@ endforeach()
 numd_test(clients_faults SOURCES faults.c LIBRARIES clients_support Threads::Threads)
 numd_test(clients_buffers SOURCES buffers.c LIBRARIES clients_support NEEDS numd)
 numd_test(clients_calls SOURCES calls.c LIBRARIES clients_support NEEDS numd)
+numd_test(clients_large_calls SOURCES large_calls.c LIBRARIES clients_support PkgConfig::CURL
+          NEEDS numd)
 numd_test(clients_optimizers SOURCES optimizers.c LIBRARIES clients_support NEEDS numd)
 numd_test(clients_numctl SOURCES numctl.c LIBRARIES clients_support NEEDS numd numctl)
 
-foreach(topic buffers calls faults files market numctl optimizers tables)
+foreach(topic buffers calls faults files large_calls market numctl optimizers tables)
   set_target_properties(clients_${topic} PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
 endforeach()
