@@ -338,9 +338,15 @@ static nd_status enqueue_logdet(nd_frame *frame)
 
 /* ---- The table ---- */
 
+/* Above these orders CUDA may hand the work to cuBLAS, whose sums depend on the size of the batch.
+ */
+enum { MAX_SLICED_FACTOR = 12288, MAX_SLICED_SOLVE = 128 };
+
 // clang-format off
-#define A_INPUT {"a", "[..., n, n], symmetric positive definite, or its lower triangle"}
-#define FACTOR_INPUT {"factor", "[..., n, n], lower triangular unless upper says otherwise"}
+#define A_INPUT {"a", "[..., n, n], symmetric positive definite, or its lower triangle", \
+    .structure = ND_SYMMETRIC_MATRICES}
+#define FACTOR_INPUT {"factor", "[..., n, n], lower triangular unless upper says otherwise", \
+    .structure = ND_TRIANGULAR_MATRICES}
 #define B_INPUT {"b", "[..., n, k], or [..., n] for one right-hand side", .adapts = true}
 #define X_OUTPUT {"x", "the solution, shaped like b"}
 #define VERDICT_OUTPUTS \
@@ -364,23 +370,27 @@ static nd_status enqueue_logdet(nd_frame *frame)
 const nd_op nd_cholesky_ops[] = {
     {.name = "cholesky",
      .doc = "Factors each matrix.",
+     .max_sliced_order = MAX_SLICED_FACTOR,
      .inputs = (const nd_port[]){A_INPUT, {0}},
      .arguments = (const nd_argument[]){
          COMMON_ARGUMENTS("refuse a doubtful triangle, and a matrix that fails; otherwise that "
                           "matrix's factor is NaN"),
          FACTORING_ARGUMENTS, {0}},
      .outputs = (const nd_port[]){
-         {"factor", "[..., n, n]; the other triangle is zero", .in_place = true},
+         {"factor", "[..., n, n]; the other triangle is zero", .in_place = true,
+          .structure = ND_TRIANGULAR_MATRICES},
          VERDICT_OUTPUTS, {0}},
      .plan = plan_factoring, .enqueue = enqueue_factoring, .finish = finish_factoring},
     {.name = "cholesky_solve",
      .doc = "Solves A x = b, given the factor of A.",
+     .max_sliced_order = MAX_SLICED_SOLVE,
      .inputs = (const nd_port[]){FACTOR_INPUT, B_INPUT, {0}},
      .arguments = (const nd_argument[]){FACTOR_ARGUMENTS, {0}},
      .outputs = (const nd_port[]){X_OUTPUT, {0}},
      .plan = plan_with_factor, .enqueue = enqueue_cholesky_solve, .finish = finish_with_factor},
     {.name = "spd_solve",
      .doc = "Factors each matrix and solves A x = b.",
+     .max_sliced_order = MAX_SLICED_SOLVE,
      .inputs = (const nd_port[]){A_INPUT, B_INPUT, {0}},
      .arguments = (const nd_argument[]){
          COMMON_ARGUMENTS("refuse a doubtful triangle, and a matrix that fails or is singular; "
@@ -390,6 +400,7 @@ const nd_op nd_cholesky_ops[] = {
      .plan = plan_factoring, .enqueue = enqueue_factoring, .finish = finish_factoring},
     {.name = "triangular_solve",
      .doc = "Solves T x = b for a triangular T.",
+     .max_sliced_order = MAX_SLICED_SOLVE,
      .inputs = (const nd_port[]){FACTOR_INPUT, B_INPUT, {0}},
      .arguments = (const nd_argument[]){
          FACTOR_ARGUMENTS, {"transpose", ND_ARGUMENT_BOOL, .doc = "solve T^T x = b"}, {0}},
@@ -397,13 +408,18 @@ const nd_op nd_cholesky_ops[] = {
      .plan = plan_with_factor, .enqueue = enqueue_triangular_solve, .finish = finish_with_factor},
     {.name = "cholesky_inverse",
      .doc = "Inverts A, given its factor.",
+     .max_sliced_order = MAX_SLICED_SOLVE,
      .inputs = (const nd_port[]){FACTOR_INPUT, {0}},
      .arguments = (const nd_argument[]){FACTOR_ARGUMENTS, {0}},
-     .outputs = (const nd_port[]){{"inverse", "[..., n, n], symmetric"}, {0}},
+     .outputs = (const nd_port[]){
+         {"inverse", "[..., n, n], symmetric", .structure = ND_SYMMETRIC_MATRICES}, {0}},
      .plan = plan_with_factor, .enqueue = enqueue_inverse, .finish = finish_with_factor},
     {.name = "cholesky_logdet",
      .doc = "The natural logarithm of the determinant of A, given its factor.",
-     .inputs = (const nd_port[]){{"factor", "[..., n, n], lower or upper triangular"}, {0}},
+     .max_sliced_order = MAX_SLICED_FACTOR,
+     .inputs = (const nd_port[]){
+         {"factor", "[..., n, n], lower or upper triangular", .structure = ND_TRIANGULAR_MATRICES},
+         {0}},
      .arguments = (const nd_argument[]){
          COMMON_ARGUMENTS("refuse a symmetric matrix in place of its factor"), {0}},
      .outputs = (const nd_port[]){{"logdet", "[...]"}, {0}},
