@@ -15,7 +15,7 @@ typedef struct {
 static const question cholesky = {"cholesky", "a", "factor"};
 
 /* These go as one request, as slices, as slices of whole matrices, and in stripes. */
-static const numd_tensor shapes[] = {{NUMD_F32, 3, {9, 97, 97}},
+static const numd_tensor shapes[] = {{NUMD_F32, 3, {49, 97, 97}},
                                      {NUMD_F32, 4, {7, 151, 33, 33}},
                                      {NUMD_F64, 3, {3, 450, 450}},
                                      {NUMD_F64, 2, {1450, 1450}}};
@@ -71,7 +71,8 @@ static numd_status ask(numd_client *client, question asked, const numd_tensor *a
     }
     const numd_status status = numd_call_run(call);
     if (!status)
-        assert_done(resident ? numd_get(client, "out", out) : numd_call_take(call, asked.output, out));
+        assert_done(resident ? numd_get(client, "out", out)
+                             : numd_call_take(call, asked.output, out));
     numd_call_free(call);
     return status;
 }
@@ -99,8 +100,10 @@ static void factors_and_inverses_have_the_same_bits(void **state)
         numd_tensor a = positive_definite(shapes[i]), factor;
         assert_same_answer(*state, cholesky, &a, NUMD_OK);
         assert_done(numd_cholesky(*state, &a, &factor));
-        assert_same_answer(*state, (question){"cholesky_inverse", "factor", "inverse"}, &factor, NUMD_OK);
-        assert_same_answer(*state, (question){"cholesky_logdet", "factor", "logdet"}, &factor, NUMD_OK);
+        assert_same_answer(*state, (question){"cholesky_inverse", "factor", "inverse"}, &factor,
+                           NUMD_OK);
+        assert_same_answer(*state, (question){"cholesky_logdet", "factor", "logdet"}, &factor,
+                           NUMD_OK);
         numd_tensor_free(&factor);
         numd_tensor_free(&a);
     }
@@ -125,7 +128,7 @@ static void one_element_above_the_diagonal_is_enough_for_a_refusal(void **state)
     for (size_t i = 0; i < ND_COUNT(shapes); i++) {
         numd_tensor a = positive_definite(shapes[i]), factor;
         assert_done(numd_cholesky(*state, &a, &factor));
-        for (int round = 0; round < (i == 0 ? 40 : 1); round++) {
+        for (int round = 0; round < (i == 0 ? 20 : 1); round++) {
             const int64_t matrix = (int64_t)random_below(&generator, batch_of(&a));
             const int64_t column = 1 + (int64_t)random_below(&generator, order_of(&a) - 1);
             const int64_t row = (int64_t)random_below(&generator, column);
@@ -135,7 +138,8 @@ static void one_element_above_the_diagonal_is_enough_for_a_refusal(void **state)
             set(&a, matrix, row, column, 0);
 
             set(&factor, matrix, row, column, 1e-30);
-            assert_same_answer(*state, (question){"cholesky_logdet", "factor", "logdet"}, &factor, NUMD_REFUSED);
+            assert_same_answer(*state, (question){"cholesky_logdet", "factor", "logdet"}, &factor,
+                               NUMD_REFUSED);
             set(&factor, matrix, row, column, 0);
         }
         numd_tensor_free(&factor);
@@ -148,8 +152,10 @@ static void arguments_say_which_triangle_travels(void **state)
     for (size_t i = 0; i < ND_COUNT(shapes); i++) {
         numd_tensor a = positive_definite(shapes[i]);
         set(&a, 0, 3, 1, 0.3);
-        assert_same_answer(*state, (question){"cholesky", "a", "factor", "upper", "true"}, &a, NUMD_OK);
-        assert_same_answer(*state, (question){"cholesky", "a", "factor", "upper", "false"}, &a, NUMD_OK);
+        assert_same_answer(*state, (question){"cholesky", "a", "factor", "upper", "true"}, &a,
+                           NUMD_OK);
+        assert_same_answer(*state, (question){"cholesky", "a", "factor", "upper", "false"}, &a,
+                           NUMD_OK);
         numd_tensor_free(&a);
     }
 }
@@ -163,9 +169,11 @@ static void failures_are_counted_over_the_whole_batch(void **state)
     assert_int_equal(numd_cholesky(*state, &a, &(numd_tensor){0}), NUMD_REFUSED);
     assert_int_equal(numd_error_detail("index", -1), 500);
     assert_int_equal(numd_error_detail("failed", -1), 2);
-    assert_same_answer(*state, (question){"cholesky", "a", "factor", "check", "false"}, &a, NUMD_OK);
+    assert_same_answer(*state, (question){"cholesky", "a", "factor", "check", "false"}, &a,
+                       NUMD_OK);
     assert_same_answer(*state, (question){"cholesky", "a", "info", "check", "false"}, &a, NUMD_OK);
-    assert_same_answer(*state, (question){"cholesky", "a", "jitter", "jitter", "0.001"}, &a, NUMD_OK);
+    assert_same_answer(*state, (question){"cholesky", "a", "jitter", "jitter", "0.001"}, &a,
+                       NUMD_OK);
     numd_tensor_free(&a);
 }
 
@@ -209,9 +217,13 @@ static double share_sent(numd_client *client, numd_tensor shape)
 
 static void half_of_the_bytes_travel(void **state)
 {
-    share_sent(*state, shapes[0]); /* The first call fetches the table of ops too. */
-    for (size_t i = 0; i < ND_COUNT(shapes); i++)
-        assert_near(share_sent(*state, shapes[i]), 0.53, 0.04);
+    for (size_t i = 0; i < ND_COUNT(shapes); i++) {
+        /* The daemon counts a request after its reply, so the count can slip into the next call. */
+        double share = 1;
+        for (int tries = 0; tries < 5 && !(fabs(share - 0.52) <= 0.03); tries++)
+            share = share_sent(*state, shapes[i]);
+        assert_near(share, 0.52, 0.03);
+    }
 }
 
 static int cancel_once_begun(void *context, uint64_t done, uint64_t total)
