@@ -1,7 +1,6 @@
 """Asks the daemon for the descriptors of its slabs, and finds out whether that can work."""
 
 import os
-import re
 import select
 import socket
 from contextlib import ExitStack, closing, suppress
@@ -14,10 +13,8 @@ from torch import Tensor
 from .._buffers import MapInfo
 from .._client import Client
 from .._errors import Conflict, NotFound
+from .._mapping import ask_for_lease, redeem
 from ._memory import Slab
-
-_PATIENCE_SECONDS = 30.0
-_LONGEST_ANSWER = 1024
 
 
 class Mapper:
@@ -85,54 +82,32 @@ class _Lease:
     a forked process keeps its weights too, and one that dies holds on to nothing.
     """
 
-    _open: ClassVar[set["_Lease"]] = set()
+    _open: ClassVar[dict["_Lease", socket.socket]] = {}
 
     def __init__(self, info: MapInfo) -> None:
-        if not hasattr(socket, "recv_fds"):
-            raise OSError("this system cannot receive descriptors")
         self._close_ended()
-        self._connection = socket.socket(socket.AF_UNIX)
-        try:
-            self._connection.settimeout(_PATIENCE_SECONDS)
-            self._connection.connect(re.sub("^@", "\0", info.socket))
-            self._send(info)
-            answer, descriptors, _, _ = socket.recv_fds(self._connection, _LONGEST_ANSWER, 1)
-        except OSError as cause:
-            self.close()
-            raise OSError(
-                f"numd's socket {info.socket} is out of reach, "
-                f"as it is from another host or container ({cause})"
-            ) from cause
-        if descriptors and answer == b"leased\n":
-            self._open.add(self)
-        else:
-            self.close()
-        if not descriptors and answer in (b"ok\n", b"leased\n"):
-            raise OSError("this process cannot receive a descriptor; it may have too many open")
-        if not descriptors:
-            said = answer.decode(errors="replace").strip()
-            raise OSError(f"the socket {info.socket} gave no descriptor, and answered {said!r}")
-        self.descriptor: int = descriptors[0]
+        self.descriptor, self._connection = redeem(info.socket, info.ticket)
+        if self._connection:
+            self._open[self] = self._connection
 
     def extend(self, info: MapInfo) -> None:
         """Covers another buffer of the slab. If that fails, its memory is just never reused."""
-        with suppress(OSError):
-            self._send(info)
+        if self._connection:
+            with suppress(OSError):
+                ask_for_lease(self._connection, info.ticket)
 
     def close(self) -> None:
-        self._open.discard(self)
-        self._connection.close()
+        self._open.pop(self, None)
+        if self._connection:
+            self._connection.close()
 
     @classmethod
     def _close_ended(cls) -> None:
         """The daemon hangs up when a slab goes, so a model that is kept costs no descriptor."""
-        leases = {lease._connection.fileno(): lease for lease in cls._open.copy()}
+        leases = {connection.fileno(): lease for lease, connection in cls._open.copy().items()}
         leases.pop(-1, None)  # which another thread has just closed
         ended = select.poll()
         for descriptor in leases:
             ended.register(descriptor, select.POLLHUP)
         for descriptor, _ in ended.poll(0):
             leases[descriptor].close()
-
-    def _send(self, info: MapInfo) -> None:
-        self._connection.sendall(f"lease {info.ticket}\n".encode())
