@@ -2,20 +2,23 @@
 
 A small call is one request: arguments in the query, tensors as safetensors both ways. Large inputs
 go ahead of it as temporaries, and a large output stays behind as one, so that they can be striped.
+A large batch goes in slices instead, and of large matrices only the needed triangle travels.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from . import _download, _safetensors
+from . import _download, _safetensors, _slices, _stripes, _triangles
 from ._buffers import Buffer, buffer_from, name_of
+from ._errors import BadReply, Error, is_absence
 from ._http import JSON, Request, Transport, escape, target
 from ._inputs import check_labels
 from ._stripes import worth_striping
-from ._tensors import Array, HostTensor, Sink, is_dtype, is_torch, needs_gradient, to_host
+from ._tensors import Array, HostTensor, Sink, Spec, is_dtype, is_torch, needs_gradient, to_host
 from ._upload import CROWDED, TEMPORARY_SECONDS, Temporaries, is_temporary, tensors_request
 
 _NO_TENSORS = (memoryview(b"{}"),)
@@ -30,6 +33,10 @@ class Op:
     outputs: tuple[str, ...] = ()
     path: str | None = field(default=None, kw_only=True)
     """Of an op that belongs to a resource, and so is not under /v1/ops."""
+    structures: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Whether an input's matrices are "symmetric" or "triangular", if they are either."""
+    max_sliced_order: int = field(default=0, kw_only=True)
+    """Up to this order, a matrix gives the same bits in any batch."""
 
     def takes_as_tensor(self, key: str, value: object) -> bool:
         """An array under an unknown key is one too: in the query it would hide the real fault."""
@@ -51,7 +58,14 @@ class Op:
 def list_ops(transport: Transport) -> dict[str, Op]:
     def op_from(row: Mapping[str, Any]) -> Op:
         inputs, outputs = (tuple(port["name"] for port in row[k]) for k in ("inputs", "outputs"))
-        return Op(row["name"], inputs, {a["name"]: a["type"] for a in row["arguments"]}, outputs)
+        return Op(
+            row["name"],
+            inputs,
+            {argument["name"]: argument["type"] for argument in row["arguments"]},
+            outputs,
+            structures={p["name"]: p["matrices"] for p in row["inputs"] if p.get("matrices")},
+            max_sliced_order=row.get("max_sliced_order", 0),
+        )
 
     return {row["name"]: op_from(row) for row in transport.json(Request("GET", "/v1/ops"))["ops"]}
 
@@ -68,9 +82,28 @@ def vet(op: str, given: Mapping[str, Any], store: object) -> bool:
     return bool(followed)
 
 
+@dataclass(frozen=True)
+class _HeldTriangles(Buffer):
+    """An output in a temporary, of which only this triangle needs to be fetched."""
+
+    triangle: str
+
+
 @lru_cache(maxsize=256)
 def _stored_outputs(described: str) -> Mapping[str, Buffer]:
-    return {key: buffer_from(info, "buffer") for key, info in json.loads(described).items()}
+    def buffer(info: Mapping[str, Any]) -> Buffer:
+        if "triangle" not in info:
+            return buffer_from(info, "buffer")
+        return _HeldTriangles(info["buffer"], info["dtype"], tuple(info["shape"]), info["triangle"])
+
+    return {key: buffer(info) for key, info in json.loads(described).items()}
+
+
+def _fetch(transport: Transport, held: Buffer, sink: Sink) -> Array:
+    if not isinstance(held, _HeldTriangles):
+        return _download.get(transport, held.name, sink)
+    spec = Spec(held.dtype, held.shape)
+    return _download.get_triangles(transport, held.name, spec, held.triangle, sink)
 
 
 class Call:
@@ -80,7 +113,7 @@ class Call:
         self._op = op
         self._stores = bool(store)
         self._query: dict[str, object] = {f"store.{k}": name_of(v) for k, v in store.items()}
-        self._tensors = {}
+        self._tensors: dict[str, HostTensor] = {}
         self._device = None
         largest_sent = largest_resident = -1
         for key, value in given.items():
@@ -99,29 +132,70 @@ class Call:
         # Only the daemon knows an output's size, so this goes by the inputs. Those that are sent
         # count first: beside a resident factor, the output is as large as b.
         self._largest = largest_sent if self._tensors else largest_resident
+        self._has_resident = largest_resident >= 0
 
     def run(self, transport: Transport) -> dict[str, Any]:
-        if worth_striping(transport, self._largest) and (self._tensors or not self._stores):
-            outputs = self._run_striped(transport)
+        if self._largest < _triangles.PACKED_BYTES or (self._stores and not self._tensors):
+            outputs = self._exchange(transport, self._query, self._tensors, self._sink)
         else:
-            outputs = self._exchange(transport, self._query)
+            outputs = self._try_slicing(transport) or self._run_whole(transport)
         return {key: outputs[key] for key in self._op.outputs if key in outputs} | outputs
 
-    def _run_striped(self, transport: Transport) -> dict[str, Any]:
+    def _try_slicing(self, transport: Transport) -> dict[str, Any] | None:
+        """Gives None if a slice is refused, since only a whole call can say what is at fault."""
+        if self._stores or self._has_resident or transport.connections == 1 or not self._op.inputs:
+            return None
+        batch = _slices.batch_of(self._tensors, self._op.inputs[0], self._op.max_sliced_order)
+        if not (batch and (parts := batch.slices(transport.connections))):
+            return None
+
+        def run(part: range) -> None:
+            inputs = self._packed(batch.inputs(part))
+            self._exchange(transport, self._query, inputs, batch.sinks(part, self._sink))
+
+        try:
+            _stripes.run(run, parts, transport.connections)
+        except Error as error:
+            if is_absence(error) or isinstance(error, BadReply):
+                raise
+            return None
+        return batch.finish()
+
+    def _run_whole(self, transport: Transport) -> dict[str, Any]:
         large = {k: t for k, t in self._tensors.items() if worth_striping(transport, t.data.size)}
         # The ttl of a temporary would also fall on the caller's stored outputs.
-        first = self._op.outputs[0] if self._op.outputs and not self._stores else None
+        holds = worth_striping(transport, self._largest) and not self._stores
+        first = self._op.outputs[0] if holds and self._op.outputs else None
         with Temporaries(transport) as held:
             with Temporaries(transport) as inputs:
-                for key, name in inputs.try_upload(large).items():
+                for key, name in inputs.try_upload(large, self._needed_triangles(large)).items():
                     self._query[key] = f"@{name}"
                     del self._tensors[key]
+                self._tensors = self._packed(self._tensors)
                 outputs = self._try_holding(transport, first, held) if first else None
                 if outputs is None:
-                    first, outputs = None, self._exchange(transport, self._query)
+                    first = None
+                    outputs = self._exchange(transport, self._query, self._tensors, self._sink)
             if first:
-                outputs[first] = _download.get(transport, outputs[first].name, self._sink(first))
+                outputs[first] = _fetch(transport, outputs[first], self._sink(first))
         return outputs
+
+    def _needed_triangles(
+        self, tensors: Mapping[str, HostTensor]
+    ) -> dict[str, _triangles.Triangles]:
+        return {
+            key: triangles
+            for key, structure in self._op.structures.items()
+            if key in tensors
+            and (triangles := _triangles.needed(tensors[key], structure, self._query))
+        }
+
+    def _packed(self, tensors: Mapping[str, HostTensor]) -> dict[str, HostTensor]:
+        packed = dict(tensors)
+        for key, triangles in self._needed_triangles(tensors).items():
+            with suppress(_triangles.Ambiguous):
+                packed[key] = triangles.packed()
+        return packed
 
     def _try_holding(
         self, transport: Transport, output: str, held: Temporaries
@@ -129,23 +203,34 @@ class Call:
         """Leaves that output in a temporary, or gives None if the daemon has no room for one."""
         holding = {f"store.{output}": held.new_name(), "ttl": TEMPORARY_SECONDS}
         try:
-            return self._exchange(transport, self._query | holding)
+            return self._exchange(transport, self._query | holding, self._tensors, self._sink)
         except CROWDED:
             return None
 
-    def _exchange(self, transport: Transport, query: Mapping[str, object]) -> dict[str, Any]:
+    def _exchange(
+        self,
+        transport: Transport,
+        query: Mapping[str, object],
+        tensors: Mapping[str, HostTensor],
+        sink_for: Callable[[str], Sink],
+    ) -> dict[str, Any]:
         where = target(self._op.path or f"/v1/ops/{escape(self._op.name)}", query)
-        if self._tensors:
-            request = tensors_request("POST", where, self._tensors)
+        if tensors:
+            request = tensors_request("POST", where, tensors)
         else:
             request = Request("POST", where, _NO_TENSORS, JSON)
         request.accept = _safetensors.MEDIA_TYPE
         request.once = self._stores  # a repeat could compute from an output stored over an input
         stored_as = [str(name) for key, name in query.items() if key.startswith("store.")]
+        preferences = []
         if stored_as and all(map(is_temporary, stored_as)):
-            request.headers = {**request.headers, "Prefer": "cancel-on-disconnect"}
+            preferences.append("cancel-on-disconnect")
+        if self._largest >= _triangles.PACKED_BYTES and not self._stores:
+            preferences.append("triangles")
+        if preferences:
+            request.headers = {"Prefer": ", ".join(preferences)}
         with transport.open(request) as reply:
-            outputs, metadata = _safetensors.read(reply, self._sink)
+            outputs, metadata = _safetensors.read(reply, sink_for)
         if "numd" in metadata:
             outputs.update(_stored_outputs(metadata["numd"]))
         return outputs

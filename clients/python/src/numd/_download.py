@@ -4,14 +4,16 @@ A download asks for the first bytes, which is all of a small buffer. Their reply
 the shape and the version; the rest then comes in ranges of that same version.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from . import _stripes
 from ._buffers import buffer_target
 from ._errors import BadReply, Busy, Changed, Error
 from ._http import RAW, Request, Transport
 from ._replies import Reply
-from ._tensors import DTYPES, Array, Sink, Spec
+from ._tensors import DTYPES, Array, HostTensor, Sink, Spec
+from ._triangles import Block, Triangles
 
 _OPENING = slice(0, 4 << 20)
 _STRIPED_ATTEMPTS = 3
@@ -32,6 +34,19 @@ def get(transport: Transport, name: str, sink: Sink) -> Array:
     return sink.finish()
 
 
+def get_triangles(transport: Transport, name: str, spec: Spec, triangle: str, sink: Sink) -> Array:
+    """Fetches a temporary, which nothing changes, and of which that triangle tells all."""
+    triangles = Triangles(HostTensor(spec, sink.open(spec)), triangle)
+
+    def fetch(block: Block) -> None:
+        with transport.open(_range_request(name, block.span, {}, triangle)) as reply:
+            _expect_range(reply)
+            triangles.unpack(block, partial(_receive, reply))
+
+    _run_side_by_side(fetch, triangles.stripes(transport.connections), transport.connections)
+    return sink.finish()
+
+
 def get_each(transport: Transport, sinks: Mapping[str, Sink], specs: Mapping[str, Spec]) -> None:
     """Fetches many buffers: the large ones in turn, and the others side by side."""
     small = []
@@ -44,12 +59,18 @@ def get_each(transport: Transport, sinks: Mapping[str, Sink], specs: Mapping[str
     def fetch(name: str) -> None:
         _fetch_whole(transport, name, sinks[name])
 
-    try:
-        _stripes.run(fetch, small, transport.connections)
-    except Busy:
-        _stripes.run(fetch, small, 1)
+    _run_side_by_side(fetch, small, transport.connections)
     for name in small:
         sinks[name].finish()
+
+
+def _run_side_by_side(
+    fetch: Callable[[_stripes.Task], None], tasks: list[_stripes.Task], connections: int
+) -> None:
+    try:
+        _stripes.run(fetch, tasks, connections)
+    except Busy:
+        _stripes.run(fetch, tasks, 1)
 
 
 def _fetch_whole(transport: Transport, name: str, sink: Sink) -> None:
@@ -71,17 +92,24 @@ def _fetch_striped(transport: Transport, name: str, sink: Sink) -> None:
 
     def fetch(piece: slice) -> None:
         with transport.open(_range_request(name, piece, {"If-Match": version})) as reply:
-            if reply.status != 206:
-                raise BadReply("the server ignored a Range")
+            _expect_range(reply)
             _receive(reply, data[piece])
 
     connections = transport.connections
     _stripes.run(fetch, _stripes.pieces(len(opening), len(data), connections), connections)
 
 
-def _range_request(name: str, piece: slice, headers: Mapping[str, str]) -> Request:
+def _range_request(
+    name: str, piece: slice, headers: Mapping[str, str], triangle: str | None = None
+) -> Request:
     span = f"bytes={piece.start}-{piece.stop - 1}"
-    return Request("GET", buffer_target(name), accept=RAW, headers={**headers, "Range": span})
+    where = buffer_target(name, triangle=triangle)
+    return Request("GET", where, accept=RAW, headers={**headers, "Range": span})
+
+
+def _expect_range(reply: Reply) -> None:
+    if reply.status != 206:
+        raise BadReply("the server ignored a Range")
 
 
 def _spec(reply: Reply) -> Spec:
@@ -92,7 +120,8 @@ def _spec(reply: Reply) -> Spec:
     return Spec(dtype, tuple(map(int, extents)))
 
 
-def _receive(reply: Reply, into: memoryview) -> None:
+def _receive(reply: Reply, into: memoryview) -> int:
     reply.readinto(into)
     if reply.read(1):
         raise BadReply("the server sent more bytes than were asked for")
+    return len(into)

@@ -4,9 +4,10 @@ import io
 import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ._tensors import DTYPES, Array, HostTensor, Sink, Spec, to_host
+from ._triangles import Triangles, packed_bytes
 
 MEDIA_TYPE = "application/x-safetensors"
 _METADATA = "__metadata__"
@@ -22,6 +23,14 @@ class Stream(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
     def readinto(self, into: memoryview, /) -> int: ...
+
+
+class Entry(NamedTuple):
+    """What a header says of a tensor. Only the daemon's replies have a `triangle`."""
+
+    spec: Spec
+    triangle: str | None
+    nbytes: int
 
 
 def encode(
@@ -40,35 +49,39 @@ def encode(
             "shape": tensor.spec.shape,
             "data_offsets": (begin, end),
         }
+        if tensor.triangle:
+            header[name]["triangle"] = tensor.triangle
         parts.append(tensor.data.data)
     text = _to_json(header).encode()
     text += b" " * (-len(text) % 8)
     return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
 
 
-def read_header(stream: Stream) -> tuple[dict[str, Spec], dict[str, str]]:
+def read_header(stream: Stream) -> tuple[dict[str, Entry], dict[str, str]]:
     """The tensors in the order of their data, which comes next in the stream, and the metadata."""
     try:
         length = int.from_bytes(stream.read(8), "little")
         if length > _LONGEST_HEADER:
             raise ValueError(f"its header would have {length} bytes")
         parse = _parse_cached if length <= _LONGEST_CACHED_HEADER else _parse_header
-        specs, metadata = parse(stream.read(length))
+        entries, metadata = parse(stream.read(length))
     except (ValueError, LookupError, TypeError, AttributeError) as cause:
         raise ValueError(f"not a safetensors file of dtypes that numd has: {cause}") from cause
-    return specs.copy(), metadata.copy()
+    return entries.copy(), metadata.copy()
 
 
-def _parse_header(text: bytes) -> tuple[dict[str, Spec], dict[str, str]]:
+def _parse_header(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
     header = json.loads(text)
     metadata = dict(header.pop(_METADATA, None) or {})
-    specs, end = {}, 0
+    entries, end = {}, 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        spec = specs[name] = Spec(entry["dtype"].lower(), tuple(entry["shape"]))
-        if entry["data_offsets"] != [end, end + spec.nbytes]:
+        spec, triangle = Spec(entry["dtype"].lower(), tuple(entry["shape"])), entry.get("triangle")
+        nbytes = packed_bytes(spec, triangle) if triangle else spec.nbytes
+        if entry["data_offsets"] != [end, end + nbytes]:
             raise ValueError(f"the offsets of {name!r} do not fit its shape and its neighbours")
-        end += spec.nbytes
-    return specs, metadata
+        entries[name] = Entry(spec, triangle, nbytes)
+        end += nbytes
+    return entries, metadata
 
 
 _parse_cached = lru_cache(maxsize=256)(_parse_header)
@@ -78,16 +91,21 @@ def read(
     stream: Stream, sink_for: Callable[[str], Sink], required: Iterable[str] = ()
 ) -> tuple[dict[str, Array], dict[str, str]]:
     """Each tensor as its sink gives it, and the metadata. If one does not fit, none is written."""
-    specs, metadata = read_header(stream)
-    if missing := [name for name in required if name not in specs]:
+    entries, metadata = read_header(stream)
+    if missing := [name for name in required if name not in entries]:
         raise ValueError(f"there is a destination for {missing[0]!r}, but no such tensor")
-    sinks = {name: sink_for(name) for name in specs}
-    for name, spec in specs.items():
-        sinks[name].check(spec)
+    sinks = {name: sink_for(name) for name in entries}
+    for name, entry in entries.items():
+        sinks[name].check(entry.spec)
     tensors = {}
-    for name, spec in specs.items():
+    for name, (spec, triangle, nbytes) in entries.items():
         sink = sinks.pop(name)
-        if stream.readinto(sink.open(spec).data) != spec.nbytes:
+        if triangle:
+            triangles = Triangles(HostTensor(spec, sink.open(spec)), triangle)
+            count = sum(triangles.unpack(block, stream.readinto) for block in triangles.blocks())
+        else:
+            count = stream.readinto(sink.open(spec).data)
+        if count != nbytes:
             raise ValueError(f"the safetensors file ends inside {name!r}")
         tensors[name] = sink.finish()
     return tensors, metadata

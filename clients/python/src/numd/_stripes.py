@@ -16,6 +16,7 @@ STRIPE_BYTES = 16 << 20  # below this, the extra requests and threads cost more 
 _SMALLEST_PIECE = 2 << 20
 _LARGEST_PIECE = 32 << 20  # an uploaded piece counts against the quota until it is applied
 _PAGE = 4096
+_PARTS_A_CONNECTION = 4
 
 Task = TypeVar("Task")
 
@@ -29,6 +30,14 @@ def pieces(begin: int, end: int, connections: int) -> list[slice]:
     rounds = max(-((begin - end) // (connections * _LARGEST_PIECE)), 1)
     size = max(-((begin - end) // (rounds * connections * _PAGE)) * _PAGE, _SMALLEST_PIECE)
     return [slice(at, min(at + size, end)) for at in range(begin, end, size)]
+
+
+def overlapped_bytes(total: int, connections: int, smallest: int) -> int:
+    """The size of a part that is worked on as well as moved.
+
+    Each connection gets several, so that some are moving while others are being worked on.
+    """
+    return min(max(total // (_PARTS_A_CONNECTION * connections), smallest), STRIPE_BYTES)
 
 
 def run(work: Callable[[Task], object], tasks: Iterable[Task], connections: int) -> None:

@@ -108,6 +108,8 @@ class HostTensor:
 
     spec: Spec
     data: Bytes
+    triangle: str | None = None
+    """If there is one, `data` has only that triangle of each matrix, packed."""
 
 
 def host_array(value: Array) -> Array:

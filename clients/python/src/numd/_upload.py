@@ -15,6 +15,7 @@ from ._buffers import Buffer, buffer_from, buffer_target, describe
 from ._errors import Busy, ConnectionFailed, Error, NotFound, OutOfMemory, QuotaExceeded, TooLarge
 from ._http import RAW, Request, Transport, target
 from ._tensors import HostTensor
+from ._triangles import Ambiguous, Block, Triangles
 
 _TEMPORARY_PREFIX = ".libnumd/"
 TEMPORARY_SECONDS = 600
@@ -83,22 +84,29 @@ class Temporaries:
         with suppress(NotFound):
             self._transport.json(Request("DELETE", buffer_target(self._names.pop())))
 
-    def upload(self, tensors: Mapping[str, HostTensor]) -> dict[str, str]:
-        """Stores each tensor as a temporary, and gives the temporaries' names by the same keys."""
+    def upload(
+        self, tensors: Mapping[str, HostTensor], triangles: Mapping[str, Triangles] | None = None
+    ) -> dict[str, str]:
+        """Stores each tensor as a temporary, and gives the temporaries' names by the same keys.
+
+        Of a large one that has a key in `triangles`, that triangle is enough.
+        """
         names = {key: self.new_name() for key in tensors}
         small = {}
         for key, tensor in tensors.items():
             if _stripes.worth_striping(self._transport, tensor.data.size):
-                self._stripe(names[key], tensor)
+                self._stripe(names[key], tensor, triangles.get(key) if triangles else None)
             else:
                 small[names[key]] = tensor
         _stripes.run(self._send_bundle, _bundles(small), self._transport.connections)
         return names
 
-    def try_upload(self, tensors: Mapping[str, HostTensor]) -> dict[str, str]:
+    def try_upload(
+        self, tensors: Mapping[str, HostTensor], triangles: Mapping[str, Triangles] | None = None
+    ) -> dict[str, str]:
         """As `upload`, but stores nothing if the daemon has no room."""
         try:
-            return self.upload(tensors)
+            return self.upload(tensors, triangles)
         except CROWDED:
             self.discard()
             return {}
@@ -107,12 +115,15 @@ class Temporaries:
         where = target("/v1/buffers", {"ttl": TEMPORARY_SECONDS})
         self._transport.json(tensors_request("POST", where, bundle))
 
-    def _stripe(self, name: str, tensor: HostTensor) -> None:
+    def _stripe(self, name: str, tensor: HostTensor, triangles: Triangles | None) -> None:
         transport, spec = self._transport, tensor.spec
         zeros = buffer_target(
             name, zeros=True, dtype=spec.dtype, shape=spec.shape, ttl=TEMPORARY_SECONDS
         )
         transport.json(Request("PUT", zeros, once=True))  # a late first copy would wipe the pieces
+        if triangles:
+            with suppress(Ambiguous):
+                return self._stripe_triangles(name, triangles)
 
         def send(piece: slice) -> None:
             where = buffer_target(name, offset=piece.start)
@@ -120,6 +131,17 @@ class Temporaries:
 
         connections = transport.connections
         _stripes.run(send, _stripes.pieces(0, tensor.data.size, connections), connections)
+
+    def _stripe_triangles(self, name: str, triangles: Triangles) -> None:
+        transport, (dtype, shape) = self._transport, triangles.spec
+
+        def send(block: Block) -> None:
+            where = buffer_target(
+                name, offset=block.span.start, triangle=triangles.triangle, dtype=dtype, shape=shape
+            )
+            transport.json(Request("PATCH", where, [triangles.pack(block).data], RAW))
+
+        _stripes.run(send, triangles.stripes(transport.connections), transport.connections)
 
 
 def _is_outcome(failure: BaseException) -> bool:
