@@ -23,8 +23,8 @@ enum { ID_LENGTH = sizeof(nd_id) - 1, SECRET_LENGTH = ND_TICKET_LENGTH - ID_LENG
 
 /* Tiny parts share the smallest slabs there are, so that one which is kept holds on to little.
  * Small ones share others, each twice the last up to a limit, so that a small model costs little
- * and a large one few descriptors. A large part has a slab to itself. */
-typedef enum { ND_TINY, ND_SMALL, ND_LARGE } nd_size_class;
+ * and a large one few descriptors. A large part has a slab to itself, and so has a lone one. */
+typedef enum { ND_TINY, ND_SMALL, ND_LARGE, ND_LONE } nd_size_class;
 
 typedef struct nd_slab nd_slab;
 typedef struct nd_ticket nd_ticket;
@@ -40,6 +40,7 @@ struct nd_part {
 
 struct nd_slab {
     nd_heap *heap;
+    nd_device *device; /* whose memory it is */
     nd_shared shared;
     nd_id id;
     uint64_t number;
@@ -83,8 +84,7 @@ static void free_part(nd_part *part)
 
 static void free_slab(nd_slab *slab)
 {
-    nd_device *device = slab->heap->memory->device;
-    if (slab->shared.data) device->free_shared(device, &slab->shared);
+    if (slab->shared.data) slab->device->free_shared(slab->device, &slab->shared);
     for (nd_part *part = LIST_FIRST(&slab->parts), *next; part; part = next) {
         next = LIST_NEXT(part, link);
         free_part(part);
@@ -102,8 +102,9 @@ static nd_status make_slab(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_
     nd_slab *slab = malloc(sizeof *slab);
     if (!slab) return nd_no_host_memory();
     *slab = (nd_slab){.heap = heap,
+                      .device = device,
                       .id = nd_id_new(),
-                      .memory = {&heap->account},
+                      .memory = {device == heap->memory->device ? &heap->account : &heap->host},
                       .descriptor = {&heap->memory->descriptors},
                       .too_large = UINT64_MAX};
     bytes = nd_round_up((int64_t)bytes, (int64_t)device->shared_granule);
@@ -169,7 +170,7 @@ static bool place_in_old_slab(nd_heap *heap, nd_part *part, nd_size_class size_c
     nd_slab *slab;
     pthread_mutex_lock(&heap->memory->slab_lock);
     LIST_FOREACH (slab, &heap->slabs, of_heap) {
-        if (plan ? slab->number != plan->number || slab->size_class == ND_LARGE
+        if (plan ? slab->number != plan->number || slab->size_class >= ND_LARGE
                  : slab->size_class != size_class)
             continue;
         if (place(slab, part)) break;
@@ -177,6 +178,25 @@ static bool place_in_old_slab(nd_heap *heap, nd_part *part, nd_size_class size_c
     }
     pthread_mutex_unlock(&heap->memory->slab_lock);
     return slab != NULL;
+}
+
+static void publish(nd_slab *slab, nd_part *first)
+{
+    nd_heap *heap = slab->heap;
+    pthread_mutex_lock(&heap->memory->slab_lock);
+    place(slab, first);
+    LIST_INSERT_HEAD(&heap->slabs, slab, of_heap);
+    LIST_INSERT_HEAD(&heap->memory->slabs, slab, of_all);
+    pthread_mutex_unlock(&heap->memory->slab_lock);
+}
+
+static nd_status place_alone(nd_heap *heap, nd_stream *stream, nd_part *part)
+{
+    nd_slab *slab;
+    ND_TRY(make_slab(heap, stream, part->bytes, &slab));
+    slab->size_class = ND_LONE;
+    publish(slab, part);
+    return nd_ok();
 }
 
 static nd_status find_place(nd_heap *heap, nd_stream *stream, nd_part *part,
@@ -200,12 +220,7 @@ static nd_status find_place(nd_heap *heap, nd_stream *stream, nd_part *part,
     slab->size_class = size_class;
     slab->number = plan ? plan->number : heap->last_slab_number + 1;
     heap->last_slab_number = ND_MAX(heap->last_slab_number, slab->number);
-
-    pthread_mutex_lock(&heap->memory->slab_lock);
-    place(slab, part);
-    LIST_INSERT_HEAD(&heap->slabs, slab, of_heap);
-    LIST_INSERT_HEAD(&heap->memory->slabs, slab, of_all);
-    pthread_mutex_unlock(&heap->memory->slab_lock);
+    publish(slab, part);
     return nd_ok();
 }
 
@@ -227,8 +242,8 @@ static void explain_deleted_parts(nd_heap *heap, nd_status *refusal)
                      nd_size_show(bytes).text);
 }
 
-nd_status nd_part_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, const nd_slab_plan *plan,
-                        nd_part **out)
+static nd_status carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, bool alone,
+                       const nd_slab_plan *plan, nd_part **out)
 {
     if (!stream->device->shared_granule)
         return nd_fail(ND_CONFLICT,
@@ -239,13 +254,34 @@ nd_status nd_part_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, const 
     if (!part) return nd_no_host_memory();
     *part = (nd_part){.bytes = aligned(bytes), .holders = 1, .record = {&heap->records}};
     nd_status st = nd_charge_add(&part->record, sizeof *part);
-    if (!st.code) st = find_place(heap, stream, part, plan);
+    if (!st.code)
+        st = alone ? place_alone(heap, stream, part) : find_place(heap, stream, part, plan);
     if (st.code == ND_QUOTA_EXCEEDED) explain_deleted_parts(heap, &st);
     if (st.code)
         free_part(part);
     else
         *out = part;
     return st;
+}
+
+nd_status nd_part_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, const nd_slab_plan *plan,
+                        nd_part **out)
+{
+    return carve(heap, stream, bytes, false, plan, out);
+}
+
+nd_status nd_part_carve_alone(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_part **out)
+{
+    return carve(heap, stream, bytes, true, NULL, out);
+}
+
+bool nd_part_may_be_mapped(const nd_part *part)
+{
+    nd_memory *memory = part->slab->heap->memory;
+    pthread_mutex_lock(&memory->slab_lock);
+    const bool has_tickets = part->holders > 1;
+    pthread_mutex_unlock(&memory->slab_lock);
+    return has_tickets;
 }
 
 void *nd_part_data(const nd_part *part)
@@ -374,7 +410,7 @@ nd_status nd_slab_redeem(nd_memory *memory, const char *ticket, nd_lease *lease,
     nd_slab *slab = slab_with_id(memory, ticket);
     nd_ticket *used = slab ? take_ticket(slab, ticket + ID_LENGTH) : NULL;
     if (used && used->lapses_at > nd_now())
-        st = descriptor ? memory->device->export_shared(memory->device, &slab->shared, descriptor)
+        st = descriptor ? slab->device->export_shared(slab->device, &slab->shared, descriptor)
                         : nd_ok();
     if (!st.code && can_take_over(lease, slab)) {
         lease->slab = slab->id;

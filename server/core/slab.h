@@ -25,6 +25,12 @@ uint64_t nd_part_footprint(uint64_t bytes);
  * with its stream. plan may be NULL. */
 nd_status nd_part_carve(nd_heap *heap, nd_stream *stream, uint64_t bytes, const nd_slab_plan *plan,
                         nd_part **out);
+/* Gives zeros in a slab of their own, which can be leased whatever its size. It needs no turn. The
+ * memory is that of the stream's device: with a stream of nd_serial_cpu it is the host's on any
+ * back end, and is charged to the host's budget. */
+nd_status nd_part_carve_alone(nd_heap *heap, nd_stream *stream, uint64_t bytes, nd_part **out);
+/* False if a lease has taken over each ticket that was issued for the part, and has ended. */
+bool nd_part_may_be_mapped(const nd_part *part);
 void *nd_part_data(const nd_part *part);
 /* Tells its slab from the client's others. */
 uint64_t nd_part_slab_number(const nd_part *part);
