@@ -150,8 +150,8 @@ class Call:
             return None
 
         def run(part: range) -> None:
-            inputs = self._packed(batch.inputs(part))
-            self._exchange(transport, self._query, inputs, batch.sinks(part, self._sink))
+            query, inputs = self._packed(batch.inputs(part))
+            self._exchange(transport, query, inputs, batch.sinks(part, self._sink))
 
         try:
             _stripes.run(run, parts, transport.connections)
@@ -168,10 +168,13 @@ class Call:
         first = self._op.outputs[0] if holds and self._op.outputs else None
         with Temporaries(transport) as held:
             with Temporaries(transport) as inputs:
-                for key, name in inputs.try_upload(large, self._needed_triangles(large)).items():
+                needed = self._needed_triangles(large)
+                for key, name in inputs.try_upload(large, needed).items():
                     self._query[key] = f"@{name}"
                     del self._tensors[key]
-                self._tensors = self._packed(self._tensors)
+                    if key in needed:
+                        self._query |= needed[key].arguments()
+                self._query, self._tensors = self._packed(self._tensors)
                 outputs = self._try_holding(transport, first, held) if first else None
                 if outputs is None:
                     first = None
@@ -190,12 +193,16 @@ class Call:
             and (triangles := _triangles.needed(tensors[key], structure, self._query))
         }
 
-    def _packed(self, tensors: Mapping[str, HostTensor]) -> dict[str, HostTensor]:
-        packed = dict(tensors)
+    def _packed(
+        self, tensors: Mapping[str, HostTensor]
+    ) -> tuple[dict[str, object], dict[str, HostTensor]]:
+        """The query and the tensors to send for these inputs."""
+        query, packed = dict(self._query), dict(tensors)
         for key, triangles in self._needed_triangles(tensors).items():
             with suppress(_triangles.Ambiguous):
                 packed[key] = triangles.packed()
-        return packed
+            query |= triangles.arguments()
+        return query, packed
 
     def _try_holding(
         self, transport: Transport, output: str, held: Temporaries

@@ -60,6 +60,7 @@ class Triangles:
         self.spec = tensor.spec
         self.triangle = triangle
         self._check = check
+        self._is_ambiguous = False
         self._matrices = _matrices_of(tensor)
         self._n = tensor.spec.shape[-1]
 
@@ -86,6 +87,7 @@ class Triangles:
         """Raises Ambiguous if the block fails the check."""
         matrices = self._matrices[block.matrices]
         if self._check and not self._check(matrices, block.rows):
+            self._is_ambiguous = True
             raise Ambiguous
         rows = matrices[:, block.rows]
         packed: Bytes = rows[_mask(rows, block.rows, self.triangle)].view(np.uint8)
@@ -96,6 +98,14 @@ class Triangles:
         parts = [self.pack(block) for block in self.blocks()]
         data = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return HostTensor(self.spec, data, self.triangle)
+
+    def arguments(self) -> dict[str, object]:
+        """What to tell the op once every block has been packed, or one has proved ambiguous.
+
+        Naming the triangle spares the daemon a check that the client has made, and which is slow
+        for matrices that are not symmetric, as packed ones no longer are.
+        """
+        return {} if self._is_ambiguous else {"upper": self.triangle == "upper"}
 
     def unpack(self, block: Block, readinto: Callable[[memoryview], int]) -> int:
         """Fills the block from a stream, and gives the count of bytes that the stream had."""
