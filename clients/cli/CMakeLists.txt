@@ -9,7 +9,7 @@ target_link_libraries(numctl_files PUBLIC libnumd nd_proto
 add_executable(numctl buffers.c call.c linalg.c main.c operands.c optimizers.c options.c
                       program.c progress.c runs.c step.c system.c)
 add_subdirectory(checkpoint)
-target_link_libraries(numctl PRIVATE numctl_files)
+target_link_libraries(numctl PRIVATE numctl_files Threads::Threads)
 # One search path serves the build and the installed program. CMake would otherwise pad the
 # build's with empty entries, which stand for the working folder.
 set_target_properties(numctl PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}

@@ -1,5 +1,6 @@
 /* cholesky and solve. */
 #include <inttypes.h>
+#include <pthread.h>
 
 #include "clients/cli/commands.h"
 #include "common/element.h"
@@ -49,18 +50,32 @@ static bool find_asymmetry(const batch *b, int64_t matrix, int64_t *row, int64_t
     return false;
 }
 
+/* The first element below a diagonal that differs from its mirror image. */
+typedef struct {
+    batch matrices;
+    bool found;
+    int64_t matrix, row, column;
+} asymmetry;
+
+/* This takes about as long as the call and its output, so it runs on a thread beside them. */
+static void *search_batch(void *argument)
+{
+    asymmetry *out = argument;
+    const batch b = out->matrices;
+    for (int64_t matrix = 0, row, column; b.n > 1 && matrix < b.count && !out->found; matrix++)
+        if (find_asymmetry(&b, matrix, &row, &column))
+            *out = (asymmetry){b, true, matrix, row, column};
+    return NULL;
+}
+
 /* The daemon takes a lower triangle, and a slight asymmetry, as meant. In a file they may as well
  * be a factor in place of its matrix, and a typing error. */
-static void warn_of_mirroring(const numd_tensor *a)
+static void warn_of_mirroring(const asymmetry *at)
 {
-    const batch b = batch_of(a);
-    for (int64_t matrix = 0, row, column; b.n > 1 && matrix < b.count; matrix++) {
-        if (!find_asymmetry(&b, matrix, &row, &column)) continue;
-        nd_warn("element [%" PRId64 ", %" PRId64 "] is %.12g, but was read as its mirror image, "
-                "%.12g; if the lower triangle stands for a symmetric matrix, say --lower",
-                column, row, entry(&b, matrix, column, row), entry(&b, matrix, row, column));
-        return;
-    }
+    nd_warn("element [%" PRId64 ", %" PRId64 "] is %.12g, but was read as its mirror image, "
+            "%.12g; if the lower triangle stands for a symmetric matrix, say --lower",
+            at->column, at->row, entry(&at->matrices, at->matrix, at->column, at->row),
+            entry(&at->matrices, at->matrix, at->row, at->column));
 }
 
 /* How many of an output's values are not 0, and the largest. */
@@ -122,12 +137,27 @@ static nd_status factorize(const nd_invocation *run, const nd_system *system, bo
     nd_add_factoring_options(run->options, call);
     nd_status st = with_options_named(nd_outcome(numd_call_run(call)));
     if (!st.code) st = nd_outcome(numd_call_take(call, output, result));
-    if (!st.code && !run->options->upper) warn_of_mirroring(&system->matrix);
     if (!st.code) warn_of_rescues(call);
     numd_call_free(call);
 
     const nd_encoder_tensor view = nd_memory_tensor(output, result);
     return st.code ? st : nd_deliver(run, &view, 1, &system->labels);
+}
+
+static nd_status factorize_and_warn(const nd_invocation *run, const nd_system *system, bool solves,
+                                    numd_tensor *result)
+{
+    if (run->options->upper) return factorize(run, system, solves, result);
+    asymmetry first = {batch_of(&system->matrix)};
+    pthread_t searcher;
+    const bool beside = !pthread_create(&searcher, NULL, search_batch, &first);
+    const nd_status st = factorize(run, system, solves, result);
+    if (beside)
+        pthread_join(searcher, NULL);
+    else
+        search_batch(&first);
+    if (!st.code && first.found) warn_of_mirroring(&first);
+    return st;
 }
 
 static void print_log_dets(FILE *out, const numd_tensor *factor)
@@ -150,7 +180,7 @@ nd_status nd_command_cholesky(const nd_invocation *run)
     nd_system system;
     numd_tensor factor = {0};
     nd_status st = nd_system_load(run, "a", run->operands[0], NULL, &system);
-    if (!st.code) st = factorize(run, &system, false, &factor);
+    if (!st.code) st = factorize_and_warn(run, &system, false, &factor);
     if (!st.code) print_log_dets(run->options->output ? stdout : stderr, &factor);
     nd_system_free(&system);
     numd_tensor_free(&factor);
@@ -162,7 +192,7 @@ nd_status nd_command_solve(const nd_invocation *run)
     nd_system system;
     numd_tensor x = {0};
     nd_status st = nd_system_load(run, "a", run->operands[0], run->operands[1], &system);
-    if (!st.code) st = factorize(run, &system, true, &x);
+    if (!st.code) st = factorize_and_warn(run, &system, true, &x);
     nd_system_free(&system);
     numd_tensor_free(&x);
     return st;

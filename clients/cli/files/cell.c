@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto_json/numeral.h"
+
 /* Room for any double written out in full with %f. */
 #define LONGEST_NUMBER 400
 
@@ -81,14 +83,28 @@ static bool respell(nd_span text, char decimal, char out[LONGEST_NUMBER + 1])
     return s.rest.start == s.rest.end;
 }
 
+/* Most cells are spelt as JSON spells a number, which has a much faster reader than strtod. JSON's
+ * words, such as true, do not end in a digit. */
+static bool is_numeral(nd_span text, char decimal)
+{
+    const size_t length = nd_span_length(text);
+    return decimal == '.' && length > 0 && length <= LONGEST_NUMBER && nd_is_digit(text.end[-1]) &&
+           nd_numeral_end(text.start) == text.end;
+}
+
 bool nd_cell_fits(nd_span text, char decimal)
 {
     char plain[LONGEST_NUMBER + 1];
-    return respell(text, decimal, plain);
+    return is_numeral(text, decimal) || respell(text, decimal, plain);
 }
 
 bool nd_cell_read(nd_span text, char decimal, double *out)
 {
+    if (is_numeral(text, decimal)) {
+        nd_numeral numeral;
+        nd_numeral_read(text.start, &numeral);
+        return nd_numeral_real(&numeral, out);
+    }
     char plain[LONGEST_NUMBER + 1];
     if (!respell(text, decimal, plain)) return false;
     *out = strtod(plain, NULL);

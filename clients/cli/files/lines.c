@@ -1,5 +1,6 @@
 #include "clients/cli/files/lines.h"
 
+#include <ctype.h>
 #include <string.h>
 #include <strings.h>
 
@@ -18,7 +19,7 @@ bool nd_span_is_one_of(nd_span span, const char *const *words)
 }
 
 /* The length of the blank that span starts with, or 0. */
-static size_t blank_at(nd_span span)
+static inline size_t blank_at(nd_span span)
 {
     /* No-break, narrow no-break, thin, ideographic and zero-width spaces, and a stray BOM. */
     static const char *const wide[] = {"\u00a0", "\u202f", "\u2009", "\u3000", "\u200b", "\ufeff"};
@@ -40,6 +41,7 @@ static nd_span skip_blanks(nd_span span, char separator)
 nd_span nd_span_trim(nd_span span)
 {
     span = skip_blanks(span, ' ');
+    if (span.start < span.end && isgraph((unsigned char)span.end[-1])) return span;
     for (size_t back = 1; back <= ND_MIN(nd_span_length(span), 3); back++) {
         if (blank_at((nd_span){span.end - back, span.end}) != back) continue;
         span.end -= back;
@@ -51,9 +53,8 @@ nd_span nd_span_trim(nd_span span)
 bool nd_line_next(nd_span *rest, nd_line *line)
 {
     if (rest->start == rest->end) return false;
-    const char *at = rest->start;
-    while (at < rest->end && *at != '\n' && *at != '\r')
-        at++;
+    const size_t length = strcspn(rest->start, "\r\n");
+    const char *at = rest->start + ND_MIN(length, nd_span_length(*rest));
     *line = (nd_line){{rest->start, at}, line->number + 1};
     if (at < rest->end && *at == '\r') at++;
     if (at < rest->end && *at == '\n') at++;
@@ -73,9 +74,12 @@ static const char *closing_quote(nd_span span)
     return NULL;
 }
 
-static bool ends_field(char c, char separator)
+/* Returns the first separator in span, which lies within a line, or else its end. */
+static const char *find_separator(nd_span span, char separator)
 {
-    return c == separator || (separator == ' ' && c == '\t');
+    const size_t length =
+        strcspn(span.start, separator == ' ' ? " \t\r\n" : (char[]){separator, '\r', '\n', 0});
+    return span.start + ND_MIN(length, nd_span_length(span));
 }
 
 bool nd_field_next(nd_span *rest, char separator, nd_field *field)
@@ -84,9 +88,8 @@ bool nd_field_next(nd_span *rest, char separator, nd_field *field)
     const nd_span span = skip_blanks(*rest, separator);
     if (separator == ' ' && span.start == span.end) return false;
 
-    const char *quote = closing_quote(span), *at = quote ? quote : span.start;
-    while (at < span.end && !ends_field(*at, separator))
-        at++;
+    const char *quote = closing_quote(span);
+    const char *at = find_separator((nd_span){quote ? quote : span.start, span.end}, separator);
     field->text = nd_span_trim((nd_span){span.start, at});
     field->quoted = quote && quote + 1 == field->text.end;
     if (field->quoted) field->text = nd_span_trim((nd_span){span.start + 1, quote});

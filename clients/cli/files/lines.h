@@ -1,5 +1,5 @@
 /* Text as lines and fields. Everything here borrows from the text, which is UTF-8 or any other
- * encoding that keeps ASCII. */
+ * encoding that keeps ASCII. Its only NUL is the one that ends it. */
 #pragma once
 
 #include "common/text.h"
