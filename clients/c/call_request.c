@@ -55,6 +55,9 @@ static nd_text make_target(const numd_call *call, const nd_held_output *held)
             add_to_query(&target, item->kind, item->key, item->value);
         else if (item->staged.name[0])
             add_to_query(&target, ND_ITEM_BUFFER, item->key, item->staged.name);
+        /* This spares the daemon its slow look at a matrix whose triangles differ. */
+        if (item->packing && !nd_call_find(call, ND_ITEM_ARGUMENT, "upper"))
+            add_to_query(&target, ND_ITEM_ARGUMENT, "upper", "false");
     }
     if (held) {
         add_to_query(&target, ND_ITEM_STORE, held->key, held->buffer.name);
