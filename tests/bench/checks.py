@@ -10,12 +10,11 @@ With --peer, `off` is followed by the default call on that other build of the da
 
 import argparse
 import contextlib
-import http.client
 import statistics
 
 import torch
-from harness import daemon, make_parser
-from solves import SHAPES, time_numd
+from harness import RawSocket, daemon, make_parser
+from served import SHAPES
 
 ENOUGH_MICROSECONDS = 60_000
 # The last input of each is the one that is checked.
@@ -30,7 +29,7 @@ CALLS = {
 class Served:
     def __init__(self, client):
         self.client = client
-        self.connection = http.client.HTTPConnection(client.url.removeprefix("http://"))
+        self.connection = RawSocket(client.url)
 
     def load(self, a, sides):
         self.client.put_many(sides)
@@ -38,14 +37,14 @@ class Served:
 
     def time(self, call):
         """A small call goes first, to take the cost of turning the card over from the peer."""
-        self.client.cholesky([[1.0]])
-        return time_numd(self.connection, f"/v1/ops/{call}")
+        self.client.call("arange", out_shape=[1], store="handed_over")
+        return 1e3 * self.connection.daemon_milliseconds(self.connection.encode(f"/v1/ops/{call}"))
 
     def time_first(self, call):
         """Renaming a buffer to its own name gives it a new version, and moves no byte."""
         name = call.rpartition("@")[2]
-        self.connection.request("PUT", f"/v1/buffers/{name}?move=true", f'{{"buffer": "{name}"}}')
-        self.connection.getresponse().read()
+        rename = self.connection.encode(f"/v1/buffers/{name}?move=true", {"buffer": name}, "PUT")
+        self.connection.exchange(rename)
         return self.time(call)
 
 

@@ -5,14 +5,12 @@ Setup is all that saliencies take: a call with a sparsity of 0. Figures are medi
 from an idle device to an idle device; numd's leave out HTTP. Exits with 1 if the two disagree.
 """
 
-import http.client
 import statistics
 import sys
 import time
 
 import torch
-from harness import daemon, make_parser
-from solves import time_numd
+from harness import RawSocket, daemon, make_parser
 
 DAMP = 1e-5
 STORES = "&".join(f"store.{name}={name}" for name in ("weights", "mask", "saliency", "diagonal"))
@@ -41,7 +39,7 @@ def median_of(measure):
 def compare(client, connection, grads, block, dtype):
     def time_pruning(sparsity):
         path = f"/v1/pruners/bench/prune?weights=@w&sparsity={sparsity}&{STORES}"
-        return median_of(lambda: time_numd(connection, path) / 1e3)
+        return median_of(lambda: connection.daemon_milliseconds(connection.encode(path)))
 
     settings = {"block": block, "damp": DAMP, "compensated": dtype == torch.float64}
     pruner = client.define_pruner("bench", grads.shape[1], len(grads), paged=False, **settings)
@@ -64,7 +62,7 @@ def main():
     parser.add_argument("--m", type=int, default=256)
     options = parser.parse_args()
     with daemon(options) as client:
-        connection = http.client.HTTPConnection(client.url.removeprefix("http://"))
+        connection = RawSocket(client.url)
         device = client.info()["backend"]
         grads = torch.randn(options.m, options.size, device=device).mul_(0.01)
         client.put("w", torch.randn(options.size))

@@ -5,17 +5,16 @@ Figures are median microseconds. "served" is the daemon's Server-Timing for a ca
 triangle and stores its factor. "kernels" is what bench_cholesky measures in the same run.
 """
 
-import http.client
-import json
 import statistics
 import subprocess
 import time
 from pathlib import Path
 
 import torch
-from optimizer_step import daemon, make_parser
-from solves import SHAPES, time_numd
+from harness import RawSocket, daemon, make_parser
 
+SHAPES = "4096x32 1024x64 256x128 64x256 16x512 640x512 4x1024 60x1024 2x2048 8x2048 1x4096 2x4096"
+SHAPES += " 1x8192 1x16384 1x32768"
 FACTOR = "/v1/ops/cholesky?a=@a&upper=false&store.factor=l"
 PROGRAM_SHAPES = ["1x32", "1x400", "64x256"]
 BURSTS, BURST_SECONDS, REST_SECONDS = 3, 0.06, 0.3
@@ -52,11 +51,8 @@ def put_matrices(client, shape):
 def time_requests(connection, requests):
     """Wall time at the caller."""
     start = time.perf_counter()
-    for path, body in requests:
-        connection.request("POST", path, body)
-        reply = connection.getresponse()
-        content = reply.read()
-        assert reply.status == 200, content
+    for request in requests:
+        connection.exchange(request)
     return 1e6 * (time.perf_counter() - start)
 
 
@@ -69,9 +65,9 @@ def compare_program(connection):
             {"op": "cholesky_solve", "factor": f"l{i}", "b": b, "check": False, "as": f"x{i}"},
         ]
         solve = f"cholesky_solve?factor=@l&b=@{'x' if i else 'b'}&check=false&store.x=x"
-        singly += [(FACTOR, None), (f"/v1/ops/{solve}", None)]
+        singly += [connection.encode(FACTOR), connection.encode(f"/v1/ops/{solve}")]
         b = f"x{i}"
-    whole = [("/v1/programs", json.dumps({"calls": calls, "store": {b: "x"}}).encode())]
+    whole = [connection.encode("/v1/programs", {"calls": calls, "store": {b: "x"}})]
     return [median_of(lambda r=each: time_requests(connection, r)) for each in (singly, whole)]
 
 
@@ -81,11 +77,13 @@ def main():
     options = parser.parse_args()
     kernels = time_kernels(Path(options.numd).parent / "bench/bench_cholesky", options.shapes)
     with daemon(options) as client:
-        connection = http.client.HTTPConnection(client.url.removeprefix("http://"))
+        connection = RawSocket(client.url)
         print("batch x n   kernels    served      more")
         for shape in options.shapes:
             put_matrices(client, shape)
-            served = median_of(lambda: time_numd(connection, FACTOR))
+            served = median_of(
+                lambda: 1e3 * connection.daemon_milliseconds(connection.encode(FACTOR))
+            )
             more = served - kernels[shape]
             print(f"{shape:>9} {kernels[shape]:9.1f} {served:9.1f} {more:9.1f}", flush=True)
 

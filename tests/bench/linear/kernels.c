@@ -1,4 +1,4 @@
-/* Times a bf16 linear layer at the kernels' interface, for products.py.
+/* Times a bf16 linear layer at the kernels' interface.
  *
  *   bench_linear cpu|cuda ROWS OUTPUTS DEPTH ROTATED_BYTES CALLS
  *

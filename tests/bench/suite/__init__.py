@@ -1,0 +1,1 @@
+"""The parts of compare.py: what is timed, through which interfaces, and how."""
