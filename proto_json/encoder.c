@@ -162,6 +162,26 @@ size_t nd_encoder_footprint(const nd_encoder *encoder)
     return encoder->text.capacity + encoder->inserts.capacity;
 }
 
+bool nd_encoder_has_only_ranges(const nd_encoder *encoder)
+{
+    for (size_t i = 0; i < insert_count(encoder); i++)
+        if (insert_at(encoder, i)->as_json || insert_at(encoder, i)->packing) return false;
+    return insert_count(encoder) > 0;
+}
+
+bool nd_encoder_get_range(const nd_encoder *encoder, size_t index, nd_encoder_range *out)
+{
+    if (index >= insert_count(encoder)) return false;
+    const insert *part = insert_at(encoder, index);
+    *out = (nd_encoder_range){part->handle, part->offset, part->length};
+    return true;
+}
+
+void nd_encoder_drop_ranges(nd_encoder *encoder)
+{
+    nd_text_free(&encoder->inserts);
+}
+
 static uint64_t saturating_sum(uint64_t a, uint64_t b)
 {
     return a > UINT64_MAX - b ? UINT64_MAX : a + b;

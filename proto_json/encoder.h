@@ -35,6 +35,19 @@ nd_status nd_encoder_status(const nd_encoder *encoder);
 /* The bytes of memory that the plan takes. */
 size_t nd_encoder_footprint(const nd_encoder *encoder);
 
+/* A range of a tensor's bytes that the body holds as they are. It is never empty. */
+typedef struct {
+    const void *handle;
+    uint64_t offset, length;
+} nd_encoder_range;
+
+/* Whether the body has tensors' bytes, none of which are packed or written as JSON. The next two
+ * are for such a body, whose ranges are to travel some other way than its text. */
+bool nd_encoder_has_only_ranges(const nd_encoder *encoder);
+/* Gives false after the last. */
+bool nd_encoder_get_range(const nd_encoder *encoder, size_t index, nd_encoder_range *out);
+void nd_encoder_drop_ranges(nd_encoder *encoder);
+
 nd_length_bounds nd_encoder_bounds(const nd_encoder *encoder);
 /* Bounds the length of one tensor as JSON. An empty one of shape [10^9, 0] is still long. */
 nd_length_bounds nd_json_tensor_bounds(const nd_spec *spec);

@@ -36,6 +36,15 @@ static inline size_t nd_wire_element_size(const nd_wire_tensor *tensor)
     return tensor->unsigned_size ? tensor->unsigned_size : nd_dtype_size(tensor->spec.dtype);
 }
 
+/* In a staging area, a body's tensors lie in the order in which they would have travelled, and each
+ * starts at a multiple of this. */
+#define ND_AREA_ALIGNMENT 256
+
+static inline uint64_t nd_area_align(uint64_t offset)
+{
+    return (offset + ND_AREA_ALIGNMENT - 1) / ND_AREA_ALIGNMENT * ND_AREA_ALIGNMENT;
+}
+
 /* Past one of these, reading fails with too_large. */
 typedef struct {
     uint64_t structure; /* bytes of JSON other than number arrays, and of a binary header */
