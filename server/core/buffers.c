@@ -140,3 +140,13 @@ nd_tag nd_buffer_tag(const nd_buffers *buffers, const nd_buffer *buffer)
     snprintf(tag.text, sizeof tag.text, "\"%s-%" PRIu64 "\"", buffers->epoch.text, buffer->version);
     return tag;
 }
+
+nd_status nd_buffer_check_range(const nd_buffer *buffer, uint64_t offset, uint64_t length)
+{
+    const uint64_t size = buffer->tensor.block->bytes;
+    if (offset <= size && length <= size - offset) return nd_ok();
+    return nd_fail(ND_BAD_ARGUMENT,
+                   "%" PRIu64 " bytes at offset %" PRIu64
+                   " run past the end of \"%s\", which has %" PRIu64,
+                   length, offset, buffer->name, size);
+}

@@ -69,3 +69,6 @@ typedef struct {
     char text[48];
 } nd_tag;
 nd_tag nd_buffer_tag(const nd_buffers *buffers, const nd_buffer *buffer);
+
+/* bad_argument unless the buffer has length bytes from offset on. */
+nd_status nd_buffer_check_range(const nd_buffer *buffer, uint64_t offset, uint64_t length);

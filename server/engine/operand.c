@@ -72,9 +72,16 @@ nd_status nd_operand_describe(const nd_operand *operand, nd_client *client, nd_v
 {
     nd_buffer *buffer = NULL;
     if (operand->buffer) ND_TRY(nd_buffers_use(&client->buffers, operand->buffer, &buffer));
-    *out =
-        (nd_value){{buffer ? buffer->tensor.spec : operand->tensor.spec}, true, operand->untyped};
+    const nd_tensor *described = buffer && !operand->is_view ? &buffer->tensor : &operand->tensor;
+    *out = (nd_value){{described->spec}, true, operand->untyped};
     if (operand->convert) out->tensor.spec.dtype = operand->dtype;
+    return nd_ok();
+}
+
+static nd_status place_view(nd_tensor *view, const nd_buffer *buffer)
+{
+    ND_TRY(nd_buffer_check_range(buffer, view->offset, nd_spec_bytes(&view->spec)));
+    view->block = buffer->tensor.block;
     return nd_ok();
 }
 
@@ -84,6 +91,7 @@ nd_status nd_operand_resolve(const nd_operand *operand, nd_scratch *scratch, nd_
     if (operand->buffer) {
         nd_buffer *buffer;
         ND_TRY(nd_buffers_use(&scratch->client->buffers, operand->buffer, &buffer));
+        if (operand->is_view) return place_view(&out->tensor, buffer);
         out->tensor = buffer->tensor;
         if (!buffer->tensor.block->part && !operand->convert) out->proofs = &buffer->proofs;
     } else if (operand->column_major && operand->tensor.spec.shape.rank > 1) {

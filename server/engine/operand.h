@@ -8,6 +8,7 @@
 typedef struct {
     char *buffer;
     nd_tensor tensor;
+    bool is_view; /* of the buffer; tensor then has the spec and the offset, but no block */
     bool column_major;
     nd_matrix_packing packing; /* in which a reply is to send it */
     bool untyped;              /* a bare list, read as f64 until its place says what it should be */

@@ -1,6 +1,5 @@
 #include "server/engine/store.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -159,12 +158,7 @@ nd_status nd_store_move(nd_client *client, const char *to, const char *from,
 nd_status nd_store_patch(nd_client *client, nd_buffer *buffer, uint64_t offset, uint64_t length,
                          const nd_holdings *pieces)
 {
-    const uint64_t size = buffer->tensor.block->bytes;
-    if (offset > size || length > size - offset)
-        return nd_fail(ND_BAD_ARGUMENT,
-                       "%" PRIu64 " bytes at offset %" PRIu64
-                       " run past the end of \"%s\", which has %" PRIu64,
-                       length, offset, buffer->name, size);
+    ND_TRY(nd_buffer_check_range(buffer, offset, length));
     if (length == 0) return nd_ok();
     ND_TRY(nd_block_unshare(&buffer->tensor.block, client->stream));
     nd_buffers_changed(&client->buffers, buffer);

@@ -7,6 +7,7 @@
 
 #include "proto_json/number.h"
 #include "server/http/route.h"
+#include "server/http/view.h"
 #include "server/http/work.h"
 #include "server/optim/step.h"
 
@@ -196,7 +197,8 @@ static nd_status take_json_gradients(nd_body *body, const cJSON *grads, nd_opera
         if (cJSON_IsNull(grad)) continue; /* as Python has a parameter without a gradient */
         nd_operand *operand;
         ND_TRY(nd_operands_add(out, grad->string, &operand));
-        nd_status st = nd_body_take_json(body, grad, true, operand);
+        nd_status st = nd_is_view(grad) ? nd_view_read(grad, operand)
+                                        : nd_body_take_json(body, grad, true, operand);
         nd_status_locate(&st, "the gradient of \"%s\"", grad->string);
         if (st.code) return st;
     }

@@ -25,6 +25,13 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class BufferView(Buffer):
+    """A tensor that lies within a buffer's bytes. Only a step takes one, as a gradient."""
+
+    offset: int
+
+
+@dataclass(frozen=True)
 class MapInfo(Buffer):
     """Where a mappable buffer lies, and a ticket that is good for one descriptor of its slab."""
 
@@ -44,6 +51,14 @@ def buffer_from(info: Mapping[str, Any], name_key: str = "name") -> Buffer:
 def map_info_from(info: Mapping[str, Any]) -> MapInfo:
     values = {**info, "shape": tuple(info["shape"])}
     return MapInfo(**{entry.name: values[entry.name] for entry in fields(MapInfo)})
+
+
+def reference_to(buffer: Buffer) -> dict[str, Any]:
+    """What stands for it in JSON."""
+    if not isinstance(buffer, BufferView):
+        return {"buffer": buffer.name}
+    spec = {"dtype": buffer.dtype, "shape": buffer.shape}
+    return {"buffer": buffer.name, "offset": buffer.offset, **spec}
 
 
 def name_of(buffer: str | Buffer) -> str:

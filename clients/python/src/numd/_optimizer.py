@@ -8,7 +8,7 @@ from typing import Any, overload
 import numpy as np
 
 from . import _download, _files, _safetensors
-from ._buffers import Buffer, list_buffers, name_of
+from ._buffers import Buffer, list_buffers, name_of, reference_to
 from ._errors import StepMismatch
 from ._http import Request, Transport, escape, target, to_json
 from ._inputs import to_numpy
@@ -168,17 +168,20 @@ class Optimizer:
         if grads is None:
             return Request.of_json("POST", where, arguments)
         given = {name_of(key): grad for key, grad in grads.items() if grad is not None}
-        resident = {key: grad.name for key, grad in given.items() if isinstance(grad, Buffer)}
-        tensors = {key: _gradient(grad) for key, grad in given.items() if key not in resident}
+        references = {
+            k: reference_to(grad) for k, grad in given.items() if isinstance(grad, Buffer)
+        }
+        tensors = {key: _gradient(grad) for key, grad in given.items() if key not in references}
         nbytes = sum(tensor.data.size for tensor in tensors.values())
-        if resident:
-            resident |= temporaries.upload(tensors)
+        uploaded = {}
+        if references:
+            uploaded = temporaries.upload(tensors)
         elif worth_striping(self._transport, nbytes) or len(to_json(arguments)) > _LONGEST_QUERY:
-            resident = temporaries.try_upload(tensors)
-        if tensors and not resident:
+            uploaded = temporaries.try_upload(tensors)
+        if tensors and not uploaded:
             where = optimizer_target(self.name, "/step", {**arguments, **query})
             return tensors_request("POST", where, tensors)
-        references = {key: {"buffer": name} for key, name in resident.items()}
+        references |= {key: {"buffer": name} for key, name in uploaded.items()}
         return Request.of_json("POST", where, {**arguments, "grads": references})
 
     def _sinks(self, into: Mapping[Any, Array]) -> dict[str, Sink]:
