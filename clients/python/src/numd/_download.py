@@ -16,6 +16,7 @@ from ._tensors import DTYPES, Array, HostTensor, Sink, Spec
 from ._triangles import Block, Triangles
 
 _OPENING = slice(0, 4 << 20)
+_PIECE_BYTES = 10 << 20
 _STRIPED_ATTEMPTS = 3
 
 
@@ -48,20 +49,38 @@ def get_triangles(transport: Transport, name: str, spec: Spec, triangle: str, si
 
 
 def get_each(transport: Transport, sinks: Mapping[str, Sink], specs: Mapping[str, Spec]) -> None:
-    """Fetches many buffers: the large ones in turn, and the others side by side."""
-    small = []
+    """Fetches many buffers of known specs side by side, the large ones in pieces.
+
+    No piece waits to learn a version from another. So a buffer is fetched again if its pieces turn
+    out not to be ranges of one version.
+    """
+    large = [name for name in sinks if specs[name].nbytes > _PIECE_BYTES]
+    landings = {name: sinks[name].open(specs[name]).data for name in large}
+    versions: dict[str, set[str | None]] = {name: set() for name in large}
+
+    def fetch(task: tuple[str, slice | None]) -> None:
+        name, piece = task
+        if piece is None:
+            return _fetch_whole(transport, name, sinks[name])
+        with transport.open(_range_request(name, piece, {})) as reply:
+            fits = reply.status == 206 and _spec(reply) == specs[name]
+            versions[name].add(reply.headers["ETag"] if fits else None)
+            if fits:
+                _receive(reply, landings[name][piece])
+
+    tasks: list[tuple[str, slice | None]] = [
+        (name, slice(at, at + _PIECE_BYTES))
+        for name in large
+        for at in range(0, specs[name].nbytes, _PIECE_BYTES)
+    ]
+    # The smallest come last, so that the connections finish together.
+    small = sorted(sinks.keys() - large, key=lambda name: -specs[name].nbytes)
+    _run_side_by_side(fetch, tasks + [(name, None) for name in small], transport.connections)
     for name, sink in sinks.items():
-        if _stripes.worth_striping(transport, specs[name].nbytes):
+        if name in versions and (len(versions[name]) > 1 or None in versions[name]):
             get(transport, name, sink)
         else:
-            small.append(name)
-
-    def fetch(name: str) -> None:
-        _fetch_whole(transport, name, sinks[name])
-
-    _run_side_by_side(fetch, small, transport.connections)
-    for name in small:
-        sinks[name].finish()
+            sink.finish()
 
 
 def _run_side_by_side(
