@@ -18,7 +18,7 @@ typedef struct {
     size_t offset;
     const char *fallback; /* as it would be typed, or NULL */
     const char *doc;
-    uint64_t min, max; /* of a NUMBER */
+    uint64_t min, max; /* of a NUMBER, or of a SIZE that may be 0 */
 } setting;
 
 #define AT(member) offsetof(nd_settings, member)
@@ -56,6 +56,8 @@ static const setting settings[] = {
     {"--max-nesting", "N", NUMBER, AT(limits.max_nesting), "32", "depth of JSON", 1, 200},
     {"--max-dimensions", "N", NUMBER, AT(limits.max_dimensions), "8",
      "of a tensor", 0, ND_MAX_RANK},
+    {"--max-host-call", "SIZE", SIZE, AT(limits.max_host_call), "64KiB",
+     "of a call that names no buffer, for the host to compute it; 0 for none", 0, ND_MIB},
     {"--max-buffers", "N", NUMBER, AT(limits.max_buffers), "100000",
      "for each client", 1, INT32_MAX},
     {"--max-jobs", "N", NUMBER, AT(limits.max_jobs), "1024", "for each client", 1, 1 << 20},
@@ -92,10 +94,12 @@ static nd_status parse_number(const setting *row, const char *text, uint64_t *ou
     return nd_ok();
 }
 
-static nd_status parse_limit(const char *text, uint64_t *out)
+static nd_status parse_limit(const setting *row, const char *text, uint64_t *out)
 {
     ND_TRY(nd_parse_size(text, out));
-    return *out ? nd_ok() : nd_fail(ND_BAD_ARGUMENT, "a size of 0 would allow nothing");
+    if (row->max && *out > row->max)
+        return nd_fail(ND_BAD_ARGUMENT, "%s is more than %s", text, nd_size_show(row->max).text);
+    return *out || row->max ? nd_ok() : nd_fail(ND_BAD_ARGUMENT, "a size of 0 would allow nothing");
 }
 
 /* source is the flag or variable to blame. */
@@ -106,7 +110,7 @@ static nd_status apply(const setting *row, const char *source, const char *text,
     switch (row->kind) {
     case SWITCH: st = nd_parse_bool(text, member); break;
     case TEXT: *(const char **)member = text; break;
-    case SIZE: st = parse_limit(text, member); break;
+    case SIZE: st = parse_limit(row, text, member); break;
     case NUMBER: st = parse_number(row, text, member); break;
     }
     nd_status_locate(&st, "%s", source);

@@ -184,39 +184,47 @@ int nd_host_cores(void)
     return (int)ND_MIN(wanted, allowed);
 }
 
+static nd_device serial = {
+    .backend = ND_BACKEND_CPU,
+    .name = "host processor",
+    .processors = 1,
+    .shared_kind = "memfd",
+    .shared_granule = ND_HUGE_PAGE,
+    .alloc = cpu_alloc,
+    .alloc_paged = cpu_alloc,
+    .free = cpu_free,
+    .alloc_pinned = cpu_alloc,
+    .free_pinned = cpu_free,
+    .alloc_shared = cpu_alloc_shared,
+    .free_shared = cpu_free_shared,
+    .export_shared = cpu_export_shared,
+    .open_stream = cpu_open_stream,
+    .close_stream = cpu_close_stream,
+    .set_priority = cpu_set_priority,
+    .copy = cpu_copy,
+    .fill = cpu_fill,
+    .wait = cpu_wait,
+    .open_event = cpu_open_event,
+    .close_event = cpu_close_event,
+    .mark = cpu_mark,
+    .wait_event = cpu_wait_event,
+    .tidy = cpu_tidy,
+    .healthy = cpu_healthy,
+    .close = cpu_close,
+};
+
+nd_device *nd_serial_cpu(void)
+{
+    return &serial;
+}
+
 nd_status nd_cpu_open(nd_device **out)
 {
     nd_device *device = malloc(sizeof *device);
     if (!device) return nd_no_host_memory();
-    *device = (nd_device){
-        .backend = ND_BACKEND_CPU,
-        .name = "host processor",
-        .memory = nd_host_memory_for_device(),
-        .processors = nd_host_cores(),
-        .shared_kind = "memfd",
-        .shared_granule = ND_HUGE_PAGE,
-        .alloc = cpu_alloc,
-        .alloc_paged = cpu_alloc,
-        .free = cpu_free,
-        .alloc_pinned = cpu_alloc,
-        .free_pinned = cpu_free,
-        .alloc_shared = cpu_alloc_shared,
-        .free_shared = cpu_free_shared,
-        .export_shared = cpu_export_shared,
-        .open_stream = cpu_open_stream,
-        .close_stream = cpu_close_stream,
-        .set_priority = cpu_set_priority,
-        .copy = cpu_copy,
-        .fill = cpu_fill,
-        .wait = cpu_wait,
-        .open_event = cpu_open_event,
-        .close_event = cpu_close_event,
-        .mark = cpu_mark,
-        .wait_event = cpu_wait_event,
-        .tidy = cpu_tidy,
-        .healthy = cpu_healthy,
-        .close = cpu_close,
-    };
+    *device = serial;
+    device->memory = nd_host_memory_for_device();
+    device->processors = nd_host_cores();
     read_name(device);
     const nd_status st = nd_thread_pool_start(device->processors, &device->thread_pool);
     if (st.code)

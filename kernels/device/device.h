@@ -47,7 +47,7 @@ struct nd_device {
     const char *shared_kind; /* what its descriptors are: "cuda_vmm" or "memfd" */
     size_t shared_granule;
     char uuid[48];               /* of a GPU */
-    nd_thread_pool *thread_pool; /* on the CPU only */
+    nd_thread_pool *thread_pool; /* on the CPU only, and optional */
 
     /* Not cleared; aligned to 256 bytes. Usable at once, on any stream. bytes is above 0. */
     nd_status (*alloc)(nd_device *device, size_t bytes, void **out);
@@ -98,6 +98,9 @@ struct nd_device {
 
 /* The caller ends *out with its close. ordinal picks the card; the CPU ignores it. */
 nd_status nd_device_open(nd_backend backend, int ordinal, nd_device **out);
+/* Returns the CPU back end without a thread pool, so that it computes on its caller's thread alone.
+ * It is always there, beside whichever device is open, and is never closed. */
+nd_device *nd_serial_cpu(void);
 /* "cpu" or "cuda". */
 const char *nd_backend_name(nd_backend backend);
 /* "low", "normal" or "high". */

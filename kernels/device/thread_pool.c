@@ -63,7 +63,7 @@ static void wake_workers(nd_thread_pool *pool)
 
 static bool try_in_parallel(nd_thread_pool *pool, loop work, int64_t first)
 {
-    if (pool->busy || atomic_exchange(&pool->busy, true)) return false;
+    if (!pool || pool->busy || atomic_exchange(&pool->busy, true)) return false;
     pool->current = work;
     pool->next = first;
     wake_workers(pool);

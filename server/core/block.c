@@ -3,6 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/device/cpu_memory.h"
+
+static bool is_on_host(const nd_heap *heap, nd_placement placement)
+{
+    return placement == ND_HOSTED || heap->memory->device->backend == ND_BACKEND_CPU;
+}
+
 static nd_block *make_block(nd_heap *heap, uint64_t bytes, nd_placement placement)
 {
     nd_block *block = malloc(sizeof *block + (placement == ND_ENCLOSED ? bytes : 0));
@@ -10,7 +17,7 @@ static nd_block *make_block(nd_heap *heap, uint64_t bytes, nd_placement placemen
     *block = (nd_block){
         .bytes = bytes,
         .heap = heap,
-        .on_host = heap->memory->device->backend == ND_BACKEND_CPU,
+        .on_host = is_on_host(heap, placement),
         .holders = 1,
         /* Or a few overlapping downloads could keep a writer out for as long as they last. */
         .moving = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
@@ -22,7 +29,11 @@ static nd_block *make_block(nd_heap *heap, uint64_t bytes, nd_placement placemen
 static nd_status charge(nd_heap *heap, nd_placement placement, uint64_t bytes)
 {
     if (placement == ND_PAGED) return nd_memory_charge_paged(heap->memory, &heap->host, bytes);
-    return nd_account_charge(placement == ND_HOST ? &heap->host : &heap->account, bytes);
+    ND_TRY(nd_account_charge(placement == ND_HOST ? &heap->host : &heap->account, bytes));
+    if (placement != ND_HOSTED) return nd_ok();
+    const nd_status st = nd_account_charge(&heap->host, bytes);
+    if (st.code) nd_account_refund(&heap->account, bytes);
+    return st;
 }
 
 static void refund(nd_heap *heap, nd_placement placement, uint64_t bytes)
@@ -31,6 +42,7 @@ static void refund(nd_heap *heap, nd_placement placement, uint64_t bytes)
         nd_memory_refund_paged(heap->memory, &heap->host, bytes);
     else
         nd_account_refund(placement == ND_HOST ? &heap->host : &heap->account, bytes);
+    if (placement == ND_HOSTED) nd_account_refund(&heap->host, bytes);
 }
 
 static nd_status allocate(nd_block *block)
@@ -47,6 +59,7 @@ static nd_status allocate(nd_block *block)
         block->on_host = true;
         return (block->data = malloc(block->bytes)) ? nd_ok() : nd_no_host_memory();
     }
+    if (block->placement == ND_HOSTED) return nd_cpu_memory_alloc(block->bytes, &block->data);
     nd_device *device = memory->device;
     return (block->placement == ND_PAGED ? device->alloc_paged
                                          : device->alloc)(device, block->bytes, &block->data);
@@ -81,6 +94,17 @@ nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes
     return st;
 }
 
+nd_status nd_block_unhost(nd_block *block, nd_placement placement, void **old)
+{
+    nd_block moved = {block->bytes, block->heap, is_on_host(block->heap, placement),
+                      .placement = placement};
+    ND_TRY(allocate(&moved));
+    *old = block->data;
+    block->data = moved.data, block->placement = moved.placement, block->on_host = moved.on_host;
+    nd_account_refund(&block->heap->host, block->bytes);
+    return nd_ok();
+}
+
 nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_block **out)
 {
     nd_block *block = *out = make_block(heap, bytes, ND_ENCLOSED);
@@ -106,6 +130,8 @@ static void destroy(nd_block *block)
             nd_memory_give_cell(memory, block->data);
         else if (block->placement == ND_HOST)
             free(block->data);
+        else if (block->placement == ND_HOSTED)
+            nd_cpu_memory_free(block->data);
         else if (block->data)
             memory->device->free(memory->device, block->data);
         refund(block->heap, block->placement, block->bytes);

@@ -12,7 +12,9 @@ typedef enum {
     ND_RESIDENT, /* on the device */
     ND_PINNED,   /* in a pinned cell, for a small tensor that is gone by the end of its request */
     ND_PAGED,    /* in pinned host memory, charged to the host's budget */
-    ND_HOST, /* in ordinary host memory, charged to the host's budget, which no kernel can use */
+    ND_HOST,   /* in ordinary host memory, charged to the host's budget, which no kernel can use */
+    ND_HOSTED, /* in ordinary host memory, for a host call; charged to the quota and the host's
+                  budget */
     ND_MAPPABLE, /* in a slab, which is what is charged */
     ND_ENCLOSED, /* a few bytes of the daemon's own, inside the block, and charged to nobody */
 } nd_placement;
@@ -45,12 +47,16 @@ static inline void *nd_tensor_data(const nd_tensor *tensor)
     return data ? data + tensor->offset : NULL;
 }
 
-/* RESIDENT, PAGED, HOST or PINNED, which becomes RESIDENT without a cell. Not cleared: it holds an
- * earlier owner's bytes, so its maker fills it whole or drops it. */
+/* RESIDENT, PAGED, HOST, HOSTED or PINNED, which becomes RESIDENT without a cell. Not cleared: it
+ * holds an earlier owner's bytes, so its maker fills it whole or drops it. */
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out);
 /* In the client's turn, with its stream. plan may be NULL. */
 nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes,
                                 const nd_slab_plan *plan, nd_block **out);
+/* Gives a hosted block that one thread is using new memory, RESIDENT or PINNED, under the same
+ * charge to the quota. The caller fills that from *old, which it then ends with nd_cpu_memory_free.
+ */
+nd_status nd_block_unhost(nd_block *block, nd_placement placement, void **old);
 /* A copy of a small value, for a reply to send. */
 nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_block **out);
 nd_block *nd_block_hold(nd_block *block);

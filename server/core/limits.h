@@ -11,6 +11,7 @@ typedef struct {
     uint64_t memory, host_memory;
     uint64_t disk_quota; /* 0 leaves it to the runs, which know the disk */
     uint64_t max_body, max_json, max_structure, max_nesting, max_dimensions;
+    uint64_t max_host_call;
     uint64_t max_buffers, max_jobs, job_ttl;
     uint64_t max_clients, max_connections, max_client_connections;
     uint64_t header_timeout, min_rate, rate_window;

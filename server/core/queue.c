@@ -1,6 +1,7 @@
 #include "server/core/queue.h"
 
 #include "common/clock.h"
+#include "server/core/thread.h"
 
 /* The helpers down to wake_next need the lock held. */
 
@@ -72,7 +73,7 @@ static void *run_posted(void *context)
 
 void nd_queue_open(nd_queue *queue)
 {
-    *queue = (nd_queue){.lock = PTHREAD_MUTEX_INITIALIZER,
+    *queue = (nd_queue){.lock = ND_BRIEF_LOCK,
                         .changed = PTHREAD_COND_INITIALIZER,
                         .wake_thread = PTHREAD_COND_INITIALIZER};
 }
@@ -150,6 +151,12 @@ void nd_queue_end_reading(nd_queue *queue)
 
 /* ---- Places ---- */
 
+static void forget(nd_place *place)
+{
+    pthread_cond_destroy(&place->wake);
+    *place = (nd_place){0};
+}
+
 void nd_place_take(nd_place *place, nd_queue *queue)
 {
     *place = (nd_place){.wake = PTHREAD_COND_INITIALIZER, .queue = queue};
@@ -184,28 +191,65 @@ bool nd_place_await_turn_for(nd_place *place, double seconds)
     return place->has_turn;
 }
 
-bool nd_place_await_turn_unless(nd_place *place, const int *flag)
+static bool has_given_up(const nd_task *task)
+{
+    return task->give_up && __atomic_load_n(task->give_up, __ATOMIC_ACQUIRE);
+}
+
+bool nd_place_await_turn_or_follow(nd_place *place, const int *flag, void *offer)
 {
     nd_queue *queue = place->queue;
     pthread_mutex_lock(&queue->lock);
-    while (!is_due(queue, &place->wake) && !__atomic_load_n(flag, __ATOMIC_ACQUIRE))
+    place->link.give_up = flag;
+    place->link.offer = offer;
+    while (place->following ? !place->dismissed
+                            : !is_due(queue, &place->wake) && !has_given_up(&place->link))
         pthread_cond_wait(&place->wake, &queue->lock);
+    place->link.give_up = place->link.offer = NULL;
     place->has_turn = is_due(queue, &place->wake);
     if (place->has_turn) take_turn(queue);
     pthread_mutex_unlock(&queue->lock);
+    if (place->following) forget(place);
     return place->has_turn;
+}
+
+bool nd_place_await_turn_unless(nd_place *place, const int *flag)
+{
+    return nd_place_await_turn_or_follow(place, flag, NULL);
 }
 
 void nd_place_await_turn(nd_place *place)
 {
-    nd_place_await_turn_unless(place, &(int){0});
+    nd_place_await_turn_unless(place, NULL);
 }
 
 void nd_queue_rouse(nd_queue *queue)
 {
     pthread_mutex_lock(&queue->lock);
     for (const nd_task *task = queue->first; task; task = task->next)
-        if (task->wake != &queue->wake_thread) pthread_cond_signal(task->wake);
+        if (has_given_up(task)) pthread_cond_signal(task->wake);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+nd_place *nd_queue_take_follower(nd_queue *queue, bool (*suits)(void *offer))
+{
+    pthread_mutex_lock(&queue->lock);
+    nd_task *first = queue->pauses ? NULL : queue->first;
+    nd_place *follower = first && first->offer && suits(first->offer) ? (nd_place *)first : NULL;
+    if (follower) {
+        replace(queue, first, NULL);
+        follower->following = true;
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return follower;
+}
+
+void nd_place_dismiss(nd_place *follower)
+{
+    nd_queue *queue = follower->queue;
+    pthread_mutex_lock(&queue->lock);
+    follower->dismissed = true;
+    pthread_cond_signal(&follower->wake);
     pthread_mutex_unlock(&queue->lock);
 }
 
@@ -224,9 +268,7 @@ static bool vacate(nd_place *place, nd_task *heir)
         replace(queue, &place->link, heir);
     wake_next(queue);
     pthread_mutex_unlock(&queue->lock);
-
-    pthread_cond_destroy(&place->wake);
-    *place = (nd_place){0};
+    forget(place);
     return heir != NULL;
 }
 

@@ -6,6 +6,10 @@
  * Work that ends its turn with launches still on the client's stream is in flight. A turn that
  * overlaps may begin behind such work; any other waits until every flight has been retired.
  *
+ * Handing the turn to another thread takes longer than a small call does. So a place can carry an
+ * offer of its work, and whoever has the turn can take the place out of the line and do that work
+ * too. The place is then a follower, and its thread sleeps until the leader dismisses it.
+ *
  * A pause lets a save see the client whole without waiting in line. It begins between two turns, or
  * during the part of a turn that only reads, which is where an op spends its time. */
 #pragma once
@@ -20,6 +24,8 @@ typedef struct nd_task {
     bool overlaps;
     /* The queue's own. */
     pthread_cond_t *wake;
+    const int *give_up; /* these two are set while a place is awaiting its turn */
+    void *offer;
     struct nd_task *next;
 } nd_task;
 
@@ -64,10 +70,11 @@ void nd_queue_end_reading(nd_queue *queue);
 /* One thread's place in a queue. Those behind wait for it, so whoever has one must not wait for
  * anything but the turn. It must not be moved. {0} is no place. */
 typedef struct {
-    nd_task link;
+    nd_task link; /* first: the line holds its address */
     pthread_cond_t wake;
     nd_queue *queue;
     bool has_turn;
+    bool following, dismissed;
 } nd_place;
 
 void nd_place_take(nd_place *place, nd_queue *queue);
@@ -77,6 +84,15 @@ void nd_place_await_turn(nd_place *place);
 /* Gives up once *flag is set, which nd_queue_rouse must follow. Gives whether the turn came. */
 bool nd_place_await_turn_unless(nd_place *place, const int *flag);
 void nd_queue_rouse(nd_queue *queue);
+/* Does the same with an offer, which may be NULL. A place that becomes a follower no longer gives
+ * up. The call then returns false once the place has been dismissed, and the caller has no place.
+ */
+bool nd_place_await_turn_or_follow(nd_place *place, const int *flag, void *offer);
+/* For whoever has the turn: takes the first in line as a follower, if it makes an offer that suits.
+ * Otherwise it returns NULL. suits is called with the queue's lock held. */
+nd_place *nd_queue_take_follower(nd_queue *queue, bool (*suits)(void *offer));
+/* The follower and its offer may be gone as soon as this returns. */
+void nd_place_dismiss(nd_place *follower);
 /* Gives whether the turn came within so many seconds. If not, the place is kept. */
 bool nd_place_await_turn_for(nd_place *place, double seconds);
 /* Instead of awaiting the turn: posts task, to run at this place. */

@@ -61,8 +61,7 @@ nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_regist
 {
     nd_registry *registry = malloc(sizeof *registry);
     if (!registry) return nd_no_host_memory();
-    *registry = (nd_registry){
-        .limits = *limits, .instance = nd_id_new(), .lock = PTHREAD_MUTEX_INITIALIZER};
+    *registry = (nd_registry){.limits = *limits, .instance = nd_id_new(), .lock = ND_BRIEF_LOCK};
     nd_status st = nd_memory_open(&registry->memory, device, limits);
     if (!st.code) st = nd_usage_open(limits->max_clients, &registry->usage);
     if (!st.code) st = nd_ticker_start(&registry->sweeper, SWEEP_SECONDS, sweep, registry);

@@ -6,6 +6,10 @@
 
 #include "common/status.h"
 
+/* Initializes a mutex that every request takes, and that is held for less time than a sleep would
+ * cost. A thread that finds it taken spins for a moment first. */
+#define ND_BRIEF_LOCK PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP
+
 nd_status nd_thread_start(pthread_t *thread, void *(*run)(void *context), void *context);
 
 typedef struct {

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "kernels/device/cpu_memory.h"
+
 static nd_status need_staging(const nd_block *block, nd_memory **memory, nd_staging **staging)
 {
     if (*staging) return nd_ok();
@@ -79,6 +81,18 @@ void nd_writer_close(nd_writer *writer)
     wait_for_copies(writer);
     nd_memory_give_staging(writer->memory, writer->staging);
     *writer = (nd_writer){0};
+}
+
+nd_status nd_upload_hosted(nd_block *block, nd_placement placement)
+{
+    void *bytes;
+    ND_TRY(nd_block_unhost(block, placement, &bytes));
+    nd_writer writer = {0};
+    nd_status st = nd_writer_append(&writer, block, bytes, block->bytes);
+    if (!st.code) st = nd_writer_finish(&writer);
+    nd_writer_close(&writer);
+    nd_cpu_memory_free(bytes);
+    return st;
 }
 
 nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block)

@@ -24,6 +24,10 @@ nd_status nd_writer_finish(nd_writer *writer);
 /* Abandons what is pending and leaves the writer as new. */
 void nd_writer_close(nd_writer *writer);
 
+/* Moves a hosted block that one thread is using to where the device can reach it: RESIDENT or
+ * PINNED. Its holders keep it. After a failure it is good only for dropping. */
+nd_status nd_upload_hosted(nd_block *block, nd_placement placement);
+
 /* Reads ahead, so going forward through a block is cheapest. */
 typedef struct {
     nd_memory *memory;

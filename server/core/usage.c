@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "server/core/index.h"
+#include "server/core/thread.h"
 
 const double nd_bucket_bounds[] = {1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 60};
 
@@ -18,7 +19,7 @@ struct nd_client_usage {
 };
 
 struct nd_usage {
-    pthread_mutex_t lock; /* guards all here and in the records, but for the histograms */
+    pthread_mutex_t lock; /* guards all here and in the records, but for the atomics */
     nd_counts totals;
     nd_index records;
     size_t count, limit;
@@ -64,7 +65,7 @@ nd_status nd_usage_open(size_t max_clients, nd_usage **out)
 {
     nd_usage *usage = malloc(sizeof *usage);
     if (!usage) return nd_no_host_memory();
-    *usage = (nd_usage){.lock = PTHREAD_MUTEX_INITIALIZER, .limit = max_clients + ND_SPARE_NAMES};
+    *usage = (nd_usage){.lock = ND_BRIEF_LOCK, .limit = max_clients + ND_SPARE_NAMES};
     *out = usage;
     return nd_ok();
 }
@@ -115,6 +116,12 @@ void nd_client_usage_add_work(nd_client_usage *record, double queue_seconds, dou
     observe(&record->counts.device, device_seconds);
     observe(&record->usage->totals.queue, queue_seconds);
     observe(&record->usage->totals.device, device_seconds);
+}
+
+void nd_client_usage_add_host_call(nd_client_usage *record)
+{
+    record->counts.host_calls++;
+    record->usage->totals.host_calls++;
 }
 
 static void count_request(nd_counts *counts, const nd_request_kind *kind)
@@ -171,6 +178,7 @@ static nd_status copy_counts(nd_counts *dst, const nd_counts *src)
     dst->failed_saves = src->failed_saves;
     copy_histogram(&dst->queue, &src->queue);
     copy_histogram(&dst->device, &src->device);
+    atomic_init(&dst->host_calls, src->host_calls);
     if (src->kinds == 0) return nd_ok();
     dst->requests = calloc(src->kinds, sizeof *dst->requests);
     if (!dst->requests) return nd_no_host_memory();

@@ -39,6 +39,7 @@ typedef struct {
     size_t kinds;
     uint64_t received, sent, failed_saves;
     nd_histogram queue, device;
+    _Atomic uint64_t host_calls;
 } nd_counts;
 
 typedef struct nd_usage nd_usage;
@@ -55,6 +56,8 @@ nd_status nd_client_usage_hold(nd_usage *usage, const char *name, nd_client_usag
 void nd_client_usage_drop(nd_client_usage *record);
 /* Adds one op or step to the histograms, without taking a lock. */
 void nd_client_usage_add_work(nd_client_usage *record, double queue_seconds, double device_seconds);
+/* Counts one of those as a host call too, also without a lock. */
+void nd_client_usage_add_host_call(nd_client_usage *record);
 
 typedef struct {
     const nd_request_kind *request; /* or NULL */

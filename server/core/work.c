@@ -5,9 +5,12 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "server/core/thread.h"
 
 /* Each flight holds its memory, and a few are enough to keep the device busy. */
-enum { MOST_FLIGHTS = 4 };
+enum { MOST_CONVOYS = 4 };
+/* A convoy's first caller waits for the launches of all its followers. */
+enum { MOST_FOLLOWERS = 15 };
 
 /* A short call is answered even during a stop, or to a caller that has only shut its sending side.
  */
@@ -23,7 +26,7 @@ void nd_work_destroy(nd_work *work)
 void nd_pipeline_open(nd_pipeline *pipeline, nd_queue *queue, nd_stream *stream,
                       nd_client_usage *usage)
 {
-    *pipeline = (nd_pipeline){queue, stream, usage, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *pipeline = (nd_pipeline){queue, stream, usage, .lock = ND_BRIEF_LOCK};
     nd_queue_open(&pipeline->awaiting);
 }
 
@@ -110,15 +113,21 @@ static void delist(nd_pipeline *pipeline, nd_work *work)
     pthread_mutex_unlock(&pipeline->lock);
 }
 
-static void finish(nd_pipeline *pipeline, nd_work *work, nd_status outcome)
+static void conclude(nd_pipeline *pipeline, nd_work *work, nd_status outcome)
 {
-    delist(pipeline, work);
     work->outcome = unless_cancelled(work, outcome);
     work->finished_at = nd_now();
     if (work->deferred) return;
     nd_client_usage_add_work(pipeline->usage, work->started_at - work->queued_at,
                              work->finished_at - work->started_at);
+    if (work->on_host) nd_client_usage_add_host_call(pipeline->usage);
     if (work->on_finish) work->on_finish(work);
+}
+
+static void finish(nd_pipeline *pipeline, nd_work *work, nd_status outcome)
+{
+    delist(pipeline, work);
+    conclude(pipeline, work, outcome);
 }
 
 /* ---- Flights ---- */
@@ -152,10 +161,23 @@ static void retire_oldest(nd_pipeline *pipeline, nd_status waited)
     nd_queue_rouse(pipeline->queue);
 }
 
+/* The convoy that is still being put together has no event yet. */
+static void retire_oldest_convoy(nd_pipeline *pipeline)
+{
+    const nd_flight *last = pipeline->oldest;
+    size_t count = 1;
+    for (; !last->ends_convoy && last->next; last = last->next)
+        count++;
+    const nd_status waited =
+        last->ends_convoy ? await_device(last) : nd_stream_wait(pipeline->stream);
+    while (count--)
+        retire_oldest(pipeline, waited);
+}
+
 void nd_pipeline_drain(nd_pipeline *pipeline)
 {
     while (pipeline->oldest)
-        retire_oldest(pipeline, await_device(pipeline->oldest));
+        retire_oldest_convoy(pipeline);
 }
 
 bool nd_pipeline_will_store(const nd_pipeline *pipeline, const char *name)
@@ -166,41 +188,58 @@ bool nd_pipeline_will_store(const nd_pipeline *pipeline, const char *name)
     return false;
 }
 
-/* For the flight's owner, without the turn. Whoever has the turn may retire the flight first. */
-static void see_retired(nd_flight *flight, nd_place *place)
+/* For the leader of the convoy that ends in this flight, without the turn. Whoever has the turn may
+ * retire the flights first. */
+static void see_retired(nd_flight *last, nd_place *place)
 {
-    nd_pipeline *pipeline = flight->pipeline;
-    const nd_status waited = await_device(flight);
+    nd_pipeline *pipeline = last->pipeline;
+    const nd_status waited = await_device(last);
     nd_place_take_first(place, pipeline->queue);
-    if (nd_place_await_turn_unless(place, &flight->retired))
-        while (!flight->retired)
+    if (nd_place_await_turn_unless(place, &last->retired))
+        while (!last->retired)
             retire_oldest(pipeline, waited);
-    pipeline->stream->device->close_event(pipeline->stream->device, flight->done);
+    pipeline->stream->device->close_event(pipeline->stream->device, last->done);
 }
 
-/* Marks the end of the work's launches. False if the flight cannot begin, or need not. */
-static bool take_off(nd_flight *flight)
+static void begin_convoy(nd_pipeline *pipeline)
 {
-    nd_pipeline *pipeline = flight->pipeline;
+    size_t convoys = 0;
+    for (const nd_flight *flight = pipeline->oldest; flight; flight = flight->next)
+        convoys += flight->ends_convoy;
+    if (convoys == MOST_CONVOYS) retire_oldest_convoy(pipeline);
+}
+
+/* Marks the end of the convoy's launches, and returns its last flight. It returns NULL if none of
+ * its work is left in flight. */
+static nd_flight *end_convoy(nd_pipeline *pipeline)
+{
+    nd_flight *last = pipeline->oldest;
+    while (last && last->next)
+        last = last->next;
+    if (!last || last->ends_convoy) return NULL;
+
     nd_device *device = pipeline->stream->device;
-    if (!device->asynchronous || device->open_event(device, &flight->done).code) return false;
-    if (device->mark(pipeline->stream, flight->done).code) {
-        device->close_event(device, flight->done);
-        return false;
+    if (!device->open_event(device, &last->done).code) {
+        last->ends_convoy = !device->mark(pipeline->stream, last->done).code;
+        if (last->ends_convoy) return last;
+        device->close_event(device, last->done);
     }
-    nd_flight **link = &pipeline->oldest;
+    nd_pipeline_drain(pipeline);
+    return NULL;
+}
+
+static void take_off(nd_flight *flight)
+{
+    nd_flight **link = &flight->pipeline->oldest;
     while (*link)
         link = &(*link)->next;
     *link = flight;
-    pipeline->queue->flights++;
-    return true;
+    flight->pipeline->queue->flights++;
 }
 
 /* Does the work's part in its turn, and gives whether it is then in flight. flight may be NULL. */
 static bool perform(nd_pipeline *pipeline, nd_work *work, nd_flight *flight)
 {
-    if (pipeline->queue->flights == MOST_FLIGHTS)
-        retire_oldest(pipeline, await_device(pipeline->oldest));
     work->started_at = nd_now();
     if (!work->retire) {
         const nd_status st = nd_work_commit(pipeline, work);
@@ -212,7 +251,10 @@ static bool perform(nd_pipeline *pipeline, nd_work *work, nd_flight *flight)
     nd_status st = unless_cancelled(work, nd_ok());
     if (!st.code) st = work->perform(work);
     pipeline->stream->cancelled = NULL;
-    if (!st.code && flight && take_off(flight)) return true;
+    if (!st.code && flight && pipeline->stream->device->asynchronous) {
+        take_off(flight);
+        return true;
+    }
 
     nd_pipeline_drain(pipeline);
     const nd_status waited = nd_stream_wait(pipeline->stream);
@@ -222,18 +264,51 @@ static bool perform(nd_pipeline *pipeline, nd_work *work, nd_flight *flight)
 
 /* ---- Work that has a caller, and work that has none ---- */
 
+static bool is_small(void *flight)
+{
+    const nd_gauge gauge = ((const nd_flight *)flight)->work->gauge;
+    return gauge.is_small && gauge.is_small(gauge.context);
+}
+
+static void lead_convoy(nd_flight *own, nd_place *place)
+{
+    nd_pipeline *pipeline = own->pipeline;
+    nd_place *followers[MOST_FOLLOWERS];
+    size_t count = 0;
+    begin_convoy(pipeline);
+    if (!perform(pipeline, own->work, own)) return;
+    while (count < MOST_FOLLOWERS &&
+           (followers[count] = nd_queue_take_follower(pipeline->queue, is_small))) {
+        nd_flight *flight = followers[count++]->link.offer;
+        perform(pipeline, flight->work, flight);
+    }
+
+    nd_flight *last = end_convoy(pipeline);
+    nd_place_leave(place);
+    if (last) see_retired(last, place);
+    /* Waking a thread is a system call, which those in line need not wait for. */
+    if (count) nd_place_leave(place);
+    for (size_t i = 0; i < count; i++)
+        nd_place_dismiss(followers[i]);
+}
+
 void nd_work_run(nd_pipeline *pipeline, nd_work *work, nd_place *place, nd_waiter waiter)
 {
     nd_flight flight = {.pipeline = pipeline, .work = work};
     work->waiter = waiter;
     enlist(pipeline, work, &place->link);
-    if (!nd_place_await_turn_unless(place, &work->cancelled)) {
+    if (nd_place_await_turn_or_follow(place, &work->cancelled, &flight)) {
+        lead_convoy(&flight, place);
+    } else if (place->queue) { /* It was cancelled in line, and no leader has done it. */
         work->started_at = nd_now();
         finish(pipeline, work, nd_ok());
-    } else if (perform(pipeline, work, &flight)) {
-        nd_place_leave(place);
-        see_retired(&flight, place);
     }
+}
+
+void nd_work_run_unqueued(nd_pipeline *pipeline, nd_work *work)
+{
+    work->queued_at = work->started_at = nd_now();
+    conclude(pipeline, work, work->retire(work, work->perform(work)));
 }
 
 nd_status nd_work_post(nd_pipeline *pipeline, nd_work *work, nd_place *place, nd_task *task)
@@ -256,7 +331,8 @@ void nd_work_run_posted(nd_pipeline *pipeline, nd_work *work)
 {
     nd_flight *flight = malloc(sizeof *flight);
     if (flight) *flight = (nd_flight){{await_job}, pipeline, work};
-    if (perform(pipeline, work, flight)) {
+    begin_convoy(pipeline);
+    if (perform(pipeline, work, flight) && end_convoy(pipeline)) {
         if (!nd_queue_post(&pipeline->awaiting, &flight->task).code) return;
         nd_pipeline_drain(pipeline);
         pipeline->stream->device->close_event(pipeline->stream->device, flight->done);

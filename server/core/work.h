@@ -3,6 +3,9 @@
  * Most work does everything in its turn. Work that has a retire function only queues launches
  * there, so the next work's launches can follow at once. It is then in flight until a later turn
  * retires it. Flights are retired in the order in which they began, and only then change anything.
+ *
+ * A caller that has the turn also performs the small work that waits right behind it. Together they
+ * are a convoy: one event marks its end, and one thread waits for that and retires all its flights.
  */
 #pragma once
 
@@ -19,6 +22,12 @@ typedef struct {
     void *context;
 } nd_waiter;
 
+/* Tells, in the client's turn, whether work is so brief that others can be made to wait for it. */
+typedef struct {
+    bool (*is_small)(void *context);
+    void *context;
+} nd_gauge;
+
 /* Whatever is to be done embeds this as its first member. */
 typedef struct nd_work {
     /* Called at most once, in the client's turn. */
@@ -28,6 +37,8 @@ typedef struct nd_work {
      * the outcome so far and returns the final one. Work that has it can be cancelled while it
      * runs, up to its nd_work_commit; other work only until its turn. */
     nd_status (*retire)(struct nd_work *work, nd_status outcome);
+    bool on_host;   /* it is a host call, which needs neither the turn nor the stream */
+    nd_gauge gauge; /* optional, for work that has a retire */
     /* It is only for its results, so it is cancelled once nobody wants those. */
     bool dispensable;
     const char **stores; /* the names of the buffers that its retire sets */
@@ -57,6 +68,7 @@ typedef struct nd_flight {
     nd_task task; /* first: the queue hands back its address */
     struct nd_pipeline *pipeline;
     nd_work *work;
+    bool ends_convoy; /* only such a flight has an event */
     nd_event *done;
     int retired;
     struct nd_flight *next;
@@ -83,6 +95,8 @@ void nd_pipeline_close(nd_pipeline *pipeline);
 
 /* Returns when the work has finished or been deferred. The caller then leaves its place. */
 void nd_work_run(nd_pipeline *pipeline, nd_work *work, nd_place *place, nd_waiter waiter);
+/* Runs a host call at once and to its end. It is too brief to be cancelled. */
+void nd_work_run_unqueued(nd_pipeline *pipeline, nd_work *work);
 /* For a job: posts task at the place. The task is to call nd_work_run_posted. */
 nd_status nd_work_post(nd_pipeline *pipeline, nd_work *work, nd_place *place, nd_task *task);
 void nd_work_run_posted(nd_pipeline *pipeline, nd_work *work);

@@ -13,13 +13,17 @@
 /* Beside one for the conversion of each input. */
 enum { MOST_CHECKS_OF_AN_OP = 3 };
 
+/* For weighing a call whose time does not follow from its memory. */
+#define MULTIPLY_ADDS_PER_BYTE 2
+
 /* A call, as it is being run. */
 struct nd_stage {
     nd_frame frame;
     size_t checks_end;                /* in the verdict */
     unsigned readers[ND_MAX_OUTPUTS]; /* inputs that are still to take each output */
     bool needed[ND_MAX_OUTPUTS];      /* by one of those, so it must exist */
-    bool settled;                     /* no output will be added to those planned */
+    bool is_planned; /* by its op, which must know the specs of all its inputs for that */
+    bool settled;    /* no output will be added to those planned */
 };
 
 static int compare_names(const void *a, const void *b)
@@ -42,7 +46,9 @@ nd_status nd_program_prepare(nd_program *program)
     for (size_t i = 1; i < work->store_count; i++)
         if (!strcmp(stores[i - 1], stores[i]))
             return nd_fail(ND_BAD_ARGUMENT, "two outputs are to be stored as \"%s\"", stores[i]);
-    return nd_charge_add(&work->charge, (program->count - 1) * sizeof(nd_stage));
+    ND_TRY(nd_charge_add(&work->charge, (program->count - 1) * sizeof(nd_stage)));
+    program->stages = calloc(program->count, sizeof *program->stages);
+    return program->stages ? nd_ok() : nd_no_host_memory();
 }
 
 void nd_program_close(nd_program *program)
@@ -50,6 +56,7 @@ void nd_program_close(nd_program *program)
     for (size_t i = 0; i < program->count; i++)
         nd_call_close(&program->calls[i]);
     free(program->work->stores);
+    free(program->stages);
 }
 
 static nd_stage *stage_of(const nd_program *program, const nd_call *call)
@@ -99,7 +106,7 @@ static nd_status plan(nd_program *program, nd_call *call)
 {
     nd_stage *stage = stage_of(program, call);
     nd_frame *frame = &stage->frame;
-    stage->settled = false;
+    stage->is_planned = stage->settled = false;
     *frame = (nd_frame){call->op,
                         call->subject,
                         call->arguments,
@@ -118,8 +125,41 @@ static nd_status plan(nd_program *program, nd_call *call)
             return nd_ok();
     }
     if (call->op->plan) ND_TRY(call->op->plan(frame));
+    stage->is_planned = call->op->plan;
     stage->settled = !frame->waits;
     return stage->settled ? check_outputs(program, call) : nd_ok();
+}
+
+/* A dimension of 0 counts as 1, since kernels may still loop over the others. */
+static double weigh_tensor(const nd_spec *spec)
+{
+    double bytes = (double)nd_dtype_size(spec->dtype);
+    for (int axis = 0; axis < spec->shape.rank; axis++)
+        bytes *= (double)ND_MAX(spec->shape.dims[axis], 1);
+    return bytes;
+}
+
+static double weigh_call(const nd_frame *frame)
+{
+    double bytes = frame->multiply_adds / MULTIPLY_ADDS_PER_BYTE;
+    for (int i = 0; frame->op->inputs[i].name; i++)
+        if (nd_is_given(frame, i)) bytes += weigh_tensor(&frame->inputs[i].tensor.spec);
+    for (int i = 0; frame->op->outputs[i].name; i++)
+        if (frame->planned[i]) bytes += weigh_tensor(&frame->outputs[i].spec);
+    return bytes;
+}
+
+bool nd_program_weighs_at_most(nd_program *program, nd_device *device, uint64_t most)
+{
+    double bytes = 0;
+    program->scratch.device = device;
+    for (nd_call *call = program->calls; call < program->calls + program->count; call++) {
+        const nd_stage *stage = stage_of(program, call);
+        if (plan(program, call).code || !stage->is_planned) return false;
+        bytes += weigh_call(&stage->frame);
+        if (bytes > (double)most) return false;
+    }
+    return true;
 }
 
 /* ---- Judging ---- */
@@ -174,14 +214,29 @@ static nd_status wait_and_judge(nd_program *program, bool *again)
 
 /* ---- Queueing ---- */
 
+static bool has_flights_before_it(const nd_program *program)
+{
+    return !program->work->on_host && program->client->pipeline.oldest;
+}
+
+/* A save can go on beside the part of a turn that lies between these two. */
+static void begin_reading(nd_program *program)
+{
+    if (!program->work->on_host) nd_queue_begin_reading(&program->client->queue);
+}
+
+static void end_reading(nd_program *program)
+{
+    if (!program->work->on_host) nd_queue_end_reading(&program->client->queue);
+}
+
 /* A stepwise program has no flights before it, and may have later ones, which must stay. */
 static void drain(nd_program *program)
 {
-    nd_client *client = program->client;
-    if (!client->pipeline.oldest || program->stepwise) return;
-    nd_queue_end_reading(&client->queue);
-    nd_pipeline_drain(&client->pipeline);
-    nd_queue_begin_reading(&client->queue);
+    if (!has_flights_before_it(program) || program->stepwise) return;
+    end_reading(program);
+    nd_pipeline_drain(&program->client->pipeline);
+    begin_reading(program);
 }
 
 static uint64_t largest_input(const nd_frame *frame, uint64_t *total)
@@ -262,7 +317,8 @@ static nd_status enqueue(nd_program *program, nd_call *call)
     const nd_op *op = call->op;
     const bool small = largest_input(frame, &program->bytes) <= ND_CELL_BYTES;
     if (frame->waits || program->bytes > MOST_BYTES_BEHIND_FLIGHTS) drain(program);
-    scratch->placement = small && suits_pinned_cells(program, call) ? ND_PINNED : ND_RESIDENT;
+    if (!program->work->on_host)
+        scratch->placement = small && suits_pinned_cells(program, call) ? ND_PINNED : ND_RESIDENT;
     scratch->verdict = frame->waits ? NULL : &program->verdict;
 
     for (int i = 0; op->inputs[i].name; i++)
@@ -387,20 +443,21 @@ nd_status nd_submit(nd_program *program)
         }
     }
     if (program->work->store_count) ND_TRY(nd_registry_seat(client));
-    program->stages = calloc(program->count, sizeof *program->stages);
-    if (!program->stages) return nd_no_host_memory();
-    program->scratch = nd_scratch_begin(client);
+    program->host_stream = (nd_stream){nd_serial_cpu()};
+    program->scratch = program->work->on_host
+                           ? nd_scratch_begin_on_host(client, &program->host_stream)
+                           : nd_scratch_begin(client);
     reset(program);
 
     if (program->calls->op->outputs[0].name) {
-        nd_queue_begin_reading(&client->queue);
+        begin_reading(program);
     } else { /* An op without outputs changes its subject as it goes. */
         nd_pipeline_drain(&client->pipeline);
         ND_TRY(nd_work_commit(&client->pipeline, program->work));
     }
-    program->overwrites_inputs = program->count == 1 && !client->pipeline.oldest;
+    program->overwrites_inputs = program->count == 1 && !has_flights_before_it(program);
     const nd_status st = submit(program);
-    nd_queue_end_reading(&client->queue);
+    end_reading(program);
     if (!st.code) program->current = program->count;
     return st;
 }
@@ -427,10 +484,10 @@ nd_status nd_retire(nd_program *program, nd_status outcome)
 {
     if (!outcome.code) {
         bool again = false;
-        nd_queue_begin_reading(&program->client->queue);
+        begin_reading(program);
         outcome = judge(program, &again);
         if (again) outcome = start_again(program);
-        nd_queue_end_reading(&program->client->queue);
+        end_reading(program);
         if (!outcome.code) outcome = commit(program);
         if (outcome.code) nd_stream_wait(program->scratch.stream);
     }

@@ -25,6 +25,7 @@ typedef struct {
 
     size_t current; /* after a failure, the call at fault; or count if none is */
     nd_stage *stages;
+    nd_stream host_stream; /* for a host call */
     nd_scratch scratch;
     nd_verdict verdict;
     size_t queued, judged;
@@ -39,6 +40,10 @@ typedef struct {
 nd_status nd_program_prepare(nd_program *program);
 /* Closes the calls too. */
 void nd_program_close(nd_program *program);
+
+/* Plans the calls for device, and gives whether their tensors come to at most so many bytes. It is
+ * false too if a plan fails, or depends on data. A program that names buffers needs the turn. */
+bool nd_program_weighs_at_most(nd_program *program, nd_device *device, uint64_t most);
 
 /* From the work's perform. After a success, the outputs that are kept have their specs. */
 nd_status nd_submit(nd_program *program);

@@ -89,6 +89,8 @@ struct nd_frame {
     /* Set by a plan whose op must look at data. Earlier calls have then been judged before it is
      * queued, it is judged before later ones, and it may add outputs that were not planned. */
     bool waits;
+    /* Set by a plan whose op can take far longer than the size of its tensors suggests. */
+    double multiply_adds;
 
     nd_stream *stream;
     nd_scratch *scratch;

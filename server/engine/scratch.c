@@ -11,6 +11,11 @@ nd_scratch nd_scratch_begin(nd_client *client)
                         .placement = ND_RESIDENT};
 }
 
+nd_scratch nd_scratch_begin_on_host(nd_client *client, nd_stream *stream)
+{
+    return (nd_scratch){client, &client->heap, stream, stream->device, ND_HOSTED};
+}
+
 nd_status nd_scratch_end(nd_scratch *scratch, nd_status st)
 {
     const nd_status waited = nd_scratch_rewind(scratch, 0);
@@ -36,13 +41,20 @@ static nd_block *lend_again(nd_scratch *scratch, uint64_t bytes)
     return NULL;
 }
 
+nd_status nd_scratch_new_block(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
+                               nd_block **out)
+{
+    return nd_block_new(scratch->heap, bytes,
+                        scratch->placement == ND_HOSTED ? ND_HOSTED : placement, out);
+}
+
 nd_status nd_scratch_place(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
                            nd_block **out)
 {
     nd_heap *heap = scratch->heap;
     if (placement == ND_RESIDENT && bytes && (*out = lend_again(scratch, bytes))) return nd_ok();
     ND_TRY(placement == ND_MAPPABLE ? nd_block_new_mappable(heap, scratch->stream, bytes, NULL, out)
-                                    : nd_block_new(heap, bytes, placement, out));
+                                    : nd_scratch_new_block(scratch, bytes, placement, out));
     return nd_holdings_add(&scratch->lent, *out);
 }
 

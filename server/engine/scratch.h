@@ -5,7 +5,7 @@
 #include "server/core/client.h"
 
 typedef struct {
-    nd_client *client; /* whose turn it is */
+    nd_client *client; /* whose turn it is, unless the scratch is on the host */
     nd_heap *heap;     /* of the blocks to come: the client's, at first */
     nd_stream *stream;
     nd_device *device;
@@ -18,10 +18,17 @@ typedef struct {
 } nd_scratch;
 
 nd_scratch nd_scratch_begin(nd_client *client);
+/* The same on a stream of the serial CPU, which it borrows. All its blocks are hosted, wherever
+ * they are asked to be. */
+nd_scratch nd_scratch_begin_on_host(nd_client *client, nd_stream *stream);
 /* Waits for the stream and drops every block. Returns st, or if that is a success, the wait's. */
 nd_status nd_scratch_end(nd_scratch *scratch, nd_status st);
 /* The same without the wait, for a task that has waited since it last queued work. */
 void nd_scratch_release(nd_scratch *scratch);
+
+/* Makes a block that the stream can use, but that the caller holds instead of the scratch. */
+nd_status nd_scratch_new_block(nd_scratch *scratch, uint64_t bytes, nd_placement placement,
+                               nd_block **out);
 
 /* None is cleared. To keep a block past the end, take a hold on it. */
 nd_status nd_scratch_block(nd_scratch *scratch, uint64_t bytes, nd_block **out);

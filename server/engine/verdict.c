@@ -21,8 +21,9 @@ static nd_status open_checks(nd_verdict *verdict, nd_scratch *scratch)
     verdict->checks = malloc(verdict->most_checks * sizeof *verdict->checks);
     verdict->found = malloc(verdict->most_checks * sizeof *verdict->found);
     if (!verdict->checks || !verdict->found) return nd_no_host_memory();
-    ND_TRY(nd_block_new(scratch->heap, verdict->most_checks * sizeof(uint64_t),
-                        verdict->calls == 1 ? scratch->placement : ND_RESIDENT, &verdict->words));
+    ND_TRY(nd_scratch_new_block(scratch, verdict->most_checks * sizeof(uint64_t),
+                                verdict->calls == 1 ? scratch->placement : ND_RESIDENT,
+                                &verdict->words));
     return fill_new(scratch, verdict->words, 0xff);
 }
 
@@ -96,8 +97,8 @@ nd_status nd_verdict_alarms(nd_verdict *verdict, nd_scratch *scratch, size_t cal
     if (!verdict->alarms) {
         verdict->raised = calloc(verdict->calls, ND_ALARM_BYTES);
         if (!verdict->raised) return nd_no_host_memory();
-        ND_TRY(nd_block_new(scratch->heap, verdict->calls * ND_ALARM_BYTES, ND_PINNED,
-                            &verdict->alarms));
+        ND_TRY(nd_scratch_new_block(scratch, verdict->calls * ND_ALARM_BYTES, ND_PINNED,
+                                    &verdict->alarms));
         ND_TRY(fill_new(scratch, verdict->alarms, 0));
     }
     *out = (char *)verdict->alarms->data + call * ND_ALARM_BYTES;
@@ -110,7 +111,7 @@ nd_status nd_verdict_send(nd_verdict *verdict, nd_scratch *scratch)
     const size_t bytes = verdict->count * sizeof(uint64_t);
     nd_block_drop(verdict->pinned_words);
     verdict->pinned_words = NULL;
-    ND_TRY(nd_block_new(scratch->heap, bytes, ND_PINNED, &verdict->pinned_words));
+    ND_TRY(nd_scratch_new_block(scratch, bytes, ND_PINNED, &verdict->pinned_words));
     return nd_stream_copy(scratch->stream, verdict->pinned_words->data, verdict->words->data,
                           bytes);
 }

@@ -71,8 +71,11 @@ static nd_status stage(nd_body *body, const nd_spec *spec, nd_tensor *out)
                        nd_shape_show(&body->described.shape).text,
                        nd_shape_show(&spec->shape).text);
     out->spec = *spec;
-    return nd_block_new(body->options.heap, nd_spec_bytes(spec), body->options.placement,
-                        &out->block);
+    nd_body_options *options = &body->options;
+    const uint64_t bytes = nd_spec_bytes(spec);
+    const bool hosted = bytes < options->hosted_bytes;
+    if (hosted) options->hosted_bytes -= bytes;
+    return nd_block_new(options->heap, bytes, hosted ? ND_HOSTED : options->placement, &out->block);
 }
 
 /* ---- Binary formats ---- */

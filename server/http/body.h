@@ -15,6 +15,7 @@ typedef struct {
     const nd_limits *limits;
     uint64_t structure; /* in place of the limits' own */
     nd_placement placement;
+    uint64_t hosted_bytes;  /* tensors that fit in so many together are hosted instead */
     uint64_t length;        /* from the headers, or ND_UNKNOWN_LENGTH */
     nd_format declared;     /* by Content-Type */
     const nd_uri *uri;      /* for dtype and shape */

@@ -54,6 +54,7 @@ static nd_status expect_body(nd_request *request, nd_body_options options)
     options.heap = &request->client->heap;
     options.limits = nd_request_limits(request);
     options.structure = options.limits->max_structure + request->extra_structure;
+    if (request->may_be_host_call) options.hosted_bytes = options.limits->max_host_call;
     options.length = request->length;
     options.uri = &request->uri;
     if (options.declared == ND_FORMAT_NONE) options.declared = nd_format_from_media_type(type);

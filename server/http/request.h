@@ -21,6 +21,7 @@ typedef struct {
     nd_client *client;        /* held; NULL for a route that has none */
     uint64_t length;          /* of the body, or ND_UNKNOWN_LENGTH */
     uint64_t extra_structure; /* beyond --max-structure, if the route allows its body any */
+    bool may_be_host_call;    /* so its first small tensors stay on the host for now */
     nd_preconditions preconditions;
     nd_body body;
     nd_place place;     /* in the client's queue, from the body's last byte */

@@ -26,15 +26,20 @@ struct nd_watch {
     int socket;
     _Atomic uint64_t moved; /* in this phase */
 
-    /* Guarded by the watchdog's lock. */
+    /* The watchdog's lock guards these. Only the connection's thread changes the first two, so it
+     * reads them freely. */
     char client[ND_MAX_LABEL + 1]; /* empty while it is anonymous */
     bool extra;                    /* beyond its client's share */
     bool cut;
+    LIST_ENTRY(nd_watch) link;
+
+    /* Each request changes the rest several times. So once the connection is a client's, and can no
+     * longer be evicted, this lock guards them in place of the watchdog's. */
+    pthread_mutex_t lock;
     nd_phase phase;
     double since, sampled_at;
     int64_t samples[SAMPLES]; /* a ring of the latest counts */
     uint64_t sample_count;
-    LIST_ENTRY(nd_watch) link;
 };
 
 struct nd_watchdog {
@@ -141,8 +146,11 @@ static void cut_slow_connections(void *context)
     nd_watch *watch;
     pthread_mutex_lock(&watchdog->lock);
     const double now = nd_now();
-    LIST_FOREACH (watch, &watchdog->watches, link)
+    LIST_FOREACH (watch, &watchdog->watches, link) {
+        pthread_mutex_lock(&watch->lock);
         if (!watch->cut && is_too_slow(watch, watchdog->limits, now)) cut(watch);
+        pthread_mutex_unlock(&watch->lock);
+    }
     pthread_mutex_unlock(&watchdog->lock);
 }
 
@@ -190,8 +198,11 @@ nd_watch *nd_watch_begin(nd_watchdog *watchdog, int socket)
         shutdown(socket, SHUT_RDWR);
         return NULL;
     }
-    *watch = (nd_watch){
-        .watchdog = watchdog, .socket = socket, .phase = ND_AWAITING_HEADERS, .since = nd_now()};
+    *watch = (nd_watch){.watchdog = watchdog,
+                        .socket = socket,
+                        .lock = PTHREAD_MUTEX_INITIALIZER,
+                        .phase = ND_AWAITING_HEADERS,
+                        .since = nd_now()};
     pthread_mutex_lock(&watchdog->lock);
     if (++watchdog->open > watchdog->limits->max_connections + watchdog->limits->spare_connections)
         evict_anonymous(watchdog);
@@ -214,13 +225,16 @@ void nd_watch_end(nd_watch *watch)
     watchdog->dying -= watch->cut;
     watchdog->busy -= is_busy(watch->phase);
     pthread_mutex_unlock(&watchdog->lock);
+    pthread_mutex_destroy(&watch->lock);
     free(watch);
 }
 
 void nd_watch_enter(nd_watch *watch, nd_phase phase)
 {
     const double now = nd_now();
-    pthread_mutex_lock(&watch->watchdog->lock);
+    const bool stays_claimed = watch->client[0] && phase != ND_CLOSING;
+    pthread_mutex_t *lock = stays_claimed ? &watch->lock : &watch->watchdog->lock;
+    pthread_mutex_lock(lock);
     /* A new connection's time for headers has been running since it was accepted. */
     if (phase != watch->phase) watch->since = now;
     if (is_busy(phase) && !is_busy(watch->phase)) watch->watchdog->busy++;
@@ -229,7 +243,7 @@ void nd_watch_enter(nd_watch *watch, nd_phase phase)
     watch->moved = 0;
     watch->sample_count = 0;
     if (phase == ND_CLOSING) watch->client[0] = '\0';
-    pthread_mutex_unlock(&watch->watchdog->lock);
+    pthread_mutex_unlock(lock);
 }
 
 _Atomic uint64_t *nd_watch_meter(nd_watch *watch)
@@ -239,10 +253,12 @@ _Atomic uint64_t *nd_watch_meter(nd_watch *watch)
 
 nd_status nd_watch_claim(nd_watch *watch, const char *client, size_t most_extra, bool *keep)
 {
-    pthread_mutex_lock(&watch->watchdog->lock);
-    const nd_status st =
-        strcmp(watch->client, client) ? reassign(watch, client, most_extra) : nd_ok();
+    nd_status st = nd_ok();
+    if (strcmp(watch->client, client)) {
+        pthread_mutex_lock(&watch->watchdog->lock);
+        st = reassign(watch, client, most_extra);
+        pthread_mutex_unlock(&watch->watchdog->lock);
+    }
     *keep = !st.code && !watch->extra;
-    pthread_mutex_unlock(&watch->watchdog->lock);
     return st;
 }

@@ -1,5 +1,6 @@
 #include "server/http/work.h"
 
+#include "server/engine/small.h"
 #include "server/http/headers.h"
 
 /* More than any kind of work takes, without what it charges for itself. */
@@ -10,6 +11,7 @@ nd_status nd_answer_work(const nd_work *work, nd_reply *reply)
     nd_reply_header(reply, "Server-Timing", "queue;dur=%.3f, device;dur=%.3f",
                     1e3 * (work->started_at - work->queued_at),
                     1e3 * (work->finished_at - work->started_at));
+    if (work->on_host) nd_reply_header(reply, "X-Numd-Computed-On", "host");
     const nd_http_work *http_work = (const nd_http_work *)work;
     if (!work->outcome.code) return http_work->answer(http_work, reply);
     if (http_work->explain) http_work->explain(http_work, reply);
@@ -55,11 +57,22 @@ nd_status nd_begin_work(nd_request *request, nd_http_work *work)
     return nd_request_accept(request, ND_FORMAT_NONE, &work->format);
 }
 
+/* A job keeps its place among the client's others, and preconditions are checked in a turn. */
+static bool skips_queue(const nd_http_work *work)
+{
+    return work->work.on_host && !work->is_job && !nd_preconditions_given(&work->preconditions);
+}
+
 nd_status nd_dispatch(nd_request *request, nd_format natural)
 {
     ND_TRY(nd_request_accept(request, natural, &request->work->format));
     nd_work *work = &request->work->work;
     nd_body_close(&request->body);
+    if (skips_queue(request->work)) {
+        nd_place_leave(&request->place);
+        nd_work_run_unqueued(&request->client->pipeline, work);
+        return nd_answer_work(work, &request->reply);
+    }
     if (!request->work->is_job) {
         /* A caller that stores results only to download them has no use for them once it has left.
          */
@@ -80,6 +93,14 @@ nd_status nd_dispatch(nd_request *request, nd_format natural)
     ND_TRY(nd_jobs_submit(&request->client->jobs, &request->place, work, &id));
     nd_reply_header(&request->reply, "Preference-Applied", "respond-async");
     return nd_answer_pending(id.text, &request->reply);
+}
+
+nd_status nd_dispatch_program(nd_request *request, nd_program *program, nd_format natural)
+{
+    program->results_pass = !request->work->is_job;
+    ND_TRY(nd_program_prepare(program));
+    ND_TRY(nd_program_choose_device(program, nd_request_limits(request)));
+    return nd_dispatch(request, natural);
 }
 
 static nd_status check_preconditions(const nd_http_work *work, const char *subject)

@@ -28,6 +28,9 @@ nd_status nd_begin_work(nd_request *request, nd_http_work *work);
  */
 nd_status nd_dispatch(nd_request *request, nd_format natural);
 
+/* The same for work that runs a program, whose calls are complete. */
+nd_status nd_dispatch_program(nd_request *request, nd_program *program, nd_format natural);
+
 /* For the perform of work that runs a program: checks the preconditions, and submits it. */
 nd_status nd_submit_conditionally(nd_http_work *work, nd_program *program);
 

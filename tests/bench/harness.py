@@ -38,10 +38,12 @@ def make_parser(description: str) -> argparse.ArgumentParser:
 
 
 @contextmanager
-def daemon_process(options: argparse.Namespace) -> Iterator[tuple[subprocess.Popen[str], str]]:
+def daemon_process(
+    options: argparse.Namespace, *flags: str
+) -> Iterator[tuple[subprocess.Popen[str], str]]:
     """Starts numd and yields the process and its URL."""
     command = [options.numd, "--listen", "127.0.0.1:0", "--backend", options.backend]
-    command += ["--state-dir", "none"]
+    command += ["--state-dir", "none", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             ready = process.stdout.readline()
@@ -83,9 +85,11 @@ class RawSocket:
         self._socket.close()
 
     def encode(self, target: str, body: object = None, method: str = "POST") -> bytes:
-        text = "" if body is None else json.dumps(body)
-        head = f"{method} {target} HTTP/1.1\r\nHost: {self._host}\r\nContent-Length: {len(text)}"
-        return f"{head}\r\n\r\n{text}".encode()
+        """A body that is not bytes is sent as JSON."""
+        if not isinstance(body, bytes):
+            body = b"" if body is None else json.dumps(body).encode()
+        head = f"{method} {target} HTTP/1.1\r\nHost: {self._host}\r\nContent-Length: {len(body)}"
+        return f"{head}\r\n\r\n".encode() + body
 
     def exchange(self, request: bytes) -> bytes:
         """Sends what `encode` gave, and returns the head of the reply. A refusal raises."""

@@ -4,10 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/device/cpu_memory.h"
 #include "server/core/memory.h"
 #include "tests/faults/faults.h"
 
 __typeof__(nd_device_open) __real_nd_device_open, __wrap_nd_device_open;
+__typeof__(nd_cpu_memory_alloc) __real_nd_cpu_memory_alloc, __wrap_nd_cpu_memory_alloc;
 __typeof__(nd_memory_take_cell) __real_nd_memory_take_cell, __wrap_nd_memory_take_cell;
 __typeof__(nd_memory_take_staging) __real_nd_memory_take_staging, __wrap_nd_memory_take_staging;
 __typeof__(nd_memory_give_staging) __real_nd_memory_give_staging, __wrap_nd_memory_give_staging;
@@ -91,7 +93,14 @@ static nd_status hooked_export_shared(nd_device *device, const nd_shared *shared
     return real.export_shared(device, shared, descriptor);
 }
 
-/* Cells and staging buffers go from client to client without passing the device. */
+/* Hosted blocks, cells and staging buffers go from client to client without passing the device. */
+
+nd_status __wrap_nd_cpu_memory_alloc(size_t bytes, void **out)
+{
+    ND_TRY(__real_nd_cpu_memory_alloc(bytes, out));
+    if (canary >= 0) memset(*out, canary, bytes);
+    return nd_ok();
+}
 
 void *__wrap_nd_memory_take_cell(nd_memory *memory)
 {

@@ -36,6 +36,8 @@ static pid_t spawn(const char *const *flags, int output)
     const pid_t pid = fork();
     if (pid != 0) return pid;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    /* Most tests make small calls, and on a card they are there to test its kernels. */
+    if (test_on_cuda()) setenv("NUMD_MAX_HOST_CALL", "0", 1);
     dup2(output, STDOUT_FILENO);
     execvp(words[0], (char *const *)words);
     _exit(127);

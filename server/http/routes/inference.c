@@ -209,6 +209,7 @@ static nd_status begin_inference(nd_request *request)
     work->base.choose_outputs = choose_outputs;
     work->usual = ND_FORMAT_JSON;
     ND_TRY(nd_begin_call_work(request, &work->base, op));
+    request->may_be_host_call = true;
     return nd_request_expect_inference(request, request->work->is_job ? ND_RESIDENT : ND_PINNED,
                                        length.integer);
 }

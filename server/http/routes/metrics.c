@@ -100,7 +100,7 @@ static void add_number(const nd_metric *metric, const char *client, double value
     add_sample(metric, (nd_labels){"client", client, NULL}, value);
 }
 
-enum { ANSWERED, RECEIVED, SENT, QUEUE_TIME, DEVICE_TIME, FAILED_SAVES, COUNTERS };
+enum { ANSWERED, RECEIVED, SENT, QUEUE_TIME, DEVICE_TIME, HOST_CALLS, FAILED_SAVES, COUNTERS };
 
 static const struct {
     const char *name, *type, *help;
@@ -110,6 +110,7 @@ static const struct {
     [SENT] = {"sent_bytes_total", "counter", "Bytes in the bodies of replies."},
     [QUEUE_TIME] = {"queue_seconds", "histogram", "How long ops and steps waited."},
     [DEVICE_TIME] = {"device_seconds", "histogram", "How long ops and steps ran."},
+    [HOST_CALLS] = {"host_calls_total", "counter", "Small calls that the host computed."},
     [FAILED_SAVES] = {"snapshot_failures_total", "counter", "Snapshots that were not saved."},
 };
 
@@ -121,6 +122,7 @@ static void add_counter(const nd_metric *metric, size_t counter, const nd_counts
     case SENT: add_number(metric, counts->name, (double)counts->sent); break;
     case QUEUE_TIME: add_histogram(metric, counts->name, &counts->queue); break;
     case DEVICE_TIME: add_histogram(metric, counts->name, &counts->device); break;
+    case HOST_CALLS: add_number(metric, counts->name, (double)counts->host_calls); break;
     default: add_number(metric, counts->name, (double)counts->failed_saves); break;
     }
 }

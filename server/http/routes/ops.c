@@ -174,6 +174,7 @@ static nd_status begin_call(nd_request *request)
     const nd_op *op;
     ND_TRY(nd_op_find(request->name, &op));
     ND_TRY(nd_begin_call(request, op, ""));
+    request->may_be_host_call = true;
     return nd_request_expect_tensors(request, request->work->is_job ? ND_RESIDENT : ND_PINNED);
 }
 
@@ -214,10 +215,8 @@ nd_status nd_dispatch_call(nd_request *request, nd_format natural)
 {
     nd_call_work *work = (nd_call_work *)request->work;
     ND_TRY(nd_call_check(&work->call));
-    work->program.results_pass = !work->base.is_job;
     work->program.ttl = work->call.ttl.real;
-    ND_TRY(nd_program_prepare(&work->program));
-    return nd_dispatch(request, natural);
+    return nd_dispatch_program(request, &work->program, natural);
 }
 
 nd_status nd_answer_call(nd_request *request)

@@ -257,9 +257,7 @@ static nd_status run_program(nd_request *request)
                        ".npy and raw bytes hold one tensor, and this program "
                        "returns %zu; ask for JSON or safetensors",
                        script->returned_count);
-    script->program.results_pass = !work->base.is_job;
-    ND_TRY(nd_program_prepare(&script->program));
-    return nd_dispatch(request, body->format);
+    return nd_dispatch_program(request, &script->program, body->format);
 }
 
 static nd_status begin_program(nd_request *request)
@@ -269,6 +267,7 @@ static nd_status begin_program(nd_request *request)
     work->base = (nd_http_work){{perform, destroy, retire}, answer};
     work->script.program = (nd_program){request->client, &work->base.work};
     ND_TRY(nd_begin_work(request, &work->base));
+    request->may_be_host_call = true;
     return nd_request_expect_tensors(request, work->base.is_job ? ND_RESIDENT : ND_PINNED);
 }
 

@@ -65,7 +65,8 @@ static nd_status plan_spmm(nd_frame *frame)
     ND_TRY(plan_b(frame, task));
     ND_TRY(plan_y(frame, task));
     frame->waits = true; /* to learn whether the triples need sorting */
-    return nd_check_work("this product", (double)task->count * (double)task->columns);
+    frame->multiply_adds = (double)task->count * (double)task->columns;
+    return nd_check_work("this product", frame->multiply_adds);
 }
 
 static nd_status take_triples(nd_frame *frame, nd_spmm_task *task)

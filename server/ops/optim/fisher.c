@@ -91,7 +91,8 @@ static nd_status plan_fisher(nd_frame *frame)
     nd_want(frame, WINDOW, window->dtype);
     task->damp = frame->arguments[DAMP].real;
     task->vectors = count ? nd_input_count(frame, X) / count : 0;
-    if (task->vectors) ND_TRY(nd_check_work("this call", work_of(task)));
+    frame->multiply_adds = task->vectors ? work_of(task) : 0;
+    ND_TRY(nd_check_work("this call", frame->multiply_adds));
     frame->waits = window->sparse; /* to learn whether its rows need sorting */
     return nd_plan_output(frame, 0, ND_F32, nd_input_shape(frame, X));
 }

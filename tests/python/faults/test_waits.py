@@ -1,7 +1,9 @@
 """How often the host waits for the device, and what may follow a call that is still in flight."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from cases import AS_JOB, CASES, OPS, SPD, X
@@ -12,6 +14,11 @@ from snapshot_files import wait_until
 LOOK_AT_DATA = {"cholesky", "int8_quantize", "spmm", "percentile_clipping"}
 FACTOR = "POST /v1/ops/cholesky"
 NOT_SPD = [[-1.0]]
+
+
+@pytest.fixture(autouse=True)
+def on_the_device(monkeypatch):
+    monkeypatch.setenv("NUMD_MAX_HOST_CALL", "0")
 
 
 def counts(rig):
@@ -35,6 +42,14 @@ def test_a_plain_call_waits_once(start_rig):
     found["small inline"] = waits_of(rig, Request(FACTOR, {"a": SPD}))
     found["large inline"] = waits_of(rig, Request(FACTOR, {"a": large}))
     assert found == dict.fromkeys(found, 1)
+
+
+def test_a_host_call_leaves_the_device_alone(start_rig):
+    rig = start_rig("state", "--max-host-call", "64KiB")
+    before = counts(rig)
+    for op, (_, call) in OPS.items():
+        rig.victim.expect(f"POST /v1/ops/{op}", call)
+    assert counts(rig) == before
 
 
 @pytest.mark.parametrize("algorithm", ["sgd", "adamw", "lamb", "microadam", "mfac", "sparse_mfac"])
@@ -108,6 +123,66 @@ def test_callers_that_wait_follow_each_other_too(holding):
     assert [reply.result().json()["factor"]["data"] for reply in asked] == [[[2]]] * 3
     for line in lines:
         line.close()
+
+
+def queue_depth(rig):
+    metrics = rig.watcher.expect("GET /metrics").body
+    return int(re.search(rb'numd_queue_depth{client="default"} (\d+)', metrics)[1])
+
+
+def pile_up(rig, requests):
+    """Has the requests wait in line in that order, behind all the flights that a client may have,
+    and then lets them go. Gives their replies, and the number of events that they waited for."""
+
+    def send(request):
+        with closing(Line(rig.daemon.url)) as line:
+            return line.send(request)
+
+    for _ in range(4):
+        submit(rig, "", [[1.0]])
+    wait_until(lambda: counts(rig)["flights"] == 4)
+    with ThreadPoolExecutor(len(requests)) as pool:
+        try:
+            asked = []
+            for request in requests:
+                asked.append(pool.submit(send, request))
+                wait_until(lambda: queue_depth(rig) == 4 + len(asked))
+        finally:
+            release(rig)
+    return [reply.result() for reply in asked], counts(rig)["flights"] - 4
+
+
+def test_small_calls_that_are_in_line_share_waits(holding):
+    products = [Request("POST /v1/ops/mul?a=@l", {"b": [[i]]}) for i in range(20)]
+    replies, events = pile_up(holding, products)
+    assert [reply.json()["y"]["data"] for reply in replies] == [[[7 * i]] for i in range(20)]
+    assert 2 <= events <= 4  # The last one or two may not have been read in time to follow.
+
+
+def test_a_large_call_keeps_nobody_before_it_waiting(holding):
+    large = Request("POST /v1/ops/fill?out_shape=1000000&store.x=x")
+    replies, events = pile_up(holding, [Request(FACTOR + "?a=@l"), large, large])
+    assert ([reply.status for reply in replies], events) == ([200] * 3, 3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_calls_that_share_a_wait_act_as_if_one_by_one(holding, seed):
+    chance, held, requests, expected = random.Random(seed), {"l": 7}, [], []
+    for _ in range(24):
+        a, out = chance.choices("llpq", k=2)
+        root, retries = chance.randrange(1, 9), "&jitter=1" * (chance.random() < 0.2)
+        kind = chance.choice(["store", "read", "read", "refused", "misshapen"])
+        if kind == "read":
+            requests.append(Request(f"POST /v1/ops/mul?a=@{a}", {"b": [[1]]}))
+            expected.append([[held[a]]] if a in held else 404)
+            continue
+        matrix = {"store": [[root**2]], "refused": [[-1000]], "misshapen": [1]}[kind]
+        requests.append(Request(f"{FACTOR}?store.factor={out}{retries}", {"a": matrix}))
+        expected.append({"store": 200, "refused": 422, "misshapen": 400}[kind])
+        held |= {out: root} if kind == "store" else {}
+    replies, _ = pile_up(holding, requests)
+    assert [reply.json().get("y", {}).get("data", reply.status) for reply in replies] == expected
+    assert {name: value(holding, name) for name in held} == {n: [[x]] for n, x in held.items()}
 
 
 def test_what_needs_a_pending_name_sees_it_committed(holding):

@@ -38,6 +38,9 @@ os.environ["XDG_STATE_HOME"] = STATE_HOME.name
 # With numd's usual 32 hardware queues each, the daemons of parallel tests would take all that a
 # card has, and each would take seconds to start.
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
+# Most tests make small calls, and on a card they are there to test its kernels.
+if BACKEND == "cuda":
+    os.environ["NUMD_MAX_HOST_CALL"] = "0"
 
 
 def innermost(pid):
