@@ -103,6 +103,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
     nd_buffers_open(&client->buffers, limits->max_buffers, &client->heap.records);
     nd_owners_open(&client->owners, limits, &client->heap.records, &client->buffers,
                    &client->resources);
+    nd_gates_open(&client->gates, &client->pipeline, &client->owners, &client->heap);
     *out = client;
     return st;
 }
@@ -110,6 +111,7 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
 void nd_client_close(nd_client *client)
 {
     if (!client) return;
+    nd_gates_close(&client->gates);
     nd_pipeline_close(&client->pipeline);
     nd_queue_close(&client->queue);
     nd_jobs_close(&client->jobs);
@@ -160,7 +162,7 @@ bool nd_client_is_vacant(nd_client *client)
 {
     /* The order matters: only a holder makes jobs, and only a holder or a job makes the rest. */
     return client->holders == 0 && client->jobs.count == 0 && client->buffers.count == 0 &&
-           client->resources.total == 0 && client->owners.count == 0;
+           client->resources.total == 0 && client->owners.count == 0 && client->gates.count == 0;
 }
 
 void nd_client_sweep(nd_client *client)

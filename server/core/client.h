@@ -2,6 +2,7 @@
 #pragma once
 
 #include "server/core/buffers.h"
+#include "server/core/gates.h"
 #include "server/core/jobs.h"
 #include "server/core/owners.h"
 
@@ -22,6 +23,7 @@ typedef struct nd_client {
     nd_pipeline pipeline;
     nd_jobs jobs;
     nd_owners owners;
+    nd_gates gates;
     nd_client_usage *usage; /* held */
 
     /* Only whoever has the turn may use these. Between turns, only flights have work on the stream.

@@ -9,6 +9,12 @@ const char *nd_request_owner(const nd_request *request)
     return id ? id : "";
 }
 
+void nd_request_follow_gates(const nd_request *request)
+{
+    nd_gates *gates = &request->client->gates;
+    if (gates->held) nd_gates_await(gates, nd_request_owner(request), nd_request_waiter(request));
+}
+
 static void print_identity(nd_text *json, const nd_identity *identity)
 {
     nd_text_member(json, "host", identity->host);

@@ -18,3 +18,7 @@ nd_status nd_request_claim(nd_request *request, const nd_key *key, bool temporar
 
 /* Adds the member "owner" to an open object. claim is NULL if there is none. */
 void nd_print_owner(nd_text *json, const nd_claim *claim);
+
+/* A process's requests take effect in its order, so this waits for the steps that its gates hold.
+ */
+void nd_request_follow_gates(const nd_request *request);

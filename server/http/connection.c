@@ -223,8 +223,10 @@ static nd_status answer(nd_request *request)
     if (ordering != ND_PROBE) ND_TRY(readmit(request));
     /* The place is taken before the body is parsed, since that can take long enough for a later
      * request to overtake. */
-    if (ordering == ND_IN_TURN || ordering == ND_QUEUED)
+    if (ordering == ND_IN_TURN || ordering == ND_QUEUED) {
+        if (!request->is_gated) nd_request_follow_gates(request);
         nd_place_take(&request->place, &request->client->queue);
+    }
     ND_TRY(nd_body_finish(&request->body));
     if (ordering == ND_IN_TURN) nd_place_await_turn(&request->place);
     if (request->route->subject == ND_ABOUT_OPTIMIZER && !only_reads(request->route)) {

@@ -320,7 +320,7 @@ static nd_status respond_with_content(nd_reply *reply, uint64_t max_json, struct
     return nd_ok();
 }
 
-static void print_error(nd_reply *reply, const nd_status *error)
+void nd_reply_error(nd_reply *reply, const nd_status *error)
 {
     nd_text *json = &reply->json;
     nd_text_free(json);
@@ -365,7 +365,7 @@ struct MHD_Response *nd_reply_finish(nd_reply *reply, nd_status outcome, uint64_
         nd_reply_free(reply);
         return NULL;
     }
-    if (outcome.code) print_error(reply, &outcome);
+    if (outcome.code) nd_reply_error(reply, &outcome);
     if (outcome.code || format == ND_FORMAT_NONE) {
         format = reply->json.length ? ND_FORMAT_JSON : ND_FORMAT_NONE;
         if (reply->json.length && !reply->media_type) nd_text_append(&reply->json, "\n", 1);

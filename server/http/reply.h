@@ -72,6 +72,9 @@ void nd_print_spec(nd_text *out, const nd_spec *spec);
  * the reply to a read is ever refused, and only while another long one has yet to leave. */
 nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read);
 
+/* Replaces the reply's text and status with those of the error. */
+void nd_reply_error(nd_reply *reply, const nd_status *error);
+
 /* A meter is told the length of a short body at once, and of a long one piece by piece as it
  * leaves. */
 typedef struct {

@@ -24,6 +24,7 @@ typedef struct {
     bool may_be_host_call;    /* so its first small tensors stay on the host for now */
     nd_preconditions preconditions;
     nd_body body;
+    bool is_gated;      /* its work is for a gate to hold */
     nd_place place;     /* in the client's queue, from the body's last byte */
     nd_http_work *work; /* owned, until it is dispatched */
     nd_reply reply;

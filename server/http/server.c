@@ -14,9 +14,9 @@
 // clang-format off
 const nd_route *const nd_routes[] = {
     nd_op_routes, nd_program_routes, nd_step_routes, nd_buffer_routes, nd_job_routes,
-    nd_optimizer_routes, nd_owner_routes, nd_run_routes, nd_checkpoint_routes, nd_pruner_routes,
-    nd_client_routes, nd_service_routes, nd_inference_routes, nd_openapi_routes, nd_metrics_routes,
-    nd_status_routes, NULL};
+    nd_optimizer_routes, nd_owner_routes, nd_gate_routes, nd_run_routes, nd_checkpoint_routes,
+    nd_pruner_routes, nd_client_routes, nd_service_routes, nd_inference_routes, nd_openapi_routes,
+    nd_metrics_routes, nd_status_routes, NULL};
 // clang-format on
 
 struct nd_server {
@@ -87,13 +87,23 @@ static bool wait_for_none(const atomic_uint *count, double seconds, const atomic
     return *count == 0;
 }
 
+/* A step that a gate holds has been promised to its trainer, which cannot send it again. */
+static bool await_gates(nd_registry *registry, const atomic_bool *give_up)
+{
+    bool whole = true;
+    for (nd_client *client = NULL; (client = nd_registry_next(registry, client));)
+        whole &= wait_for_none(&client->gates.held, INFINITY, give_up);
+    return whole;
+}
+
 bool nd_server_drain(nd_server *server, const atomic_bool *give_up)
 {
     nd_service *service = &server->service;
     service->stopping = true;
     /* New connections are still accepted meanwhile, so that they get a 503 rather than a wait. */
     return nd_registry_drain(service->registry, give_up) &&
-           wait_for_none(&service->answering, INFINITY, give_up);
+           wait_for_none(&service->answering, INFINITY, give_up) &&
+           await_gates(service->registry, give_up);
 }
 
 void nd_server_allow_reads(nd_server *server, bool allowed)

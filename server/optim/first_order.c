@@ -169,6 +169,7 @@ static nd_status enqueue_task(nd_step_context *context)
     const nd_first_order_kernels *kernels = nd_first_order_for(device);
     void *workspace;
     ND_TRY(take_verdict(context, kernels->workspace(device, &context->task), &workspace));
+    if (context->is_rehearsal) return nd_ok();
     return kernels->step(context->scratch->stream, &context->task, workspace);
 }
 

@@ -112,6 +112,7 @@ static nd_status enqueue_groups(nd_step_context *context, nd_mfac_group *groups)
     nd_scratch *scratch = context->scratch;
     nd_block *workspace;
     ND_TRY(nd_scratch_block(scratch, nd_mfac_workspace(scratch->device, &task), &workspace));
+    if (context->is_rehearsal) return nd_ok();
     return nd_mfac_step(scratch->stream, &task, workspace->data);
 }
 

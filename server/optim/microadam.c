@@ -64,6 +64,7 @@ static nd_status enqueue(nd_step_context *context)
     const nd_microadam_kernels *kernels = nd_microadam_for(scratch->device);
     nd_block *workspace;
     ND_TRY(nd_scratch_block(scratch, kernels->workspace(scratch->device, &task), &workspace));
+    if (context->is_rehearsal) return nd_ok();
     return kernels->step(scratch->stream, &task, workspace->data);
 }
 

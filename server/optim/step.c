@@ -16,7 +16,8 @@ typedef struct {
     nd_value *gradients; /* for each state; a parameter without one is skipped */
     nd_step_tensor *tensors;
     nd_step_context context;
-    nd_block *cell; /* where the verdict comes back to, if there is one to read */
+    nd_block *cell;        /* where the verdict comes back to, if there is one to read */
+    nd_holdings *reserved; /* for a rehearsal */
 } step;
 
 /* ---- Hyperparameters ---- */
@@ -135,7 +136,7 @@ static nd_status enqueue(step *s)
     if (has_norm(s) || family->finish)
         ND_TRY(nd_scratch_place(&s->scratch, sizeof(nd_step_verdict), ND_PINNED, &s->cell));
     ND_TRY(family->enqueue(&s->context));
-    if (!s->cell) return nd_ok();
+    if (!s->cell || s->reserved) return nd_ok();
     return nd_stream_copy(s->scratch.stream, s->cell->data, s->context.task.verdict,
                           s->cell->bytes);
 }
@@ -184,9 +185,12 @@ static nd_status perform(step *s)
     nd_status st = nd_stream_wait(s->scratch.stream);
     s->scratch.stream->urgent = false;
     if (queued.code) st = queued;
-    if (!st.code) st = finish(s);
-    nd_scratch_release(&s->scratch);
-    for (size_t i = 0; st.code && i < s->optimizer->state_count; i++)
+    if (!st.code && !s->reserved) st = finish(s);
+    if (s->reserved)
+        *s->reserved = s->scratch.lent;
+    else
+        nd_scratch_release(&s->scratch);
+    for (size_t i = 0; (st.code || s->reserved) && i < s->optimizer->state_count; i++)
         nd_state_drop(&s->optimizer->states[i], s->optimizer->states[i].added);
     return st;
 }
@@ -206,8 +210,8 @@ nd_status nd_step_check_number(const nd_optimizer *optimizer, const nd_step_argu
     return st;
 }
 
-nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_arguments *arguments,
-                  const nd_value *const *workers)
+static nd_status run(nd_client *client, nd_optimizer *optimizer, const nd_step_arguments *arguments,
+                     const nd_value *const *workers, nd_holdings *reserved)
 {
     const size_t count = optimizer->state_count;
     step s = {.optimizer = optimizer,
@@ -216,14 +220,16 @@ nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_argu
               .scratch = nd_scratch_begin(client),
               .groups = calloc(optimizer->definition.group_count, sizeof *s.groups),
               .gradients = calloc(count, sizeof *s.gradients),
-              .tensors = malloc(count * sizeof *s.tensors)};
+              .tensors = malloc(count * sizeof *s.tensors),
+              .reserved = reserved};
     s.context = (nd_step_context){.scratch = &s.scratch,
                                   .hypers = s.groups,
                                   .task = {.tensors = s.tensors,
                                            .grad_scale = arguments->options[ND_GRAD_SCALE].real,
                                            .clip_norm = arguments->options[ND_CLIP_NORM].real,
                                            .check = arguments->options[ND_CHECK].flag},
-                                  .states = malloc(count * sizeof(nd_state *))};
+                                  .states = malloc(count * sizeof(nd_state *)),
+                                  .is_rehearsal = reserved != NULL};
     const bool allocated = s.groups && s.gradients && s.tensors && s.context.states;
     const nd_status st = allocated ? perform(&s) : nd_no_host_memory();
     free(s.groups);
@@ -231,4 +237,16 @@ nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_argu
     free(s.tensors);
     free(s.context.states);
     return st;
+}
+
+nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_arguments *arguments,
+                  const nd_value *const *workers)
+{
+    return run(client, optimizer, arguments, workers, NULL);
+}
+
+nd_status nd_step_rehearse(nd_client *client, nd_optimizer *optimizer,
+                           const nd_step_arguments *arguments, nd_holdings *reserved)
+{
+    return run(client, optimizer, arguments, NULL, reserved);
 }

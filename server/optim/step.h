@@ -20,6 +20,10 @@ nd_status nd_step_hypers(const nd_definition *definition, const nd_step_argument
  * gradients, whose mean takes the place of the arguments' own. */
 nd_status nd_step(nd_client *client, nd_optimizer *optimizer, const nd_step_arguments *arguments,
                   const nd_value *const *workers);
+/* Fails as that step would for anything but the values of its gradients, and changes nothing. Even
+ * after a failure, *reserved holds the memory that the step needs, for the caller to drop. */
+nd_status nd_step_rehearse(nd_client *client, nd_optimizer *optimizer,
+                           const nd_step_arguments *arguments, nd_holdings *reserved);
 
 /* ---- Its gradients ---- */
 

@@ -11,6 +11,7 @@ struct nd_step_context {
      * sent: norms are summed in this order. The family's enqueue sets its verdict. */
     nd_step_task task;
     const nd_state **states; /* for each tensor; their counts of steps lack this one yet */
+    bool is_rehearsal;       /* so the family borrows its workspace, and launches nothing */
 };
 
 /* Has the first-order kernels give only the verdict on the gradients, for any other family. */

@@ -1,97 +1,143 @@
 #!/usr/bin/env python3
-"""Trains the example's GPT-2 with torch's fused AdamW in process, and through mapped buffers.
+"""Trains models with torch's fused AdamW and with numd's, and compares time and device memory.
 
-Both start from one seed and take turns, a step each, so that they meet the same clocks. An
-iteration is the batch, forward and backward under bf16 autocast, the step, zero_grad and reading
-the loss. Neither side clips. Then the example is killed with SIGKILL and run again.
-Other flags go to the example. Exits with 1 if the losses part or the rerun does not carry on.
+An iteration is the forward and backward passes under bf16 autocast, clipping, the step and
+zero_grad. The loss is not read, and numd's check for NaN is on. The sides take turns at bursts of
+iterations, each from an idle card to an idle card, and a time is that of the median burst. Memory
+is how much more of the card is in use after a side has trained, in any process. Exits with 1 if the
+losses part.
 """
 
-import os
+import gc
 import statistics
-import subprocess
 import sys
 from functools import partial
 
 import torch
-from optimizer_step import ROOT, daemon, make_parser, milliseconds
+from harness import daemon, make_parser, milliseconds
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, ResNetConfig, ResNetForImageClassification
 
-sys.path.insert(0, str(ROOT / "clients/python/examples"))
+import numd.torch  # isort: skip
 
-import numd.torch
-import train_gpt2 as example
-
-EXAMPLE_FLAGS = ["--size", "small", "--batch", "8", "--context", "1024", "--lr", "1e-4"]
+CLIP_NORM = 1.0
 WARM_UP_STEPS = 3
-WORST_LOSS_GAP = 0.02  # relative, on average; bf16 and atomic sums make any two runs drift apart
-KILL_AT_STEP = 12
+WORST_LOSS_GAP = 0.05  # relative; bf16 and atomic sums make any two runs drift apart
 
 
-def compare(client, settings):
-    """Returns whether numd's loss follows torch's."""
-    tokens = example.read_tokens(settings)
-    kinds = [
-        partial(torch.optim.AdamW, fused=True),
-        partial(numd.torch.AdamW, client=client, transport="map"),
+def mlp(batch=256):
+    layers = [nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)]
+    model, x, y = nn.Sequential(*layers), torch.randn(batch, 784), torch.randint(10, [batch])
+    return model, lambda: nn.functional.cross_entropy(model(x), y)
+
+
+def resnet(batch=128):
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).train()
+    x, y = torch.randn(batch, 3, 224, 224), torch.randint(1000, [batch])
+    return model, lambda: model(x, labels=y).loss
+
+
+def gpt2(layers, heads, batch):
+    dropout = dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    config = GPT2Config(n_layer=layers, n_head=heads, n_embd=64 * heads, use_cache=False, **dropout)
+    model, x = GPT2LMHeadModel(config), torch.randint(config.vocab_size, [batch, 1024])
+    return model, lambda: model(x, labels=x).loss
+
+
+MODELS = {
+    "mlp": mlp,
+    "resnet50": resnet,
+    "gpt2-small": partial(gpt2, layers=12, heads=12, batch=8),
+    "gpt2-large": partial(gpt2, layers=36, heads=20, batch=2),
+}
+
+
+class Trainer:
+    """Without numd's keywords it is torch's side."""
+
+    def __init__(self, build, device, micro_batches=1, **keywords):
+        torch.manual_seed(0)
+        with torch.device(device):
+            model, self.loss_of = build()
+        self.params, self.device = list(model.parameters()), device
+        self.micro_batches, self.clips = micro_batches, not keywords
+        if keywords:
+            self.optimizer = numd.torch.AdamW(self.params, 1e-5, clip_norm=CLIP_NORM, **keywords)
+        else:
+            self.optimizer = torch.optim.AdamW(self.params, 1e-5, fused=True)
+
+    def train(self, steps):
+        for _ in range(steps):
+            for _ in range(self.micro_batches):
+                with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
+                    loss = self.loss_of()
+                loss.backward()
+            if self.clips:
+                nn.utils.clip_grad_norm_(self.params, CLIP_NORM)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss.detach()
+
+
+def used_mib(device):
+    if device != "cuda":
+        return 0
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / 2**20
+
+
+def warmed_up(make, device):
+    """Gives the trainer, and the memory that it has taken."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = used_mib(device)
+    trainer = make()
+    trainer.train(WARM_UP_STEPS)
+    return trainer, used_mib(device) - before
+
+
+def take_turns(sides, bursts, seconds):
+    """Gives each side's milliseconds an iteration, and its last loss."""
+    device = sides[0].device
+    slowest = max(milliseconds(partial(side.train, 2), device)[0] / 2 for side in sides)
+    steps = max(2, round(1e3 * seconds / slowest))
+    rounds = [[milliseconds(partial(s.train, steps), device) for s in sides] for _ in range(bursts)]
+    return [
+        (statistics.median(time for time, _ in own) / steps, float(own[-1][1]))
+        for own in zip(*rounds, strict=True)
     ]
-    models = [example.make_model(settings) for _ in kinds]
-    optimizers = [
-        kind(model.parameters(), betas=(0.9, 0.95))
-        for kind, model in zip(kinds, models, strict=True)
-    ]
-    times, gaps = [], []
-    print(f"{'step':>5}{'torch':>9}{'numd':>9}")
-    for step in range(settings.steps):
-        (their_time, theirs), (our_time, ours) = (
-            milliseconds(
-                partial(example.train_step, *side, tokens, step, settings), settings.device
-            )
-            for side in zip(models, optimizers, strict=True)
-        )
-        times.append((their_time, our_time))
-        gaps.append(abs(ours - theirs) / theirs)
-        if step == 0 or (step + 1) % max(1, settings.steps // 10) == 0:
-            print(f"{step + 1:5}{theirs:9.4f}{ours:9.4f}")
-    optimizers[1].discard()
-
-    theirs, ours = map(statistics.median, zip(*times[WARM_UP_STEPS:], strict=True))
-    print(f"losses differ by {statistics.mean(gaps):.3%} on average, and at most {max(gaps):.3%}")
-    print(f"median iteration: torch {theirs:.2f} ms, numd {ours:.2f} ms, ratio {ours / theirs:.3f}")
-    return statistics.mean(gaps) < WORST_LOSS_GAP
 
 
-def run_and_kill(client, flags, steps):
-    """Kills the example once it has printed that many steps. Returns the numbers that it gave."""
-    command = [sys.executable, "-u", example.__file__, *flags, "--url", client.url]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "NUMD_CLIENT": client.name}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        lines = [process.stdout.readline() for _ in range(1 + steps)]
-        process.kill()
-        lines += process.stdout.readlines()
-    if not lines[steps]:
-        sys.exit("the example ended early")
-    print(f"  {lines[0]}  {lines[1]}  ...\n  {lines[-1]}  killed")
-    return [int(line.split()[1]) for line in lines[1:]]
-
-
-def carries_on(client, flags, steps):
-    flags = [*flags, "--every", "1"]
-    first = run_and_kill(client, flags, min(KILL_AT_STEP, steps // 3))
-    second = run_and_kill(client, flags, 2)
-    return second[0] - first[-1] in (0, 1)  # The kill may fall before the last step's checkpoint.
+def compare(name, client, options):
+    """Prints a row, and says whether numd's loss follows torch's."""
+    theirs = partial(Trainer, MODELS[name], options.backend, options.micro_batches)
+    ours = partial(theirs, client=client, transport=options.transport, wait=options.wait)
+    theirs().train(1)  # which loads the kernels, so that neither side is charged for them
+    sides, memory = zip(*(warmed_up(make, options.backend) for make in (theirs, ours)), strict=True)
+    times, losses = zip(*take_turns(sides, options.bursts, options.seconds), strict=True)
+    print(
+        f"{name:11}{times[0]:10.3f}{times[1]:10.3f}{times[1] / times[0]:7.3f}"
+        f"{memory[0]:11.0f}{memory[1]:10.0f}{losses[0]:12.4f}{losses[1]:10.4f}",
+        flush=True,
+    )
+    return abs(losses[1] - losses[0]) <= WORST_LOSS_GAP * losses[0]
 
 
 def main():
     parser = make_parser(__doc__)
-    parser.add_argument("--no-kill", action="store_true", help="leave out the kill and the rerun")
-    options, given = parser.parse_known_args()
-    flags = [*EXAMPLE_FLAGS, "--device", options.backend, *given]
-    settings = example.make_parser().parse_args(flags)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--transport", choices=["map", "send"], default="map")
+    parser.add_argument("--wait", action="store_true", help="have numd's steps wait for the card")
+    parser.add_argument("--micro-batches", type=int, default=1, help="that a step accumulates")
+    parser.add_argument("--bursts", type=int, default=5, help="for each side")
+    parser.add_argument("--seconds", type=float, default=1.0, help="that a burst takes")
+    options = parser.parse_args()
     with daemon(options) as client:
-        if not compare(client, settings):
-            sys.exit("numd's loss does not follow torch's")
-        if not options.no_kill and not carries_on(client, flags, settings.steps):
-            sys.exit("the rerun did not carry on from its last checkpoint")
+        print("model        torch ms   numd ms  ratio  torch MiB  numd MiB  torch loss numd loss")
+        parted = [name for name in options.models if not compare(name, client, options)]
+    if parted:
+        sys.exit(f"numd's loss does not follow torch's for {', '.join(parted)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 /* /healthz, /readyz, /v1/info and /v1/snapshots. Only the last waits for the device or a turn. */
 #include <inttypes.h>
 
+#include "server/http/claims.h"
 #include "server/http/route.h"
 
 static nd_status answer_health(nd_request *request)
@@ -37,6 +38,7 @@ static nd_status answer_info(nd_request *request)
 static nd_status answer_save(nd_request *request)
 {
     nd_contents saved;
+    nd_request_follow_gates(request);
     ND_TRY(nd_snapshots_save(request->service->snapshots, request->client, &saved));
     ND_TRY(nd_runs_save(request->service->runs, request->client, ND_WITHIN_QUOTA));
     nd_text_print(&request->reply.json,

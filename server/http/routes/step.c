@@ -7,6 +7,7 @@
 
 #include "proto_json/number.h"
 #include "server/http/route.h"
+#include "server/http/routes/gates.h"
 #include "server/http/view.h"
 #include "server/http/work.h"
 #include "server/optim/step.h"
@@ -16,6 +17,8 @@ typedef struct {
     char optimizer[ND_MAX_LABEL + 1];
     nd_step_arguments arguments;
     nd_worker worker;
+    nd_scalar gate;
+    nd_holdings reserved; /* while a gate holds it */
 
     bool applied;
     nd_step_record outcome;
@@ -25,6 +28,11 @@ typedef struct {
 static bool returns_parameters(const step_work *work)
 {
     return work->arguments.options[ND_RETURN].given;
+}
+
+static bool is_workers(const step_work *work)
+{
+    return work->arguments.options[ND_WORKER].given;
 }
 
 /* For a list that outlasts the body, or the turn, in which it was made. */
@@ -70,21 +78,26 @@ static void collect(nd_work *base, const nd_optimizer *optimizer)
 static nd_status take_next_step(step_work *work, nd_optimizer *optimizer)
 {
     nd_client *client = work->base.client;
-    if (!work->arguments.options[ND_WORKER].given)
-        return nd_step(client, optimizer, &work->arguments, NULL);
+    if (!is_workers(work)) return nd_step(client, optimizer, &work->arguments, NULL);
     work->worker = (nd_worker){{&work->base.work}, &work->arguments, collect};
     return nd_worker_join(client, optimizer, &work->worker);
+}
+
+/* Sets applied to whether this is the next step, and not a repeat of the last. */
+static nd_status find_optimizer(step_work *work, nd_optimizer **out)
+{
+    ND_TRY(nd_preconditions_check(&work->base.preconditions, work->base.client, work->optimizer,
+                                  NULL));
+    ND_TRY(nd_optimizer_find(work->base.client, work->optimizer, out));
+    if (returns_parameters(work)) ND_TRY(prepare_parameters(work, *out));
+    ND_TRY(nd_worker_check(*out, &work->arguments));
+    return nd_step_check_number(*out, &work->arguments, &work->applied);
 }
 
 static nd_status take_step(step_work *work)
 {
     nd_optimizer *optimizer;
-    ND_TRY(nd_preconditions_check(&work->base.preconditions, work->base.client, work->optimizer,
-                                  NULL));
-    ND_TRY(nd_optimizer_find(work->base.client, work->optimizer, &optimizer));
-    if (returns_parameters(work)) ND_TRY(prepare_parameters(work, optimizer));
-    ND_TRY(nd_worker_check(optimizer, &work->arguments));
-    ND_TRY(nd_step_check_number(optimizer, &work->arguments, &work->applied));
+    ND_TRY(find_optimizer(work, &optimizer));
     if (work->applied) ND_TRY(take_next_step(work, optimizer));
     if (!work->base.work.deferred) collect(&work->base.work, optimizer);
     return nd_ok();
@@ -93,8 +106,24 @@ static nd_status take_step(step_work *work)
 static nd_status perform(nd_work *base)
 {
     step_work *work = (step_work *)base;
+    nd_holdings_trim(&work->reserved, 0);
     const nd_status st = take_step(work);
     if (!base->deferred) nd_step_arguments_close(&work->arguments);
+    return st;
+}
+
+static nd_status rehearse(nd_http_work *base)
+{
+    step_work *work = (step_work *)base;
+    nd_optimizer *optimizer;
+    ND_TRY(find_optimizer(work, &optimizer));
+    if (work->applied)
+        return nd_step_rehearse(base->client, optimizer, &work->arguments, &work->reserved);
+    nd_status st = nd_fail(ND_STEP_MISMATCH,
+                           "step %" PRId64 " had already been taken, so these gradients were not "
+                           "applied; is another trainer using that name?",
+                           optimizer->last.number);
+    nd_status_add_detail(&st, "step", optimizer->last.number);
     return st;
 }
 
@@ -102,6 +131,7 @@ static void destroy(nd_work *base)
 {
     step_work *work = (step_work *)base;
     nd_step_arguments_close(&work->arguments);
+    nd_holdings_trim(&work->reserved, 0);
     nd_operands_free(&work->parameters);
     nd_preconditions_free(&work->base.preconditions);
     free(work);
@@ -181,10 +211,12 @@ static nd_status begin_step(nd_request *request)
 
     for (size_t i = 0; i < request->uri.query_count; i++) {
         const nd_query_item *item = &request->uri.query[i];
-        if (!nd_body_reads_key(item->key))
+        if (!nd_body_reads_key(item->key) && strcmp(item->key, nd_gate_argument.name))
             ND_TRY(nd_step_set_text(&work->arguments, item->key, item->value));
     }
-    const bool may_wait = work->base.is_job || work->arguments.options[ND_WORKER].given;
+    ND_TRY(nd_request_scalar(request, &nd_gate_argument, &work->gate));
+    request->is_gated = work->gate.given;
+    const bool may_wait = work->base.is_job || request->is_gated || is_workers(work);
     return nd_request_expect_tensors(request, may_wait ? ND_RESIDENT : ND_PINNED);
 }
 
@@ -237,7 +269,11 @@ static nd_status step(nd_request *request)
     step_work *work = (step_work *)request->work;
     ND_TRY(take_body(&request->body, &work->arguments));
     ND_TRY(charge_list(&work->arguments.host, &work->arguments.grads));
-    return nd_dispatch(request, request->body.format);
+    if (!request->is_gated) return nd_dispatch(request, request->body.format);
+    if (work->base.is_job || is_workers(work) || returns_parameters(work))
+        return nd_fail(ND_BAD_REQUEST, "a step at a gate cannot be a job, a worker's, or return "
+                                       "the parameters");
+    return nd_dispatch_gated(request, (uint32_t)work->gate.integer, rehearse);
 }
 
 const nd_route nd_step_routes[] = {

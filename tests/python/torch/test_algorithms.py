@@ -87,7 +87,7 @@ def test_8bit_paged_state_is_small_and_close(options, device, client):
 
 
 def test_non_finite_gradient_is_refused_unless_check_is_off(options, device):
-    trainer = adamw(make_model(device), options).train([0])
+    trainer = adamw(make_model(device), options, wait=True).train([0])
     before = trainer.weights
     trainer.model[0].bias.grad[1] = torch.nan
     with pytest.raises(numd.NonFiniteGradient, match="torch/run/1"):

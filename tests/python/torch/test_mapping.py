@@ -46,6 +46,7 @@ def test_step_is_one_small_request(auto, device, client, monkeypatch):
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 2  # the connection, at both its ends
     for param in params:
         param.grad = torch.ones_like(param)
+    optimizer.step()  # The first also opens a gate.
     requests, real = [], client._transport.open
     monkeypatch.setattr(client._transport, "open", lambda r: requests.append(r) or real(r))
     optimizer.step()
@@ -94,9 +95,9 @@ def test_follows_the_model_onto_the_gpu_and_off_it(gpu, auto):
         assert pair.train([1, 2]).ours.optimizer.transport == transport
 
 
-def test_waits_for_every_stream(gpu, auto):
+def test_a_step_that_waits_does_so_for_every_stream(gpu, auto):
     param = torch.zeros(4, device="cuda")
-    optimizer = numd.torch.SGD([param], lr=1.0, **auto)
+    optimizer = numd.torch.SGD([param], lr=1.0, wait=True, **auto)
     with torch.cuda.stream(torch.cuda.Stream()):
         param.grad = torch.zeros_like(param)
         optimizer.zero_grad(set_to_none=False)

@@ -3,6 +3,7 @@
 import numd.torch
 import pytest
 from numd.torch import _ownership
+from numd.torch._gate import STREAM_WORDS, Gate
 from numd.torch._resident import Resident
 from snapshot_files import crash
 from twins import Trainer, adamw, assert_same, checkpoint, fail_once, load, make_model, weights_of
@@ -174,11 +175,18 @@ def test_rerun_adds_its_groups_again(options, device):
     assert rerun.train([2]).optimizer.steps == 3
 
 
+def interrupt_step(monkeypatch, device, options, *, after):
+    is_queued = device in STREAM_WORDS and options["transport"] == "map"
+    fail_once(
+        monkeypatch, *((Gate, "queue") if is_queued else (numd.Optimizer, "step")), after=after
+    )
+
+
 @pytest.mark.parametrize("applied", [False, True])
 @pytest.mark.parametrize("repeat", [False, True])
-def test_interrupted_step(twins, monkeypatch, applied, repeat):
+def test_interrupted_step(twins, options, device, monkeypatch, applied, repeat):
     pair = twins().train([0])
-    fail_once(monkeypatch, numd.Optimizer, "step", after=applied)
+    interrupt_step(monkeypatch, device, options, after=applied)
     with pytest.raises(KeyboardInterrupt):
         pair.ours.train([1])
     if repeat:
@@ -194,7 +202,7 @@ def test_new_gradients_after_a_lost_reply_are_not_dropped(options, device, monke
     optimizer = numd.torch.SGD([model[0].bias], lr=1.0, **options)
     expected = model[0].bias.detach() - 3
     model[0].bias.grad = model[0].bias.new_ones(16)
-    fail_once(monkeypatch, numd.Optimizer, "step", after=True)
+    interrupt_step(monkeypatch, device, options, after=True)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
     model[0].bias.grad.mul_(2)
@@ -230,7 +238,7 @@ def test_run_that_was_started_anew_refuses_its_old_trainer(
     old = adamw(make_model(device, seed=1), options)
     saved = old.optimizer.state_dict()
     if lost_reply:
-        fail_once(monkeypatch, numd.Optimizer, "step", after=False)
+        interrupt_step(monkeypatch, device, options, after=False)
         with pytest.raises(KeyboardInterrupt):
             old.train([0])
     as_if_in_another_process()

@@ -9,13 +9,15 @@ import mmap
 import os
 import re
 import socket
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 _CU_HANDLE_IS_DESCRIPTOR = 1
 _CU_LOCATION_IS_DEVICE = 1
 _CU_READ_WRITE = 3
+_CU_REGISTER_FOR_DEVICE = 2
 _MAP_FAILED = c_void_p(-1).value
 _PATIENCE_SECONDS = 30.0
 _LONGEST_ANSWER = 1024
@@ -34,6 +36,11 @@ _CUDA_SIGNATURES: dict[str, tuple[type, ...]] = {
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuMemImportFromShareableHandle": (POINTER(c_uint64), c_void_p, c_int),
+    "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuMemHostGetDevicePointer_v2": (POINTER(c_uint64), c_void_p, c_uint),
+    "cuMemHostUnregister": (c_void_p,),
+    "cuStreamWriteValue64_v2": (c_void_p, c_uint64, c_uint64, c_uint),
+    "cuStreamWaitValue64_v2": (c_void_p, c_uint64, c_uint64, c_uint),
     "cuMemRelease": (c_uint64,),
     "cuMemAddressReserve": (POINTER(c_uint64), c_size_t, c_size_t, c_uint64, c_uint64),
     "cuMemAddressFree": (c_uint64, c_size_t),
@@ -51,7 +58,7 @@ def _libcuda() -> ctypes.CDLL:
     return library
 
 
-def _cuda(function: str, *arguments: object) -> None:
+def call_cuda(function: str, *arguments: object) -> None:
     if status := getattr(_libcuda(), function)(*arguments):
         name = c_char_p()
         _libcuda().cuGetErrorName(status, byref(name))
@@ -82,30 +89,58 @@ def map_cuda(descriptor: int, size: int, ordinal: int, undo: ExitStack) -> int:
     """The same on a GPU. Unlike cudaFree, unmapping does not wait for kernels that still use it."""
     handle, address = c_uint64(), c_uint64()
     with _context(ordinal):
-        _cuda("cuMemImportFromShareableHandle", byref(handle), descriptor, _CU_HANDLE_IS_DESCRIPTOR)
+        call_cuda(
+            "cuMemImportFromShareableHandle", byref(handle), descriptor, _CU_HANDLE_IS_DESCRIPTOR
+        )
         try:
-            _cuda("cuMemAddressReserve", byref(address), size, 0, 0, 0)
-            undo.callback(_cuda, "cuMemAddressFree", address, size)
-            _cuda("cuMemMap", address, size, 0, handle, 0)
-            undo.callback(_cuda, "cuMemUnmap", address, size)
+            call_cuda("cuMemAddressReserve", byref(address), size, 0, 0, 0)
+            undo.callback(call_cuda, "cuMemAddressFree", address, size)
+            call_cuda("cuMemMap", address, size, 0, handle, 0)
+            undo.callback(call_cuda, "cuMemUnmap", address, size)
         finally:
-            _cuda("cuMemRelease", handle)  # the mapping holds a reference of its own
+            call_cuda("cuMemRelease", handle)  # the mapping holds a reference of its own
         access = _CudaAccess(_CU_LOCATION_IS_DEVICE, ordinal, _CU_READ_WRITE)
-        _cuda("cuMemSetAccess", address, size, byref(access), 1)
+        call_cuda("cuMemSetAccess", address, size, byref(access), 1)
     return address.value
+
+
+def register_with_cuda(address: int, size: int, ordinal: int, undo: ExitStack) -> int:
+    """Lets a GPU reach host memory, and gives the address that it has there."""
+    on_gpu = c_uint64()
+    with _context(ordinal):
+        call_cuda("cuMemHostRegister_v2", address, size, _CU_REGISTER_FOR_DEVICE)
+        undo.callback(_unregister, address, ordinal)
+        call_cuda("cuMemHostGetDevicePointer_v2", byref(on_gpu), address, 0)
+    return on_gpu.value
+
+
+def _unregister(address: int, ordinal: int) -> None:
+    with _context(ordinal):
+        call_cuda("cuMemHostUnregister", address)
 
 
 @contextmanager
 def _context(ordinal: int) -> Iterator[None]:
     """Makes the GPU's primary context current. Like torch, this keeps the context for good."""
     device, context = c_int(), c_void_p()
-    _cuda("cuDeviceGet", byref(device), ordinal)
-    _cuda("cuDevicePrimaryCtxRetain", byref(context), device)
-    _cuda("cuCtxPushCurrent_v2", context)
+    call_cuda("cuDeviceGet", byref(device), ordinal)
+    call_cuda("cuDevicePrimaryCtxRetain", byref(context), device)
+    call_cuda("cuCtxPushCurrent_v2", context)
     try:
         yield
     finally:
-        _cuda("cuCtxPopCurrent_v2", byref(context))
+        call_cuda("cuCtxPopCurrent_v2", byref(context))
+
+
+def undo_when_collected(mapping: object, undo: ExitStack) -> None:
+    """Takes over what is in `undo`."""
+    finalizer = weakref.finalize(mapping, _unmap, os.getpid(), undo.pop_all().close)
+    finalizer.atexit = False  # other exit handlers may still use the memory
+
+
+def _unmap(owner: int, undo: Callable[[], None]) -> None:
+    if os.getpid() == owner:  # a forked data loader must not touch CUDA
+        undo()
 
 
 class Window:

@@ -213,6 +213,16 @@ class Claim:
         """Whether this is a forked child's copy, which holds nothing."""
         return self._owner.process != os.getpid()
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether `confirm` would pass without asking the daemon."""
+        return not (self.inherited or self.released or self.superseded or self._is_doubted)
+
+    @property
+    def _is_doubted(self) -> bool:
+        has_lapsed = self._streak is None or self._streak is not self._owner.streak
+        return has_lapsed or self._transport.instance != self._instance
+
     def release(self) -> None:
         """Ends the claim. It never raises: a release that fails is repeated in the background."""
         if not self.inherited:
@@ -232,8 +242,7 @@ class Claim:
             raise Changed(
                 "this process has given up that name, or has taken it anew for another object"
             )
-        doubted = self._streak is None or self._streak is not self._owner.streak
-        if doubted or self._transport.instance != self._instance:
+        if self._is_doubted:
             self._reassert()
 
     def carry_on(self, work: Callable[[], _Result], reattach: Callable[[], None] | None) -> _Result:

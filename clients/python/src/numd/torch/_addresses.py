@@ -24,10 +24,10 @@ def movable(members: Iterable[Member]) -> set[Member]:
 def can_move(params: Sequence[Tensor]) -> list[Tensor]:
     if any(param.is_cuda for param in params) and has_cuda_graph():
         return []
-    return [param for param in params if not _is_aliased(param)]
+    return [param for param in params if not is_aliased(param)]
 
 
-def _is_aliased(tensor: Tensor) -> bool:
+def is_aliased(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage` itself
 

@@ -1,24 +1,30 @@
 """The two ways for weights and gradients to get between the trainer and the daemon."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from .._buffers import Buffer
 from .._client import Client
+from .._errors import Busy, Error, OutOfMemory, QuotaExceeded
 from .._optimizer import Optimizer, StepResult
-from .._tensors import dtype_name
 from ._addresses import is_bucket_view, movable
+from ._gate import STREAM_WORDS, Gate
+from ._gradients import GradientBuffer
 from ._mapper import Mapper
 from ._members import Member
+from ._memory import alias
 from ._options import Transport
 
 Gradients = Mapping[Member, Tensor]
+
+_log = logging.getLogger("numd")
 
 
 class Link(ABC):
@@ -91,9 +97,10 @@ class MappedLink(Link):
         super().__init__(f"numd shares this process's memory on {mapper.device}")
         self._client = client
         self._mapper = mapper
-        self._grads: dict[Member, Tensor] = {}
-        self._references: dict[Member, Buffer] = {}
+        self._grads: dict[Member, GradientBuffer] = {}
         self._copied: set[Member] = set()
+        self._gate: Gate | None = None
+        self._may_have_gate = mapper.device.type in STREAM_WORDS
 
     def give(self, members: Sequence[Member]) -> None:
         self.fetch(members)
@@ -117,15 +124,15 @@ class MappedLink(Link):
         except BaseException:
             for member in members:
                 self._copied.discard(member)
-                for table in (self._replicas, self._grads, self._references):
-                    table.pop(member, None)
+                self._replicas.pop(member, None)
+                self._grads.pop(member, None)
             raise
 
     def fetch(self, members: Sequence[Member]) -> None:
         for member in (member for member in members if member not in self._replicas):
             dtype, shape = member.dtype, member.shape
-            self._grads[member] = self._mapper.map(member.grad_name, dtype, shape)
-            self._references[member] = Buffer(member.grad_name, dtype_name(dtype), tuple(shape))
+            gradient = self._mapper.map(member.grad_name, dtype, shape)
+            self._grads[member] = GradientBuffer(member, gradient)
             self._replicas[member] = self._mapper.map(member.name, dtype, shape)
 
     def adopt(self, members: Iterable[Member]) -> None:
@@ -140,26 +147,46 @@ class MappedLink(Link):
     def step(
         self, remote: Optimizer, gradients: Gradients, moving: Collection[Member], **arguments: Any
     ) -> StepResult:
-        self._gather(gradients)
-        # Without a list, the daemon would also use what a skipped parameter's buffer last held.
-        everyone = len(gradients) == len(self._replicas)
-        listed = None if everyone else {m.name: self._references[m] for m in gradients}
-        torch.autograd.graph.increment_version([member.param for member in moving])
-        self.publish()
-        result = remote.step(listed, **arguments)
-        self._copy_out(moving if self._copied else ())
-        return result
+        with self._stepping(gradients, moving) as listed:
+            self._finish_device_work()
+            return remote.step(listed, **arguments)
+
+    def gate(self, remote: Optimizer) -> Gate | None:
+        """The gate for `queue_step`, or None if steps must wait."""
+        if self._may_have_gate and (self._gate is None or self._gate.closed):
+            self._gate = None
+            try:
+                self._gate = Gate(remote, self._mapper.device)
+            except ConnectionError:
+                raise
+            except (OSError, Busy, OutOfMemory, QuotaExceeded) as obstacle:
+                self._may_have_gate = False
+                _log.warning("each step of %r will wait for the GPU: %s", remote.name, obstacle)
+        return self._gate
+
+    def queue_step(
+        self, gate: Gate, remote: Optimizer, gradients: Gradients, **arguments: Any
+    ) -> None:
+        """As `step`, but in the order of the current stream. The gate gets the outcome."""
+        with self._stepping(gradients, gradients) as listed:
+            if listed is not None:
+                arguments["grads"] = {key: {"buffer": each.name} for key, each in listed.items()}
+            gate.queue(remote, {key: each for key, each in arguments.items() if each is not None})
+
+    def take_in(self, member: Member, grad: Tensor) -> Tensor | None:
+        """A copy of a new gradient in the daemon's memory, if that can be the parameter's .grad."""
+        fits = member in self._grads and self.holds(member)
+        return self._grads[member].take_in(grad) if fits else None
 
     def relocate_gradients(self) -> None:
-        for member, replica in self._replicas.items():
-            param, home = member.param, self._grads[member]
-            if member in self._copied or param.grad is None or param.grad.is_sparse:
+        for member, buffer in self._grads.items():
+            grad = member.param.grad
+            if grad is None or grad.is_sparse or member in self._copied or buffer.is_lent:
                 continue
-            if is_bucket_view(param.grad):  # DDP would only move it back.
+            if is_bucket_view(grad):  # DDP would only move it back.
                 continue
-            stray = param.grad.dtype == home.dtype and param.grad.data_ptr() != home.data_ptr()
-            if stray and param.data_ptr() == replica.data_ptr():
-                param.grad = _alias(home)
+            if grad.dtype == member.dtype and self.holds(member):
+                member.param.grad = buffer.lend()
 
     def relocate_parameters(self) -> bool:
         freed = list(movable(self._copied))
@@ -181,7 +208,7 @@ class MappedLink(Link):
         elsewhere = [member for member in members if not self.holds(member)]
         moving = movable(elsewhere)
         for member in moving:
-            member.param.data = _alias(self._replicas[member])
+            member.param.data = alias(self._replicas[member])
         self._copied.difference_update(members)
         self._copied.update(member for member in elsewhere if member not in moving)
 
@@ -191,10 +218,42 @@ class MappedLink(Link):
     def _copy_out(self, members: Iterable[Member]) -> None:
         _copy_all((m.tensor.detach(), self._replicas[m]) for m in members if m in self._copied)
 
-    def _gather(self, gradients: Gradients) -> None:
-        """Gradients stay where they are: a CUDA graph or DDP may go on writing to that address."""
+    @contextmanager
+    def _stepping(
+        self, gradients: Gradients, moving: Collection[Member]
+    ) -> Iterator[dict[str, Buffer] | None]:
+        """Queues the copies around a step, and gives its list of gradients, if it needs one."""
+        # Without a list, the daemon would also use what a skipped parameter's buffer last held.
+        everyone = len(gradients) == len(self._replicas)
+        listed = None if everyone else {m.name: self._grads[m].reference for m in gradients}
+        displaced = self._gather(gradients)
+        torch.autograd.graph.increment_version([member.param for member in moving])
+        self._copy_in(self._copied)
+        try:
+            yield listed
+        except Error as error:
+            if error.status:  # Without a reply, the daemon may still be reading the gradients.
+                _copy_all(displaced)
+            raise
+        _copy_all(displaced)
+        self._copy_out(moving if self._copied else ())
+
+    def _gather(self, gradients: Gradients) -> list[tuple[Tensor, Tensor]]:
+        """Gradients stay where they are: a CUDA graph or DDP may go on writing to that address.
+
+        A buffer may be lent to a tensor that is not its gradient, such as an earlier one that the
+        trainer has kept. This gives each such buffer's memory, with what must be put back there.
+        """
         pairs = ((self._grads[member], grad) for member, grad in gradients.items())
-        _copy_all((home, grad) for home, grad in pairs if home.data_ptr() != grad.data_ptr())
+        outside = [(buffer, grad) for buffer, grad in pairs if not buffer.holds(grad)]
+        displaced = [(each.memory, each.memory.clone()) for each, _ in outside if each.is_lent]
+        if overwritten := {memory.data_ptr() for memory, _ in displaced}:
+            outside = [
+                (each, grad.clone() if grad.untyped_storage().data_ptr() in overwritten else grad)
+                for each, grad in outside
+            ]
+        _copy_all((buffer.memory, grad) for buffer, grad in outside)
+        return displaced
 
     def _finish_device_work(self) -> None:
         if self._mapper.device.type == "cuda":
@@ -211,11 +270,3 @@ def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         sources.append(source)
     for destinations, sources in batches.values():
         torch._foreach_copy_(destinations, sources)
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    """The same memory under another storage, for the trainer to have.
-
-    share_memory_() moves a storage with every tensor on it, and ours must stay with the daemon.
-    """
-    return from_dlpack(to_dlpack(tensor.view(-1))).view(tensor.shape)

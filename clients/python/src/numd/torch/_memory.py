@@ -1,19 +1,20 @@
 """The daemon's memory as torch tensors: a descriptor becomes a slab, a part of it a tensor."""
 
-import os
-import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from .._mapping import Window, map_cuda, map_host
+from .._mapping import Window, map_cuda, map_host, undo_when_collected
 
 
-def _unmap(owner: int, undo: Callable[[], None]) -> None:
-    if os.getpid() == owner:  # a forked data loader must not touch CUDA
-        undo()
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under another storage, for the trainer to have.
+
+    share_memory_() moves a storage with every tensor on it, and ours must stay with the daemon.
+    """
+    return from_dlpack(to_dlpack(tensor.view(-1))).view(tensor.shape)
 
 
 class Slab:
@@ -33,8 +34,7 @@ class Slab:
                 undo.callback(torch.cuda.synchronize, device)  # kernels may still be using it
             else:
                 self.address = map_host(descriptor, size, undo)
-            finalizer = weakref.finalize(self, _unmap, os.getpid(), undo.pop_all().close)
-        finalizer.atexit = False  # other exit handlers may still read the weights
+            undo_when_collected(self, undo)
 
     def tensor(self, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
         """Part of the slab, with a storage of its own, which is what safetensors can save."""

@@ -48,8 +48,11 @@ class Optimizer(torch.optim.Optimizer):
     With `workers`, so many processes share the optimizer, and a step waits for them all and takes
     the mean of their gradients.
 
-    `clip_norm` and `check` can be changed between steps. `grad_norm` is the last step's, before
-    clipping, if either was on.
+    On a GPU that it shares with the daemon, a step is queued on the current stream, as torch's is.
+    Its NonFiniteGradient then comes from the next step, or from reading `steps`, `grad_norm` or the
+    state, unless `wait` is set.
+
+    `clip_norm`, `check` and `wait` can be changed between steps.
     """
 
     # GradScaler then leaves the gradients alone, and sets grad_scale and found_inf for a step.
@@ -84,7 +87,8 @@ class Optimizer(torch.optim.Optimizer):
         self.name = random_name(algorithm) if name is None else name
         self.clip_norm = options.get("clip_norm")
         self.check = options.get("check", True)
-        self.grad_norm: float | None = None
+        self.wait = options.get("wait", False)
+        self._norm_of_shards: float | None = None
         self._members = self._find_members()
         if not self._members:
             raise ValueError("the optimizer got no parameter that has elements")
@@ -115,6 +119,7 @@ class Optimizer(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Any]:
         """As torch's. Writes reach the daemon before the next step, or raise."""
+        self._resident.outcomes.report()
         return self._cache.view
 
     @state.setter
@@ -129,7 +134,19 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def steps(self) -> int:
         """How many steps the optimizer has taken, in this process and in earlier ones."""
+        self._resident.outcomes.report()
         return self._resident.steps
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's, before clipping, if `clip_norm` or `check` was on."""
+        outcomes = self._resident.outcomes
+        outcomes.report()
+        return self._norm_of_shards if self._is_sharded else outcomes.grad_norm
+
+    @property
+    def _is_sharded(self) -> bool:
+        return any(member.spread for member in self._dtensors)
 
     @property
     def transport(self) -> Transport:
@@ -183,14 +200,27 @@ class Optimizer(torch.optim.Optimizer):
                 "param_groups has other parameters now; add them with add_param_group, and to "
                 "stop training one, leave it in its group and set its grad to None"
             )
-        gradients: Gradients
+        if self._members[0].param.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a CUDA graph cannot capture a step, which numd takes in another process; "
+                "capture the forward and backward passes, and call step() after each replay"
+            )
         gradients = {m: grad for m in self._members if (grad := m.param.grad) is not None}
         _check_dense(gradients)
+        outcomes = self._resident.outcomes
+        outcomes.report_failure()
+        is_owed = outcomes.has_error
+        self._step_with(gradients)
+        if is_owed:
+            self._resident.weights.note_applied(gradients)
+            outcomes.raise_oldest()
+
+    def _step_with(self, gradients: Gradients) -> None:
         self._cache.flush()
         try:
             if self._dtensors:
                 gradients = _sharded.local_gradients(gradients)
-            if any(member.spread for member in self._dtensors):
+            if self._is_sharded:
                 self._step_shards(gradients)
             elif self._world.size > 1:
                 self._step_together(gradients)
@@ -243,20 +273,25 @@ class Optimizer(torch.optim.Optimizer):
                 gradients = {member: grad * factor for member, grad in gradients.items()}
         if gradients:
             self._resident.hold(gradients, groups)
-            self._resident.step(gradients, groups, grad_scale=scale, check=False)
-        self.grad_norm = norm
+            self._resident.step(
+                gradients, groups, wait=self._waits(), grad_scale=scale, check=False
+            )
+        self._norm_of_shards = norm
 
     def _apply(self, gradients: Gradients, check: bool) -> None:
         groups = self._hyperparameters()
         self._resident.hold(gradients, groups)
-        result = self._resident.step(
+        self._resident.step(
             gradients,
             groups,
+            wait=self._waits(),
             grad_scale=self._grad_scale(),
             clip_norm=self._clip_norm(),
             check=check,
         )
-        self.grad_norm = result.grad_norm if result else None
+
+    def _waits(self) -> bool:
+        return self.wait or hasattr(self, "found_inf")  # which a GradScaler has set
 
     def _grad_scale(self) -> float | None:
         scale = getattr(self, "grad_scale", None)
@@ -296,6 +331,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's layout, with plain tensors on the CPU, and the step and settings under "numd"."""
+        self._resident.outcomes.report()
         self._cache.flush()
         self._cache.refresh()
         with self.register_state_dict_post_hook(lambda _, saved: self._fill(saved), prepend=True):
@@ -322,6 +358,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _checkpoint_source(self) -> tuple[str, list[int]]:
         """Brings the daemon's state up to date. Gives its name there, and what it has state for."""
+        self._resident.outcomes.report_failure()
+        self._resident.outcomes.log()  # A rerun from this checkpoint would never raise it.
         self._cache.commit()
         self._resident.settle()
         return self.name, sorted(member.position for member in self._resident.weights.members)

@@ -24,6 +24,8 @@ class CommonOptions(TypedDict, total=False):
     paged: bool
     clip_norm: float | None
     check: bool
+    wait: bool
+    """False. True has each step wait for the GPU, and so raise its own NonFiniteGradient."""
     workers: int | Literal["env"]
     """1. So many processes take each step together. "env" reads WORLD_SIZE and RANK."""
     worker: int

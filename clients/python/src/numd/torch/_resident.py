@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from torch import Tensor
+
 from .._client import Client
 from .._errors import (
     Changed,
@@ -18,13 +20,15 @@ from .._errors import (
     Restarted,
     StepMismatch,
 )
-from .._optimizer import Optimizer, StepResult, optimizer_target
+from .._optimizer import Optimizer, optimizer_target
 from .._owner import Claim
 from . import _resuming
+from ._gradients import GradientHooks
 from ._holdings import clear, delete_gradients, delete_leftovers, find, has_silent_owner, prefix_of
-from ._links import Gradients
+from ._links import Gradients, MappedLink
 from ._members import Member, check_trainable, grouping
 from ._options import CommonOptions
+from ._outcomes import Outcomes
 from ._ownership import has_trained
 from ._replaced import ReplacedWeights
 from ._state import StateArrays, read_state, whole_state, write_state
@@ -51,6 +55,7 @@ def _claimed(
     def carry_on(
         self: "Resident", /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs
     ) -> _Result:
+        self.outcomes.settle()
         self._check_ownership()
         try:
             work = partial(method, self, *arguments, **keywords)
@@ -86,6 +91,8 @@ class Resident:
         """Whether the constructor gave the model the weights of an existing optimizer."""
         self._replaced = ReplacedWeights()
         self._prefix = prefix_of(self.name)
+        self.outcomes = Outcomes(self._prefix[:-1])
+        self._hooks = GradientHooks(self._take_in)
         self._stored: list[list[str]] = []
         """The daemon's groups. Unless the script has yet to add some, they are `members`."""
         self._group_indices: list[int] = []
@@ -112,7 +119,7 @@ class Resident:
             existing = self._vet(resume, members, groups, team=self._claim.reply["team"])
             if existing:
                 turn.close()
-            self.weights = Weights(connect, trainable, world.worker)
+            self.weights = Weights(connect, trainable, world.worker, self.outcomes)
             if existing:
                 if evicts:  # If it wakes in a backward pass, it must write to buffers of its own.
                     delete_gradients(client, members)
@@ -126,9 +133,11 @@ class Resident:
         if self._is_named:
             self._farewell = weakref.finalize(self, self.weights.ownership.outlive_claim)
             self._farewell.atexit = False
+        weakref.finalize(self, self.outcomes.end)
 
     @property
     def steps(self) -> int:
+        self.outcomes.settle()
         if not self._claim.released:
             self._check_ownership()
             if self.weights.in_doubt:
@@ -137,8 +146,8 @@ class Resident:
 
     @_claimed
     def step(
-        self, /, gradients: Gradients, groups: Hyperparameters, **arguments: Any
-    ) -> StepResult | None:
+        self, /, gradients: Gradients, groups: Hyperparameters, *, wait: bool, **arguments: Any
+    ) -> None:
         if self._claim.inherited:
             raise InUse(
                 f"the optimizer {self.name!r} belongs to the process that made it, and a forked "
@@ -155,9 +164,17 @@ class Resident:
                 "set its .grad to zeros, or freeze it before making the optimizer"
             )
         own = [groups[index] for index in self._group_indices]
-        result = self.weights.step(self._remote, gradients, groups=own, **arguments)
+        # Other workers, and M-FAC's factorization, can refuse a step that must then be repeated.
+        wait = wait or self._spans_groups or self._world.worker is not None
+        self.weights.step(self._remote, gradients, wait=wait, groups=own, **arguments)
         self._replaced.forget()
-        return result
+
+    def _take_in(self, member: Member, grad: Tensor) -> Tensor | None:
+        """In a backward pass. The daemon's memory must be this trainer's, and not being read."""
+        weights = self.weights
+        is_free = self._claim.is_certain and not (weights.ownership.ended or weights.in_doubt)
+        link = weights.link
+        return link.take_in(member, grad) if is_free and isinstance(link, MappedLink) else None
 
     def relocate_gradients(self) -> None:
         """Zeroing gradients writes to mapped memory, so first the claim must be certain."""
@@ -303,6 +320,7 @@ class Resident:
         self._load(self._state_file(state, step, groups), groups)
 
     def discard(self) -> None:
+        self.outcomes.settle()
         if not self._claim.released:
             self._check_ownership()
             self._claim.carry_on(self._clear, reattach=None)
@@ -508,6 +526,8 @@ class Resident:
         self._may_have_gone_back = False
         self.weights.ownership.remote_id = remote.id
         self._group_indices = list(grouping(self.weights.members))
+        if self.weights.link.transport == "map":
+            self._hooks.watch(self.weights.members)
 
 
 def _listed(groups: Hyperparameters, members: Iterable[Member]) -> list[dict[str, Any]]:

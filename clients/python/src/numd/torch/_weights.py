@@ -1,18 +1,20 @@
 """Keeps a model's parameters and the daemon's buffers the same, through whatever befalls them."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .._errors import Changed, Error, NonFiniteGradient, StepMismatch, WorkersMissing
-from .._optimizer import Optimizer, StepResult
+from .._optimizer import Optimizer
+from ._addresses import has_cuda_graph
 from ._links import Gradients, Link, MappedLink
 from ._members import Member, check_trainable
+from ._outcomes import Outcomes
 from ._ownership import Ownership
 
 _NOWHERE = (0, False)
@@ -29,6 +31,14 @@ class _Attempt:
     """Of the parameters, when it ended."""
     applied: bool | None = None
 
+    @classmethod
+    def of(cls, number: int, gradients: Gradients, moving: Collection[Member]) -> "_Attempt":
+        return cls(
+            number,
+            {m: (weakref.ref(_grad_of(m)), _grad_of(m)._version) for m in gradients},
+            {member: member.param._version for member in moving},
+        )
+
     def had(self, gradients: Gradients) -> bool:
         return gradients.keys() == self.gradients.keys() and all(
             grad() is (now := _grad_of(member)) and version == now._version
@@ -44,7 +54,9 @@ class Weights:
         connect: Callable[[set[torch.device]], Link],
         members: Sequence[Member],
         worker: int | None,
+        outcomes: Outcomes,
     ) -> None:
+        self._outcomes = outcomes
         self._connect = connect
         self._worker = worker
         self._devices = {member.param.device for member in members}
@@ -110,12 +122,14 @@ class Weights:
         # `follow` has yet to see those that had moved, and their old addresses can be used again.
         self._places = [_NOWHERE if m else at for m, at in zip(moved, self._places, strict=True)]
 
-    def step(self, remote: Optimizer, gradients: Gradients, **arguments: Any) -> StepResult | None:
-        """None if this repeats a call that failed after the daemon had taken its step."""
+    def step(
+        self, remote: Optimizer, gradients: Gradients, *, wait: bool, **arguments: Any
+    ) -> None:
+        """It does nothing if it repeats a call that failed after the daemon had taken its step."""
         self.settle(remote)
         attempt, self._attempt = self._attempt, None
         if attempt and attempt.applied and attempt.had(gradients):
-            return None
+            return
         moved = self._find_places() != self._places
         if moved or self.link.transport == "send":  # weights may be written ahead of the step
             current_step(remote)
@@ -125,31 +139,49 @@ class Weights:
         # Another worker may have a gradient where this one has none.
         moving = gradients if self._worker is None else self.members
         try:
-            result = self.link.step(
-                remote, gradients, moving, step=number, worker=self._worker, **arguments
-            )
+            self._take(remote, gradients, moving, wait, step=number, **arguments)
         except Changed as cause:
             raise _started_anew(remote) from cause
         except (NonFiniteGradient, StepMismatch, WorkersMissing):  # these leave no doubt
             raise
         except BaseException:
-            self._attempt = _Attempt(
-                number,
-                {m: (weakref.ref(_grad_of(m)), _grad_of(m)._version) for m in gradients},
-                {member: member.param._version for member in moving},
-            )
+            self._attempt = _Attempt.of(number, gradients, moving)
             with suppress(Error):  # settle tries again
                 self.withdraw(remote)
             raise
+        if self.link.relocate_parameters():
+            self._places = self._find_places()
+
+    def _take(
+        self,
+        remote: Optimizer,
+        gradients: Gradients,
+        moving: Collection[Member],
+        wait: bool,
+        **arguments: Any,
+    ) -> None:
+        link, outcomes = self.link, self._outcomes
+        may_queue = not (wait or outcomes.has_ended)
+        if may_queue and isinstance(link, MappedLink) and (gate := link.gate(remote)):
+            link.queue_step(gate, remote, gradients, **arguments)
+            outcomes.expect(gate, remote)
+            return
+        result = link.step(remote, gradients, moving, worker=self._worker, **arguments)
         if not result.applied:
             raise StepMismatch(
-                f"step {number} of {remote.name!r} had already been taken, so these gradients "
+                f"step {result.step} of {remote.name!r} had already been taken, so these gradients "
                 "were not applied; is another trainer using that name?",
                 details={"step": result.step},
             )
-        if self.link.relocate_parameters():
-            self._places = self._find_places()
-        return result
+        outcomes.grad_norm = result.grad_norm
+
+    def note_applied(self, gradients: Gradients) -> None:
+        """The call that had these is about to raise an earlier step's error, and may be repeated.
+
+        A CUDA graph writes new gradients that look like the old, so beside one a repeat is a step.
+        """
+        if not has_cuda_graph():
+            self._attempt = replace(_Attempt.of(0, gradients, ()), applied=True)
 
     @property
     def in_doubt(self) -> bool:
