@@ -132,7 +132,6 @@ static void end_gate(nd_gate *gate)
 
 typedef struct {
     nd_gate *gate;
-    uint32_t thread;
     sem_t has_begun;
 } gate_start;
 
@@ -149,7 +148,7 @@ static void *serve(void *context)
     syscall(SYS_get_robust_list, 0, &usual, &(size_t){0});
     syscall(SYS_set_robust_list, &own, sizeof own);
     prctl(PR_SET_TIMERSLACK, 1000); /* in nanoseconds; the usual slack is longer than a poll */
-    gate->page->thread = start->thread = (uint32_t)gettid();
+    gate->page->thread = (uint32_t)gettid();
     sem_post(&start->has_begun);
 
     while (await_ready_work(gate))
@@ -191,7 +190,7 @@ static nd_gate *find(nd_gates *gates, const nd_key *key, const char *owner)
 }
 
 /* The thread takes the gate over. It cannot end before the lock is let go. */
-static nd_status start_thread(nd_gate *gate, uint32_t *id)
+static nd_status start_thread(nd_gate *gate)
 {
     nd_gates *gates = gate->gates;
     gate_start start = {gate};
@@ -203,7 +202,6 @@ static nd_status start_thread(nd_gate *gate, uint32_t *id)
         pthread_detach(thread);
         while (sem_wait(&start.has_begun))
             continue;
-        *id = start.thread;
         nd_gate *older = find(gates, &gate->key, gate->owner);
         if (older) older->closing = true;
         LIST_INSERT_HEAD(&gates->open, gate, link);
@@ -214,8 +212,7 @@ static nd_status start_thread(nd_gate *gate, uint32_t *id)
     return st;
 }
 
-nd_status nd_gate_open(nd_gates *gates, const nd_key *key, const char *owner, nd_mapping *page,
-                       uint32_t *thread)
+nd_status nd_gate_open(nd_gates *gates, const nd_key *key, const char *owner, nd_mapping *page)
 {
     if (!nd_claim_is_held(gates->owners, key, owner))
         return nd_fail(ND_CONFLICT, "only an owner that has claimed \"%s\" can have a gate for it",
@@ -233,7 +230,7 @@ nd_status nd_gate_open(nd_gates *gates, const nd_key *key, const char *owner, nd
         gate->page = nd_part_data(gate->part);
         st = nd_part_issue_ticket(gate->part, page);
     }
-    if (!st.code) st = start_thread(gate, thread);
+    if (!st.code) st = start_thread(gate);
     if (st.code) free_gate(gate);
     return st;
 }

@@ -11,7 +11,7 @@
 #include "server/core/slab.h"
 #include "server/core/work.h"
 
-/* The shared memory, as docs/guide/optimizers.md describes it. The caller can write to all of it,
+/* The shared memory, as docs/reference/runs.md describes it. The caller can write to all of it,
  * so the daemon reads nothing but ready. */
 typedef struct {
     _Atomic uint64_t ready; /* the caller's: work with a number up to this may run */
@@ -40,9 +40,8 @@ void nd_gates_open(nd_gates *gates, nd_pipeline *pipeline, nd_owners *owners, nd
 void nd_gates_close(nd_gates *gates);
 
 /* In the turn. Opens a gate in place of any other for that claim, and issues a ticket for its page.
- * *thread is what the page holds under that name. */
-nd_status nd_gate_open(nd_gates *gates, const nd_key *key, const char *owner, nd_mapping *page,
-                       uint32_t *thread);
+ */
+nd_status nd_gate_open(nd_gates *gates, const nd_key *key, const char *owner, nd_mapping *page);
 
 typedef struct {
     nd_work *work;   /* without a retire */

@@ -45,12 +45,11 @@ static nd_status open_in_turn(nd_request *request)
 {
     const nd_key key = nd_optimizer_key(request->name, ND_ALONE);
     nd_mapping page;
-    uint32_t thread;
     ND_TRY(nd_optimizer_find(request->client, request->name, &(nd_optimizer *){NULL}));
-    ND_TRY(nd_gate_open(&request->client->gates, &key, nd_request_owner(request), &page, &thread));
+    ND_TRY(nd_gate_open(&request->client->gates, &key, nd_request_owner(request), &page));
 
     nd_text *json = &request->reply.json;
-    nd_text_print(json, "{\"thread\": %" PRIu32, thread);
+    nd_text_print(json, "{");
     nd_text_member(json, "socket", request->service->map_socket);
     nd_text_member(json, "ticket", page.ticket);
     nd_text_print(json, "}");

@@ -33,7 +33,8 @@ class Trainer(Owner):
     def open_gate(self):
         opened = self.expect("PUT", "optimizers/sgd/gate").json
         descriptor, lease = redeem(opened["socket"], opened["ticket"])
-        self.page, self.thread = mmap.mmap(descriptor, 4096), opened["thread"]
+        self.page = mmap.mmap(descriptor, 4096)
+        (self.thread,) = struct.unpack_from("I", self.page, 12)
         os.close(descriptor)
         lease.close()
 

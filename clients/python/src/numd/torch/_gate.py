@@ -76,7 +76,6 @@ class Gate:
         self._transport = remote._transport
         self._number = 0
         opened = self._transport.json(Request("PUT", optimizer_target(remote.name, "/gate")))
-        self._thread: int = opened["thread"]
         descriptor, lease = redeem(opened["socket"], opened["ticket"])
         with ExitStack() as undo:
             with ExitStack() as briefly:
@@ -85,6 +84,7 @@ class Gate:
                     briefly.enter_context(closing(lease))
                 address = map_host(descriptor, ctypes.sizeof(_Page), undo)
             self._page = _Page.from_address(address)
+            self._thread: int = self._page.thread
             self._words = STREAM_WORDS[device.type](address, device, undo)
             # A driver that lacks these says so now, while the step can still wait instead.
             self._words.write(_Page.ready.offset, 0)
@@ -93,7 +93,7 @@ class Gate:
 
     @property
     def closed(self) -> bool:
-        return bool(self._page.thread != self._thread)
+        return bool(self._page.thread == _CLOSED)
 
     def queue(self, remote: Optimizer, body: Mapping[str, Any]) -> None:
         """The step follows what is on the current stream, and comes before whatever is put there
