@@ -20,10 +20,14 @@ static nd_status refuse(const nd_account *account, uint64_t bytes, uint64_t used
     return st;
 }
 
-static bool reclaim(const nd_account *account)
+bool nd_account_reclaim(const nd_account *account)
 {
-    const nd_reclaimer *reclaimer = account->reclaimer;
-    return reclaimer && reclaimer->reclaim && reclaimer->reclaim(reclaimer->context, account);
+    for (size_t i = 0; i < ND_COUNT(account->reclaimers); i++) {
+        const nd_reclaimer *reclaimer = account->reclaimers[i];
+        if (reclaimer && reclaimer->reclaim && reclaimer->reclaim(reclaimer->context, account))
+            return true;
+    }
+    return false;
 }
 
 nd_status nd_account_charge(nd_account *account, uint64_t bytes)
@@ -31,7 +35,8 @@ nd_status nd_account_charge(nd_account *account, uint64_t bytes)
     uint64_t used = atomic_load(&account->used);
     do {
         for (; bytes > room_beside(account, used); used = atomic_load(&account->used))
-            if (bytes > account->limit || !reclaim(account)) return refuse(account, bytes, used);
+            if (bytes > account->limit || !nd_account_reclaim(account))
+                return refuse(account, bytes, used);
     } while (!atomic_compare_exchange_weak(&account->used, &used, used + bytes));
 
     const nd_status st = account->parent ? nd_account_charge(account->parent, bytes) : nd_ok();

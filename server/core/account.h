@@ -23,12 +23,14 @@ struct nd_account {
     const char *name, *remedy;
     /* Set only while a snapshot is restored: an nd_charge that does not fit is waived. */
     bool lenient;
-    _Atomic uint64_t refunded;     /* in all */
-    const nd_reclaimer *reclaimer; /* asked before a charge is refused; may be NULL */
+    _Atomic uint64_t refunded;         /* in all */
+    const nd_reclaimer *reclaimers[2]; /* asked in order before a charge is refused, unless NULL */
 };
 
 /* Charges the account and all those above it, or none of them. */
 nd_status nd_account_charge(nd_account *account, uint64_t bytes);
+/* Has one of its reclaimers free some memory, or returns false. */
+bool nd_account_reclaim(const nd_account *account);
 /* Charges memory that cannot be refused. Later charges are refused until there is room again. */
 void nd_account_overdraw(nd_account *account, uint64_t bytes);
 void nd_account_refund(nd_account *account, uint64_t bytes);

@@ -61,8 +61,14 @@ static nd_status allocate(nd_block *block)
     }
     if (block->placement == ND_HOSTED) return nd_cpu_memory_alloc(block->bytes, &block->data);
     nd_device *device = memory->device;
-    return (block->placement == ND_PAGED ? device->alloc_paged
-                                         : device->alloc)(device, block->bytes, &block->data);
+    if (block->placement == ND_PAGED)
+        return device->alloc_paged(device, block->bytes, &block->data);
+    /* Other processes can fill the card before --memory is reached. */
+    nd_status st;
+    do
+        st = device->alloc(device, block->bytes, &block->data);
+    while (st.code == ND_OUT_OF_MEMORY && nd_account_reclaim(&memory->total));
+    return st;
 }
 
 nd_status nd_block_new(nd_heap *heap, uint64_t bytes, nd_placement placement, nd_block **out)
@@ -105,6 +111,14 @@ nd_status nd_block_unhost(nd_block *block, nd_placement placement, void **old)
     return nd_ok();
 }
 
+nd_status nd_block_in_area(nd_heap *heap, void *data, uint64_t bytes, nd_block **out)
+{
+    nd_block *block = *out = make_block(heap, bytes, ND_STAGED);
+    if (!block) return nd_no_host_memory();
+    block->data = data;
+    return nd_ok();
+}
+
 nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_block **out)
 {
     nd_block *block = *out = make_block(heap, bytes, ND_ENCLOSED);
@@ -125,7 +139,7 @@ static void destroy(nd_block *block)
     nd_memory *memory = block->heap->memory;
     if (block->placement == ND_MAPPABLE) {
         nd_part_drop(block->part);
-    } else if (block->placement != ND_ENCLOSED) {
+    } else if (block->placement != ND_ENCLOSED && block->placement != ND_STAGED) {
         if (block->placement == ND_PINNED)
             nd_memory_give_cell(memory, block->data);
         else if (block->placement == ND_HOST)

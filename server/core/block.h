@@ -16,6 +16,7 @@ typedef enum {
     ND_HOSTED, /* in ordinary host memory, for a host call; charged to the quota and the host's
                   budget */
     ND_MAPPABLE, /* in a slab, which is what is charged */
+    ND_STAGED,   /* in a staging area that its request has taken, which is what is charged */
     ND_ENCLOSED, /* a few bytes of the daemon's own, inside the block, and charged to nobody */
 } nd_placement;
 
@@ -31,6 +32,15 @@ typedef struct {
     nd_placement placement;
     nd_part *part; /* of a slab, if it is mappable */
 } nd_block;
+
+/* Memory in a staging area that kernels may write. */
+typedef struct {
+    char *data;
+    uint64_t bytes;
+} nd_room;
+
+/* A smaller tensor is copied to or from a staging area, even one that kernels can use in place. */
+#define ND_LEAST_IN_AREA (128 * ND_KIB)
 
 /* A contiguous view of a block. A buffer's tensor is always the whole of its block, since copy on
  * write counts a block's holders; other views last for one request. */
@@ -57,6 +67,8 @@ nd_status nd_block_new_mappable(nd_heap *heap, nd_stream *stream, uint64_t bytes
  * charge to the quota. The caller fills that from *old, which it then ends with nd_cpu_memory_free.
  */
 nd_status nd_block_unhost(nd_block *block, nd_placement placement, void **old);
+/* Borrows memory of the device's, which the caller's process can write to at any time. */
+nd_status nd_block_in_area(nd_heap *heap, void *data, uint64_t bytes, nd_block **out);
 /* A copy of a small value, for a reply to send. */
 nd_status nd_block_of_value(nd_heap *heap, const void *value, size_t bytes, nd_block **out);
 nd_block *nd_block_hold(nd_block *block);

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "server/core/areas.h"
 #include "server/core/log.h"
 
 static void expire(nd_task *task)
@@ -80,12 +81,13 @@ nd_status nd_client_open(const char *name, nd_memory *memory, const nd_limits *l
         .account = {.parent = &memory->total,
                     .refusal = ND_QUOTA_EXCEEDED,
                     .name = "the client's quota",
-                    .remedy = "delete buffers or jobs, or send less at once"},
+                    .remedy = "delete buffers or jobs, or send less at once",
+                    .reclaimers = {&memory->area_reclaimer}},
         .host = {.parent = &memory->host,
                  .refusal = ND_BUSY,
                  .name = "the client's share of --host-memory",
                  .remedy = "have less under way at once, or keep less paged state",
-                 .reclaimer = &memory->reclaimer},
+                 .reclaimers = {&memory->area_reclaimer, &memory->image_reclaimer}},
         .records = {.parent = &client->heap.host,
                     .refusal = ND_QUOTA_EXCEEDED,
                     .name = "the client's room for records (three quarters of its share of "
@@ -118,6 +120,7 @@ void nd_client_close(nd_client *client)
     nd_owners_expire(&client->owners, INFINITY);
     nd_resources_clear(&client->resources);
     nd_buffers_clear(&client->buffers);
+    nd_areas_clear(&client->heap);
     client->stream->device->close_stream(client->stream);
     nd_client_usage_drop(client->usage);
     free(client);
@@ -132,6 +135,7 @@ bool nd_client_empty_in_turn(nd_client *client)
     nd_resources_clear(&client->resources);
     nd_buffers_clear(&client->buffers);
     nd_jobs_delete_finished(&client->jobs);
+    nd_areas_clear(&client->heap);
     nd_slab_retire_all(&client->heap);
     return held;
 }

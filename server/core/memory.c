@@ -6,37 +6,37 @@
 #include "common/clock.h"
 
 /* Pinning takes a millisecond or so; this many transfers at once never pay for it. */
-enum { STAGING_BUFFERS_AT_START = 32 };
+enum { BOUNCE_BUFFERS_AT_START = 32 };
 
 /* Small allocations leave free pages amid the arenas, which only a trim gives back. Those cost page
  * faults at their next use, so a trim waits until this much has been freed, or for this long. */
 #define WORTH_TRIMMING (8 * ND_MIB)
 #define TRIM_SECONDS 5
 
-static void destroy_staging(nd_memory *memory, nd_staging *staging)
+static void destroy_bounce(nd_memory *memory, nd_bounce *bounce)
 {
     nd_device *device = memory->device;
     for (size_t half = 0; half < 2; half++)
-        device->close_event(device, staging->copied[half]);
-    if (staging->bytes) device->free_pinned(device, staging->bytes);
-    free(staging);
+        device->close_event(device, bounce->copied[half]);
+    if (bounce->bytes) device->free_pinned(device, bounce->bytes);
+    free(bounce);
 }
 
-static nd_status make_staging(nd_memory *memory, nd_staging **out)
+static nd_status make_bounce(nd_memory *memory, nd_bounce **out)
 {
-    nd_staging *staging = calloc(1, sizeof *staging);
-    if (!staging) return nd_no_host_memory();
+    nd_bounce *bounce = calloc(1, sizeof *bounce);
+    if (!bounce) return nd_no_host_memory();
     nd_device *device = memory->device;
     void *bytes = NULL;
-    nd_status st = device->open_event(device, &staging->copied[0]);
-    if (!st.code) st = device->open_event(device, &staging->copied[1]);
-    if (!st.code) st = device->alloc_pinned(device, 2 * ND_STAGING_HALF, &bytes);
+    nd_status st = device->open_event(device, &bounce->copied[0]);
+    if (!st.code) st = device->open_event(device, &bounce->copied[1]);
+    if (!st.code) st = device->alloc_pinned(device, 2 * ND_BOUNCE_HALF, &bytes);
     if (st.code) {
-        destroy_staging(memory, staging);
+        destroy_bounce(memory, bounce);
         return st;
     }
-    staging->bytes = bytes;
-    *out = staging;
+    bounce->bytes = bytes;
+    *out = bounce;
     return st;
 }
 
@@ -52,10 +52,10 @@ static nd_status pin_memory(nd_memory *memory)
     for (size_t i = 0; i < ND_CELL_COUNT; i++)
         nd_memory_give_cell(memory, memory->cells + i * ND_CELL_BYTES);
 
-    for (size_t i = 0; i < STAGING_BUFFERS_AT_START; i++) {
-        nd_staging *staging;
-        ND_TRY(make_staging(memory, &staging));
-        nd_memory_give_staging(memory, staging);
+    for (size_t i = 0; i < BOUNCE_BUFFERS_AT_START; i++) {
+        nd_bounce *bounce;
+        ND_TRY(make_bounce(memory, &bounce));
+        nd_memory_give_bounce(memory, bounce);
     }
     return nd_ok();
 }
@@ -67,22 +67,25 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
         .total = {.limit = limits->memory,
                   .refusal = ND_OUT_OF_MEMORY,
                   .name = "the memory for all clients (--memory)",
-                  .remedy = "try again when others hold less"},
+                  .remedy = "try again when others hold less",
+                  .reclaimers = {&memory->area_reclaimer}},
         .host = {.limit = limits->host_memory,
                  .refusal = ND_BUSY,
                  .name = "the host memory for all clients (--host-memory)",
                  .remedy = "try again when less is in use",
-                 .reclaimer = &memory->reclaimer},
+                 .reclaimers = {&memory->area_reclaimer, &memory->image_reclaimer}},
         .paged = {.limit = limits->host_memory / 4 * 3,
                   .refusal = ND_OUT_OF_MEMORY,
                   .name =
                       "the room for paged state and checkpoints (three quarters of --host-memory)",
                   .remedy = "raise that, or use 8-bit state",
-                  .reclaimer = &memory->reclaimer},
+                  .reclaimers = {&memory->image_reclaimer}},
         .descriptors = {.limit = limits->slab_descriptors,
                         .refusal = ND_OUT_OF_MEMORY,
                         .name = "the room for slabs",
                         .remedy = "raise the daemon's limit on open files"},
+        .area_freeing = PTHREAD_MUTEX_INITIALIZER,
+        .area_lock = PTHREAD_MUTEX_INITIALIZER,
         .slab_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .let_go = PTHREAD_COND_INITIALIZER,
@@ -93,10 +96,10 @@ nd_status nd_memory_open(nd_memory *memory, nd_device *device, const nd_limits *
 void nd_memory_close(nd_memory *memory)
 {
     nd_device *device = memory->device;
-    while (memory->idle_stagings) {
-        nd_staging *staging = memory->idle_stagings;
-        memory->idle_stagings = staging->next;
-        destroy_staging(memory, staging);
+    while (memory->idle_bounces) {
+        nd_bounce *bounce = memory->idle_bounces;
+        memory->idle_bounces = bounce->next;
+        destroy_bounce(memory, bounce);
     }
     if (memory->cells) device->free_pinned(device, memory->cells);
     for (size_t i = 0; i < ND_COPY_STREAMS; i++)
@@ -158,24 +161,29 @@ void nd_memory_give_cell(nd_memory *memory, void *cell)
     pthread_mutex_unlock(&memory->lock);
 }
 
-nd_status nd_memory_take_staging(nd_memory *memory, nd_staging **out)
+nd_stream *nd_memory_copy_stream(nd_memory *memory)
+{
+    return memory->copy_streams[memory->next_copy_stream++ % ND_COPY_STREAMS];
+}
+
+nd_status nd_memory_take_bounce(nd_memory *memory, nd_bounce **out)
 {
     pthread_mutex_lock(&memory->lock);
-    nd_staging *staging = memory->idle_stagings;
-    if (staging) memory->idle_stagings = staging->next;
+    nd_bounce *bounce = memory->idle_bounces;
+    if (bounce) memory->idle_bounces = bounce->next;
     pthread_mutex_unlock(&memory->lock);
 
-    if (!staging) ND_TRY(make_staging(memory, &staging));
-    staging->stream = memory->copy_streams[memory->stagings_taken++ % ND_COPY_STREAMS];
-    *out = staging;
+    if (!bounce) ND_TRY(make_bounce(memory, &bounce));
+    bounce->stream = nd_memory_copy_stream(memory);
+    *out = bounce;
     return nd_ok();
 }
 
-void nd_memory_give_staging(nd_memory *memory, nd_staging *staging)
+void nd_memory_give_bounce(nd_memory *memory, nd_bounce *bounce)
 {
-    if (!staging) return;
+    if (!bounce) return;
     pthread_mutex_lock(&memory->lock);
-    staging->next = memory->idle_stagings;
-    memory->idle_stagings = staging;
+    bounce->next = memory->idle_bounces;
+    memory->idle_bounces = bounce;
     pthread_mutex_unlock(&memory->lock);
 }

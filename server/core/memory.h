@@ -16,41 +16,47 @@
 #define ND_CELL_BYTES (16 * ND_KIB)
 #define ND_CELL_COUNT 256
 
-/* A staging buffer carries one transfer: one half is filled while the other is being copied. The
+/* A bounce buffer carries one transfer: one half is filled while the other is being copied. The
  * halves are small enough to stay in the processor's cache. */
-#define ND_STAGING_HALF (512 * ND_KIB)
+#define ND_BOUNCE_HALF (512 * ND_KIB)
 
 /* Transfers share a few streams, so that clients' streams keep the hardware queues to themselves.
  */
 #define ND_COPY_STREAMS 4
 
-typedef struct nd_staging {
+typedef struct nd_bounce {
     char *bytes; /* two halves */
     nd_event *copied[2];
     nd_stream *stream; /* borrowed */
-    struct nd_staging *next;
-} nd_staging;
+    struct nd_bounce *next;
+} nd_bounce;
 
 typedef struct {
     nd_device *device;
     nd_account total; /* the parent of every client's account */
     nd_account host;  /* the parent of every client's share of the host's memory */
     nd_account paged; /* charged beside host, so that requests always have some of that left */
-    nd_reclaimer reclaimer; /* of those two and of clients' shares; set before any request */
+    /* Both are set before any request. Images are charged only to the host's accounts. */
+    nd_reclaimer area_reclaimer, image_reclaimer;
     nd_account descriptors; /* that slabs keep open */
 
     nd_stream *copy_streams[ND_COPY_STREAMS];
-    atomic_uint stagings_taken;
+    atomic_uint next_copy_stream;
     char *cells;
 
     pthread_mutex_t slab_lock;
     LIST_HEAD(, nd_slab) slabs; /* every client's */
 
+    pthread_mutex_t area_freeing; /* taken before the next, by whoever frees an area */
+    _Atomic uint64_t areas_freed;
+    pthread_mutex_t area_lock;
+    LIST_HEAD(, nd_area) areas; /* every client's */
+
     _Atomic uint64_t freed_by_last_trim; /* host's refunded, as it was then */
     double next_trim;                    /* for nd_memory_tidy alone */
 
     pthread_mutex_t lock; /* guards the rest */
-    nd_staging *idle_stagings;
+    nd_bounce *idle_bounces;
     void *idle_cells[ND_CELL_COUNT];
     size_t idle_cell_count;
     pthread_cond_t let_go; /* of a block that was held still */
@@ -98,7 +104,10 @@ uint64_t nd_heap_paged_room(const nd_heap *heap);
 void *nd_memory_take_cell(nd_memory *memory);
 void nd_memory_give_cell(nd_memory *memory, void *cell);
 
-/* The pool grows rather than wait, up to one staging buffer for each connection. */
-nd_status nd_memory_take_staging(nd_memory *memory, nd_staging **out);
-/* All copies through the staging buffer must have finished. Accepts NULL. */
-void nd_memory_give_staging(nd_memory *memory, nd_staging *staging);
+/* Gives the streams that transfers share, in turn. The CPU back end has none. */
+nd_stream *nd_memory_copy_stream(nd_memory *memory);
+
+/* The pool grows rather than wait, up to one bounce buffer for each connection. */
+nd_status nd_memory_take_bounce(nd_memory *memory, nd_bounce **out);
+/* All copies through the bounce buffer must have finished. Accepts NULL. */
+void nd_memory_give_bounce(nd_memory *memory, nd_bounce *bounce);

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "server/core/areas.h"
+
 #define SWEEP_SECONDS 0.1
 
 /* The hold on previous has kept it in the index since the last call. */
@@ -32,6 +34,7 @@ static void sweep(void *context)
         nd_pipeline_cancel(&client->pipeline, registry->stopping ? ND_STOPPING : ND_ABANDONED);
         nd_client_sweep(client);
     }
+    nd_areas_tidy(&registry->memory);
     nd_memory_tidy(&registry->memory);
 }
 
@@ -63,6 +66,7 @@ nd_status nd_registry_open(nd_device *device, const nd_limits *limits, nd_regist
     if (!registry) return nd_no_host_memory();
     *registry = (nd_registry){.limits = *limits, .instance = nd_id_new(), .lock = ND_BRIEF_LOCK};
     nd_status st = nd_memory_open(&registry->memory, device, limits);
+    registry->memory.area_reclaimer = (nd_reclaimer){nd_areas_reclaim, &registry->memory};
     if (!st.code) st = nd_usage_open(limits->max_clients, &registry->usage);
     if (!st.code) st = nd_ticker_start(&registry->sweeper, SWEEP_SECONDS, sweep, registry);
     if (st.code)

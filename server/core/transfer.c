@@ -4,11 +4,11 @@
 
 #include "kernels/device/cpu_memory.h"
 
-static nd_status need_staging(const nd_block *block, nd_memory **memory, nd_staging **staging)
+static nd_status need_bounce(const nd_block *block, nd_memory **memory, nd_bounce **bounce)
 {
-    if (*staging) return nd_ok();
+    if (*bounce) return nd_ok();
     *memory = block->heap->memory;
-    return nd_memory_take_staging(*memory, staging);
+    return nd_memory_take_bounce(*memory, bounce);
 }
 
 /* Starts copying the current half and turns to the other, once that is free. */
@@ -16,14 +16,14 @@ static nd_status flush(nd_writer *writer)
 {
     if (writer->pending == 0) return nd_ok();
     nd_device *device = writer->memory->device;
-    nd_staging *staging = writer->staging;
+    nd_bounce *bounce = writer->bounce;
     char *dst = (char *)writer->block->data + writer->written - writer->pending;
-    const char *src = staging->bytes + writer->half * ND_STAGING_HALF;
-    ND_TRY(nd_stream_copy(staging->stream, dst, src, writer->pending));
-    ND_TRY(device->mark(staging->stream, staging->copied[writer->half]));
+    const char *src = bounce->bytes + writer->half * ND_BOUNCE_HALF;
+    ND_TRY(nd_stream_copy(bounce->stream, dst, src, writer->pending));
+    ND_TRY(device->mark(bounce->stream, bounce->copied[writer->half]));
     writer->pending = 0;
     writer->half ^= 1;
-    return device->wait_event(device, staging->copied[writer->half]);
+    return device->wait_event(device, bounce->copied[writer->half]);
 }
 
 nd_status nd_writer_seek(nd_writer *writer, nd_block *block, uint64_t offset)
@@ -46,16 +46,16 @@ nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes
         return nd_ok();
     }
 
-    ND_TRY(need_staging(block, &writer->memory, &writer->staging));
+    ND_TRY(need_bounce(block, &writer->memory, &writer->bounce));
     for (const char *next = bytes; length > 0;) {
-        const size_t taken = ND_MIN(length, ND_STAGING_HALF - writer->pending);
-        memcpy(writer->staging->bytes + writer->half * ND_STAGING_HALF + writer->pending, next,
+        const size_t taken = ND_MIN(length, ND_BOUNCE_HALF - writer->pending);
+        memcpy(writer->bounce->bytes + writer->half * ND_BOUNCE_HALF + writer->pending, next,
                taken);
         writer->pending += taken;
         writer->written += taken;
         next += taken;
         length -= taken;
-        if (writer->pending == ND_STAGING_HALF) ND_TRY(flush(writer));
+        if (writer->pending == ND_BOUNCE_HALF) ND_TRY(flush(writer));
     }
     return nd_ok();
 }
@@ -63,9 +63,9 @@ nd_status nd_writer_append(nd_writer *writer, nd_block *block, const void *bytes
 /* The other half's copy is the last one started; flush has seen the end of all before it. */
 static nd_status wait_for_copies(nd_writer *writer)
 {
-    if (!writer->staging) return nd_ok();
+    if (!writer->bounce) return nd_ok();
     nd_device *device = writer->memory->device;
-    return device->wait_event(device, writer->staging->copied[writer->half ^ 1]);
+    return device->wait_event(device, writer->bounce->copied[writer->half ^ 1]);
 }
 
 nd_status nd_writer_finish(nd_writer *writer)
@@ -79,7 +79,7 @@ nd_status nd_writer_finish(nd_writer *writer)
 void nd_writer_close(nd_writer *writer)
 {
     wait_for_copies(writer);
-    nd_memory_give_staging(writer->memory, writer->staging);
+    nd_memory_give_bounce(writer->memory, writer->bounce);
     *writer = (nd_writer){0};
 }
 
@@ -98,22 +98,22 @@ nd_status nd_upload_hosted(nd_block *block, nd_placement placement)
 nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block)
 {
     if (block->bytes == 0 || block->on_host) return nd_ok();
-    return need_staging(block, &reader->memory, &reader->staging);
+    return need_bounce(block, &reader->memory, &reader->bounce);
 }
 
 /* The copy is waited for: the link to the card is some twenty times as fast as a socket. */
 static nd_status refill(nd_reader *reader, nd_block *block, uint64_t offset)
 {
-    ND_TRY(need_staging(block, &reader->memory, &reader->staging));
+    ND_TRY(need_bounce(block, &reader->memory, &reader->bounce));
     nd_device *device = reader->memory->device;
-    nd_staging *staging = reader->staging;
-    const size_t bytes = ND_MIN(2 * ND_STAGING_HALF, block->bytes - offset);
+    nd_bounce *bounce = reader->bounce;
+    const size_t bytes = ND_MIN(2 * ND_BOUNCE_HALF, block->bytes - offset);
 
     pthread_rwlock_rdlock(&block->moving);
     nd_status st =
-        nd_stream_copy(staging->stream, staging->bytes, (char *)block->data + offset, bytes);
-    if (!st.code) st = device->mark(staging->stream, staging->copied[0]);
-    if (!st.code) st = device->wait_event(device, staging->copied[0]);
+        nd_stream_copy(bounce->stream, bounce->bytes, (char *)block->data + offset, bytes);
+    if (!st.code) st = device->mark(bounce->stream, bounce->copied[0]);
+    if (!st.code) st = device->wait_event(device, bounce->copied[0]);
     pthread_rwlock_unlock(&block->moving);
 
     reader->block = st.code ? NULL : block;
@@ -141,7 +141,7 @@ nd_status nd_reader_read(void *context, const void *handle, uint64_t offset, voi
         if (reader->block != block || offset < reader->start || offset >= reader->end)
             ND_TRY(refill(reader, block, offset));
         const size_t taken = ND_MIN(length, reader->end - offset);
-        memcpy(next, reader->staging->bytes + (offset - reader->start), taken);
+        memcpy(next, reader->bounce->bytes + (offset - reader->start), taken);
         next += taken;
         offset += taken;
         length -= taken;
@@ -151,6 +151,6 @@ nd_status nd_reader_read(void *context, const void *handle, uint64_t offset, voi
 
 void nd_reader_close(nd_reader *reader)
 {
-    nd_memory_give_staging(reader->memory, reader->staging);
+    nd_memory_give_bounce(reader->memory, reader->bounce);
     *reader = (nd_reader){0};
 }

@@ -1,5 +1,5 @@
 /* Streams bytes into and out of blocks from a connection's thread, outside any client's turn.
- * A transfer takes a staging buffer only when it meets a block on the device. Start a writer or a
+ * A transfer takes a bounce buffer only when it meets a block on the device. Start a writer or a
  * reader at {0}. */
 #pragma once
 
@@ -8,10 +8,10 @@
 /* Fills blocks that nobody else is using, one after another, each from its start. */
 typedef struct {
     nd_memory *memory;
-    nd_staging *staging;
+    nd_bounce *bounce;
     nd_block *block;  /* the one being filled */
     uint64_t written; /* of its bytes, pending included */
-    size_t pending;   /* bytes in the staging buffer's current half */
+    size_t pending;   /* bytes in the bounce buffer's current half */
     int half;
 } nd_writer;
 
@@ -31,12 +31,12 @@ nd_status nd_upload_hosted(nd_block *block, nd_placement placement);
 /* Reads ahead, so going forward through a block is cheapest. */
 typedef struct {
     nd_memory *memory;
-    nd_staging *staging;
-    const nd_block *block; /* the staging buffer holds its bytes from start to end */
+    nd_bounce *bounce;
+    const nd_block *block; /* the bounce buffer holds its bytes from start to end */
     uint64_t start, end;
 } nd_reader;
 
-/* Takes the staging buffer that block needs, if any, so that a refusal comes before the reply has
+/* Takes the bounce buffer that block needs, if any, so that a refusal comes before the reply has
  * begun. */
 nd_status nd_reader_prepare(nd_reader *reader, const nd_block *block);
 /* Has the form that an encoder's nd_tensor_source takes: context is the reader, and handle is a

@@ -309,6 +309,24 @@ static void pass_on_values(nd_program *program, nd_call *call)
             nd_call_drop_output(source->call, source->output);
 }
 
+/* Has the kernels write a large first output straight into the caller's staging area. The caller
+ * can write there too, so it takes no output that an op might read back as a count or an index. */
+static nd_status place_in_area(nd_program *program, const nd_call *call)
+{
+    nd_frame *frame = &stage_of(program, call)->frame;
+    nd_tensor *output = &frame->outputs[0];
+    if (!program->room.bytes || program->room_is_taken || !frame->planned[0] || frame->waits ||
+        call->store[0] || !is_kept(program, call, 0))
+        return nd_ok();
+    const nd_dtype dtype = output->spec.dtype;
+    const uint64_t bytes = nd_spec_bytes(&output->spec);
+    const bool is_data = nd_dtype_is_float(dtype) || nd_dtype_size(dtype) == 1;
+    if (!is_data || bytes < ND_LEAST_IN_AREA || bytes > program->room.bytes) return nd_ok();
+    program->room_is_taken = true;
+    ND_TRY(nd_block_in_area(program->scratch.heap, program->room.data, bytes, &output->block));
+    return nd_holdings_add(&program->scratch.lent, output->block);
+}
+
 static nd_status enqueue(nd_program *program, nd_call *call)
 {
     nd_scratch *scratch = &program->scratch;
@@ -323,6 +341,7 @@ static nd_status enqueue(nd_program *program, nd_call *call)
 
     for (int i = 0; op->inputs[i].name; i++)
         if (nd_is_given(frame, i)) ND_TRY(take_input(program, call, i, small));
+    ND_TRY(place_in_area(program, call));
     ND_TRY(nd_make_outputs(frame));
     if (op->finish)
         ND_TRY(nd_verdict_alarms(&program->verdict, scratch, program->queued, &frame->alarms));
@@ -380,6 +399,7 @@ static void reset(nd_program *program)
     nd_scratch_release(&program->scratch);
     nd_verdict_close(&program->verdict);
     program->queued = program->judged = program->first_intact = 0;
+    program->room_is_taken = false;
     for (nd_call *call = program->calls; call < program->calls + program->count; call++) {
         for (int i = 0; call->op->outputs[i].name; i++) {
             nd_call_drop_output(call, i);

@@ -21,6 +21,7 @@ typedef struct {
     size_t count;
     bool is_plain;     /* the one call keeps all its outputs */
     bool results_pass; /* they are gone by the end of the request, so pinned cells may hold them */
+    nd_room room;      /* for one of them, in the staging area of the request */
     double ttl;
 
     size_t current; /* after a failure, the call at fault; or count if none is */
@@ -31,6 +32,7 @@ typedef struct {
     size_t queued, judged;
     size_t first_intact; /* the calls before this one may have had their memory reused */
     uint64_t bytes;      /* of the tensors of the calls queued so far */
+    bool room_is_taken;
     bool stepwise;
     bool overwrites_inputs; /* so it cannot start again */
 } nd_program;

@@ -58,8 +58,16 @@ nd_status nd_make_outputs(nd_frame *frame)
 
 nd_status nd_output_from(nd_frame *frame, int output, int input)
 {
-    ND_TRY(nd_value_own(&frame->inputs[input], frame->scratch));
-    frame->outputs[output] = frame->inputs[input].tensor;
+    nd_value *value = &frame->inputs[input];
+    nd_tensor *placed = &frame->outputs[output];
+    if (placed->block) {
+        ND_TRY(nd_stream_copy(frame->stream, nd_tensor_data(placed), nd_tensor_data(&value->tensor),
+                              placed->block->bytes));
+        value->tensor = *placed;
+        return nd_ok();
+    }
+    ND_TRY(nd_value_own(value, frame->scratch));
+    *placed = value->tensor;
     return nd_ok();
 }
 

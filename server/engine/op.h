@@ -35,7 +35,8 @@ typedef struct {
     /* An input that kernels read many times over. From a pinned cell, each reading crosses the bus,
      * so beside a large input it is first copied to the device. */
     bool reread;
-    /* An output that the executor does not allocate, since enqueue may make it from an input. */
+    /* An output that the executor does not allocate, since enqueue may make it from an input. It
+     * has memory all the same if it is to be written in a staging area. */
     bool in_place;
     nd_structure structure;
 } nd_port;

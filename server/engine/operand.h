@@ -4,7 +4,8 @@
 #include "proto_json/format.h"
 #include "server/engine/verdict.h"
 
-/* Either a buffer's name or a staged tensor, and it owns whichever it is. {0} is "not given". */
+/* Either a buffer's name or a tensor that it brought, and it owns whichever it is. {0} is "not
+ * given". */
 typedef struct {
     char *buffer;
     nd_tensor tensor;

@@ -6,7 +6,7 @@
 
 #include "common/parse.h"
 
-/* A plain body of unknown length is staged in pieces that double in size between these. */
+/* A plain body of unknown length is kept in pieces that double in size between these. */
 #define SMALLEST_PIECE (4 * ND_KIB)
 #define LARGEST_PIECE (64 * ND_MIB)
 
@@ -63,7 +63,7 @@ nd_status nd_check_received_packing(nd_matrix_packing packing)
                    "a triangle that is sent is lower or upper; only replies have symmetric");
 }
 
-static nd_status stage(nd_body *body, const nd_spec *spec, nd_tensor *out)
+static nd_status make_tensor(nd_body *body, const nd_spec *spec, nd_tensor *out)
 {
     ND_TRY(nd_check_rank(&spec->shape, body->options.limits));
     if (body->has_shape && !nd_shape_equal(&spec->shape, &body->described.shape))
@@ -75,7 +75,15 @@ static nd_status stage(nd_body *body, const nd_spec *spec, nd_tensor *out)
     const uint64_t bytes = nd_spec_bytes(spec);
     const bool hosted = bytes < options->hosted_bytes;
     if (hosted) options->hosted_bytes -= bytes;
-    return nd_block_new(options->heap, bytes, hosted ? ND_HOSTED : options->placement, &out->block);
+    /* What may lie in a pinned cell is gone by the end of the request, and so may stay in its area.
+     */
+    if (body->staged.area && options->placement == ND_PINNED && !hosted &&
+        bytes >= ND_LEAST_IN_AREA)
+        ND_TRY(nd_staged_borrow(&body->staged, options->heap, bytes, &out->block));
+    if (out->block) return nd_ok();
+    ND_TRY(
+        nd_block_new(options->heap, bytes, hosted ? ND_HOSTED : options->placement, &out->block));
+    return body->staged.area ? nd_staged_copy(&body->staged, out->block) : nd_ok();
 }
 
 /* ---- Binary formats ---- */
@@ -85,13 +93,19 @@ static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, s
 {
     nd_body *body = context;
     body->metadata = metadata;
+    body->declared = true;
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {
         ND_TRY(nd_check_received_packing(tensors[i].packing));
+        if (body->staged.area && (tensors[i].packing || tensors[i].unsigned_size))
+            return nd_fail(ND_BAD_REQUEST,
+                           "\"%.100s\" is packed, or has a dtype that must be widened, so it "
+                           "cannot be staged; send it",
+                           tensors[i].name);
         total += nd_spec_bytes(&tensors[i].spec);
         ND_TRY(check_length(body, total));
     }
-    if (count > 1) ND_TRY(charge_host(body, count * ND_STAGED_TENSOR_BYTES));
+    if (count > 1) ND_TRY(charge_host(body, count * ND_TENSOR_RECORD_BYTES));
 
     for (size_t i = 0; i < count; i++) {
         nd_operand *operand;
@@ -99,14 +113,21 @@ static nd_status declare_tensors(void *context, const nd_wire_tensor *tensors, s
         operand->column_major = tensors[i].column_major;
         operand->convert = body->has_dtype;
         operand->dtype = body->described.dtype;
-        ND_TRY(stage(body, &tensors[i].spec, &operand->tensor));
+        ND_TRY(make_tensor(body, &tensors[i].spec, &operand->tensor));
     }
     return nd_ok();
+}
+
+static nd_status refuse_sent_data(void)
+{
+    return nd_fail(ND_BAD_REQUEST,
+                   "X-Numd-Staged-Bytes says that the data is staged, but the body has some");
 }
 
 static nd_status write_tensor(void *context, size_t index, const void *bytes, size_t length)
 {
     nd_body *body = context;
+    if (body->staged.area) return refuse_sent_data();
     return nd_writer_append(&body->writer, body->tensors.items[index].operand.tensor.block, bytes,
                             length);
 }
@@ -139,7 +160,8 @@ static nd_status start_decoder(nd_body *body)
     const nd_decoder_options options = {.format = body->format,
                                         .raw_spec = body->described,
                                         .header_length = body->options.header_length,
-                                        .length = body->options.length,
+                                        .length = body->staged.area ? ND_UNKNOWN_LENGTH
+                                                                    : body->options.length,
                                         .limits = wire_limits(body),
                                         .sink = {body, declare_tensors, write_tensor}};
     ND_TRY(nd_decoder_open(&options, &body->decoder));
@@ -161,7 +183,7 @@ static nd_status write_json_values(void *context, const void *bytes, size_t leng
 
 nd_status nd_body_take_values(nd_body *body, const nd_json_tensor *tensor, nd_operand *out)
 {
-    ND_TRY(stage(body, &tensor->spec, &out->tensor));
+    ND_TRY(make_tensor(body, &tensor->spec, &out->tensor));
     json_destination to = {&body->writer, out->tensor.block};
     nd_status st = nd_json_tensor_read(tensor, write_json_values, &to);
     if (!st.code) st = nd_writer_finish(&body->writer);
@@ -225,13 +247,25 @@ static nd_status write_plain(void *context, const void *unpacked, size_t length)
 
 static nd_status feed_plain(nd_body *body, const void *bytes, size_t length)
 {
+    if (body->staged.area) return refuse_sent_data();
     ND_TRY(measure_plain(body, body->received, &body->plain_bytes));
     const uint64_t offset = body->options.offset + body->received - length;
     return nd_unpack(&body->options.triangles, offset, bytes, length, write_plain, body);
 }
 
+static nd_status take_staged_plain(nd_body *body)
+{
+    if (body->options.triangles.packing)
+        return nd_fail(ND_BAD_REQUEST, "packed triangles cannot be staged; send them");
+    body->plain_bytes = body->staged.bytes;
+    ND_TRY(check_length(body, body->plain_bytes));
+    ND_TRY(add_piece(body, body->plain_bytes));
+    return nd_staged_copy(&body->staged, body->pieces.blocks[0]);
+}
+
 static nd_status open_plain(nd_body *body)
 {
+    if (body->staged.area) return take_staged_plain(body);
     const bool known = body->options.length != ND_UNKNOWN_LENGTH;
     uint64_t bytes;
     ND_TRY(measure_plain(body, known ? body->options.length : 0, &bytes));
@@ -324,6 +358,9 @@ nd_status nd_body_open(nd_body *body, const nd_body_options *options)
     /* Clients set a Content-Type once for all their requests, those without a body included. */
     const bool raw = options->declared == ND_FORMAT_RAW;
     const bool decided = raw ? body->has_shape : options->length != 0;
+    if (body->staged.area && !(decided && (raw || options->declared == ND_FORMAT_SAFETENSORS)))
+        return nd_fail(ND_BAD_REQUEST, "a body whose data is staged must be a safetensors header, "
+                                       "or raw with a shape, and Content-Type must say which");
     return start_format(body, decided ? options->declared : ND_FORMAT_NONE);
 }
 
@@ -350,6 +387,8 @@ nd_status nd_body_finish(nd_body *body)
         ND_TRY(body->options.plain ? check_plain(body) : sniff(body, body->received));
     if (body->format == ND_FORMAT_JSON)
         return nd_json_parse(&body->text, wire_limits(body), &body->json);
+    if (body->staged.area && (body->declared || !body->decoder))
+        return nd_staged_finish(&body->staged);
     if (body->decoder) ND_TRY(nd_decoder_finish(body->decoder));
     return nd_writer_finish(&body->writer);
 }
@@ -358,6 +397,7 @@ void nd_body_close(nd_body *body)
 {
     if (!body->options.heap) return;
     nd_writer_close(&body->writer); /* first: a copy into a block may be under way */
+    if (body->staged.area) nd_area_wait(body->staged.area);
     nd_decoder_close(body->decoder);
     nd_operands_free(&body->tensors);
     nd_holdings_trim(&body->pieces, 0);

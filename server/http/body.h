@@ -8,6 +8,7 @@
 #include "proto_json/triangles.h"
 #include "server/core/transfer.h"
 #include "server/engine/store.h"
+#include "server/http/staged.h"
 #include "server/http/uri.h"
 
 typedef struct {
@@ -34,6 +35,8 @@ typedef struct {
     uint64_t received;
     nd_charge host;
     nd_writer writer;
+    nd_staged_data staged; /* set before it is opened, if its data lies in a staging area */
+    bool declared;         /* its decoder has listed the tensors */
 
     /* NONE until the first bytes have decided it, and for good if there are none. */
     nd_format format;
@@ -53,8 +56,8 @@ typedef struct {
     uint64_t plain_bytes, piece_room;
 } nd_body;
 
-/* Roughly what the decoder, the body and the work each keep about a staged tensor. */
-#define ND_STAGED_TENSOR_BYTES 512
+/* Roughly what the decoder, the body and the work each keep about a received tensor. */
+#define ND_TENSOR_RECORD_BYTES 512
 
 /* Whether a key of the query is one of those that describe the body. */
 bool nd_body_reads_key(const char *key);

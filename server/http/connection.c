@@ -116,6 +116,7 @@ static nd_status begin(nd_request *request, const char *method)
     ND_TRY(nd_route_check_query(route, &request->uri));
     ND_TRY(read_preconditions(request));
     ND_TRY(nd_route_check_name(route, request->name));
+    if (request->client) ND_TRY(nd_request_take_area(request));
     return route->begin ? route->begin(request) : nd_ok();
 }
 
@@ -176,6 +177,8 @@ static void release(nd_request *request)
     nd_preconditions_free(&request->preconditions);
     if (request->work) nd_work_destroy(&request->work->work);
     request->work = NULL;
+    nd_reply_take_area(&request->reply, request->area);
+    request->area = NULL;
     /* The turn is left only now, or the next one would find its blocks still shared. */
     nd_place_leave(&request->place);
     if (request->client) request->client->requests--;

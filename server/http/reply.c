@@ -8,6 +8,7 @@
 
 #include "common/parse.h"
 #include "server/core/transfer.h"
+#include "server/http/staged.h"
 
 /* Content that cannot be longer than this goes out in one write with its headers; the rest is
  * streamed in pieces of this size. */
@@ -22,6 +23,7 @@ struct nd_content {
     nd_encoder *encoder;
     nd_holdings tensors;
     nd_reader reader;
+    nd_area *area;       /* taken, since a tensor may lie there */
     nd_capture *capture; /* held, if the tensors are its own; the source reads it */
     nd_capture_source source;
     bool streaming;  /* and so counted among the client's open requests */
@@ -90,6 +92,7 @@ static void release_content(nd_content *content)
     nd_encoder_close(content->encoder);
     nd_reader_close(&content->reader);
     nd_holdings_trim(&content->tensors, 0);
+    nd_area_give_back(content->area);
     nd_capture_drop(content->capture);
     if (content->streaming) content->client->requests--;
     refund(&content->charge);
@@ -293,10 +296,29 @@ static struct MHD_Response *respond_with_text(nd_text *text, nd_meter sent)
     return response;
 }
 
+void nd_reply_take_area(nd_reply *reply, nd_area *area)
+{
+    if (reply->content && !reply->content->capture)
+        reply->content->area = area;
+    else
+        nd_area_give_back(area);
+}
+
+static nd_status stage_content(nd_reply *reply)
+{
+    uint64_t offset;
+    ND_TRY(nd_stage_reply(reply->content->area, reply->content->encoder, &offset));
+    if (offset == ND_NOT_STAGED) return nd_ok();
+    nd_reply_header(reply, "X-Numd-Staged-At", "%" PRIu64, offset);
+    nd_reply_header(reply, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
+    return nd_ok();
+}
+
 static nd_status respond_with_content(nd_reply *reply, uint64_t max_json, struct MHD_Response **out)
 {
     nd_content *content = reply->content;
     ND_TRY(nd_encoder_status(content->encoder));
+    if (content->area) ND_TRY(stage_content(reply));
     nd_length_bounds length = nd_encoder_bounds(content->encoder);
     if (content->format == ND_FORMAT_JSON && content->tensors.count && length.most > max_json) {
         if (length.least <= max_json)

@@ -4,6 +4,7 @@
 #include <microhttpd.h>
 
 #include "proto_json/encoder.h"
+#include "server/core/areas.h"
 #include "server/engine/operand.h"
 #include "server/snapshots/capture.h"
 
@@ -74,6 +75,9 @@ nd_status nd_reply_charge(nd_reply *reply, nd_client *client, bool is_read);
 
 /* Replaces the reply's text and status with those of the error. */
 void nd_reply_error(nd_reply *reply, const nd_status *error);
+
+/* Takes over the request's staging area, or NULL. The content's tensors go there if they fit. */
+void nd_reply_take_area(nd_reply *reply, nd_area *area);
 
 /* A meter is told the length of a short body at once, and of a long one piece by piece as it
  * leaves. */

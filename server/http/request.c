@@ -3,6 +3,8 @@
 #include <poll.h>
 #include <strings.h>
 
+#include "common/parse.h"
+
 const char *nd_request_header(const nd_request *request, const char *name)
 {
     return MHD_lookup_connection_value(request->connection, MHD_HEADER_KIND, name);
@@ -41,6 +43,29 @@ void nd_request_take_turn(nd_request *request)
     nd_place_await_turn(&request->place);
 }
 
+nd_status nd_request_take_area(nd_request *request)
+{
+    const char *id = nd_request_header(request, "X-Numd-Staging");
+    return id ? nd_area_take(&request->client->heap, id, &request->area) : nd_ok();
+}
+
+static nd_status find_staged_data(const nd_request *request, nd_staged_data *out)
+{
+    const char *text = nd_request_header(request, "X-Numd-Staged-Bytes");
+    int64_t bytes = 0;
+    if (!text) return nd_ok();
+    if (!request->area)
+        return nd_fail(ND_BAD_REQUEST,
+                       "X-Numd-Staged-Bytes needs X-Numd-Staging, to name the area");
+    const uint64_t most = nd_area_bytes(request->area);
+    if (nd_parse_integer(text, &bytes).code || (uint64_t)bytes > most)
+        return nd_fail(ND_BAD_REQUEST,
+                       "X-Numd-Staged-Bytes must be from 0 to the area's %zu, not \"%.40s\"",
+                       (size_t)most, text);
+    *out = (nd_staged_data){request->area, (uint64_t)bytes};
+    return nd_ok();
+}
+
 /* options has what the route decides, and gets the rest from the request. */
 static nd_status expect_body(nd_request *request, nd_body_options options)
 {
@@ -60,6 +85,7 @@ static nd_status expect_body(nd_request *request, nd_body_options options)
     if (options.declared == ND_FORMAT_NONE) options.declared = nd_format_from_media_type(type);
     if (options.plain && options.declared != ND_FORMAT_NONE && options.declared != ND_FORMAT_RAW)
         return nd_fail(ND_BAD_REQUEST, "this route takes raw bytes, not %.60s", type);
+    ND_TRY(find_staged_data(request, &request->body.staged));
     return nd_body_open(&request->body, &options);
 }
 

@@ -23,6 +23,7 @@ typedef struct {
     uint64_t extra_structure; /* beyond --max-structure, if the route allows its body any */
     bool may_be_host_call;    /* so its first small tensors stay on the host for now */
     nd_preconditions preconditions;
+    nd_area *area; /* taken, until the reply takes it over; NULL if the request names none */
     nd_body body;
     bool is_gated;      /* its work is for a gate to hold */
     nd_place place;     /* in the client's queue, from the body's last byte */
@@ -47,6 +48,9 @@ int nd_connection_socket(struct MHD_Connection *connection);
 /* Tells whether the request's caller has left, which it has once the connection is shut for
  * sending. */
 nd_waiter nd_request_waiter(const nd_request *request);
+
+/* Takes the staging area that the headers name, if they do. */
+nd_status nd_request_take_area(nd_request *request);
 
 /* For a route that is unqueued. The turn lasts until the route leaves its place, or has answered.
  */

@@ -16,7 +16,7 @@ const nd_route *const nd_routes[] = {
     nd_op_routes, nd_program_routes, nd_step_routes, nd_buffer_routes, nd_job_routes,
     nd_optimizer_routes, nd_owner_routes, nd_gate_routes, nd_run_routes, nd_checkpoint_routes,
     nd_pruner_routes, nd_client_routes, nd_service_routes, nd_inference_routes, nd_openapi_routes,
-    nd_metrics_routes, nd_status_routes, NULL};
+    nd_metrics_routes, nd_staging_routes, nd_status_routes, NULL};
 // clang-format on
 
 struct nd_server {

@@ -98,6 +98,7 @@ nd_status nd_dispatch(nd_request *request, nd_format natural)
 nd_status nd_dispatch_program(nd_request *request, nd_program *program, nd_format natural)
 {
     program->results_pass = !request->work->is_job;
+    if (program->results_pass) program->room = nd_staged_room(&request->body.staged, request->area);
     ND_TRY(nd_program_prepare(program));
     ND_TRY(nd_program_choose_device(program, nd_request_limits(request)));
     return nd_dispatch(request, natural);

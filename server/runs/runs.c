@@ -300,7 +300,7 @@ nd_status nd_runs_open(nd_registry *registry, nd_access *access, nd_snapshots *s
     uint64_t stored = 0;
     nd_status st = runs->disk ? nd_runs_scan(runs, &stored) : nd_ok();
     if (runs->disk) runs->default_quota = nd_disk_free_bytes(runs->disk) / 2 + stored / 2;
-    registry->memory.reclaimer = (nd_reclaimer){nd_runs_reclaim, runs};
+    registry->memory.image_reclaimer = (nd_reclaimer){nd_runs_reclaim, runs};
     if (!st.code) st = nd_ticker_start(&runs->keeper, KEEPER_SECONDS, nd_runs_tend, runs);
     if (st.code)
         nd_runs_close(runs);
@@ -321,7 +321,7 @@ void nd_runs_close(nd_runs *runs)
         nd_run_free(run);
     }
     pthread_mutex_unlock(&runs->lock);
-    runs->registry->memory.reclaimer = (nd_reclaimer){0};
+    runs->registry->memory.image_reclaimer = (nd_reclaimer){0};
     pthread_cond_destroy(&runs->changed);
     pthread_mutex_destroy(&runs->lock);
     free(runs);

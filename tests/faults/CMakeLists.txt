@@ -19,7 +19,7 @@ target_link_libraries(numd-faulty PRIVATE ${daemon_libraries})
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS host.c)
 file(STRINGS host.c wrapped REGEX "^HOOK")
 list(TRANSFORM wrapped REPLACE "^HOOK.([A-Za-z0-9_]+).*" "\\1")
-list(APPEND wrapped nd_device_open nd_memory_take_staging nd_memory_give_staging
+list(APPEND wrapped nd_device_open nd_memory_take_bounce nd_memory_give_bounce
                     nd_memory_take_cell nd_cpu_memory_alloc nd_route_find)
 list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
 target_link_options(numd-faulty PRIVATE ${wrapped})

@@ -11,8 +11,8 @@
 __typeof__(nd_device_open) __real_nd_device_open, __wrap_nd_device_open;
 __typeof__(nd_cpu_memory_alloc) __real_nd_cpu_memory_alloc, __wrap_nd_cpu_memory_alloc;
 __typeof__(nd_memory_take_cell) __real_nd_memory_take_cell, __wrap_nd_memory_take_cell;
-__typeof__(nd_memory_take_staging) __real_nd_memory_take_staging, __wrap_nd_memory_take_staging;
-__typeof__(nd_memory_give_staging) __real_nd_memory_give_staging, __wrap_nd_memory_give_staging;
+__typeof__(nd_memory_take_bounce) __real_nd_memory_take_bounce, __wrap_nd_memory_take_bounce;
+__typeof__(nd_memory_give_bounce) __real_nd_memory_give_bounce, __wrap_nd_memory_give_bounce;
 
 static nd_device real;        /* the table as it was */
 static nd_stream *own_stream; /* for canaries and the illegal access */
@@ -93,7 +93,7 @@ static nd_status hooked_export_shared(nd_device *device, const nd_shared *shared
     return real.export_shared(device, shared, descriptor);
 }
 
-/* Hosted blocks, cells and staging buffers go from client to client without passing the device. */
+/* Hosted blocks, cells and bounce buffers go from client to client without passing the device. */
 
 nd_status __wrap_nd_cpu_memory_alloc(size_t bytes, void **out)
 {
@@ -109,19 +109,19 @@ void *__wrap_nd_memory_take_cell(nd_memory *memory)
     return cell;
 }
 
-nd_status __wrap_nd_memory_take_staging(nd_memory *memory, nd_staging **out)
+nd_status __wrap_nd_memory_take_bounce(nd_memory *memory, nd_bounce **out)
 {
-    ND_TRY(allow("nd_memory_take_staging"));
-    ND_TRY(__real_nd_memory_take_staging(memory, out));
-    if (canary >= 0) memset((*out)->bytes, canary, 2 * ND_STAGING_HALF);
+    ND_TRY(allow("nd_memory_take_bounce"));
+    ND_TRY(__real_nd_memory_take_bounce(memory, out));
+    if (canary >= 0) memset((*out)->bytes, canary, 2 * ND_BOUNCE_HALF);
     faults_note_transfer(true);
     return nd_ok();
 }
 
-void __wrap_nd_memory_give_staging(nd_memory *memory, nd_staging *staging)
+void __wrap_nd_memory_give_bounce(nd_memory *memory, nd_bounce *bounce)
 {
-    if (staging) faults_note_transfer(false);
-    __real_nd_memory_give_staging(memory, staging);
+    if (bounce) faults_note_transfer(false);
+    __real_nd_memory_give_bounce(memory, bounce);
 }
 
 int64_t faults_device_blocks(void)

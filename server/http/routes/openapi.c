@@ -49,6 +49,8 @@ static void print_route_parameters(const nd_route *route, nd_text *out)
 {
     if (route->ordering != ND_PROBE && route->ordering != ND_ADMINISTRATIVE)
         print_shared_parameter("client", out);
+    if (route->subject == ND_ABOUT_BUFFER || route->begin) print_shared_parameter("staging", out);
+    if (route->begin) print_shared_parameter("stagedBytes", out);
     if (route->subject != ND_ABOUT_NOTHING) {
         print_shared_parameter("ifMatch", out);
         print_shared_parameter("ifNoneMatch", out);

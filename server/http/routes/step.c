@@ -38,7 +38,7 @@ static bool is_workers(const step_work *work)
 /* For a list that outlasts the body, or the turn, in which it was made. */
 static nd_status charge_list(nd_charge *charge, const nd_operands *list)
 {
-    uint64_t bytes = list->count * ND_STAGED_TENSOR_BYTES;
+    uint64_t bytes = list->count * ND_TENSOR_RECORD_BYTES;
     for (size_t i = 0; i < list->count; i++)
         if (list->items[i].name) bytes += strlen(list->items[i].name);
     return nd_charge_add(charge, bytes);

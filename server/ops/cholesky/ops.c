@@ -189,7 +189,9 @@ static bool should_overwrite(const nd_frame *frame, const state *s, size_t works
 {
     const uint64_t bytes = nd_spec_bytes(&s->input.value->tensor.spec);
     const bool room = 2 * bytes + workspace < nd_account_room(&frame->scratch->heap->account);
-    return !nd_may_retry(&s->job) && nd_value_is_reusable(s->input.value, frame->scratch) &&
+    const bool has_place = frame->outputs[RESULT].block && !s->solves;
+    return !has_place && !nd_may_retry(&s->job) &&
+           nd_value_is_reusable(s->input.value, frame->scratch) &&
            !nd_cholesky_for(frame->device)->prefers_apart(&s->input.matrices) &&
            (!s->check || bytes > WORTH_OVERWRITING || (!room && !s->probes));
 }
@@ -210,7 +212,9 @@ static nd_status enqueue_factoring(nd_frame *frame)
     job->factor = s->input.value->tensor;
     job->info = frame->outputs[INFO];
     job->jitter_used = frame->outputs[JITTER_USED];
-    if (!s->in_place)
+    if (frame->outputs[RESULT].block && !s->solves)
+        job->factor = frame->outputs[RESULT];
+    else if (!s->in_place)
         ND_TRY(nd_scratch_tensor(scratch, &s->input.value->tensor.spec, &job->factor));
     if (!s->solves) frame->outputs[RESULT] = job->factor;
     task.factor = nd_tensor_data(&job->factor);

@@ -151,6 +151,8 @@ CASES |= {
     "get_range": Case(Request("GET /v1/buffers/w", None, AS_RAW | {"Range": "bytes=4-"}), (W,)),
     "get_streamed": Case(Request("GET /v1/buffers/w", None, AS_RAW), (STREAMED,)),
     "map": Case(Request("GET /v1/buffers/w?view=map"), (MAPPED,)),
+    "host_area": Case(Request("POST /v1/staging?bytes=1"), keeps_spares=True),
+    "device_area": Case(Request("POST /v1/staging?bytes=1&memory=device"), keeps_spares=True),
     "delete": Case(Request("DELETE /v1/buffers/w"), (W,)),
     "delete_if": Case(Request("DELETE /v1/buffers/w", None, CONDITIONS), (W,)),
     "list": Case(Request("GET /v1/buffers"), (W,)),

@@ -65,6 +65,7 @@ def requests(job, state):
         "GET /v1/jobs/*": [(404, job)],
         "DELETE /v1/jobs/*": [(404, job), (404, f"{job}?cancel=true")],
         "POST /v1/sync": [(200, "")],
+        "POST /v1/staging": [(201, "?bytes=1"), (409, "?bytes=1", None, {"X-Numd-Staging": job})],
         "GET /v1/optimizers": [(200, "")],
         "GET /v1/optimizers/*": [(404, "hidden")],
         "PUT /v1/optimizers/*": [(404, "hidden", {"algorithm": "adam", "params": ["hidden"]})],

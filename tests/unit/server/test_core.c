@@ -176,7 +176,7 @@ static void a_request_that_came_in_time_keeps_its_buffer(void **state)
 static void bytes_cross_lanes_in_pieces_of_any_size(void **state)
 {
     (void)state;
-    static unsigned char sent[5 * ND_STAGING_HALF + 123], got[sizeof sent];
+    static unsigned char sent[5 * ND_BOUNCE_HALF + 123], got[sizeof sent];
     test_random random = {3};
     for (size_t i = 0; i < sizeof sent; i++)
         sent[i] = (unsigned char)random_bits(&random);
@@ -185,7 +185,7 @@ static void bytes_cross_lanes_in_pieces_of_any_size(void **state)
 
     nd_writer writer = {0};
     for (size_t at = 0, length; at < sizeof sent; at += length) {
-        length = 1 + random_below(&random, ND_MIN(2 * ND_STAGING_HALF, sizeof sent - at));
+        length = 1 + random_below(&random, ND_MIN(2 * ND_BOUNCE_HALF, sizeof sent - at));
         assert_ok(nd_writer_append(&writer, block, sent + at, length));
     }
     assert_fails(nd_writer_append(&writer, block, sent, 1), ND_INTERNAL, "overrun");
@@ -193,7 +193,7 @@ static void bytes_cross_lanes_in_pieces_of_any_size(void **state)
 
     nd_reader reader = {0};
     for (size_t at = 0, length; at < sizeof got; at += length) {
-        length = 1 + random_below(&random, ND_MIN(3 * ND_STAGING_HALF, sizeof got - at));
+        length = 1 + random_below(&random, ND_MIN(3 * ND_BOUNCE_HALF, sizeof got - at));
         assert_ok(nd_reader_read(&reader, block, at, got + at, length));
     }
     nd_reader_close(&reader);
