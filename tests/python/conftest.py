@@ -90,8 +90,8 @@ def relay(daemon):
 
 @pytest.fixture
 def relayed(client, relay):
-    """The same client as `client`, but through `relay`, to which it has a kept connection."""
-    with numd.Client(relay.url, client=client.name) as through:
+    """The same client as `client` from afar: through `relay`, to which it has a kept connection."""
+    with numd.Client(relay.url, client=client.name, staging=False) as through:
         through.info()
         yield through
 

@@ -35,6 +35,7 @@ if not os.fork():
 def own(start_daemon, tmp_path, monkeypatch):
     """A client that has all the operands of an endless product but values.npy, of 16 MiB."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NUMD_STAGING", "0")  # A staging area would need no temporaries.
     daemon = start_daemon("--backend", "cpu")
     client = daemon.client(timeout=PATIENCE_SECONDS)
     client.zeros("indices", 1 << 22, "i32")

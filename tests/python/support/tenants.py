@@ -25,8 +25,8 @@ CLIENTS = {
 }
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS / 4
+def eventually(condition, seconds=PATIENCE_SECONDS / 4):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)

@@ -3,6 +3,7 @@
 A small call is one request: arguments in the query, tensors as safetensors both ways. Large inputs
 go ahead of it as temporaries, and a large output stays behind as one, so that they can be striped.
 A large batch goes in slices instead, and of large matrices only the needed triangle travels.
+On the daemon's host, a staging area carries all but the largest calls whole.
 """
 
 import json
@@ -18,9 +19,20 @@ from ._errors import BadReply, Error, is_absence
 from ._http import JSON, Request, Transport, escape, target
 from ._inputs import check_labels
 from ._stripes import worth_striping
-from ._tensors import Array, HostTensor, Sink, Spec, is_dtype, is_torch, needs_gradient, to_host
+from ._tensors import (
+    Array,
+    HostTensor,
+    Sink,
+    Spec,
+    cuda_device,
+    is_dtype,
+    is_torch,
+    needs_gradient,
+    to_outgoing,
+)
 from ._upload import CROWDED, TEMPORARY_SECONDS, Temporaries, is_temporary, tensors_request
 
+_SLICED_NEAR = 64 << 20
 _NO_TENSORS = (memoryview(b"{}"),)
 
 
@@ -46,7 +58,7 @@ class Op:
 
     def host_input(self, key: str, value: Array) -> HostTensor:
         """Packed codes are read as their bytes, which widening would change."""
-        return to_host(value, widen=key != "q")
+        return to_outgoing(value, widen=key != "q")
 
     def stores(self, store: str | Buffer | Mapping[str, str] | None) -> Mapping[str, str | Buffer]:
         """The buffer for each output that is to be kept. A plain name is for the first output."""
@@ -101,7 +113,7 @@ def _stored_outputs(described: str) -> Mapping[str, Buffer]:
 
 def _fetch(transport: Transport, held: Buffer, sink: Sink) -> Array:
     if not isinstance(held, _HeldTriangles):
-        return _download.get(transport, held.name, sink)
+        return _download.get(transport, held.name, sink, held.nbytes)
     spec = Spec(held.dtype, held.shape)
     return _download.get_triangles(transport, held.name, spec, held.triangle, sink)
 
@@ -116,6 +128,7 @@ class Call:
         self._tensors: dict[str, HostTensor] = {}
         self._device = None
         largest_sent = largest_resident = -1
+        sent = 0
         for key, value in given.items():
             if value is None:
                 continue
@@ -123,8 +136,8 @@ class Call:
                 self._query[key] = f"@{value.name}"
                 largest_resident = max(largest_resident, value.nbytes)
             elif op.takes_as_tensor(key, value):
-                self._tensors[key] = op.host_input(key, value)
-                largest_sent = max(largest_sent, self._tensors[key].data.size)
+                tensor = self._tensors[key] = op.host_input(key, value)
+                largest_sent, sent = max(largest_sent, tensor.nbytes), sent + tensor.nbytes
                 if self._device is None and is_torch(value):
                     self._device = value.device
             else:
@@ -133,17 +146,32 @@ class Call:
         # count first: beside a resident factor, the output is as large as b.
         self._largest = largest_sent if self._tensors else largest_resident
         self._has_resident = largest_resident >= 0
+        self._sent = sent
+        self._kind = op.name, sent, largest_resident, self._stores
+        self._reply_bytes = 0
+        self._packs = False
 
     def run(self, transport: Transport) -> dict[str, Any]:
-        if self._largest < _triangles.PACKED_BYTES or (self._stores and not self._tensors):
-            outputs = self._exchange(transport, self._query, self._tensors, self._sink)
+        staging = transport.staging
+        expected = staging.expected_reply(self._kind, 0 if self._stores else max(self._largest, 0))
+        self._reply_bytes = expected
+        if max(self._sent, expected) < _triangles.PACKED_BYTES or staging.fits_gpu(
+            cuda_device(self._device), self._tensors.values(), expected
+        ):
+            outputs = self._exchange(transport, self._query, self._tensors, self._sink, expected)
         else:
+            self._packs = not staging.is_near()
             outputs = self._try_slicing(transport) or self._run_whole(transport)
+        staging.note_reply(
+            self._kind, expected, [x for x in outputs.values() if not isinstance(x, Buffer)]
+        )
         return {key: outputs[key] for key in self._op.outputs if key in outputs} | outputs
 
     def _try_slicing(self, transport: Transport) -> dict[str, Any] | None:
         """Gives None if a slice is refused, since only a whole call can say what is at fault."""
         if self._stores or self._has_resident or transport.connections == 1 or not self._op.inputs:
+            return None
+        if self._sent < _SLICED_NEAR and transport.staging.takes_whole(self._sent):
             return None
         batch = _slices.batch_of(self._tensors, self._op.inputs[0], self._op.max_sliced_order)
         if not (batch and (parts := batch.slices(transport.connections))):
@@ -151,7 +179,8 @@ class Call:
 
         def run(part: range) -> None:
             query, inputs = self._packed(batch.inputs(part))
-            self._exchange(transport, query, inputs, batch.sinks(part, self._sink))
+            sinks, reply_bytes = batch.sinks(part, self._sink), self._reply_bytes // len(parts)
+            self._exchange(transport, query, inputs, sinks, reply_bytes, on_host=True)
 
         try:
             _stripes.run(run, parts, transport.connections)
@@ -164,7 +193,7 @@ class Call:
     def _run_whole(self, transport: Transport) -> dict[str, Any]:
         large = {k: t for k, t in self._tensors.items() if worth_striping(transport, t.data.size)}
         # The ttl of a temporary would also fall on the caller's stored outputs.
-        holds = worth_striping(transport, self._largest) and not self._stores
+        holds = worth_striping(transport, self._reply_bytes) and not self._stores
         first = self._op.outputs[0] if holds and self._op.outputs else None
         with Temporaries(transport) as held:
             with Temporaries(transport) as inputs:
@@ -178,7 +207,9 @@ class Call:
                 outputs = self._try_holding(transport, first, held) if first else None
                 if outputs is None:
                     first = None
-                    outputs = self._exchange(transport, self._query, self._tensors, self._sink)
+                    outputs = self._exchange(
+                        transport, self._query, self._tensors, self._sink, self._reply_bytes
+                    )
             if first:
                 outputs[first] = _fetch(transport, outputs[first], self._sink(first))
         return outputs
@@ -189,7 +220,8 @@ class Call:
         return {
             key: triangles
             for key, structure in self._op.structures.items()
-            if key in tensors
+            if self._packs
+            and key in tensors
             and (triangles := _triangles.needed(tensors[key], structure, self._query))
         }
 
@@ -210,7 +242,7 @@ class Call:
         """Leaves that output in a temporary, or gives None if the daemon has no room for one."""
         holding = {f"store.{output}": held.new_name(), "ttl": TEMPORARY_SECONDS}
         try:
-            return self._exchange(transport, self._query | holding, self._tensors, self._sink)
+            return self._exchange(transport, self._query | holding, self._tensors, self._sink, 0)
         except CROWDED:
             return None
 
@@ -220,6 +252,9 @@ class Call:
         query: Mapping[str, object],
         tensors: Mapping[str, HostTensor],
         sink_for: Callable[[str], Sink],
+        reply_bytes: int,
+        *,
+        on_host: bool = False,
     ) -> dict[str, Any]:
         where = target(self._op.path or f"/v1/ops/{escape(self._op.name)}", query)
         if tensors:
@@ -227,12 +262,14 @@ class Call:
         else:
             request = Request("POST", where, _NO_TENSORS, JSON)
         request.accept = _safetensors.MEDIA_TYPE
+        request.reply_bytes = reply_bytes
+        request.reply_device = None if on_host else cuda_device(self._device)
         request.once = self._stores  # a repeat could compute from an output stored over an input
         stored_as = [str(name) for key, name in query.items() if key.startswith("store.")]
         preferences = []
         if stored_as and all(map(is_temporary, stored_as)):
             preferences.append("cancel-on-disconnect")
-        if self._largest >= _triangles.PACKED_BYTES and not self._stores:
+        if self._packs and not self._stores:
             preferences.append("triangles")
         if preferences:
             request.headers = {"Prefer": ", ".join(preferences)}

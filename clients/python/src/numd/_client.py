@@ -24,7 +24,7 @@ from ._linalg import LinearAlgebra
 from ._optimizer import Optimizer, named_groups, names_of, optimizer_target
 from ._program import Program
 from ._pruner import Pruner, pruner_path, send
-from ._tensors import Array, Sink, dtype_name, refuse_computed, to_host
+from ._tensors import Array, Sink, dtype_name, refuse_computed, to_outgoing
 
 _DEFAULT_URL = "http://127.0.0.1:7878"
 _MOST_CONNECTIONS = 64
@@ -36,7 +36,8 @@ class Client(LinearAlgebra):
     `url`, `client` and `token` default to NUMD_URL, NUMD_CLIENT and NUMD_TOKEN; a token needs no
     `client` beside it. For https, `ca_file` (NUMD_CA_FILE) holds the certificates to trust instead
     of the system's. `timeout` is the longest silence in seconds, or None. A large tensor travels
-    over `connections` at once.
+    over `connections` at once. On the daemon's host it goes through shared memory instead, unless
+    `staging` is false or NUMD_STAGING is 0.
 
     An input is a NumPy array, a list, a torch tensor or a Buffer. Outputs are NumPy arrays, or
     torch tensors on the device of the first such input. `store` names a buffer in which to keep
@@ -52,6 +53,7 @@ class Client(LinearAlgebra):
         ca_file: str | os.PathLike[str] | None = None,
         timeout: float | None = 600.0,
         connections: int = 8,
+        staging: bool | None = None,
     ) -> None:
         if timeout is not None and not 0 < timeout < float("inf"):
             raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout}")
@@ -64,11 +66,13 @@ class Client(LinearAlgebra):
             "ca_file": ca_file,
             "timeout": timeout,
             "connections": connections,
+            "staging": staging,
         }
         token = os.environ.get("NUMD_TOKEN") if token is None else token
         self._name = client or os.environ.get("NUMD_CLIENT") or (None if token else "default")
         trusted = os.fspath(ca_file) if ca_file else os.environ.get("NUMD_CA_FILE") or None
-        self._transport = Transport(url, self._name, token, timeout, connections, trusted)
+        staging = os.environ.get("NUMD_STAGING") != "0" if staging is None else staging
+        self._transport = Transport(url, self._name, token, timeout, connections, trusted, staging)
         self._ops: dict[str, Op] = {}
         self._dropped_jobs = DroppedJobs(self._transport)
 
@@ -98,16 +102,18 @@ class Client(LinearAlgebra):
         self.close()
 
     def close(self) -> None:
-        """Closes the kept connections, and frees the jobs whose handles are gone.
+        """Closes the kept connections and staging areas, and frees the jobs whose handles are gone.
 
         Buffers and other jobs stay, and a later request connects again.
         """
         self._dropped_jobs.free()
         self._transport.pool.close()
+        self._transport.staging.close()
 
     def accept_restart(self) -> None:
         """Carries on with whichever daemon answers next, after `Restarted` was raised."""
         self._transport.instance = None
+        self._transport.staging.close()
         self._ops = {}
 
     def instance(self) -> str:
@@ -150,7 +156,7 @@ class Client(LinearAlgebra):
         if isinstance(x, Buffer):
             return _upload.copy(self._transport, name_of(name), x.name, options)
         refuse_computed(x, "the tensor")
-        return _upload.put(self._transport, name_of(name), to_host(x), options)
+        return _upload.put(self._transport, name_of(name), to_outgoing(x), options)
 
     def zeros(
         self,
@@ -184,8 +190,9 @@ class Client(LinearAlgebra):
         `out` is an array or tensor of the same dtype and shape. NumPy has no bf16, so that needs
         a torch tensor or a float32 array as `out`, or `widen`, which gives float32.
         """
-        name = name_of(name)
-        return _download.get(self._transport, name, Sink(f"buffer {name!r}", out, widen=widen))
+        name, nbytes = name_of(name), name.nbytes if isinstance(name, Buffer) else 0
+        sink = Sink(f"buffer {name!r}", out, widen=widen)
+        return _download.get(self._transport, name, sink, nbytes)
 
     def put_many(
         self, tensors: Mapping[str, Array], *, prefix: str = "", mappable: bool = False
@@ -193,7 +200,7 @@ class Client(LinearAlgebra):
         """Stores each tensor as `prefix` + its key, all or none."""
         for key, value in tensors.items():
             refuse_computed(value, repr(key))
-        hosted = {key: to_host(value) for key, value in tensors.items()}
+        hosted = {key: to_outgoing(value) for key, value in tensors.items()}
         if hosted:
             where = target("/v1/buffers", {"prefix": prefix, "mappable": mappable or None})
             self._transport.json(_upload.tensors_request("POST", where, hosted))
@@ -211,8 +218,13 @@ class Client(LinearAlgebra):
             return Sink(f"buffer {prefix + key!r}", out.get(key) if out else None, widen=widen)
 
         where = target("/v1/buffers", {"prefix": prefix})
-        with self._transport.open(Request("GET", where, accept=_safetensors.MEDIA_TYPE)) as reply:
+        request = Request("GET", where, accept=_safetensors.MEDIA_TYPE)
+        sinks, staging = [sink_for(key) for key in out or ()], self._transport.staging
+        request.reply_bytes = staging.expected_reply(where, sum(sink.nbytes for sink in sinks))
+        request.reply_device = sinks[0].cuda_device if sinks else None
+        with self._transport.open(request) as reply:
             tensors, _ = _safetensors.read(reply, sink_for, required=out or ())
+        staging.note_reply(where, request.reply_bytes, tensors.values())
         return {k: v for k, v in tensors.items() if not _upload.is_temporary(prefix + k)}
 
     def buffer(self, name: str | Buffer) -> Buffer:

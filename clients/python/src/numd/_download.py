@@ -12,15 +12,21 @@ from ._buffers import buffer_target
 from ._errors import BadReply, Busy, Changed, Error
 from ._http import RAW, Request, Transport
 from ._replies import Reply
+from ._staging import STAGED_BYTES
 from ._tensors import DTYPES, Array, HostTensor, Sink, Spec
 from ._triangles import Block, Triangles
 
 _OPENING = slice(0, 4 << 20)
 _PIECE_BYTES = 10 << 20
+_NEAR_OPENING = slice(0, STAGED_BYTES)  # The rest is better staged.
 _STRIPED_ATTEMPTS = 3
 
 
-def get(transport: Transport, name: str, sink: Sink) -> Array:
+def get(transport: Transport, name: str, sink: Sink, nbytes: int = 0) -> Array:
+    """`nbytes` is the size that the buffer is expected to have, if the caller knows one."""
+    nbytes, staging = nbytes or sink.nbytes, transport.staging
+    if staging.fits_gpu(sink.cuda_device, (), nbytes) or staging.takes_whole(nbytes):
+        return _get_staged(transport, name, sink, nbytes)
     for _ in range(_STRIPED_ATTEMPTS if transport.connections > 1 else 0):
         try:
             _fetch_striped(transport, name, sink)
@@ -32,6 +38,16 @@ def get(transport: Transport, name: str, sink: Sink) -> Array:
             break
         return sink.finish()
     _fetch_whole(transport, name, sink)
+    return sink.finish()
+
+
+def _get_staged(transport: Transport, name: str, sink: Sink, nbytes: int) -> Array:
+    request = Request("GET", buffer_target(name), accept=RAW)
+    request.reply_bytes, request.reply_device = nbytes, sink.cuda_device
+    with transport.open(request) as reply:
+        if reply.area:
+            return reply.area.deliver(sink, _spec(reply))
+        _receive(reply, sink.open(_spec(reply)).data)
     return sink.finish()
 
 
@@ -61,7 +77,7 @@ def get_each(transport: Transport, sinks: Mapping[str, Sink], specs: Mapping[str
     def fetch(task: tuple[str, slice | None]) -> None:
         name, piece = task
         if piece is None:
-            return _fetch_whole(transport, name, sinks[name])
+            return _fetch_whole(transport, name, sinks[name], specs[name].nbytes)
         with transport.open(_range_request(name, piece, {})) as reply:
             fits = reply.status == 206 and _spec(reply) == specs[name]
             versions[name].add(reply.headers["ETag"] if fits else None)
@@ -78,7 +94,7 @@ def get_each(transport: Transport, sinks: Mapping[str, Sink], specs: Mapping[str
     _run_side_by_side(fetch, tasks + [(name, None) for name in small], transport.connections)
     for name, sink in sinks.items():
         if name in versions and (len(versions[name]) > 1 or None in versions[name]):
-            get(transport, name, sink)
+            get(transport, name, sink, specs[name].nbytes)
         else:
             sink.finish()
 
@@ -92,16 +108,18 @@ def _run_side_by_side(
         _stripes.run(fetch, tasks, 1)
 
 
-def _fetch_whole(transport: Transport, name: str, sink: Sink) -> None:
+def _fetch_whole(transport: Transport, name: str, sink: Sink, nbytes: int = 0) -> None:
     """Always sees one version, and can fetch an empty tensor, which has no range."""
-    with transport.open(Request("GET", buffer_target(name), accept=RAW)) as reply:
+    request = Request("GET", buffer_target(name), accept=RAW, reply_bytes=nbytes)
+    with transport.open(request) as reply:
         _receive(reply, sink.open(_spec(reply)).data)
 
 
 def _fetch_striped(transport: Transport, name: str, sink: Sink) -> None:
-    with transport.open(_range_request(name, _OPENING, {})) as reply:
+    first = _NEAR_OPENING if transport.staging.is_known_near else _OPENING
+    with transport.open(_range_request(name, first, {})) as reply:
         data = sink.open(_spec(reply)).data
-        opening = data[_OPENING] if reply.status == 206 else data
+        opening = data[first] if reply.status == 206 else data
         _receive(reply, opening)
         version = reply.headers["ETag"]
     if len(opening) == len(data):
@@ -110,10 +128,14 @@ def _fetch_striped(transport: Transport, name: str, sink: Sink) -> None:
         raise BadReply("the server sent a range without an ETag")
 
     def fetch(piece: slice) -> None:
-        with transport.open(_range_request(name, piece, {"If-Match": version})) as reply:
+        request = _range_request(name, piece, {"If-Match": version})
+        request.reply_bytes = piece.stop - piece.start
+        with transport.open(request) as reply:
             _expect_range(reply)
             _receive(reply, data[piece])
 
+    if transport.staging.takes_whole(len(data) - len(opening)):
+        return fetch(slice(len(opening), len(data)))
     connections = transport.connections
     _stripes.run(fetch, _stripes.pieces(len(opening), len(data), connections), connections)
 

@@ -8,18 +8,22 @@ import secrets
 import socket
 import ssl
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
+from ._areas import Area
 from ._connections import Pool, Watcher, is_readable
-from ._errors import ConnectionFailed, Error, from_reply
+from ._errors import Busy, ConnectionFailed, Error, OutOfMemory, QuotaExceeded, from_reply
 from ._inputs import refuse_masked
 from ._interrupts import hang_up, interruptible
 from ._replies import Reply
-from ._tensors import dtype_name, is_dtype
+from ._staging import Staging
+from ._tensors import HostTensor, dtype_name, is_dtype
 
 JSON = "application/json"
 RAW = "application/octet-stream"
@@ -28,6 +32,7 @@ _JOINED_BYTES = 64 << 10  # parts under this size are copied together, to save s
 _SLICE_BYTES = 4 << 20  # the timeout covers a whole sendall, so none may be long
 _ASKING_BYTES = 1 << 20  # from here on, a body waits to hear that it is wanted
 _ASKING_SECONDS = 1.0
+_WANT_OF_ROOM = (QuotaExceeded, OutOfMemory, Busy)
 _ASCII_ESCAPES = [quote(chr(code), safe="") for code in range(128)]
 
 _owner_ids: dict[int, str] = {}
@@ -90,6 +95,12 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     once: bool = False
     """A repeat could do harm, or would report a failure although the first one worked."""
+    tensors: Sequence[HostTensor] = ()
+    """Their bytes follow `body`, unless they go through a staging area."""
+    reply_bytes: int = 0
+    """The room that the reply's tensors are expected to take in one."""
+    reply_device: Any = None
+    """The GPU on which those end up, if there is one."""
 
     @classmethod
     def of_json(cls, method: str, target: str, value: object, *, once: bool = False) -> "Request":
@@ -111,12 +122,14 @@ class Transport:
         timeout: float | None,
         connections: int,
         ca_file: str | None,
+        staging: bool = False,
     ) -> None:
         self.url = url
         self.timeout = timeout
         self.connections = connections
         self.instance: str | None = None
         self.pool = Pool(url, timeout, ca_file)
+        self.staging = Staging(partial(Transport._ask_for_area, weakref.proxy(self)), staging)
         self._ca_file = ca_file
         self._is_pinned = True
         self._this_thread = _Expectation()
@@ -171,6 +184,46 @@ class Transport:
 
     def open(self, request: Request) -> Reply:
         """The reply, for a `with` block, if it is a success. Any other is raised."""
+        if request.tensors or request.reply_bytes:
+            loan = self.staging.borrow(request.tensors, request.reply_bytes, request.reply_device)
+            if loan:
+                return self._open_staged(request, *loan)
+        return self._open(request)
+
+    def _ask_for_area(self, memory: str, nbytes: int) -> Any:
+        return self.json(
+            Request("POST", target("/v1/staging", {"bytes": nbytes, "memory": memory}))
+        )
+
+    def _open_staged(self, request: Request, area: Area, give_back: Callable[[], None]) -> Reply:
+        """The reply may overwrite the tensors in the area, so any second try sends them."""
+        try:
+            headers = {**request.headers, "X-Numd-Staging": area.id}
+            if request.tensors:
+                headers["X-Numd-Staged-Bytes"] = str(area.fill(request.tensors))
+            reply = self._open(replace(request, headers=headers, tensors=(), once=True))
+        except Error as error:
+            is_lost = isinstance(error, ConnectionFailed)
+            is_hindrance = "staging" in error.details or isinstance(error, _WANT_OF_ROOM)
+            if error._is_daemons and not (is_lost or is_hindrance):
+                give_back()
+                raise
+            area.close()  # Unless the daemon has answered, it may yet write there.
+            may_repeat = not (request.once or isinstance(error.__cause__, TimeoutError))
+            if not (is_hindrance or (is_lost and may_repeat)):
+                raise
+        except BaseException:
+            area.close()
+            raise
+        else:
+            reply.take_over(area, give_back)
+            return reply
+        del area, give_back  # Unmapping it makes room.
+        reply = self._open(request)
+        reply.resent |= is_lost
+        return reply
+
+    def _open(self, request: Request) -> Reply:
         reply = self._deliver(request)
         self.instance = self.instance or reply.headers["X-Numd-Instance"]
         if reply.status >= 300:
@@ -226,7 +279,8 @@ class Transport:
                 if is_readable(connection, _ASKING_SECONDS) and reply.read_head(or_interim=True):
                     reply.is_last = True  # The other end may still be waiting for the body.
                     return reply
-            reply.is_last = not _try_sending(connection, b"" if asks else head, request.body)
+            body = [*request.body, *[tensor.data.data for tensor in request.tensors]]
+            reply.is_last = not _try_sending(connection, b"" if asks else head, body)
             # Only a POST computes. The requests that clean up after one must go through.
             if request.method == "POST":
                 with interruptible(connection):
@@ -265,7 +319,7 @@ def _refusal(reply: Reply, body: bytes) -> Error:
 
 
 def _length(request: Request) -> int:
-    return sum([part.nbytes for part in request.body])
+    return sum([part.nbytes for part in request.body] + [t.nbytes for t in request.tensors])
 
 
 def _try_sending(connection: socket.socket, head: bytes, body: Sequence[memoryview]) -> bool:

@@ -60,7 +60,13 @@ class Job:
     ) -> None:
         """Queues the request. `read` gets the reply that it would have had."""
         self._transport = transport
-        self._accept = request.accept
+        self._poll_request = Request(
+            "GET",
+            "",
+            accept=request.accept,
+            reply_bytes=request.reply_bytes,
+            reply_device=request.reply_device,
+        )
         self._has_effect = request.once  # only work that stores is unsafe to repeat
         self._read = read
         self._outcome: Callable[[], Any] | Error | None = None
@@ -69,7 +75,8 @@ class Job:
         self._changed_nothing: bool | None = None  # known once it is fetched or cancelled
         dropped.free()
         headers = {**request.headers, "Prefer": "respond-async"}
-        self.id: str = transport.json(replace(request, headers=headers, once=True))["job"]
+        request = replace(request, headers=headers, once=True, reply_bytes=0, reply_device=None)
+        self.id: str = transport.json(request)["job"]
         self._path = f"/v1/jobs/{escape(self.id)}"
         self._end_watch = dropped.watch(self, self._path)
 
@@ -129,7 +136,7 @@ class Job:
         self._end_watch()
 
     def _poll(self, seconds: float) -> None:
-        request = Request("GET", target(self._path, {"wait": seconds}), accept=self._accept)
+        request = replace(self._poll_request, target=target(self._path, {"wait": seconds}))
         outcome: Callable[[], Any] | Error
         try:
             with self._transport.open(request) as reply:

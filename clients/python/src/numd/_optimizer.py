@@ -8,12 +8,14 @@ from typing import Any, overload
 import numpy as np
 
 from . import _download, _files, _safetensors
+from ._areas import aligned
 from ._buffers import Buffer, list_buffers, name_of, reference_to
 from ._errors import StepMismatch
 from ._http import Request, Transport, escape, target, to_json
 from ._inputs import to_numpy
+from ._staging import cuda_device_of
 from ._stripes import worth_striping
-from ._tensors import Array, HostTensor, Sink, Spec, to_host
+from ._tensors import Array, HostTensor, Sink, Spec, to_outgoing
 from ._upload import Temporaries, tensors_request
 
 _FILE_CHUNK_BYTES = 1 << 20
@@ -127,6 +129,7 @@ class Optimizer:
             request.headers = {**request.headers, "If-Match": f'"{self.id}"'}
             if in_reply:
                 request.accept = _safetensors.MEDIA_TYPE
+                request.reply_bytes, request.reply_device = self._reply_room(sinks)
             is_repeat, self._in_doubt = self._in_doubt or step is not None, True
             with self._transport.open(request) as reply:
                 if in_reply:
@@ -172,11 +175,14 @@ class Optimizer:
             k: reference_to(grad) for k, grad in given.items() if isinstance(grad, Buffer)
         }
         tensors = {key: _gradient(grad) for key, grad in given.items() if key not in references}
-        nbytes = sum(tensor.data.size for tensor in tensors.values())
+        sent = tensors.values()
+        is_large = not self._transport.staging.fits_gpu(
+            cuda_device_of(sent), sent, 0
+        ) and worth_striping(self._transport, sum(tensor.nbytes for tensor in sent))
         uploaded = {}
         if references:
             uploaded = temporaries.upload(tensors)
-        elif worth_striping(self._transport, nbytes) or len(to_json(arguments)) > _LONGEST_QUERY:
+        elif is_large or len(to_json(arguments)) > _LONGEST_QUERY:
             uploaded = temporaries.try_upload(tensors)
         if tensors and not uploaded:
             where = optimizer_target(self.name, "/step", {**arguments, **query})
@@ -207,8 +213,16 @@ class Optimizer:
 
     def _fits_reply(self, sinks: Mapping[str, Sink]) -> bool:
         """The step's own reply holds every parameter, and travels on one connection."""
-        nbytes = sum(spec.nbytes for spec in self._specs.values())
-        return len(sinks) == len(self._specs) and not worth_striping(self._transport, nbytes)
+        if len(sinks) != len(self._specs):
+            return False
+        nbytes, device = self._reply_room(sinks)
+        on_gpu = self._transport.staging.fits_gpu(device, (), nbytes)
+        return on_gpu or not worth_striping(self._transport, nbytes)
+
+    def _reply_room(self, sinks: Mapping[str, Sink]) -> tuple[int, Any]:
+        """The bytes that the parameters take in a staging area, and the GPU of the first sink."""
+        nbytes = sum(aligned(spec.nbytes) for spec in self._specs.values())
+        return nbytes, next(iter(sinks.values())).cuda_device
 
     @overload
     def export_state(self, file: None = None, *, params: bool = False) -> bytes: ...
@@ -237,4 +251,4 @@ def _gradient(value: Array) -> HostTensor:
     """Plain numbers are floats here, even if they are written without a point."""
     if not hasattr(value, "dtype"):
         value = to_numpy(value).astype(np.float64, casting="same_kind", copy=False)
-    return to_host(value)
+    return to_outgoing(value)

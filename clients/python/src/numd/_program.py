@@ -1,7 +1,9 @@
 """Records calls of ops, and sends them to the daemon as one program."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -15,12 +17,13 @@ from ._calls import Op
 from ._errors import BadRequest, Error, NotFound, NotPositiveDefinite
 from ._http import Request, Transport, to_json
 from ._inputs import check_labels
-from ._job import DroppedJobs, Job
+from ._job import DroppedJobs, Job, Reader
 from ._linalg import OpMethods
 from ._replies import Reply
+from ._staging import cuda_device_of
 from ._stripes import worth_striping
-from ._tensors import Array, HostTensor, Sink, is_torch, needs_gradient
-from ._upload import Temporaries
+from ._tensors import Array, CudaTensor, HostTensor, Sink, cuda_device, is_torch, needs_gradient
+from ._upload import Temporaries, tensors_request
 
 _PATH = "/v1/programs"
 
@@ -160,14 +163,18 @@ class Program(OpMethods):
         """
         document = self._document(values, store, ttl)
         transport = self._transport
-        large = {k: t for k, t in self._inputs.items() if worth_striping(transport, t.data.size)}
+        inputs = self._inputs
+        if transport.staging.fits_gpu(cuda_device_of(inputs.values()), inputs.values(), 0):
+            inputs = {}
+        large = {k: t for k, t in inputs.items() if worth_striping(transport, t.nbytes)}
         lenient = set(self._lenient)
         with Temporaries(transport) as temporaries:
-            staged = temporaries.try_upload(large)
+            ahead = temporaries.try_upload(large)
             while True:
                 try:
-                    with transport.open(self._request(document, staged)) as reply:
-                        results = self._read(values, reply)
+                    request, read = self._request(values, document, ahead)
+                    with transport.open(request) as reply:
+                        results = read(reply)
                     return results()
                 except NotPositiveDefinite as error:
                     if error.call not in lenient:
@@ -188,8 +195,8 @@ class Program(OpMethods):
                 "matrices twice, which a job cannot; give it upper or check"
             )
         # Nothing goes ahead as a temporary, since deleting one would wait for the job's end.
-        request = self._request(self._document(values, store, ttl), {})
-        return Job(self._transport, self._dropped, request, partial(self._read, values))
+        request, read = self._request(values, self._document(values, store, ttl), {})
+        return Job(self._transport, self._dropped, request, read)
 
     def _cholesky_checking_triangles(self, a: Array | Buffer, **options: Any) -> dict[str, Any]:
         outputs = self.call("cholesky", a=a, check=True, **options)
@@ -253,10 +260,21 @@ class Program(OpMethods):
         """Gives its name. An array that was written to since an earlier call is a new input."""
         name = self._input_names.get(id(array), "")
         held = self._inputs.get(name)
-        if not (held and held.spec == tensor.spec and np.array_equal(held.data, tensor.data)):
+        if not (held and _are_equal(held, tensor)):
             name = self._input_names[id(array)] = f"input{len(self._inputs)}"
-            self._inputs[name] = HostTensor(tensor.spec, tensor.data.copy())
+            self._inputs[name] = self._copy(tensor)
         return name
+
+    def _copy(self, tensor: HostTensor) -> HostTensor:
+        """A CUDA tensor's copy stays on its GPU if it can be staged there, and there is room."""
+        staging = self._transport.staging
+        if isinstance(tensor, CudaTensor) and staging.fits_gpu(tensor.source.device, [tensor], 0):
+            torch = sys.modules["torch"]
+            with suppress(torch.OutOfMemoryError):
+                copy = tensor.source.clone(memory_format=torch.contiguous_format)
+                torch.cuda.current_stream(copy.device).synchronize()  # run() may use another one
+                return CudaTensor(tensor.spec, copy)
+        return HostTensor(tensor.spec, tensor.data.copy())
 
     def _document(
         self,
@@ -291,21 +309,34 @@ class Program(OpMethods):
                 )
         return names
 
-    def _request(self, document: Mapping[str, Any], staged: Mapping[str, str]) -> Request:
-        """`staged` has the temporaries of the inputs that have gone ahead."""
-        if staged:
-            document = {"inputs": {k: {"buffer": name} for k, name in staged.items()}, **document}
-        tensors = {key: tensor for key, tensor in self._inputs.items() if key not in staged}
+    def _request(
+        self,
+        values: tuple[Value | None, ...],
+        document: Mapping[str, Any],
+        ahead: Mapping[str, str],
+    ) -> tuple[Request, Reader]:
+        """`ahead` has the temporaries of the inputs that have gone ahead."""
+        sizes = tuple(tensor.nbytes for tensor in self._inputs.values())
+        kind = tuple(call.op.name for call in self._calls), sizes, *document.get("return", ())
+        if ahead:
+            document = {"inputs": {k: {"buffer": name} for k, name in ahead.items()}, **document}
+        tensors = {key: tensor for key, tensor in self._inputs.items() if key not in ahead}
         if tensors:
-            body = _safetensors.encode(tensors, {"numd": to_json(document)})
-            request = Request("POST", _PATH, body, _safetensors.MEDIA_TYPE)
+            request = tensors_request("POST", _PATH, tensors, {"numd": to_json(document)})
         else:
             request = Request.of_json("POST", _PATH, document)
         request.accept = _safetensors.MEDIA_TYPE
         request.once = "store" in document  # a repeat could compute from what the first one stored
-        return request
+        if returned := [value for value in values if value is not None and not value._buffer]:
+            request.reply_bytes = self._transport.staging.expected_reply(
+                kind, max(sizes, default=0)
+            )
+            request.reply_device = cuda_device(returned[0]._call.device)
+        return request, partial(self._read, values, kind, request.reply_bytes)
 
-    def _read(self, values: tuple[Value | None, ...], reply: Reply) -> Callable[[], Any]:
+    def _read(
+        self, values: tuple[Value | None, ...], kind: Hashable, expected: int, reply: Reply
+    ) -> Callable[[], Any]:
         """Gives a function that makes the results, for which it asks about stored buffers."""
         sinks = {
             value._name: Sink(repr(value), device=value._call.device, widen=True)
@@ -313,6 +344,7 @@ class Program(OpMethods):
             if value is not None
         }
         arrays, _ = _safetensors.read(reply, sinks.__getitem__)
+        self._transport.staging.note_reply(kind, expected, arrays.values())
 
         def result(value: Value | None) -> Any:
             if value is None:
@@ -322,6 +354,19 @@ class Program(OpMethods):
             )
 
         return lambda: result(values[0]) if len(values) == 1 else tuple(map(result, values))
+
+
+def _are_equal(held: HostTensor, tensor: HostTensor) -> bool:
+    """Whether they have the same bits, which their values do not tell."""
+    if held.spec != tensor.spec:
+        return False
+    if not (isinstance(held, CudaTensor) and isinstance(tensor, CudaTensor)):
+        return np.array_equal(held.data, tensor.data)
+    torch = sys.modules["torch"]
+    ours, theirs = (
+        t.source.resolve_neg().contiguous().view(-1).view(torch.uint8) for t in (held, tensor)
+    )
+    return bool(ours.device == theirs.device and torch.equal(ours, theirs))
 
 
 def _label(index: int, op: str) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from io import BytesIO
 from typing import Any
 
+from ._areas import Area
 from ._errors import BadReply, ConnectionFailed
 
 _RECEIVED_BYTES = 64 << 10  # asked of the socket at a time, unless the caller has a place for more
@@ -36,6 +37,9 @@ class Reply:
 
     status: int
     headers: Headers
+    area: Area | None = None
+    """If there is one, the body has only its text, and the bytes of its tensors lie here."""
+    _give_back: Callable[[], None] | None = None
 
     def __init__(
         self, connection: socket.socket, url: str, keep: Callable[[socket.socket], None]
@@ -66,6 +70,16 @@ class Reply:
                 self._keep(self._connection)
             else:
                 self._connection.close()
+            if self._give_back:
+                self.area = None
+                self._give_back()
+
+    def take_over(self, area: Area, give_back: Callable[[], None]) -> None:
+        """Keeps the staging area that the request named until the end of the `with` block."""
+        self._give_back = give_back
+        if (offset := self.headers["x-numd-staged-at"]) and offset.isdecimal():
+            self.area = area
+            area.seek(int(offset))
 
     def read_head(self, *, or_interim: bool = False) -> bool:
         """Reads up to the body, or raises OSError.
@@ -104,7 +118,9 @@ class Reply:
         return whole.getvalue()
 
     def readinto(self, into: memoryview, /) -> int:
-        """Fills all of `into`."""
+        """Fills all of `into`, which is the next tensor if the tensors lie in an area."""
+        if self.area:
+            return self.area.readinto(into)
         done = 0
         try:
             while done < len(into):

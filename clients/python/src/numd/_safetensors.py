@@ -37,13 +37,21 @@ def encode(
     tensors: Mapping[str, HostTensor], metadata: Mapping[str, str] | None = None
 ) -> list[memoryview]:
     """The file in parts, which share the tensors' memory."""
+    header, ordered = lay_out(tensors, metadata)
+    return [header, *(tensor.data.data for tensor in ordered)]
+
+
+def lay_out(
+    tensors: Mapping[str, HostTensor], metadata: Mapping[str, str] | None = None
+) -> tuple[memoryview, list[HostTensor]]:
+    """The file up to its data, and the tensors in the order in which they follow."""
     if _METADATA in tensors:
         raise ValueError(f"{_METADATA} cannot name a tensor")
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
-    parts, end = [], 0
+    ordered, end = [], 0
     # Wide types go first, so that every tensor is aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -DTYPES[item[1].spec.dtype][1]):
-        begin, end = end, end + tensor.data.size
+        begin, end = end, end + tensor.nbytes
         header[name] = {
             "dtype": tensor.spec.dtype.upper(),
             "shape": tensor.spec.shape,
@@ -51,10 +59,10 @@ def encode(
         }
         if tensor.triangle:
             header[name]["triangle"] = tensor.triangle
-        parts.append(tensor.data.data)
+        ordered.append(tensor)
     text = _to_json(header).encode()
     text += b" " * (-len(text) % 8)
-    return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
+    return memoryview(len(text).to_bytes(8, "little") + text), ordered
 
 
 def read_header(stream: Stream) -> tuple[dict[str, Entry], dict[str, str]]:
@@ -97,6 +105,8 @@ def read(
     sinks = {name: sink_for(name) for name in entries}
     for name, entry in entries.items():
         sinks[name].check(entry.spec)
+    if area := getattr(stream, "area", None):  # which only a reply can have
+        return {name: area.deliver(sinks[name], e.spec) for name, e in entries.items()}, metadata
     tensors = {}
     for name, (spec, triangle, nbytes) in entries.items():
         sink = sinks.pop(name)

@@ -22,7 +22,8 @@ Task = TypeVar("Task")
 
 
 def worth_striping(transport: Transport, nbytes: int) -> bool:
-    return transport.connections > 1 and nbytes >= STRIPE_BYTES
+    is_large = transport.connections > 1 and nbytes >= STRIPE_BYTES
+    return is_large and not transport.staging.takes_whole(nbytes)
 
 
 def pieces(begin: int, end: int, connections: int) -> list[slice]:

@@ -6,12 +6,14 @@ torch is only ever looked up among the loaded modules: whoever holds a tensor ha
 import math
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._inputs import refuse_masked, to_numpy
+from ._pages import prefer_huge_pages
 
 Array: TypeAlias = Any
 """A NumPy array or a torch tensor; as an input, also whatever `numpy.asarray` takes."""
@@ -86,6 +88,10 @@ def dtype_name(dtype: Any) -> str:
     return _SHORT_NAMES[name]
 
 
+def torch_dtype(name: str) -> Any:
+    return getattr(sys.modules["torch"], DTYPES[name][0])
+
+
 class Spec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
@@ -110,6 +116,30 @@ class HostTensor:
     data: Bytes
     triangle: str | None = None
     """If there is one, `data` has only that triangle of each matrix, packed."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.size
+
+
+class CudaTensor(HostTensor):
+    """A tensor on a GPU, which comes to the host only if its `data` is asked for.
+
+    The caller's thread has to be the first to ask, since torch's current stream belongs to it.
+    """
+
+    source: Array
+
+    def __init__(self, spec: Spec, source: Array) -> None:
+        vars(self).update(spec=spec, source=source)
+
+    @cached_property
+    def data(self) -> Bytes:
+        return to_host(self.source).data
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.source.nbytes)
 
 
 def host_array(value: Array) -> Array:
@@ -140,6 +170,21 @@ def to_host(value: Array, *, widen: bool = True) -> HostTensor:
     if not _is_little_endian(array):
         array = array.astype(array.dtype.newbyteorder("<"), order="C")
     return HostTensor(spec, _numpy_bytes(np.ascontiguousarray(array)))
+
+
+def to_outgoing(value: Array, *, widen: bool = True) -> HostTensor:
+    """As `to_host`, but a plain CUDA tensor stays where it is for now."""
+    torch = sys.modules.get("torch")
+    if torch and type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cuda:
+        dtype = _SHORT_NAMES.get(str(value.dtype).removeprefix("torch."))
+        if dtype and value.layout == torch.strided and not value.is_nested and value.data_ptr():
+            return CudaTensor(Spec(dtype, tuple(value.shape)), value.detach())
+    return to_host(value, widen=widen)
+
+
+def cuda_device(device: Any) -> Any:
+    """The device if it is a GPU, and otherwise None."""
+    return device if getattr(device, "type", None) == "cuda" else None
 
 
 def _signed(unsigned: NDArray[Any], dtype: str) -> NDArray[Any]:
@@ -188,6 +233,26 @@ class Sink:
         self._landing: Array = None
         self._widening = False
 
+    @property
+    def cuda_device(self) -> Any:
+        """The GPU on which the tensor ends up, or None."""
+        return cuda_device(
+            self._device if self._out is None else getattr(self._out, "device", None)
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """Of `out`, or 0 without one."""
+        return 0 if self._out is None else int(self._out.nbytes)
+
+    def copy_of(self, lent: Array) -> Array:
+        """In place of `open` and `finish`, for a CUDA tensor that is to end up on a GPU."""
+        if self._out is None:
+            return lent.to(self._device, copy=True)
+        self.check(spec_of(lent))
+        self._out.detach().copy_(lent)
+        return self._out
+
     def check(self, spec: Spec) -> None:
         """Raises unless a tensor like that can end up here."""
         if self._out is not None:
@@ -218,8 +283,8 @@ class Sink:
             self._landing = out
         elif is_torch(out) or self._device is not None:
             torch = sys.modules["torch"]
-            dtype = getattr(torch, DTYPES[spec.dtype][0])
-            self._landing = torch.empty(spec.shape, dtype=dtype, device="cpu")
+            self._landing = torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device="cpu")
+            prefer_huge_pages(_torch_bytes(self._landing))
         else:
             self._landing = np.empty(spec.shape, out.dtype.newbyteorder("<"))
         if is_torch(self._landing):

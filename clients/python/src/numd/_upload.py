@@ -14,7 +14,8 @@ from . import _safetensors, _stripes
 from ._buffers import Buffer, buffer_from, buffer_target, describe
 from ._errors import Busy, ConnectionFailed, Error, NotFound, OutOfMemory, QuotaExceeded, TooLarge
 from ._http import RAW, Request, Transport, target
-from ._tensors import HostTensor
+from ._staging import cuda_device_of
+from ._tensors import HostTensor, Spec
 from ._triangles import Ambiguous, Block, Triangles
 
 _TEMPORARY_PREFIX = ".libnumd/"
@@ -30,8 +31,14 @@ def is_temporary(name: str) -> bool:
     return name.startswith(_TEMPORARY_PREFIX)
 
 
-def tensors_request(method: str, target: str, tensors: Mapping[str, HostTensor]) -> Request:
-    return Request(method, target, _safetensors.encode(tensors), _safetensors.MEDIA_TYPE)
+def tensors_request(
+    method: str,
+    target: str,
+    tensors: Mapping[str, HostTensor],
+    metadata: Mapping[str, str] | None = None,
+) -> Request:
+    header, ordered = _safetensors.lay_out(tensors, metadata)
+    return Request(method, target, [header], _safetensors.MEDIA_TYPE, tensors=ordered)
 
 
 class Temporaries:
@@ -127,7 +134,9 @@ class Temporaries:
 
         def send(piece: slice) -> None:
             where = buffer_target(name, offset=piece.start)
-            transport.json(Request("PATCH", where, [tensor.data[piece].data], RAW))
+            data = tensor.data[piece]
+            part = HostTensor(Spec("u8", data.shape), data)
+            transport.json(Request("PATCH", where, content_type=RAW, tensors=[part]))
 
         connections = transport.connections
         _stripes.run(send, _stripes.pieces(0, tensor.data.size, connections), connections)
@@ -169,7 +178,8 @@ def copy(transport: Transport, name: str, source: str, options: Mapping[str, Any
 
 def put(transport: Transport, name: str, tensor: HostTensor, options: Mapping[str, Any]) -> Buffer:
     """`options` is the query of the PUT: `dtype`, `ttl` and `mappable`."""
-    if _stripes.worth_striping(transport, tensor.data.size):
+    on_gpu = transport.staging.fits_gpu(cuda_device_of([tensor]), [tensor], 0)
+    if not on_gpu and _stripes.worth_striping(transport, tensor.nbytes):
         with suppress(NotFound):
             describe(transport, name)  # a bad name is refused before the tensor has travelled
         with suppress(*CROWDED):
