@@ -298,6 +298,7 @@ CASES |= {
     "register_owner": Case(OWNER),
     "end_owner": of_run(Request("DELETE /v1/owners/me"), *TAKEN, CLAIM),
     "claim_optimizer": of_run(CLAIM, *TRAINED),
+    "open_gate": of_run(owned("PUT /v1/optimizers/o/gate"), *TRAINED, CLAIM),
     "release_optimizer": of_run(owned("DELETE /v1/optimizers/o/owner"), *TRAINED, CLAIM),
     "claim_run": of_run(OPEN),
     "claim_rank": of_run(owned("PUT /v1/runs/r?rank=1")),
