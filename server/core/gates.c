@@ -60,7 +60,7 @@ static bool is_claimed(const nd_gate *gate)
 /* Needs the lock held. */
 static bool is_wanted(const nd_gate *gate)
 {
-    return !gate->closing && is_claimed(gate);
+    return !gate->closing && gate->page->thread != FUTEX_OWNER_DIED && is_claimed(gate);
 }
 
 /* Returns false if the gate is to close instead. */

@@ -12,7 +12,7 @@
 #include "server/core/work.h"
 
 /* The shared memory, as docs/reference/runs.md describes it. The caller can write to all of it,
- * so the daemon reads nothing but ready. */
+ * so the daemon reads nothing but ready, and whether the caller has closed the gate. */
 typedef struct {
     _Atomic uint64_t ready; /* the caller's: work with a number up to this may run */
     _Atomic uint32_t done;  /* the number of the last work that has ended */

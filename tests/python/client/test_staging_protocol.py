@@ -37,6 +37,7 @@ class Mapped:
         offer = request(client, "POST", f"/v1/staging?bytes={nbytes}&memory={memory}").json
         self.id = offer["id"]
         if offer["kind"] == "cuda_vmm":
+            torch.cuda.init()
             area = CudaArea(offer, lambda _: None, torch.device("cuda", 0))
             self.bytes, self.close = area._bytes, area.close
         else:

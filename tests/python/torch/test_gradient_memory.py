@@ -12,11 +12,17 @@ import numd.torch
 import pytest
 import torch
 import torch.distributed as dist
+from numd.torch import _gradients
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from twins import assert_same
 
 WIDTH, RATE = 512, 2**-4
+
+
+@pytest.fixture(autouse=True)
+def small_gradients_count(monkeypatch):
+    monkeypatch.setattr(_gradients, "_UNHOOKED_BYTES", 0)
 
 
 class Branches(nn.Module):
@@ -190,6 +196,15 @@ def test_large_gradients_are_held_once(client, device):
         model(step).backward()
         assert is_daemons(model.first.weight.grad) and is_daemons(model.second.weight.grad)
         finish(optimizer)
+
+
+@pytest.mark.parametrize(("allowed", "held_twice"), [(0, {1, 8}), (400, {1, 8, 41, 50})])
+def test_only_the_smallest_are_held_twice(client, device, monkeypatch, allowed, held_twice):
+    monkeypatch.setattr(_gradients, "_UNHOOKED_BYTES", allowed)
+    params = [nn.Parameter(torch.ones(size, device=device)) for size in (50, 1, 200, 8, 41)]
+    _optimizer = numd.torch.SGD(params, client=client)
+    sum(param.square().sum() for param in params).backward()
+    assert {len(param) for param in params if not is_daemons(param.grad)} == held_twice
 
 
 def test_an_optimizer_that_has_lost_its_name_leaves_the_buffers_alone(client, device):

@@ -107,6 +107,21 @@ def test_other_errors_come_at_once(client):
     assert (optimizer.steps, param.tolist()) == (2, [-3] * 4)
 
 
+def test_an_interrupt_before_the_gradients_are_ready_takes_the_step_back(client, monkeypatch):
+    def interrupt(*_):
+        time.sleep(0.05)  # in which the daemon accepts the step
+        raise KeyboardInterrupt
+
+    param, optimizer = descent(client)
+    step_by(optimizer, 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "_foreach_copy_", interrupt)
+        step_by(optimizer, 2)
+    assert (optimizer.steps, param.tolist()) == (1, [-1] * 4)
+    optimizer.step()
+    assert (optimizer.steps, param.tolist()) == (2, [-3] * 4)
+
+
 def test_a_step_that_waits_raises_its_own_error(client):
     _, optimizer = descent(client)
     step_by(optimizer, 1)

@@ -101,6 +101,8 @@ class Request:
     """The room that the reply's tensors are expected to take in one."""
     reply_device: Any = None
     """The GPU on which those end up, if there is one."""
+    meanwhile: Callable[[], None] | None = None
+    """Work to do while the daemon answers. It is called each time that the request has gone out."""
 
     @classmethod
     def of_json(cls, method: str, target: str, value: object, *, once: bool = False) -> "Request":
@@ -281,6 +283,8 @@ class Transport:
                     return reply
             body = [*request.body, *[tensor.data.data for tensor in request.tensors]]
             reply.is_last = not _try_sending(connection, b"" if asks else head, body)
+            if request.meanwhile:
+                request.meanwhile()
             # Only a POST computes. The requests that clean up after one must go through.
             if request.method == "POST":
                 with interruptible(connection):

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -42,27 +42,27 @@ class _StreamWords:
     """Has a device's current stream write a page's 64-bit words, and wait for them."""
 
     def __init__(self, address: int, device: torch.device, undo: ExitStack) -> None:
-        self._device = device
+        self._gpu = device.index
         self._address = register_with_cuda(address, ctypes.sizeof(_Page), device.index, undo)
         self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
         undo.callback(torch.cuda.synchronize, device)
 
     def write(self, offset: int, value: int) -> None:
+        self._stream = torch.cuda.current_stream(self._gpu)
+        self._event.record(self._stream)  # which raises torch's own error after a fault
         self._queue("cuStreamWriteValue64_v2", offset, value)
-        self._event.record(torch.cuda.current_stream(self._device))
 
     def await_at_least(self, offset: int, value: int) -> None:
+        """It is the stream of the last write that waits."""
         self._queue("cuStreamWaitValue64_v2", offset, value)
 
     def finish_writes(self) -> None:
-        """The host waits. If the stream has faulted, this raises."""
+        """The host waits for the work before the last one. If that has faulted, this raises."""
         self._event.synchronize()
 
     def _queue(self, function: str, offset: int, value: int) -> None:
-        stream = torch.cuda.current_stream(self._device)
-        with torch.cuda.device(self._device):
-            stream.query()  # which makes the device's context current in this thread
-            call_cuda(function, stream.cuda_stream, self._address + offset, value, 0)
+        with torch.cuda.device(self._gpu):
+            call_cuda(function, self._stream.cuda_stream, self._address + offset, value, 0)
 
 
 STREAM_WORDS = {"cuda": _StreamWords}
@@ -95,16 +95,30 @@ class Gate:
     def closed(self) -> bool:
         return bool(self._page.thread == _CLOSED)
 
-    def queue(self, remote: Optimizer, body: Mapping[str, Any]) -> None:
-        """The step follows what is on the current stream, and comes before whatever is put there
-        next. If this raises, it may have been accepted all the same, as any request may."""
+    def queue(
+        self, remote: Optimizer, body: Mapping[str, Any], prepare: Callable[[], None]
+    ) -> None:
+        """The step follows what is on the current stream once `prepare` has run, and comes before
+        whatever is put there next. If this raises, it may have been accepted all the same."""
         self._number += 1
-        # This comes first, so that an accepted step never depends on what this host does next.
-        self._words.write(_Page.ready.offset, self._number)
+        is_ready = False
+
+        def make_ready() -> None:
+            nonlocal is_ready
+            if not is_ready:
+                prepare()
+                self._words.write(_Page.ready.offset, self._number)
+                is_ready = True
+
         where = optimizer_target(remote.name, "/step", {"gate": self._number})
         request = Request.of_json("POST", where, body)
         request.headers = {"If-Match": f'"{remote.id}"'}
-        self._transport.json(request)
+        request.meanwhile = make_ready
+        try:
+            self._transport.json(request)
+        finally:
+            if not is_ready:  # The daemon would wait for ever.
+                self.abandon()
         self._words.await_at_least(_Page.done.offset, self._thread << 32 | self._number)
 
     def wait(self) -> None:
@@ -135,8 +149,7 @@ class Gate:
         return json.loads(page.text)
 
     def abandon(self) -> None:
-        """Takes back a step that the daemon has not begun, and lets the stream go on."""
-        self._page.ready = 0
+        """Closes the gate, which drops a step that has not begun and lets the stream go on."""
         self._page.thread = _CLOSED
 
     def _has_ended(self) -> bool:

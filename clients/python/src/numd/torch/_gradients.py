@@ -1,8 +1,10 @@
 """Lets autograd's gradients lie in the daemon's memory, so that they are not held twice."""
 
 import weakref
+from bisect import bisect
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -14,8 +16,11 @@ from ._addresses import is_aliased
 from ._members import Member
 from ._memory import alias
 
-# A hook costs the host as much as copying a few megabytes costs the card.
-_LEAST_HOOKED_BYTES = 1 << 20
+# A hook costs the host as much as copying tens of megabytes costs the card, so the smallest
+# gradients get none. Together they may have the larger of these sizes, the second of which is
+# under 3% of the weights, the gradients and AdamW's state.
+_UNHOOKED_BYTES = 16 << 20
+_UNHOOKED_SHARE = 0.1
 
 
 class GradientBuffer:
@@ -69,13 +74,19 @@ class GradientHooks:
         weakref.finalize(self, _remove, self._handles).atexit = False
 
     def watch(self, members: Iterable[Member]) -> None:
-        for member in members:
+        trained = [m for m in members if m.param.requires_grad and not m.is_dtensor]
+        for member in _largest(trained):
             param = member.param
-            is_wanted = param.requires_grad and not member.is_dtensor
-            if is_wanted and param.nbytes >= _LEAST_HOOKED_BYTES and id(param) not in self._handles:
+            if id(param) not in self._handles:
                 hook = partial(_offer, self._receive, weakref.ref(member))
                 hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
                 self._handles[id(param)] = param.register_hook(hook)  # type: ignore[no-untyped-call]
+
+
+def _largest(members: Iterable[Member]) -> list[Member]:
+    ascending = sorted(members, key=lambda member: member.param.nbytes)
+    sums = list(accumulate((member.param.nbytes for member in ascending), initial=0))
+    return ascending[bisect(sums, max(_UNHOOKED_BYTES, _UNHOOKED_SHARE * sums[-1])) - 1 :]
 
 
 def _offer(

@@ -147,9 +147,10 @@ class MappedLink(Link):
     def step(
         self, remote: Optimizer, gradients: Gradients, moving: Collection[Member], **arguments: Any
     ) -> StepResult:
-        with self._stepping(gradients, moving) as listed:
+        with self._stepping(gradients, moving) as prepare:
+            prepare()
             self._finish_device_work()
-            return remote.step(listed, **arguments)
+            return remote.step(self._listed(gradients), **arguments)
 
     def gate(self, remote: Optimizer) -> Gate | None:
         """The gate for `queue_step`, or None if steps must wait."""
@@ -168,10 +169,11 @@ class MappedLink(Link):
         self, gate: Gate, remote: Optimizer, gradients: Gradients, **arguments: Any
     ) -> None:
         """As `step`, but in the order of the current stream. The gate gets the outcome."""
-        with self._stepping(gradients, gradients) as listed:
-            if listed is not None:
-                arguments["grads"] = {key: {"buffer": each.name} for key, each in listed.items()}
-            gate.queue(remote, {key: each for key, each in arguments.items() if each is not None})
+        body = {key: each for key, each in arguments.items() if each is not None}
+        if (listed := self._listed(gradients)) is not None:
+            body["grads"] = {key: {"buffer": each.name} for key, each in listed.items()}
+        with self._stepping(gradients, gradients) as prepare:
+            gate.queue(remote, body, prepare)
 
     def take_in(self, member: Member, grad: Tensor) -> Tensor | None:
         """A copy of a new gradient in the daemon's memory, if that can be the parameter's .grad."""
@@ -218,19 +220,26 @@ class MappedLink(Link):
     def _copy_out(self, members: Iterable[Member]) -> None:
         _copy_all((m.tensor.detach(), self._replicas[m]) for m in members if m in self._copied)
 
+    def _listed(self, gradients: Gradients) -> dict[str, Buffer] | None:
+        """Without a list, the daemon would also use what a skipped parameter's buffer last held."""
+        if len(gradients) == len(self._replicas):
+            return None
+        return {member.name: self._grads[member].reference for member in gradients}
+
     @contextmanager
     def _stepping(
         self, gradients: Gradients, moving: Collection[Member]
-    ) -> Iterator[dict[str, Buffer] | None]:
-        """Queues the copies around a step, and gives its list of gradients, if it needs one."""
-        # Without a list, the daemon would also use what a skipped parameter's buffer last held.
-        everyone = len(gradients) == len(self._replicas)
-        listed = None if everyone else {m.name: self._grads[m].reference for m in gradients}
-        displaced = self._gather(gradients)
-        torch.autograd.graph.increment_version([member.param for member in moving])
-        self._copy_in(self._copied)
+    ) -> Iterator[Callable[[], None]]:
+        """Gives a function that queues the copies before a step, and then queues those after it."""
+        displaced: list[tuple[Tensor, Tensor]] = []
+
+        def prepare() -> None:
+            displaced.extend(self._gather(gradients))
+            torch.autograd.graph.increment_version([member.param for member in moving])
+            self._copy_in(self._copied)
+
         try:
-            yield listed
+            yield prepare
         except Error as error:
             if error.status:  # Without a reply, the daemon may still be reading the gradients.
                 _copy_all(displaced)
