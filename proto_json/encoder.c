@@ -177,6 +177,11 @@ bool nd_encoder_get_range(const nd_encoder *encoder, size_t index, nd_encoder_ra
     return true;
 }
 
+const nd_text *nd_encoder_text(const nd_encoder *encoder)
+{
+    return &encoder->text;
+}
+
 void nd_encoder_drop_ranges(nd_encoder *encoder)
 {
     nd_text_free(&encoder->inserts);

@@ -41,11 +41,13 @@ typedef struct {
     uint64_t offset, length;
 } nd_encoder_range;
 
-/* Whether the body has tensors' bytes, none of which are packed or written as JSON. The next two
+/* Whether the body has tensors' bytes, none of which are packed or written as JSON. The next three
  * are for such a body, whose ranges are to travel some other way than its text. */
 bool nd_encoder_has_only_ranges(const nd_encoder *encoder);
 /* Gives false after the last. */
 bool nd_encoder_get_range(const nd_encoder *encoder, size_t index, nd_encoder_range *out);
+/* Gives the body without its ranges, and leaves the encoder as it is. */
+const nd_text *nd_encoder_text(const nd_encoder *encoder);
 void nd_encoder_drop_ranges(nd_encoder *encoder);
 
 nd_length_bounds nd_encoder_bounds(const nd_encoder *encoder);
