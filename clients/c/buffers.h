@@ -24,9 +24,6 @@ numd_status nd_temporary_name(nd_temporary *temporary);
 /* Deletes it if it has a name and the daemon can be reached. The thread's error record survives. */
 void nd_temporary_discard(numd_client *client, nd_temporary *temporary);
 
-/* Whether a failure says that the daemon has no room for a temporary, though it may have for a
- * plain request. */
-bool nd_is_crowded(numd_status status);
 /* Fills a new temporary over several connections. If the daemon has no room for that, it succeeds
  * and leaves the name empty: the tensor must then go in one request. */
 numd_status nd_temporary_upload(numd_client *client, const numd_tensor *tensor,

@@ -4,6 +4,7 @@
 #include "clients/c/matrices.h"
 #include "clients/c/op_table.h"
 #include "clients/c/program.h"
+#include "clients/c/staging.h"
 #include "common/parse.h"
 
 /* Returns false if the argument is not given, or if the daemon is going to refuse it. */
@@ -19,7 +20,8 @@ static nd_matrix_packing packing_of(const numd_call *call, const numd_tensor *in
 {
     const nd_spec spec = nd_spec_of(input);
     bool upper, check;
-    if (!matrices || !nd_worth_packing(&spec)) return ND_UNPACKED;
+    /* Copying a triangle to a staging area takes less time than looking at it. */
+    if (nd_is_near(call->client) || !matrices || !nd_worth_packing(&spec)) return ND_UNPACKED;
     if (read_flag(call, "upper", &upper)) return upper ? ND_PACKED_UPPER : ND_PACKED_LOWER;
     if (read_flag(call, "check", &check) && !check) return ND_PACKED_LOWER;
     const bool lower_is_enough =
@@ -79,6 +81,13 @@ static void finish_outputs(numd_call *call, const cJSON *stored, nd_held_output 
             nd_reply_string(cJSON_GetObjectItemCaseSensitive(stored, held->key), "triangle"));
 }
 
+static const char *preferences(bool packs, bool holds)
+{
+    if (holds)
+        return packs ? "Prefer: triangles, cancel-on-disconnect" : "Prefer: cancel-on-disconnect";
+    return packs ? "Prefer: triangles" : NULL;
+}
+
 numd_status nd_call_send(numd_call *call, nd_request request, nd_held_output *held)
 {
     nd_json stored = {0};
@@ -86,7 +95,7 @@ numd_status nd_call_send(numd_call *call, nd_request request, nd_held_output *he
     request.content_type = ND_FORMAT_SAFETENSORS;
     /* An output may be stored over an input, and a repeat would then compute from it. */
     request.once = nd_call_count(call, ND_ITEM_STORE) || nd_program_stores(call);
-    request.headers[0] = held ? "Prefer: triangles, cancel-on-disconnect" : "Prefer: triangles";
+    request.headers[0] = preferences(!nd_is_near(call->client), held);
     request.json = held ? &stored : NULL;
     nd_encoder *body = NULL;
     numd_status status =

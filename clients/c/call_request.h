@@ -16,5 +16,6 @@ typedef struct {
  * row is the op's, or NULL. This reads the matrices, on up to so many threads. */
 void nd_call_choose_packing(numd_call *call, const cJSON *row, int threads);
 
-/* Fills the call's outputs. request may bring a connection and a meter, and held may be NULL. */
+/* Fills the call's outputs. request may bring a connection, a meter and reply_bytes, and held may
+ * be NULL. */
 numd_status nd_call_send(numd_call *call, nd_request request, nd_held_output *held);

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "common/parse.h"
+
 #define DEFAULT_URL "http://127.0.0.1:7878"
 #define DEFAULT_CONNECTIONS 8
 
@@ -82,7 +84,11 @@ static numd_status make_header(nd_text *line, const char *start, const char *val
 static numd_status configure(numd_client *client, const char *url, const char *name,
                              const char *token)
 {
+    const char *staging = setting(NULL, "NUMD_STAGING");
     client->connections = DEFAULT_CONNECTIONS;
+    client->may_stage = true;
+    if (staging && nd_parse_bool(staging, &client->may_stage).code)
+        return nd_error_raise(NUMD_INVALID, "NUMD_STAGING is 1 or 0, not \"%.100s\"", staging);
     ND_CLIENT_TRY(aim(client, url ? url : DEFAULT_URL));
     ND_CLIENT_TRY(make_header(&client->name_header, "X-Numd-Client: ", name, "client's name"));
     ND_CLIENT_TRY(numd_set_ca_file(client, setting(NULL, "NUMD_CA_FILE")));
@@ -114,6 +120,7 @@ numd_status numd_open(const char *url, const char *name, const char *token, numd
 void numd_close(numd_client *client)
 {
     if (!client) return;
+    numd_set_staging(client, 0);
     nd_text_free(&client->ca_file);
     for (int i = 0; i < ND_MAX_CONNECTIONS; i++)
         curl_easy_cleanup(client->handles[i]);
@@ -133,6 +140,16 @@ numd_status numd_set_connections(numd_client *client, int count)
                               ND_MAX_CONNECTIONS, count);
     client->connections = count;
     return NUMD_OK;
+}
+
+void numd_set_staging(numd_client *client, int allowed)
+{
+    if (!client) return;
+    for (int i = 0; i < ND_MAX_CONNECTIONS; i++)
+        nd_area_close(&client->areas[i]);
+    client->may_stage = allowed;
+    client->largest_area = 0;
+    client->next_probe = 0;
 }
 
 numd_status numd_set_ca_file(numd_client *client, const char *path)

@@ -1,11 +1,19 @@
 #pragma once
 
 #include <curl/curl.h>
+#include <stdatomic.h>
 
+#include "clients/c/area.h"
 #include "clients/c/error.h"
 #include "proto_json/json.h"
 
 #define ND_MAX_CONNECTIONS 64
+#define ND_REPLY_SIZES 251
+
+/* See reply_sizes.h. */
+typedef struct {
+    uint64_t call, bytes;
+} nd_reply_size;
 
 struct numd_client {
     nd_text url;         /* as it was given, for messages */
@@ -22,6 +30,13 @@ struct numd_client {
     int connections;
     CURL *handles[ND_MAX_CONNECTIONS];
 
+    /* See staging.h. An area belongs to the thread of its connection. */
+    bool may_stage;
+    _Atomic uint64_t largest_area; /* 0 unless the daemon is known to be near */
+    double next_probe, next_sweep;
+    nd_area areas[ND_MAX_CONNECTIONS];
+
+    nd_reply_size reply_sizes[ND_REPLY_SIZES];
     nd_json ops; /* the daemon's table, once a call has needed it */
 
     numd_progress progress;

@@ -6,6 +6,7 @@
 #include "clients/c/buffers.h"
 #include "clients/c/matrices.h"
 #include "clients/c/request.h"
+#include "clients/c/staging.h"
 #include "clients/c/stripes.h"
 #include "clients/c/tensor.h"
 
@@ -22,6 +23,7 @@ typedef struct {
     nd_triangles triangles; /* of tensor, once it is known */
     char if_match[16 + sizeof((nd_reply_head *)0)->etag];
     nd_meter meter;
+    uint64_t room; /* that a staging area should have for the opening reply */
 } download;
 
 /* One request's share of the tensor. The opening one is the one that starts at 0. */
@@ -86,6 +88,16 @@ static numd_status write_range(void *context, const void *bytes, size_t length)
     return NUMD_OK;
 }
 
+/* Only a range that is not packed asks to be staged. */
+static void *place_of_range(void *context, uint64_t *length)
+{
+    range *part = context;
+    char *place = (char *)part->down->tensor.data + part->at;
+    *length = part->end - part->at;
+    part->at = part->end;
+    return *length ? place : NULL;
+}
+
 static numd_status fetch_range(range *part, int connection)
 {
     download *down = part->down;
@@ -99,8 +111,9 @@ static numd_status fetch_range(range *part, int connection)
     request.headers[0] = part->end == WHOLE ? NULL : header;
     request.headers[1] = part->at == 0 ? NULL : down->if_match;
     request.meter = &down->meter;
-    request.receiver = (nd_receiver){part, begin_range, write_range};
-    ND_CLIENT_TRY(nd_request_send(down->client, &request));
+    request.receiver = (nd_receiver){part, begin_range, write_range, place_of_range};
+    if (!down->packing) request.reply_bytes = part->at == 0 ? down->room : part->end - part->at;
+    ND_CLIENT_TRY(nd_request_stage(down->client, &request));
     if (part->at == part->end) return NUMD_OK;
     return nd_error_raise(NUMD_BAD_REPLY, "the server sent fewer bytes than were asked for");
 }
@@ -116,20 +129,41 @@ static numd_status attempt(download *down, uint64_t opening_bytes)
     range opening = {down, 0, opening_bytes};
     down->meter.done = 0;
     ND_CLIENT_TRY(fetch_range(&opening, 0));
-    if (opening.end < down->meter.total)
+    const uint64_t rest = down->meter.total - opening.end;
+    ND_CLIENT_TRY(nd_prepare_staging(down->client, down->meter.total));
+    if (!down->packing && nd_stages_whole(down->client, rest))
+        ND_CLIENT_TRY(fetch_piece(down, 0, opening.end, rest));
+    else if (rest)
         ND_CLIENT_TRY(
             nd_stripes_run(down->client, opening.end, down->meter.total, fetch_piece, down));
     nd_meter_finish(down->client, &down->meter);
     return NUMD_OK;
 }
 
+/* Chooses how many bytes to ask for first, or WHOLE. A buffer of unknown size is not worth a new
+ * staging area, but it may as well use one that is there. */
+static uint64_t plan_opening(download *down, uint64_t known_bytes)
+{
+    const numd_client *client = down->client;
+    if (!nd_is_near(client)) return client->connections > 1 ? OPENING_BYTES : WHOLE;
+    if (down->allocates) {
+        down->room = ND_MIN(client->areas[0].bytes, ND_WHOLE_BYTES);
+        return ND_MAX(down->room, ND_STAGED_BYTES);
+    }
+    down->room = nd_stages_whole(client, known_bytes) ? known_bytes : 0;
+    return down->room ? WHOLE : ND_STAGED_BYTES;
+}
+
 /* One plain request is the last resort. It always sees one version, it needs no further
  * connection, and it can fetch an empty tensor, which has no range. */
 static numd_status fetch(download *down)
 {
+    const uint64_t known_bytes = down->allocates ? 0 : numd_tensor_bytes(&down->tensor);
     down->meter.inbound = true;
-    for (int i = 0; i < STRIPED_ATTEMPTS && down->client->connections > 1; i++) {
-        const numd_status status = attempt(down, OPENING_BYTES);
+    ND_CLIENT_TRY(nd_prepare_staging(down->client, known_bytes));
+    const uint64_t opening_bytes = plan_opening(down, known_bytes);
+    for (int i = 0; i < STRIPED_ATTEMPTS && opening_bytes != WHOLE; i++) {
+        const numd_status status = attempt(down, opening_bytes);
         if (nd_error_is(status, ND_BAD_RANGE) || nd_error_is(status, ND_BUSY)) break;
         if (!nd_error_is(status, ND_CHANGED)) return status;
     }

@@ -32,6 +32,12 @@ bool nd_error_is(numd_status status, nd_code code)
     return status == NUMD_REFUSED && !strcmp(last.code, nd_code_name(code));
 }
 
+bool nd_is_crowded(numd_status status)
+{
+    return nd_error_is(status, ND_QUOTA_EXCEEDED) || nd_error_is(status, ND_OUT_OF_MEMORY) ||
+           nd_error_is(status, ND_BUSY) || nd_error_is(status, ND_TOO_LARGE);
+}
+
 const char *numd_error_code(void)
 {
     return last.code;

@@ -36,6 +36,9 @@ static inline numd_status nd_error_adopt(nd_status st, numd_status status)
 
 /* Whether status is the daemon's refusal with that code. */
 bool nd_error_is(numd_status status, nd_code code);
+/* Whether the daemon lacked room for a request, whose tensors may yet fit if they go another way.
+ */
+bool nd_is_crowded(numd_status status);
 
 /* As ND_TRY. */
 #define ND_CLIENT_TRY(call)                                                                        \

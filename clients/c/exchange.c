@@ -1,5 +1,7 @@
 #include "clients/c/exchange.h"
 
+#include "clients/c/staging.h"
+
 /* libcurl sends a body of up to this size in one write with the headers, if it has it whole. */
 #define SHORT_BODY_BYTES (32 * ND_KIB)
 
@@ -24,9 +26,27 @@ static nd_status attach_body(nd_request *request, nd_encoder *encoder, nd_text *
     return nd_encoder_read(encoder, whole->data, request->length, &whole->length);
 }
 
-static numd_status feed_reply(void *decoder, const void *bytes, size_t length)
+typedef struct {
+    nd_decoder *decoder;
+    const nd_tensor_list *tensors; /* as the decoder has declared them */
+    size_t staged;                 /* so many of them have been taken from an area */
+} reply;
+
+static numd_status feed_reply(void *context, const void *bytes, size_t length)
 {
-    return nd_error_adopt(nd_decoder_feed(decoder, bytes, length), NUMD_BAD_REPLY);
+    const reply *in = context;
+    return nd_error_adopt(nd_decoder_feed(in->decoder, bytes, length), NUMD_BAD_REPLY);
+}
+
+static void *next_place(void *context, uint64_t *length)
+{
+    reply *in = context;
+    while (in->staged < in->tensors->count) {
+        const numd_tensor *tensor = &in->tensors->items[in->staged++].tensor;
+        *length = numd_tensor_bytes(tensor);
+        if (*length) return tensor->data;
+    }
+    return NULL;
 }
 
 static numd_status parse_results(const cJSON *metadata, nd_json *out)
@@ -51,9 +71,11 @@ static numd_status receive_tensors(numd_client *client, nd_request *request,
     options.limits.allows_packing = true;
     nd_decoder *decoder;
     ND_CLIENT_TRY(nd_error_adopt(nd_decoder_open(&options, &decoder), NUMD_INVALID));
-    request->receiver = (nd_receiver){.context = decoder, .write = feed_reply};
-    numd_status status = nd_request_send(client, request);
-    if (!status) status = nd_error_adopt(nd_decoder_finish(decoder), NUMD_BAD_REPLY);
+    reply in = {decoder, outputs};
+    request->receiver = (nd_receiver){&in, .write = feed_reply, next_place};
+    numd_status status = nd_request_stage(client, request);
+    /* Of a staged reply, the decoder sees only the header. */
+    if (!status && !in.staged) status = nd_error_adopt(nd_decoder_finish(decoder), NUMD_BAD_REPLY);
     if (!status && request->json) status = parse_results(filler.metadata, request->json);
     nd_decoder_close(decoder);
     return status;
@@ -69,7 +91,7 @@ numd_status nd_exchange(numd_client *client, nd_request request, nd_encoder *bod
     request.accept = outputs ? ND_FORMAT_SAFETENSORS : ND_FORMAT_JSON;
     if (!status)
         status = outputs ? receive_tensors(client, &request, outputs)
-                         : nd_request_send(client, &request);
+                         : nd_request_stage(client, &request);
     nd_text_free(&request.target);
     nd_text_free(&whole);
     return status;

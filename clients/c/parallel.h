@@ -16,6 +16,10 @@ typedef struct {
 
 /* Starts the tasks in order. After a failure no further task starts, but those under way run to
  * their end, so that the daemon holds nothing for them once this returns the first failure.
- * reporter may be NULL. */
+ * reporter may be NULL. A task that has others beside it gets no further threads from this. */
 numd_status nd_parallel_run(int threads, uint64_t count, nd_task task, void *context,
                             const nd_reporter *reporter);
+
+/* Does what memcpy does, on up to so many threads. One core moves a fraction of what the memory
+ * can, and far less into pages that it must fault in. */
+void nd_parallel_copy(int threads, void *dst, const void *src, uint64_t bytes);

@@ -15,6 +15,14 @@ static void take_header(const char *line, const char *name, char *value, size_t 
         snprintf(value, capacity, "%s", colon + 1 + strspn(colon + 1, " \t"));
 }
 
+static bool take_number(const char *line, const char *name, uint64_t *value)
+{
+    char digits[24] = "";
+    take_header(line, name, digits, sizeof digits);
+    if (digits[0]) *value = strtoull(digits, NULL, 10);
+    return digits[0];
+}
+
 void nd_reply_head_add(nd_reply_head *head, const char *line, size_t length)
 {
     char text[256] = {0};
@@ -29,9 +37,8 @@ void nd_reply_head_add(nd_reply_head *head, const char *line, size_t length)
     take_header(text, "ETag", head->etag, sizeof head->etag);
     take_header(text, "X-Numd-Dtype", head->dtype, sizeof head->dtype);
     take_header(text, "X-Numd-Shape", head->shape, sizeof head->shape);
-    char digits[24] = "";
-    take_header(text, "Content-Length", digits, sizeof digits);
-    if (digits[0]) head->length = strtoull(digits, NULL, 10);
+    take_number(text, "Content-Length", &head->length);
+    head->is_staged |= take_number(text, "X-Numd-Staged-At", &head->staged_at);
 }
 
 numd_status nd_reply_head_spec(const nd_reply_head *head, nd_spec *out)

@@ -14,6 +14,8 @@ typedef struct {
     char etag[128];
     char dtype[16];
     char shape[sizeof(nd_shape_text)];
+    bool is_staged; /* its tensors lie in the request's staging area, from staged_at on */
+    uint64_t staged_at;
 } nd_reply_head;
 
 /* Takes in one line of a reply's head. A status line starts it afresh. */

@@ -60,6 +60,13 @@ void nd_meter_report(const numd_client *client, nd_meter *meter)
         meter->cancelled = true;
 }
 
+numd_status nd_meter_check(const numd_client *client, const nd_request *request)
+{
+    if (request->connection == 0) nd_meter_report(client, request->meter);
+    if (!request->meter->cancelled) return NUMD_OK;
+    return nd_error_raise(NUMD_CANCELLED, "the transfer was cancelled");
+}
+
 void nd_meter_finish(const numd_client *client, const nd_meter *meter)
 {
     if (client->progress) client->progress(client->progress_context, meter->total, meter->total);
@@ -137,10 +144,9 @@ static int on_progress(void *context, curl_off_t to_receive, curl_off_t received
     if (!meter->is_manual) meter->done += moved - ex->metered;
     ex->metered = moved;
 
-    if (ex->request->connection == 0) nd_meter_report(ex->client, meter);
-    if (!meter->cancelled) return 0;
-    ex->stopped = nd_error_raise(NUMD_CANCELLED, "the transfer was cancelled");
-    return 1;
+    const numd_status status = nd_meter_check(ex->client, ex->request);
+    if (status) ex->stopped = status;
+    return status != NUMD_OK;
 }
 
 static int on_attempt(void *context, char *peer, char *self, int peer_port, int self_port)
@@ -170,7 +176,9 @@ static struct curl_slist *list_headers(const numd_client *client, const nd_reque
                            client->name_header.data,
                            client->token_header.data,
                            request->headers[0],
-                           request->headers[1]};
+                           request->headers[1],
+                           request->staging_headers[0],
+                           request->staging_headers[1]};
 
     struct curl_slist *list = NULL;
     for (size_t i = 0; i < ND_COUNT(lines); i++) {

@@ -22,6 +22,9 @@ typedef struct {
     /* Once, before any write, even if the body is empty. May be NULL. */
     numd_status (*begin)(void *context, const nd_reply_head *head);
     numd_status (*write)(void *context, const void *bytes, size_t length);
+    /* For a staged reply, once its body has been written: gives the memory that its next tensor is
+     * to fill, or NULL after the last. */
+    void *(*next_place)(void *context, uint64_t *length);
 } nd_receiver;
 
 typedef struct {
@@ -29,7 +32,9 @@ typedef struct {
     const char *method;
     nd_text target; /* path and query, escaped; sending frees it */
     nd_format content_type, accept;
-    const char *headers[2]; /* further lines, or NULL */
+    const char *headers[2];         /* further lines, or NULL */
+    const char *staging_headers[2]; /* the same, for staging.c */
+    uint64_t reply_bytes;           /* that a staging area should have room for */
 
     /* The body is length bytes of body or of encoder; with neither there is none. */
     const void *body;
@@ -65,6 +70,8 @@ numd_status nd_request_json(numd_client *client, const char *path, nd_json *out)
 /* Tells the progress callback, if there is one, how far a transfer is. The callback may cancel the
  * meter. Only the caller's thread may report. */
 void nd_meter_report(const numd_client *client, nd_meter *meter);
+/* Reports a request's meter if this is the caller's thread, and fails if it has been cancelled. */
+numd_status nd_meter_check(const numd_client *client, const nd_request *request);
 /* Tells the progress callback that a transfer is whole. */
 void nd_meter_finish(const numd_client *client, const nd_meter *meter);
 /* Does the same, but fails if the transfer was cancelled too late for any request to notice. */

@@ -6,6 +6,7 @@
 #include "clients/c/call_request.h"
 #include "clients/c/op_table.h"
 #include "clients/c/parallel.h"
+#include "clients/c/staging.h"
 #include "clients/c/stripes.h"
 
 #define SMALLEST_BATCH (4 * ND_MIB)
@@ -24,6 +25,7 @@ typedef struct {
     uint64_t count;
     nd_meter meter;
     pthread_mutex_t lock; /* guards the list of the call's outputs, but not their data */
+    uint64_t reply_bytes;
 } slicing;
 
 /* A range of the flattened batch. */
@@ -165,8 +167,9 @@ static numd_status run_slice(void *context, int connection, uint64_t index)
         if (item->kind == ND_ITEM_TENSOR) item->tensor = part_of(&item->tensor, &part);
     }
     nd_call_choose_packing(&call, all->row, 1);
-    const numd_status status =
-        nd_call_send(&call, (nd_request){connection, .meter = &all->meter}, NULL);
+    const numd_status status = nd_call_send(
+        &call, (nd_request){connection, .meter = &all->meter, .reply_bytes = all->reply_bytes},
+        NULL);
     all->meter.done += numd_tensor_bytes(matrices_of(&call, all->row));
     nd_tensor_list_clear(&call.outputs);
     free(call.items);
@@ -184,6 +187,10 @@ numd_status nd_run_in_slices(numd_call *call, const cJSON *row)
                    count_slices(bytes, client->connections),
                    {.total = bytes, .is_manual = true},
                    PTHREAD_MUTEX_INITIALIZER};
+    /* With room for the longest slice, a staging area is made only once. */
+    const int64_t batch = nd_shape_count(&all.batch);
+    const uint64_t longest = batch * ND_MIN(all.count, FULL_UNITS) / units_before(all.count) + 1;
+    all.reply_bytes = nd_room_beside(longest * (bytes / batch));
     ND_CLIENT_TRY(nd_parallel_run(client->connections, all.count, run_slice, &all,
                                   &(nd_reporter){client, &all.meter}));
     return nd_meter_conclude(client, &all.meter);

@@ -7,6 +7,7 @@
 #include "clients/c/call.h"
 #include "clients/c/exchange.h"
 #include "clients/c/optimizer.h"
+#include "clients/c/staging.h"
 
 struct numd_step {
     numd_optimizer *optimizer;
@@ -132,6 +133,8 @@ static numd_status send_step(const numd_step *step, nd_json *results)
     numd_status status = nd_error_adopt(as_json ? encode_as_json(call, &body)
                                                 : nd_call_encode_tensors(call, NULL, &body),
                                         NUMD_INVALID);
+    const uint64_t bytes = !status && body && !as_json ? nd_encoder_bounds(body).least : 0;
+    if (!status) status = nd_prepare_staging(call->client, bytes);
     if (!status) {
         nd_request request = make_request(step);
         request.content_type = as_json ? ND_FORMAT_JSON : ND_FORMAT_SAFETENSORS;

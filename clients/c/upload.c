@@ -5,6 +5,7 @@
 
 #include "clients/c/buffers.h"
 #include "clients/c/request.h"
+#include "clients/c/staging.h"
 #include "clients/c/stripes.h"
 #include "clients/c/tensor.h"
 #include "clients/c/tensor_list.h"
@@ -41,7 +42,7 @@ static numd_status put_whole(numd_client *client, const char *name, const numd_t
     if (meter.total) request.body = tensor->data;
     request.length = meter.total;
     request.meter = &meter;
-    ND_CLIENT_TRY(nd_request_send(client, &request));
+    ND_CLIENT_TRY(nd_request_stage(client, &request));
     nd_meter_finish(client, &meter);
     return NUMD_OK;
 }
@@ -76,7 +77,7 @@ static numd_status send_piece(void *context, int connection, uint64_t offset, ui
     request.meter = &up->meter;
     if (up->packing) return send_packed(up, &request, offset);
     request.body = (const char *)up->tensor->data + offset;
-    return nd_request_send(up->client, &request);
+    return nd_request_stage(up->client, &request);
 }
 
 static numd_status fill(numd_client *client, const char *name, const numd_tensor *tensor,
@@ -91,12 +92,6 @@ static numd_status fill(numd_client *client, const char *name, const numd_tensor
     upload up = {client, name, tensor, packing, {.total = nd_triangles_of(&spec, packing).bytes}};
     ND_CLIENT_TRY(nd_stripes_run(client, 0, up.meter.total, send_piece, &up));
     return nd_meter_conclude(client, &up.meter);
-}
-
-bool nd_is_crowded(numd_status status)
-{
-    return nd_error_is(status, ND_QUOTA_EXCEEDED) || nd_error_is(status, ND_OUT_OF_MEMORY) ||
-           nd_error_is(status, ND_BUSY) || nd_error_is(status, ND_TOO_LARGE);
 }
 
 numd_status nd_temporary_upload(numd_client *client, const numd_tensor *tensor,
@@ -133,7 +128,9 @@ numd_status numd_put(numd_client *client, const char *name, const numd_tensor *t
     ND_CLIENT_TRY(nd_buffer_check(client, name));
     ND_CLIENT_TRY(nd_tensor_check(tensor));
     nd_temporary temporary = {0};
-    if (nd_worth_striping(client, numd_tensor_bytes(tensor))) {
+    const uint64_t bytes = numd_tensor_bytes(tensor);
+    ND_CLIENT_TRY(nd_prepare_staging(client, bytes));
+    if (nd_worth_striping(client, bytes) && !nd_stages_whole(client, bytes)) {
         ND_CLIENT_TRY(try_name(client, name));
         ND_CLIENT_TRY(nd_temporary_upload(client, tensor, ND_UNPACKED, &temporary));
     }

@@ -194,13 +194,13 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         client_test(every_dtype_and_rank_comes_back),
-        client_test(odd_sizes_survive_striping),
+        both_ways(odd_sizes_survive_striping),
         client_test(names_are_escaped),
         client_test(get_into_wants_the_same_dtype_and_shape),
         client_test(clients_are_apart),
-        client_test(a_put_needs_no_more_room_than_one_request),
-        client_test(a_cancelled_put_leaves_the_old_buffer),
-        client_test(a_get_never_mixes_versions),
+        both_ways(a_put_needs_no_more_room_than_one_request),
+        both_ways(a_cancelled_put_leaves_the_old_buffer),
+        both_ways(a_get_never_mixes_versions),
         scratch_test(a_unix_socket_serves_too),
     };
     return cmocka_run_group_tests(tests, start_shared_daemon, stop_shared_daemon);

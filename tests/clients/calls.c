@@ -296,7 +296,7 @@ int main(void)
         client_test(a_zero_pivot_is_refused_unless_check_is_off),
         client_test(arguments_arrive_and_outputs_are_named),
         client_test(a_stored_factor_serves_later_calls),
-        client_test(large_calls_leave_no_temporaries),
+        both_ways(large_calls_leave_no_temporaries),
         client_test(a_program_is_a_call),
         client_test(a_program_must_be_a_json_object),
     };

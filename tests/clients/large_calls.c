@@ -1,6 +1,4 @@
 /* However a large call travels, it gives the bits and the errors of the same call on buffers. */
-#include <curl/curl.h>
-
 #include "common/element.h"
 #include "tests/clients/support.h"
 
@@ -14,7 +12,8 @@ typedef struct {
 
 static const question cholesky = {"cholesky", "a", "factor"};
 
-/* These go as one request, as slices, as slices of whole matrices, and in stripes. */
+/* Unless they are staged, these go as one request, as slices, as slices of whole matrices, and in
+ * stripes. */
 static const numd_tensor shapes[] = {{NUMD_F32, 3, {49, 97, 97}},
                                      {NUMD_F32, 4, {7, 151, 33, 33}},
                                      {NUMD_F64, 3, {3, 450, 450}},
@@ -177,53 +176,44 @@ static void failures_are_counted_over_the_whole_batch(void **state)
     numd_tensor_free(&a);
 }
 
-static size_t append(char *bytes, size_t size, size_t count, void *text)
-{
-    nd_text_append(text, bytes, size * count);
-    return size * count;
-}
-
-/* Returns the bytes of all the bodies that the daemon has received and sent. */
-static double traffic(void)
-{
-    nd_text page = {0};
-    char url[sizeof shared_daemon.url + 16];
-    snprintf(url, sizeof url, "%s/metrics", shared_daemon.url);
-    CURL *curl = curl_easy_init();
-    curl_easy_setopt(curl, CURLOPT_URL, url);
-    curl_easy_setopt(curl, CURLOPT_PROXY, "");
-    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, append);
-    curl_easy_setopt(curl, CURLOPT_WRITEDATA, &page);
-    assert_int_equal(curl_easy_perform(curl), CURLE_OK);
-    curl_easy_cleanup(curl);
-    double bytes = 0;
-    for (char *rest = page.data, *line; (line = strsep(&rest, "\n"));)
-        if (strstr(line, "numd_received_bytes") == line || strstr(line, "numd_sent_bytes") == line)
-            bytes += strtod(strrchr(line, ' '), NULL);
-    nd_text_free(&page);
-    return bytes;
-}
-
 /* Returns the share of its input's and its output's bytes that a factorization sends. */
 static double share_sent(numd_client *client, numd_tensor shape)
 {
     numd_tensor a = positive_definite(shape), factor;
-    const double before = traffic();
+    const double before = traffic_of(&shared_daemon);
     assert_done(numd_cholesky(client, &a, &factor));
     numd_tensor_free(&factor);
     numd_tensor_free(&a);
-    return (traffic() - before) / 2 / (double)numd_tensor_bytes(&shape);
+    return (traffic_of(&shared_daemon) - before) / 2 / (double)numd_tensor_bytes(&shape);
+}
+
+/* The daemon counts a request after its reply, so the count can slip into the next call. */
+static void assert_share_sent(numd_client *client, numd_tensor shape, double wanted)
+{
+    double share = 1;
+    for (int tries = 0; tries < 5 && !(fabs(share - wanted) <= 0.03); tries++)
+        share = share_sent(client, shape);
+    assert_near(share, wanted, 0.03);
 }
 
 static void half_of_the_bytes_travel(void **state)
 {
-    for (size_t i = 0; i < ND_COUNT(shapes); i++) {
-        /* The daemon counts a request after its reply, so the count can slip into the next call. */
-        double share = 1;
-        for (int tries = 0; tries < 5 && !(fabs(share - 0.52) <= 0.03); tries++)
-            share = share_sent(*state, shapes[i]);
-        assert_near(share, 0.52, 0.03);
-    }
+    for (size_t i = 0; i < ND_COUNT(shapes); i++)
+        assert_share_sent(*state, shapes[i], 0.52);
+}
+
+static void next_to_nothing_travels(void **state)
+{
+    for (size_t i = 0; i < ND_COUNT(shapes); i++)
+        assert_share_sent(*state, shapes[i], 0);
+}
+
+static void a_reply_may_be_larger_than_its_area(void **state)
+{
+    numd_tensor a = positive_definite((numd_tensor){NUMD_F16, 3, {99, 97, 97}});
+    for (int round = 0; round < 2; round++)
+        assert_same_answer(*state, cholesky, &a, NUMD_OK);
+    numd_tensor_free(&a);
 }
 
 static int cancel_once_begun(void *context, uint64_t done, uint64_t total)
@@ -246,13 +236,15 @@ static void slices_can_be_cancelled(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        client_test(factors_and_inverses_have_the_same_bits),
-        client_test(right_sides_are_sliced_with_their_matrices),
-        client_test(one_element_above_the_diagonal_is_enough_for_a_refusal),
-        client_test(arguments_say_which_triangle_travels),
-        client_test(failures_are_counted_over_the_whole_batch),
-        client_test(half_of_the_bytes_travel),
-        client_test(slices_can_be_cancelled),
+        both_ways(factors_and_inverses_have_the_same_bits),
+        both_ways(right_sides_are_sliced_with_their_matrices),
+        both_ways(failures_are_counted_over_the_whole_batch),
+        sending_test(slices_can_be_cancelled),
+        both_ways(one_element_above_the_diagonal_is_enough_for_a_refusal),
+        both_ways(arguments_say_which_triangle_travels),
+        sending_test(half_of_the_bytes_travel),
+        client_test(next_to_nothing_travels),
+        client_test(a_reply_may_be_larger_than_its_area),
     };
     return cmocka_run_group_tests(tests, start_shared_daemon, stop_shared_daemon);
 }

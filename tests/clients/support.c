@@ -1,5 +1,6 @@
 #include "tests/clients/support.h"
 
+#include <curl/curl.h>
 #include <ftw.h>
 #include <glob.h>
 #include <limits.h>
@@ -56,6 +57,13 @@ int open_client(void **state)
     return 0;
 }
 
+int open_sending_client(void **state)
+{
+    const int failed = open_client(state);
+    numd_set_staging(*state, 0);
+    return failed;
+}
+
 static void delete_buffer(void *client, const char *name, const numd_tensor *description)
 {
     (void)description;
@@ -98,6 +106,32 @@ size_t count_buffers(numd_client *client, const char *prefix)
     size_t count = 0;
     assert_done(numd_list(client, prefix, count_buffer, &count));
     return count;
+}
+
+static size_t append(char *bytes, size_t size, size_t count, void *text)
+{
+    nd_text_append(text, bytes, size * count);
+    return size * count;
+}
+
+double traffic_of(const test_daemon *daemon)
+{
+    nd_text page = {0};
+    char url[sizeof daemon->url + 16];
+    snprintf(url, sizeof url, "%s/metrics", daemon->url);
+    CURL *curl = curl_easy_init();
+    curl_easy_setopt(curl, CURLOPT_URL, url);
+    curl_easy_setopt(curl, CURLOPT_PROXY, "");
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, append);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, &page);
+    assert_int_equal(curl_easy_perform(curl), CURLE_OK);
+    curl_easy_cleanup(curl);
+    double bytes = 0;
+    for (char *rest = page.data, *line; (line = strsep(&rest, "\n"));)
+        if (strstr(line, "numd_received_bytes") == line || strstr(line, "numd_sent_bytes") == line)
+            bytes += strtod(strrchr(line, ' '), NULL);
+    nd_text_free(&page);
+    return bytes;
 }
 
 numd_tensor random_tensor(numd_tensor description, uint64_t seed)

@@ -22,9 +22,17 @@ int open_client(void **state);
 int close_client(void **state);
 #define client_test(test) cmocka_unit_test_setup_teardown(test, open_client, close_client)
 
+/* The same with a client that does not stage, as if the daemon were on another host. */
+int open_sending_client(void **state);
+#define sending_test(test)                                                                         \
+    ((struct CMUnitTest){#test " (sent)", test, open_sending_client, close_client})
+#define both_ways(test) client_test(test), sending_test(test)
+
 /* In the working folder. */
 size_t count_files(void);
 size_t count_buffers(numd_client *client, const char *prefix);
+/* The bytes of all the bodies that the daemon has received and sent. */
+double traffic_of(const test_daemon *daemon);
 
 #define assert_done(call)                                                                          \
     do {                                                                                           \

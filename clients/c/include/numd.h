@@ -97,6 +97,11 @@ NUMD_API void numd_close(numd_client *client);
 /* How many connections share a large tensor: 1 to 64, at first 8. */
 NUMD_API numd_status numd_set_connections(numd_client *client, int count);
 
+/* Whether large tensors may go through memory that is shared with a daemon on the same host. At
+ * first they may, unless NUMD_STAGING is 0. Results are the caller's private memory either way.
+ * The client keeps the shared memory for reuse, and lets go of it here and in numd_close. */
+NUMD_API void numd_set_staging(numd_client *client, int allowed);
+
 /* For https: trusts the certificates in this PEM file instead of the system's, or with NULL the
  * system's again. At first it is NUMD_CA_FILE. Copies path, and reads the file when it connects. */
 NUMD_API numd_status numd_set_ca_file(numd_client *client, const char *path);
