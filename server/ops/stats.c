@@ -9,6 +9,7 @@
 /* ---- Quantiles ---- */
 
 enum { NUM_QUANTILES, OFFSET };
+enum { MULTIPLY_ADDS_TO_SORT = 32 }; /* what sorting costs for each element */
 
 typedef struct {
     int wanted;
@@ -122,6 +123,7 @@ static nd_status plan_quantiles(nd_frame *frame)
         return nd_fail(ND_BAD_ARGUMENT, "x has %" PRId64 " elements, and an estimate takes %d",
                        count, ND_MOST_QUANTILES);
     frame->waits = count > ND_QUANTILE_CHUNK; /* The quantiles of one chunk are exact. */
+    frame->multiply_adds = MULTIPLY_ADDS_TO_SORT * (double)count;
     return nd_plan_vector(frame, 0, ND_F32, frame->arguments[NUM_QUANTILES].integer);
 }
 

@@ -23,6 +23,7 @@ from ._pages import keep_from_children
 from ._tensors import Array, Bytes, CudaTensor, HostTensor, Sink, Spec, torch_dtype
 
 _ALIGNMENT = 256
+_KEPT_VIEWS = 64
 
 _leases: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -138,6 +139,7 @@ class CudaArea(Area):
     ) -> None:
         self._device = device
         self._torch = sys.modules["torch"]
+        self._views: dict[tuple[int, Spec], Array] = {}
         super().__init__(offer, when_gone)
 
     def fill(self, tensors: Sequence[HostTensor]) -> int:
@@ -163,10 +165,17 @@ class CudaArea(Area):
         return sink.copy_of(self._view(spec))
 
     def settle(self) -> None:
-        self._torch.cuda.current_stream(self._device).synchronize()
+        self._torch.cuda.current_stream(self._device.index).synchronize()
 
     def _view(self, spec: Spec) -> Array:
-        return self._bytes[self._span(spec.nbytes)].view(torch_dtype(spec.dtype)).view(spec.shape)
+        """Calls in a loop need the same views, and making one takes as long as queuing a copy."""
+        span = self._span(spec.nbytes)
+        if (view := self._views.get((span.start, spec))) is None:
+            if len(self._views) >= _KEPT_VIEWS:
+                self._views.clear()
+            view = self._bytes[span].view(torch_dtype(spec.dtype)).view(spec.shape)
+            self._views[span.start, spec] = view
+        return view
 
     def _map(self, descriptor: int) -> None:
         window = self._window(descriptor, self._device.index)

@@ -71,18 +71,23 @@ def get_each(transport: Transport, sinks: Mapping[str, Sink], specs: Mapping[str
     out not to be ranges of one version.
     """
     large = [name for name in sinks if specs[name].nbytes > _PIECE_BYTES]
-    landings = {name: sinks[name].open(specs[name]).data for name in large}
-    versions: dict[str, set[str | None]] = {name: set() for name in large}
+    # Each of torch's calls lets go of the GIL, which is slow to get back among many threads.
+    landings = {name: sink.open(specs[name]).data for name, sink in sinks.items()}
+    versions: dict[str, set[str | None]] = {name: set() for name in sinks}
 
     def fetch(task: tuple[str, slice | None]) -> None:
         name, piece = task
         if piece is None:
-            return _fetch_whole(transport, name, sinks[name], specs[name].nbytes)
-        with transport.open(_range_request(name, piece, {})) as reply:
-            fits = reply.status == 206 and _spec(reply) == specs[name]
+            request = Request("GET", buffer_target(name), accept=RAW)
+        else:
+            request = _range_request(name, piece, {})
+        landing = landings[name][piece or slice(None)]
+        request.reply_bytes = len(landing)
+        with transport.open(request) as reply:
+            fits = reply.status == (206 if piece else 200) and _spec(reply) == specs[name]
             versions[name].add(reply.headers["ETag"] if fits else None)
             if fits:
-                _receive(reply, landings[name][piece])
+                _receive(reply, landing)
 
     tasks: list[tuple[str, slice | None]] = [
         (name, slice(at, at + _PIECE_BYTES))
@@ -93,7 +98,7 @@ def get_each(transport: Transport, sinks: Mapping[str, Sink], specs: Mapping[str
     small = sorted(sinks.keys() - large, key=lambda name: -specs[name].nbytes)
     _run_side_by_side(fetch, tasks + [(name, None) for name in small], transport.connections)
     for name, sink in sinks.items():
-        if name in versions and (len(versions[name]) > 1 or None in versions[name]):
+        if len(versions[name]) > 1 or None in versions[name]:
             get(transport, name, sink, specs[name].nbytes)
         else:
             sink.finish()
@@ -108,10 +113,9 @@ def _run_side_by_side(
         _stripes.run(fetch, tasks, 1)
 
 
-def _fetch_whole(transport: Transport, name: str, sink: Sink, nbytes: int = 0) -> None:
+def _fetch_whole(transport: Transport, name: str, sink: Sink) -> None:
     """Always sees one version, and can fetch an empty tensor, which has no range."""
-    request = Request("GET", buffer_target(name), accept=RAW, reply_bytes=nbytes)
-    with transport.open(request) as reply:
+    with transport.open(Request("GET", buffer_target(name), accept=RAW)) as reply:
         _receive(reply, sink.open(_spec(reply)).data)
 
 

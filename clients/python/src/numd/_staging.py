@@ -17,7 +17,7 @@ from ._errors import Error, Restarted, is_absence
 from ._tensors import CudaTensor, HostTensor
 
 STAGED_BYTES = 256 << 10  # A socket carries less in about the time that an area's upkeep takes.
-CUDA_BYTES = 256 << 10
+CUDA_BYTES = 64 << 10  # The daemon's host computes smaller calls, so they are better sent.
 WHOLE_BYTES = 64 << 20  # More goes in stripes, whose copies overlap and whose areas stay small.
 _LARGEST_HOST_AREA = 256 << 20
 _SMALLEST_AREA = 4 << 20
@@ -145,7 +145,7 @@ class Staging:
     def note_reply(self, kind: Hashable, expected: int, results: Iterable[Any]) -> None:
         """Remembers the size of a reply's arrays and tensors for the next one of that kind."""
         nbytes = sum([aligned(result.nbytes) for result in results])
-        if nbytes != expected and max(nbytes, expected) >= STAGED_BYTES:
+        if nbytes != expected and max(nbytes, expected) >= CUDA_BYTES:
             if len(self._reply_sizes) >= _REMEMBERED_REPLIES:
                 self._reply_sizes.clear()
             self._reply_sizes[kind] = nbytes

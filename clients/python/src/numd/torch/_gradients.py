@@ -29,10 +29,11 @@ class GradientBuffer:
     def __init__(self, member: Member, memory: Tensor) -> None:
         self.memory = memory
         self.reference = Buffer(member.grad_name, dtype_name(member.dtype), tuple(member.shape))
+        self._address = memory.data_ptr()
         self._loan: Tensor | None = None
 
     def holds(self, grad: Tensor) -> bool:
-        return grad.data_ptr() == self.memory.data_ptr() and grad.is_contiguous()
+        return grad.data_ptr() == self._address and grad.is_contiguous()
 
     @property
     def is_lent(self) -> bool:
