@@ -11,9 +11,15 @@
 #include <unistd.h>
 
 #include "clients/c/reply.h"
+#include "clients/c/tensor.h"
 
 #define PATIENCE_SECONDS 10
 #define LONGEST_WORD 64
+/* The daemon pins this much at a time, and pages that are pinned can no longer be merged. */
+#define WIDENING_STEP (4 * ND_MIB)
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux has it from 6.1 on, but glibc names it only from 2.37 on. */
+#endif
 
 /* The offer may come from another host, and what it names here may be any socket. So no more of it
  * than a plain word is ever passed on. */
@@ -63,13 +69,28 @@ static int redeem(int lease, const char *ticket)
     return -1;
 }
 
+/* Maps the file where a huge page can start. */
+static void *map_aligned(int descriptor, size_t bytes)
+{
+    char *room =
+        mmap(NULL, bytes + ND_HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return room;
+    const size_t before = -(uintptr_t)room % ND_HUGE_PAGE_BYTES;
+    if (before) munmap(room, before);
+    munmap(room + before + bytes, ND_HUGE_PAGE_BYTES - before);
+    void *data =
+        mmap(room + before, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+    if (data == MAP_FAILED) munmap(room + before, bytes);
+    return data;
+}
+
 /* Takes over the descriptor. */
 static bool map(int descriptor, nd_area *out)
 {
     struct stat file;
-    void *data = fstat(descriptor, &file)
-                     ? MAP_FAILED
-                     : mmap(NULL, file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    const bool is_area =
+        !fstat(descriptor, &file) && file.st_size > 0 && file.st_size % ND_HUGE_PAGE_BYTES == 0;
+    void *data = is_area ? map_aligned(descriptor, file.st_size) : MAP_FAILED;
     close(descriptor);
     if (data == MAP_FAILED) return false;
     /* A child would otherwise keep the pages for as long as it lives. */
@@ -110,6 +131,19 @@ void nd_area_close_if_gone(nd_area *area)
     if (!area->data) return;
     if (area->process != getpid() || poll(&(struct pollfd){area->lease, POLLIN}, 1, 0) > 0)
         nd_area_close(area);
+}
+
+void nd_area_widen(nd_area *area, uint64_t bytes)
+{
+    const uint64_t end = ND_MIN((uint64_t)nd_round_up(bytes, WIDENING_STEP), area->bytes);
+    for (; area->widened < end; area->widened += ND_HUGE_PAGE_BYTES) {
+        /* Most hosts give shared memory huge pages only by merging, which needs a page to begin. */
+        char *page = area->data + area->widened;
+        (void)*(volatile char *)page;
+        if (!madvise(page, ND_HUGE_PAGE_BYTES, MADV_COLLAPSE)) continue;
+        area->widened = area->bytes;
+        return;
+    }
 }
 
 char *nd_area_range(nd_area *area, uint64_t offset, uint64_t length)

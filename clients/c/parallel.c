@@ -6,8 +6,10 @@
 #include <string.h>
 #include <time.h>
 
-/* This is a huge page, which two threads should not both wait to have cleared. */
-#define COPIED_PART (2 * ND_MIB)
+#include "clients/c/tensor.h"
+
+/* Two threads should not both wait to have the same huge page cleared. */
+#define COPIED_PART ND_HUGE_PAGE_BYTES
 
 static _Thread_local bool has_company; /* other threads share the tasks that this one is running */
 

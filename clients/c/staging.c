@@ -52,7 +52,9 @@ static nd_area *find_area(numd_client *client, int connection, uint64_t bytes, u
     nd_area *area = &client->areas[connection];
     nd_area_close_if_gone(area);
     if (area->bytes < bytes) renew_area(client, connection, ND_MIN(roomy(bytes), largest));
-    return area->bytes >= bytes ? area : NULL;
+    if (area->bytes < bytes) return NULL;
+    nd_area_widen(area, bytes);
+    return area;
 }
 
 numd_status nd_prepare_staging(numd_client *client, uint64_t bytes)

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define HUGE_PAGE (2 * ND_MIB)
 #define CACHE_LINE 64
 
 static nd_status check_description(const numd_tensor *tensor)
@@ -46,8 +45,8 @@ numd_status numd_tensor_alloc(numd_tensor *tensor)
     tensor->data = NULL;
     ND_CLIENT_TRY(nd_error_adopt(check_description(tensor), NUMD_INVALID));
     const uint64_t bytes = numd_tensor_bytes(tensor);
-    const bool large = bytes >= 2 * HUGE_PAGE;
-    if (posix_memalign(&tensor->data, large ? HUGE_PAGE : CACHE_LINE, ND_MAX(bytes, 1)))
+    const bool large = bytes >= 2 * ND_HUGE_PAGE_BYTES;
+    if (posix_memalign(&tensor->data, large ? ND_HUGE_PAGE_BYTES : CACHE_LINE, ND_MAX(bytes, 1)))
         return nd_error_no_memory();
     /* Faulting small pages in costs more than receiving the bytes that fill them. */
     if (large) madvise(tensor->data, bytes, MADV_HUGEPAGE);
