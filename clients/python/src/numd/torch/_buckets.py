@@ -20,6 +20,7 @@ from .._upload import CROWDED, TEMPORARY_SECONDS, Temporaries
 
 _BUCKET_BYTES = 8 << 20
 _ALIGNMENT = 256  # of a view's offset
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
@@ -29,6 +30,11 @@ class _Bucket:
     start: int
     stop: int
     pieces: dict[int, Tensor] = field(default_factory=dict)
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """A view as integers, which NumPy has in every width, and in which NaN equals itself."""
+    return tensor.detach().resolve_neg().view(_INTEGERS[tensor.itemsize])
 
 
 def cut(tensor: Tensor, limit: int) -> Sequence[Tensor]:
@@ -69,7 +75,7 @@ def _buckets(gradients: Mapping[int, Tensor]) -> Iterator[_Bucket]:
     """`gradients` are keyed by their offsets, in order."""
     bucket = _Bucket(0, 0)
     for offset, grad in gradients.items():
-        for piece in cut(grad.detach(), _BUCKET_BYTES):
+        for piece in cut(bits_of(grad), _BUCKET_BYTES):
             if bucket.stop - bucket.start >= _BUCKET_BYTES // 2:
                 yield bucket
                 bucket = _Bucket(offset, offset)
@@ -79,18 +85,34 @@ def _buckets(gradients: Mapping[int, Tensor]) -> Iterator[_Bucket]:
 
 
 def _send(transport: Transport, name: str, bucket: _Bucket) -> None:
-    # A copy that does not block goes to pinned memory, which torch keeps for the next bucket.
-    on_host = {
-        offset: piece.to("cpu", non_blocking=piece.is_cuda, memory_format=torch.contiguous_format)
-        for offset, piece in bucket.pieces.items()
-    }
-    for device in cards_of(bucket.pieces.values()):
-        torch.cuda.current_stream(device).record_event().synchronize()
+    where = buffer_target(name, offset=bucket.start)
+    body = [_from_card(bucket)] if cards_of(bucket.pieces.values()) else _in_place(bucket)
+    transport.json(Request("PATCH", where, body, RAW))
+
+
+def _from_card(bucket: _Bucket) -> memoryview:
+    """The bucket in pinned memory, which torch keeps for the next one.
+
+    NumPy makes the views, because each of torch's calls lets go of the GIL, and getting that back
+    among many threads takes longer than the copy.
+    """
+    size = bucket.stop - bucket.start
+    block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+    places, end = [], 0
+    for offset, piece in bucket.pieces.items():
+        begin = offset - bucket.start
+        block[end:begin], end = 0, begin + piece.nbytes
+        places.append(block[begin:end].view(f"i{piece.itemsize}").reshape(piece.shape))
+    torch._foreach_copy_(list(map(torch.from_numpy, places)), list(bucket.pieces.values()))
+    return block.data
+
+
+def _in_place(bucket: _Bucket) -> list[memoryview]:
     body, end = [], bucket.start
-    for offset, piece in on_host.items():
+    for offset, piece in bucket.pieces.items():
         body += [memoryview(bytes(offset - end)), to_host(piece).data.data]
         end = offset + piece.nbytes
-    transport.json(Request("PATCH", buffer_target(name, offset=bucket.start), body, RAW))
+    return body
 
 
 def cards_of(tensors: Iterable[Tensor]) -> set[torch.device]:

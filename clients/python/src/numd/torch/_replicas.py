@@ -9,7 +9,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from ._buckets import cut
+from ._buckets import bits_of, cut
 from ._members import Member
 
 _COMPARED_BYTES = 16 << 20  # of a replica, that lie on the card at one time
@@ -79,8 +79,7 @@ class Comparison:
 
 def _differs(param: Tensor, replica: Tensor) -> list[Tensor]:
     """A flag for each piece."""
-    bits = torch.int32 if param.dtype == torch.float32 else torch.int16  # NaN equals itself
-    ours, theirs = (cut(each.detach().view(bits), _COMPARED_BYTES) for each in (param, replica))
+    ours, theirs = (cut(bits_of(each), _COMPARED_BYTES) for each in (param, replica))
     return [
         piece.ne(known.to(piece.device, non_blocking=piece.is_cuda)).any()
         for piece, known in zip(ours, theirs, strict=True)
