@@ -1,7 +1,7 @@
 /* The daemon judges what a program says. This only adds inputs, stores and a ttl to it. */
 #include "clients/c/program.h"
 
-#include "proto_json/numeral.h"
+#include "proto_json/json_print.h"
 
 static const cJSON *part_of(const numd_call *call, const char *key)
 {
@@ -50,47 +50,6 @@ bool nd_program_stores(const numd_call *call)
 
 /* ---- The JSON that is sent ---- */
 
-/* Starts a list's item, or with a key an object's member. */
-static void begin_value(nd_text *out, const char *key)
-{
-    if (out->length && !strchr("[{", out->data[out->length - 1])) nd_text_print(out, ",");
-    if (!key) return;
-    nd_text_quote(out, key);
-    nd_text_print(out, ":");
-}
-
-/* The parser has checked the list, whose only strings are words such as "NaN". */
-static const char *end_of_bulk(const char *at)
-{
-    int depth = 0;
-    do {
-        depth += (*at == '[') - (*at == ']');
-        at++;
-    } while (depth > 0);
-    return at;
-}
-
-/* Numbers keep their spelling, which a double would lose for an integer past 2^53. */
-static void print_node(nd_text *out, const cJSON *node)
-{
-    const char *text = node->valuestring;
-    begin_value(out, node->string);
-    if (nd_json_is_bulk(node)) {
-        nd_text_append(out, text, (size_t)(end_of_bulk(text) - text));
-    } else if (cJSON_IsNumber(node)) {
-        nd_text_append(out, text, (size_t)(nd_numeral_end(text) - text));
-    } else if (cJSON_IsString(node)) {
-        nd_text_quote(out, text);
-    } else if (cJSON_IsArray(node) || cJSON_IsObject(node)) {
-        nd_text_print(out, cJSON_IsArray(node) ? "[" : "{");
-        for (const cJSON *child = node->child; child; child = child->next)
-            print_node(out, child);
-        nd_text_print(out, cJSON_IsArray(node) ? "]" : "}");
-    } else {
-        nd_text_print(out, cJSON_IsNull(node) ? "null" : cJSON_IsTrue(node) ? "true" : "false");
-    }
-}
-
 /* The key of the program's part that an item belongs to. */
 static const char *part_for(const nd_call_item *item)
 {
@@ -111,7 +70,7 @@ static const nd_call_item *find_item(const numd_call *call, const char *part, co
 static void print_item(nd_text *out, const nd_call_item *item)
 {
     if (nd_call_item_is_in_body(item)) return;
-    begin_value(out, item->key);
+    nd_json_begin_value(out, item->key);
     if (item->kind == ND_ITEM_ARGUMENT) {
         nd_argument_print_json(out, item->value);
     } else if (item->kind == ND_ITEM_STORE) {
@@ -128,10 +87,10 @@ static void print_extended(nd_text *out, const numd_call *call, const char *part
 {
     if (!find_item(call, part, NULL)) return;
     const cJSON *own = part_of(call, part);
-    begin_value(out, part);
+    nd_json_begin_value(out, part);
     nd_text_print(out, "{");
     for (const cJSON *member = own ? own->child : NULL; member; member = member->next)
-        if (!find_item(call, part, member->string)) print_node(out, member);
+        if (!find_item(call, part, member->string)) nd_json_print(out, member);
     for (size_t i = 0; i < call->item_count; i++)
         if (!strcmp(part_for(&call->items[i]), part)) print_item(out, &call->items[i]);
     nd_text_print(out, "}");
@@ -141,7 +100,7 @@ static void print_program(nd_text *out, const numd_call *call)
 {
     nd_text_print(out, "{");
     for (const cJSON *part = call->program.root->child; part; part = part->next)
-        if (!find_item(call, part->string, NULL)) print_node(out, part);
+        if (!find_item(call, part->string, NULL)) nd_json_print(out, part);
     print_extended(out, call, "inputs");
     print_extended(out, call, "store");
     const nd_call_item *ttl = find_item(call, "ttl", NULL);

@@ -7,7 +7,7 @@ target_link_libraries(numctl_files PUBLIC libnumd nd_proto
                                    PRIVATE PkgConfig::ARCHIVE PkgConfig::ZLIB)
 
 add_executable(numctl buffers.c call.c linalg.c main.c operands.c optimizers.c options.c
-                      program.c progress.c runs.c step.c system.c)
+                      program.c progress.c runs.c step.c system.c warnings.c)
 add_subdirectory(checkpoint)
 target_link_libraries(numctl PRIVATE numctl_files Threads::Threads)
 # One search path serves the build and the installed program. CMake would otherwise pad the

@@ -2,7 +2,8 @@
 #include <stdlib.h>
 
 #include "clients/cli/commands.h"
-#include "proto_json/json.h"
+#include "clients/cli/warnings.h"
+#include "proto_json/json_print.h"
 
 /* An operand. Until a file has been read for it, its tensor has no data. */
 typedef struct {
@@ -155,6 +156,132 @@ static const nd_labels *labels_of(const program *p, const char *name)
     return NULL;
 }
 
+/* ---- Warnings, as cholesky and solve give them ---- */
+
+static bool factors(const cJSON *call)
+{
+    const char *key = nd_matrix_key(string_of(call, "op"));
+    return key && !strcmp(key, "a");
+}
+
+/* These are the outputs in which a call tells of its rescues. */
+enum { JITTER, INFO, REPORTS };
+
+typedef struct {
+    char text[512]; /* is empty if the call cannot have that to report */
+} report_name;
+
+static report_name name_report(const cJSON *call, int report)
+{
+    const bool is_possible = report == JITTER ? cJSON_GetNumberValue(member_of(call, "jitter")) > 0
+                                              : cJSON_IsFalse(member_of(call, "check"));
+    const char *as = string_of(call, "as");
+    report_name name = {0};
+    if (factors(call) && *as && is_possible)
+        snprintf(name.text, sizeof name.text, "%s.%s", as, report == JITTER ? "jitter" : "info");
+    return name;
+}
+
+static bool is_returned(const program *p, const char *name)
+{
+    const cJSON *names = member_of(p->json.root, "return");
+    for (const cJSON *item = names ? names->child : NULL; item; item = item->next)
+        if (cJSON_IsString(item) && !strcmp(item->valuestring, name)) return true;
+    return false;
+}
+
+/* Whether more can be returned without hiding a fault in the program's "return" from the daemon. */
+static bool can_return_more(const program *p, const cJSON **first)
+{
+    const cJSON *names = member_of(p->json.root, "return");
+    if (nd_json_strings(cJSON_IsNull(names) ? NULL : names, "return", first).code) return false;
+    bool stores = cJSON_GetArraySize(member_of(p->json.root, "store")) > 0;
+    for (int i = 1; i < p->run->operand_count; i++)
+        stores |= nd_stored_output(p->run->operands[i]) != NULL;
+    return *first || stores;
+}
+
+/* Starts the call afresh if its program does not return all the reports. */
+static nd_status ask_for_reports(program *p)
+{
+    const cJSON *own = NULL;
+    if (!can_return_more(p, &own)) return nd_ok();
+    nd_text text = {0};
+    nd_text_print(&text, "{\"return\":[");
+    for (; own; own = own->next)
+        nd_json_print(&text, own);
+    const size_t own_length = text.length;
+    for (const cJSON *call = p->calls; call; call = call->next) {
+        for (int report = 0; report < REPORTS; report++) {
+            const report_name name = name_report(call, report);
+            if (!*name.text || is_returned(p, name.text)) continue;
+            nd_json_begin_value(&text, NULL);
+            nd_text_quote(&text, name.text);
+        }
+    }
+    nd_status st = nd_text_status(&text);
+    if (!st.code && text.length > own_length) {
+        nd_text_print(&text, "]");
+        for (const cJSON *part = p->json.root->child; part; part = part->next)
+            if (strcmp(part->string, "return")) nd_json_print(&text, part);
+        nd_text_print(&text, "}");
+        numd_call_free(p->call);
+        p->call = NULL;
+        st = nd_text_status(&text);
+        if (!st.code) st = nd_outcome(numd_program_new(p->run->client, text.data, &p->call));
+    }
+    nd_text_free(&text);
+    return st;
+}
+
+/* Warns by the reports, and drops those that only numctl asked for. */
+static void read_reports(const program *p)
+{
+    for (const cJSON *call = p->calls; call; call = call->next) {
+        const report_name names[REPORTS] = {name_report(call, JITTER), name_report(call, INFO)};
+        nd_warn_of_rescues(string_of(call, "as"), numd_call_output(p->call, names[JITTER].text),
+                           numd_call_output(p->call, names[INFO].text));
+        for (int report = 0; report < REPORTS; report++) {
+            numd_tensor unwanted;
+            if (!*names[report].text || is_returned(p, names[report].text)) continue;
+            numd_call_take(p->call, names[report].text, &unwanted);
+            numd_tensor_free(&unwanted);
+        }
+    }
+}
+
+/* Lists the matrices if a call factors them without saying which triangle it means. */
+static void add_if_in_doubt(const program *p, const char *name, const numd_tensor *matrices,
+                            nd_asymmetry_search *search)
+{
+    for (const cJSON *call = p->calls; call; call = call->next) {
+        const cJSON *upper = member_of(call, "upper");
+        if (!factors(call) || (upper && !cJSON_IsNull(upper)) || strcmp(string_of(call, "a"), name))
+            continue;
+        search->items[search->count++] = (nd_asymmetry){name, nd_batch_of(matrices)};
+        return;
+    }
+}
+
+static nd_status run_and_warn(const program *p)
+{
+    nd_asymmetry_search search = {
+        calloc(p->input_count + p->tensors.count + 1, sizeof(nd_asymmetry))};
+    if (!search.items) return nd_no_host_memory();
+    for (int i = 0; i < p->input_count; i++)
+        add_if_in_doubt(p, p->inputs[i].pair.key, &p->inputs[i].tensor, &search);
+    for (size_t i = 0; i < p->tensors.count; i++) {
+        const nd_named_tensor *own = &p->tensors.items[i];
+        if (!find_input(p, own->name)) add_if_in_doubt(p, own->name, &own->tensor, &search);
+    }
+    nd_begin_asymmetry_search(&search);
+    const nd_status st = nd_outcome(numd_call_run(p->call));
+    if (!st.code) read_reports(p);
+    nd_end_asymmetry_search(&search, !st.code, "give its call \"upper\": false");
+    free(search.items);
+    return st;
+}
+
 /* ---- The command ---- */
 
 static nd_status add_inputs(program *p)
@@ -177,8 +304,9 @@ static nd_status add_inputs(program *p)
 static nd_status run_program(program *p)
 {
     ND_TRY(read_program(p));
+    ND_TRY(ask_for_reports(p));
     ND_TRY(add_inputs(p));
-    ND_TRY(nd_outcome(numd_call_run(p->call)));
+    ND_TRY(run_and_warn(p));
     const char *path = p->run->options->output, *first = numd_call_output_name(p->call, 0);
     ND_TRY(nd_deliver_outputs(p->run, p->call, labels_of(p, first)));
     if (path && numd_call_output_name(p->call, 1) && !nd_file_holds_several(nd_file_kind_of(path)))

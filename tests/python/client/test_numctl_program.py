@@ -120,6 +120,45 @@ def test_labels_and_triangles_are_read_as_call_reads_them(numctl, matrix):
         assert_solved(" ".join(values))
 
 
+@pytest.mark.parametrize("op", [{"op": "cholesky"}, {"op": "spd_solve", "b": [[1], [1]]}])
+@pytest.mark.parametrize(
+    ("arguments", "report", "warning"),
+    [
+        ({"jitter": 0.5}, "jitter", "added up to 5 to the diagonal of 1 matrix"),
+        ({"check": False}, "info", "1 matrix is not positive definite, and gave NaN"),
+    ],
+)
+def test_a_rescue_is_warned_of_whatever_is_returned(numctl, client, op, arguments, report, warning):
+    calls = [{"a": [[[4]], [[-1]]], "as": "y", **op, **arguments}]
+    wanted = f"numctl: warning: y: {warning}\n"
+    for names in (["y"], [f"y.{report}", "y"]):
+        done = numctl("program", saved({"calls": calls, "return": names}), "-o", "y.safetensors")
+        assert done.stderr == wanted and set(load_file("y.safetensors")) == set(names)
+    done = numctl("program", saved({"calls": calls}), "store.y=kept")
+    assert (done.stdout, done.stderr) == ("", wanted) and client.get("kept").size == 2
+    assert "return" in numctl("program", "p.json", status=1).stderr
+
+
+def test_jitter_that_is_not_needed_goes_unmentioned(numctl):
+    for jitter in (0, 0.5):
+        calls = [CALLS[0] | {"jitter": jitter, "check": False}, CALLS[1]]
+        done = numctl("program", saved(WHOLE | {"calls": calls}))
+        assert_solved(done.stdout)
+        assert done.stderr == ""
+
+
+def test_asymmetry_is_warned_of_unless_the_call_names_a_triangle(numctl):
+    np.save("lower.npy", np.tril(A))
+    save_file({"a": np.tril(A), "b": B}, "p.safetensors", {"numd": json.dumps(SOLVE)})
+    for words in (["p.safetensors"], [saved(WHOLE), "a=lower.npy"]):
+        done = numctl("program", *words)
+        assert_solved(done.stdout)
+        assert "a: element [0, 1] is 0, but was read as its mirror image, 2;" in done.stderr
+    assert numctl("program", "p.safetensors", "a=a.npy").stderr == ""
+    calls = [CALLS[0] | {"upper": False}, CALLS[1]]
+    assert numctl("program", saved(WHOLE | {"calls": calls}), "a=lower.npy").stderr == ""
+
+
 def test_one_right_side_cannot_be_in_two_orders(numctl):
     calls = [{"op": "spd_solve", "a": a, "b": "b", "as": f"x{a}"} for a in "pq"]
     file = saved({"calls": calls, "return": ["xq"]})
