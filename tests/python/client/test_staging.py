@@ -317,8 +317,12 @@ def test_a_daemon_whose_socket_is_out_of_reach_is_asked_once(start_daemon, tmp_p
         assert areas(daemon) == 1 and wire_bytes(client) > 6 * x.nbytes
 
 
-def test_the_variable_turns_staging_off(daemon, monkeypatch):
-    monkeypatch.setenv("NUMD_STAGING", "0")
+@pytest.mark.parametrize("word", ["0", "False"])
+def test_the_variable_turns_staging_off(daemon, monkeypatch, word):
+    monkeypatch.setenv("NUMD_STAGING", "maybe")
+    with pytest.raises(ValueError, match="NUMD_STAGING"):
+        daemon.client()
+    monkeypatch.setenv("NUMD_STAGING", word)
     with daemon.client() as client:
         client.delete(client.put("x", noise(200_000)))
         assert wire_bytes(client) > 800_000

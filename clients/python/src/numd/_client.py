@@ -28,6 +28,15 @@ from ._tensors import Array, Sink, dtype_name, refuse_computed, to_outgoing
 
 _DEFAULT_URL = "http://127.0.0.1:7878"
 _MOST_CONNECTIONS = 64
+_NO, _YES = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
+
+
+def _staging_by_default() -> bool:
+    """It takes the words that libnumd takes."""
+    word = os.environ.get("NUMD_STAGING") or "1"
+    if word.lower() not in _NO + _YES:
+        raise ValueError(f"NUMD_STAGING is 1 or 0, not {word!r}")
+    return word.lower() in _YES
 
 
 class Client(LinearAlgebra):
@@ -71,7 +80,7 @@ class Client(LinearAlgebra):
         token = os.environ.get("NUMD_TOKEN") if token is None else token
         self._name = client or os.environ.get("NUMD_CLIENT") or (None if token else "default")
         trusted = os.fspath(ca_file) if ca_file else os.environ.get("NUMD_CA_FILE") or None
-        staging = os.environ.get("NUMD_STAGING") != "0" if staging is None else staging
+        staging = _staging_by_default() if staging is None else staging
         self._transport = Transport(url, self._name, token, timeout, connections, trusted, staging)
         self._ops: dict[str, Op] = {}
         self._dropped_jobs = DroppedJobs(self._transport)
