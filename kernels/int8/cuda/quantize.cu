@@ -1,7 +1,9 @@
 /* Statistics and codes.
+ *
  * Mapping: when only rows are scaled, a block holds a row of up to 32,768 elements in registers,
- *          finds its absmax and encodes it. Otherwise a warp takes a tile of 32 by 256, an octet to
- *          a lane, once to raise the maxima with integer atomics and once more to encode.
+ *          finds its absmax and encodes it. Its octets are those of the whole array, so that they
+ *          are aligned wherever the row starts. Otherwise a warp takes a tile of 32 by 256, an
+ *          octet to a lane, once to raise the maxima with integer atomics and once more to encode.
  * Traffic: x is read once by rows, and twice by tiles; each code is written once.
  * Bound:   memory. */
 #include "kernels/int8/cuda/stages.cuh"
@@ -22,28 +24,50 @@ __device__ float inlier(const nd_int8_quantization &task, const octet_of<T> &val
     return nd_int8_inlier(static_cast<float>(values[j]), task.x.limit);
 }
 
-/* Marks the octet's outliers, reports one that is not finite, and counts them. */
-template <typename T>
-__device__ int note_outliers(const nd_int8_quantization &task, const octet_of<T> &values,
-                             int64_t start, int64_t column)
+/* An outlier column tends to be one in every row, and atomics on one word take turns. */
+__device__ void set_marks(uint32_t *word, uint32_t bits)
 {
-    bool any = false;
-    for (int j = 0; j < octet_size; j++)
-        any |= nd_int8_is_outlier(static_cast<float>(values[j]), task.x.limit);
-    if (!any) return 0;
+    if (bits && bits & ~__ldcg(word)) atomicOr(word, bits);
+}
+
+/* It is NaN if any element is. Sixteen-bit elements are compared two at a time. */
+template <typename T>
+__device__ float largest_magnitude(const octet_of<T> &values)
+{
+    if constexpr (std::is_same_v<T, float>) {
+        unsigned most = 0;
+        for (const float value : values.at)
+            most = max(most, __float_as_uint(value) & INT32_MAX);
+        return __uint_as_float(most);
+    } else {
+        std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162> pairs[4];
+        memcpy(static_cast<void *>(pairs), values.at, sizeof pairs);
+        const auto most = __hmax2_nan(__hmax2_nan(__habs2(pairs[0]), __habs2(pairs[1])),
+                                      __hmax2_nan(__habs2(pairs[2]), __habs2(pairs[3])));
+        return static_cast<float>(__hmax_nan(most.x, most.y));
+    }
+}
+
+/* Zeroes the octet's outliers, marks them, reports one that is not finite, and counts them. The
+ * octet may start at any column, so its marks may lie in two words. */
+template <typename T>
+__device__ int take_out_outliers(const nd_int8_quantization &task, octet_of<T> &values,
+                                 int64_t start, int64_t column)
+{
+    if (!nd_int8_is_outlier(largest_magnitude(values), task.x.limit)) return 0;
 
     unsigned outliers = 0, bad = 0;
     for (int j = 0; j < octet_size; j++) {
         const float value = static_cast<float>(values[j]);
         outliers |= unsigned{nd_int8_is_outlier(value, task.x.limit)} << j;
         bad |= unsigned{nd_int8_is_outlier(value, INFINITY)} << j;
+        if (outliers >> j) values.set(j, T{});
     }
     if (bad) note_bad(task.first_bad, start + __ffs(static_cast<int>(bad)) - 1);
     if (task.marks) {
-        /* An outlier column tends to be one in every row, and atomics on one word take turns. */
-        uint32_t *const word = &task.marks[column / 32];
-        const uint32_t bits = outliers << column % 32;
-        if (bits & ~__ldcg(word)) atomicOr(word, bits);
+        const uint64_t bits = uint64_t{outliers} << column % 32;
+        set_marks(&task.marks[column / 32], static_cast<uint32_t>(bits));
+        set_marks(&task.marks[column / 32 + 1], static_cast<uint32_t>(bits >> 32));
     }
     return __popc(outliers);
 }
@@ -68,21 +92,24 @@ __global__ void __launch_bounds__(most_threads)
     __shared__ float warp_most[most_threads / warp_size];
     const int columns = static_cast<int>(task.x.extent.columns);
     const int64_t row = first + blockIdx.x, start = row * columns;
-    const auto column = [](int k) {
-        return static_cast<int>(k * blockDim.x + threadIdx.x) * octet_size;
+    /* The thread's octet k starts at this column. A row's first may start in the row before. */
+    const auto edge = [&](int k) {
+        return static_cast<int>((k * blockDim.x + threadIdx.x) * octet_size) -
+               static_cast<int>(start & (octet_size - 1));
     };
+    const auto column = [&](int k) { return k == 0 ? max(edge(0), 0) : edge(k); };
+    const auto count = [&](int k) { return min(edge(k) + octet_size, columns) - column(k); };
 
     octet_of<T> held[octets_held];
 #pragma unroll
     for (int k = 0; k < octets_held; k++)
-        held[k] = octet_of<T>::load(static_cast<const T *>(task.x.data) + start + column(k),
-                                    columns - column(k));
+        held[k] =
+            octet_of<T>::load(static_cast<const T *>(task.x.data) + start + column(k), count(k));
     float most = 0;
 #pragma unroll
     for (int k = 0; k < octets_held; k++) {
-        for (int j = 0; j < octet_size; j++)
-            most = fmaxf(most, fabsf(inlier(task, held[k], j)));
-        note_outliers(task, held[k], start + column(k), column(k));
+        take_out_outliers(task, held[k], start + column(k), column(k));
+        most = fmaxf(most, largest_magnitude(held[k]));
     }
     most = largest_in_warp(most);
     if (lane() == 0) warp_most[threadIdx.x / warp_size] = most;
@@ -93,17 +120,23 @@ __global__ void __launch_bounds__(most_threads)
     const nd_int8_scale scale = nd_int8_scale_for(most);
 #pragma unroll
     for (int k = 0; k < octets_held; k++)
-        octet_of<int8_t>::store(task.q_row + start + column(k), columns - column(k), [&](int j) {
-            return nd_int8_encode(inlier(task, held[k], j), scale);
+        octet_of<int8_t>::store(task.q_row + start + column(k), count(k), [&](int j) {
+            return nd_int8_encode(static_cast<float>(held[k][j]), scale);
         });
+}
+
+/* The most elements in the octets that a row touches. */
+int64_t span_of(int64_t columns)
+{
+    return columns % octet_size ? columns + octet_size - 1 : columns;
 }
 
 template <typename T>
 nd_status by_rows(nd_stream *stream, const nd_int8_quantization &task)
 {
     const nd_int8_extent extent = task.x.extent;
-    const auto threads =
-        static_cast<unsigned>(nd_round_up(nd_ceil_div(extent.columns, held_by_thread), warp_size));
+    const auto threads = static_cast<unsigned>(
+        nd_round_up(nd_ceil_div(span_of(extent.columns), held_by_thread), warp_size));
     const int64_t chunk = elements_per_launch / held_by_thread / threads;
     return launch_blocks<rows_kernel<T>>(stream, {extent.batches * extent.rows, chunk, threads},
                                          task);
@@ -152,20 +185,21 @@ __global__ void measure_kernel(nd_int8_quantization task, int64_t first, int64_t
     if (warp_index() >= tiles) return;
     const stripe mine(task.x.extent, first + warp_index());
     float column_most[octet_size] = {};
-    mine.walk(static_cast<const T *>(task.x.data), [&](const octet_of<T> &values, int64_t row,
-                                                       int64_t start) {
-        float most = 0;
-        for (int j = 0; j < octet_size; j++) {
-            most = fmaxf(most, fabsf(inlier(task, values, j)));
-            column_most[j] = fmaxf(column_most[j], fabsf(inlier(task, values, j)));
-        }
-        const int own = note_outliers(task, values, start, mine.tile.column + mine.offset);
-        const int outliers = warp_add(own);
-        most = largest_in_warp(most);
-        if (lane() > 0) return;
-        raise_absmax(&task.row_absmax[row], most);
-        if (task.row_outliers) add_atomically(&task.row_outliers[row], outliers);
-    });
+    mine.walk(
+        static_cast<const T *>(task.x.data), [&](octet_of<T> values, int64_t row, int64_t start) {
+            const int own = take_out_outliers(task, values, start, mine.tile.column + mine.offset);
+            float most = 0;
+            for (int j = 0; j < octet_size; j++) {
+                const float magnitude = fabsf(static_cast<float>(values[j]));
+                most = fmaxf(most, magnitude);
+                column_most[j] = fmaxf(column_most[j], magnitude);
+            }
+            const int outliers = warp_add(own);
+            most = largest_in_warp(most);
+            if (lane() > 0) return;
+            raise_absmax(&task.row_absmax[row], most);
+            if (task.row_outliers) add_atomically(&task.row_outliers[row], outliers);
+        });
     if (!task.col_absmax) return;
     for (int j = 0; j < octet_size; j++)
         if (j < mine.count) raise_absmax(mine.in(task.col_absmax) + j, column_most[j]);
@@ -205,7 +239,7 @@ nd_status quantize(nd_stream *stream, const nd_int8_quantization *task)
     const bool rows_alone = task->q_row && !task->col_absmax && !task->row_outliers;
     return with_dtype(task->x.dtype, [&](auto element) {
         using T = decltype(element);
-        if (rows_alone && columns > 0 && columns <= most_threads * held_by_thread)
+        if (rows_alone && columns > 0 && span_of(columns) <= most_threads * held_by_thread)
             return by_rows<T>(stream, *task);
         ND_TRY(nd_int8_clear_statistics(stream, task));
         ND_TRY(launch_warps<measure_kernel<T>>(stream, tiles, tile_size, *task));

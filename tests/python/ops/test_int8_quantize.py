@@ -49,7 +49,7 @@ def test_every_output_is_exact(client, shape, dtype):
         check_every_op(client, with_outliers(shape, dtype), threshold)
 
 
-@pytest.mark.parametrize("shape", [(2, 32768), (2, 40001)])
+@pytest.mark.parametrize("shape", [(9, 1023), (8, 32761), (3, 32767), (2, 32768), (2, 40001)])
 def test_long_rows(client, shape):
     check_every_op(client, with_outliers(shape, torch.float16), 6)
 
