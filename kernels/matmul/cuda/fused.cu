@@ -1,16 +1,16 @@
 /* A four-bit weight times a few rows of f16 or bf16, decoded on its way into the tensor cores.
  *
- * Mapping: a block takes 128 outputs and 8, 16 or 32 rows, and steps through its slice 256 columns
- *          at a time, with the next three steps (on a small card, one) on their way into shared
- *          memory. A warp takes 32 outputs and a quarter of each step. The weight is the left
- *          operand, so one row of x wastes only tensor-core time, of which there is plenty.
+ * Mapping: a block takes 128 outputs and 8 to 64 rows, and steps through its slice 256 columns at a
+ *          time, with up to three more steps on their way into shared memory. A warp takes 32 or 64
+ *          outputs and a quarter of each step. The weight is the left operand, so one row of x
+ *          wastes only tensor-core time, of which there is plenty.
  * Look-up: a byte picks its two values from a table that has a copy in each bank: one instruction
  *          for the address and one load. A group is 32 columns, the smallest block, and lane t of
  *          four takes its columns 8t to 8t + 7 from both operands. That is not the tensor cores'
  *          order, but a sum does not care. Each group's sum is then scaled in f32.
- * Traffic: the weight once, 0.5625 bytes an element at blocks of 64; x once a tile, from L2.
- * Bound:   memory up to 16 rows, with shared memory next: a step's 18 KiB of weight need some 900
- *          of its accesses for one row, 1,200 for 16 and 1,500 for 32. */
+ * Traffic: the weight once for each tile of rows, 0.5625 bytes an element at blocks of 64; x once a
+ *          tile, from L2.
+ * Bound:   memory up to 16 rows. Beyond that, each 8 rows add their products and their scaling. */
 #include "kernels/common/cuda/ptx.cuh"
 #include "kernels/matmul/cuda/variants.cuh"
 
@@ -21,12 +21,20 @@ namespace
 
 constexpr int group_size = 1 << ND_LEAST_BLOCK_SHIFT, step_groups = 8;
 constexpr int step_depth = step_groups * group_size;
-constexpr int band_outputs = 16, warp_bands = 2, strip_outputs = warp_bands * band_outputs;
-constexpr int strips = 4, tile_outputs = strips * strip_outputs;
+constexpr int band_outputs = 16, tile_outputs = 128;
 constexpr int warp_groups = 2, shares = step_groups / warp_groups;
-constexpr int threads = strips * shares * warp_size;
 constexpr int octet_rows = 8;
-constexpr int most_stages = 4, fewest_stages = 2; /* powers of two */
+constexpr int most_stages = 4, fewest_stages = 2;
+
+/* How the warps of a block divide a tile of so many octets of rows. Wider strips load x from
+ * shared memory less often. One octet gains more from having twice the warps. */
+template <int Octets>
+struct layout {
+    static constexpr int warp_bands = Octets == 1 ? 2 : 4;
+    static constexpr int strip_outputs = warp_bands * band_outputs;
+    static constexpr int strips = tile_outputs / strip_outputs;
+    static constexpr int threads = strips * shares * warp_size;
+};
 
 using pair_table = uint32_t[256][warp_size];
 
@@ -56,13 +64,13 @@ constexpr size_t shared_bytes(int stages)
     return sizeof(pair_table) + stages * sizeof(stage<Octets>);
 }
 
-template <nd_dtype Dtype>
+template <nd_dtype Dtype, int Threads>
 __device__ void fill_table(pair_table &table, const nd_quantized &weight)
 {
     constexpr int packets = warp_size / 4; /* of a line */
 #pragma unroll
-    for (int round = 0; round < 256 * packets / threads; round++) {
-        const int i = round * threads + threadIdx.x, byte = i / packets;
+    for (int round = 0; round < 256 * packets / Threads; round++) {
+        const int i = round * Threads + threadIdx.x, byte = i / packets;
         uint16_t halves[2] = {};
         nd_store_f32(Dtype, halves, 0, nd_quantized_value(&weight, byte >> 4));
         nd_store_f32(Dtype, halves, 1, nd_quantized_value(&weight, byte & 15));
@@ -83,6 +91,7 @@ __device__ __forceinline__ uint32_t look_up(const pair_table &table, uint32_t co
  * columns past the slice are zeros, and rows past the last are left out. */
 template <int Octets>
 struct copier {
+    static constexpr int threads = layout<Octets>::threads;
     static constexpr int lines_at_once = threads / step_groups, rows_at_once = threads / warp_size;
     static constexpr int lines = tile_outputs / lines_at_once;
     static constexpr int x_lines = (Octets * octet_rows + rows_at_once - 1) / rows_at_once;
@@ -92,13 +101,17 @@ struct copier {
     const unsigned rows;
     const int block_shift;
     int left; /* of the slice's columns */
-    const uint4 *codes[lines], *x[x_lines];
+    const uint4 *codes[lines], *x;
+    const int64_t x_pitch;      /* in packets */
     const float *scales[lines]; /* from the first step's on */
     unsigned places[lines];     /* in elements, from the start of that one's block */
 
     __device__ copier(const nd_linear_task &task, const tile &own, unsigned live_rows)
         : rows(live_rows), block_shift(task.packed.block_shift),
-          left(static_cast<int>(own.end - own.begin))
+          left(static_cast<int>(own.end - own.begin)),
+          x(static_cast<const uint4 *>(task.x) + ((own.row + row) * task.depth + own.begin) / 8 +
+            packet),
+          x_pitch(task.depth / 8)
     {
         for (int i = 0; i < lines; i++) {
             const int64_t output = min(own.output + line + i * lines_at_once, task.outputs - 1);
@@ -106,10 +119,6 @@ struct copier {
             codes[i] = reinterpret_cast<const uint4 *>(task.packed.codes + at / 2);
             scales[i] = task.packed.absmax + (at >> block_shift);
             places[i] = static_cast<unsigned>(at) & ((1 << block_shift) - 1);
-        }
-        for (int i = 0; i < x_lines; i++) {
-            const int64_t at = (own.row + row + i * rows_at_once) * task.depth + own.begin;
-            x[i] = static_cast<const uint4 *>(task.x) + at / 8 + packet;
         }
     }
 
@@ -129,9 +138,10 @@ struct copier {
 #pragma unroll
         for (int i = 0; i < x_lines; i++) {
             const unsigned own_row = row + i * rows_at_once;
-            if (own_row < rows) ptx::cp_async(to.x_at(own_row, packet), x[i], x_live);
-            x[i] += warp_size;
+            if (own_row < rows)
+                ptx::cp_async(to.x_at(own_row, packet), x + i * rows_at_once * x_pitch, x_live);
         }
+        x += warp_size;
         left -= step_depth;
         ptx::cp_async_commit();
     }
@@ -140,55 +150,67 @@ struct copier {
 /* A warp's sums, in the tensor cores' layout. */
 template <nd_dtype Dtype, int Octets>
 struct warp_sums {
+    static constexpr int warp_bands = layout<Octets>::warp_bands, strips = layout<Octets>::strips;
     /* Padded, so that the four lanes of an output write to different banks. */
     using exchange_buffer = float[shares][Octets * octet_rows][tile_outputs + 4];
-    static_assert(sizeof(exchange_buffer) <= fewest_stages * sizeof(stage<Octets>));
+    static_assert(sizeof(exchange_buffer) <= shared_bytes<Octets>(fewest_stages));
 
     const unsigned g = threadIdx.x % warp_size / 4, t = threadIdx.x % 4;
-    const unsigned first_output = threadIdx.x / warp_size % strips * strip_outputs + g;
+    const unsigned first_output =
+        threadIdx.x / warp_size % strips * layout<Octets>::strip_outputs + g;
     const unsigned share = threadIdx.x / warp_size / strips;
     float at[warp_bands][Octets][4] = {};
 
-    __device__ __forceinline__ void add_band(const pair_table &table, stage<Octets> &from, int band,
-                                             unsigned group, const uint4 (&x)[Octets])
-    {
-        uint32_t codes[2];
+    /* A lane's part of one group of a band. */
+    struct decoded {
+        uint4 halves[2];
         float scales[2];
+    };
+
+    __device__ __forceinline__ decoded decode(const pair_table &table, stage<Octets> &from,
+                                              int band, unsigned group) const
+    {
+        decoded out;
+        uint32_t codes[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const int down = band * band_outputs + 8 * i;
             codes[i] = reinterpret_cast<uint32_t *>(from.codes_at(down, first_output, group))[t];
-            scales[i] = from.scales[first_output + down][group];
+            out.scales[i] = from.scales[first_output + down][group];
         }
-        uint4 weights[2];
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            weights[half] = {look_up(table, codes[0], 2 * half), look_up(table, codes[1], 2 * half),
-                             look_up(table, codes[0], 2 * half + 1),
-                             look_up(table, codes[1], 2 * half + 1)};
-#pragma unroll
-        for (int octet = 0; octet < Octets; octet++) {
-            float sum[4] = {};
-            ptx::multiply_add<Dtype>(sum, weights[0], {x[octet].x, x[octet].y});
-            ptx::multiply_add<Dtype>(sum, weights[1], {x[octet].z, x[octet].w});
-#pragma unroll
-            for (int e = 0; e < 4; e++)
-                at[band][octet][e] = fmaf(sum[e], scales[e / 2], at[band][octet][e]);
-        }
+            out.halves[half] = {
+                look_up(table, codes[0], 2 * half), look_up(table, codes[1], 2 * half),
+                look_up(table, codes[0], 2 * half + 1), look_up(table, codes[1], 2 * half + 1)};
+        return out;
     }
 
-    __device__ __forceinline__ void add_step(const pair_table &table, stage<Octets> &from, int rows)
+    /* The weights are decoded first and stay in registers while the rows of x pass them. */
+    __device__ __forceinline__ void add_group(const pair_table &table, stage<Octets> &from,
+                                              int own_group, int rows)
     {
+        const unsigned group = share * warp_groups + own_group;
+        decoded weights[warp_bands];
 #pragma unroll
-        for (int i = 0; i < warp_groups; i++) {
-            const unsigned group = share * warp_groups + i;
-            uint4 x[Octets];
+        for (int band = 0; band < warp_bands; band++)
+            weights[band] = decode(table, from, band, group);
 #pragma unroll
-            for (int octet = 0; octet < Octets; octet++)
-                x[octet] = *from.x_at(min(octet * octet_rows + g, rows - 1), 4 * group + t);
+        for (int octet = 0; octet < Octets; octet++) {
+            /* A row past the last holds leftovers, which reach only sums that nobody emits. In a
+             * short tile it repeats the last row instead, which takes fewer accesses. */
+            const unsigned row = octet * octet_rows + g;
+            const uint4 x = *from.x_at(Octets > 2 ? row : min(row, rows - 1), 4 * group + t);
 #pragma unroll
-            for (int band = 0; band < warp_bands; band++)
-                add_band(table, from, band, group, x);
+            for (int band = 0; band < warp_bands; band++) {
+                float sum[4] = {};
+                ptx::multiply_add<Dtype>(sum, weights[band].halves[0], {x.x, x.y});
+                ptx::multiply_add<Dtype>(sum, weights[band].halves[1], {x.z, x.w});
+#pragma unroll
+                for (int e = 0; e < 4; e++)
+                    at[band][octet][e] =
+                        fmaf(sum[e], weights[band].scales[e / 2], at[band][octet][e]);
+            }
         }
     }
 
@@ -203,7 +225,7 @@ struct warp_sums {
                [first_output + band * band_outputs + e / 2 * 8] = at[band][octet][e];
         }
         __syncthreads();
-        for (int i = threadIdx.x; i < rows * tile_outputs; i += threads) {
+        for (int i = threadIdx.x; i < rows * tile_outputs; i += layout<Octets>::threads) {
             float sum = 0;
             for (const auto &one : all)
                 sum += one[i / tile_outputs][i % tile_outputs];
@@ -212,8 +234,20 @@ struct warp_sums {
     }
 };
 
+/* All stages but one are on their way, and this waits for this thread's part in the oldest. */
+__device__ __forceinline__ void wait_for_oldest(int stages)
+{
+    static_assert(fewest_stages == 2 && most_stages == 4);
+    if (stages == 4)
+        ptx::cp_async_wait<2>();
+    else if (stages == 3)
+        ptx::cp_async_wait<1>();
+    else
+        ptx::cp_async_wait<0>();
+}
+
 template <nd_dtype Dtype, int Octets>
-__global__ void __launch_bounds__(threads, 1) fused_kernel(tiling plan, int stages)
+__global__ void __launch_bounds__(layout<Octets>::threads, 1) fused_kernel(tiling plan, int stages)
 {
     using sums = warp_sums<Dtype, Octets>;
     pair_table &table = *dynamic_shared<pair_table>();
@@ -224,21 +258,35 @@ __global__ void __launch_bounds__(threads, 1) fused_kernel(tiling plan, int stag
     copier<Octets> copies(plan.task, own, rows);
     for (int step = 0; step < stages - 1; step++)
         copies.start_next(ring[step]);
-    fill_table<Dtype>(table, plan.task.packed);
+    fill_table<Dtype, layout<Octets>::threads>(table, plan.task.packed);
 
     sums sum;
+    int used = 0, spare = stages - 1;
     for (int step = 0; step < steps; step++) {
-        if (stages == most_stages)
-            ptx::cp_async_wait<most_stages - 2>();
-        else
-            ptx::cp_async_wait<fewest_stages - 2>();
+        wait_for_oldest(stages);
         __syncthreads(); /* this step has arrived, and the last one's stage is free */
-        copies.start_next(ring[(step + stages - 1) & (stages - 1)]);
-        sum.add_step(table, ring[step & (stages - 1)], rows);
+        /* Half the warps start their copies last, so that the tensor cores have work meanwhile.
+         * With the fewest stages, the next step would wait for those copies at once. */
+        const bool copies_first = stages == fewest_stages || sum.share < shares / 2;
+        if (copies_first) copies.start_next(ring[spare]);
+#pragma unroll
+        for (int group = 0; group < warp_groups; group++)
+            sum.add_group(table, ring[used], group, rows);
+        if (!copies_first) copies.start_next(ring[spare]);
+        spare = used;
+        used = used + 1 == stages ? 0 : used + 1;
     }
     ptx::cp_async_wait<0>();
     __syncthreads();
-    sum.emit(*reinterpret_cast<typename sums::exchange_buffer *>(ring), plan, own, rows);
+    sum.emit(*dynamic_shared<typename sums::exchange_buffer>(), plan, own, rows);
+}
+
+/* The most stages that fit the card's shared memory. */
+template <int Octets>
+int stages_on(const nd_device *device)
+{
+    const size_t room = device->shared_per_block - sizeof(pair_table);
+    return static_cast<int>(std::min(room / sizeof(stage<Octets>), size_t{most_stages}));
 }
 
 } // namespace
@@ -249,24 +297,32 @@ bool fused_can(const nd_linear_task &task)
     return !task.dense && task.dtype != ND_F32 && task.depth % group_size == 0;
 }
 
-tile_shape fused_shape(const nd_device *device, const nd_linear_task &task)
+/* The shapes come shortest first. Their costs are in proportion to the times of a large layer on a
+ * Hopper card, where the tallest have three stages. A card with less room is not offered those. */
+tile_shapes fused_shapes(const nd_device *device)
 {
     static_assert(shared_bytes<2>(fewest_stages) <= 99 * ND_KIB, "the least that a card has");
-    const bool roomy = shared_bytes<4>(fewest_stages) <= device->shared_per_block;
-    const int octets = task.rows <= octet_rows ? 1 : task.rows <= 2 * octet_rows || !roomy ? 2 : 4;
-    return {octets * octet_rows, tile_outputs, step_depth, 1};
+    tile_shapes shapes{};
+    const auto offer = [&](int octets, int step_cost) {
+        shapes.at[shapes.count++] = {octets * octet_rows, tile_outputs, step_depth, 1, step_cost};
+    };
+    offer(1, 12);
+    offer(2, 13);
+    if (stages_on<4>(device) >= fewest_stages) offer(4, 17);
+    if (stages_on<6>(device) > fewest_stages) offer(6, 23);
+    if (stages_on<8>(device) > fewest_stages) offer(8, 27);
+    return shapes;
 }
 
 nd_status run_fused(nd_stream *stream, const tiling &plan)
 {
-    return with_constant<1, 2, 4>(plan.shape.rows / octet_rows, [&](auto octets) {
+    return with_constant<1, 2, 4, 6, 8>(plan.shape.rows / octet_rows, [&](auto octets) {
         constexpr int Octets = decltype(octets)::value;
-        const bool roomy = shared_bytes<Octets>(most_stages) <= stream->device->shared_per_block;
-        const int stages = roomy ? most_stages : fewest_stages;
+        const int stages = stages_on<Octets>(stream->device);
         const size_t bytes = shared_bytes<Octets>(stages);
         return with_dtype<__half, __nv_bfloat16>(plan.task.dtype, [&](auto element) {
             return run_tiles<fused_kernel<dtype_of<decltype(element)>, Octets>>(
-                stream, plan, threads, bytes, stages);
+                stream, plan, layout<Octets>::threads, bytes, stages);
         });
     });
 }

@@ -1,5 +1,5 @@
-/* The CUDA back end's table. It chooses a linear layer's variant and slices, from its sizes and the
- * card alone, and joins slices.
+/* The CUDA back end's table. It chooses a linear layer's variant, tiles and slices, from its sizes
+ * and the card alone, and joins slices.
  *
  * Mapping: in the join, a thread adds up one element of y.
  * Traffic: 4 bytes an element and slice, mostly from the L2 cache.
@@ -25,8 +25,12 @@ variant choose_variant(const nd_linear_task &task)
     return fused ? variant::fused : variant::plain;
 }
 
-/* The number that finishes soonest, counted in steps. */
-int64_t choose_slices(int64_t tiles, int64_t steps, int64_t places)
+struct slicing {
+    int64_t slices, cost; /* The cost is counted in steps. */
+};
+
+/* The number of slices that finishes soonest. */
+slicing choose_slices(int64_t tiles, int64_t steps, int64_t places)
 {
     constexpr int64_t block_cost = 3, join_cost = 2, longest_slice = 1024, choices = 32;
     const auto cost = [&](int64_t slices) {
@@ -34,26 +38,40 @@ int64_t choose_slices(int64_t tiles, int64_t steps, int64_t places)
                (slices > 1 ? join_cost : 0);
     };
     const int64_t fewest = nd_ceil_div(steps, longest_slice);
-    int64_t best = fewest;
     /* Many waves of blocks fill the card anyway, and their partial sums would be large. */
-    for (int64_t slices = fewest + 1; slices < fewest + choices && tiles < 4 * places; slices++)
-        if (cost(slices) < cost(best)) best = slices;
+    const int64_t most = tiles < 4 * places ? std::min(fewest + choices - 1, steps) : fewest;
+    slicing best{fewest, cost(fewest)};
+    for (int64_t slices = fewest + 1; slices <= most; slices++)
+        if (const int64_t own = cost(slices); own < best.cost) best = {slices, own};
     return best;
 }
 
+/* Takes the shape that finishes soonest. A tall tile decodes the weight less often, but shorter
+ * ones may fill the card better. */
 tiling plan_tiles(const nd_device *device, const nd_linear_task &task, variant chosen,
                   void *workspace)
 {
-    const tile_shape shape = chosen == variant::fused ? fused_shape(device, task) : plain_shape();
-    tiling plan{task, shape, nd_ceil_div(task.rows, shape.rows),
-                nd_ceil_div(task.outputs, shape.outputs)};
-    const int64_t steps = nd_ceil_div(task.depth, shape.step);
-    const int64_t slices = choose_slices(plan.row_tiles * plan.output_tiles, steps,
-                                         int64_t{device->processors} * shape.per_processor);
-    plan.slice_depth = nd_ceil_div(steps, slices) * shape.step;
-    plan.slices = nd_ceil_div(task.depth, plan.slice_depth);
-    plan.partials = static_cast<float *>(workspace);
-    return plan;
+    const tile_shapes shapes =
+        chosen == variant::fused ? fused_shapes(device) : tile_shapes{1, {plain_shape()}};
+    tiling best{};
+    int64_t least = INT64_MAX;
+    for (int i = 0; i < shapes.count; i++) {
+        const tile_shape shape = shapes.at[i];
+        tiling plan{task, shape, nd_ceil_div(task.rows, shape.rows),
+                    nd_ceil_div(task.outputs, shape.outputs)};
+        const int64_t steps = nd_ceil_div(task.depth, shape.step);
+        const slicing cut = choose_slices(plan.row_tiles * plan.output_tiles, steps,
+                                          int64_t{device->processors} * shape.per_processor);
+        plan.slice_depth = nd_ceil_div(steps, cut.slices) * shape.step;
+        plan.slices = nd_ceil_div(task.depth, plan.slice_depth);
+        plan.partials = static_cast<float *>(workspace);
+        if (cut.cost * shape.step_cost < least) {
+            least = cut.cost * shape.step_cost;
+            best = plan;
+        }
+        if (plan.row_tiles == 1) break; /* The shapes that follow are taller still. */
+    }
+    return best;
 }
 
 size_t linear_workspace(const nd_device *device, const nd_linear_task *task)

@@ -28,6 +28,12 @@ struct tile_shape {
     int rows, outputs;
     int step;          /* of depth */
     int per_processor; /* blocks that run at once */
+    int step_cost = 1; /* beside the variant's other shapes */
+};
+
+struct tile_shapes {
+    int count;
+    tile_shape at[5];
 };
 
 struct tile {
@@ -86,7 +92,7 @@ nd_status run_tiles(nd_stream *stream, tiling plan, unsigned threads, size_t sha
 /* ---- The variants, all for a depth above 0 ---- */
 
 bool fused_can(const nd_linear_task &task);
-tile_shape fused_shape(const nd_device *device, const nd_linear_task &task);
+tile_shapes fused_shapes(const nd_device *device);
 nd_status run_fused(nd_stream *stream, const tiling &plan);
 
 tile_shape plain_shape();

@@ -28,6 +28,9 @@ SIZES = [
     (21, 11, 77),
     (131, 19, 64),
     (136, 5, 40),
+    (41, 261, 608),
+    (64, 70, 1056),
+    (259, 35, 531),
     pytest.param(1, 4099, 4128, marks=large),
     pytest.param(128, 1000, 2080, marks=large),
     pytest.param(300, 1027, 1031, marks=large),
@@ -97,6 +100,21 @@ def test_dense_sizes(client, rows, outputs, depth, dtype):
     bias = normal(outputs, dtype=dtype, seed=2) if rows % 2 else None
     y = client.call("linear", x=x, weight=weight, **({"bias": bias} if rows % 2 else {}))["y"]
     check_product(y, x, weight.double().numpy(), bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("edge", [8, 16, 32, 48, 64, 96, 128])
+def test_four_bit_rows_around_each_height_of_tile(client, daemon, edge, dtype):
+    """A card takes tall tiles only if there are outputs enough to fill it. The depths are less than
+    one step of the fused kernel, and more than its stages hold."""
+    filling = [(16383, 224), (16385, 1312)] if daemon.backend == "cuda" else []
+    for outputs, depth in [(127, 224), (129, 1312), *filling]:
+        weight = random_weight(outputs, depth)
+        w = decoded(weight, np.r_[FP4, -FP4], depth)
+        for rows in (edge - 1, edge, edge + 1):
+            x = normal(rows, depth, dtype=dtype, seed=rows)
+            y = client.call("linear_4bit", x=x, format="fp4", **weight)["y"]
+            check_product(y, x, w, rounded=True)
 
 
 @pytest.mark.parametrize("block_size", [32, 128, 4096])
