@@ -141,6 +141,7 @@ typedef struct {
      * where x no longer has an outlier. x is not empty. */
     nd_status (*count_triples)(nd_stream *stream, const nd_int8_triples *task);
     nd_status (*fill_triples)(nd_stream *stream, const nd_int8_triples *task);
+    /* The workspace is aligned to 256 bytes. */
     size_t (*product_workspace)(const nd_int8_product *task);
     nd_status (*multiply)(nd_stream *stream, const nd_int8_product *task, void *workspace);
     /* From sums of i8 or i32 to a result of floats, which is not empty. */

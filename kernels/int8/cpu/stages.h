@@ -9,6 +9,7 @@ nd_status nd_int8_cpu_quantize(nd_stream *stream, const nd_int8_quantization *ta
 nd_status nd_int8_cpu_take_out_columns(nd_stream *stream, const nd_int8_marked *task);
 nd_status nd_int8_cpu_count_triples(nd_stream *stream, const nd_int8_triples *task);
 nd_status nd_int8_cpu_fill_triples(nd_stream *stream, const nd_int8_triples *task);
+size_t nd_int8_cpu_product_workspace(const nd_int8_product *task);
 nd_status nd_int8_cpu_multiply(nd_stream *stream, const nd_int8_product *task, void *workspace);
 nd_status nd_int8_cpu_dequantize(nd_stream *stream, const nd_int8_result *result, nd_dtype dtype,
                                  const void *sums);

@@ -1,3 +1,4 @@
+#include "kernels/common/cpu/packed.h"
 #include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/matmul/matmul.h"
@@ -5,8 +6,9 @@
 
 /* ---- Linear layers ----
  *
- * x is widened to f32 once. A piece is a tile of y: it widens its weights a stretch at a time, and
- * runs its rows of x past each stretch while that is in the first-level cache. */
+ * Many rows make a packed product. With few, x is widened to f32 once. A piece is a tile of y: it
+ * widens its weights a stretch at a time, and runs its rows of x past each stretch while that is in
+ * the first-level cache. */
 
 enum { TILE_ROWS = 132, TILE_OUTPUTS = 8, STRETCH = 512, WIDENING_CHUNK = 4096 };
 /* So many sums, with their operands, fill the sixteen vector registers of AVX2. */
@@ -16,8 +18,18 @@ typedef struct {
     nd_nibble_table table;
     const nd_stream *stream;
     nd_linear_task task;
-    float *widened; /* x, unless it is f32 already */
+    const nd_microkernel *kernel; /* of a packed product */
+    float *widened;               /* otherwise x, unless it is f32 already */
 } linear_job;
+
+static inline void widen_weights(const linear_job *job, int64_t start, int count, float *to)
+{
+    const nd_linear_task *task = &job->task;
+    if (task->dense)
+        nd_copy_widened(task->dtype, task->dense, start, count, to);
+    else
+        nd_unpack(&task->packed, &job->table, start, count, to);
+}
 
 ND_PER_LEVEL static void widen_chunk(const void *context, int64_t begin, int64_t end)
 {
@@ -84,10 +96,8 @@ ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
             float *line = weights + n * STRETCH;
             if (n >= outputs)
                 memset(line, 0, count * sizeof *line);
-            else if (task->dense)
-                nd_copy_widened(task->dtype, task->dense, start, count, line);
             else
-                nd_unpack(&task->packed, &job->table, start, count, line);
+                widen_weights(job, start, count, line);
         }
         add_stretch(rows, outputs, x + row * task->depth + k, task->depth, weights, count, sums);
     }
@@ -96,16 +106,73 @@ ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
             nd_linear_finish(task, row + m, output + n, sums[m][n]);
 }
 
+/* A four-bit weight keeps its f32 values, so only a dense one is multiplied as bf16. */
+static const nd_microkernel *choose_microkernel(const nd_linear_task *task)
+{
+    const nd_microkernel *own =
+        task->dense ? nd_packed_kernel(task->dtype, task->rows, task->outputs, task->depth) : NULL;
+    return own ? own : nd_packed_kernel(ND_F32, task->rows, task->outputs, task->depth);
+}
+
+static inline void read_dense(const linear_job *job, const void *array, nd_rectangle part,
+                              nd_stretch *to)
+{
+    for (int i = 0; i < part.rows; i++) {
+        const int64_t start = (part.row + i) * job->task.depth + part.column;
+        if (job->kernel->dtype == ND_F32)
+            nd_copy_widened(job->task.dtype, array, start, part.columns, (float *)to[i].bytes);
+        else
+            memcpy(to[i].bytes, (const uint16_t *)array + start, part.columns * sizeof(uint16_t));
+    }
+}
+
+ND_PER_LEVEL static void read_x(const void *context, nd_rectangle part, nd_stretch *to)
+{
+    const linear_job *job = context;
+    read_dense(job, job->task.x, part, to);
+}
+
+ND_PER_LEVEL static void read_weight(const void *context, nd_rectangle part, nd_stretch *to)
+{
+    const linear_job *job = context;
+    if (job->task.dense)
+        read_dense(job, job->task.dense, part, to);
+    else
+        for (int i = 0; i < part.rows; i++)
+            widen_weights(job, (part.row + i) * job->task.depth + part.column, part.columns,
+                          (float *)to[i].bytes);
+}
+
+ND_PER_LEVEL static void finish_square(const void *context, nd_rectangle part, void *square)
+{
+    const nd_linear_task *task = &((const linear_job *)context)->task;
+    float bias[ND_PACKED_SIDE] = {0}, (*sums)[ND_PACKED_SIDE] = square;
+    if (task->bias) nd_copy_widened(task->dtype, task->bias, part.column, part.columns, bias);
+    for (int m = 0; m < part.rows; m++) {
+        for (int n = 0; n < part.columns; n++)
+            sums[m][n] += bias[n];
+        nd_narrow(task->dtype, task->y, (part.row + m) * task->outputs + part.column, part.columns,
+                  sums[m]);
+    }
+}
+
 static size_t linear_workspace(const nd_device *device, const nd_linear_task *task)
 {
     (void)device;
+    const nd_microkernel *kernel = choose_microkernel(task);
+    if (kernel) return nd_packed_workspace(kernel, task->rows, task->depth);
     return task->dtype == ND_F32 ? 0 : task->rows * task->depth * sizeof(float);
 }
 
 static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
 {
-    linear_job job = {.stream = stream, .task = *task, .widened = workspace};
+    linear_job job = {.stream = stream, *task, choose_microkernel(task), workspace};
     if (!task->dense) nd_fill_nibble_table(&task->packed, &job.table);
+    if (job.kernel) {
+        const nd_packed_product product = {job.kernel, task->rows,  task->outputs, task->depth,
+                                           read_x,     read_weight, finish_square, &job};
+        return nd_packed_multiply(stream, &product, workspace);
+    }
     if (task->dtype != ND_F32)
         ND_TRY(nd_parallel_chunks(stream, task->rows * task->depth, WIDENING_CHUNK, 0.25,
                                   widen_chunk, &job));
