@@ -1,6 +1,10 @@
 /* Chooses how a call travels. A small one is a single request. A large batch of matrices goes in
  * slices. Otherwise large inputs go ahead of the request as temporaries, and a large output stays
- * behind as one, so that they can be striped. With staging, far more fits in a single request. */
+ * behind as one, so that they can be striped. With staging, far more fits in a single request.
+ *
+ * These routes need different amounts of the daemon's memory, and how much the parallel ones need
+ * at once is a matter of chance. So a call that finds no room tries the leaner ones before it
+ * fails. */
 #include "clients/c/call_request.h"
 #include "clients/c/op_table.h"
 #include "clients/c/reply_sizes.h"
@@ -81,6 +85,17 @@ static numd_status upload_inputs(numd_call *call)
     return NUMD_OK;
 }
 
+/* Returns whether there were any. */
+static bool discard_uploads(numd_call *call)
+{
+    bool any = false;
+    for (size_t i = 0; i < call->item_count; i++) {
+        any |= call->items[i].staged.name[0] != 0;
+        nd_temporary_discard(call->client, &call->items[i].staged);
+    }
+    return any;
+}
+
 /* Fetches it into the place that it would have had in the reply. */
 static numd_status collect_held_output(numd_call *call, const nd_held_output *held)
 {
@@ -107,8 +122,8 @@ static numd_status run_whole(numd_call *call, const cJSON *row, uint64_t output_
         held = (nd_held_output){0};
         status = nd_call_send(call, request, NULL);
     }
-    for (size_t i = 0; i < call->item_count; i++)
-        nd_temporary_discard(call->client, &call->items[i].staged);
+    /* An op may overwrite an input that comes with its request, and so need less. */
+    if (discard_uploads(call) && nd_is_crowded(status)) status = nd_call_send(call, request, NULL);
     if (!status && held.key) status = collect_held_output(call, &held);
     nd_temporary_discard(call->client, &held.buffer);
     return status;
@@ -132,7 +147,8 @@ static numd_status run(numd_call *call)
     if (!call->program.root && largest >= WORTH_PLANNING)
         ND_CLIENT_TRY(nd_op_row(client, call->op, &row));
     if (nd_can_slice(call, row)) {
-        const numd_status status = nd_run_in_slices(call, row);
+        numd_status status = nd_run_in_slices(call, row, client->connections);
+        if (nd_is_crowded(status)) status = nd_run_in_slices(call, row, 1);
         /* Only the whole call can say which matrix is the first at fault, and how many are. */
         if (status != NUMD_REFUSED) return status;
         nd_tensor_list_clear(&call->outputs);

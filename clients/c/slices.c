@@ -176,7 +176,7 @@ static numd_status run_slice(void *context, int connection, uint64_t index)
     return status;
 }
 
-numd_status nd_run_in_slices(numd_call *call, const cJSON *row)
+numd_status nd_run_in_slices(numd_call *call, const cJSON *row, int at_once)
 {
     const numd_client *client = call->client;
     const numd_tensor *matrices = matrices_of(call, row);
@@ -191,7 +191,7 @@ numd_status nd_run_in_slices(numd_call *call, const cJSON *row)
     const int64_t batch = nd_shape_count(&all.batch);
     const uint64_t longest = batch * ND_MIN(all.count, FULL_UNITS) / units_before(all.count) + 1;
     all.reply_bytes = nd_room_beside(longest * (bytes / batch));
-    ND_CLIENT_TRY(nd_parallel_run(client->connections, all.count, run_slice, &all,
-                                  &(nd_reporter){client, &all.meter}));
+    ND_CLIENT_TRY(
+        nd_parallel_run(at_once, all.count, run_slice, &all, &(nd_reporter){client, &all.meter}));
     return nd_meter_conclude(client, &all.meter);
 }

@@ -6,5 +6,6 @@
 
 /* Whether that is worth while, and gives the same bits as one call. row is the op's, or NULL. */
 bool nd_can_slice(const numd_call *call, const cJSON *row);
-/* Fills the call's outputs. A refusal describes only the slice that met it. */
-numd_status nd_run_in_slices(numd_call *call, const cJSON *row);
+/* Fills the call's outputs, with at_once slices under way at a time. A refusal describes only the
+ * slice that met it. */
+numd_status nd_run_in_slices(numd_call *call, const cJSON *row, int at_once);

@@ -4,6 +4,9 @@ A small call is one request: arguments in the query, tensors as safetensors both
 go ahead of it as temporaries, and a large output stays behind as one, so that they can be striped.
 A large batch goes in slices instead, and of large matrices only the needed triangle travels.
 On the daemon's host, a staging area carries all but the largest calls whole.
+
+These routes need different amounts of the daemon's memory, and how much the parallel ones need at
+once is a matter of chance. So a call that finds no room tries the leaner ones before it fails.
 """
 
 import json
@@ -155,35 +158,45 @@ class Call:
         staging = transport.staging
         expected = staging.expected_reply(self._kind, 0 if self._stores else max(self._largest, 0))
         self._reply_bytes = expected
-        if max(self._sent, expected) < _triangles.PACKED_BYTES or staging.fits_gpu(
-            cuda_device(self._device), self._tensors.values(), expected
-        ):
+        if max(self._sent, expected) < _triangles.PACKED_BYTES:
             outputs = self._exchange(transport, self._query, self._tensors, self._sink, expected)
         else:
-            self._packs = not staging.is_near()
-            outputs = self._try_slicing(transport) or self._run_whole(transport)
+            outputs = self._run_large(transport)
         staging.note_reply(
             self._kind, expected, [x for x in outputs.values() if not isinstance(x, Buffer)]
         )
         return {key: outputs[key] for key in self._op.outputs if key in outputs} | outputs
 
+    def _run_large(self, transport: Transport) -> dict[str, Any]:
+        staging = transport.staging
+        self._packs = not staging.is_near()
+        with suppress(*CROWDED):
+            if staging.fits_gpu(
+                cuda_device(self._device), self._tensors.values(), self._reply_bytes
+            ):
+                return self._send(transport)
+            if self._sent < _SLICED_NEAR and staging.takes_whole(self._sent):
+                return self._run_whole(transport)
+        return self._try_slicing(transport) or self._run_whole(transport)
+
     def _try_slicing(self, transport: Transport) -> dict[str, Any] | None:
         """Gives None if a slice is refused, since only a whole call can say what is at fault."""
         if self._stores or self._has_resident or transport.connections == 1 or not self._op.inputs:
-            return None
-        if self._sent < _SLICED_NEAR and transport.staging.takes_whole(self._sent):
             return None
         batch = _slices.batch_of(self._tensors, self._op.inputs[0], self._op.max_sliced_order)
         if not (batch and (parts := batch.slices(transport.connections))):
             return None
 
         def run(part: range) -> None:
-            query, inputs = self._packed(batch.inputs(part))
+            query, inputs = self._packed(self._query, batch.inputs(part))
             sinks, reply_bytes = batch.sinks(part, self._sink), self._reply_bytes // len(parts)
             self._exchange(transport, query, inputs, sinks, reply_bytes, on_host=True)
 
         try:
-            _stripes.run(run, parts, transport.connections)
+            try:
+                _stripes.run(run, parts, transport.connections)
+            except CROWDED:
+                _stripes.run(run, parts, 1)
         except Error as error:
             if is_absence(error) or isinstance(error, BadReply):
                 raise
@@ -196,55 +209,66 @@ class Call:
         holds = worth_striping(transport, self._reply_bytes) and not self._stores
         first = self._op.outputs[0] if holds and self._op.outputs else None
         with Temporaries(transport) as held:
-            with Temporaries(transport) as inputs:
-                needed = self._needed_triangles(large)
-                for key, name in inputs.try_upload(large, needed).items():
-                    self._query[key] = f"@{name}"
-                    del self._tensors[key]
-                    if key in needed:
-                        self._query |= needed[key].arguments()
-                self._query, self._tensors = self._packed(self._tensors)
-                outputs = self._try_holding(transport, first, held) if first else None
-                if outputs is None:
-                    first = None
-                    outputs = self._exchange(
-                        transport, self._query, self._tensors, self._sink, self._reply_bytes
-                    )
-            if first:
+            outputs = None
+            if large or first:
+                with suppress(*CROWDED):
+                    outputs = self._run_on_temporaries(transport, large, first, held)
+            if outputs is None:
+                # An op may overwrite an input that comes with its request, so this needs least.
+                return self._send(transport)
+            if first and isinstance(outputs[first], Buffer):
                 outputs[first] = _fetch(transport, outputs[first], self._sink(first))
         return outputs
 
+    def _run_on_temporaries(
+        self,
+        transport: Transport,
+        large: Mapping[str, HostTensor],
+        output: str | None,
+        held: Temporaries,
+    ) -> dict[str, Any]:
+        """Uploads the large inputs first, and leaves that output in `held` if there is room."""
+        needed = self._needed_triangles(self._query, large)
+        small = {key: tensor for key, tensor in self._tensors.items() if key not in large}
+        query = dict(self._query)
+        with Temporaries(transport) as inputs:
+            for key, name in inputs.upload(large, needed).items():
+                query[key] = f"@{name}"
+                if key in needed:
+                    query |= needed[key].arguments()
+            query, small = self._packed(query, small)
+            if output:
+                holding = {f"store.{output}": held.new_name(), "ttl": TEMPORARY_SECONDS}
+                with suppress(*CROWDED):
+                    return self._exchange(transport, query | holding, small, self._sink, 0)
+            return self._exchange(transport, query, small, self._sink, self._reply_bytes)
+
+    def _send(self, transport: Transport) -> dict[str, Any]:
+        """Makes the call as one request."""
+        query, tensors = self._packed(self._query, self._tensors)
+        return self._exchange(transport, query, tensors, self._sink, self._reply_bytes)
+
     def _needed_triangles(
-        self, tensors: Mapping[str, HostTensor]
+        self, query: Mapping[str, object], tensors: Mapping[str, HostTensor]
     ) -> dict[str, _triangles.Triangles]:
         return {
             key: triangles
             for key, structure in self._op.structures.items()
             if self._packs
             and key in tensors
-            and (triangles := _triangles.needed(tensors[key], structure, self._query))
+            and (triangles := _triangles.needed(tensors[key], structure, query))
         }
 
     def _packed(
-        self, tensors: Mapping[str, HostTensor]
+        self, query: Mapping[str, object], tensors: Mapping[str, HostTensor]
     ) -> tuple[dict[str, object], dict[str, HostTensor]]:
         """The query and the tensors to send for these inputs."""
-        query, packed = dict(self._query), dict(tensors)
-        for key, triangles in self._needed_triangles(tensors).items():
+        query, packed = dict(query), dict(tensors)
+        for key, triangles in self._needed_triangles(query, tensors).items():
             with suppress(_triangles.Ambiguous):
                 packed[key] = triangles.packed()
             query |= triangles.arguments()
         return query, packed
-
-    def _try_holding(
-        self, transport: Transport, output: str, held: Temporaries
-    ) -> dict[str, Any] | None:
-        """Leaves that output in a temporary, or gives None if the daemon has no room for one."""
-        holding = {f"store.{output}": held.new_name(), "ttl": TEMPORARY_SECONDS}
-        try:
-            return self._exchange(transport, self._query | holding, self._tensors, self._sink, 0)
-        except CROWDED:
-            return None
 
     def _exchange(
         self,

@@ -23,7 +23,7 @@ from ._replies import Reply
 from ._staging import cuda_device_of
 from ._stripes import worth_striping
 from ._tensors import Array, CudaTensor, HostTensor, Sink, cuda_device, is_torch, needs_gradient
-from ._upload import Temporaries, tensors_request
+from ._upload import CROWDED, Temporaries, tensors_request
 
 _PATH = "/v1/programs"
 
@@ -181,6 +181,12 @@ class Program(OpMethods):
                         raise
                     lenient.remove(error.call)
                     document["calls"][error.call]["check"] = False
+                except CROWDED:
+                    if not ahead:
+                        raise
+                    # An op may overwrite an input that comes with the request, and so need less.
+                    temporaries.discard()
+                    ahead = {}
 
     def submit(
         self,
