@@ -171,6 +171,8 @@ def test_grad_scaler(twins, device, unscale):
             scaler.update()
         assert scaler.get_scale() == 512
     assert pair.ours.optimizer.steps == 4
+    for ours, theirs in zip(*(trainer.model.parameters() for trainer in pair), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
     pair.check()
 
 

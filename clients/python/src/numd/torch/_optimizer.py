@@ -214,6 +214,9 @@ class Optimizer(torch.optim.Optimizer):
         if is_owed:
             self._resident.weights.note_applied(gradients)
             outcomes.raise_oldest()
+        # The daemon only reads gradients, whereas a script finds them unscaled after torch's step.
+        if gradients and (scale := self._grad_scale()):
+            torch._foreach_div_(_sharded.own_parts(gradients), scale)
 
     def _step_with(self, gradients: Gradients) -> None:
         self._cache.flush()

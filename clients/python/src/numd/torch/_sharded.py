@@ -56,6 +56,11 @@ def local_gradients(gradients: Gradients) -> Gradients:
     return {member: _local_gradient(member, grad) for member, grad in gradients.items()}
 
 
+def own_parts(gradients: Mapping[Member, Any]) -> list[Tensor]:
+    """The memory that this rank has of each gradient, however that is distributed."""
+    return [grad.to_local() if member.is_dtensor else grad for member, grad in gradients.items()]
+
+
 def _local_gradient(member: Member, grad: Any) -> Tensor:
     param: Any = member.param
     if member.is_dtensor and grad.placements != param.placements:
