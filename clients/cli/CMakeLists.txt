@@ -2,12 +2,12 @@
 add_library(numctl_files STATIC files/asides.c files/cell.c files/convert.c files/dialect.c
                                 files/labels.c files/layout.c files/lines.c files/market.c
                                 files/read.c files/row.c files/source.c files/table.c
-                                files/write.c ../c/draft.c ../c/tensor_list.c)
+                                files/write.c progress.c ../c/draft.c ../c/tensor_list.c)
 target_link_libraries(numctl_files PUBLIC libnumd nd_proto
                                    PRIVATE PkgConfig::ARCHIVE PkgConfig::ZLIB)
 
 add_executable(numctl buffers.c call.c linalg.c main.c operands.c optimizers.c options.c
-                      program.c progress.c runs.c step.c system.c warnings.c)
+                      program.c runs.c step.c system.c warnings.c)
 add_subdirectory(checkpoint)
 target_link_libraries(numctl PRIVATE numctl_files Threads::Threads)
 # One search path serves the build and the installed program. CMake would otherwise pad the

@@ -13,6 +13,7 @@
 
 static const int signals[] = {SIGINT, SIGTERM, SIGHUP};
 static volatile sig_atomic_t caught;
+static const char *_Atomic guarded;
 
 static struct {
     bool terminal, active, drawn;
@@ -28,6 +29,9 @@ static struct {
 static void catch_signal(int number)
 {
     caught = number;
+    if (!guarded) return;
+    unlink(guarded);
+    raise(number); /* This handler has been reset. */
 }
 
 static void begin(void)
@@ -85,8 +89,15 @@ void nd_progress_watch(numd_client *client)
     numd_set_progress(client, on_progress, NULL);
 }
 
+void nd_progress_guard(const char *path)
+{
+    guarded = path;
+    if (!bar.active) begin();
+}
+
 void nd_progress_end(void)
 {
+    guarded = NULL;
     if (!bar.active || task.active) return;
     bar.active = false;
     nd_progress_erase();

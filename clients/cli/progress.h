@@ -7,6 +7,8 @@
 #include "common/status.h"
 
 void nd_progress_watch(numd_client *client);
+/* Until nd_progress_end, a signal removes this unfinished file and takes its course at once. */
+void nd_progress_guard(const char *path);
 /* The transfer is over. If a signal came during it, that signal now takes its course. */
 void nd_progress_end(void);
 /* The outcome of the libnumd function that has just returned. It also clears the progress bar. */

@@ -3,6 +3,7 @@
 
 #include "clients/c/draft.h"
 #include "clients/cli/files/files.h"
+#include "clients/cli/progress.h"
 #include "proto_json/number.h"
 
 #define CHUNK_BYTES (256 * ND_KIB)
@@ -125,8 +126,12 @@ nd_status nd_file_write(const char *path, const nd_encoder_tensor *tensors, size
 {
     nd_draft draft;
     ND_TRY(nd_draft_open(path, &draft));
-    const nd_status st = print_file(draft.file, nd_file_kind_of(path), tensors, count, labels);
-    if (!st.code) return nd_draft_commit(&draft);
-    nd_draft_discard(&draft);
+    nd_progress_guard(draft.path);
+    nd_status st = print_file(draft.file, nd_file_kind_of(path), tensors, count, labels);
+    if (st.code)
+        nd_draft_discard(&draft);
+    else
+        st = nd_draft_commit(&draft);
+    nd_progress_end();
     return st;
 }

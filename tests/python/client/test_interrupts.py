@@ -6,7 +6,7 @@ Each call here would take many minutes, so a test in which it ran on would time 
 import signal
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import numd
 import numpy as np
@@ -104,6 +104,18 @@ def test_ctrl_c_does_not_wait_for_a_call_that_stores(own, between, caller):
         assert between.count("DELETE /v1/buffers/.libnumd") == 1
         with pytest.raises(numd.ConnectionFailed, match="timed out"):  # the call runs on
             numd.Client(own.url, client=own.name, timeout=1).buffers()
+
+
+def test_ctrl_c_leaves_no_part_of_a_file(numctl, client, tmp_path):
+    client.put("x", np.random.default_rng(0).standard_normal((4096, 4096)))
+    (tmp_path / "x.csv").write_text("old")
+
+    def is_writing():
+        with suppress(FileNotFoundError):  # numctl first tries whether it can make one
+            return any(draft.stat().st_size for draft in tmp_path.glob("x.csv.*"))
+
+    with interrupted([*numctl.command, "get", "x", "-o", tmp_path / "x.csv"], is_writing):
+        assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 def test_a_timeout_cancels_the_call_and_deletes_its_temporaries(own):
