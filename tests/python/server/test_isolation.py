@@ -73,6 +73,7 @@ def requests(job, state):
         "DELETE /v1/optimizers/*": [(404, "hidden")],
         "DELETE /v1/optimizers/*/waiting": [(404, "hidden?worker=0")],
         "POST /v1/optimizers/*/step": [(404, "hidden", {"grads": {"hidden": HIDDEN}})],
+        "PUT /v1/optimizers/*/gate": [(404, "hidden", None, OWNER)],
         "GET /v1/optimizers/*/state": [(404, "hidden")],
         "PUT /v1/optimizers/*/state": [(404, "hidden", state)],
         "PUT /v1/optimizers/*/owner": [(404, "hidden", None, OWNER)],

@@ -146,7 +146,8 @@ def take_step(optimizer):
 
 
 def holdings(client):
-    return client.info()["memory_used"], client.buffers()
+    """The listing comes first, since it waits for a queued step and the end of its workspace."""
+    return client.buffers(), client.info()["memory_used"]
 
 
 @pytest.mark.parametrize("transport", ["map", "send"])

@@ -253,3 +253,13 @@ def test_a_step_cannot_be_captured(client):
             optimizer.step()
     gc.collect()
     assert optimizer.steps == 0
+
+
+def test_optimizers_beyond_the_last_gate_wait_and_are_freed(client, caplog):
+    params, optimizers = zip(*(descent(client) for _ in range(66)), strict=True)
+    for index in range(66):
+        step_by(optimizers[index], 1)
+    assert caplog.text.count("will wait for the GPU") == 2
+    assert all(param.tolist() == [-1] * 4 for param in params)
+    del optimizers
+    assert client.info()["memory_used"] == 0

@@ -173,7 +173,8 @@ class CudaArea(Area):
         if (view := self._views.get((span.start, spec))) is None:
             if len(self._views) >= _KEPT_VIEWS:
                 self._views.clear()
-            view = self._bytes[span].view(torch_dtype(spec.dtype)).view(spec.shape)
+            with self._torch.inference_mode(False):  # or only that mode could ever write to it
+                view = self._bytes[span].view(torch_dtype(spec.dtype)).view(spec.shape)
             self._views[span.start, spec] = view
         return view
 

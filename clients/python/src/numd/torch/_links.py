@@ -162,7 +162,9 @@ class MappedLink(Link):
                 raise
             except (OSError, Busy, OutOfMemory, QuotaExceeded) as obstacle:
                 self._may_have_gate = False
-                _log.warning("each step of %r will wait for the GPU: %s", remote.name, obstacle)
+                # A handler may keep the record, and an exception in it would keep the optimizer.
+                reason = str(obstacle)
+                _log.warning("each step of %r will wait for the GPU: %s", remote.name, reason)
         return self._gate
 
     def queue_step(

@@ -73,7 +73,7 @@ class Outcomes:
         if self._unraised and self._logged is not self._unraised[-1]:
             self._logged = self._unraised[-1]
             for error in self._unraised:
-                _log.error("%s: %s: %s", self._label, type(error).__name__, error)
+                _log.error("%s: %s: %s", self._label, type(error).__name__, str(error))
 
     def end(self) -> None:
         """The optimizer has been collected, or the process is exiting."""
