@@ -9,16 +9,18 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ._interrupts import Worker
-from ._tensors import Bytes
 
 _PART_BYTES = 2 << 20  # a huge page, which two threads should not both wait to have cleared
 _MOST_THREADS = 8
 
-_Parts = deque[tuple[Bytes, Bytes]]
+_Pair = tuple[NDArray[Any], NDArray[Any]]
+_Parts = deque[_Pair]
 
 
 def _drain(parts: _Parts) -> None:
@@ -61,14 +63,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_helpers)
 
 
-def copy(pairs: Iterable[tuple[Bytes, Bytes]]) -> None:
-    """Fills each destination from its source. Nothing is written once it returns or raises."""
+def copy(pairs: Iterable[_Pair]) -> None:
+    """Fills each vector from its source. Nothing is written once it returns or raises."""
     parts: _Parts = deque()
     total = 0
     for destination, source in pairs:
-        total += source.size
-        for at in range(0, source.size, _PART_BYTES):
-            parts.append((destination[at : at + _PART_BYTES], source[at : at + _PART_BYTES]))
+        total += source.nbytes
+        step = _PART_BYTES // source.itemsize
+        for at in range(0, source.size, step):
+            parts.append((destination[at : at + step], source[at : at + step]))
     # A transfer's threads each have a copy of their own.
     if total <= _PART_BYTES or isinstance(threading.current_thread(), Worker):
         return _drain(parts)

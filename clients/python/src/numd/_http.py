@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 
@@ -33,7 +33,6 @@ _SLICE_BYTES = 4 << 20  # the timeout covers a whole sendall, so none may be lon
 _ASKING_BYTES = 1 << 20  # from here on, a body waits to hear that it is wanted
 _ASKING_SECONDS = 1.0
 _WANT_OF_ROOM = (QuotaExceeded, OutOfMemory, Busy)
-_ASCII_ESCAPES = [quote(chr(code), safe="") for code in range(128)]
 
 _owner_ids: dict[int, str] = {}
 
@@ -81,8 +80,9 @@ def _text(value: object) -> str:
     return dtype_name(value) if is_dtype(value) else to_json(value)
 
 
+@lru_cache(maxsize=1024)
 def escape(text: str) -> str:
-    return text.translate(_ASCII_ESCAPES) if text.isascii() else quote(text, safe="")
+    return quote(text, safe="")
 
 
 @dataclass

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _copies
 from ._inputs import refuse_masked, to_numpy
 from ._pages import prefer_huge_pages
 
@@ -294,9 +295,7 @@ class Sink:
     def finish(self) -> Array:
         out, value, self._landing = self._out, self._landing, None
         if self._widening:
-            value = value.astype(np.uint32)
-            value <<= 16
-            value = value.view(np.float32)
+            value = _widened(value)
         if out is None:
             return value if self._device is None else value.to(self._device)
         if is_torch(out):
@@ -308,6 +307,13 @@ class Sink:
         elif value is not out:
             out[...] = value
         return out
+
+
+def _widened(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
+    """A bf16 is the upper half of the f32 that has its value."""
+    wide = np.zeros(bits.shape, "<f4")
+    _copies.copy([(wide.ravel().view("<u2")[1::2], bits.ravel())])
+    return wide
 
 
 def _is_plain_memory(array: Array) -> bool:
