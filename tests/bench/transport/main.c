@@ -34,6 +34,7 @@ numd_client *open_client(const bench *b, const char *name)
 {
     numd_client *client;
     must(numd_open(b->daemon.url, name, "", &client));
+    numd_set_staging(client, false); /* It is the wire that is measured. */
     return client;
 }
 
