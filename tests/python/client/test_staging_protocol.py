@@ -216,6 +216,7 @@ def test_an_area_serves_its_own_client_one_request_at_a_time(area, client, daemo
         answer = request(who, "GET", "/v1/info", None, {"X-Numd-Staging": area.id})
         return answer.status == 409 and answer.json["error"]["staging"] == 1
 
+    client.put("x", [1.0])  # A newcomer may evict a client that holds nothing but areas.
     with daemon.client() as other:
         assert is_refused(other) and not is_refused(client)
     with closing(HTTPConnection(client.url.removeprefix("http://"))) as slow:

@@ -51,11 +51,12 @@ def test_parameters_follow_the_routes(daemon):
         return {each["name"]: each for each in found}
 
     usual = {"X-Numd-Client", "If-Match", "If-None-Match"}
+    staging = {"X-Numd-Staging", "X-Numd-Staged-Bytes"}
     keys = {"dtype", "shape", "zeros", "ttl", "mappable", "move"}
-    assert set(parameters("put", "/v1/buffers/{name}")) == usual | keys
+    assert set(parameters("put", "/v1/buffers/{name}")) == usual | keys | staging
     assert parameters("patch", "/v1/buffers/{name}")["offset"]["required"]
     assert set(parameters("delete", "/v1/jobs/{id}")) == usual | {"cancel"}
-    assert set(parameters("post", "/v1/programs")) == usual | {"Prefer"}
+    assert set(parameters("post", "/v1/programs")) == usual | {"Prefer"} | staging
     assert not parameters("get", "/v1/clients")
     assert description["paths"]["/healthz"]["get"]["security"] == []
     # A path would be left empty if the template named a route that the daemon lacks.

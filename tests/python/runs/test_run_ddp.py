@@ -7,9 +7,18 @@ import numd.torch
 import pytest
 import torch
 from run_scripts import join_team, seed_all, state_bits
-from torch import nn
+from torch import distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
+
+
+def reduce_at_once(_, bucket):
+    """Left to overlap with the backward pass, gloo's sparse all-reduce can corrupt torch's heap."""
+    mean, future = bucket.buffer() / distributed.get_world_size(), torch.futures.Future()
+    distributed.all_reduce(mean)
+    future.set_result(mean)
+    return future
+
 
 STEPS = 15
 BRANCHING = {"branching": True, "period": 3, "find_unused_parameters": True}
@@ -29,7 +38,7 @@ STYLES = {
         "find_unused_parameters": True,
     },
     "second run": {"first_run": 2, "stops": [2, 4]},
-    "sparse": {"sparse": True},
+    "sparse": {"sparse": True, "hook": reduce_at_once},
     "hook": {"hook": fp16_compress_hook},
     "static": {"static_graph": True, "stops": [2]},
     "static, left early": {"static_graph": True, "stops": [STEPS], "leave": 1},
