@@ -82,7 +82,7 @@ static inline double real_at(band rows, size_t size, int64_t row, int64_t column
 
 static inline bool is_symmetric_in(band rows, size_t size)
 {
-    double row_limits[TILE], column_roots[TILE];
+    double row_limits[TILE], column_roots[TILE] = {0};
     for (int64_t i = rows.top; i < rows.bottom; i++)
         row_limits[i - rows.top] = SYMMETRY_TOLERANCE * sqrt(fabs(real_at(rows, size, i, i)));
     for (int64_t left = 0; left <= rows.top; left += TILE) {

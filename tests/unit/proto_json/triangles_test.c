@@ -63,6 +63,7 @@ static void any_ranges_pack_and_unpack(void **state)
         nd_encoder *encoder = open_encoder();
         nd_text unpacked = {0};
         for (size_t at = 0, length; at < triangles.bytes; at += length) {
+            assert_non_null(made.packed.data);
             length = random_length(triangles.bytes - at);
             nd_encoder_add_range(encoder, &tensor, at, length);
             assert_int_equal(nd_unpacked_offset(&triangles, at), unpacked.length);
