@@ -115,9 +115,11 @@ def test_calls_follow_each_other_and_commit_in_order(holding):
 def test_callers_that_wait_follow_each_other_too(holding):
     lines = [Line(holding.daemon.url) for _ in range(3)]
     with ThreadPoolExecutor() as pool:
-        asked = [pool.submit(line.expect, FACTOR, {"a": [[4.0]]}) for line in lines]
         try:
-            wait_until(lambda: counts(holding)["flights"] == 3)
+            asked = []
+            for line in lines:  # Calls that arrived together would share one flight's event.
+                asked.append(pool.submit(line.expect, FACTOR, {"a": [[4.0]]}))
+                wait_until(lambda: counts(holding)["flights"] == len(asked))
         finally:
             release(holding)
     assert [reply.result().json()["factor"]["data"] for reply in asked] == [[[2]]] * 3
