@@ -108,12 +108,10 @@ class Temporaries:
         _stripes.run(self._send_bundle, _bundles(small), self._transport.connections)
         return names
 
-    def try_upload(
-        self, tensors: Mapping[str, HostTensor], triangles: Mapping[str, Triangles] | None = None
-    ) -> dict[str, str]:
+    def try_upload(self, tensors: Mapping[str, HostTensor]) -> dict[str, str]:
         """As `upload`, but stores nothing if the daemon has no room."""
         try:
-            return self.upload(tensors, triangles)
+            return self.upload(tensors)
         except CROWDED:
             self.discard()
             return {}

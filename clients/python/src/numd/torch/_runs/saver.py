@@ -99,7 +99,7 @@ class Saver:
         cause = re.sub(r"[\d.]+", "", error)
         if cause != self._reported:
             self._reported = cause
-            _log.error("run %r: a checkpoint was not stored: %s", self._stored.name, str(error))
+            _log.error("run %r: a checkpoint was not stored: %s", self._stored.name, error)
 
     def _agree_on_query(
         self, step: int, ranks: list[tuple[Checkpoints, bool]], last: bool
