@@ -1,3 +1,5 @@
+#include <stdatomic.h>
+
 #include "kernels/common/cpu/packed.h"
 #include "kernels/common/cpu/vectors.h"
 #include "kernels/device/thread_pool.h"
@@ -20,6 +22,7 @@ typedef struct {
     nd_linear_task task;
     const nd_microkernel *kernel; /* of a packed product */
     float *widened;               /* otherwise x, unless it is f32 already */
+    atomic_bool *met_tiny;        /* raised if a microkernel for bf16 may have lost something */
 } linear_job;
 
 static inline void widen_weights(const linear_job *job, int64_t start, int count, float *to)
@@ -106,12 +109,29 @@ ND_PER_LEVEL static void linear_piece(const void *context, int64_t index)
             nd_linear_finish(task, row + m, output + n, sums[m][n]);
 }
 
-/* A four-bit weight keeps its f32 values, so only a dense one is multiplied as bf16. */
-static const nd_microkernel *choose_microkernel(const nd_linear_task *task)
+static const nd_microkernel *microkernel_for(const nd_linear_task *task, nd_dtype dtype)
 {
-    const nd_microkernel *own =
-        task->dense ? nd_packed_kernel(task->dtype, task->rows, task->outputs, task->depth) : NULL;
-    return own ? own : nd_packed_kernel(ND_F32, task->rows, task->outputs, task->depth);
+    return nd_packed_kernel(dtype, task->rows, task->outputs, task->depth);
+}
+
+/* A four-bit weight keeps its f32 values, so only a dense one is multiplied as bf16. */
+static const nd_microkernel *bf16_microkernel(const nd_linear_task *task)
+{
+    return task->dense && task->dtype == ND_BF16 ? microkernel_for(task, ND_BF16) : NULL;
+}
+
+/* The instructions for bf16 take subnormal values as zero. Operands of 2^-56 or more have products
+ * that are multiples of the least normal value, so only smaller ones can lead to any. */
+static inline void copy_bf16(const linear_job *job, const uint16_t *from, int count, uint16_t *to)
+{
+    enum { MAGNITUDE = 0x7fff, LEAST_SAFE = (127 - 56) << 7 };
+    uint16_t below_least = UINT16_MAX; /* Zero wraps round to this. */
+    for (int i = 0; i < count; i++) {
+        const uint16_t below = (uint16_t)((from[i] & MAGNITUDE) - 1);
+        below_least = ND_MIN(below_least, below);
+        to[i] = from[i];
+    }
+    if (below_least < LEAST_SAFE - 1) *job->met_tiny = true;
 }
 
 static inline void read_dense(const linear_job *job, const void *array, nd_rectangle part,
@@ -122,7 +142,7 @@ static inline void read_dense(const linear_job *job, const void *array, nd_recta
         if (job->kernel->dtype == ND_F32)
             nd_copy_widened(job->task.dtype, array, start, part.columns, (float *)to[i].bytes);
         else
-            memcpy(to[i].bytes, (const uint16_t *)array + start, part.columns * sizeof(uint16_t));
+            copy_bf16(job, (const uint16_t *)array + start, part.columns, (uint16_t *)to[i].bytes);
     }
 }
 
@@ -159,20 +179,31 @@ ND_PER_LEVEL static void finish_square(const void *context, nd_rectangle part, v
 static size_t linear_workspace(const nd_device *device, const nd_linear_task *task)
 {
     (void)device;
-    const nd_microkernel *kernel = choose_microkernel(task);
-    if (kernel) return nd_packed_workspace(kernel, task->rows, task->depth);
-    return task->dtype == ND_F32 ? 0 : task->rows * task->depth * sizeof(float);
+    const nd_microkernel *wide = microkernel_for(task, ND_F32), *narrow = bf16_microkernel(task);
+    if (wide) return nd_packed_workspace(wide, task->rows, task->depth);
+    const size_t widened = task->dtype == ND_F32 ? 0 : task->rows * task->depth * sizeof(float);
+    return ND_MAX(widened, narrow ? nd_packed_workspace(narrow, task->rows, task->depth) : 0);
+}
+
+static nd_status multiply_packed(const linear_job *job, void *workspace)
+{
+    const nd_linear_task *task = &job->task;
+    const nd_packed_product product = {job->kernel, task->rows,  task->outputs, task->depth,
+                                       read_x,      read_weight, finish_square, job};
+    return nd_packed_multiply(job->stream, &product, workspace);
 }
 
 static nd_status linear(nd_stream *stream, const nd_linear_task *task, void *workspace)
 {
-    linear_job job = {.stream = stream, *task, choose_microkernel(task), workspace};
-    if (!task->dense) nd_fill_nibble_table(&task->packed, &job.table);
+    atomic_bool met_tiny = false;
+    linear_job job = {.stream = stream, *task, bf16_microkernel(task), workspace, &met_tiny};
     if (job.kernel) {
-        const nd_packed_product product = {job.kernel, task->rows,  task->outputs, task->depth,
-                                           read_x,     read_weight, finish_square, &job};
-        return nd_packed_multiply(stream, &product, workspace);
+        ND_TRY(multiply_packed(&job, workspace));
+        if (!met_tiny) return nd_ok();
     }
+    if (!task->dense) nd_fill_nibble_table(&task->packed, &job.table);
+    job.kernel = microkernel_for(task, ND_F32);
+    if (job.kernel) return multiply_packed(&job, workspace);
     if (task->dtype != ND_F32)
         ND_TRY(nd_parallel_chunks(stream, task->rows * task->depth, WIDENING_CHUNK, 0.25,
                                   widen_chunk, &job));

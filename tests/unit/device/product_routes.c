@@ -105,6 +105,24 @@ static void test_linear_layers(void **state)
     }
 }
 
+/* The operands' scales make a subnormal x, a subnormal weight, and subnormal products. */
+static void test_tiny_bf16_values_count(void **state)
+{
+    (void)state;
+    enum { ROWS = 33, OUTPUTS = 40, DEPTH = 512 };
+    static const double scales[][2] = {
+        {0x1p-130, 0x1p100}, {0x1p100, 0x1p-130}, {0x1p-65, 0x1p-65}};
+    static uint16_t x[ROWS * DEPTH], weight[OUTPUTS * DEPTH], bias[OUTPUTS];
+    for (size_t i = 0; i < ND_COUNT(scales); i++) {
+        for (size_t k = 0; k < ND_COUNT(x); k++)
+            nd_store_real(ND_BF16, x, k, scales[i][0]);
+        for (size_t k = 0; k < ND_COUNT(weight); k++)
+            nd_store_real(ND_BF16, weight, k, -scales[i][1]);
+        const nd_linear_task task = {ROWS, OUTPUTS, DEPTH, ND_BF16, x, weight, .bias = bias};
+        try_routes(&task, sizeof(uint16_t[ROWS][OUTPUTS]), run_linear, check_linear);
+    }
+}
+
 /* ---- Int8 products ---- */
 
 static void run_int8(nd_stream *stream, const void *given, void *y)
@@ -163,6 +181,7 @@ static void test_int8_products(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(test_linear_layers),
+                                       cmocka_unit_test(test_tiny_bf16_values_count),
                                        cmocka_unit_test(test_int8_products)};
     return cmocka_run_group_tests(tests, open_streams, close_streams);
 }
