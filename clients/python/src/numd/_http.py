@@ -318,7 +318,7 @@ class Transport:
 
 def _refusal(reply: Reply, body: bytes) -> Error:
     error = from_reply(reply.status, body)
-    error._is_daemons = "x-numd-instance" in reply.headers
+    error._is_daemons = reply.headers["X-Numd-Instance"] is not None
     return error
 
 

@@ -22,11 +22,20 @@ _STATUS_LINE = re.compile(r"HTTP/1\.([01]) ([1-9]\d\d)\s")
 _CHUNK_LINE = re.compile(rb"([0-9a-fA-F]{1,15})[;\s]")
 
 
-class Headers(dict[str, Any]):
-    """The names are kept in lower case. Any spelling finds one, and a missing one gives None."""
+class Headers:
+    """Any spelling of a name finds its value, and a missing one gives None.
 
-    def __missing__(self, name: str) -> str | None:
-        return self.get(name.lower())
+    Most of a reply's fields are never asked for, so each is looked for only when it is.
+    """
+
+    def __init__(self, head: str) -> None:
+        self._head = head
+        self._lowered = head.lower()
+
+    def __getitem__(self, name: str) -> Any:
+        if (begin := self._lowered.rfind(f"\n{name.lower()}:")) < 0:
+            return None
+        return self._head[begin + len(name) + 2 : self._head.find("\n", begin + 1)].strip()
 
 
 class Reply:
@@ -64,7 +73,8 @@ class Reply:
         is_reusable = False
         try:
             if not failure:
-                is_reusable = not (self.read(1) or self.is_last or self._received.read(1))
+                has_more = (self._left or self._is_chunked) and self.read(1)
+                is_reusable = not (has_more or self.is_last or self._received.read(1))
         finally:
             if is_reusable:
                 self._keep(self._connection)
@@ -95,14 +105,11 @@ class Reply:
                 break
             if or_interim:
                 return False
-        self.headers = headers = Headers()
-        for line in head.split("\n")[1:-1]:
-            name, _, value = line.partition(":")
-            headers[name.lower()] = value.strip()
-        if start[1] == "0" or "close" in headers.get("connection", "").lower():
+        self.headers = headers = Headers(head)
+        if start[1] == "0" or "close" in (headers["connection"] or "").lower():
             self.is_last = True
         if self.status not in (204, 304):
-            self._find_end(headers.get("transfer-encoding"), headers.get("content-length"))
+            self._find_end(headers["transfer-encoding"], headers["content-length"])
         return True
 
     def read(self, size: int | None = None, /) -> bytes:

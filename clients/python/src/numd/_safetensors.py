@@ -102,6 +102,8 @@ def read(
     entries, metadata = read_header(stream)
     if missing := [name for name in required if name not in entries]:
         raise ValueError(f"there is a destination for {missing[0]!r}, but no such tensor")
+    if not entries:
+        return {}, metadata
     sinks = {name: sink_for(name) for name in entries}
     for name, entry in entries.items():
         sinks[name].check(entry.spec)
