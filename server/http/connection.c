@@ -152,9 +152,12 @@ static void count_bytes(nd_request *request, uint64_t received, uint64_t sent)
     nd_trace_add_bytes(&request->trace, counted_client(request), received, sent);
 }
 
-static void count_sent(void *request, uint64_t bytes)
+/* The caller may scrape as soon as it has the reply's end, so nothing stays pending past that. */
+static void count_sent(void *context, uint64_t bytes, bool ends)
 {
+    nd_request *request = context;
     count_bytes(request, 0, bytes);
+    if (ends) nd_trace_flush(&request->trace, counted_client(request));
 }
 
 static void end_trace(nd_request *request, bool completed)

@@ -246,14 +246,17 @@ nd_status nd_reply_measure_json(nd_reply *reply, uint64_t max_json, uint64_t *le
 static ssize_t stream_content(void *context, uint64_t position, char *dst, size_t capacity)
 {
     nd_content *content = context;
+    /* A body of unknown length is asked for once more after its end, which released it. */
+    if (!content->sent.add) return MHD_CONTENT_READER_END_OF_STREAM;
     size_t length = content->text.length ? ND_MIN(capacity, content->unsent) : 0;
     if (length) memcpy(dst, content->text.data + position, length);
     if (content->encoder && nd_encoder_read(content->encoder, dst, capacity, &length).code)
         return MHD_CONTENT_READER_END_WITH_ERROR;
-    if (length) content->sent.add(content->sent.context, length);
     if (content->unsent != MHD_SIZE_UNKNOWN) content->unsent -= length;
+    const bool ends = length < capacity || content->unsent == 0;
+    content->sent.add(content->sent.context, length, ends);
     /* Before the last bytes leave, so that the caller's next request finds the memory free. */
-    if (length < capacity || content->unsent == 0) release_content(content);
+    if (ends) release_content(content);
     return length ? (ssize_t)length : MHD_CONTENT_READER_END_OF_STREAM;
 }
 
@@ -289,7 +292,7 @@ static struct MHD_Response *respond_with_text(nd_text *text, nd_meter sent)
             ? NULL
             : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
     if (response) {
-        sent.add(sent.context, text->length);
+        sent.add(sent.context, text->length, false);
         *text = (nd_text){0};
     }
     nd_text_free(text);

@@ -79,10 +79,10 @@ void nd_reply_error(nd_reply *reply, const nd_status *error);
 /* Takes over the request's staging area, or NULL. The content's tensors go there if they fit. */
 void nd_reply_take_area(nd_reply *reply, nd_area *area);
 
-/* A meter is told the length of a short body at once, and of a long one piece by piece as it
- * leaves. */
+/* A meter is told the length of a short body at once, and of a long one piece by piece, each before
+ * it leaves. `ends` is set for the piece that ends a long one, which may be empty. */
 typedef struct {
-    void (*add)(void *context, uint64_t bytes);
+    void (*add)(void *context, uint64_t bytes, bool ends);
     void *context;
 } nd_meter;
 

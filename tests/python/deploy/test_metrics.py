@@ -2,8 +2,10 @@
 
 import json
 import re
+import socket
 import subprocess
 from contextlib import suppress
+from http.client import HTTPResponse
 from urllib.parse import quote, urlencode
 from urllib.request import ProxyHandler, build_opener
 
@@ -21,6 +23,7 @@ PAGE = "docs/operate/monitoring.md"
 MATRIX = {"a": [[4, 2], [2, 3]]}
 RAW = dict.fromkeys(("Content-Type", "Accept"), "application/octet-stream")
 SPARE_NAMES = 256
+PIECE_BYTES = 256 << 10  # of a streamed reply
 
 
 class Scrape:
@@ -69,9 +72,8 @@ def test_requests_and_their_bytes_are_counted(box):
     replies.append(box.ask("a", "GET", "/v1/buffers/none"))
     box.ask(None, "GET", "/v1/info")
 
-    sent = sum(len(reply.body) for reply in replies)
-    eventually(lambda: Scrape(box)("sent_bytes_total", client="a") == sent)
     scrape = Scrape(box)
+    assert scrape("sent_bytes_total", client="a") == sum(len(reply.body) for reply in replies)
     assert scrape("received_bytes_total", client="a") == 3 * len(body)
     assert scrape("requests_total", client="a", method="POST", status="200") == 3
     assert scrape("requests_total", client="a", method="GET", status="404") == 1
@@ -79,14 +81,30 @@ def test_requests_and_their_bytes_are_counted(box):
     assert scrape.labels("client") == {"a"}
 
 
-def test_streamed_bodies_are_counted(box):
-    size = 3 << 20
+@pytest.mark.parametrize("headers", [RAW, {}], ids=["known length", "chunked"])
+def test_streamed_bodies_are_counted(box, headers):
+    size = 3_500_000
     box.ask("a", "PUT", f"/v1/buffers/x?dtype=u8&shape={size}", bytes(size), RAW)
     before = Scrape(box)
     assert before("received_bytes_total", client="a") == size
-    assert len(box.ask("a", "GET", "/v1/buffers/x", headers=RAW).body) == size
-    sent = before("sent_bytes_total", client="a") + size
-    eventually(lambda: Scrape(box)("sent_bytes_total", client="a") == sent)
+    sent = len(box.ask("a", "GET", "/v1/buffers/x", headers=headers).body)
+    assert sent >= size
+    assert Scrape(box)("sent_bytes_total", client="a") - before("sent_bytes_total") == sent
+
+
+def test_the_end_of_a_reply_is_counted_before_it_leaves(start_box, tmp_path):
+    """Otherwise a caller that has the whole reply could scrape too soon. A Unix socket holds less
+    than a piece, so the daemon is still sending the last one when the test scrapes."""
+    box, size = start_box("--listen", f"unix:{tmp_path}/s"), 2 * PIECE_BYTES
+    box.client("a").zeros("x", size, "u8")
+    with socket.socket(socket.AF_UNIX) as reader, socket.socket(socket.AF_UNIX) as scraper:
+        for connection in (reader, scraper):
+            connection.connect(f"{tmp_path}/s")
+        with HTTPResponse(box.begin("a", "GET", "/v1/buffers/x", 0, RAW, reader)) as download:
+            download.begin()
+            assert len(download.read(PIECE_BYTES + 1)) > PIECE_BYTES
+            page = read_answer(box.begin("a", "GET", "/metrics", connection=scraper)).body
+    assert float(re.search(rb'sent_bytes_total{client="a"} (.*)', page)[1]) > size
 
 
 def test_a_long_transfer_shows_while_it_lasts(box):
