@@ -357,18 +357,31 @@ def test_an_area_that_goes_before_its_request_arrives_is_done_without(staged, re
     assert relay.count("PUT /v1/buffers/y") == 2 and same(staged.get("y"), x)
 
 
-def test_an_interrupted_call_gives_up_its_area(staged, relay, held):
+@pytest.fixture
+def one_interrupt():
+    """Only the first SIGINT raises. It does so even in a background job, which ignores them."""
+
+    def interrupt(*_):
+        signal.signal(signal.SIGINT, lambda *_: None)
+        raise KeyboardInterrupt
+
+    inherited = signal.signal(signal.SIGINT, interrupt)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_an_interrupted_call_gives_up_its_area(one_interrupt, staged, relay, held):
     x, y = noise(200_000), noise(200_000, seed=1)
     heads, resume = [], threading.Event()
 
-    def interrupt_once(head):
+    def interrupt_caller(head):
         if "/v1/ops/mul" in head:
             heads.append(head)
-            if len(heads) == 1:
+            # A signal that comes just before the caller begins to wait does not wake it.
+            while not resume.wait(0.05):
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                resume.wait()
 
-    relay.before_request = interrupt_once
+    relay.before_request = interrupt_caller
     with pytest.raises(KeyboardInterrupt):
         staged.call("mul", a=held(x), b=held(x))
     resume.set()
