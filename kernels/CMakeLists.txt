@@ -3,11 +3,21 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
 if(NOT NUMD_HAVE_CUDA)
   list(FILTER sources EXCLUDE REGEX "/cuda")
 endif()
+set(hopper_sources ${sources})
+list(FILTER hopper_sources INCLUDE REGEX "_sm90a\\.cu$")
+list(FILTER sources EXCLUDE REGEX "_sm90a\\.cu$")
 add_library(nd_kernels STATIC ${sources})
 target_link_libraries(nd_kernels PUBLIC nd_common Threads::Threads OpenMP::OpenMP_C
                                         PkgConfig::OPENBLAS)
 if(NUMD_HAVE_CUDA)
   target_link_libraries(nd_kernels PUBLIC CUDA::cudart_static CUDA::cublas ${CMAKE_DL_LIBS})
+
+  # Hopper's own instructions exist in no other architecture, whichever ones the rest is built for.
+  add_library(nd_kernels_sm90a OBJECT ${hopper_sources})
+  set_target_properties(nd_kernels_sm90a PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(nd_kernels_sm90a PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_link_libraries(nd_kernels_sm90a PRIVATE nd_common)
+  target_sources(nd_kernels PRIVATE $<TARGET_OBJECTS:nd_kernels_sm90a>)
 endif()
 
 # numd_options(OPTION FILE...)

@@ -8,9 +8,6 @@ namespace nd::cholesky
 namespace
 {
 
-/* Above this, cuBLAS's f64 products are so much quicker than ours that they repay a longer chain.
- */
-constexpr int64_t largest_tiled_f64 = 12288;
 /* Unknowns a processor. With more, a solve is bound by arithmetic, and that is cuBLAS's. */
 constexpr int64_t most_flowing_unknowns = 12800;
 
@@ -29,9 +26,8 @@ size_t factor_workspace(const nd_device *device, const nd_factor_task *task)
 {
     const nd_matrices &matrices = task->matrices;
     if (matrices.batch == 0 || fits_a_block(matrices)) return 0;
-    const size_t blocked = nd_cublas_workspace(ND_GEMM_SUBTRACT);
-    if (matrices.dtype == ND_F32) return std::max(tiled_workspace(device, matrices), blocked);
-    return matrices.n <= largest_tiled_f64 ? tiled_workspace(device, matrices) : blocked;
+    const size_t blocked = matrices.dtype == ND_F32 ? nd_cublas_workspace(ND_GEMM_SUBTRACT) : 0;
+    return std::max(tiled_workspace(device, matrices), blocked);
 }
 
 nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
@@ -45,10 +41,8 @@ nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
                                      matrices.batch, static_cast<int>(matrices.n), 0, task->info,
                                      task->failed});
 
-    const bool apart = task->factor != task->a;
-    if (matrices.dtype == ND_F32 ? apart : matrices.n <= largest_tiled_f64)
+    if (matrices.dtype == ND_F64 || task->factor != task->a)
         return factor_tiled(stream, *task, workspace);
-    if (apart) ND_TRY(copy_triangle(stream, *task));
     ND_TRY(factor_blocked(stream, *task, workspace));
     return finish_factor(stream, *task);
 }

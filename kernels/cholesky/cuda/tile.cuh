@@ -21,10 +21,15 @@ constexpr int side_for(int order)
 /* 1 / sqrt(pivot), or NaN unless the pivot is finite and positive. The Newton step sees to that as
  * well as to the last bit: it meets 0 times infinity at either end. Subnormals are not flushed. */
 template <typename T>
+__device__ inline T inverse_root(T pivot, T guess)
+{
+    return fma(fma(-pivot * guess, guess, T{1}), T{0.5} * guess, guess);
+}
+
+template <typename T>
 __device__ inline T inverse_root(T pivot)
 {
-    const T guess = rsqrt(pivot);
-    return fma(fma(-pivot * guess, guess, T{1}), T{0.5} * guess, guess);
+    return inverse_root(pivot, rsqrt(pivot));
 }
 
 /* sqrt(pivot) from its inverse, exact for a perfect square. */

@@ -14,24 +14,28 @@
 namespace nd
 {
 
+/* A kernel is built for every card, or else for those of one compute capability alone. */
+constexpr int any_capability = 0;
+
 struct kernel_entry {
-    explicit kernel_entry(const void *kernel) noexcept;
+    kernel_entry(const void *kernel, int built_for) noexcept;
     const void *const function;
+    const int capability;
     const kernel_entry *const next;
 };
 
-template <auto Kernel>
-inline const kernel_entry enlisted{reinterpret_cast<const void *>(Kernel)};
+template <auto Kernel, int Capability>
+inline const kernel_entry enlisted{reinterpret_cast<const void *>(Kernel), Capability};
 
 struct launch_shape {
     dim3 blocks, threads;
     size_t shared_bytes = 0;
 };
 
-template <auto Kernel, typename... Arguments>
+template <auto Kernel, int Capability = any_capability, typename... Arguments>
 nd_status launch(nd_stream *stream, launch_shape shape, Arguments... arguments)
 {
-    static_cast<void>(&enlisted<Kernel>);
+    static_cast<void>(&enlisted<Kernel, Capability>);
     ND_TRY(nd_cuda_pace(stream));
     Kernel<<<shape.blocks, shape.threads, shape.shared_bytes, nd_cuda_stream(stream)>>>(
         arguments...);

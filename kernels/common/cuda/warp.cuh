@@ -22,6 +22,12 @@ __device__ __forceinline__ T warp_shuffle(T value, int source, int width = warp_
     return __shfl_sync(whole_warp, value, source, width);
 }
 
+/* For blocks of one dimension. The shuffle shows the compiler that all lanes have the same. */
+__device__ __forceinline__ int warp_index()
+{
+    return warp_shuffle(static_cast<int>(threadIdx.x / warp_size), 0);
+}
+
 template <typename T>
 __device__ __forceinline__ T warp_shuffle_xor(T value, int bits)
 {

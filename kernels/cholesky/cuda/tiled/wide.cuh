@@ -1,0 +1,116 @@
+/* The wide update, which applies a finished panel to everything on its right. It works in squares of
+ * 2 by 2 tiles, which read half as much from L2 for the same arithmetic as single tiles do. */
+#pragma once
+
+#include "kernels/cholesky/cuda/tiled/sums.cuh"
+
+namespace nd::cholesky::wide
+{
+
+constexpr int consumers = 2 * tile_strips, threads = (consumers + 1) * warp_size;
+
+/* A chunk of each of a square's two rows, and then of its two columns. */
+using stage = chunk[4];
+
+template <typename Product>
+using ring = pipeline<typename Product::copy, stage, Product::shared_limit / sizeof(stage)>;
+
+/* The row of a triangle that holds this place, counted row by row. */
+__device__ inline int triangle_row(int place)
+{
+    const int row = static_cast<int>(sqrtf(2.0f * static_cast<float>(place) + 1));
+    return row * (row + 1) / 2 > place ? row - 1 : row;
+}
+
+/* Squares are numbered down the columns of a few rows at a time. Those that run together then make
+ * a compact patch, whose operands stay in L2. */
+struct square {
+    static constexpr int patch_rows = 12;
+
+    int matrix, row, column; /* of the first tile */
+
+    __device__ square(const attempt &task, int64_t number)
+    {
+        const int side = (task.tiles - task.panel_end + 1) / 2, each = side * (side + 1) / 2;
+        matrix = static_cast<int>(number / each);
+        int place = static_cast<int>(number % each);
+        const int top = triangle_row(place) / patch_rows * patch_rows;
+        const int height = min(patch_rows, side - top);
+        place -= top * (top + 1) / 2;
+        if (place < top * height) {
+            row = top + place % height;
+            column = place / height;
+        } else {
+            place -= top * height;
+            const int within = triangle_row(place);
+            row = top + within;
+            column = top + place - within * (within + 1) / 2;
+        }
+        row = task.panel_end + 2 * row;
+        column = task.panel_end + 2 * column;
+    }
+};
+
+template <typename Product>
+__device__ void fetch(const attempt &task, square own, int chunks, ring<Product> &operands)
+{
+    const uint4 *streams[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        streams[i] = task.packed_row<typename Product::format>(
+            own.matrix, min((i < 2 ? own.row : own.column) + i % 2, task.tiles - 1));
+    for (int next = 0; next < chunks; next++)
+        operands.fill([&](stage &to, auto copy) {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                copy(to[i], streams[i] + next * chunk_packets, chunk_packets);
+        });
+}
+
+template <typename Product>
+__device__ void update(const attempt &task, square own, int chunks, ring<Product> &operands)
+{
+    const int warp = warp_index();
+    const corner band{own.matrix, own.row * tile_order + warp * band_rows, own.column * tile_order};
+    sums<typename Product::format, 2 * tile_strips> sum;
+    sum.load(task, band);
+    for (int next = 0; next < chunks; next++)
+        operands.drain([&](const stage &from) {
+            Product::accumulate(sum, from[warp / tile_strips], from[2]);
+        });
+    sum.store(task, band);
+}
+
+/* Mapping: a block to a processor, which takes every gridDim.x-th square. Eight warps sum a band
+ *          each in registers. A ninth fetches their operands, and runs ahead into the next square.
+ * Traffic: each square is read and written once, and four packed rows are read for it from L2.
+ * Bound:   the tensor cores.
+ * Order:   a square's sums run left to right in one block, so the grid changes no bit. */
+template <typename Product>
+__global__ void __launch_bounds__(threads, 1)
+    wide_kernel(const __grid_constant__ attempt task, int64_t first, int64_t end)
+{
+    if (!task.is_wanted(task.batch)) return;
+    ring<Product> operands(*dynamic_shared<typename ring<Product>::memory>(), consumers);
+    const int chunks = (task.panel_end - task.panel_begin) * tile_chunks<typename Product::format>;
+    for (int64_t number = first + blockIdx.x; number < end; number += gridDim.x) {
+        const square own(task, number);
+        if (!task.is_wanted(own.matrix) || task.verdicts[own.matrix]) continue;
+        if (warp_index() == consumers)
+            fetch<Product>(task, own, chunks, operands);
+        else
+            update<Product>(task, own, chunks, operands);
+    }
+}
+
+template <typename Product>
+nd_status run(nd_stream *stream, const attempt &task, int64_t first, int64_t count)
+{
+    constexpr size_t bytes = sizeof(typename ring<Product>::memory);
+    static_assert(bytes <= Product::shared_limit);
+    const auto blocks = static_cast<unsigned>(ND_MIN(count, stream->device->processors));
+    return launch<wide_kernel<Product>, Product::capability>(stream, {blocks, threads, bytes}, task,
+                                                             first, first + count);
+}
+
+} // namespace nd::cholesky::wide
