@@ -24,7 +24,7 @@ struct copy_by_lanes {
         ptx::arrive_after_cp_async(full);
     }
 
-    /* These two let later copies see a memory as this thread does, which cp.async does anyway. */
+    /* These two put later copies after this thread's use of a memory, as cp.async is anyway. */
     __device__ static void fence_shared()
     {
     }
@@ -69,12 +69,15 @@ class pipeline
         advance();
     }
 
-    /* For a whole warp: calls use(stage) once the next stage is full, and then frees it. */
-    template <typename Use>
+    /* For a whole warp: calls use(stage) once the next stage is full, and then frees it.
+     * Arriving does not wait for loads that are under way, and TMA can overtake them. So a fence
+     * comes first, unless use reads only by the same path as the copies, as wgmma does. */
+    template <bool ReadsLikeCopies = false, typename Use>
     __device__ __forceinline__ void drain(Use use)
     {
         ptx::wait_for_phase(&shared.full[stage], phase);
         use(static_cast<const Stage &>(shared.stages[stage]));
+        if constexpr (!ReadsLikeCopies) Copy::fence_shared();
         __syncwarp();
         if (lane() == 0) ptx::arrive(&shared.empty[stage]);
         advance();

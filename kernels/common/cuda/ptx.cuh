@@ -20,6 +20,13 @@ __device__ __forceinline__ float estimate_rsqrt(float x)
     return x;
 }
 
+/* The same, good to 20 bits. */
+__device__ __forceinline__ double estimate_rsqrt(double x)
+{
+    asm("rsqrt.approx.ftz.f64 %0, %0;" : "+d"(x));
+    return x;
+}
+
 /* For a whole warp: sum[16][8] += a[16][16] * b[16][8], with a and b of f16 or bf16, two to a word
  * and the first in the low half. With g = lane / 4 and t = lane % 4, a lane has
  *   a:    x, z: row g;  y, w: row g + 8;  x, y: columns 2t, 2t + 1;  z, w: those plus 8

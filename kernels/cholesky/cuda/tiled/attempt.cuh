@@ -9,13 +9,23 @@ namespace nd::cholesky
 /* Counters lie a memory sector apart, so that polling one does not delay another. */
 constexpr int counter_stride = 8;
 
+/* The first element of a band of one matrix. Unlike all else here, it counts elements. */
+struct corner {
+    int matrix, top, left;
+};
+
+/* A factor's fragment on the diagonal, transposed, with the reciprocals of its own diagonal. */
+template <typename T>
+struct alignas(16) triangle {
+    T at[strip_width][strip_width];
+};
+
 /* A strip of a finished diagonal tile, as the tiles below it need it. Only the bands below the
  * diagonal are filled in, so what is wanted is always a tail of this. */
 template <typename Format>
-struct alignas(16) pivot_strip {
+struct pivot_strip {
     uint4 rows[tile_order * Format::row_packets];
-    /* The fragment on the diagonal, transposed, with the reciprocals of its own diagonal. */
-    typename Format::real triangle[strip_width][strip_width];
+    triangle<typename Format::real> corner;
 };
 
 /* How many tiles lie left of the diagonal in the first rows of a panel of this width. */
@@ -91,10 +101,13 @@ struct attempt {
     }
 };
 
+constexpr int most_flow_blocks = 2; /* on one processor */
+
 /* The two stages, as one kind of card runs them in one format. */
 struct tiled_stages {
-    /* Finishes the panel's columns from begin up to end. Those before begin are finished. */
-    nd_status (*flow)(nd_stream *stream, const attempt &task, int begin, int end);
+    /* Finishes the panel's columns from begin up to end. Those before begin are finished. It
+     * puts at most so many blocks on each processor. */
+    nd_status (*flow)(nd_stream *stream, const attempt &task, int begin, int end, int blocks);
     /* Applies the finished panel to so many squares of 2 by 2 tiles, from the first. */
     nd_status (*update_wide)(nd_stream *stream, const attempt &task, int64_t first, int64_t count);
     int cost; /* the format's */

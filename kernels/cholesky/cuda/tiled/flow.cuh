@@ -7,21 +7,24 @@
 namespace nd::cholesky::flow
 {
 
-template <typename Product>
-constexpr int blocks_per_processor = sizeof(typename Product::format::real) == 4 ? ND_BLOCKS : ND_BLOCKS64;
-
 /* A launch's jobs, in an order in which each needs only earlier ones. So whoever waits, waits for a
- * block that is running. A round has every matrix's job for the next diagonal tile, which the chain
+ * block that is running. A round has every matrix's jobs for the next diagonal tile and the one on its left, which the chain
  * is waiting for, and then each matrix's other tiles of one column, which share a row in L2. */
+template <bool Fuses>
 class job_order
 {
     const attempt &task;
     const int begin, end;
     int column = begin - 1, passed = 0; /* the round in hand, and the jobs before it */
 
-    __host__ __device__ int diagonals() const
+    __host__ __device__ bool has_left() const
     {
-        return column + 1 < end ? task.batch : 0;
+        return column >= task.panel_begin;
+    }
+
+    __host__ __device__ int chain_jobs() const
+    {
+        return column + 1 == end ? 0 : !Fuses && has_left() ? 2 * task.batch : task.batch;
     }
 
     __host__ __device__ int first_row() const
@@ -44,11 +47,13 @@ class job_order
     __host__ __device__ job find(int ticket)
     {
         for (; column < end; column++) {
-            const int within = ticket - passed, below = within - diagonals();
-            if (below < 0) return {within, column + 1, column, column >= task.panel_begin, true};
+            const int within = ticket - passed, below = within - chain_jobs(), next = column + 1;
+            if (below < -task.batch) return {within, next, column, true, false};
+            if (below < 0 && Fuses && has_left()) return {within, next, column, true, true};
+            if (below < 0) return {below + task.batch, next, next, false, true};
             if (below < task.batch * height())
                 return {below / height(), first_row() + below % height(), column, true, false};
-            passed += diagonals() + task.batch * height();
+            passed += chain_jobs() + task.batch * height();
         }
         return {-1};
     }
@@ -68,7 +73,7 @@ class courier
 
     const attempt &task;
     ring<Product> &operands;
-    job_order order;
+    job_order<fuses<Format>> order;
     int *const tickets;
 
   public:
@@ -86,10 +91,8 @@ class courier
      * that job, but early enough to hide the wait for it. */
     __device__ __forceinline__ job serve(job own)
     {
-        if (own.solves) {
-            fetch_products(own);
-            fetch_pivots(own);
-        }
+        fetch_products(own);
+        if (own.solves) fetch_pivots(own);
         if (own.factors) {
             if (own.solves) publish(own, solved_barrier, tile_strips * own.row);
             for (int strip = 0; strip + 1 < tile_strips; strip++)
@@ -108,7 +111,7 @@ class courier
 
     __device__ static int strips_after(job done)
     {
-        return tile_strips * (done.column + (done.factors ? 2 : 1));
+        return tile_strips * ((done.factors ? done.row : done.column) + 1);
     }
 
     __device__ static bool has_failed(const int32_t *verdict)
@@ -165,7 +168,7 @@ class courier
             for (int i = 0; i < tile_chunks<Format>; i++, left += chunk_packets, right += chunk_packets)
                 operands.fill([&](stage &to, auto copy) {
                     copy(to[0], left, left_packets);
-                    copy(to[1], right, chunk_packets);
+                    if (own.solves) copy(to[1], right, chunk_packets);
                 });
         }
     }
@@ -192,6 +195,13 @@ class courier
     }
 };
 
+template <typename Product>
+struct block_memory {
+    typename ring<Product>::memory operands;
+    job_memory<typename Product::format> work;
+    job jobs[2]; /* which take turns */
+};
+
 /* Mapping: blocks draw jobs until there are none. A job's sums take in the tiles to their left as
  *          those appear, which is all the look-ahead there is. Then it solves its tile a strip at a
  *          time, close behind the block that is factoring the diagonal tile above.
@@ -201,7 +211,7 @@ class courier
  *          one hand-over through L2. With many, reading packed tiles.
  * Order:   a tile's sums run left to right whenever they happen, so timing changes no bit. */
 template <typename Product>
-__global__ void __launch_bounds__(threads, blocks_per_processor<Product>)
+__global__ void __launch_bounds__(threads, most_flow_blocks)
     flow_kernel(const __grid_constant__ attempt task, int begin, int end)
 {
     if (!task.is_wanted(task.batch)) return;
@@ -220,17 +230,15 @@ __global__ void __launch_bounds__(threads, blocks_per_processor<Product>)
     for (int turn = 0;; turn ^= 1) {
         ptx::barrier_sync(0, threads);
         if (shared.jobs[turn].matrix < 0) return;
-        band_worker<Product>(task, shared, operands, shared.jobs[turn]).run();
+        band_worker<Product>(task, shared.work, operands, shared.jobs[turn]).run();
     }
 }
 
 template <typename Product>
-nd_status run(nd_stream *stream, const attempt &task, int begin, int end)
+nd_status run(nd_stream *stream, const attempt &task, int begin, int end, int per_processor)
 {
-    static_assert(sizeof(block_memory<Product>) <= Product::shared_limit);
-    int most = stream->device->processors * blocks_per_processor<Product>;
-    if (getenv("BLOCKS")) most = atoi(getenv("BLOCKS"));
-    const auto blocks = static_cast<unsigned>(std::min(job_order(task, begin, end).count(), most));
+    const int jobs = job_order<fuses<typename Product::format>>(task, begin, end).count();
+    const auto blocks = static_cast<unsigned>(std::min(jobs, stream->device->processors * per_processor));
     return launch<flow_kernel<Product>, Product::capability>(
         stream, {blocks, threads, sizeof(block_memory<Product>)}, task, begin, end);
 }

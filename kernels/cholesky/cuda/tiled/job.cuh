@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "kernels/cholesky/cuda/tiled/rows.cuh"
+#include "kernels/cholesky/cuda/tiled/staging.cuh"
 #include "kernels/cholesky/cuda/tiled/sums.cuh"
 
 namespace nd::cholesky::flow
@@ -12,13 +13,16 @@ namespace nd::cholesky::flow
 constexpr int consumers = tile_strips, consumer_threads = consumers * warp_size;
 constexpr int threads = consumer_threads + warp_size;
 
-/* A job solves one tile below the diagonal. If that is the last such tile of its row, and the panel
- * goes on, the job also factors the diagonal tile beside it, which saves the chain a hand-over from
- * block to block. The first diagonal tile of a panel has a job with nothing to solve. */
+/* A job solves a tile below the diagonal, or factors one on it. Or it does both, for a diagonal tile
+ * and the one on its left, which saves the chain a hand-over from block to block. */
 struct job {
-    int matrix, row, column; /* of the tile to solve; matrix is -1 when there are no more */
+    int matrix, row, column; /* of the first tile; matrix is -1 when there are no more */
     bool solves, factors;
 };
+
+/* Whether any job does both. Two tiles of f64 sums would not fit in registers. */
+template <typename Format>
+constexpr bool fuses = std::is_same_v<typename Format::real, float>;
 
 /* The computing warps meet at the first barrier. They arrive at the others when they have written
  * the solved tile, and then each pivot strip. */
@@ -27,51 +31,40 @@ constexpr int exchange_barrier = 1, solved_barrier = 2, first_pivots_barrier = 3
 /* A chunk of the job's row and one of its column, or else a pivot strip. */
 using stage = chunk[2];
 
-#ifndef ND_STAGES
-#define ND_STAGES 5
-#endif
-#ifndef ND_BLOCKS64
-#define ND_BLOCKS64 1
-#endif
-#ifndef ND_BLOCKS
-#define ND_BLOCKS 2
-#endif
-template <typename Product>
-using ring =
-    pipeline<typename Product::copy, stage, sizeof(typename Product::format::real) == 4 ? ND_STAGES : 4>;
-
 #ifdef ND_STAMPS
-#define STAMP(i) if (lane() == 0) shared.stamps[band][i] = clock64()
+#define STAMP(i) if (lane() == 0) shared.stamps[band][i] = clock()
 #else
 #define STAMP(i)
 #endif
 
-template <typename Product>
-struct block_memory {
-    using Format = typename Product::format;
+template <typename Format>
+struct job_memory {
     using T = typename Format::real;
+    static constexpr int tiles = fuses<Format> ? 2 : 1;
 
-    typename ring<Product>::memory operands;
-    /* The strip in hand, on its way from fragments to rows and from rows to the factor. The padding
-     * lets each lane read packets of its own row without bank conflicts. */
-    alignas(16) T scratch[tile_order][strip_width + packet<T>::width];
-    /* The strip just finished, packed. Strips take turns, so one barrier a strip is enough. */
-    uint4 finished[2][tile_order * Format::row_packets];
-    job jobs[2]; /* which take turns too */
+    staged_band<T> bands[tiles][consumers];
+    /* The strip just finished, packed. Where other warps read it while its own warp goes on to the
+     * next, strips take turns. */
+    uint4 finished[tiles][tile_order * Format::row_packets];
+    triangle<T> triangles[consumers];
 #ifdef ND_STAMPS
-    long long stamps[4][48];
+    int stamps[4][40];
 #endif
 };
+
+template <typename Product>
+using ring = pipeline<typename Product::copy, stage,
+                      (Product::flow_bytes - sizeof(job_memory<typename Product::format>)) / sizeof(stage)>;
 
 template <typename Product>
 class band_worker
 {
     using Format = typename Product::format;
     using T = typename Format::real;
-    static constexpr int pitch = strip_pitch<Format>;
+    static constexpr int pitch = strip_pitch<Format>, last = job_memory<Format>::tiles - 1;
 
     const attempt &task;
-    block_memory<Product> &shared;
+    job_memory<Format> &shared;
     ring<Product> &operands;
     const job own;
 
@@ -83,7 +76,7 @@ class band_worker
     T unscale = 1, remainder = 0, squares = 0; /* of this lane's row */
 
   public:
-    __device__ band_worker(const attempt &task, block_memory<Product> &shared,
+    __device__ band_worker(const attempt &task, job_memory<Format> &shared,
                            ring<Product> &operands, job own)
         : task(task), shared(shared), operands(operands), own(own)
     {
@@ -92,142 +85,169 @@ class band_worker
     __device__ __forceinline__ void run()
     {
         STAMP(0);
-        sums<Format> below, diagonal;
-        if (Format::scaled || own.column <= 0)
-            remainder = task.diagonal_of<T>(own.matrix, top + within);
-        if (own.solves) {
-            clear_mirror_image();
-            below.load(task, {own.matrix, top, own.column * tile_order});
-        }
-        if (own.factors) diagonal.load(task, {own.matrix, top, own.row * tile_order});
-        if constexpr (Format::scaled) {
-            const float scale = row_scale(remainder);
-            unscale = undo_scale(scale);
-            remainder = remainder * scale * scale;
-        }
+        const bool both = fuses<Format> && own.solves && own.factors;
+        const corner first{own.matrix, top, own.column * tile_order};
+        const corner second{own.matrix, top, own.row * tile_order};
+        sums<Format> sum, diagonal;
+        take_up(sum, first, both, diagonal, second);
         STAMP(1);
 
         for (int left = (own.column - task.panel_begin) * tile_chunks<Format>; left > 0; left--)
-            operands.drain([&](const stage &from) {
-                Product::accumulate(below, from[0], from[1]);
-                if (own.factors) Product::accumulate(diagonal, from[0], from[0]);
+            operands.template drain<Product::reads_like_copies>([&](const stage &from) {
+                Product::accumulate(sum, from[0], from[own.solves]);
+                if (both) Product::accumulate(diagonal, from[0], from[0]);
             });
         /* The row's last job wrote this before the last chunk was fetched. */
         T *const kept = task.remainders_of<T>(own.matrix, own.row) + tile_row;
         if (own.column > 0) remainder = __ldcg(kept);
         STAMP(2);
 
-        if (own.solves) solve(below, diagonal, kept);
-        if (own.factors) factor(diagonal);
+        if (own.solves) solve(sum, both, diagonal, kept);
+        if (both) sum = diagonal;
+        if (own.factors) factor(sum);
+
+        __syncwarp();
+        if (own.solves) shared.bands[0][band].write(task.factor, task.n, first);
+        if (own.factors) shared.bands[last][band].write(task.factor, task.n, second);
 #ifdef ND_STAMPS
-        if (own.matrix == 0 && lane() == 0 && band == 3 && own.row == ND_STAMPS && own.column >= own.row - 2) {
-            const long long *s = shared.stamps[band];
-            printf("STAMP %d %d size %d: load %d gather %d |", own.row, own.column, Format::row_packets, int(s[1]-s[0]), int(s[2]-s[1]));
-            for (int i = 3; i < (own.factors ? 39 : 19); i += 4)
-                printf(" %d %d %d %d |", int(s[i]-s[i-1]), int(s[i+1]-s[i]), int(s[i+2]-s[i+1]), int(s[i+3]-s[i+2]));
-            printf("\n");
+        STAMP(35);
+        if (own.matrix == task.batch / 2 && lane() == 0 && band == 3 && own.row == ND_STAMPS && own.column >= own.row - 2) {
+            const int *s = shared.stamps[band];
+            int p = s[0];
+            auto d = [&](int i) { int x = s[i] - p; p = s[i]; return x; };
+            int v[36];
+            for (int i = 1; i < 36; i++) v[i] = (i >= 3 && i < 19 && !own.solves) || (i >= 19 && i < 35 && !own.factors) ? 0 : d(i);
+            printf("\nSTAMP %d %d load %d gather %d write %d | %d %d %d %d | %d %d %d %d | %d %d %d %d | %d %d %d %d", own.row, own.column, v[1], v[2], v[35], v[3], v[4], v[5], v[6], v[7], v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15], v[16], v[17], v[18]);
+            if (own.factors) printf(" F %d %d %d %d | %d %d %d %d | %d %d %d %d | %d %d %d %d", v[19], v[20], v[21], v[22], v[23], v[24], v[25], v[26], v[27], v[28], v[29], v[30], v[31], v[32], v[33], v[34]);
         }
 #endif
     }
 
   private:
-    __device__ __forceinline__ void solve(sums<Format> &below, sums<Format> &diagonal, T *kept)
+    /* Starts the sums of the job's tiles. While those are being read, it zeroes the solved tile's
+     * counterpart above the diagonal. */
+    __device__ __forceinline__ void take_up(sums<Format> &sum, corner first, bool both,
+                                            sums<Format> &diagonal, corner second)
     {
+        const view &source = task.panel_begin == 0 ? task.a : task.factor;
+        shared.bands[0][band].start_reading(source, task.n, first);
+        if (both) shared.bands[last][band].start_reading(source, task.n, second);
+        const typename sums<Format>::scales of_first(task, first), of_second(task, second);
+        if (Format::scaled || own.column == 0)
+            remainder = task.diagonal_of<T>(own.matrix, top + within);
+        if (own.solves)
+            staged_band<T>::write_zeros(task.factor, task.n,
+                                        {own.matrix, first.left + band * band_rows, second.left});
+        if constexpr (Format::scaled) {
+            const float scale = row_scale(remainder);
+            unscale = undo_scale(scale);
+            remainder = remainder * scale * scale;
+        }
+        ptx::cp_async_wait<0>();
+        __syncwarp();
+        read_sums(sum, shared.bands[0][band], of_first);
+        if (both) read_sums(diagonal, shared.bands[last][band], of_second);
+    }
+
+    __device__ __forceinline__ void read_sums(sums<Format> &sum, const staged_band<T> &from,
+                                              const typename sums<Format>::scales &scales) const
+    {
+        sum.each_pair([&](int row, int column, T &x, T &y) {
+            const pair<T> both = *reinterpret_cast<const pair<T> *>(&from.at[row][column]);
+            x = both.x;
+            y = both.y;
+        });
+        if (task.panel_begin == 0) sum.start_from_elements(scales);
+    }
+
+    __device__ __forceinline__ void solve(sums<Format> &sum, bool both, sums<Format> &diagonal,
+                                          T *kept)
+    {
+        staged_band<T> &staged = shared.bands[0][band];
         uint4 *const tile = task.packed_row<Format>(own.matrix, own.row) +
                             (own.column - task.panel_begin) * tile_chunks<Format> * chunk_packets;
 #pragma unroll 1
         for (int strip = 0; strip < tile_strips; strip++) {
-            uint4 *const finished = shared.finished[strip % 2];
+            uint4 *const finished = shared.finished[strip & last];
             const uint4 *const own_band = finished + band_offset(band, pitch);
+            T *const place = &staged.at[within][strip * strip_width];
             strip_row<Format> row;
-            spread(below, false);
+            spread(sum, staged, strip);
             __syncwarp();
-            row.load(shared.scratch[tile_row]);
+            row.load(place);
             operands.drain([&](const stage &from) {
                 STAMP(3 + 4 * strip);
                 const auto &pivots = *reinterpret_cast<const pivot_strip<Format> *>(from);
-                row.substitute(pivots.triangle);
+                row.substitute(pivots.corner);
                 squares = row.add_squares(squares);
                 constexpr int in_chunk = chunk_strips<Format>;
-                if (holds_row)
-                    pack(row, finished, tile + strip / in_chunk * chunk_packets + strip % in_chunk * pitch,
+                pack(row, finished, tile + strip / in_chunk * chunk_packets + strip % in_chunk * pitch,
                          chunk_pitch);
                 __syncwarp();
                 STAMP(4 + 4 * strip);
                 if (strip + 1 < tile_strips) {
-                    update_rest(below, own_band, pivots.rows, strip);
+                    update_rest(sum, own_band, pivots.rows, strip);
                 } else {
                     if (holds_row) *kept = remainder - squares;
                     ptx::barrier_arrive(solved_barrier, threads);
                 }
             });
-            if (own.factors) {
+            STAMP(5 + 4 * strip);
+            if (holds_row) row.store(place, unscale);
+            if (both) {
                 ptx::barrier_sync(exchange_barrier, consumer_threads);
                 diagonal.add_strip(own_band, finished, pitch, band + 1);
             }
-            STAMP(5 + 4 * strip);
-            if (holds_row) row.store(shared.scratch[tile_row], unscale);
-            write_out(own.column * tile_order + strip * strip_width);
             STAMP(6 + 4 * strip);
         }
     }
 
     /* Every warp that has rows left factors the fragment on the diagonal for itself. */
-    __device__ __forceinline__ void factor(sums<Format> &diagonal)
+    __device__ __forceinline__ void factor(sums<Format> &sum)
     {
-        const int first = own.row * tile_order;
+        staged_band<T>(&bands)[consumers] = shared.bands[last];
         pivot_strip<Format> *const out = task.pivot_strips<Format>(own.matrix, own.row);
         uint4 *const finished = shared.finished[0];
 #pragma unroll 1
         for (int strip = 0; strip < tile_strips; strip++) {
-            const int left = first + strip * strip_width;
-            strip_row<Format> row;
-            typename strip_row<Format>::pivot pivot;
+            const int left = strip * strip_width;
+            T *const place = &bands[band].at[within][left];
             const bool works = band >= strip && top < task.n;
-            if (works) spread(diagonal, band == strip);
+            strip_row<Format> row{};
+            T pivot = 0;
+            if (works) spread(sum, bands[band], strip);
+            __syncwarp();
+            if (band == strip && holds_row) place[within] = remainder - squares;
             ptx::barrier_sync(exchange_barrier, consumer_threads);
             STAMP(19 + 4 * strip);
             if (works) {
-                row.load(shared.scratch[holds_row ? tile_row : strip * band_rows + within]);
-                pivot = row.factor();
+                const T(&on_diagonal)[staged_band<T>::pitch] = bands[strip].at[within];
+                row.load(holds_row ? place : &on_diagonal[left]);
+                pivot = row.factor(on_diagonal[left + within], shared.triangles[band]);
                 squares = row.add_squares(squares);
+                STAMP(20 + 4 * strip);
                 if (band == strip)
-                    keep_triangle(row, pivot, out[strip].triangle);
-                else if (holds_row)
+                    keep_triangle(out[strip].corner);
+                else
                     pack(row, finished, out[strip].rows, pitch);
             }
-            STAMP(20 + 4 * strip);
+            STAMP(21 + 4 * strip);
             ptx::barrier_arrive(first_pivots_barrier + strip, threads);
             ptx::barrier_sync(exchange_barrier, consumer_threads);
-            if (works && band > strip)
-                update_rest(diagonal, finished + band_offset(band, pitch), finished, strip);
-            STAMP(21 + 4 * strip);
-            if (works && holds_row) {
-                row.store(shared.scratch[tile_row], unscale);
-                if (band == strip)
-                    shared.scratch[tile_row][within] = root(pivot.value, pivot.inverse_root) * unscale;
-            }
-            write_out(left);
+            if (band == strip) row.close(pivot, shared.triangles[band].at[within][within]);
+            if (holds_row) row.store(place, unscale);
+            if (band > strip) update_rest(sum, finished + band_offset(band, pitch), finished, strip);
             STAMP(22 + 4 * strip);
         }
-        STAMP(35);STAMP(36);STAMP(37);STAMP(38);
     }
 
-    /* Puts the first strip of the sums in the band's rows of the scratch, as the elements that they
-     * stand for. On the diagonal, the remainders take their place. */
-    __device__ __forceinline__ void spread(const sums<Format> &sum, bool on_diagonal) const
+    /* Writes the first strip of the sums as the elements that they stand for. */
+    __device__ __forceinline__ static void spread(sums<Format> &sum, staged_band<T> &to, int strip)
     {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const T *const pair = &sum.at[0][i / 2][i % 2 * 2];
-            T *const to = &shared.scratch[band * band_rows + lane() / 4 + group_rows * (i % 2)]
-                                         [8 * (i / 2) + lane() % 4 * 2];
-            /* -sum would make the zeros negative. */
-            *reinterpret_cast<typename sums<Format>::pair *>(to) = {0 - pair[0], 0 - pair[1]};
-        }
-        if (!on_diagonal) return;
-        __syncwarp();
-        if (holds_row) shared.scratch[tile_row][within] = remainder - squares;
+        sum.template each_pair<1>([&](int row, int column, T x, T y) {
+            /* -x would make the zeros negative. */
+            *reinterpret_cast<pair<T> *>(&to.at[row][strip * strip_width + column]) = {0 - x, 0 - y};
+        });
     }
 
     /* Applies a finished strip to the later ones. `pivots` has that strip of the diagonal tile. */
@@ -239,7 +259,7 @@ class band_worker
                                                 pitch, tile_strips - 1 - strip);
     }
 
-    /* Writes this lane's row of a strip twice: for this block, and for the others. */
+    /* Writes the band's rows of a strip twice: for this block, and for the others. */
     __device__ __forceinline__ void pack(const strip_row<Format> &row, uint4 *near, uint4 *far,
                                          int far_pitch) const
     {
@@ -248,71 +268,27 @@ class band_worker
 #pragma unroll
         for (int i = 0; i < Format::row_packets; i++) {
             const int group = tile_row / group_rows, place = Format::place(within % group_rows, i);
-            near[group * pitch + place] = packets[i];
-            if (top < task.n) far[group * far_pitch + place] = packets[i];
+            if (holds_row) near[group * pitch + place] = packets[i];
+            if (holds_row && top < task.n) far[group * far_pitch + place] = packets[i];
         }
     }
 
-    /* For the warp whose band is on the diagonal: writes the triangle, and judges its pivots. A
+    /* For the warp whose band is on the diagonal: writes its triangle, and judges the pivots. A
      * doubtful one counts as failed, so that a more careful attempt decides. */
-    __device__ __forceinline__ void keep_triangle(const strip_row<Format> &row,
-                                                  typename strip_row<Format>::pivot pivot,
-                                                  T (&triangle)[strip_width][strip_width]) const
+    __device__ __forceinline__ void keep_triangle(triangle<T> &kept) const
     {
-        if (holds_row) {
+        const triangle<T> &found = shared.triangles[band];
+        const T inverse = found.at[within][within];
 #pragma unroll
-            for (int k = 0; k < strip_width; k++)
-                triangle[k][within] = k == within ? pivot.inverse_root : row.at[k];
-        }
-        bool bad = isnan(pivot.inverse_root);
-        if constexpr (Format::scaled) bad |= pivot.inverse_root >= 1 / Format::doubtful_root;
+        for (int i = 0; i < sizeof kept / sizeof(uint4); i += warp_size)
+            reinterpret_cast<uint4 *>(&kept)[i + lane()] = reinterpret_cast<const uint4 *>(&found)[i + lane()];
+        bool bad = isnan(inverse);
+        if constexpr (Format::scaled) bad |= inverse >= 1 / Format::doubtful_root;
         const unsigned failures = warp_ballot(bad && top + within < task.n);
         if (failures && lane() == 0) {
             atomicCAS(task.verdicts + own.matrix, 0, top + __ffs(static_cast<int>(failures)));
             task.verdicts[task.batch] = 1;
         }
-    }
-
-    /* Copies the band's rows of the scratch to the factor, with zeros above the diagonal. Adjacent
-     * lanes go along whichever way is adjacent in memory. */
-    __device__ __forceinline__ void write_out(int left) const
-    {
-        __syncwarp();
-        const bool by_rows = task.factor.column_stride == 1;
-        const int line_pitch = static_cast<int>(by_rows ? task.factor.row_stride : task.factor.column_stride);
-        T *const origin = &task.factor.at<T>(own.matrix, top, left);
-        const int rows = task.n - top, columns = task.n - left, lead = top - left;
-        constexpr int width = packet<T>::width, row_lanes = strip_width / width;
-        if (by_rows && task.n % width == 0 && rows >= band_rows && lead > 0) {
-#pragma unroll
-            for (int r = lane() / row_lanes, c = lane() % row_lanes * width, i = 0; i < row_lanes / 2; i++, r += warp_size / row_lanes)
-                *reinterpret_cast<packet<T> *>(origin + r * line_pitch + c) =
-                    *reinterpret_cast<const packet<T> *>(&shared.scratch[band * band_rows + r][c]);
-        } else {
-#pragma unroll
-            for (int i = 0, line = lane() / strip_width; i < strip_width / 2; i++, line += 2) {
-                const int r = by_rows ? line : within, c = by_rows ? within : line;
-                const T value = shared.scratch[band * band_rows + r][c];
-                if (r < rows && c < columns) origin[line * line_pitch + within] = c <= r + lead ? value : 0;
-            }
-        }
-        __syncwarp();
-    }
-
-    /* Zeroes the solved tile's counterpart above the diagonal. */
-    __device__ __forceinline__ void clear_mirror_image() const
-    {
-        const bool by_rows = task.factor.column_stride == 1;
-        const int64_t line_pitch = by_rows ? task.factor.row_stride : task.factor.column_stride;
-        const int columns = min(tile_order, task.n - own.row * tile_order);
-        const int length = by_rows ? columns : tile_order, lines = by_rows ? tile_order : columns;
-        T *const origin = &task.factor.at<T>(own.matrix, own.column * tile_order, own.row * tile_order);
-        const int along = threadIdx.x % tile_order;
-        if (along >= length) return;
-        T *element = origin + threadIdx.x / tile_order * line_pitch + along;
-#pragma unroll 8
-        for (int line = threadIdx.x / tile_order; line < lines; line += 2, element += 2 * line_pitch)
-            *element = 0;
     }
 };
 

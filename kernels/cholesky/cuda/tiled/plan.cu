@@ -119,9 +119,11 @@ struct slice {
     nd_status finish_panel(const tiled_stages &stages, int64_t budget) const
     {
         for (int begin = task.panel_begin, end = begin; begin < task.panel_end; begin = end) {
-            for (int64_t work = 0; end < task.panel_end && work <= budget; end++)
+            int64_t work = 0;
+            for (; end < task.panel_end && work <= budget; end++)
                 work += task.batch * column_work(task.tiles, task.panel_begin, end);
-            ND_TRY(stages.flow(stream, task, begin, end));
+            const bool crowded = work > int64_t{knob("CROWD", 9)} * stream->device->processors * (end - begin);
+            ND_TRY(stages.flow(stream, task, begin, end, crowded ? most_flow_blocks : 1));
         }
         return nd_ok();
     }

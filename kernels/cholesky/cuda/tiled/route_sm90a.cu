@@ -12,12 +12,13 @@ template <typename Format>
 struct tma_product : portable_product<Format> {
     using copy = copy_by_tma;
     static constexpr int capability = hopper_capability;
-    static constexpr size_t shared_limit = 200 * ND_KIB; /* which leaves room for others' blocks */
+    static constexpr size_t flow_bytes = 112 * ND_KIB, wide_bytes = 192 * ND_KIB;
 };
 
 template <int Parts>
 struct wgmma_product : tma_product<halves<Parts>> {
     using format = halves<Parts>;
+    static constexpr bool reads_like_copies = true;
 
     template <int Strips>
     __device__ __forceinline__ static void accumulate(sums<format, Strips> &sum, const uint4 *left,

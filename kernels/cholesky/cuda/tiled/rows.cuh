@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cholesky/cuda/tile.cuh"
-#include "kernels/cholesky/cuda/tiled/formats.cuh"
+#include "kernels/cholesky/cuda/tiled/attempt.cuh"
 
 namespace nd::cholesky
 {
@@ -46,14 +46,14 @@ struct strip_row {
         return sum;
     }
 
-    /* Solves row * L^T = row, for a pivot strip's triangle. Substitution is stable where a product
+    /* Solves row * L^T = row. Substitution is stable where a product
      * with L's inverse is not. */
-    __device__ __forceinline__ void substitute(const T (&triangle)[strip_width][strip_width])
+    __device__ __forceinline__ void substitute(const triangle<T> &factor)
     {
 #pragma unroll
         for (int k = 0; k < strip_width; k++) {
             strip_row weights;
-            weights.load(triangle[k]);
+            weights.load(factor.at[k]);
             at[k] *= weights.at[k];
 #pragma unroll
             for (int c = k + 1; c < strip_width; c++)
@@ -61,44 +61,59 @@ struct strip_row {
         }
     }
 
-    struct pivot {
-        T value, inverse_root; /* The second is NaN for a bad pivot, and for all after it. */
-    };
-
-    /* For a whole warp, whose first 16 lanes hold the fragment on the diagonal. It factors that,
-     * and solves the other lanes' rows on the way. Lanes i and 16 + i get pivot i.
+    /* For a whole warp, whose first 16 lanes hold the fragment on the diagonal. It factors that into
+     * the triangle, and solves the other lanes' rows on the way. Lanes i and 16 + i pass the
+     * fragment's i-th diagonal element, and get its i-th pivot. The reciprocal is NaN for a bad
+     * pivot, and for all after it.
      *
      * Every lane works each pivot out for itself, from two elements that it fetched while the last
-     * root was being taken. So no shuffle lies between one root and the next. */
-    __device__ __forceinline__ pivot factor()
+     * root was being taken. So no exchange lies between one root and the next. */
+    __device__ __forceinline__ T factor(T diagonal, triangle<T> &out)
     {
-        pivot own{};
-        T next = warp_shuffle(at[0], 0);
+        T own = 0, pivot = warp_shuffle(diagonal, 0);
 #pragma unroll
         for (int k = 0; k < strip_width; k++) {
-            const T scale = inverse_root_of(next);
-            if (lane() % strip_width == k) own = {next, scale};
-            if (k + 1 < strip_width) {
-                const T link = warp_shuffle(at[k], k + 1) * scale;
-                next = fma(-link, link, warp_shuffle(at[k + 1], k + 1));
-                at[k + 1] = fma(-at[k] * scale, link, at[k + 1]);
-            }
+            const int next = min(k + 1, strip_width - 1);
+            const T next_diagonal = warp_shuffle(diagonal, next), beside = warp_shuffle(at[k], next);
+            const T scale = inverse_root_of(pivot), link = beside * scale;
+            if (lane() % strip_width == k) own = pivot;
+            pivot = fma(-link, link, next_diagonal);
             at[k] *= scale;
+            diagonal = fma(-at[k], at[k], diagonal);
+            if (lane() < strip_width) out.at[k][lane()] = lane() == k ? scale : at[k];
+            __syncwarp();
+            strip_row weights;
+            weights.load(out.at[k]);
 #pragma unroll
-            for (int c = k + 2; c < strip_width; c++)
-                at[c] = fma(-at[k], warp_shuffle(at[k], c), at[c]);
+            for (int c = k + 1; c < strip_width; c++)
+                at[c] = fma(-at[k], c == next ? link : weights.at[c], at[c]);
         }
         return own;
     }
 
-  private:
-    /* A scaled pivot is doubtful long before it is subnormal. */
-    __device__ __forceinline__ static T inverse_root_of(T value)
+    /* Ends a row of the fragment on the diagonal, which factor leaves with rubbish from there on. */
+    __device__ __forceinline__ void close(T pivot, T inverse)
     {
-        if constexpr (Format::scaled)
-            return inverse_root(value, ptx::estimate_rsqrt(value));
-        else
-            return inverse_root(value);
+        const int own = lane() % strip_width;
+#pragma unroll
+        for (int c = 0; c < strip_width; c++)
+            at[c] = c < own ? at[c] : c == own ? root(pivot, inverse) : 0;
+    }
+
+  private:
+    /* As inverse_root, but without its branches, which would hold up the chain. */
+    __device__ __forceinline__ static T inverse_root_of(T pivot)
+    {
+        if constexpr (Format::scaled) { /* A scaled pivot is doubtful long before it is subnormal. */
+            return inverse_root(pivot, ptx::estimate_rsqrt(pivot));
+        } else if constexpr (std::is_same_v<T, double>) {
+            const bool tiny = __double2hiint(pivot) < 1 << 20;
+            const T guess = ptx::estimate_rsqrt(tiny ? pivot * 0x1p64 : pivot) * (tiny ? 0x1p32 : 1);
+            const T miss = fma(-pivot * guess, guess, 1.0); /* Halley's step triples the bits. */
+            return fma(miss * guess, fma(miss, 0.375, 0.5), guess);
+        } else {
+            return inverse_root(pivot);
+        }
     }
 };
 

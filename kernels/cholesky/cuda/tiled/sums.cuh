@@ -10,56 +10,52 @@
 namespace nd::cholesky
 {
 
-/* A band's first element, counted in elements. */
-struct corner {
-    int matrix, top, left;
-};
+template <typename T>
+using pair = std::conditional_t<std::is_same_v<T, float>, float2, double2>;
 
+/* Sums past the edge or above the diagonal are rubbish, which reaches no other element. */
 template <typename Format, int Strips = tile_strips>
 struct sums {
     using T = typename Format::real;
-    using pair = std::conditional_t<std::is_same_v<T, float>, float2, double2>;
 
     fragment<T> at[Strips];
 
-    /* Takes up the sums where the last panel left them, or else from A. What lies past the edge or
-     * above the diagonal starts as 0 and collects rubbish, which reaches no other element. */
-    __device__ __forceinline__ void load(const attempt &task, corner where)
-    {
-        const bool first = task.panel_begin == 0;
-        float row_diagonal = 0, column_diagonals[Strips / 2] = {};
-        if (Format::scaled && first) {
-            row_diagonal = task.diagonal_of<float>(where.matrix, where.top + lane() % band_rows);
+    /* What the lanes fetch between them to scale a band by: A's diagonal at its rows and columns. */
+    struct scales {
+        float of_row = 0, of_columns[Strips / 2] = {};
+
+        __device__ __forceinline__ scales(const attempt &task, corner where)
+        {
+            if (!Format::scaled || task.panel_begin > 0) return;
+            of_row = task.diagonal_of<float>(where.matrix, where.top + lane() % band_rows);
 #pragma unroll
             for (int i = 0; i < Strips / 2; i++)
-                column_diagonals[i] =
+                of_columns[i] =
                     task.diagonal_of<float>(where.matrix, where.left + warp_size * i + lane());
         }
-        each_in_memory(
-            first ? task.a : task.factor, task.n, where,
-            [](const pair &from, T &x, T &y) {
-                const pair both = from;
-                x = both.x;
-                y = both.y;
-            },
-            [](const T *from, bool held, T &x) { x = held ? *from : 0; });
-        if (!first) return;
-        each([&](int row, int column, int strip, T &sum) {
+    };
+
+    /* For a whole warp, which has filled the sums with A's elements. */
+    __device__ __forceinline__ void start_from_elements(const scales &by)
+    {
+#pragma unroll
+        for (int i = 0; i < 8 * Strips; i++) {
+            T &sum = at[i / 8][i / 4 % 2][i % 4];
             sum = -sum;
             if constexpr (Format::scaled)
-                sum = sum * warp_shuffle(row_scale(row_diagonal), row) *
-                      warp_shuffle(row_scale(column_diagonals[strip / 2]), column);
-        });
+                sum = sum * warp_shuffle(row_scale(by.of_row), row_of(i)) *
+                      warp_shuffle(row_scale(by.of_columns[i / 16]), column_of(i));
+        }
     }
 
-    /* Leaves the sums for the next panel. */
-    __device__ __forceinline__ void store(const attempt &task, corner where)
+    /* Calls visit(row, column, sum, next sum in that row) for this lane's in the first strips. */
+    template <int Count = Strips, typename Visit>
+    __device__ __forceinline__ void each_pair(Visit visit)
     {
-        each_in_memory(
-            task.factor, task.n, where, [](pair &to, T x, T y) { to = {x, y}; },
-            [](T *to, bool held, T x) {
-                if (held) *to = x;
-            });
+#pragma unroll
+        for (int i = 0; i < 8 * Count; i += 2)
+            visit(row_of(i), column_of(i), at[i / 8][i / 4 % 2][i % 4],
+                  at[i / 8][i / 4 % 2][i % 4 + 1]);
     }
 
     /* Lets a loop over the strips always find its own in front, without indexing registers. */
@@ -90,39 +86,14 @@ struct sums {
     }
 
   private:
-    /* Calls visit(row, column, strip, sum) for each of this lane's. */
-    template <typename Visit>
-    __device__ __forceinline__ void each(Visit visit)
+    __device__ static int row_of(int i)
     {
-#pragma unroll
-        for (int i = 0; i < 8 * Strips; i++)
-            visit(lane() / 4 + group_rows * (i / 2 % 2), 8 * (i / 4) + lane() % 4 * 2 + i % 2,
-                  i / 8, at[i / 8][i / 4 % 2][i % 4]);
+        return lane() / 4 + group_rows * (i / 2 % 2);
     }
 
-    /* Calls two(elements, sum, sum) where memory allows that, and otherwise one(element, whether
-     * the lower triangle holds it, sum). */
-    template <typename Two, typename One>
-    __device__ __forceinline__ void each_in_memory(const view &matrices, int n, corner where,
-                                                   Two two, One one)
+    __device__ static int column_of(int i)
     {
-        T *const origin = &matrices.at<T>(where.matrix, where.top, where.left);
-        const int down = static_cast<int>(matrices.row_stride);
-        const int across = static_cast<int>(matrices.column_stride);
-        const int rows = n - where.top, lead = where.top - where.left;
-        if (across == 1 && n % 2 == 0 && rows >= band_rows && lead >= strip_width * Strips) {
-            T *const own = origin + lane() / 4 * down + lane() % 4 * 2;
-#pragma unroll
-            for (int i = 0; i < 4 * Strips; i++) {
-                T *const sum = &at[i / 4][i / 2 % 2][i % 2 * 2];
-                two(*reinterpret_cast<pair *>(own + i % 2 * group_rows * down + i / 2 * 8), sum[0],
-                    sum[1]);
-            }
-            return;
-        }
-        each([&](int row, int column, int, T &sum) {
-            one(origin + (row * down + column * across), row < rows && column <= row + lead, sum);
-        });
+        return lane() % 4 * 2 + 8 * (i / 4) + i % 2;
     }
 };
 
@@ -134,7 +105,9 @@ struct portable_product {
     using format = Format;
     using copy = copy_by_lanes;
     static constexpr int capability = any_capability;
-    static constexpr size_t shared_limit = 99 * ND_KIB; /* the least that a supported card has */
+    static constexpr bool reads_like_copies = false;
+    /* Shared memory for a block of each stage. No supported card allows less than 99 KiB. */
+    static constexpr size_t flow_bytes = 98 * ND_KIB, wide_bytes = flow_bytes;
 
     template <int Strips>
     __device__ __forceinline__ static void accumulate(sums<Format, Strips> &sum, const uint4 *left,

@@ -13,7 +13,7 @@ constexpr int consumers = 2 * tile_strips, threads = (consumers + 1) * warp_size
 using stage = chunk[4];
 
 template <typename Product>
-using ring = pipeline<typename Product::copy, stage, Product::shared_limit / sizeof(stage)>;
+using ring = pipeline<typename Product::copy, stage, Product::wide_bytes / sizeof(stage)>;
 
 /* The row of a triangle that holds this place, counted row by row. */
 __device__ inline int triangle_row(int place)
@@ -67,18 +67,51 @@ __device__ void fetch(const attempt &task, square own, int chunks, ring<Product>
         });
 }
 
+/* Calls two(elements, sum, next sum) for a warp's sums where memory allows that, and otherwise
+ * one(element, sum) for each that the lower triangle holds. */
+template <typename Sums, typename Two, typename One>
+__device__ __forceinline__ void each_in_memory(Sums &sum, const view &matrices, int n, corner where,
+                                               Two two, One one)
+{
+    using T = typename Sums::T;
+    T *const origin = &matrices.at<T>(where.matrix, where.top, where.left);
+    const int down = static_cast<int>(matrices.row_stride);
+    const int across = static_cast<int>(matrices.column_stride);
+    const int rows = n - where.top, lead = where.top - where.left;
+    if (across == 1 && n % 2 == 0 && rows >= band_rows && lead >= 2 * tile_order) {
+        sum.each_pair([&](int row, int column, T &x, T &y) {
+            two(*reinterpret_cast<pair<T> *>(origin + row * down + column), x, y);
+        });
+    } else {
+        sum.each_pair([&](int row, int column, T &x, T &y) {
+            T *const element = origin + (row * down + column * across);
+            if (row < rows && column <= row + lead) one(element[0], x);
+            if (row < rows && column < row + lead) one(element[across], y);
+        });
+    }
+}
+
 template <typename Product>
 __device__ void update(const attempt &task, square own, int chunks, ring<Product> &operands)
 {
+    using band_sums = sums<typename Product::format, 2 * tile_strips>;
+    using T = typename band_sums::T;
     const int warp = warp_index();
     const corner band{own.matrix, own.row * tile_order + warp * band_rows, own.column * tile_order};
-    sums<typename Product::format, 2 * tile_strips> sum;
-    sum.load(task, band);
+    const typename band_sums::scales scales(task, band);
+    band_sums sum{};
+    each_in_memory(
+        sum, task.panel_begin == 0 ? task.a : task.factor, task.n, band,
+        [](pair<T> from, T &x, T &y) { x = from.x, y = from.y; }, [](T from, T &x) { x = from; });
+    if (task.panel_begin == 0) sum.start_from_elements(scales);
+
     for (int next = 0; next < chunks; next++)
-        operands.drain([&](const stage &from) {
+        operands.template drain<Product::reads_like_copies>([&](const stage &from) {
             Product::accumulate(sum, from[warp / tile_strips], from[2]);
         });
-    sum.store(task, band);
+    each_in_memory(
+        sum, task.factor, task.n, band, [](pair<T> &to, T x, T y) { to = {x, y}; },
+        [](T &to, T x) { to = x; });
 }
 
 /* Mapping: a block to a processor, which takes every gridDim.x-th square. Eight warps sum a band
@@ -107,7 +140,6 @@ template <typename Product>
 nd_status run(nd_stream *stream, const attempt &task, int64_t first, int64_t count)
 {
     constexpr size_t bytes = sizeof(typename ring<Product>::memory);
-    static_assert(bytes <= Product::shared_limit);
     const auto blocks = static_cast<unsigned>(ND_MIN(count, stream->device->processors));
     return launch<wide_kernel<Product>, Product::capability>(stream, {blocks, threads, bytes}, task,
                                                              first, first + count);
