@@ -12,6 +12,14 @@ constexpr int counter_stride = 8;
 /* The first element of a band of one matrix. Unlike all else here, it counts elements. */
 struct corner {
     int matrix, top, left;
+
+    /* Unsigned numbers need no registers for their upper halves. */
+    template <typename T>
+    __device__ T *in(const view &matrices) const
+    {
+        return &matrices.at<T>(static_cast<unsigned>(matrix), static_cast<unsigned>(top),
+                               static_cast<unsigned>(left));
+    }
 };
 
 /* A factor's fragment on the diagonal, transposed, with the reciprocals of its own diagonal. */
@@ -42,7 +50,7 @@ __host__ __device__ inline int64_t tiles_before(int rows, int width)
 struct attempt {
     view a, factor;
     int batch, n, tiles; /* tiles a side */
-    int panel_begin, panel_end;
+    int panel_begin, panel_end, lag;
 
     /* Verdicts are like info, and have one more at the end that says whether any is set. With
      * earlier ones, only the matrices that failed then are attempted. */
@@ -57,6 +65,12 @@ struct attempt {
     /* The panel's finished tiles: those on the diagonal, and those below it, row by row. */
     void *pivots;
     uint4 *packed;
+
+    /* Where the panel finds its tiles. */
+    __device__ const view &source() const
+    {
+        return panel_begin == 0 ? a : factor;
+    }
 
     __device__ bool is_wanted(int matrix) const
     {
@@ -97,7 +111,7 @@ struct attempt {
     __device__ T diagonal_of(int matrix, int row) const
     {
         const int within = min(row, n - 1);
-        return a.at<T>(matrix, within, within);
+        return *corner{matrix, within, within}.in<T>(a);
     }
 };
 

@@ -8,33 +8,21 @@ namespace nd::cholesky::flow
 {
 
 /* A launch's jobs, in an order in which each needs only earlier ones. So whoever waits, waits for a
- * block that is running. A round has every matrix's jobs for the next diagonal tile and the one on its left, which the chain
- * is waiting for, and then each matrix's other tiles of one column, which share a row in L2. */
+ * block that is running. They go in rounds, one a column. A round starts with every matrix's jobs
+ * for the next diagonal tile and the one on its left, which the chain is waiting for. The column's
+ * other tiles follow, each matrix's together, since those share a row in L2. The many tiles below
+ * the panel's last row come some rounds later, and so find their pivots ready. */
 template <bool Fuses>
 class job_order
 {
     const attempt &task;
     const int begin, end;
-    int column = begin - 1, passed = 0; /* the round in hand, and the jobs before it */
+    int round = begin - 1, passed = 0; /* the round in hand, and the jobs before it */
 
-    __host__ __device__ bool has_left() const
+    /* How many of the rows from first up to last have a tile of that column in this launch. */
+    __host__ __device__ int height(int column, int first, int last) const
     {
-        return column >= task.panel_begin;
-    }
-
-    __host__ __device__ int chain_jobs() const
-    {
-        return column + 1 == end ? 0 : !Fuses && has_left() ? 2 * task.batch : task.batch;
-    }
-
-    __host__ __device__ int first_row() const
-    {
-        return column + (column + 1 < task.panel_end ? 2 : 1);
-    }
-
-    __host__ __device__ int height() const
-    {
-        return column < begin ? 0 : task.tiles - first_row();
+        return column < begin || column >= end ? 0 : ND_MAX(last - first, 0);
     }
 
   public:
@@ -46,14 +34,20 @@ class job_order
     /* Tickets must rise from call to call. */
     __host__ __device__ job find(int ticket)
     {
-        for (; column < end; column++) {
-            const int within = ticket - passed, below = within - chain_jobs(), next = column + 1;
-            if (below < -task.batch) return {within, next, column, true, false};
-            if (below < 0 && Fuses && has_left()) return {within, next, column, true, true};
-            if (below < 0) return {below + task.batch, next, next, false, true};
-            if (below < task.batch * height())
-                return {below / height(), first_row() + below % height(), column, true, false};
-            passed += chain_jobs() + task.batch * height();
+        const int lag = task.lag;
+        for (; round < end + lag; round++) {
+            const int next = round + 1, batch = task.batch;
+            const bool chains = next < end, has_left = round >= task.panel_begin;
+            const int near = height(round, next + 1, task.panel_end);
+            const int far = height(round - lag, task.panel_end, task.tiles);
+            int at = ticket - passed;
+            const auto is_among = [&](int jobs) { return at < jobs || (at -= jobs, false); };
+            if (chains && has_left && is_among(batch)) return {at, next, round, true, Fuses};
+            if (chains && !(has_left && Fuses) && is_among(batch)) return {at, next, next, false, true};
+            if (is_among(batch * near)) return {at / near, next + 1 + at % near, round, true, false};
+            if (is_among(batch * far))
+                return {at / far, task.panel_end + at % far, round - lag, true, false};
+            passed = ticket - at;
         }
         return {-1};
     }
@@ -82,32 +76,48 @@ class courier
     {
     }
 
-    __device__ __forceinline__ job first_job()
+    /* Serves job after job. A ticket is drawn late, since no other block can then take that job. */
+    __device__ __forceinline__ void run(job &announced)
     {
-        return redeem(draw());
-    }
-
-    /* Returns the block's next job. Its ticket is drawn late, since no other block can then take
-     * that job, but early enough to hide the wait for it. */
-    __device__ __forceinline__ job serve(job own)
-    {
-        fetch_products(own);
-        if (own.solves) fetch_pivots(own);
-        if (own.factors) {
-            if (own.solves) publish(own, solved_barrier, tile_strips * own.row);
-            for (int strip = 0; strip + 1 < tile_strips; strip++)
-                publish(own, first_pivots_barrier + strip, tile_strips * own.row + strip + 1);
+        job own = draw();
+        announce(own, announced);
+        while (own.matrix >= 0) {
+            fetch_products(own);
+            if (own.solves) fetch_pivots(own);
+            own = own.factors ? end_factoring(own, announced) : end_solving(own, announced);
         }
-        const ticket next = draw();
-        publish(own, own.factors ? first_pivots_barrier + tile_strips - 1 : solved_barrier,
-                strips_after(own));
-        return redeem(next);
     }
 
   private:
-    struct ticket {
-        int number, any_failed; /* in the first lane */
-    };
+    /* The computing warps have read the last announcement if they have arrived anywhere since. */
+    __device__ __forceinline__ static void announce(job next, job &announced)
+    {
+        if (lane() == 0) announced = next;
+        ptx::barrier_arrive(job_barrier, threads);
+    }
+
+    /* Both return the next job. Here, that starts without waiting for the slow fence. */
+    __device__ __forceinline__ job end_solving(job own, job &announced)
+    {
+        const job next = draw();
+        ptx::barrier_sync(solved_barrier, threads);
+        announce(next, announced);
+        publish(own, strips_after(own));
+        return next;
+    }
+
+    /* Here, the chain comes first. */
+    __device__ __forceinline__ job end_factoring(job own, job &announced)
+    {
+#pragma unroll 1
+        for (int strips = own.solves ? 0 : 1; strips <= tile_strips; strips++) {
+            ptx::barrier_sync(solved_barrier + strips, threads);
+            publish(own, tile_strips * own.row + strips);
+        }
+        const job next = draw();
+        announce(next, announced);
+        return next;
+    }
 
     __device__ static int strips_after(job done)
     {
@@ -119,21 +129,21 @@ class courier
         return *static_cast<const volatile int32_t *>(verdict);
     }
 
-    __device__ __forceinline__ ticket draw() const
+    __device__ __forceinline__ job draw()
     {
-        if (lane() != 0) return {};
-        return {atomicAdd(tickets, 1), *static_cast<const volatile int32_t *>(task.verdicts + task.batch)};
+        return (lane() == 0 ? draw_alone() : job{}).of_first_lane();
     }
 
-    /* Draws again until a ticket is for a job that needs doing. Only the first lane gets that. */
-    __device__ __forceinline__ job redeem(ticket drawn)
+    /* Draws tickets until one is for a job that needs doing. */
+    __device__ __forceinline__ job draw_alone()
     {
-        if (lane() != 0) return {};
-        for (;; drawn = draw()) {
-            const job found = order.find(drawn.number);
+        for (;;) {
+            const int ticket = atomicAdd(tickets, 1);
+            const bool any_failed = has_failed(task.verdicts + task.batch);
+            const job found = order.find(ticket);
             if (found.matrix < 0) return found;
             if (!task.is_wanted(found.matrix)) continue;
-            if (!drawn.any_failed || !has_failed(task.verdicts + found.matrix)) return found;
+            if (!any_failed || !has_failed(task.verdicts + found.matrix)) return found;
             /* The job is of no use, but others may be waiting for it. */
             ptx::raise_and_release(task.progress_of(found.matrix, found.row), strips_after(found));
         }
@@ -188,9 +198,8 @@ class courier
     }
 
     /* Never lowers the count, which the jobs of a failed matrix raise in any order. */
-    __device__ __forceinline__ void publish(job own, int barrier, int strips) const
+    __device__ __forceinline__ void publish(job own, int strips) const
     {
-        ptx::barrier_sync(barrier, threads);
         if (lane() == 0) ptx::raise_and_release(task.progress_of(own.matrix, own.row), strips);
     }
 };
@@ -199,7 +208,7 @@ template <typename Product>
 struct block_memory {
     typename ring<Product>::memory operands;
     job_memory<typename Product::format> work;
-    job jobs[2]; /* which take turns */
+    job next;
 };
 
 /* Mapping: blocks draw jobs until there are none. A job's sums take in the tiles to their left as
@@ -217,20 +226,12 @@ __global__ void __launch_bounds__(threads, most_flow_blocks)
     if (!task.is_wanted(task.batch)) return;
     auto &shared = *dynamic_shared<block_memory<Product>>();
     ring<Product> operands(shared.operands, consumers);
-    if (warp_index() == consumers) {
-        courier<Product> own(task, operands, begin, end);
-        job next = own.first_job();
-        for (int turn = 0;; turn ^= 1) {
-            if (lane() == 0) shared.jobs[turn] = next;
-            ptx::barrier_sync(0, threads);
-            if (shared.jobs[turn].matrix < 0) return;
-            next = own.serve(shared.jobs[turn]);
-        }
-    }
-    for (int turn = 0;; turn ^= 1) {
-        ptx::barrier_sync(0, threads);
-        if (shared.jobs[turn].matrix < 0) return;
-        band_worker<Product>(task, shared.work, operands, shared.jobs[turn]).run();
+    if (warp_index() == consumers) return courier<Product>(task, operands, begin, end).run(shared.next);
+    for (;;) {
+        ptx::barrier_sync(job_barrier, threads);
+        const job next = shared.next.of_first_lane();
+        if (next.matrix < 0) return;
+        band_worker<Product>(task, shared.work, operands, next).run();
     }
 }
 

@@ -133,11 +133,15 @@ struct doubles {
         memcpy(out, row, sizeof out);
     }
 
-    __device__ __forceinline__ static operand load(const uint4 *band, int pitch, bool)
+    __device__ __forceinline__ static operand load(const uint4 *band, int pitch, bool right)
     {
         const auto *const own =
             reinterpret_cast<const double2 *>(band) + place(lane() / 4, lane() % 4);
-        return {{own[0], own[pitch]}};
+        if (right) return {{own[0], own[pitch]}};
+        /* A left operand's registers alternate between the groups. If these loads were merged, the
+         * compiler would copy the operand into that order again for each product. */
+        const volatile double2 *const apart = own;
+        return {{{apart[0].x, apart[0].y}, {apart[pitch].x, apart[pitch].y}}};
     }
 
     __device__ __forceinline__ static void multiply(fragment<double> &sum, const operand &left,

@@ -18,15 +18,24 @@ constexpr int threads = consumer_threads + warp_size;
 struct job {
     int matrix, row, column; /* of the first tile; matrix is -1 when there are no more */
     bool solves, factors;
+
+    /* For a whole warp. The compiler keeps what it knows to be uniform out of the lanes' registers. */
+    __device__ job of_first_lane() const
+    {
+        const int steps = warp_shuffle(solves + 2 * factors, 0);
+        return {warp_shuffle(matrix, 0), warp_shuffle(row, 0), warp_shuffle(column, 0), steps % 2 == 1,
+                steps >= 2};
+    }
 };
 
 /* Whether any job does both. Two tiles of f64 sums would not fit in registers. */
 template <typename Format>
 constexpr bool fuses = std::is_same_v<typename Format::real, float>;
 
-/* The computing warps meet at the first barrier. They arrive at the others when they have written
- * the solved tile, and then each pivot strip. */
-constexpr int exchange_barrier = 1, solved_barrier = 2, first_pivots_barrier = 3;
+/* The computing warps wait for a job at the first barrier, and for each other at the second. They
+ * arrive at the rest when they have written the solved tile, and then each pivot strip. */
+constexpr int job_barrier = 1, exchange_barrier = 2, solved_barrier = 3;
+constexpr int first_pivots_barrier = solved_barrier + 1;
 
 /* A chunk of the job's row and one of its column, or else a pivot strip. */
 using stage = chunk[2];
@@ -99,10 +108,10 @@ class band_worker
             });
         /* The row's last job wrote this before the last chunk was fetched. */
         T *const kept = task.remainders_of<T>(own.matrix, own.row) + tile_row;
-        if (own.column > 0) remainder = __ldcg(kept);
+        if (own.column > 0 && top < task.n) remainder = __ldcg(kept);
         STAMP(2);
 
-        if (own.solves) solve(sum, both, diagonal, kept);
+        if (own.solves) top < task.n ? solve(sum, both, diagonal, kept) : stand_by(both);
         if (both) sum = diagonal;
         if (own.factors) factor(sum);
 
@@ -129,7 +138,7 @@ class band_worker
     __device__ __forceinline__ void take_up(sums<Format> &sum, corner first, bool both,
                                             sums<Format> &diagonal, corner second)
     {
-        const view &source = task.panel_begin == 0 ? task.a : task.factor;
+        const view &source = task.source();
         shared.bands[0][band].start_reading(source, task.n, first);
         if (both) shared.bands[last][band].start_reading(source, task.n, second);
         const typename sums<Format>::scales of_first(task, first), of_second(task, second);
@@ -186,7 +195,7 @@ class band_worker
                 __syncwarp();
                 STAMP(4 + 4 * strip);
                 if (strip + 1 < tile_strips) {
-                    update_rest(sum, own_band, pivots.rows, strip);
+                    update_rest(sum, own_band, pivots.rows, strip, tile_strips - 1);
                 } else {
                     if (holds_row) *kept = remainder - squares;
                     ptx::barrier_arrive(solved_barrier, threads);
@@ -199,6 +208,17 @@ class band_worker
                 diagonal.add_strip(own_band, finished, pitch, band + 1);
             }
             STAMP(6 + 4 * strip);
+        }
+    }
+
+    /* Passes through a solve's stages and barriers, for a warp whose band is past the edge. */
+    __device__ __forceinline__ void stand_by(bool both)
+    {
+        ptx::barrier_arrive(solved_barrier, threads);
+#pragma unroll 1
+        for (int strip = 0; strip < tile_strips; strip++) {
+            operands.template drain<true>([](const stage &) {});
+            if (both) ptx::barrier_sync(exchange_barrier, consumer_threads);
         }
     }
 
@@ -215,7 +235,7 @@ class band_worker
             const bool works = band >= strip && top < task.n;
             strip_row<Format> row{};
             T pivot = 0;
-            if (works) spread(sum, bands[band], strip);
+            spread(sum, bands[band], strip);
             __syncwarp();
             if (band == strip && holds_row) place[within] = remainder - squares;
             ptx::barrier_sync(exchange_barrier, consumer_threads);
@@ -236,27 +256,27 @@ class band_worker
             ptx::barrier_sync(exchange_barrier, consumer_threads);
             if (band == strip) row.close(pivot, shared.triangles[band].at[within][within]);
             if (holds_row) row.store(place, unscale);
-            if (band > strip) update_rest(sum, finished + band_offset(band, pitch), finished, strip);
+            if (band > strip) update_rest(sum, finished + band_offset(band, pitch), finished, strip, band);
             STAMP(22 + 4 * strip);
         }
     }
 
-    /* Writes the first strip of the sums as the elements that they stand for. */
+    /* Writes the first strip of the sums as the elements that they stand for, and drops it. */
     __device__ __forceinline__ static void spread(sums<Format> &sum, staged_band<T> &to, int strip)
     {
         sum.template each_pair<1>([&](int row, int column, T x, T y) {
             /* -x would make the zeros negative. */
             *reinterpret_cast<pair<T> *>(&to.at[row][strip * strip_width + column]) = {0 - x, 0 - y};
         });
+        sum.drop_first_strip();
     }
 
-    /* Applies a finished strip to the later ones. `pivots` has that strip of the diagonal tile. */
+    /* Applies a finished strip to the later ones, up to the last that matters. `pivots` has that strip of the diagonal tile. */
     __device__ __forceinline__ static void update_rest(sums<Format> &sum, const uint4 *own_band,
-                                                       const uint4 *pivots, int strip)
+                                                       const uint4 *pivots, int strip, int last_strip)
     {
-        sum.drop_first_strip();
         sum.template add_strip<tile_strips - 1>(own_band, pivots + band_offset(strip + 1, pitch),
-                                                pitch, tile_strips - 1 - strip);
+                                                pitch, last_strip - strip);
     }
 
     /* Writes the band's rows of a strip twice: for this block, and for the others. */
@@ -265,11 +285,13 @@ class band_worker
     {
         uint4 packets[Format::row_packets];
         Format::pack(packets, row.at);
+        near += tile_row / group_rows * pitch;
+        far += tile_row / group_rows * far_pitch;
+        if (!holds_row) return;
 #pragma unroll
         for (int i = 0; i < Format::row_packets; i++) {
-            const int group = tile_row / group_rows, place = Format::place(within % group_rows, i);
-            if (holds_row) near[group * pitch + place] = packets[i];
-            if (holds_row && top < task.n) far[group * far_pitch + place] = packets[i];
+            const int place = Format::place(within % group_rows, i);
+            near[place] = far[place] = packets[i];
         }
     }
 

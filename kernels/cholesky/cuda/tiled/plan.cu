@@ -122,7 +122,7 @@ struct slice {
             int64_t work = 0;
             for (; end < task.panel_end && work <= budget; end++)
                 work += task.batch * column_work(task.tiles, task.panel_begin, end);
-            const bool crowded = work > int64_t{knob("CROWD", 9)} * stream->device->processors * (end - begin);
+            const bool crowded = work > int64_t{knob("CROWD", 8)} * stream->device->processors * (end - begin);
             ND_TRY(stages.flow(stream, task, begin, end, crowded ? most_flow_blocks : 1));
         }
         return nd_ok();
@@ -185,6 +185,7 @@ nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *work
         part.task.a = as_lower(all, task.a).from(first, 0, 0);
         part.task.factor = as_lower(all, task.factor).from(first, 0, 0);
         part.task.batch = batch;
+        part.task.lag = knob("LAG", 3);
         part.task.n = static_cast<int>(all.n);
         part.task.tiles = plan.tiles;
         part.task.remainders = memory + plan.remainders_at;

@@ -95,9 +95,10 @@ struct strip_row {
     __device__ __forceinline__ void close(T pivot, T inverse)
     {
         const int own = lane() % strip_width;
+        const T on_diagonal = root(pivot, inverse);
 #pragma unroll
         for (int c = 0; c < strip_width; c++)
-            at[c] = c < own ? at[c] : c == own ? root(pivot, inverse) : 0;
+            at[c] = c < own ? at[c] : c == own ? on_diagonal : 0;
     }
 
   private:

@@ -44,7 +44,7 @@ struct alignas(16) staged_band {
     __device__ __forceinline__ static void each(const view &matrices, int n, corner where,
                                                 Visit visit)
     {
-        T *const origin = &matrices.at<T>(where.matrix, where.top, where.left);
+        T *const origin = where.in<T>(matrices);
         const int rows = min(n - where.top, band_rows), columns = min(n - where.left, tile_order);
         const bool by_rows = matrices.column_stride == 1;
         if (by_rows && n % width == 0 && rows == band_rows) {
@@ -56,19 +56,20 @@ struct alignas(16) staged_band {
                 const int row = first + lane() / row_lanes;
                 visit(reinterpret_cast<packet<T> *>(origin + (row * n + column)), row * pitch + column);
             }
-        } else if (rows > 0) {
-            /* Lanes that are past the edge repeat an element within it, which saves branches. */
-            const int lines = by_rows ? rows : columns, length = by_rows ? columns : rows;
-            const int step = by_rows ? 1 : 4;
+            return;
+        }
 #pragma unroll 1
-            for (int first = 0; first < lines; first += 4 * step) {
-#pragma unroll
-                for (int i = 0; i < 8; i++) {
-                    const int line = min(first + (by_rows ? i / 2 : 2 * i + lane() / band_rows), lines - 1);
-                    const int along = min(by_rows ? lane() + i % 2 * warp_size : lane() % band_rows, length - 1);
-                    visit(origin + (line * n + along), by_rows ? line * pitch + along : along * pitch + line);
-                }
-            }
+        for (int left = 0; left < columns; left += warp_size) {
+            /* A lane takes one column of this half, or every other element of one row. */
+            const int row = by_rows ? 0 : lane() % band_rows;
+            const int column = left + (by_rows ? lane() : lane() / band_rows);
+            const int count = by_rows ? rows : (min(columns, left + warp_size) - column + 1) / 2;
+            if (row >= rows || column >= columns) continue;
+            T *element = origin + (by_rows ? column : column * n + row);
+            int place = row * pitch + column;
+#pragma unroll 8
+            for (int i = 0; i < count; i++, element += by_rows ? n : 2 * n, place += by_rows ? pitch : 2)
+                visit(element, place);
         }
     }
 };

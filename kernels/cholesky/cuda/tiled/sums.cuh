@@ -62,8 +62,8 @@ struct sums {
     __device__ __forceinline__ void drop_first_strip()
     {
 #pragma unroll
-        for (int i = 0; i < 8 * (Strips - 1); i++)
-            at[i / 8][i / 4 % 2][i % 4] = at[i / 8 + 1][i / 4 % 2][i % 4];
+        for (int i = 0; i < 8 * Strips; i++)
+            at[i / 8][i / 4 % 2][i % 4] = i / 8 + 1 < Strips ? at[i / 8 + 1][i / 4 % 2][i % 4] : 0;
     }
 
     /* Adds the products of one strip of packed rows: those of a left band, by those of Count bands

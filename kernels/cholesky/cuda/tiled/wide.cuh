@@ -74,7 +74,7 @@ __device__ __forceinline__ void each_in_memory(Sums &sum, const view &matrices, 
                                                Two two, One one)
 {
     using T = typename Sums::T;
-    T *const origin = &matrices.at<T>(where.matrix, where.top, where.left);
+    T *const origin = where.in<T>(matrices);
     const int down = static_cast<int>(matrices.row_stride);
     const int across = static_cast<int>(matrices.column_stride);
     const int rows = n - where.top, lead = where.top - where.left;
@@ -101,7 +101,7 @@ __device__ void update(const attempt &task, square own, int chunks, ring<Product
     const typename band_sums::scales scales(task, band);
     band_sums sum{};
     each_in_memory(
-        sum, task.panel_begin == 0 ? task.a : task.factor, task.n, band,
+        sum, task.source(), task.n, band,
         [](pair<T> from, T &x, T &y) { x = from.x, y = from.y; }, [](T from, T &x) { x = from; });
     if (task.panel_begin == 0) sum.start_from_elements(scales);
 
