@@ -8,13 +8,17 @@
 
 #include "kernels/common/gemm.h"
 #include "tests/bench/cholesky/plot.h"
+#include "tests/support/random.h"
 
 static const char usage[] =
     "usage: bench_cholesky [--plot FILE.svg] [WORD]...\n"
     "  f32, f64, lower, upper   hold for the words after them\n"
     "  BATCHxN                  compares one shape\n"
     "  standard                 the GPU MODE leaderboard's fifteen, and their plot; the default\n"
-    "  neighbours               those with n one less and one more, against each itself\n";
+    "  neighbours               those with n one less and one more, against each itself\n"
+    "  drawn, drawn=SEED        twenty shapes at random, with n from 130 to 20,000\n"
+    "  waits=BATCHxN            how long another stream's calls take while that shape is factored\n"
+    "  portable                 from here on, the kernels that cards other than Hopper use\n";
 
 static const char *const standard_shapes[] = {
     "4096x32", "1024x64", "256x128", "64x256", "16x512", "640x512", "4x1024", "60x1024",
@@ -109,12 +113,61 @@ static nd_status run_neighbours(benchmark *bench)
     return nd_ok();
 }
 
+static int64_t draw_log_uniform(test_random *random, double least, double most)
+{
+    return llround(least * pow(most / least, random_uniform(random)));
+}
+
+/* A batch has at most 2^27 elements, or else one matrix. */
+static nd_status run_drawn(benchmark *bench, uint64_t seed)
+{
+    enum { COUNT = 20 };
+    test_random random = {seed};
+    double mean = 1, least = INFINITY;
+    for (int i = 0; i < COUNT; i++) {
+        const int64_t n = draw_log_uniform(&random, 130, 20000);
+        const int64_t batch = draw_log_uniform(&random, 1, fmax(0x1p27 / (double)(n * n), 1));
+        char shape[48];
+        snprintf(shape, sizeof shape, "%" PRId64 "x%" PRId64, batch, n);
+        comparison found;
+        ND_TRY(run_shape(bench, shape, &found));
+        const double ratio = found.peer.seconds / found.ours.seconds;
+        mean *= pow(ratio, 1.0 / COUNT);
+        least = fmin(least, ratio);
+    }
+    printf("cuSOLVER / full: geometric mean %.2f, least %.2f\n", mean, least);
+    return nd_ok();
+}
+
+static nd_status run_waits(benchmark *bench, const char *shape)
+{
+    ND_TRY(parse_shape(shape, &bench->matrices));
+    double longest;
+    ND_TRY(time_beside(bench->stream, &bench->peer, &bench->matrices, &longest));
+    printf("%-3s %15s   the longest call beside it took %.0f\n",
+           nd_dtype_name(bench->matrices.dtype), shape, 1e6 * longest);
+    bench->ran_any = true;
+    return nd_ok();
+}
+
+/* Returns what follows the prefix, or NULL if the word does not start with it. */
+static const char *after(const char *word, const char *prefix)
+{
+    return strncmp(word, prefix, strlen(prefix)) == 0 ? word + strlen(prefix) : NULL;
+}
+
 static nd_status run_argument(benchmark *bench, const char *word)
 {
     if (isdigit((unsigned char)word[0])) return run_shape(bench, word, &(comparison){0});
     if (strcmp(word, "standard") == 0) return run_standard(bench);
     if (strcmp(word, "neighbours") == 0) return run_neighbours(bench);
-    if (strcmp(word, "lower") == 0 || strcmp(word, "upper") == 0)
+    if (strcmp(word, "drawn") == 0) return run_drawn(bench, 1);
+    const char *value;
+    if ((value = after(word, "drawn="))) return run_drawn(bench, strtoull(value, NULL, 10));
+    if ((value = after(word, "waits="))) return run_waits(bench, value);
+    if (strcmp(word, "portable") == 0)
+        bench->stream->device->capability = 80;
+    else if (strcmp(word, "lower") == 0 || strcmp(word, "upper") == 0)
         bench->matrices.upper = word[0] == 'u';
     else if (strcmp(word, "f32") == 0 || strcmp(word, "f64") == 0)
         return nd_dtype_parse(word, &bench->matrices.dtype);

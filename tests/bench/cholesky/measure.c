@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/clock.h"
 #include "kernels/device/cuda.h"
 #include "tests/bench/cholesky/matrices.h"
 
@@ -73,18 +74,23 @@ static void close_trial(trial *t)
     if (t->stop) cudaEventDestroy(t->stop);
 }
 
+static nd_status queue_ours(const trial *t, const void *a)
+{
+    const nd_factor_task task = {
+        .matrices = t->matrices, .fast = t->fast, .a = a, .factor = t->factor, .info = t->info};
+    return nd_cholesky_cuda.factor(t->stream, &task, t->workspace);
+}
+
 /* Runs cuSOLVER's task, or ours if there is none, on an input that is not in the cache. */
 static nd_status time_once(const trial *t, const peer_task *theirs, const void *a, double *seconds)
 {
-    const nd_factor_task ours = {
-        .matrices = t->matrices, .fast = t->fast, .a = a, .factor = t->factor, .info = t->info};
     cudaStream_t native = nd_cuda_stream(t->stream);
     ND_TRY(theirs ? nd_stream_copy(t->stream, t->factor, a, t->bytes)
                   : nd_stream_fill(t->stream, t->factor, 0xff, t->bytes));
     ND_TRY(nd_stream_fill(t->stream, t->scratch, 0, FLUSH_BYTES));
     ND_TRY(nd_cuda_check(cudaEventRecord(t->start, native), "starting the clock"));
     ND_TRY(theirs ? peer_factor(t->peer, theirs)
-                  : nd_cholesky_cuda.factor(t->stream, &ours, t->workspace));
+                  : queue_ours(t, a));
     ND_TRY(nd_cuda_check(cudaEventRecord(t->stop, native), "stopping the clock"));
     ND_TRY(nd_stream_wait(t->stream));
     float milliseconds;
@@ -178,5 +184,37 @@ nd_status time_alone(nd_stream *stream, const peer_solver *peer, const nd_matric
     nd_status st = open_trial(&t);
     if (!st.code) st = measure_ours(&t, false, out);
     close_trial(&t);
+    return st;
+}
+
+static nd_status find_longest(const trial *busy, const trial *small, double *longest)
+{
+    ND_TRY(nd_stream_wait(busy->stream));
+    *longest = 0;
+    for (int round = 0; round < 3; round++) {
+        ND_TRY(queue_ours(busy, busy->inputs[0]));
+        do {
+            const double start = nd_now();
+            ND_TRY(queue_ours(small, small->inputs[0]));
+            ND_TRY(nd_stream_wait(small->stream));
+            *longest = fmax(*longest, nd_now() - start);
+        } while (cudaStreamQuery(nd_cuda_stream(busy->stream)) == cudaErrorNotReady);
+    }
+    return nd_ok();
+}
+
+nd_status time_beside(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
+                      double *longest)
+{
+    trial busy = {.stream = stream, .peer = peer, .matrices = *matrices};
+    /* It takes several launches, and their blocks are too large to slip in beside the others. */
+    trial small = {.peer = peer, .matrices = {ND_F32, 4, 512}, .fast = true};
+    ND_TRY(stream->device->open_stream(stream->device, &small.stream));
+    nd_status st = open_trial(&busy);
+    if (!st.code) st = open_trial(&small);
+    if (!st.code) st = find_longest(&busy, &small, longest);
+    close_trial(&small);
+    close_trial(&busy);
+    stream->device->close_stream(small.stream);
     return st;
 }

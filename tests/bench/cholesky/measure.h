@@ -19,3 +19,7 @@ nd_status compare(nd_stream *stream, const peer_solver *peer, const nd_matrices 
 /* Only ours, in full precision. */
 nd_status time_alone(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
                      result *out);
+/* The longest wall time of a small factorization, on a stream of its own, among those that run one
+ * after another while these matrices are factored a few times over. */
+nd_status time_beside(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
+                      double *longest);

@@ -50,7 +50,7 @@ __host__ __device__ inline int64_t tiles_before(int rows, int width)
 struct attempt {
     view a, factor;
     int batch, n, tiles; /* tiles a side */
-    int panel_begin, panel_end, lag;
+    int panel_begin, panel_end, lag, group;
 
     /* Verdicts are like info, and have one more at the end that says whether any is set. With
      * earlier ones, only the matrices that failed then are attempted. */

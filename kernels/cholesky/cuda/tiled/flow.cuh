@@ -17,7 +17,7 @@ class job_order
 {
     const attempt &task;
     const int begin, end;
-    int round = begin - 1, passed = 0; /* the round in hand, and the jobs before it */
+    int first = 0, round = begin - 1, passed = 0; /* the round in hand, and the jobs before it */
 
     /* How many of the rows from first up to last have a tile of that column in this launch. */
     __host__ __device__ int height(int column, int first, int last) const
@@ -35,18 +35,19 @@ class job_order
     __host__ __device__ job find(int ticket)
     {
         const int lag = task.lag;
+        for (; first < task.batch; first += task.group, round = begin - 1)
         for (; round < end + lag; round++) {
-            const int next = round + 1, batch = task.batch;
+            const int next = round + 1, batch = ND_MIN(task.group, task.batch - first);
             const bool chains = next < end, has_left = round >= task.panel_begin;
             const int near = height(round, next + 1, task.panel_end);
             const int far = height(round - lag, task.panel_end, task.tiles);
             int at = ticket - passed;
             const auto is_among = [&](int jobs) { return at < jobs || (at -= jobs, false); };
-            if (chains && has_left && is_among(batch)) return {at, next, round, true, Fuses};
-            if (chains && !(has_left && Fuses) && is_among(batch)) return {at, next, next, false, true};
-            if (is_among(batch * near)) return {at / near, next + 1 + at % near, round, true, false};
+            if (chains && has_left && is_among(batch)) return {first + at, next, round, true, Fuses};
+            if (chains && !(has_left && Fuses) && is_among(batch)) return {first + at, next, next, false, true};
+            if (is_among(batch * near)) return {first + at / near, next + 1 + at % near, round, true, false};
             if (is_among(batch * far))
-                return {at / far, task.panel_end + at % far, round - lag, true, false};
+                return {first + at / far, task.panel_end + at % far, round - lag, true, false};
             passed = ticket - at;
         }
         return {-1};

@@ -146,7 +146,7 @@ class band_worker
             remainder = task.diagonal_of<T>(own.matrix, top + within);
         if (own.solves)
             staged_band<T>::write_zeros(task.factor, task.n,
-                                        {own.matrix, first.left + band * band_rows, second.left});
+                                        {own.matrix, first.left + band * band_rows, second.left}, own.row == own.column + 1);
         if constexpr (Format::scaled) {
             const float scale = row_scale(remainder);
             unscale = undo_scale(scale);

@@ -38,7 +38,7 @@ int64_t column_work(int tiles, int panel_begin, int column)
 int end_of_panel(nd_dtype dtype, int tiles, int begin)
 {
     const int rest = tiles - begin;
-    return rest <= knob("LAST", 72) ? tiles : begin + knob("PANEL", 32);
+    return tiles <= knob("ONE", 116) || rest <= knob("LAST", 72) ? tiles : begin + knob("PANEL", 32);
 }
 
 /* How a batch is cut into slices, each of which has the workspace to itself in its turn. */
@@ -185,6 +185,7 @@ nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *work
         part.task.a = as_lower(all, task.a).from(first, 0, 0);
         part.task.factor = as_lower(all, task.factor).from(first, 0, 0);
         part.task.batch = batch;
+        part.task.group = std::min(batch, knob("GROUP", 100000));
         part.task.lag = knob("LAG", 3);
         part.task.n = static_cast<int>(all.n);
         part.task.tiles = plan.tiles;

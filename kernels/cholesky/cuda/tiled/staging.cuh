@@ -7,6 +7,16 @@
 
 namespace nd::cholesky
 {
+#ifndef ND_AL
+#define ND_AL 1
+#endif
+template <typename E> __device__ __forceinline__ void put(E *to, std::common_type_t<E> value) {
+#ifdef ND_CS
+    __stcs(to, value);
+#else
+    *to = value;
+#endif
+}
 
 /* The padding lets each lane read packets of its own row without bank conflicts. */
 template <typename T>
@@ -19,7 +29,7 @@ struct alignas(16) staged_band {
      * it was. */
     __device__ __forceinline__ void start_reading(const view &matrices, int n, corner where)
     {
-        each(matrices, n, where, [this](const auto *element, int place) {
+        each<0>(matrices, n, where, [this](const auto *element, int place) {
             __pipeline_memcpy_async(&at[0][0] + place, element, sizeof *element);
         });
         ptx::cp_async_commit();
@@ -27,22 +37,22 @@ struct alignas(16) staged_band {
 
     __device__ __forceinline__ void write(const view &matrices, int n, corner where) const
     {
-        each(matrices, n, where, [this](auto *element, int place) {
-            *element = *reinterpret_cast<const std::remove_pointer_t<decltype(element)> *>(&at[0][0] + place);
+        each<ND_AL>(matrices, n, where, [this](auto *element, int place) {
+            put(element, *reinterpret_cast<const std::remove_pointer_t<decltype(element)> *>(&at[0][0] + place));
         });
     }
 
-    __device__ __forceinline__ static void write_zeros(const view &matrices, int n, corner where)
+    __device__ __forceinline__ static void write_zeros(const view &matrices, int n, corner where, bool adjacent)
     {
-        each(matrices, n, where, [](auto *element, int) { *element = {}; });
+        each<ND_AL ? ND_AL + 1 : 0>(matrices, n, where, [](auto *element, int) { put(element, {}); }, adjacent);
     }
 
   private:
     /* Calls visit(pointer, place in this band) for packets where memory allows that, and otherwise
      * for elements. Adjacent lanes go along whichever way is adjacent in memory. */
-    template <typename Visit>
+    template <int Mode, typename Visit>
     __device__ __forceinline__ static void each(const view &matrices, int n, corner where,
-                                                Visit visit)
+                                                Visit visit, bool adjacent = false)
     {
         T *const origin = where.in<T>(matrices);
         const int rows = min(n - where.top, band_rows), columns = min(n - where.left, tile_order);
@@ -54,7 +64,24 @@ struct alignas(16) staged_band {
 #pragma unroll
             for (int first = 0; first < band_rows; first += warp_size / row_lanes) {
                 const int row = first + lane() / row_lanes;
-                visit(reinterpret_cast<packet<T> *>(origin + (row * n + column)), row * pitch + column);
+                visit(reinterpret_cast<uint4 *>(origin + (row * n + column)), row * pitch + column);
+            }
+            return;
+        }
+        if (Mode && by_rows) {
+            constexpr int sector = 32 / sizeof(T);
+            const int skew = static_cast<int>(reinterpret_cast<uintptr_t>(origin) / sizeof(T) % sector);
+#pragma unroll 4
+            for (int row = 0; row < rows; row++) {
+                const int early = (skew + row * n) & (sector - 1);
+                int begin = 0, end = columns;
+                if (Mode == 2) {
+                    if (!adjacent) begin = -early;
+                    if (where.left + tile_order < n) end -= early;
+                }
+#pragma unroll
+                for (int i = 0, column = lane() - early; i < 3; i++, column += warp_size)
+                    if ((i > 0 || column >= begin) && column < end) visit(origin + (row * n + column), row * pitch + column);
             }
             return;
         }

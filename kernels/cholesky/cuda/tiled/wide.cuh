@@ -52,19 +52,31 @@ struct square {
 };
 
 template <typename Product>
-__device__ void fetch(const attempt &task, square own, int chunks, ring<Product> &operands)
+__device__ void fetch(const attempt &task, square own, square later, int chunks, ring<Product> &operands)
 {
     const uint4 *streams[4];
 #pragma unroll
     for (int i = 0; i < 4; i++)
         streams[i] = task.packed_row<typename Product::format>(
             own.matrix, min((i < 2 ? own.row : own.column) + i % 2, task.tiles - 1));
-    for (int next = 0; next < chunks; next++)
+    for (int next = 0; next < chunks; next++) {
         operands.fill([&](stage &to, auto copy) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 copy(to[i], streams[i] + next * chunk_packets, chunk_packets);
         });
+#ifndef ND_NOPRE
+        using T = typename Product::format::real;
+        const int part = chunks - 1 - next;
+        if (part < 32) {
+            const bool by_rows = task.a.column_stride == 1;
+            const int line = 4 * part + lane() / 8;
+            const corner at{later.matrix, later.row * tile_order + (by_rows ? line : 0), later.column * tile_order + (by_rows ? 0 : line)};
+            const int length = min(2 * tile_order, task.n - (by_rows ? at.left : at.top));
+            if (max(at.top, at.left) < task.n) ptx::prefetch(at.in<T>(task.source()), length * sizeof(T), lane() % 8, 8);
+        }
+#endif
+    }
 }
 
 /* Calls two(elements, sum, next sum) for a warp's sums where memory allows that, and otherwise
@@ -130,7 +142,7 @@ __global__ void __launch_bounds__(threads, 1)
         const square own(task, number);
         if (!task.is_wanted(own.matrix) || task.verdicts[own.matrix]) continue;
         if (warp_index() == consumers)
-            fetch<Product>(task, own, chunks, operands);
+            fetch<Product>(task, own, square(task, min(number + gridDim.x, end - 1)), chunks, operands);
         else
             update<Product>(task, own, chunks, operands);
     }
