@@ -26,7 +26,7 @@ typedef struct {
     nd_matrices matrices;
     bool fast; /* allows reduced precision, where a back end has a use for it */
     const void *a;
-    void *factor;  /* may be a itself */
+    void *factor;  /* may be a itself, unless needs_apart says otherwise */
     int32_t *info; /* [batch] */
     /* NULL, or a byte that is set to 1 if any info is not 0, and is otherwise left alone. It gets
      * few enough stores that it can be pinned memory. */
@@ -121,8 +121,8 @@ typedef struct {
 typedef struct {
     /* Whether fast makes any difference. */
     bool (*has_fast_variant)(const nd_matrices *matrices);
-    /* Whether factor is much slower when it overwrites a. */
-    bool (*prefers_apart)(const nd_matrices *matrices);
+    /* Whether factor cannot overwrite a. */
+    bool (*needs_apart)(const nd_matrices *matrices);
     size_t (*factor_workspace)(const nd_device *device, const nd_factor_task *task);
     nd_status (*factor)(nd_stream *stream, const nd_factor_task *task, void *workspace);
 

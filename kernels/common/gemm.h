@@ -48,19 +48,14 @@ typedef enum {
     ND_GEMM_INT8,     /* c = a b, from i8 to i32 */
 } nd_gemm_kind;
 
-/* A subtraction whose b is a's transpose may need only the lower triangle of c. */
-typedef enum {
-    ND_WHOLE_PRODUCT,
-    ND_LOWER_AT_LEAST, /* what lies above the diagonal may change */
-    ND_LOWER_ONLY,     /* it does not, and there is one matrix: BLAS's syrk */
-} nd_gemm_part;
-
 typedef struct {
     nd_gemm_kind kind;
     nd_view c, a, b; /* c overlaps neither of the others */
     /* c is rows by columns and a is rows by depth. No size but batch passes INT_MAX. */
     int64_t batch, rows, columns, depth;
-    nd_gemm_part part;
+    /* A subtraction whose b is a's transpose may need only the lower triangle of c. What lies above
+     * the diagonal may then change or not. */
+    bool lower;
     bool adds; /* makes ND_GEMM_LINEAR c += a b */
 } nd_gemm_task;
 

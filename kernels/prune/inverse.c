@@ -243,9 +243,8 @@ static nd_status subtract_product(const range *r, const nd_panel *panel, bool tr
     const nd_view left = transposed ? nd_view_transposed(g) : g;
     const nd_view right = b ? nd_view_packed(dtype, b, depth, 1) : nd_view_transposed(left);
     const nd_view result = nd_view_packed(dtype, c, rows, columns);
-    const nd_gemm_part part = b ? ND_WHOLE_PRODUCT : ND_LOWER_AT_LEAST;
-    const nd_gemm_task task = {ND_GEMM_SUBTRACT, result, left, right, r->blocks, rows,
-                               columns,          depth,  part};
+    const nd_gemm_task task = {ND_GEMM_SUBTRACT, result, left,       right, r->blocks, rows,
+                               columns,          depth,  .lower = !b};
     return nd_gemm(r->stream, &task, r->plan->workspace);
 }
 

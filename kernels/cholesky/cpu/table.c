@@ -63,7 +63,7 @@ static nd_status shift_diagonal(nd_stream *stream, const nd_matrices *matrices, 
 
 const nd_cholesky_kernels nd_cholesky_cpu = {
     .has_fast_variant = never,
-    .prefers_apart = never,
+    .needs_apart = never,
     .factor_workspace = factor_workspace,
     .factor = nd_cpu_factor,
     .solve_workspace = solve_workspace,

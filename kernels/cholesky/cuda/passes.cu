@@ -1,7 +1,5 @@
 /* Passes over whole matrices, before and after the stages that do arithmetic, and over their
  * diagonals. */
-#include <math_constants.h>
-
 #include "kernels/cholesky/cuda/stages.cuh"
 
 namespace nd::cholesky
@@ -35,29 +33,14 @@ struct row_share {
     }
 };
 
-template <typename T, typename From>
-struct convert_pass {
-    __device__ static void run(const nd_factor_task &task, const row_share &own)
-    {
-        const From *const from = static_cast<const From *>(task.a) + own.offset;
-        const bool upper = task.matrices.upper;
-        own.set(static_cast<T *>(task.factor), upper ? own.row : 0, upper ? own.n : own.row + 1,
-                [&](int c) { return from[c]; });
-    }
-};
-
-template <typename T>
-using copy_pass = convert_pass<T, T>;
 template <typename>
-using widen_pass = convert_pass<double, float>;
-
-template <typename T>
-struct finish_pass {
+struct widen_pass {
     __device__ static void run(const nd_factor_task &task, const row_share &own)
     {
-        const bool failed = task.info[own.matrix] != 0, upper = task.matrices.upper;
-        own.set(static_cast<T *>(task.factor), failed || upper ? 0 : own.row + 1,
-                failed || !upper ? own.n : own.row, [&](int) { return failed ? CUDART_NAN_F : 0; });
+        const float *const from = static_cast<const float *>(task.a) + own.offset;
+        const bool upper = task.matrices.upper;
+        own.set(static_cast<double *>(task.factor), upper ? own.row : 0,
+                upper ? own.n : own.row + 1, [&](int c) { return from[c]; });
     }
 };
 
@@ -135,22 +118,10 @@ __device__ void shift_element(const nd_matrices *matrices, T *a, double scale, d
 
 } // namespace
 
-/* Copies the triangle that holds data from a to factor. */
-nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task)
-{
-    return run_pass<copy_pass>(stream, task.matrices, task);
-}
-
 /* Copies the triangles of f32 matrices into f64 ones. */
 nd_status widen_triangle(nd_stream *stream, const nd_matrices &matrices, const void *from, void *to)
 {
     return run_pass<widen_pass>(stream, matrices, nd_factor_task{matrices, false, from, to});
-}
-
-/* Clears each factor's other triangle, or fills a failed one with NaN. */
-nd_status finish_factor(nd_stream *stream, const nd_factor_task &task)
-{
-    return run_pass<finish_pass>(stream, task.matrices, task);
 }
 
 nd_status set_identity(nd_stream *stream, const nd_matrices &matrices, void *a)

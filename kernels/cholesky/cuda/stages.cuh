@@ -53,16 +53,8 @@ inline unsigned lanes_for(int64_t n)
 /* factor_small.cu: the whole task, for n up to small_order. */
 nd_status factor_small(nd_stream *stream, const nd_factor_task &task);
 
-/* factor_block.cu: n up to block_order or block_order32. The matrices may be diagonal blocks of
- * larger ones, with pivots_before rows above them; then info keeps an earlier block's failure. */
-struct block_task {
-    view a, factor;
-    int64_t batch;
-    int n, pivots_before;
-    int32_t *info;
-    uint8_t *failed; /* as in nd_factor_task */
-};
-nd_status factor_block(nd_stream *stream, const block_task &task);
+/* factor_block.cu: the whole task, for n up to block_order or block_order32. */
+nd_status factor_block(nd_stream *stream, const nd_factor_task &task);
 
 /* substitute.cu: n up to block_order. Solves with L if forward, then with L^T if backward. */
 struct systems {
@@ -73,10 +65,8 @@ struct systems {
 nd_status substitute(nd_stream *stream, const systems &task);
 
 /* passes.cu: passes over whole matrices. */
-nd_status copy_triangle(nd_stream *stream, const nd_factor_task &task);
 nd_status widen_triangle(nd_stream *stream, const nd_matrices &matrices, const void *from,
                          void *to);
-nd_status finish_factor(nd_stream *stream, const nd_factor_task &task);
 nd_status set_identity(nd_stream *stream, const nd_matrices &matrices, void *a);
 nd_status mirror_upper(nd_stream *stream, const nd_matrices &matrices, void *a);
 
@@ -93,7 +83,7 @@ nd_status inspect(nd_stream *stream, const nd_inspect_task *task);
 nd_status start_small_probe(nd_stream *stream, const nd_probe_task &task, const systems &own);
 nd_status judge_probe(nd_stream *stream, const nd_probe_task &task);
 
-/* tiled.cu: any n. An f32 factor must not be a itself, which later attempts read again. */
+/* tiled/plan.cu: any n. An f32 factor must not be a itself, which later attempts read again. */
 size_t tiled_workspace(const nd_device *device, const nd_matrices &matrices);
 nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *workspace);
 
@@ -103,9 +93,9 @@ size_t flow_solve_workspace(const systems &task, const nd_probe_task *probe);
 nd_status solve_by_flow(nd_stream *stream, const systems &task, const nd_probe_task *probe,
                         void *workspace);
 
-/* blocked.cu: any n, in place. With lower_only, x starts as a lower triangle and only the lower
- * triangle of the solution is wanted. The task has one dtype, and the workspace is nd_gemm's. */
-nd_status factor_blocked(nd_stream *stream, const nd_factor_task &task, void *workspace);
+/* solve_blocked.cu: any n, in place. With lower_only, x starts as a lower triangle and only the
+ * lower triangle of the solution is wanted. The task has one dtype, and the workspace is nd_gemm's.
+ */
 nd_status solve_blocked(nd_stream *stream, const systems &task, bool lower_only, void *workspace);
 
 } // namespace nd::cholesky

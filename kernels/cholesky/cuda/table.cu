@@ -26,8 +26,7 @@ size_t factor_workspace(const nd_device *device, const nd_factor_task *task)
 {
     const nd_matrices &matrices = task->matrices;
     if (matrices.batch == 0 || fits_a_block(matrices)) return 0;
-    const size_t blocked = matrices.dtype == ND_F32 ? nd_cublas_workspace(ND_GEMM_SUBTRACT) : 0;
-    return std::max(tiled_workspace(device, matrices), blocked);
+    return tiled_workspace(device, matrices);
 }
 
 nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
@@ -36,15 +35,10 @@ nd_status factor(nd_stream *stream, const nd_factor_task *task, void *workspace)
     if (matrices.batch == 0 || matrices.n == 0)
         return nd_stream_fill(stream, task->info, 0, matrices.batch * sizeof *task->info);
     if (matrices.n <= small_order) return factor_small(stream, *task);
-    if (fits_a_block(matrices))
-        return factor_block(stream, {as_lower(matrices, task->a), as_lower(matrices, task->factor),
-                                     matrices.batch, static_cast<int>(matrices.n), 0, task->info,
-                                     task->failed});
-
-    if (matrices.dtype == ND_F64 || task->factor != task->a)
-        return factor_tiled(stream, *task, workspace);
-    ND_TRY(factor_blocked(stream, *task, workspace));
-    return finish_factor(stream, *task);
+    if (fits_a_block(matrices)) return factor_block(stream, *task);
+    if (task->factor == task->a && takes_f32_tiles(&matrices))
+        return nd_fail(ND_INTERNAL, "these matrices cannot be factored in place");
+    return factor_tiled(stream, *task, workspace);
 }
 
 systems systems_of(const nd_solve_task &task)

@@ -19,7 +19,7 @@ static void subtract_tile(const void *context, int64_t index)
     const int64_t down = nd_ceil_div(task->rows, TILE), across = nd_ceil_div(task->columns, TILE);
     const int64_t matrix = index / across / down;
     const int64_t top = index / across % down * TILE, left = index % across * TILE;
-    const bool lower = task->part != ND_WHOLE_PRODUCT;
+    const bool lower = task->lower;
     if (lower && left > top) return;
 
     const int rows = (int)ND_MIN(TILE, task->rows - top);

@@ -53,30 +53,16 @@ cublasStatus_t call_gemm(cublasHandle_t blas, nd_gemm_task task, cublasComputeTy
                                       static_cast<int>(task.batch), compute, CUBLAS_GEMM_DEFAULT);
 }
 
-template <typename T, typename Syrk>
-cublasStatus_t call_syrk(cublasHandle_t blas, const nd_gemm_task &task, Syrk syrk)
-{
-    const T alpha = -1, beta = 1;
-    return syrk(blas, task.c.by_columns ? CUBLAS_FILL_MODE_LOWER : CUBLAS_FILL_MODE_UPPER,
-                operation(task.a), static_cast<int>(task.rows), static_cast<int>(task.depth),
-                &alpha, static_cast<const T *>(task.a.data), task.a.pitch, &beta,
-                static_cast<T *>(task.c.data), task.c.pitch);
-}
-
 /* f32 is pedantic, so that no environment variable can turn it into TF32, and partial sums never
  * have 16 bits. */
 cublasStatus_t call_in_mode(cublasHandle_t blas, const nd_gemm_task &task)
 {
-    const bool syrk = task.part == ND_LOWER_ONLY;
     switch (task.c.dtype) {
     case ND_I32: return call_gemm<int32_t>(blas, task, CUBLAS_COMPUTE_32I);
-    case ND_F64:
-        return syrk ? call_syrk<double>(blas, task, cublasDsyrk)
-                    : call_gemm<double>(blas, task, CUBLAS_COMPUTE_64F);
+    case ND_F64: return call_gemm<double>(blas, task, CUBLAS_COMPUTE_64F);
     case ND_F32:
         cublasSetMathMode(blas, CUBLAS_PEDANTIC_MATH);
-        return syrk ? call_syrk<float>(blas, task, cublasSsyrk)
-                    : call_gemm<float>(blas, task, CUBLAS_COMPUTE_32F_PEDANTIC);
+        return call_gemm<float>(blas, task, CUBLAS_COMPUTE_32F_PEDANTIC);
     default:
         cublasSetMathMode(blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
         return call_gemm<float>(blas, task, CUBLAS_COMPUTE_32F);
@@ -109,7 +95,6 @@ dimension oversized(const nd_device *device, const nd_gemm_task &task)
         static_cast<double>(task.batch * task.depth) * cost(task.rows) * cost(task.columns);
     const int slowness = task.c.dtype == ND_F64 ? device->f64_slowness : 1;
     if (task.depth > most_depth) return &nd_gemm_task::depth;
-    if (task.part == ND_LOWER_ONLY) return nullptr;
     if (task.batch <= most_matrices && work * slowness <= most_work * device->processors)
         return nullptr;
     if (task.batch > 1) return &nd_gemm_task::batch;
@@ -166,12 +151,9 @@ struct warm_up {
     void every_form(nd_dtype dtype, nd_gemm_task task)
     {
         if (kind == ND_GEMM_SUBTRACT) {
-            const bool square = task.batch == 1 && task.rows == task.columns;
             for (const bool by_rows : {false, true}) {
-                task.part = ND_WHOLE_PRODUCT;
                 run(dtype, task, by_rows, by_rows, by_rows);
                 run(dtype, task, by_rows, !by_rows, by_rows);
-                if (square) task.part = ND_LOWER_ONLY;
                 run(dtype, task, by_rows, by_rows, !by_rows);
             }
         } else {

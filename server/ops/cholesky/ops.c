@@ -192,7 +192,7 @@ static bool should_overwrite(const nd_frame *frame, const state *s, size_t works
     const bool has_place = frame->outputs[RESULT].block && !s->solves;
     return !has_place && !nd_may_retry(&s->job) &&
            nd_value_is_reusable(s->input.value, frame->scratch) &&
-           !nd_cholesky_for(frame->device)->prefers_apart(&s->input.matrices) &&
+           !nd_cholesky_for(frame->device)->needs_apart(&s->input.matrices) &&
            (!s->check || bytes > WORTH_OVERWRITING || (!room && !s->probes));
 }
 
@@ -342,9 +342,9 @@ static nd_status enqueue_logdet(nd_frame *frame)
 
 /* ---- The table ---- */
 
-/* Above these orders CUDA may hand the work to cuBLAS, whose sums depend on the size of the batch.
- */
-enum { MAX_SLICED_FACTOR = 12288, MAX_SLICED_SOLVE = 128 };
+/* A factor's bits never depend on the batch. A solve's do above this order, where CUDA may hand the
+ * work to cuBLAS. */
+enum { MAX_SLICED_FACTOR = INT32_MAX, MAX_SLICED_SOLVE = 128 };
 
 // clang-format off
 #define A_INPUT {"a", "[..., n, n], symmetric positive definite, or its lower triangle", \

@@ -84,7 +84,7 @@ static nd_status retry(const nd_factorization *job, slice *part, double shift)
     ND_TRY(nd_block_send(rows, scratch->stream, 0, part->failures, rows->bytes));
 
     nd_block *factors = matrices;
-    if (kernels->prefers_apart(all)) ND_TRY(nd_scratch_block(scratch, matrices->bytes, &factors));
+    if (kernels->needs_apart(all)) ND_TRY(nd_scratch_block(scratch, matrices->bytes, &factors));
 
     nd_factor_task task = {*all, job->fast && !needs_confirming(job), matrices->data, factors->data,
                            info->data};

@@ -75,7 +75,7 @@ def factor(client, given, upper=False, precision="full"):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("n", "upper"), [(8192, False), (9281, True), (16384, False)])
+@pytest.mark.parametrize(("n", "upper"), [(7424, False), (9281, True), (16384, False)])
 def test_the_f32_promises_hold(client, kind, n, upper):
     torch.manual_seed(n)
     given = symmetric(KINDS[kind](n)).float()
@@ -95,7 +95,7 @@ def test_the_f32_promises_hold(client, kind, n, upper):
 
 
 @pytest.mark.parametrize("kind", ["dense", "condition 1e6", "rbf"])
-@pytest.mark.parametrize("n", [12288, 12289])  # the two sides of a change of route
+@pytest.mark.parametrize("n", [7424, 12289, 32768])  # the widest single panel, and many
 def test_the_f64_promise_holds(client, kind, n):
     torch.manual_seed(n)
     a = symmetric(KINDS[kind](n))

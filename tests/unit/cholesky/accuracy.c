@@ -27,10 +27,10 @@ static const struct {
     {true, OUT_OF_PLACE, "out of place"},
 };
 
-static const int64_t boundaries[] = {1,   2,   3,   4,   5,   7,   8,   9,   15,  16,  17,
-                                     31,  32,  33,  36,  37,  47,  48,  49,  63,  64,  65,
-                                     72,  73,  95,  96,  97,  127, 128, 129, 144, 145, 191,
-                                     192, 193, 255, 256, 257, 383, 384, 385, 511, 512, 513};
+static const int64_t boundaries[] = {1,   2,   3,   4,   5,   7,   8,   9,   15,  16,  17,  31,
+                                     32,  33,  36,  37,  47,  48,  49,  63,  64,  65,  72,  73,
+                                     95,  96,  97,  127, 128, 129, 144, 145, 160, 161, 191, 192,
+                                     193, 255, 256, 257, 383, 384, 385, 511, 512, 513};
 
 static void add(plan *p, matrix_kind kind, int64_t n, int64_t batch)
 {
@@ -61,20 +61,17 @@ static problem make_problem(const rig *r, const trial *t, uint64_t seed)
     return p;
 }
 
-/* Small trials go all four ways. Larger ones take turns, so that each size still sees all four;
- * on CUDA they go both in and out of place, which are different routes. */
+/* Small trials go all four ways. Larger ones take turns, so that each size still sees all four. */
 static void run_trial(rig *r, const void *whole, size_t index)
 {
     const trial *t = &((const plan *)whole)->trials[index];
     const int64_t elements = t->batch * t->n * t->n;
-    const size_t count = elements <= 60000 && !test_small() ? 4
-                         : test_on_cuda() && t->n > 128     ? 2
-                                                            : 1;
+    const size_t count = elements <= 60000 && !test_small() ? 4 : 1;
     nd_matrices matrices = {t->dtype, t->batch, t->n};
     rig_name_case(r, matrices, "%s", kind_name(t->kind));
     problem p = make_problem(r, t, (uint64_t)t->n * KIND_COUNT + t->kind);
     for (size_t i = 0; i < count; i++) {
-        const size_t way = (index / 2 + index % 2 + 2 * i + i / 2) % ND_COUNT(ways);
+        const size_t way = (index / 2 + index % 2 + i) % ND_COUNT(ways);
         matrices.upper = ways[way].upper;
         rig_name_case(r, matrices, "%s, %s", kind_name(t->kind), ways[way].name);
         check_factor(r, &p, ways[way].options);
@@ -236,6 +233,10 @@ int main(int argc, char **argv)
         cmocka_unit_test(small_calls_in_pinned_memory),
         cmocka_unit_test(power_network),
         cmocka_unit_test(beam_model),
+        rig_portable_test(every_kind_at_boundaries),
+        rig_portable_test(every_kind_when_large),
+        rig_portable_test(failures_leave_their_neighbours_alone),
+        rig_portable_test(batches_of_every_scale),
     };
     rig_configure(argc, argv);
     return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);

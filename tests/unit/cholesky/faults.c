@@ -274,15 +274,11 @@ static void identity_past_two_billion_elements(void **state)
     task.factor = g.matrix = (float *)((char *)block + bytes);
     rig_require(&r, nd_stream_fill(r.stream, task.factor, 0xff, bytes + 256 + scratch));
 
-    /* The two ways may take different routes. The second factors the first one's result. */
-    for (int in_place = 0; in_place < 2; in_place++, task.a = task.factor) {
-        int32_t info = -1;
-        rig_require(&r, kernels->factor(r.stream, &task, (char *)task.info + 256));
-        rig_require(&r, nd_stream_copy(r.stream, &info, task.info, sizeof info));
-        const int64_t errors = count_giant_errors(&g);
-        rig_expect(&r, !info && !errors, "info is %d and %" PRId64 " elements are wrong", info,
-                   errors);
-    }
+    int32_t info = -1;
+    rig_require(&r, kernels->factor(r.stream, &task, (char *)task.info + 256));
+    rig_require(&r, nd_stream_copy(r.stream, &info, task.info, sizeof info));
+    const int64_t errors = count_giant_errors(&g);
+    rig_expect(&r, !info && !errors, "info is %d and %" PRId64 " elements are wrong", info, errors);
     rig_close(&r);
     device->free(device, block);
     device->free_pinned(device, window);
@@ -354,6 +350,45 @@ static void same_bits_beside_other_clients(void **state)
     rig_verdict();
 }
 
+static void expect_bits_of_one(nd_matrices matrices, int options)
+{
+    const int64_t size = matrices.n * matrices.n;
+    double *a = zeroed(matrices.batch * size, sizeof *a);
+    make_matrix(KIND_CONDITION_2, matrices.dtype, matrices.n, &(test_random){2}, a);
+    for (int64_t i = 1; i < matrices.batch; i++)
+        memcpy(a + i * size, a, size * sizeof *a);
+    int32_t *info = zeroed(matrices.batch, sizeof *info);
+    rig r = rig_open();
+    rig_name_case(&r, (nd_matrices){matrices.dtype, 1, matrices.n}, "alone");
+    double *alone = run_factor(&r, options, a, info);
+    rig_name_case(&r, matrices, "in a batch");
+    double *together = run_factor(&r, options, a, info);
+    for (int64_t i = 0; i < matrices.batch; i++)
+        rig_expect(&r, !info[i] && relative_error(size, together + i * size, alone) == 0,
+                   "copy %" PRId64 " failed or differs from the matrix alone", i);
+    rig_close(&r);
+    free(together);
+    free(alone);
+    free(info);
+    free(a);
+}
+
+/* Clients count on this when they slice a batch. On CUDA, these batches take several groups, or
+ * several launches for one matrix's columns. */
+static void same_bits_in_any_batch(void **state)
+{
+    (void)state;
+    const int64_t many = test_on_cuda() && !test_small() ? 301 : 3;
+    expect_bits_of_one((nd_matrices){ND_F32, many, 257}, OUT_OF_PLACE);
+    expect_bits_of_one((nd_matrices){ND_F32, many, 257}, FAST);
+    expect_bits_of_one((nd_matrices){ND_F64, many, 257}, IN_PLACE);
+    if (many > 3) {
+        expect_bits_of_one((nd_matrices){ND_F32, 6, 4100}, OUT_OF_PLACE);
+        expect_bits_of_one((nd_matrices){ND_F64, 3, 4100}, IN_PLACE);
+    }
+    rig_verdict();
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -366,7 +401,11 @@ int main(int argc, char **argv)
         cmocka_unit_test(empty_shapes),
         cmocka_unit_test(workspace_is_at_most_a_copy_and_64_mib),
         cmocka_unit_test(same_bits_beside_other_clients),
+        cmocka_unit_test(same_bits_in_any_batch),
         cmocka_unit_test(identity_past_two_billion_elements),
+        rig_portable_test(minus_one_at_each_position),
+        rig_portable_test(rounded_products_hide_no_failure),
+        rig_portable_test(same_bits_beside_other_clients),
     };
     rig_configure(argc, argv);
     return cmocka_run_group_tests(tests, rig_start_with_cholesky, rig_stop);

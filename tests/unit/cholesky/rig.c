@@ -13,7 +13,10 @@
 /* Outputs are poisoned with a huge number, because NaN is sometimes their right value. */
 enum { HUGE_BYTE = 0x7f, MOST_PRINTED = 60, MOST_STREAMS = 16 };
 
+enum { AMPERE = 80, HOPPER = 90 };
+
 static atomic_int complaints;
+static bool is_hidden; /* that the card is a Hopper */
 
 static const nd_cholesky_kernels *kernels(void)
 {
@@ -47,6 +50,22 @@ void rig_configure(int argc, char **argv)
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     keep_freed_memory();
     openblas_set_num_threads(1); /* the references run side by side instead */
+}
+
+void rig_run_portably(void **state)
+{
+    if (rig_device->capability != HOPPER) skip();
+    is_hidden = true;
+    rig_device->capability = AMPERE;
+    ((const rig_case *)*state)->run(state);
+}
+
+int rig_end_portably(void **state)
+{
+    (void)state;
+    if (is_hidden) rig_device->capability = HOPPER;
+    is_hidden = false;
+    return 0;
 }
 
 rig rig_open(void)
@@ -189,6 +208,7 @@ double *run_factor(rig *r, int options, const double *a, int32_t *info)
 {
     const int64_t batch = r->matrices.batch;
     array source = triangles(r, a, batch);
+    if (kernels()->needs_apart(&r->matrices)) options &= ~IN_PLACE;
     array factor = options & IN_PLACE ? source : output(r, elements(r));
     array verdicts = poisoned(r, ND_I32, batch, HUGE_BYTE);
     array failed = poisoned(r, ND_U8, 1, HUGE_BYTE);

@@ -18,6 +18,21 @@ typedef struct {
 /* A program calls this before its cases. A first argument picks cases by name or pattern. */
 void rig_configure(int argc, char **argv);
 
+/* A Hopper card has kernels of its own. This lists a case that runs again, there, on the ones that
+ * other cards use. */
+#define rig_portable_test(test)                                                                    \
+    {                                                                                              \
+#test "_portably", rig_run_portably, NULL, rig_end_portably, &(rig_case)                   \
+        {                                                                                          \
+            test                                                                                   \
+        }                                                                                          \
+    }
+typedef struct {
+    void (*run)(void **state);
+} rig_case;
+void rig_run_portably(void **state);
+int rig_end_portably(void **state);
+
 rig rig_open(void);
 void rig_close(rig *r);
 void rig_name_case(rig *r, nd_matrices matrices, const char *format, ...) ND_PRINTF(3);
@@ -33,6 +48,7 @@ void rig_sweep(size_t count, void (*run)(rig *r, const void *plan, size_t index)
 /* Ends the program on a failure, since no later case could be trusted. */
 void rig_require(const rig *r, nd_status st);
 
+/* IN_PLACE is passed over where the kernels need the factor apart. */
 enum { OUT_OF_PLACE = 0, IN_PLACE = 1, FAST = 2 };
 
 /* Each works on r->matrices. Inputs are whole matrices whose values the dtype holds exactly; the

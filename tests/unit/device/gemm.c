@@ -8,8 +8,7 @@
 typedef struct {
     nd_dtype dtype;
     int64_t batch, rows, columns, depth;
-    bool transpose_a, transpose_b;
-    nd_gemm_part part;
+    bool transpose_a, transpose_b, lower;
 } product;
 
 static nd_view view_of(const array *x, int64_t rows, int64_t columns, bool transposed)
@@ -47,7 +46,7 @@ static void check_product(product t)
     array a = random_operand(t.dtype, t.batch * t.rows * t.depth);
     array b = random_operand(t.dtype, t.batch * t.depth * t.columns);
     array c = random_operand(t.dtype, t.batch * t.rows * t.columns);
-    const array *right = t.part != ND_WHOLE_PRODUCT ? &a : &b;
+    const array *right = t.lower ? &a : &b;
     void *workspace = device_filled(nd_gemm_workspace(rig_device, ND_GEMM_SUBTRACT), NAN_BYTE);
     void *after = zeroed(c.count, nd_dtype_size(c.dtype));
     const nd_gemm_task task = {ND_GEMM_SUBTRACT,
@@ -58,7 +57,7 @@ static void check_product(product t)
                                t.rows,
                                t.columns,
                                t.depth,
-                               t.part};
+                               t.lower};
     assert_ok(nd_gemm(rig_stream, &task, workspace));
     copy_and_wait(after, c.device, array_bytes(&c));
     assert_ok(array_check_guard(rig_stream, &c));
@@ -66,10 +65,9 @@ static void check_product(product t)
     for (int64_t at = 0; at < t.batch * t.rows * t.columns; at++) {
         const int64_t matrix = at / t.columns / t.rows, i = at / t.columns % t.rows;
         const int64_t j = at % t.columns;
-        if (t.part == ND_LOWER_AT_LEAST && j > i) continue;
-        const bool kept = t.part == ND_LOWER_ONLY && j > i;
+        if (t.lower && j > i) continue;
         assert_near(nd_load_real(t.dtype, c.host, at) - nd_load_real(t.dtype, after, at),
-                    kept ? 0 : expected(&t, a.host, right->host, matrix, i, j), 0);
+                    expected(&t, a.host, right->host, matrix, i, j), 0);
     }
     free(after);
     device_free(workspace);
@@ -98,9 +96,7 @@ static void test_every_orientation(void **state)
                             variant & 2};
             check_product(task);
             if (task.rows != task.columns || task.transpose_a == task.transpose_b) continue;
-            task.part = ND_LOWER_AT_LEAST;
-            check_product(task);
-            task.part = ND_LOWER_ONLY, task.batch = 1;
+            task.lower = true;
             check_product(task);
         }
     }

@@ -81,8 +81,7 @@ static void check_product(int step, int variant)
     const nd_view b = lower ? nd_view_transposed(a) : random_matrix(dtype, variant & 8, rooms[1]);
     const nd_view c = random_matrix(dtype, false, rooms[2]), before = {dtype, false, N, rooms[3]};
     memcpy(before.data, c.data, CELLS * nd_dtype_size(dtype));
-    const nd_gemm_part part = lower ? ND_LOWER_ONLY : ND_WHOLE_PRODUCT;
-    const nd_gemm_task task = {ND_GEMM_SUBTRACT, c, a, b, 1, WIDTH, WIDTH, N, part};
+    const nd_gemm_task task = {ND_GEMM_SUBTRACT, c, a, b, 1, WIDTH, WIDTH, N, lower};
 
     assert_ok(nd_gemm_in_steps(rig_stream, &task, step));
     for (int row = 0; row < WIDTH; row++)

@@ -50,7 +50,7 @@ __host__ __device__ inline int64_t tiles_before(int rows, int width)
 struct attempt {
     view a, factor;
     int batch, n, tiles; /* tiles a side */
-    int panel_begin, panel_end, lag, group;
+    int panel_begin, panel_end;
 
     /* Verdicts are like info, and have one more at the end that says whether any is set. With
      * earlier ones, only the matrices that failed then are attempted. */
@@ -115,13 +115,17 @@ struct attempt {
     }
 };
 
-constexpr int most_flow_blocks = 2; /* on one processor */
+/* One launch of the flow, for the panel's columns from begin up to end. */
+struct piece {
+    int begin, end;
+    int group;    /* how many matrices advance together */
+    bool crowded; /* whether each processor gets two blocks, or one */
+};
 
 /* The two stages, as one kind of card runs them in one format. */
 struct tiled_stages {
-    /* Finishes the panel's columns from begin up to end. Those before begin are finished. It
-     * puts at most so many blocks on each processor. */
-    nd_status (*flow)(nd_stream *stream, const attempt &task, int begin, int end, int blocks);
+    /* Finishes the piece's columns. Those before them are finished. */
+    nd_status (*flow)(nd_stream *stream, const attempt &task, piece columns);
     /* Applies the finished panel to so many squares of 2 by 2 tiles, from the first. */
     nd_status (*update_wide)(nd_stream *stream, const attempt &task, int64_t first, int64_t count);
     int cost; /* the format's */

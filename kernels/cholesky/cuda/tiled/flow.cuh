@@ -7,59 +7,6 @@
 namespace nd::cholesky::flow
 {
 
-/* A launch's jobs, in an order in which each needs only earlier ones. So whoever waits, waits for a
- * block that is running. They go in rounds, one a column. A round starts with every matrix's jobs
- * for the next diagonal tile and the one on its left, which the chain is waiting for. The column's
- * other tiles follow, each matrix's together, since those share a row in L2. The many tiles below
- * the panel's last row come some rounds later, and so find their pivots ready. */
-template <bool Fuses>
-class job_order
-{
-    const attempt &task;
-    const int begin, end;
-    int first = 0, round = begin - 1, passed = 0; /* the round in hand, and the jobs before it */
-
-    /* How many of the rows from first up to last have a tile of that column in this launch. */
-    __host__ __device__ int height(int column, int first, int last) const
-    {
-        return column < begin || column >= end ? 0 : ND_MAX(last - first, 0);
-    }
-
-  public:
-    __host__ __device__ job_order(const attempt &task, int begin, int end)
-        : task(task), begin(begin), end(end)
-    {
-    }
-
-    /* Tickets must rise from call to call. */
-    __host__ __device__ job find(int ticket)
-    {
-        const int lag = task.lag;
-        for (; first < task.batch; first += task.group, round = begin - 1)
-        for (; round < end + lag; round++) {
-            const int next = round + 1, batch = ND_MIN(task.group, task.batch - first);
-            const bool chains = next < end, has_left = round >= task.panel_begin;
-            const int near = height(round, next + 1, task.panel_end);
-            const int far = height(round - lag, task.panel_end, task.tiles);
-            int at = ticket - passed;
-            const auto is_among = [&](int jobs) { return at < jobs || (at -= jobs, false); };
-            if (chains && has_left && is_among(batch)) return {first + at, next, round, true, Fuses};
-            if (chains && !(has_left && Fuses) && is_among(batch)) return {first + at, next, next, false, true};
-            if (is_among(batch * near)) return {first + at / near, next + 1 + at % near, round, true, false};
-            if (is_among(batch * far))
-                return {first + at / far, task.panel_end + at % far, round - lag, true, false};
-            passed = ticket - at;
-        }
-        return {-1};
-    }
-
-    int count()
-    {
-        find(INT_MAX);
-        return passed;
-    }
-};
-
 /* The fifth warp of a block, which has all its dealings with other blocks. */
 template <typename Product>
 class courier
@@ -68,12 +15,13 @@ class courier
 
     const attempt &task;
     ring<Product> &operands;
-    job_order<fuses<Format>> order;
+    job_order<Format> order;
     int *const tickets;
 
   public:
-    __device__ courier(const attempt &task, ring<Product> &operands, int begin, int end)
-        : task(task), operands(operands), order(task, begin, end), tickets(task.tickets + begin)
+    __device__ courier(const attempt &task, ring<Product> &operands, piece columns)
+        : task(task), operands(operands), order(task, columns),
+          tickets(task.tickets + columns.begin)
     {
     }
 
@@ -176,7 +124,8 @@ class courier
             const int strips = tile_strips * (k + 1);
             if (ready < strips)
                 ready = await(own.matrix, own.row, own.column, strips, k + 1 == own.column);
-            for (int i = 0; i < tile_chunks<Format>; i++, left += chunk_packets, right += chunk_packets)
+            for (int i = 0; i < tile_chunks<Format>;
+                 i++, left += chunk_packets, right += chunk_packets)
                 operands.fill([&](stage &to, auto copy) {
                     copy(to[0], left, left_packets);
                     if (own.solves) copy(to[1], right, chunk_packets);
@@ -221,13 +170,14 @@ struct block_memory {
  *          one hand-over through L2. With many, reading packed tiles.
  * Order:   a tile's sums run left to right whenever they happen, so timing changes no bit. */
 template <typename Product>
-__global__ void __launch_bounds__(threads, most_flow_blocks)
-    flow_kernel(const __grid_constant__ attempt task, int begin, int end)
+__global__ void __launch_bounds__(threads, 2)
+    flow_kernel(const __grid_constant__ attempt task, piece columns)
 {
     if (!task.is_wanted(task.batch)) return;
     auto &shared = *dynamic_shared<block_memory<Product>>();
     ring<Product> operands(shared.operands, consumers);
-    if (warp_index() == consumers) return courier<Product>(task, operands, begin, end).run(shared.next);
+    if (warp_index() == consumers)
+        return courier<Product>(task, operands, columns).run(shared.next);
     for (;;) {
         ptx::barrier_sync(job_barrier, threads);
         const job next = shared.next.of_first_lane();
@@ -237,12 +187,13 @@ __global__ void __launch_bounds__(threads, most_flow_blocks)
 }
 
 template <typename Product>
-nd_status run(nd_stream *stream, const attempt &task, int begin, int end, int per_processor)
+nd_status run(nd_stream *stream, const attempt &task, piece columns)
 {
-    const int jobs = job_order<fuses<typename Product::format>>(task, begin, end).count();
-    const auto blocks = static_cast<unsigned>(std::min(jobs, stream->device->processors * per_processor));
-    return launch<flow_kernel<Product>, Product::capability>(
-        stream, {blocks, threads, sizeof(block_memory<Product>)}, task, begin, end);
+    const int jobs = job_order<typename Product::format>(task, columns).count();
+    const int most = stream->device->processors * (columns.crowded ? 2 : 1);
+    const launch_shape shape{static_cast<unsigned>(std::min(jobs, most)), threads,
+                             sizeof(block_memory<Product>)};
+    return launch<flow_kernel<Product>, Product::capability>(stream, shape, task, columns);
 }
 
 } // namespace nd::cholesky::flow

@@ -1,8 +1,8 @@
 /* What the flow's four computing warps do with one job. Each has a band of the job's row of tiles,
  * and a fifth warp brings them their operands and tells other blocks what they have finished. */
 #pragma once
-#include <stdio.h>
 
+#include "kernels/cholesky/cuda/tiled/order.cuh"
 #include "kernels/cholesky/cuda/tiled/rows.cuh"
 #include "kernels/cholesky/cuda/tiled/staging.cuh"
 #include "kernels/cholesky/cuda/tiled/sums.cuh"
@@ -13,25 +13,6 @@ namespace nd::cholesky::flow
 constexpr int consumers = tile_strips, consumer_threads = consumers * warp_size;
 constexpr int threads = consumer_threads + warp_size;
 
-/* A job solves a tile below the diagonal, or factors one on it. Or it does both, for a diagonal tile
- * and the one on its left, which saves the chain a hand-over from block to block. */
-struct job {
-    int matrix, row, column; /* of the first tile; matrix is -1 when there are no more */
-    bool solves, factors;
-
-    /* For a whole warp. The compiler keeps what it knows to be uniform out of the lanes' registers. */
-    __device__ job of_first_lane() const
-    {
-        const int steps = warp_shuffle(solves + 2 * factors, 0);
-        return {warp_shuffle(matrix, 0), warp_shuffle(row, 0), warp_shuffle(column, 0), steps % 2 == 1,
-                steps >= 2};
-    }
-};
-
-/* Whether any job does both. Two tiles of f64 sums would not fit in registers. */
-template <typename Format>
-constexpr bool fuses = std::is_same_v<typename Format::real, float>;
-
 /* The computing warps wait for a job at the first barrier, and for each other at the second. They
  * arrive at the rest when they have written the solved tile, and then each pivot strip. */
 constexpr int job_barrier = 1, exchange_barrier = 2, solved_barrier = 3;
@@ -39,12 +20,6 @@ constexpr int first_pivots_barrier = solved_barrier + 1;
 
 /* A chunk of the job's row and one of its column, or else a pivot strip. */
 using stage = chunk[2];
-
-#ifdef ND_STAMPS
-#define STAMP(i) if (lane() == 0) shared.stamps[band][i] = clock()
-#else
-#define STAMP(i)
-#endif
 
 template <typename Format>
 struct job_memory {
@@ -56,14 +31,12 @@ struct job_memory {
      * next, strips take turns. */
     uint4 finished[tiles][tile_order * Format::row_packets];
     triangle<T> triangles[consumers];
-#ifdef ND_STAMPS
-    int stamps[4][40];
-#endif
 };
 
 template <typename Product>
-using ring = pipeline<typename Product::copy, stage,
-                      (Product::flow_bytes - sizeof(job_memory<typename Product::format>)) / sizeof(stage)>;
+using ring =
+    pipeline<typename Product::copy, stage,
+             (Product::flow_bytes - sizeof(job_memory<typename Product::format>)) / sizeof(stage)>;
 
 template <typename Product>
 class band_worker
@@ -85,21 +58,19 @@ class band_worker
     T unscale = 1, remainder = 0, squares = 0; /* of this lane's row */
 
   public:
-    __device__ band_worker(const attempt &task, job_memory<Format> &shared,
-                           ring<Product> &operands, job own)
+    __device__ band_worker(const attempt &task, job_memory<Format> &shared, ring<Product> &operands,
+                           job own)
         : task(task), shared(shared), operands(operands), own(own)
     {
     }
 
     __device__ __forceinline__ void run()
     {
-        STAMP(0);
         const bool both = fuses<Format> && own.solves && own.factors;
         const corner first{own.matrix, top, own.column * tile_order};
         const corner second{own.matrix, top, own.row * tile_order};
         sums<Format> sum, diagonal;
         take_up(sum, first, both, diagonal, second);
-        STAMP(1);
 
         for (int left = (own.column - task.panel_begin) * tile_chunks<Format>; left > 0; left--)
             operands.template drain<Product::reads_like_copies>([&](const stage &from) {
@@ -107,32 +78,26 @@ class band_worker
                 if (both) Product::accumulate(diagonal, from[0], from[0]);
             });
         /* The row's last job wrote this before the last chunk was fetched. */
-        T *const kept = task.remainders_of<T>(own.matrix, own.row) + tile_row;
-        if (own.column > 0 && top < task.n) remainder = __ldcg(kept);
-        STAMP(2);
+        if (own.column > 0 && top < task.n) remainder = __ldcg(kept_remainder());
 
-        if (own.solves) top < task.n ? solve(sum, both, diagonal, kept) : stand_by(both);
+        if (own.solves && top < task.n)
+            solve(sum, both, diagonal);
+        else if (own.solves)
+            stand_by(both);
         if (both) sum = diagonal;
         if (own.factors) factor(sum);
 
         __syncwarp();
         if (own.solves) shared.bands[0][band].write(task.factor, task.n, first);
         if (own.factors) shared.bands[last][band].write(task.factor, task.n, second);
-#ifdef ND_STAMPS
-        STAMP(35);
-        if (own.matrix == task.batch / 2 && lane() == 0 && band == 3 && own.row == ND_STAMPS && own.column >= own.row - 2) {
-            const int *s = shared.stamps[band];
-            int p = s[0];
-            auto d = [&](int i) { int x = s[i] - p; p = s[i]; return x; };
-            int v[36];
-            for (int i = 1; i < 36; i++) v[i] = (i >= 3 && i < 19 && !own.solves) || (i >= 19 && i < 35 && !own.factors) ? 0 : d(i);
-            printf("\nSTAMP %d %d load %d gather %d write %d | %d %d %d %d | %d %d %d %d | %d %d %d %d | %d %d %d %d", own.row, own.column, v[1], v[2], v[35], v[3], v[4], v[5], v[6], v[7], v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15], v[16], v[17], v[18]);
-            if (own.factors) printf(" F %d %d %d %d | %d %d %d %d | %d %d %d %d | %d %d %d %d", v[19], v[20], v[21], v[22], v[23], v[24], v[25], v[26], v[27], v[28], v[29], v[30], v[31], v[32], v[33], v[34]);
-        }
-#endif
     }
 
   private:
+    __device__ T *kept_remainder() const
+    {
+        return task.remainders_of<T>(own.matrix, own.row) + tile_row;
+    }
+
     /* Starts the sums of the job's tiles. While those are being read, it zeroes the solved tile's
      * counterpart above the diagonal. */
     __device__ __forceinline__ void take_up(sums<Format> &sum, corner first, bool both,
@@ -146,7 +111,7 @@ class band_worker
             remainder = task.diagonal_of<T>(own.matrix, top + within);
         if (own.solves)
             staged_band<T>::write_zeros(task.factor, task.n,
-                                        {own.matrix, first.left + band * band_rows, second.left}, own.row == own.column + 1);
+                                        {own.matrix, first.left + band * band_rows, second.left});
         if constexpr (Format::scaled) {
             const float scale = row_scale(remainder);
             unscale = undo_scale(scale);
@@ -169,8 +134,7 @@ class band_worker
         if (task.panel_begin == 0) sum.start_from_elements(scales);
     }
 
-    __device__ __forceinline__ void solve(sums<Format> &sum, bool both, sums<Format> &diagonal,
-                                          T *kept)
+    __device__ __forceinline__ void solve(sums<Format> &sum, bool both, sums<Format> &diagonal)
     {
         staged_band<T> &staged = shared.bands[0][band];
         uint4 *const tile = task.packed_row<Format>(own.matrix, own.row) +
@@ -185,29 +149,26 @@ class band_worker
             __syncwarp();
             row.load(place);
             operands.drain([&](const stage &from) {
-                STAMP(3 + 4 * strip);
                 const auto &pivots = *reinterpret_cast<const pivot_strip<Format> *>(from);
                 row.substitute(pivots.corner);
                 squares = row.add_squares(squares);
                 constexpr int in_chunk = chunk_strips<Format>;
-                pack(row, finished, tile + strip / in_chunk * chunk_packets + strip % in_chunk * pitch,
-                         chunk_pitch);
+                pack(row, finished,
+                     tile + strip / in_chunk * chunk_packets + strip % in_chunk * pitch,
+                     chunk_pitch);
                 __syncwarp();
-                STAMP(4 + 4 * strip);
                 if (strip + 1 < tile_strips) {
                     update_rest(sum, own_band, pivots.rows, strip, tile_strips - 1);
                 } else {
-                    if (holds_row) *kept = remainder - squares;
+                    if (holds_row) *kept_remainder() = remainder - squares;
                     ptx::barrier_arrive(solved_barrier, threads);
                 }
             });
-            STAMP(5 + 4 * strip);
             if (holds_row) row.store(place, unscale);
             if (both) {
                 ptx::barrier_sync(exchange_barrier, consumer_threads);
                 diagonal.add_strip(own_band, finished, pitch, band + 1);
             }
-            STAMP(6 + 4 * strip);
         }
     }
 
@@ -239,25 +200,22 @@ class band_worker
             __syncwarp();
             if (band == strip && holds_row) place[within] = remainder - squares;
             ptx::barrier_sync(exchange_barrier, consumer_threads);
-            STAMP(19 + 4 * strip);
             if (works) {
                 const T(&on_diagonal)[staged_band<T>::pitch] = bands[strip].at[within];
                 row.load(holds_row ? place : &on_diagonal[left]);
                 pivot = row.factor(on_diagonal[left + within], shared.triangles[band]);
                 squares = row.add_squares(squares);
-                STAMP(20 + 4 * strip);
                 if (band == strip)
                     keep_triangle(out[strip].corner);
                 else
                     pack(row, finished, out[strip].rows, pitch);
             }
-            STAMP(21 + 4 * strip);
             ptx::barrier_arrive(first_pivots_barrier + strip, threads);
             ptx::barrier_sync(exchange_barrier, consumer_threads);
             if (band == strip) row.close(pivot, shared.triangles[band].at[within][within]);
             if (holds_row) row.store(place, unscale);
-            if (band > strip) update_rest(sum, finished + band_offset(band, pitch), finished, strip, band);
-            STAMP(22 + 4 * strip);
+            if (band > strip)
+                update_rest(sum, finished + band_offset(band, pitch), finished, strip, band);
         }
     }
 
@@ -266,14 +224,17 @@ class band_worker
     {
         sum.template each_pair<1>([&](int row, int column, T x, T y) {
             /* -x would make the zeros negative. */
-            *reinterpret_cast<pair<T> *>(&to.at[row][strip * strip_width + column]) = {0 - x, 0 - y};
+            *reinterpret_cast<pair<T> *>(&to.at[row][strip * strip_width + column]) = {0 - x,
+                                                                                       0 - y};
         });
         sum.drop_first_strip();
     }
 
-    /* Applies a finished strip to the later ones, up to the last that matters. `pivots` has that strip of the diagonal tile. */
+    /* Applies a finished strip to the later ones, up to the last that matters. `pivots` has that
+     * strip of the diagonal tile. */
     __device__ __forceinline__ static void update_rest(sums<Format> &sum, const uint4 *own_band,
-                                                       const uint4 *pivots, int strip, int last_strip)
+                                                       const uint4 *pivots, int strip,
+                                                       int last_strip)
     {
         sum.template add_strip<tile_strips - 1>(own_band, pivots + band_offset(strip + 1, pitch),
                                                 pitch, last_strip - strip);
@@ -303,7 +264,8 @@ class band_worker
         const T inverse = found.at[within][within];
 #pragma unroll
         for (int i = 0; i < sizeof kept / sizeof(uint4); i += warp_size)
-            reinterpret_cast<uint4 *>(&kept)[i + lane()] = reinterpret_cast<const uint4 *>(&found)[i + lane()];
+            reinterpret_cast<uint4 *>(&kept)[i + lane()] =
+                reinterpret_cast<const uint4 *>(&found)[i + lane()];
         bool bad = isnan(inverse);
         if constexpr (Format::scaled) bad |= inverse >= 1 / Format::doubtful_root;
         const unsigned failures = warp_ballot(bad && top + within < task.n);

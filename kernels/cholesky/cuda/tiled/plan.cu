@@ -16,12 +16,19 @@ namespace
 
 constexpr int most_attempts = 3;
 
-static int knob(const char *name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+static int knob(const char *name, int value)
+{
+    return getenv(name) ? atoi(getenv(name)) : value;
+}
 
 /* Work is counted in products of two tiles. Loading, finishing and storing a tile is worth the
  * first number of them, and a square of the wide update is worth the second for each tile of its
  * depth. */
 constexpr int64_t tile_overhead = 6, square_work = 3;
+
+/* A second block on a processor slows the chain by a fifth. It pays once each processor has this
+ * much work for each column. */
+constexpr int crowding_work = 8;
 
 /* About a millisecond of work. A neighbour's call may wait that long for each of its launches. */
 int64_t work_per_launch(const nd_device *device, nd_dtype dtype, int cost)
@@ -29,16 +36,36 @@ int64_t work_per_launch(const nd_device *device, nd_dtype dtype, int cost)
     return int64_t{4000} * device->processors / cost / (dtype == ND_F64 ? device->f64_slowness : 1);
 }
 
+/* The size of the fewest equal parts that have at most so many items, but at least one. */
+int64_t even_share(int64_t items, int64_t most)
+{
+    return nd_ceil_div(items, nd_ceil_div(items, std::max<int64_t>(most, 1)));
+}
+
 int64_t column_work(int tiles, int panel_begin, int column)
 {
     return (tiles - column) * (column - panel_begin + tile_overhead);
 }
 
-/* Where the panel ends that begins at this column. The batch has no say, as it would change bits. */
-int end_of_panel(nd_dtype dtype, int tiles, int begin)
+/* Where the panel ends that begins at this column. The wide update has quicker products than the
+ * flow, but no chain runs beside it, so it pays only while much of the matrix is left. The batch
+ * has no say here, since that would change the bits. */
+int end_of_panel(int tiles, int begin)
 {
-    const int rest = tiles - begin;
-    return tiles <= knob("ONE", 116) || rest <= knob("LAST", 72) ? tiles : begin + knob("PANEL", 32);
+    constexpr int widest_only = 116, widest_last = 72, usual = 32;
+    return tiles - begin <= (begin == 0 ? widest_only : widest_last) ? tiles : begin + usual;
+}
+
+/* How many matrices make one short launch. Large ones still go a few together, in several launches,
+ * so that their chains overlap. */
+int64_t matrices_at_once(const nd_device *device, nd_dtype dtype, int tiles)
+{
+    const int64_t budget =
+        work_per_launch(device, dtype, dtype == ND_F32 ? halves<2>::cost : doubles::cost);
+    int64_t work = column_work(tiles, 0, 0);
+    for (int column = 1; column < tiles; column++)
+        work += column_work(tiles, 0, column);
+    return std::max(budget / work, std::min<int64_t>(budget / column_work(tiles, 0, tiles / 2), 8));
 }
 
 /* How a batch is cut into slices, each of which has the workspace to itself in its turn. */
@@ -51,27 +78,24 @@ struct layout {
     layout(const nd_device *device, const nd_matrices &all)
         : tiles(static_cast<int>(nd_ceil_div(all.n, tile_order)))
     {
-        const bool single = all.dtype == ND_F32;
         const int64_t size = static_cast<int64_t>(nd_dtype_size(all.dtype));
-        const int64_t strip = single ? sizeof(pivot_strip<floats>) : sizeof(pivot_strip<doubles>);
-        int64_t pivots = 0, packed = 0, work = 0; /* of one matrix */
+        const int64_t strip =
+            all.dtype == ND_F32 ? sizeof(pivot_strip<floats>) : sizeof(pivot_strip<doubles>);
+        int64_t pivots = 0, packed = 0; /* of one matrix */
         for (int begin = 0, end; begin < tiles; begin = end) {
-            end = end_of_panel(all.dtype, tiles, begin);
+            end = end_of_panel(tiles, begin);
             pivots = std::max(pivots, (end - begin) * tile_strips * strip);
-            packed = std::max(packed, tiles_before(tiles - begin, end - begin) * tile_order * tile_order * size);
+            packed = std::max(packed, tiles_before(tiles - begin, end - begin) * tile_order *
+                                          tile_order * size);
         }
-        for (int column = 0; column < tiles; column++)
-            work += column_work(tiles, 0, column);
         const int64_t remainders = tiles * tile_order * size;
 
         /* Padded to whole tiles, the triangle of a small matrix can be larger than its square. */
         const int64_t allowance = all.batch * all.n * all.n * size + 32 * int64_t{ND_MIB};
         const int64_t each =
             remainders + pivots + packed + most_attempts * (tiles + 1) * counter_stride * 4;
-        const int64_t budget = work_per_launch(device, all.dtype, single ? halves<2>::cost : doubles::cost);
-        const int64_t most = std::min(allowance / each, budget / std::max<int64_t>(work, 1));
-        matrices = nd_ceil_div(all.batch, nd_ceil_div(all.batch, std::max<int64_t>(most, 1)));
-        if (knob("SLICE", 0)) matrices = std::min<int64_t>(matrices, knob("SLICE", 0));
+        const int64_t most = std::min(allowance / each, matrices_at_once(device, all.dtype, tiles));
+        matrices = even_share(all.batch, most);
 
         counters = nd_round_up(matrices * tiles * counter_stride + tiles + matrices + 1, 64);
         remainders_at = most_attempts * counters * int64_t{sizeof(int)};
@@ -90,11 +114,11 @@ struct slice {
     nd_status run_attempts(bool fast)
     {
         const tiled_route &route =
-            stream->device->capability == hopper_capability && !knob("PORTABLE", 0) ? hopper_route : portable_route;
+            stream->device->capability == hopper_capability ? hopper_route : portable_route;
         if (task.a.dtype == ND_F64) return run_attempt(route.f64);
         if (fast) ND_TRY(run_attempt(route.half));
         ND_TRY(run_attempt(route.split));
-        return knob("NOPLAIN", 0) ? nd_ok() : run_attempt(plain_stages);
+        return run_attempt(plain_stages);
     }
 
     nd_status run_attempt(const tiled_stages &stages)
@@ -108,8 +132,8 @@ struct slice {
         const int64_t budget = work_per_launch(stream->device, task.a.dtype, stages.cost);
         for (task.panel_end = 0; task.panel_end < task.tiles;) {
             task.panel_begin = task.panel_end;
-            task.panel_end = end_of_panel(task.a.dtype, task.tiles, task.panel_begin);
-            if (!knob("NOFLOW", 0)) ND_TRY(finish_panel(stages, budget));
+            task.panel_end = end_of_panel(task.tiles, task.panel_begin);
+            ND_TRY(finish_panel(stages, budget));
             ND_TRY(apply_panel(stages, budget));
         }
         return nd_ok();
@@ -118,12 +142,18 @@ struct slice {
     /* Launches as many columns at a time as the budget allows. */
     nd_status finish_panel(const tiled_stages &stages, int64_t budget) const
     {
-        for (int begin = task.panel_begin, end = begin; begin < task.panel_end; begin = end) {
+        const int64_t processors = stream->device->processors;
+        /* A group is just large enough to keep all blocks busy, so its tiles tend to stay in L2. */
+        const auto group =
+            static_cast<int>(even_share(task.batch, 4 * processors / task.tiles + 1));
+        for (piece next{task.panel_begin, task.panel_begin, group}; next.begin < task.panel_end;
+             next.begin = next.end) {
             int64_t work = 0;
-            for (; end < task.panel_end && work <= budget; end++)
-                work += task.batch * column_work(task.tiles, task.panel_begin, end);
-            const bool crowded = work > int64_t{knob("CROWD", 8)} * stream->device->processors * (end - begin);
-            ND_TRY(stages.flow(stream, task, begin, end, crowded ? most_flow_blocks : 1));
+            for (; next.end < task.panel_end && work <= budget; next.end++)
+                work += task.batch * column_work(task.tiles, task.panel_begin, next.end);
+            next.crowded =
+                work > knob("CROWD", crowding_work) * processors * (next.end - next.begin);
+            ND_TRY(stages.flow(stream, task, next));
         }
         return nd_ok();
     }
@@ -185,8 +215,6 @@ nd_status factor_tiled(nd_stream *stream, const nd_factor_task &task, void *work
         part.task.a = as_lower(all, task.a).from(first, 0, 0);
         part.task.factor = as_lower(all, task.factor).from(first, 0, 0);
         part.task.batch = batch;
-        part.task.group = std::min(batch, knob("GROUP", 100000));
-        part.task.lag = knob("LAG", 3);
         part.task.n = static_cast<int>(all.n);
         part.task.tiles = plan.tiles;
         part.task.remainders = memory + plan.remainders_at;

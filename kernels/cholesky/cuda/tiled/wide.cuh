@@ -1,5 +1,5 @@
-/* The wide update, which applies a finished panel to everything on its right. It works in squares of
- * 2 by 2 tiles, which read half as much from L2 for the same arithmetic as single tiles do. */
+/* The wide update, which applies a finished panel to everything on its right. It works in squares
+ * of 2 by 2 tiles, which read half as much from L2 for the same arithmetic as single tiles do. */
 #pragma once
 
 #include "kernels/cholesky/cuda/tiled/sums.cuh"
@@ -7,6 +7,9 @@
 namespace nd::cholesky::wide
 {
 
+#ifndef ND_END
+#define ND_END 2
+#endif
 constexpr int consumers = 2 * tile_strips, threads = (consumers + 1) * warp_size;
 
 /* A chunk of each of a square's two rows, and then of its two columns. */
@@ -51,13 +54,29 @@ struct square {
     }
 };
 
-template <typename Product>
-__device__ void fetch(const attempt &task, square own, square later, int chunks, ring<Product> &operands)
+/* Asks L2 for one of 32 parts of a square's sums so far. */
+template <typename T>
+__device__ void prefetch(const attempt &task, square own, int part)
 {
+    constexpr int side = 2 * tile_order, lines = side / 32, line_lanes = warp_size / lines;
+    const bool by_rows = task.factor.column_stride == 1;
+    const int line = lines * part + lane() / line_lanes;
+    const corner first{own.matrix, own.row * tile_order + (by_rows ? line : 0),
+                       own.column * tile_order + (by_rows ? 0 : line)};
+    const int length = min(side, task.n - (by_rows ? first.left : first.top));
+    if (max(first.top, first.left) < task.n)
+        ptx::prefetch(first.in<T>(task.factor), length * int{sizeof(T)}, lane() % line_lanes,
+                      line_lanes);
+}
+
+template <typename Product>
+__device__ void fetch(const attempt &task, square own, int chunks, ring<Product> &operands)
+{
+    using Format = typename Product::format;
     const uint4 *streams[4];
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        streams[i] = task.packed_row<typename Product::format>(
+        streams[i] = task.packed_row<Format>(
             own.matrix, min((i < 2 ? own.row : own.column) + i % 2, task.tiles - 1));
     for (int next = 0; next < chunks; next++) {
         operands.fill([&](stage &to, auto copy) {
@@ -65,16 +84,9 @@ __device__ void fetch(const attempt &task, square own, square later, int chunks,
             for (int i = 0; i < 4; i++)
                 copy(to[i], streams[i] + next * chunk_packets, chunk_packets);
         });
-#ifndef ND_NOPRE
-        using T = typename Product::format::real;
-        const int part = chunks - 1 - next;
-        if (part < 32) {
-            const bool by_rows = task.a.column_stride == 1;
-            const int line = 4 * part + lane() / 8;
-            const corner at{later.matrix, later.row * tile_order + (by_rows ? line : 0), later.column * tile_order + (by_rows ? 0 : line)};
-            const int length = min(2 * tile_order, task.n - (by_rows ? at.left : at.top));
-            if (max(at.top, at.left) < task.n) ptx::prefetch(at.in<T>(task.source()), length * sizeof(T), lane() % 8, 8);
-        }
+#if ND_END == 2
+        if (task.panel_begin > 0 && chunks - next <= 32)
+            prefetch<typename Format::real>(task, own, chunks - next - 1);
 #endif
     }
 }
@@ -110,19 +122,30 @@ __device__ void update(const attempt &task, square own, int chunks, ring<Product
     using T = typename band_sums::T;
     const int warp = warp_index();
     const corner band{own.matrix, own.row * tile_order + warp * band_rows, own.column * tile_order};
-    const typename band_sums::scales scales(task, band);
     band_sums sum{};
-    each_in_memory(
-        sum, task.source(), task.n, band,
-        [](pair<T> from, T &x, T &y) { x = from.x, y = from.y; }, [](T from, T &x) { x = from; });
-    if (task.panel_begin == 0) sum.start_from_elements(scales);
-
+    if (task.panel_begin == 0 || !ND_END) {
+        const typename band_sums::scales scales(task, band);
+        each_in_memory(
+            sum, task.source(), task.n, band,
+            [](pair<T> from, T &x, T &y) { x = from.x, y = from.y; },
+            [](T from, T &x) { x = from; });
+        if (task.panel_begin == 0) sum.start_from_elements(scales);
+    }
     for (int next = 0; next < chunks; next++)
         operands.template drain<Product::reads_like_copies>([&](const stage &from) {
             Product::accumulate(sum, from[warp / tile_strips], from[2]);
         });
+    /* Later panels are summed by themselves, or rounding error would grow with n. */
+    if (task.panel_begin > 0 && ND_END)
+        each_in_memory(
+            sum, task.factor, task.n, band,
+            [](pair<T> from, T &x, T &y) { x += from.x, y += from.y; },
+            [](T from, T &x) { x += from; });
     each_in_memory(
-        sum, task.factor, task.n, band, [](pair<T> &to, T x, T y) { to = {x, y}; },
+        sum, task.factor, task.n, band,
+        [](pair<T> &to, T x, T y) {
+            to = {x, y};
+        },
         [](T &to, T x) { to = x; });
 }
 
@@ -142,7 +165,7 @@ __global__ void __launch_bounds__(threads, 1)
         const square own(task, number);
         if (!task.is_wanted(own.matrix) || task.verdicts[own.matrix]) continue;
         if (warp_index() == consumers)
-            fetch<Product>(task, own, square(task, min(number + gridDim.x, end - 1)), chunks, operands);
+            fetch<Product>(task, own, chunks, operands);
         else
             update<Product>(task, own, chunks, operands);
     }
