@@ -119,19 +119,23 @@ class band_worker
         }
         ptx::cp_async_wait<0>();
         __syncwarp();
-        read_sums(sum, shared.bands[0][band], of_first);
-        if (both) read_sums(diagonal, shared.bands[last][band], of_second);
+        read_sums(sum, shared.bands[0][band], first, of_first);
+        if (both) read_sums(diagonal, shared.bands[last][band], second, of_second);
     }
 
-    __device__ __forceinline__ void read_sums(sums<Format> &sum, const staged_band<T> &from,
+    __device__ __forceinline__ void read_sums(sums<Format> &sum, staged_band<T> &from, corner where,
                                               const typename sums<Format>::scales &scales) const
     {
+        sum = {};
+        if (task.panel_begin > 0)
+            return sum.template each_in<true>({&from.at[0][0], from.pitch, 1}, task, where,
+                                              [](T element, T &x) { x = element; });
         sum.each_pair([&](int row, int column, T &x, T &y) {
             const pair<T> both = *reinterpret_cast<const pair<T> *>(&from.at[row][column]);
             x = both.x;
             y = both.y;
         });
-        if (task.panel_begin == 0) sum.start_from_elements(scales);
+        sum.start_from_elements(scales);
     }
 
     __device__ __forceinline__ void solve(sums<Format> &sum, bool both, sums<Format> &diagonal)

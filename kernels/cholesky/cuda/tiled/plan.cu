@@ -52,7 +52,7 @@ int64_t column_work(int tiles, int panel_begin, int column)
  * has no say here, since that would change the bits. */
 int end_of_panel(int tiles, int begin)
 {
-    constexpr int widest_only = 116, widest_last = 72, usual = 32;
+    const int widest_only = 116, widest_last = knob("LAST", 72), usual = knob("PANEL", 32);
     return tiles - begin <= (begin == 0 ? widest_only : widest_last) ? tiles : begin + usual;
 }
 

@@ -43,7 +43,7 @@ struct wgmma_product : tma_product<halves<Parts>> {
             });
 #pragma unroll
             for (int i = 0; i < 8 * Strips; i++)
-                sum.at[i / 8][i / 4 % 2][i % 4] += terms[i / 8][i / 4 % 2][i % 4];
+                sum[i] += terms[i / 8][i / 4 % 2][i % 4];
         }
     }
 

@@ -1,4 +1,5 @@
-/* A warp's running sums for one band of a matrix, and the way of adding to them that every card has.
+/* A warp's running sums for one band of a matrix, and the way of adding to them that every card
+ * has.
  *
  * A sum starts as the negative of A's element, scaled if the format is, and the products of the
  * columns to its left are added. So it shrinks towards its result, and rounds ever more finely. */
@@ -13,6 +14,24 @@ namespace nd::cholesky
 template <typename T>
 using pair = std::conditional_t<std::is_same_v<T, float>, float2, double2>;
 
+/* A band's elements, in global or shared memory. */
+template <typename T>
+struct band_view {
+    T *origin;
+    int down, across;
+
+    __device__ static band_view of(const view &matrices, corner where)
+    {
+        return {where.in<T>(matrices), static_cast<int>(matrices.row_stride),
+                static_cast<int>(matrices.column_stride)};
+    }
+
+    __device__ T *at(int row, int column) const
+    {
+        return origin + (row * down + column * across);
+    }
+};
+
 /* Sums past the edge or above the diagonal are rubbish, which reaches no other element. */
 template <typename Format, int Strips = tile_strips>
 struct sums {
@@ -20,7 +39,14 @@ struct sums {
 
     fragment<T> at[Strips];
 
-    /* What the lanes fetch between them to scale a band by: A's diagonal at its rows and columns. */
+    /* The index must be known when compiling, or the sums would leave their registers. */
+    __device__ __forceinline__ T &operator[](int i)
+    {
+        return at[i / 8][i / 4 % 2][i % 4];
+    }
+
+    /* What the lanes fetch between them to scale a band by: A's diagonal at its rows and columns.
+     */
     struct scales {
         float of_row = 0, of_columns[Strips / 2] = {};
 
@@ -40,7 +66,7 @@ struct sums {
     {
 #pragma unroll
         for (int i = 0; i < 8 * Strips; i++) {
-            T &sum = at[i / 8][i / 4 % 2][i % 4];
+            T &sum = (*this)[i];
             sum = -sum;
             if constexpr (Format::scaled)
                 sum = sum * warp_shuffle(row_scale(by.of_row), row_of(i)) *
@@ -54,8 +80,29 @@ struct sums {
     {
 #pragma unroll
         for (int i = 0; i < 8 * Count; i += 2)
-            visit(row_of(i), column_of(i), at[i / 8][i / 4 % 2][i % 4],
-                  at[i / 8][i / 4 % 2][i % 4 + 1]);
+            visit(row_of(i), column_of(i), (*this)[i], (*this)[i + 1]);
+    }
+
+    /* Calls visit(element, sum) for this lane's sums, as far as the lower triangle's tiles go.
+     *
+     * Between two panels, the sums wait in the factor's place, and not each in its own element.
+     * Within a whole band of a tile, they are dealt out so that adjacent lanes are adjacent in the
+     * factor's memory. */
+    template <bool Waiting, typename Visit>
+    __device__ __forceinline__ void each_in(band_view<T> band, const attempt &task, corner where,
+                                            Visit visit)
+    {
+#pragma unroll
+        for (int first = 0; first < 8 * Strips; first += tile_sums) {
+            if (where.left > where.top) break;
+            const int rows = task.n - where.top, columns = task.n - where.left;
+            if (Waiting && rows >= band_rows && columns >= tile_order)
+                each_dealt_out(first, band, task.factor.column_stride == 1, visit);
+            else
+                each_in_its_place(first, band, rows, columns, visit);
+            where.left += tile_order;
+            band.origin += tile_order * band.across;
+        }
     }
 
     /* Lets a loop over the strips always find its own in front, without indexing registers. */
@@ -63,7 +110,7 @@ struct sums {
     {
 #pragma unroll
         for (int i = 0; i < 8 * Strips; i++)
-            at[i / 8][i / 4 % 2][i % 4] = i / 8 + 1 < Strips ? at[i / 8 + 1][i / 4 % 2][i % 4] : 0;
+            (*this)[i] = i + 8 < 8 * Strips ? (*this)[i + 8] : 0;
     }
 
     /* Adds the products of one strip of packed rows: those of a left band, by those of Count bands
@@ -73,7 +120,8 @@ struct sums {
                                               int live = Count)
     {
 #pragma unroll
-        for (int step = 0; step < strip_pitch<Format>; step += strip_pitch<Format> / Format::steps) {
+        for (int step = 0; step < strip_pitch<Format>;
+             step += strip_pitch<Format> / Format::steps) {
             const auto own = Format::load(left + step, pitch, false);
 #pragma unroll
             for (int i = 0; i < Count; i++) {
@@ -86,6 +134,36 @@ struct sums {
     }
 
   private:
+    static constexpr int tile_sums = 8 * tile_strips; /* of one lane */
+
+    template <typename Visit>
+    __device__ __forceinline__ void each_dealt_out(int first, band_view<T> band, bool by_rows,
+                                                   Visit visit)
+    {
+        T *element = by_rows ? band.at(0, lane()) : band.at(lane() % band_rows, lane() / band_rows);
+        const int beside = (by_rows ? warp_size : 2) * band.across;
+        const int step = by_rows ? band.down : 2 * beside;
+#pragma unroll
+        for (int i = first; i < first + tile_sums; i += 2, element += step) {
+            visit(element[0], (*this)[i]);
+            visit(element[beside], (*this)[i + 1]);
+        }
+    }
+
+    template <typename Visit>
+    __device__ __forceinline__ void each_in_its_place(int first, band_view<T> band, int rows,
+                                                      int columns, Visit visit)
+    {
+        T *element = band.at(row_of(0), column_of(0));
+#pragma unroll
+        for (int i = 0; i < tile_sums; i++) {
+            if (row_of(i) < rows && column_of(i) < columns)
+                visit(element[i / 2 % 2 * group_rows * band.down + i % 2 * band.across],
+                      (*this)[first + i]);
+            if (i % 4 == 3) element += 8 * band.across;
+        }
+    }
+
     __device__ static int row_of(int i)
     {
         return lane() / 4 + group_rows * (i / 2 % 2);

@@ -7,9 +7,6 @@
 namespace nd::cholesky::wide
 {
 
-#ifndef ND_END
-#define ND_END 2
-#endif
 constexpr int consumers = 2 * tile_strips, threads = (consumers + 1) * warp_size;
 
 /* A chunk of each of a square's two rows, and then of its two columns. */
@@ -54,21 +51,6 @@ struct square {
     }
 };
 
-/* Asks L2 for one of 32 parts of a square's sums so far. */
-template <typename T>
-__device__ void prefetch(const attempt &task, square own, int part)
-{
-    constexpr int side = 2 * tile_order, lines = side / 32, line_lanes = warp_size / lines;
-    const bool by_rows = task.factor.column_stride == 1;
-    const int line = lines * part + lane() / line_lanes;
-    const corner first{own.matrix, own.row * tile_order + (by_rows ? line : 0),
-                       own.column * tile_order + (by_rows ? 0 : line)};
-    const int length = min(side, task.n - (by_rows ? first.left : first.top));
-    if (max(first.top, first.left) < task.n)
-        ptx::prefetch(first.in<T>(task.factor), length * int{sizeof(T)}, lane() % line_lanes,
-                      line_lanes);
-}
-
 template <typename Product>
 __device__ void fetch(const attempt &task, square own, int chunks, ring<Product> &operands)
 {
@@ -84,69 +66,47 @@ __device__ void fetch(const attempt &task, square own, int chunks, ring<Product>
             for (int i = 0; i < 4; i++)
                 copy(to[i], streams[i] + next * chunk_packets, chunk_packets);
         });
-#if ND_END == 2
-        if (task.panel_begin > 0 && chunks - next <= 32)
-            prefetch<typename Format::real>(task, own, chunks - next - 1);
-#endif
     }
 }
 
-/* Calls two(elements, sum, next sum) for a warp's sums where memory allows that, and otherwise
- * one(element, sum) for each that the lower triangle holds. */
-template <typename Sums, typename Two, typename One>
-__device__ __forceinline__ void each_in_memory(Sums &sum, const view &matrices, int n, corner where,
-                                               Two two, One one)
+/* An atomic is not waited for, and each element gets only one in a launch, so the order is fixed.
+ * In f32 it flushes subnormals, which only scaled sums can spare. */
+template <typename Format, typename T>
+__device__ __forceinline__ void add_to(T *element, T term)
 {
-    using T = typename Sums::T;
-    T *const origin = where.in<T>(matrices);
-    const int down = static_cast<int>(matrices.row_stride);
-    const int across = static_cast<int>(matrices.column_stride);
-    const int rows = n - where.top, lead = where.top - where.left;
-    if (across == 1 && n % 2 == 0 && rows >= band_rows && lead >= 2 * tile_order) {
-        sum.each_pair([&](int row, int column, T &x, T &y) {
-            two(*reinterpret_cast<pair<T> *>(origin + row * down + column), x, y);
-        });
-    } else {
-        sum.each_pair([&](int row, int column, T &x, T &y) {
-            T *const element = origin + (row * down + column * across);
-            if (row < rows && column <= row + lead) one(element[0], x);
-            if (row < rows && column < row + lead) one(element[across], y);
-        });
-    }
+    if constexpr (Format::scaled || std::is_same_v<T, double>)
+        atomicAdd(element, term);
+    else
+        *element += term;
 }
 
+/* Only the first panel's sums start from what is there. Later ones are summed by themselves and
+ * then added, or rounding error would grow with n. */
 template <typename Product>
 __device__ void update(const attempt &task, square own, int chunks, ring<Product> &operands)
 {
-    using band_sums = sums<typename Product::format, 2 * tile_strips>;
-    using T = typename band_sums::T;
+    using Format = typename Product::format;
+    using T = typename Format::real;
     const int warp = warp_index();
     const corner band{own.matrix, own.row * tile_order + warp * band_rows, own.column * tile_order};
-    band_sums sum{};
-    if (task.panel_begin == 0 || !ND_END) {
-        const typename band_sums::scales scales(task, band);
-        each_in_memory(
-            sum, task.source(), task.n, band,
-            [](pair<T> from, T &x, T &y) { x = from.x, y = from.y; },
-            [](T from, T &x) { x = from; });
-        if (task.panel_begin == 0) sum.start_from_elements(scales);
+
+    sums<Format, 2 * tile_strips> sum{};
+    if (task.panel_begin == 0) {
+        const typename decltype(sum)::scales scales(task, band);
+        sum.template each_in<false>(band_view<T>::of(task.a, band), task, band,
+                                    [](T element, T &x) { x = element; });
+        sum.start_from_elements(scales);
     }
     for (int next = 0; next < chunks; next++)
         operands.template drain<Product::reads_like_copies>([&](const stage &from) {
             Product::accumulate(sum, from[warp / tile_strips], from[2]);
         });
-    /* Later panels are summed by themselves, or rounding error would grow with n. */
-    if (task.panel_begin > 0 && ND_END)
-        each_in_memory(
-            sum, task.factor, task.n, band,
-            [](pair<T> from, T &x, T &y) { x += from.x, y += from.y; },
-            [](T from, T &x) { x += from; });
-    each_in_memory(
-        sum, task.factor, task.n, band,
-        [](pair<T> &to, T x, T y) {
-            to = {x, y};
-        },
-        [](T &to, T x) { to = x; });
+    const auto out = band_view<T>::of(task.factor, band);
+    if (task.panel_begin == 0)
+        sum.template each_in<true>(out, task, band, [](T &element, T x) { element = x; });
+    else
+        sum.template each_in<true>(out, task, band,
+                                   [](T &element, T x) { add_to<Format>(&element, x); });
 }
 
 /* Mapping: a block to a processor, which takes every gridDim.x-th square. Eight warps sum a band
