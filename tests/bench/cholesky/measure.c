@@ -9,6 +9,7 @@
 
 #define MOST_INPUTS 3
 #define MOST_RUNS 25
+#define MOST_SIDES 3
 #define ENOUGH_SECONDS 0.03
 #define FLUSH_BYTES (256 * ND_MIB) /* several times any card's L2 cache */
 
@@ -16,12 +17,18 @@ typedef struct {
     nd_stream *stream;
     const peer_solver *peer;
     nd_matrices matrices;
-    bool fast;
     size_t bytes, peer_bytes; /* of one input, and of one lane's workspace */
     int input_count;
     void *inputs[MOST_INPUTS], *factor, *info, *pointers, *workspace, *scratch;
     cudaEvent_t start, stop;
 } trial;
+
+/* One side of a comparison: cuSOLVER's task, or ours if there is none. */
+typedef struct {
+    result *out;
+    const peer_task *theirs;
+    bool fast;
+} side;
 
 static nd_status list_matrices(const trial *t)
 {
@@ -74,23 +81,23 @@ static void close_trial(trial *t)
     if (t->stop) cudaEventDestroy(t->stop);
 }
 
-static nd_status queue_ours(const trial *t, const void *a)
+static nd_status queue_ours(const trial *t, bool fast, const void *a)
 {
     const nd_factor_task task = {
-        .matrices = t->matrices, .fast = t->fast, .a = a, .factor = t->factor, .info = t->info};
+        .matrices = t->matrices, .fast = fast, .a = a, .factor = t->factor, .info = t->info};
     return nd_cholesky_cuda.factor(t->stream, &task, t->workspace);
 }
 
-/* Runs cuSOLVER's task, or ours if there is none, on an input that is not in the cache. */
-static nd_status time_once(const trial *t, const peer_task *theirs, const void *a, double *seconds)
+/* Runs one side on an input that is not in the cache. */
+static nd_status time_once(const trial *t, side who, const void *a, double *seconds)
 {
+    const peer_task *theirs = who.theirs;
     cudaStream_t native = nd_cuda_stream(t->stream);
     ND_TRY(theirs ? nd_stream_copy(t->stream, t->factor, a, t->bytes)
                   : nd_stream_fill(t->stream, t->factor, 0xff, t->bytes));
     ND_TRY(nd_stream_fill(t->stream, t->scratch, 0, FLUSH_BYTES));
     ND_TRY(nd_cuda_check(cudaEventRecord(t->start, native), "starting the clock"));
-    ND_TRY(theirs ? peer_factor(t->peer, theirs)
-                  : queue_ours(t, a));
+    ND_TRY(theirs ? peer_factor(t->peer, theirs) : queue_ours(t, who.fast, a));
     ND_TRY(nd_cuda_check(cudaEventRecord(t->stop, native), "stopping the clock"));
     ND_TRY(nd_stream_wait(t->stream));
     float milliseconds;
@@ -106,33 +113,40 @@ static int by_value(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* The median after one run to warm up. Gives up early on a route far slower than to_beat. */
-static nd_status time_median(const trial *t, const peer_task *theirs, double to_beat,
-                             double *median)
+static nd_status check_factor(const trial *t, side who)
 {
-    double times[MOST_RUNS], total = 0, quickest = INFINITY;
-    ND_TRY(time_once(t, theirs, t->inputs[0], &times[0]));
+    ND_TRY(time_once(t, who, t->inputs[0], &who.out->seconds));
+    return find_residual(t->stream, who.theirs ? &who.theirs->matrices : &t->matrices, t->inputs[0],
+                         t->factor, t->scratch, &who.out->residual);
+}
+
+/* Medians, of at least so many runs. The sides take turns, as a card's clock follows its load. */
+static nd_status time_in_turns(const trial *t, const side *sides, size_t count, size_t least)
+{
+    double times[MOST_SIDES][MOST_RUNS], total = 0;
     size_t runs = 0;
-    while (runs < MOST_RUNS && (runs < 3 || total < ENOUGH_SECONDS)) {
-        ND_TRY(time_once(t, theirs, t->inputs[(runs + 1) % t->input_count], &times[runs]));
-        quickest = fmin(quickest, times[runs]);
-        total += times[runs++];
-        if (total > ENOUGH_SECONDS && quickest > 1.5 * to_beat) break;
+    for (; runs < MOST_RUNS && (runs < least || total < ENOUGH_SECONDS); runs++) {
+        for (size_t i = 0; i < count; i++) {
+            ND_TRY(time_once(t, sides[i], t->inputs[runs % t->input_count], &times[i][runs]));
+            total += times[i][runs] / (double)count;
+        }
     }
-    qsort(times, runs, sizeof *times, by_value);
-    *median = times[runs / 2];
+    for (size_t i = 0; i < count; i++) {
+        qsort(times[i], runs, sizeof times[i][0], by_value);
+        sides[i].out->seconds = times[i][runs / 2];
+    }
     return nd_ok();
 }
 
-static nd_status check_factor(const trial *t, const peer_task *theirs, double *residual)
+/* Checking a side's factor also warms it up. */
+static nd_status measure(const trial *t, const side *sides, size_t count)
 {
-    double seconds;
-    ND_TRY(time_once(t, theirs, t->inputs[0], &seconds));
-    return find_residual(t->stream, theirs ? &theirs->matrices : &t->matrices, t->inputs[0],
-                         t->factor, t->scratch, residual);
+    for (size_t i = 0; i < count; i++)
+        ND_TRY(check_factor(t, sides[i]));
+    return time_in_turns(t, sides, count, 7);
 }
 
-static nd_status measure_peer(const trial *t, comparison *out)
+static nd_status find_best_route(const trial *t, peer_task *best)
 {
     peer_task task = {.matrices = t->matrices,
                       .a = t->factor,
@@ -140,39 +154,36 @@ static nd_status measure_peer(const trial *t, comparison *out)
                       .info = t->info,
                       .workspace = t->workspace,
                       .workspace_bytes = t->peer_bytes};
-    peer_task best = task;
-    out->peer.seconds = INFINITY;
+    *best = task;
+    double quickest = INFINITY;
     for (int choice = 0; choice < 2 * PEER_ROUTE_COUNT; choice++) {
         task.route = (peer_route)(choice / 2);
         task.matrices.upper = choice % 2 == 0;
         if (!peer_route_suits(task.route, &task.matrices)) continue;
-        double seconds;
-        ND_TRY(time_median(t, &task, out->peer.seconds, &seconds));
-        if (seconds < out->peer.seconds) {
-            out->peer.seconds = seconds;
-            best = task;
+        result found;
+        const side theirs = {&found, &task};
+        ND_TRY(time_once(t, theirs, t->inputs[0], &found.seconds)); /* to warm up */
+        ND_TRY(time_in_turns(t, &theirs, 1, 1));
+        if (found.seconds < quickest) {
+            quickest = found.seconds;
+            *best = task;
         }
     }
-    out->route = best.route;
-    return check_factor(t, &best, &out->peer.residual);
-}
-
-static nd_status measure_ours(trial *t, bool fast, result *out)
-{
-    t->fast = fast;
-    ND_TRY(time_median(t, NULL, INFINITY, &out->seconds));
-    return check_factor(t, NULL, &out->residual);
+    return nd_ok();
 }
 
 nd_status compare(nd_stream *stream, const peer_solver *peer, const nd_matrices *matrices,
                   comparison *out)
 {
     trial t = {.stream = stream, .peer = peer, .matrices = *matrices};
+    peer_task best = {0};
+    const side sides[MOST_SIDES] = {{&out->ours}, {&out->peer, &best}, {&out->fast, .fast = true}};
+    const bool has_fast = matrices->dtype == ND_F32;
     nd_status st = open_trial(&t);
-    if (!st.code) st = measure_ours(&t, false, &out->ours);
-    out->fast = out->ours;
-    if (!st.code && matrices->dtype == ND_F32) st = measure_ours(&t, true, &out->fast);
-    if (!st.code) st = measure_peer(&t, out);
+    if (!st.code) st = find_best_route(&t, &best);
+    if (!st.code) st = measure(&t, sides, has_fast ? 3 : 2);
+    if (!st.code && !has_fast) out->fast = out->ours;
+    out->route = best.route;
     close_trial(&t);
     return st;
 }
@@ -182,7 +193,7 @@ nd_status time_alone(nd_stream *stream, const peer_solver *peer, const nd_matric
 {
     trial t = {.stream = stream, .peer = peer, .matrices = *matrices};
     nd_status st = open_trial(&t);
-    if (!st.code) st = measure_ours(&t, false, out);
+    if (!st.code) st = measure(&t, &(side){out}, 1);
     close_trial(&t);
     return st;
 }
@@ -192,10 +203,10 @@ static nd_status find_longest(const trial *busy, const trial *small, double *lon
     ND_TRY(nd_stream_wait(busy->stream));
     *longest = 0;
     for (int round = 0; round < 3; round++) {
-        ND_TRY(queue_ours(busy, busy->inputs[0]));
+        ND_TRY(queue_ours(busy, false, busy->inputs[0]));
         do {
             const double start = nd_now();
-            ND_TRY(queue_ours(small, small->inputs[0]));
+            ND_TRY(queue_ours(small, true, small->inputs[0]));
             ND_TRY(nd_stream_wait(small->stream));
             *longest = fmax(*longest, nd_now() - start);
         } while (cudaStreamQuery(nd_cuda_stream(busy->stream)) == cudaErrorNotReady);
@@ -208,7 +219,7 @@ nd_status time_beside(nd_stream *stream, const peer_solver *peer, const nd_matri
 {
     trial busy = {.stream = stream, .peer = peer, .matrices = *matrices};
     /* It takes several launches, and their blocks are too large to slip in beside the others. */
-    trial small = {.peer = peer, .matrices = {ND_F32, 4, 512}, .fast = true};
+    trial small = {.peer = peer, .matrices = {ND_F32, 4, 512}};
     ND_TRY(stream->device->open_stream(stream->device, &small.stream));
     nd_status st = open_trial(&busy);
     if (!st.code) st = open_trial(&small);
