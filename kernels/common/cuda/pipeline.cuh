@@ -44,12 +44,12 @@ class pipeline
         ptx::mbarrier full[Stages], empty[Stages];
     };
 
-    /* For the whole block, of which so many warps will drain. */
+    /* For the whole block, of which so many warps will drain. It ends in a barrier. */
     __device__ pipeline(memory &shared, int consumers) : shared(shared)
     {
         if (threadIdx.x < Stages) {
             ptx::initialize(&shared.full[threadIdx.x], Copy::arrivals);
-            ptx::initialize(&shared.empty[threadIdx.x], consumers);
+            ptx::initialize(&shared.empty[threadIdx.x], consumers * warp_size);
             Copy::fence_shared();
         }
         __syncthreads();
@@ -79,7 +79,7 @@ class pipeline
         use(static_cast<const Stage &>(shared.stages[stage]));
         if constexpr (!ReadsLikeCopies) Copy::fence_shared();
         __syncwarp();
-        if (lane() == 0) ptx::arrive(&shared.empty[stage]);
+        ptx::arrive(&shared.empty[stage]);
         advance();
     }
 

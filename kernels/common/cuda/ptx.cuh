@@ -98,13 +98,13 @@ __device__ __forceinline__ void raise_and_release(int *global, int value)
  * __syncthreads's. */
 __device__ __forceinline__ void barrier_sync(int barrier, int threads)
 {
-    asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+    asm volatile("barrier.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
 /* Counts as having come to that barrier, and goes on. */
 __device__ __forceinline__ void barrier_arrive(int barrier, int threads)
 {
-    asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+    asm volatile("barrier.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
 /* Asks for memory to be brought into the L2 cache. The calling threads have ranks below count. */

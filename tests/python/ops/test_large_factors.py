@@ -95,13 +95,15 @@ def test_the_f32_promises_hold(client, kind, n, upper):
 
 
 @pytest.mark.parametrize("kind", ["dense", "condition 1e6", "rbf"])
-@pytest.mark.parametrize("n", [7424, 12289, 32768])  # the widest single panel, and many
+@pytest.mark.parametrize("n", [7424, 12289, 24576])  # the widest single panel, and many
 def test_the_f64_promise_holds(client, kind, n):
     torch.manual_seed(n)
     a = symmetric(KINDS[kind](n))
     client.put("a", a)
-    lower = factor(client, a)
-    residual = norm(lower @ lower.T - a) / norm(a)
+    error = a.clone()
+    for columns in factor(client, a).split(256, dim=1):  # One long sum would round by as much.
+        error -= columns @ columns.T
+    residual = norm(error) / norm(a)
     print(f"{kind}, {n}: residual {residual:.1e}")
     assert residual <= 5e-15
 

@@ -7,6 +7,28 @@
 namespace nd::cholesky::flow
 {
 
+/* Where the computing warps learn of their next job. */
+struct mailbox {
+    job next;
+    ptx::mbarrier read;
+
+    /* For the whole fifth warp, whose letters take the phases 1, 0, 1... */
+    __device__ __forceinline__ void post(job letter, int phase)
+    {
+        ptx::wait_for_phase(&read, phase);
+        if (lane() == 0) next = letter;
+        ptx::barrier_arrive(job_barrier, threads);
+    }
+
+    __device__ __forceinline__ job collect()
+    {
+        ptx::barrier_sync(job_barrier, threads);
+        const job letter = next.of_first_lane();
+        ptx::arrive(&read);
+        return letter;
+    }
+};
+
 /* The fifth warp of a block, which has all its dealings with other blocks. */
 template <typename Product>
 class courier
@@ -15,48 +37,44 @@ class courier
 
     const attempt &task;
     ring<Product> &operands;
+    mailbox &jobs;
+    int phase = 0; /* of the last job posted */
     job_order<Format> order;
     int *const tickets;
 
   public:
-    __device__ courier(const attempt &task, ring<Product> &operands, piece columns)
-        : task(task), operands(operands), order(task, columns),
+    __device__ courier(const attempt &task, ring<Product> &operands, mailbox &jobs, piece columns)
+        : task(task), operands(operands), jobs(jobs), order(task, columns),
           tickets(task.tickets + columns.begin)
     {
     }
 
     /* Serves job after job. A ticket is drawn late, since no other block can then take that job. */
-    __device__ __forceinline__ void run(job &announced)
+    __device__ __forceinline__ void run()
     {
         job own = draw();
-        announce(own, announced);
+        jobs.post(own, phase ^= 1);
         while (own.matrix >= 0) {
             fetch_products(own);
             if (own.solves) fetch_pivots(own);
-            own = own.factors ? end_factoring(own, announced) : end_solving(own, announced);
+            own = own.factors ? end_factoring(own) : end_solving(own);
         }
     }
 
   private:
-    /* The computing warps have read the last announcement if they have arrived anywhere since. */
-    __device__ __forceinline__ static void announce(job next, job &announced)
-    {
-        if (lane() == 0) announced = next;
-        ptx::barrier_arrive(job_barrier, threads);
-    }
-
-    /* Both return the next job. Here, that starts without waiting for the slow fence. */
-    __device__ __forceinline__ job end_solving(job own, job &announced)
+    /* Both return the next job. They post it after the last barrier of this one, at which a warp
+     * could otherwise arrive twice over. Here, it starts without waiting for the slow fence. */
+    __device__ __forceinline__ job end_solving(job own)
     {
         const job next = draw();
         ptx::barrier_sync(solved_barrier, threads);
-        announce(next, announced);
+        jobs.post(next, phase ^= 1);
         publish(own, strips_after(own));
         return next;
     }
 
     /* Here, the chain comes first. */
-    __device__ __forceinline__ job end_factoring(job own, job &announced)
+    __device__ __forceinline__ job end_factoring(job own)
     {
 #pragma unroll 1
         for (int strips = own.solves ? 0 : 1; strips <= tile_strips; strips++) {
@@ -64,7 +82,7 @@ class courier
             publish(own, tile_strips * own.row + strips);
         }
         const job next = draw();
-        announce(next, announced);
+        jobs.post(next, phase ^= 1);
         return next;
     }
 
@@ -158,7 +176,7 @@ template <typename Product>
 struct block_memory {
     typename ring<Product>::memory operands;
     job_memory<typename Product::format> work;
-    job next;
+    mailbox jobs;
 };
 
 /* Mapping: blocks draw jobs until there are none. A job's sums take in the tiles to their left as
@@ -175,12 +193,12 @@ __global__ void __launch_bounds__(threads, 2)
 {
     if (!task.is_wanted(task.batch)) return;
     auto &shared = *dynamic_shared<block_memory<Product>>();
+    if (threadIdx.x == 0) ptx::initialize(&shared.jobs.read, consumer_threads);
     ring<Product> operands(shared.operands, consumers);
     if (warp_index() == consumers)
-        return courier<Product>(task, operands, columns).run(shared.next);
+        return courier<Product>(task, operands, shared.jobs, columns).run();
     for (;;) {
-        ptx::barrier_sync(job_barrier, threads);
-        const job next = shared.next.of_first_lane();
+        const job next = shared.jobs.collect();
         if (next.matrix < 0) return;
         band_worker<Product>(task, shared.work, operands, next).run();
     }

@@ -16,11 +16,6 @@ namespace
 
 constexpr int most_attempts = 3;
 
-static int knob(const char *name, int value)
-{
-    return getenv(name) ? atoi(getenv(name)) : value;
-}
-
 /* Work is counted in products of two tiles. Loading, finishing and storing a tile is worth the
  * first number of them, and a square of the wide update is worth the second for each tile of its
  * depth. */
@@ -52,7 +47,7 @@ int64_t column_work(int tiles, int panel_begin, int column)
  * has no say here, since that would change the bits. */
 int end_of_panel(int tiles, int begin)
 {
-    const int widest_only = 116, widest_last = knob("LAST", 72), usual = knob("PANEL", 32);
+    constexpr int widest_only = 116, widest_last = 72, usual = 32;
     return tiles - begin <= (begin == 0 ? widest_only : widest_last) ? tiles : begin + usual;
 }
 
@@ -151,8 +146,7 @@ struct slice {
             int64_t work = 0;
             for (; next.end < task.panel_end && work <= budget; next.end++)
                 work += task.batch * column_work(task.tiles, task.panel_begin, next.end);
-            next.crowded =
-                work > knob("CROWD", crowding_work) * processors * (next.end - next.begin);
+            next.crowded = work > crowding_work * processors * (next.end - next.begin);
             ND_TRY(stages.flow(stream, task, next));
         }
         return nd_ok();
