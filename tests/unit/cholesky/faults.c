@@ -87,6 +87,35 @@ static double *identities(int64_t batch, int64_t n)
     return a;
 }
 
+/* Matrices of several tiles take their roots in ways of their own. */
+static void ends_of_the_range_in_a_large_matrix(void **state)
+{
+    (void)state;
+    static const struct {
+        nd_dtype dtype;
+        double root;
+    } cases[] = {{ND_F32, 0x1p-70},  {ND_F32, 0x1p-74},  {ND_F32, 0x1.8p63},
+                 {ND_F64, 0x1p-512}, {ND_F64, 0x1p-537}, {ND_F64, 0x1.8p511}};
+    const int64_t n = 200;
+    rig r = rig_open();
+    for (size_t i = 0; i < ND_COUNT(cases); i++) {
+        double *a = identities(1, n);
+        for (int64_t j = 0; j < n; j++)
+            a[j * (n + 1)] = cases[i].root * cases[i].root;
+        rig_name_case(&r, (nd_matrices){cases[i].dtype, 1, n}, "a diagonal of %g", a[0]);
+        int32_t found;
+        double *factor = run_factor(&r, OUT_OF_PLACE, a, &found);
+        int64_t wrong = found != 0;
+        for (int64_t j = 0; j < n * n; j++)
+            wrong += factor[j] != (j % (n + 1) ? 0 : cases[i].root);
+        rig_expect(&r, !wrong, "info is %d, and the first root is %g", found, factor[0]);
+        free(factor);
+        free(a);
+    }
+    rig_close(&r);
+    rig_verdict();
+}
+
 enum { POSITIONS_AT_ONCE = 8 };
 
 /* Each index is one dtype and a run of positions on the diagonal. */
@@ -394,6 +423,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(known_two_by_two),
         cmocka_unit_test(ends_of_the_f32_range),
+        cmocka_unit_test(ends_of_the_range_in_a_large_matrix),
         cmocka_unit_test(minus_one_at_each_position),
         cmocka_unit_test(bad_last_pivot_of_a_single_matrix),
         cmocka_unit_test(more_matrices_than_a_grid_dimension),

@@ -46,8 +46,7 @@ struct strip_row {
         return sum;
     }
 
-    /* Solves row * L^T = row. Substitution is stable where a product
-     * with L's inverse is not. */
+    /* Solves row * L^T = row. Substitution is stable where a product with L's inverse is not. */
     __device__ __forceinline__ void substitute(const triangle<T> &factor)
     {
 #pragma unroll
@@ -61,8 +60,8 @@ struct strip_row {
         }
     }
 
-    /* For a whole warp, whose first 16 lanes hold the fragment on the diagonal. It factors that into
-     * the triangle, and solves the other lanes' rows on the way. Lanes i and 16 + i pass the
+    /* For a whole warp, whose first 16 lanes hold the fragment on the diagonal. It factors that
+     * into the triangle, and solves the other lanes' rows on the way. Lanes i and 16 + i pass the
      * fragment's i-th diagonal element, and get its i-th pivot. The reciprocal is NaN for a bad
      * pivot, and for all after it.
      *
@@ -74,7 +73,8 @@ struct strip_row {
 #pragma unroll
         for (int k = 0; k < strip_width; k++) {
             const int next = min(k + 1, strip_width - 1);
-            const T next_diagonal = warp_shuffle(diagonal, next), beside = warp_shuffle(at[k], next);
+            const T next_diagonal = warp_shuffle(diagonal, next),
+                    beside = warp_shuffle(at[k], next);
             const T scale = inverse_root_of(pivot), link = beside * scale;
             if (lane() % strip_width == k) own = pivot;
             pivot = fma(-link, link, next_diagonal);
@@ -91,7 +91,8 @@ struct strip_row {
         return own;
     }
 
-    /* Ends a row of the fragment on the diagonal, which factor leaves with rubbish from there on. */
+    /* Ends a row of the fragment on the diagonal, which factor leaves with rubbish from there on.
+     */
     __device__ __forceinline__ void close(T pivot, T inverse)
     {
         const int own = lane() % strip_width;
@@ -105,11 +106,13 @@ struct strip_row {
     /* As inverse_root, but without its branches, which would hold up the chain. */
     __device__ __forceinline__ static T inverse_root_of(T pivot)
     {
-        if constexpr (Format::scaled) { /* A scaled pivot is doubtful long before it is subnormal. */
+        if constexpr (Format::scaled) { /* A scaled pivot is doubtful long before it is subnormal.
+                                         */
             return inverse_root(pivot, ptx::estimate_rsqrt(pivot));
         } else if constexpr (std::is_same_v<T, double>) {
             const bool tiny = __double2hiint(pivot) < 1 << 20;
-            const T guess = ptx::estimate_rsqrt(tiny ? pivot * 0x1p64 : pivot) * (tiny ? 0x1p32 : 1);
+            const T guess =
+                ptx::estimate_rsqrt(tiny ? pivot * 0x1p64 : pivot) * (tiny ? 0x1p32 : 1);
             const T miss = fma(-pivot * guess, guess, 1.0); /* Halley's step triples the bits. */
             return fma(miss * guess, fma(miss, 0.375, 0.5), guess);
         } else {

@@ -134,10 +134,10 @@ __global__ void __launch_bounds__(threads, 1)
 template <typename Product>
 nd_status run(nd_stream *stream, const attempt &task, int64_t first, int64_t count)
 {
-    constexpr size_t bytes = sizeof(typename ring<Product>::memory);
-    const auto blocks = static_cast<unsigned>(ND_MIN(count, stream->device->processors));
-    return launch<wide_kernel<Product>, Product::capability>(stream, {blocks, threads, bytes}, task,
-                                                             first, first + count);
+    const launch_shape shape{static_cast<unsigned>(ND_MIN(count, stream->device->processors)),
+                             threads, sizeof(typename ring<Product>::memory)};
+    return launch<wide_kernel<Product>, Product::capability>(stream, shape, task, first,
+                                                             first + count);
 }
 
 } // namespace nd::cholesky::wide
