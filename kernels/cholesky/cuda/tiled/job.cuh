@@ -43,6 +43,7 @@ class band_worker
 {
     using Format = typename Product::format;
     using T = typename Format::real;
+    using scales = typename sums<Format>::scales;
     static constexpr int pitch = strip_pitch<Format>, last = job_memory<Format>::tiles - 1;
 
     const attempt &task;
@@ -103,12 +104,15 @@ class band_worker
     __device__ __forceinline__ void take_up(sums<Format> &sum, corner first, bool both,
                                             sums<Format> &diagonal, corner second)
     {
-        const view &source = task.source();
-        shared.bands[0][band].start_reading(source, task.n, first);
-        if (both) shared.bands[last][band].start_reading(source, task.n, second);
-        const typename sums<Format>::scales of_first(task, first), of_second(task, second);
+        const band_view<T> in_first =
+            shared.bands[0][band].start_reading(task.source(), task.n, first);
+        band_view<T> in_second = in_first;
+        if (both) in_second = shared.bands[last][band].start_reading(task.source(), task.n, second);
         if (Format::scaled || own.column == 0)
             remainder = task.diagonal_of<T>(own.matrix, top + within);
+        scales of_first, of_second;
+        of_first.fetch(task, first, remainder);
+        if (both) of_second.fetch(task, second, remainder);
         if (own.solves)
             staged_band<T>::write_zeros(task.factor, task.n,
                                         {own.matrix, first.left + band * band_rows, second.left});
@@ -119,23 +123,24 @@ class band_worker
         }
         ptx::cp_async_wait<0>();
         __syncwarp();
-        read_sums(sum, shared.bands[0][band], first, of_first);
-        if (both) read_sums(diagonal, shared.bands[last][band], second, of_second);
+        read_sums(sum, in_first, first, of_first);
+        if (both) read_sums(diagonal, in_second, second, of_second);
     }
 
-    __device__ __forceinline__ void read_sums(sums<Format> &sum, staged_band<T> &from, corner where,
-                                              const typename sums<Format>::scales &scales) const
+    __device__ __forceinline__ void read_sums(sums<Format> &sum, band_view<T> from, corner where,
+                                              const scales &by) const
     {
-        sum = {};
-        if (task.panel_begin > 0)
-            return sum.template each_in<true>({&from.at[0][0], from.pitch, 1}, task, where,
-                                              [](T element, T &x) { x = element; });
+        __builtin_assume(__isShared(from.origin));
+        if (task.panel_begin > 0) {
+            sum = {};
+            sum.template each_in<true>(from, task, where, [](T element, T &x) { x = element; });
+            return;
+        }
         sum.each_pair([&](int row, int column, T &x, T &y) {
-            const pair<T> both = *reinterpret_cast<const pair<T> *>(&from.at[row][column]);
-            x = both.x;
-            y = both.y;
+            x = *from.at(row, column);
+            y = *from.at(row, column + 1);
         });
-        sum.start_from_elements(scales);
+        sum.start_from_elements(by);
     }
 
     __device__ __forceinline__ void solve(sums<Format> &sum, bool both, sums<Format> &diagonal)
@@ -207,7 +212,8 @@ class band_worker
             if (works) {
                 const T(&on_diagonal)[staged_band<T>::pitch] = bands[strip].at[within];
                 row.load(holds_row ? place : &on_diagonal[left]);
-                pivot = row.factor(on_diagonal[left + within], shared.triangles[band]);
+                pivot = row.factor(on_diagonal[left + within], task.n - own.row * tile_order - left,
+                                   shared.triangles[band]);
                 squares = row.add_squares(squares);
                 if (band == strip)
                     keep_triangle(out[strip].corner);

@@ -63,15 +63,17 @@ struct strip_row {
     /* For a whole warp, whose first 16 lanes hold the fragment on the diagonal. It factors that
      * into the triangle, and solves the other lanes' rows on the way. Lanes i and 16 + i pass the
      * fragment's i-th diagonal element, and get its i-th pivot. The reciprocal is NaN for a bad
-     * pivot, and for all after it.
+     * pivot, and for all after it. So many columns are left in the matrix.
      *
      * Every lane works each pivot out for itself, from two elements that it fetched while the last
      * root was being taken. So no exchange lies between one root and the next. */
-    __device__ __forceinline__ T factor(T diagonal, triangle<T> &out)
+    __device__ __forceinline__ T factor(T diagonal, int columns, triangle<T> &out)
     {
         T own = 0, pivot = warp_shuffle(diagonal, 0);
 #pragma unroll
         for (int k = 0; k < strip_width; k++) {
+            /* The branch also keeps the compiler from holding every column's weights at once. */
+            if (k == strip_width / 2 && columns <= k) break;
             const int next = min(k + 1, strip_width - 1);
             const T next_diagonal = warp_shuffle(diagonal, next),
                     beside = warp_shuffle(at[k], next);

@@ -3,7 +3,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "kernels/cholesky/cuda/tiled/attempt.cuh"
+#include "kernels/cholesky/cuda/tiled/sums.cuh"
 
 namespace nd::cholesky
 {
@@ -12,17 +12,39 @@ namespace nd::cholesky
 template <typename T>
 struct alignas(16) staged_band {
     static constexpr int width = packet<T>::width, pitch = tile_order + width;
+    static constexpr int row_lanes = tile_order / width; /* with a packet each */
 
     T at[band_rows][pitch];
+    T spill[band_rows * width]; /* for rows that are read in at a greater pitch */
 
-    /* Starts the copies, which cp_async_wait and __syncwarp end. What lies past the edge is left as
-     * it was. */
-    __device__ __forceinline__ void start_reading(const view &matrices, int n, corner where)
+    /* Starts the copies, which cp_async_wait and __syncwarp end, and says where the elements will
+     * be. What lies past the edge is rubbish.
+     *
+     * Packets pass L1 by, which is too small here to keep many elements in flight. So rows are read
+     * as the whole packets that cover them, and lie just as far off a packet's boundary as they
+     * did. Only the last band's packets could run past the end of the matrix. */
+    __device__ __forceinline__ band_view<T> start_reading(const view &matrices, int n, corner where)
     {
-        each(matrices, n, where, false, [this](const auto *element, int place) {
-            __pipeline_memcpy_async(&at[0][0] + place, element, sizeof *element);
-        });
+        band_view<T> read{&at[0][0], pitch, 1};
+        if (matrices.column_stride != 1 || n % width == 0 || where.top + band_rows >= n) {
+            each(matrices, n, where, false, [&](const auto *element, int place) {
+                __pipeline_memcpy_async(read.origin + place, element, sizeof *element);
+            });
+        } else {
+            const T *const origin = where.in<T>(matrices);
+            read.origin += reinterpret_cast<uintptr_t>(origin) / sizeof(T) % width;
+            read.down += n % width;
+            const auto copy = [&](int row, int i) {
+                ptx::cp_async(packet_of(read.at(row, 0)) + i, packet_of(origin + row * n) + i,
+                              true);
+            };
+#pragma unroll 2
+            for (int row = lane() / row_lanes; row < band_rows; row += warp_size / row_lanes)
+                copy(row, lane() % row_lanes);
+            if (lane() < band_rows) copy(lane(), row_lanes);
+        }
         ptx::cp_async_commit();
+        return read;
     }
 
     __device__ __forceinline__ void write(const view &matrices, int n, corner where) const
@@ -40,6 +62,12 @@ struct alignas(16) staged_band {
     }
 
   private:
+    __device__ static uint4 *packet_of(const T *element)
+    {
+        const auto offset = reinterpret_cast<uintptr_t>(element) / sizeof(T) % width;
+        return reinterpret_cast<uint4 *>(const_cast<T *>(element) - offset);
+    }
+
     /* Calls visit(pointer, place in this band) for packets where memory allows that, and otherwise
      * for elements. Adjacent lanes go along whichever way is adjacent in memory.
      *
@@ -58,7 +86,6 @@ struct alignas(16) staged_band {
             for (int column = lane() / band_rows; column < columns; column += 2)
                 visit(origin + (column * n + row), row * pitch + column);
         } else if (n % width == 0 && rows == band_rows) {
-            constexpr int row_lanes = tile_order / width;
             const int column = lane() % row_lanes * width;
             if (column >= columns) return;
 #pragma unroll

@@ -50,10 +50,11 @@ struct sums {
     struct scales {
         float of_row = 0, of_columns[Strips / 2] = {};
 
-        __device__ __forceinline__ scales(const attempt &task, corner where)
+        /* Lane i passes the diagonal element of row i % 16. */
+        __device__ __forceinline__ void fetch(const attempt &task, corner where, float diagonal)
         {
             if (!Format::scaled || task.panel_begin > 0) return;
-            of_row = task.diagonal_of<float>(where.matrix, where.top + lane() % band_rows);
+            of_row = diagonal;
 #pragma unroll
             for (int i = 0; i < Strips / 2; i++)
                 of_columns[i] =

@@ -92,7 +92,8 @@ __device__ void update(const attempt &task, square own, int chunks, ring<Product
 
     sums<Format, 2 * tile_strips> sum{};
     if (task.panel_begin == 0) {
-        const typename decltype(sum)::scales scales(task, band);
+        typename decltype(sum)::scales scales;
+        scales.fetch(task, band, task.diagonal_of<T>(own.matrix, band.top + lane() % band_rows));
         sum.template each_in<false>(band_view<T>::of(task.a, band), task, band,
                                     [](T element, T &x) { x = element; });
         sum.start_from_elements(scales);
