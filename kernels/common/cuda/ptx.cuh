@@ -178,20 +178,26 @@ __device__ __forceinline__ void arrive_after_cp_async(mbarrier *barrier)
                  : "memory");
 }
 
-/* Waits until that phase is over. For a new barrier, phase 1 is. */
+/* Pauses briefly if that phase is not over. For a new barrier, phase 1 is. */
+__device__ __forceinline__ bool is_over(mbarrier *barrier, int phase)
+{
+    int over;
+    asm volatile("{ .reg .pred p; "
+#if __CUDA_ARCH__ >= 900
+                 "mbarrier.try_wait.parity.shared.b64 p, [%1], %2; "
+#else
+                 "mbarrier.test_wait.parity.shared.b64 p, [%1], %2; @!p nanosleep.u32 20; "
+#endif
+                 "selp.s32 %0, 1, 0, p; }"
+                 : "=r"(over)
+                 : "r"(shared_address(barrier)), "r"(phase)
+                 : "memory");
+    return over;
+}
+
 __device__ __forceinline__ void wait_for_phase(mbarrier *barrier, int phase)
 {
-    for (int over = 0; !over;) {
-#if __CUDA_ARCH__ >= 900
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; "
-#else
-        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; "
-                     "@!p nanosleep.u32 20; "
-#endif
-                     "selp.s32 %0, 1, 0, p; }"
-                     : "=r"(over)
-                     : "r"(shared_address(barrier)), "r"(phase)
-                     : "memory");
+    while (!is_over(barrier, phase)) {
     }
 }
 

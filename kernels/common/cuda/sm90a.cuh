@@ -54,37 +54,36 @@ __device__ __forceinline__ uint64_t describe(const uint4 *shared, int pitch)
     return (shared_address(shared) >> 4 & 0x3fff) | 8 << 16 | static_cast<uint64_t>(pitch) << 32;
 }
 
-#define ND_EIGHT_SUMS(i) \
-    "+f"(sum[i][0][0]), "+f"(sum[i][0][1]), "+f"(sum[i][0][2]), "+f"(sum[i][0][3]), \
-    "+f"(sum[i][1][0]), "+f"(sum[i][1][1]), "+f"(sum[i][1][2]), "+f"(sum[i][1][3])
+#define ND_EIGHT_SUMS(i)                                                                           \
+    "+f"(sum[i][0][0]), "+f"(sum[i][0][1]), "+f"(sum[i][0][2]), "+f"(sum[i][0][3]),                \
+        "+f"(sum[i][1][0]), "+f"(sum[i][1][1]), "+f"(sum[i][1][2]), "+f"(sum[i][1][3])
 
 /* For a whole warpgroup, within run_wgmmas: sum = a * b^T, or if it adds, sum += a * b^T. The
  * operands are f16; a has 64 rows, and b has 64 or 128. Each warp gets 16 rows of the sum, and has
  * each 8 columns of them as multiply_add does. */
 __device__ __forceinline__ void wgmma(float (&sum)[4][2][4], uint64_t a, uint64_t b, bool adds)
 {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %34, 0; "
-        "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-        "%32, %33, p, 1, 1, 0, 0; }"
-        : ND_EIGHT_SUMS(0), ND_EIGHT_SUMS(1), ND_EIGHT_SUMS(2), ND_EIGHT_SUMS(3)
-        : "l"(a), "l"(b), "r"(int{adds}));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; "
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+                 "%32, %33, p, 1, 1, 0, 0; }"
+                 : ND_EIGHT_SUMS(0), ND_EIGHT_SUMS(1), ND_EIGHT_SUMS(2), ND_EIGHT_SUMS(3)
+                 : "l"(a), "l"(b), "r"(int{adds}));
 }
 
 __device__ __forceinline__ void wgmma(float (&sum)[8][2][4], uint64_t a, uint64_t b, bool adds)
 {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %66, 0; "
-        "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-        "%64, %65, p, 1, 1, 0, 0; }"
-        : ND_EIGHT_SUMS(0), ND_EIGHT_SUMS(1), ND_EIGHT_SUMS(2), ND_EIGHT_SUMS(3), ND_EIGHT_SUMS(4), ND_EIGHT_SUMS(5), ND_EIGHT_SUMS(6), ND_EIGHT_SUMS(7)
-        : "l"(a), "l"(b), "r"(int{adds}));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; "
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+                 "%64, %65, p, 1, 1, 0, 0; }"
+                 : ND_EIGHT_SUMS(0), ND_EIGHT_SUMS(1), ND_EIGHT_SUMS(2), ND_EIGHT_SUMS(3),
+                   ND_EIGHT_SUMS(4), ND_EIGHT_SUMS(5), ND_EIGHT_SUMS(6), ND_EIGHT_SUMS(7)
+                 : "l"(a), "l"(b), "r"(int{adds}));
 }
 
 #undef ND_EIGHT_SUMS
@@ -97,14 +96,15 @@ __device__ __forceinline__ void run_wgmmas(float (&sum)[Strips][2][4], Start sta
     /* The empty statements keep the compiler from touching the sum while the products run. */
 #pragma unroll
     for (int i = 0; i < 8 * Strips; i++) {
-        if constexpr (Kept)
-            asm volatile("" : "+f"(sum[i / 8][i / 4 % 2][i % 4]));
-        else
-            asm volatile("" : "=f"(sum[i / 8][i / 4 % 2][i % 4]));
+        if constexpr (!Kept) asm volatile("" : "=f"(sum[i / 8][i / 4 % 2][i % 4]));
+        asm volatile("" : "+f"(sum[i / 8][i / 4 % 2][i % 4]));
     }
     asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
     start();
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : : : "memory");
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+                 :
+                 :
+                 : "memory");
 #pragma unroll
     for (int i = 0; i < 8 * Strips; i++)
         asm volatile("" : "+f"(sum[i / 8][i / 4 % 2][i % 4]));

@@ -85,9 +85,10 @@ class job_order
             return {first + at, next, next, false, true};
 
         const int near = height(round, next + 1, task.panel_end);
-        if (is_among(near)) return {first + at / near, next + 1 + at % near, round, true, false};
+        if (near && is_among(near))
+            return {first + at / near, next + 1 + at % near, round, true, false};
         const int far = height(round - lag, task.panel_end, task.tiles);
-        if (is_among(far))
+        if (far && is_among(far))
             return {first + at / far, task.panel_end + at % far, round - lag, true, false};
         return {-1};
     }
