@@ -402,7 +402,7 @@ static void expect_bits_of_one(nd_matrices matrices, int options)
     free(a);
 }
 
-/* Clients count on this when they slice a batch. On CUDA, these batches take several groups, or
+/* Clients count on this when they slice a batch. On CUDA, these batches take several cohorts, or
  * several launches for one matrix's columns. */
 static void same_bits_in_any_batch(void **state)
 {

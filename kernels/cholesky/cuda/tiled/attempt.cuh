@@ -33,7 +33,7 @@ struct alignas(16) triangle {
 template <typename Format>
 struct pivot_strip {
     uint4 rows[tile_order * Format::row_packets];
-    triangle<typename Format::real> corner;
+    triangle<typename Format::real> on_diagonal;
 };
 
 /* How many tiles lie left of the diagonal in the first rows of a panel of this width. */
@@ -118,7 +118,7 @@ struct attempt {
 /* One launch of the flow, for the panel's columns from begin up to end. */
 struct piece {
     int begin, end;
-    int group;    /* how many matrices advance together */
+    int cohort;   /* how many matrices advance together */
     bool crowded; /* whether each processor gets two blocks, or one */
 };
 

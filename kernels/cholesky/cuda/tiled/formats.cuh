@@ -35,10 +35,10 @@ __device__ inline float undo_scale(float power_of_two)
 }
 
 /* In each format below, pack turns one row of a strip into row_packets packets, and place says
- * where each goes in the row's group. A strip is multiplied in so many `steps` of its packets.
- * load reads a step of one band from shared memory as a left or a right operand, and multiply adds
- * the product of two; both are for a whole warp. `cost` is the
- * time of a product of two tiles on one of an H100's processors, in quarters of a microsecond. */
+ * where each goes in the row's group. A strip is multiplied in so many `steps` of its packets. load
+ * reads a step of one band from shared memory as a left or a right operand, and multiply adds the
+ * product of two; both are for a whole warp. `cost` is about the time that one of an H100's
+ * processors takes over a product of two tiles, in quarters of a microsecond. */
 
 /* One fp16 part keeps 11 bits of each element; a second, of what the first left over, makes 22. */
 template <int Parts>
@@ -205,7 +205,7 @@ constexpr int chunk_pitch = 8 * group_rows, chunk_packets = tile_order / group_r
 using chunk = uint4[chunk_packets];
 
 template <typename Format>
-constexpr int strip_pitch = Format::row_packets * group_rows;
+constexpr int strip_pitch = Format::row_packets *group_rows;
 template <typename Format>
 constexpr int chunk_strips = chunk_pitch / strip_pitch<Format>;
 template <typename Format>

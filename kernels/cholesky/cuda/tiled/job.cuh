@@ -159,7 +159,7 @@ class band_worker
             row.load(place);
             operands.drain([&](const stage &from) {
                 const auto &pivots = *reinterpret_cast<const pivot_strip<Format> *>(from);
-                row.substitute(pivots.corner);
+                row.substitute(pivots.on_diagonal);
                 squares = row.add_squares(squares);
                 constexpr int in_chunk = chunk_strips<Format>;
                 pack(row, finished,
@@ -216,7 +216,7 @@ class band_worker
                                    shared.triangles[band]);
                 squares = row.add_squares(squares);
                 if (band == strip)
-                    keep_triangle(out[strip].corner);
+                    keep_triangle(out[strip].on_diagonal);
                 else
                     pack(row, finished, out[strip].rows, pitch);
             }

@@ -29,10 +29,10 @@ constexpr bool fuses = std::is_same_v<typename Format::real, float>;
 
 /* Each job needs only earlier ones, so whoever waits, waits for a block that is running.
  *
- * A group of matrices goes in rounds, one a column. A round starts with every matrix's jobs for the
- * next diagonal tile and the one on its left, which the chain is waiting for. The column's other
- * tiles follow, each matrix's together, since those share a row in L2. The many tiles below the
- * panel's last row come a few rounds later, and so find their pivots ready. */
+ * A cohort of matrices goes in rounds, one a column. A round starts with every matrix's jobs for
+ * the next diagonal tile and the one on its left, which the chain is waiting for. The column's
+ * other tiles follow, each matrix's together, since those share a row in L2. The many tiles below
+ * the panel's last row come a few rounds later, and so find their pivots ready. */
 template <typename Format>
 class job_order
 {
@@ -40,7 +40,7 @@ class job_order
 
     const attempt &task;
     const piece columns;
-    /* The round in hand, the first matrix of its group, and how many jobs came before it. */
+    /* The round in hand, the first matrix of its cohort, and how many jobs came before it. */
     int round = columns.begin - 1, first = 0, passed = 0;
 
   public:
@@ -58,7 +58,7 @@ class job_order
             passed = ticket - at;
             if (++round < columns.end + lag) continue;
             round = columns.begin - 1;
-            first += columns.group;
+            first += columns.cohort;
         }
         return {-1};
     }
@@ -73,7 +73,7 @@ class job_order
     /* If the round has no job at that place, this takes all of its jobs off the place. */
     __host__ __device__ job find_in_round(int &at) const
     {
-        const int matrices = ND_MIN(columns.group, task.batch - first), next = round + 1;
+        const int matrices = ND_MIN(columns.cohort, task.batch - first), next = round + 1;
         const auto is_among = [&](int each) {
             if (at < matrices * each) return true;
             at -= matrices * each;

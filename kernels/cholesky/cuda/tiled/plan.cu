@@ -138,10 +138,11 @@ struct slice {
     nd_status finish_panel(const tiled_stages &stages, int64_t budget) const
     {
         const int64_t processors = stream->device->processors;
-        /* A group is just large enough to keep all blocks busy, so its tiles tend to stay in L2. */
-        const auto group =
+        /* A cohort is just large enough to keep all blocks busy, so its tiles tend to stay in L2.
+         */
+        const auto cohort =
             static_cast<int>(even_share(task.batch, 4 * processors / task.tiles + 1));
-        for (piece next{task.panel_begin, task.panel_begin, group}; next.begin < task.panel_end;
+        for (piece next{task.panel_begin, task.panel_begin, cohort}; next.begin < task.panel_end;
              next.begin = next.end) {
             int64_t work = 0;
             for (; next.end < task.panel_end && work <= budget; next.end++)

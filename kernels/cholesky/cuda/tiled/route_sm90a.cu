@@ -12,6 +12,7 @@ template <typename Format>
 struct tma_product : portable_product<Format> {
     using copy = copy_by_tma;
     static constexpr int capability = hopper_capability;
+    /* Two blocks of the flow fill a processor. */
     static constexpr size_t flow_bytes = 112 * ND_KIB, wide_bytes = 192 * ND_KIB;
 };
 

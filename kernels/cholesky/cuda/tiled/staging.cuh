@@ -15,7 +15,7 @@ struct alignas(16) staged_band {
     static constexpr int row_lanes = tile_order / width; /* with a packet each */
 
     T at[band_rows][pitch];
-    T spill[band_rows * width]; /* for rows that are read in at a greater pitch */
+    T overflow[band_rows * width]; /* for rows that are read in at a greater pitch */
 
     /* Starts the copies, which cp_async_wait and __syncwarp end, and says where the elements will
      * be. What lies past the edge is rubbish.

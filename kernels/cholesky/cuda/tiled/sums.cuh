@@ -184,7 +184,7 @@ struct portable_product {
     using format = Format;
     using copy = copy_by_lanes;
     static constexpr int capability = any_capability;
-    static constexpr bool reads_like_copies = false;
+    static constexpr bool reads_like_copies = false; /* as pipeline::drain means it */
     /* Shared memory for a block of each stage. No supported card allows less than 99 KiB. */
     static constexpr size_t flow_bytes = 98 * ND_KIB, wide_bytes = flow_bytes;
 
