@@ -154,16 +154,19 @@ nd_status nd_is_semidefinite(const nd_factorization *failed, bool *out)
     const nd_matrices *all = &failed->a->matrices;
     const char *a = nd_tensor_data(&failed->a->value->tensor);
     const size_t bytes = failed->factor.block->bytes / all->batch;
-    void *const copy = nd_tensor_data(&failed->factor);
-    nd_factor_task task = {*all, .a = copy, .factor = copy, nd_tensor_data(&failed->info)};
+    const nd_cholesky_kernels *kernels = nd_cholesky_for(scratch->device);
+    nd_block *room = NULL;
+    *out = false;
+    if (kernels->needs_apart(all) && nd_scratch_block(scratch, bytes, &room).code) return nd_ok();
+    void *const factor = nd_tensor_data(&failed->factor), *const copy = room ? room->data : factor;
+    nd_factor_task task = {*all, .a = copy, .factor = factor, nd_tensor_data(&failed->info)};
     task.matrices.batch = 1;
     ND_TRY(nd_stream_copy(scratch->stream, copy, a + failed->failures.first * bytes, bytes));
 
     /* Rounding errors add up as the root of n. The shift is for a row of zeros. */
     const double scale = 1 + failed->singular_limit * sqrt((double)all->n);
     const double shift = all->dtype == ND_F32 ? FLT_MIN : DBL_MIN;
-    ND_TRY(nd_cholesky_for(scratch->device)
-               ->shift_diagonal(scratch->stream, &task.matrices, copy, scale, shift));
+    ND_TRY(kernels->shift_diagonal(scratch->stream, &task.matrices, copy, scale, shift));
     ND_TRY(factor_now(scratch, &task, 0));
     int32_t info;
     ND_TRY(nd_block_fetch(failed->info.block, scratch->stream, 0, &info, sizeof info));

@@ -31,5 +31,6 @@ bool nd_may_retry(const nd_factorization *job);
 nd_status nd_retry_failures(nd_factorization *job);
 
 /* Whether the first matrix that failed is positive semidefinite but for rounding. It overwrites the
- * factor, which must not be a itself, and the info. */
+ * factor, which must not be a itself, and the info. If it needs room for a copy and there is none,
+ * the answer is no, so that the caller still hears of the failure. */
 nd_status nd_is_semidefinite(const nd_factorization *failed, bool *out);

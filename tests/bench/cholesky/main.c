@@ -14,7 +14,7 @@ static const char usage[] =
     "usage: bench_cholesky [--plot FILE.svg] [WORD]...\n"
     "  f32, f64, lower, upper   hold for the words after them\n"
     "  BATCHxN                  compares one shape\n"
-    "  standard                 the GPU MODE leaderboard's fifteen, and their plot; the default\n"
+    "  standard                 the fifteen standard shapes, and their plot; the default\n"
     "  neighbours               those with n one less and one more, against each itself\n"
     "  drawn, drawn=SEED        twenty shapes at random, with n from 130 to 20,000\n"
     "  waits=BATCHxN            how long another stream's calls take while that shape is factored\n"
@@ -144,7 +144,7 @@ static nd_status run_waits(benchmark *bench, const char *shape)
     ND_TRY(parse_shape(shape, &bench->matrices));
     double longest;
     ND_TRY(time_beside(bench->stream, &bench->peer, &bench->matrices, &longest));
-    printf("%-3s %15s   the longest call beside it took %.0f\n",
+    printf("%-3s %15s   the longest call beside it took %.0f us\n",
            nd_dtype_name(bench->matrices.dtype), shape, 1e6 * longest);
     bench->ran_any = true;
     return nd_ok();
@@ -163,16 +163,24 @@ static nd_status run_argument(benchmark *bench, const char *word)
     if (strcmp(word, "neighbours") == 0) return run_neighbours(bench);
     if (strcmp(word, "drawn") == 0) return run_drawn(bench, 1);
     const char *value;
-    if ((value = after(word, "drawn="))) return run_drawn(bench, strtoull(value, NULL, 10));
+    if ((value = after(word, "drawn="))) {
+        char *rest;
+        const uint64_t seed = strtoull(value, &rest, 10);
+        if (rest != value && !*rest) return run_drawn(bench, seed);
+        return nd_fail(ND_BAD_ARGUMENT, "the seed '%s' is not a whole number", value);
+    }
     if ((value = after(word, "waits="))) return run_waits(bench, value);
-    if (strcmp(word, "portable") == 0)
+    if (strcmp(word, "portable") == 0) {
         bench->stream->device->capability = 80;
-    else if (strcmp(word, "lower") == 0 || strcmp(word, "upper") == 0)
+        puts("From here on, numd uses the kernels of other cards.");
+        return nd_ok();
+    }
+    if (strcmp(word, "lower") == 0 || strcmp(word, "upper") == 0)
         bench->matrices.upper = word[0] == 'u';
     else if (strcmp(word, "f32") == 0 || strcmp(word, "f64") == 0)
         return nd_dtype_parse(word, &bench->matrices.dtype);
     else
-        return nd_fail(ND_BAD_ARGUMENT, "'%s' is not a dtype, triangle or shape; see --help", word);
+        return nd_fail(ND_BAD_ARGUMENT, "'%s' is not a word that --help lists", word);
     return nd_ok();
 }
 
@@ -180,9 +188,10 @@ static nd_status run_all(benchmark *bench, int argc, char **argv)
 {
     ND_TRY(nd_gemm_warm_up(bench->stream, ND_GEMM_SUBTRACT));
     ND_TRY(peer_open(bench->stream, &bench->peer));
-    printf("%s, microseconds\n%19s %9s %7s %8s %9s %8s %9s %8s %-9s %5s %5s\n",
+    printf("%s, microseconds; the last two columns are cuSOLVER's time over ours\n"
+           "%19s %9s %7s %8s %9s %8s %9s %8s %-9s %5s %5s\n",
            bench->stream->device->name, "batch x n", "full", "TFLOP/s", "residual", "fast",
-           "residual", "cuSOLVER", "residual", "route", "full", "fast");
+           "residual", "cuSOLVER", "residual", "method", "full", "fast");
     const bool plots = argc > 2 && strcmp(argv[1], "--plot") == 0;
     if (plots) bench->plot_path = argv[2];
     for (int i = plots ? 3 : 1; i < argc; i++)
@@ -192,9 +201,13 @@ static nd_status run_all(benchmark *bench, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    if (argc > 1 && strcmp(argv[1], "--help") == 0) {
+    if (argc > 1 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)) {
         fputs(usage, stdout);
         return 0;
+    }
+    if (argc == 2 && strcmp(argv[1], "--plot") == 0) {
+        fputs("bench_cholesky: --plot needs the name of a file\n", stderr);
+        return 1;
     }
     nd_device *device = NULL;
     benchmark bench = {.matrices.dtype = ND_F32};

@@ -387,3 +387,25 @@ def test_an_interrupted_call_gives_up_its_area(one_interrupt, staged, relay, hel
     resume.set()
     assert same(*staged.call("mul", a=held(y), b=held(y)).values(), y * y)
     assert len({head.partition("X-Numd-Staging")[2][:20] for head in heads}) == 2
+
+
+def test_the_interpreter_does_not_end_while_a_thread_frees_an_area(start_daemon):
+    """A client that is left open is closed at exit, which wakes the threads that hold its areas."""
+    script = f"""
+import atexit, gc, os, time
+atexit.register(time.sleep, 0.2)  # It runs last, and lets those threads get going.
+import numpy as np, numd
+from numd._areas import Area
+
+class SlowToFree:
+    def __del__(self, write=os.write, sleep=time.sleep):
+        write(1, b"(")
+        sleep(0.6)
+        write(1, b")")
+
+client = numd.Client({start_daemon().url!r})
+client.put("x", np.ones(100_000))
+next(each for each in gc.get_objects() if type(each) is Area).tensor = SlowToFree()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert done.stdout in (b"", b"()")

@@ -46,6 +46,12 @@ def rbf(n):
     return with_ridge(torch.exp(torch.cdist(points, points).square() / (-2 * 0.3**2)), 1e-4)
 
 
+def markov(n):
+    """Most of each element's terms are too small to move it, but all have one sign."""
+    points = torch.rand(n, dtype=torch.float64, device="cuda").sort().values
+    return with_ridge(torch.exp(-30 * (points - points[:, None]).abs()), 1e-6)
+
+
 def scaled_rows(n):
     scales = 1e4 ** torch.rand(n, dtype=torch.float64, device="cuda")
     return dense(n) * scales * scales[:, None]
@@ -58,6 +64,7 @@ KINDS = {
     "low rank": low_rank,
     "condition 1e6": condition_1e6,
     "rbf": rbf,
+    "markov": markov,
     "scaled rows": scaled_rows,
 }
 
@@ -94,7 +101,7 @@ def test_the_f32_promises_hold(client, kind, n, upper):
     assert norm(lower @ lower.T - a) / norm(a) <= 1e-3
 
 
-@pytest.mark.parametrize("kind", ["dense", "condition 1e6", "rbf"])
+@pytest.mark.parametrize("kind", ["dense", "condition 1e6", "rbf", "markov"])
 @pytest.mark.parametrize("n", [7424, 12289, 24576])  # the widest single panel, and many
 def test_the_f64_promise_holds(client, kind, n):
     torch.manual_seed(n)
@@ -105,7 +112,7 @@ def test_the_f64_promise_holds(client, kind, n):
         error -= columns @ columns.T
     residual = norm(error) / norm(a)
     print(f"{kind}, {n}: residual {residual:.1e}")
-    assert residual <= 5e-15
+    assert residual <= (2e-15 if kind == "markov" else 5e-15)  # One running sum gives it 4.7e-15.
 
 
 def test_a_late_failure_is_reported_exactly(client):

@@ -4,6 +4,7 @@ An area holds the tensors of one request, and then those of its reply, in the or
 would have travelled and each at the next aligned offset. Results are always copied out of it.
 """
 
+import atexit
 import os
 import socket
 import sys
@@ -24,6 +25,7 @@ from ._tensors import Array, Bytes, CudaTensor, HostTensor, Sink, Spec, torch_dt
 
 _ALIGNMENT = 256
 _KEPT_VIEWS = 64
+_UNMAPPING_SECONDS = 5
 
 _leases: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -36,6 +38,22 @@ def _close_leases() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_leases)
+
+
+_watchers: "weakref.WeakKeyDictionary[threading.Thread, weakref.ref[Area]]"
+_watchers = weakref.WeakKeyDictionary()
+_kept_at_exit: "list[Area]" = []
+
+
+@atexit.register
+def _keep_areas() -> None:
+    """torch crashes an ending interpreter if a daemon thread is freeing a tensor. So from here on
+    no watcher is the last to hold its area, and one that already was gets time to finish."""
+    for thread, reference in list(_watchers.items()):
+        if (area := reference()) is not None:
+            _kept_at_exit.append(area)
+        elif thread.is_alive():
+            thread.join(_UNMAPPING_SECONDS)
 
 
 def aligned(offset: int) -> int:
@@ -65,10 +83,12 @@ class Area:
                 self._map(descriptor)
             finally:
                 os.close(descriptor)
+            watcher = threading.Thread(
+                target=self._watch, args=(when_gone,), name="numd-lease", daemon=True
+            )
+            _watchers[watcher] = weakref.ref(self)
             try:
-                threading.Thread(
-                    target=self._watch, args=(when_gone,), name="numd-lease", daemon=True
-                ).start()
+                watcher.start()
             except RuntimeError as cause:
                 raise OSError("no thread can start") from cause
             on_failure.pop_all()

@@ -73,11 +73,7 @@ class band_worker
         sums<Format> sum, diagonal;
         take_up(sum, first, both, diagonal, second);
 
-        for (int left = (own.column - task.panel_begin) * tile_chunks<Format>; left > 0; left--)
-            operands.template drain<Product::reads_like_copies>([&](const stage &from) {
-                Product::accumulate(sum, from[0], from[own.solves]);
-                if (both) Product::accumulate(diagonal, from[0], from[0]);
-            });
+        gather(sum, both, diagonal);
         /* The row's last job wrote this before the last chunk was fetched. */
         if (own.column > 0 && top < task.n) remainder = __ldcg(kept_remainder());
 
@@ -125,6 +121,7 @@ class band_worker
         __syncwarp();
         read_sums(sum, in_first, first, of_first);
         if (both) read_sums(diagonal, in_second, second, of_second);
+        __syncwarp(); /* The bands are written next, in another layout. */
     }
 
     __device__ __forceinline__ void read_sums(sums<Format> &sum, band_view<T> from, corner where,
@@ -141,6 +138,37 @@ class band_worker
             y = *from.at(row, column + 1);
         });
         sum.start_from_elements(by);
+    }
+
+    /* Adds the products of all the panel's tiles on the left. f64 tensor cores round after each
+     * column, and thousands of small terms would vanish in a large sum. So those sums are set aside
+     * in shared memory now and then, and start again from zero. */
+    __device__ __forceinline__ void gather(sums<Format> &sum, bool both, sums<Format> &diagonal)
+    {
+        constexpr int run = 16; /* chunks */
+        constexpr bool sets_aside = std::is_same_v<T, double>;
+        const auto aside = [&](int row, int column) -> pair<T> & {
+            return *reinterpret_cast<pair<T> *>(&shared.bands[0][band].at[row][column]);
+        };
+        const int chunks = (own.column - task.panel_begin) * tile_chunks<Format>;
+        for (int done = 0; done < chunks; done++) {
+            if (sets_aside && done > 0 && done % run == 0)
+                sum.each_pair([&](int row, int column, T &x, T &y) {
+                    const pair<T> before = done > run ? aside(row, column) : pair<T>{};
+                    aside(row, column) = {before.x + x, before.y + y};
+                    x = y = 0;
+                });
+            operands.template drain<Product::reads_like_copies>([&](const stage &from) {
+                Product::accumulate(sum, from[0], from[own.solves]);
+                if (both) Product::accumulate(diagonal, from[0], from[0]);
+            });
+        }
+        if (sets_aside && chunks > run)
+            sum.each_pair([&](int row, int column, T &x, T &y) {
+                const pair<T> before = aside(row, column);
+                x += before.x;
+                y += before.y;
+            });
     }
 
     __device__ __forceinline__ void solve(sums<Format> &sum, bool both, sums<Format> &diagonal)

@@ -80,8 +80,8 @@ __device__ __forceinline__ void add_to(T *element, T term)
         *element += term;
 }
 
-/* Only the first panel's sums start from what is there. Later ones are summed by themselves and
- * then added, or rounding error would grow with n. */
+/* A panel is summed by itself and then added, or rounding error would grow with n. In f32, the
+ * first one starts from A instead, which rounds more finely wherever little of A is left. */
 template <typename Product>
 __device__ void update(const attempt &task, square own, int chunks, ring<Product> &operands)
 {
@@ -91,23 +91,30 @@ __device__ void update(const attempt &task, square own, int chunks, ring<Product
     const corner band{own.matrix, own.row * tile_order + warp * band_rows, own.column * tile_order};
 
     sums<Format, 2 * tile_strips> sum{};
+    const auto store = [&] {
+        sum.template each_in<true>(band_view<T>::of(task.factor, band), task, band,
+                                   [](T &element, T x) { element = x; });
+    };
+    constexpr bool starts_from_a = std::is_same_v<T, float>;
     if (task.panel_begin == 0) {
         typename decltype(sum)::scales scales;
         scales.fetch(task, band, task.diagonal_of<T>(own.matrix, band.top + lane() % band_rows));
         sum.template each_in<false>(band_view<T>::of(task.a, band), task, band,
                                     [](T element, T &x) { x = element; });
         sum.start_from_elements(scales);
+        if constexpr (!starts_from_a) {
+            __syncwarp(); /* The factor may be A. */
+            store();
+            sum = {};
+        }
     }
     for (int next = 0; next < chunks; next++)
         operands.template drain<Product::reads_like_copies>([&](const stage &from) {
             Product::accumulate(sum, from[warp / tile_strips], from[2]);
         });
-    const auto out = band_view<T>::of(task.factor, band);
-    if (task.panel_begin == 0)
-        sum.template each_in<true>(out, task, band, [](T &element, T x) { element = x; });
-    else
-        sum.template each_in<true>(out, task, band,
-                                   [](T &element, T x) { add_to<Format>(&element, x); });
+    if (starts_from_a && task.panel_begin == 0) return store();
+    sum.template each_in<true>(band_view<T>::of(task.factor, band), task, band,
+                               [](T &element, T x) { add_to<Format>(&element, x); });
 }
 
 /* Mapping: a block to a processor, which takes every gridDim.x-th square. Eight warps sum a band
