@@ -115,7 +115,8 @@ static int by_value(const void *left, const void *right)
 
 static nd_status check_factor(const trial *t, side who)
 {
-    ND_TRY(time_once(t, who, t->inputs[0], &who.out->seconds));
+    double seconds;
+    ND_TRY(time_once(t, who, t->inputs[0], &seconds));
     return find_residual(t->stream, who.theirs ? &who.theirs->matrices : &t->matrices, t->inputs[0],
                          t->factor, t->scratch, &who.out->residual);
 }
@@ -138,12 +139,15 @@ static nd_status time_in_turns(const trial *t, const side *sides, size_t count, 
     return nd_ok();
 }
 
-/* Checking a side's factor also warms it up. */
+/* The checks come last, since their products are so heavy that the card slows down afterwards. */
 static nd_status measure(const trial *t, const side *sides, size_t count)
 {
+    for (size_t i = 0; i < count; i++) /* to warm up */
+        ND_TRY(time_once(t, sides[i], t->inputs[0], &sides[i].out->seconds));
+    ND_TRY(time_in_turns(t, sides, count, 7));
     for (size_t i = 0; i < count; i++)
         ND_TRY(check_factor(t, sides[i]));
-    return time_in_turns(t, sides, count, 7);
+    return nd_ok();
 }
 
 static nd_status find_best_route(const trial *t, peer_task *best)
