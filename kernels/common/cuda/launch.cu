@@ -5,7 +5,8 @@ namespace
 const nd::kernel_entry *kernels; /* written only before main */
 }
 
-nd::kernel_entry::kernel_entry(const void *kernel, int built_for) noexcept : function(kernel), capability(built_for), next(kernels)
+nd::kernel_entry::kernel_entry(const void *kernel, int built_for) noexcept
+    : function(kernel), capability(built_for), next(kernels)
 {
     kernels = this;
 }
@@ -13,7 +14,8 @@ nd::kernel_entry::kernel_entry(const void *kernel, int built_for) noexcept : fun
 nd_status nd_cuda_load_kernels(const nd_device *device)
 {
     for (const nd::kernel_entry *entry = kernels; entry; entry = entry->next) {
-        if (entry->capability != nd::any_capability && entry->capability != device->capability) continue;
+        if (entry->capability != nd::any_capability && entry->capability != device->capability)
+            continue;
         cudaFuncAttributes attributes;
         ND_TRY(nd_cuda_check(cudaFuncGetAttributes(&attributes, entry->function),
                              "loading the kernels"));
