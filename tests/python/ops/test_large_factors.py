@@ -93,9 +93,15 @@ def test_the_f32_promises_hold(client, kind, n, upper):
     assert torch.equal(lower, lower.tril())
     assert norm(error) / norm(a) <= 2e-6
     assert norm(error, 1) / (n * 2**-24 * norm(a, 1)) < 30
+
+    exact = torch.linalg.cholesky(a)
+    drift = 2 * (lower.diagonal() / exact.diagonal()).log().sum()
+    # This is how far log det moves if every diagonal element of A is rounded the same way.
+    one_rounding = 2**-24 * a.diagonal() @ torch.cholesky_inverse(exact).diagonal()
+    print(f"{kind}, {n}: log det is off by {drift / one_rounding:.2f} roundings")
+    assert abs(drift) <= 1.5 * one_rounding  # An untruncated diagonal gives rbf over 2.
     if kind == "dense":
-        wanted = torch.linalg.cholesky(a).diagonal().log().sum()
-        assert 2 * abs(lower.diagonal().log().sum() - wanted) <= 1e-6 * n
+        assert abs(drift) <= 1e-6 * n
 
     lower = factor(client, given, upper, "fast")
     assert norm(lower @ lower.T - a) / norm(a) <= 1e-3

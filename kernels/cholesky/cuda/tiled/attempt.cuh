@@ -59,8 +59,7 @@ struct attempt {
     int *progress; /* for each row of each matrix, how many of its strips are finished */
     int *tickets;  /* a counter for each column that a launch may start at */
 
-    /* Each diagonal element, less the squares of its row so far. Tensor cores would truncate these
-     * sums, whose terms have one sign, and so bias log det. */
+    /* Each diagonal element, less the squares of its row so far, summed without tensor cores. */
     void *remainders;
     /* The panel's finished tiles: those on the diagonal, and those below it, row by row. */
     void *pivots;

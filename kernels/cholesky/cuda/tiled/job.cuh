@@ -235,7 +235,7 @@ class band_worker
             T pivot = 0;
             spread(sum, bands[band], strip);
             __syncwarp();
-            if (band == strip && holds_row) place[within] = remainder - squares;
+            if (band == strip && holds_row) settle_diagonal(place[within]);
             ptx::barrier_sync(exchange_barrier, consumer_threads);
             if (works) {
                 const T(&on_diagonal)[staged_band<T>::pitch] = bands[strip].at[within];
@@ -255,6 +255,20 @@ class band_worker
             if (band > strip)
                 update_rest(sum, finished + band_offset(band, pitch), finished, strip, band);
         }
+    }
+
+    /* Replaces what the products made of this lane's diagonal element. Tensor cores truncate, so
+     * they leave it too large, and its neighbours too, though by less where their terms differ in
+     * sign. A pivot is a difference of the two, and log det adds up the bias of every pivot. It is
+     * too high if the diagonal keeps all its truncation, and too low if it keeps none. Two thirds
+     * does best over dense, low-rank and kernel matrices, and leaves exact sums exact. */
+    __device__ __forceinline__ void settle_diagonal(T &element) const
+    {
+        const T rounded = remainder - squares;
+        if constexpr (std::is_same_v<Format, halves<2>>)
+            element = fmaf(element - rounded, 2.0f / 3, rounded);
+        else
+            element = rounded;
     }
 
     /* Writes the first strip of the sums as the elements that they stand for, and drops it. */
